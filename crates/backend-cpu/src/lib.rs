@@ -1,0 +1,1 @@
+//! Weftline's CPU backends: a scalar reference and a SIMD engine.

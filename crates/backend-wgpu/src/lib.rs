@@ -1,0 +1,1 @@
+//! Weftline's GPU backend, on wgpu.

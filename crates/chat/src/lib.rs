@@ -1,0 +1,1 @@
+//! Chat messages and a model's own Jinja template.

@@ -1,0 +1,2 @@
+//! The weftline command.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Model definitions, loading and scheduling over any Weftline backend.

@@ -1,0 +1,1 @@
+//! Read and write GGUF model files and their block formats.

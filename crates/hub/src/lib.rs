@@ -1,0 +1,1 @@
+//! Model references and verified downloads into the Hugging Face cache.

@@ -1,0 +1,1 @@
+//! The plans and steps that Weftline asks a backend to run.

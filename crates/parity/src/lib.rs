@@ -1,0 +1,1 @@
+//! Property tests that hold any Weftline backend against the reference.

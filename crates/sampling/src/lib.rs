@@ -1,0 +1,1 @@
+//! Token sampling with a reproducible random stream.

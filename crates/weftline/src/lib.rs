@@ -1,0 +1,1 @@
+//! Run language models on the user's own GPU or CPU.

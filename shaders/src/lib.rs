@@ -1,0 +1,1 @@
+//! Weftline's WGSL kernels and their specialisation.

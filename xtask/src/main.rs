@@ -1,0 +1,2 @@
+//! Tests, benchmarks and other automation for this repository.
+fn main() {}
