@@ -1,0 +1,120 @@
+//! Reads `tokenizer.ggml.*` metadata.
+
+use std::borrow::Cow;
+
+use weftline_gguf::Metadata;
+
+use crate::spec::{Merging, SpacePrefix, Spec, Spelling, split_merge, token_type};
+use crate::{Error, Result, pre};
+
+pub(crate) fn read(metadata: &Metadata) -> Result<Spec<'_>> {
+    let model: &str = metadata.require("tokenizer.ggml.model")?;
+    let mut spec = match model {
+        "gpt2" => byte_level(metadata)?,
+        "llama" => sentencepiece(metadata)?,
+        "gemma4" => gemma4(metadata)?,
+        _ => return Err(Error::UnknownModel(model.to_owned())),
+    };
+    spec.nfc = metadata.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(spec.nfc);
+    // Early Gemma 4 files say false, wrongly.
+    if model != "gemma4" {
+        spec.adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(spec.adds_bos);
+    }
+    Ok(spec)
+}
+
+/// What all kinds share.
+fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) -> Result<Spec<'a>> {
+    let tokens: &[String] = metadata.require("tokenizer.ggml.tokens")?;
+    let types = metadata.get("tokenizer.ggml.token_type")?;
+    let types: Vec<i32> = types.unwrap_or_else(|| vec![token_type::NORMAL; tokens.len()]);
+    one_per_token("tokenizer.ggml.token_type", types.len(), tokens.len())?;
+    if let Merging::Scored(scores) = &merging {
+        one_per_token("tokenizer.ggml.scores", scores.len(), tokens.len())?;
+    }
+    let id = |name: &str| {
+        let key = format!("tokenizer.ggml.{name}_token_id");
+        match metadata.get::<u32>(&key)? {
+            // Some converters write -1 for "none".
+            None | Some(u32::MAX) => Ok(None),
+            Some(id) if (id as usize) < tokens.len() => Ok(Some(id)),
+            Some(id) => Err(Error::Damaged(format!("{key} is {id}, but there are {} tokens", tokens.len()))),
+        }
+    };
+    let mut suppressed: Vec<u32> = metadata.get("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
+    suppressed.retain(|&id| (id as usize) < tokens.len());
+    Ok(Spec {
+        tokens: Cow::Borrowed(tokens),
+        types,
+        spelling,
+        merging,
+        splits: Vec::new(),
+        nfc: false,
+        strip_before: Vec::new(),
+        strip_after: Vec::new(),
+        bos: id("bos")?,
+        adds_bos: true,
+        eos: id("eos")?,
+        other_ends: id("eot")?.into_iter().chain(id("eom")?).collect(),
+        suppressed,
+    })
+}
+
+fn one_per_token(key: &str, entries: usize, tokens: usize) -> Result<()> {
+    if entries == tokens {
+        return Ok(());
+    }
+    Err(Error::Damaged(format!("{key} has {entries} entries for {tokens} tokens")))
+}
+
+fn ranked(metadata: &Metadata, whole_pieces: bool) -> Result<Merging<'_>> {
+    let merges: &[String] = metadata.require("tokenizer.ggml.merges")?;
+    let pairs =
+        merges.iter().map(|merge| split_merge(merge).map(|(left, right)| (left.into(), right.into())));
+    Ok(Merging::Ranked { merges: pairs.collect::<Result<_>>()?, whole_pieces })
+}
+
+fn byte_level(metadata: &Metadata) -> Result<Spec<'_>> {
+    let name = metadata.get::<&str>("tokenizer.ggml.pre")?;
+    let name = name.filter(|name| !["", "default"].contains(name)).ok_or(Error::MissingPre)?;
+    let pre = pre::by_name(name).ok_or_else(|| Error::UnknownPre(name.to_owned()))?;
+    Ok(Spec {
+        splits: pre.splits.iter().map(ToString::to_string).collect(),
+        nfc: pre.nfc,
+        adds_bos: pre.adds_bos,
+        ..common(metadata, Spelling::ByteLevel, ranked(metadata, pre.whole_pieces)?)?
+    })
+}
+
+fn gemma4(metadata: &Metadata) -> Result<Spec<'_>> {
+    let spelling = Spelling::SpaceMark(SpacePrefix::Never);
+    Ok(Spec { splits: vec![r"\n+".to_owned()], ..common(metadata, spelling, ranked(metadata, false)?)? })
+}
+
+fn sentencepiece(metadata: &Metadata) -> Result<Spec<'_>> {
+    let prefix = match metadata.get("tokenizer.ggml.add_space_prefix")? {
+        Some(false) => SpacePrefix::Never,
+        _ => SpacePrefix::Always,
+    };
+    let scores = Merging::Scored(metadata.require("tokenizer.ggml.scores")?);
+    let mut spec = common(metadata, Spelling::SpaceMark(prefix), scores)?;
+    let position = |name: &str| spec.tokens.iter().position(|token| token == name).map(|id| id as u32);
+    spec.bos = spec.bos.or_else(|| position("<s>"));
+    spec.eos = spec.eos.or_else(|| position("</s>"));
+    if is_phi3(metadata)? {
+        let entries = (0..).zip(spec.tokens.iter().zip(&spec.types));
+        let strippers = entries.filter(|(_, (token, stored))| {
+            matches!(**stored, token_type::CONTROL | token_type::USER_DEFINED)
+                && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.as_str())
+        });
+        spec.strip_after = strippers.map(|(id, _)| id).collect();
+    }
+    Ok(spec)
+}
+
+/// No key says that Phi-3's turn markers swallow whitespace. Some of its files claim to be `llama`.
+fn is_phi3(metadata: &Metadata) -> Result<bool> {
+    let name = metadata.get::<&str>("general.name")?.unwrap_or_default().to_lowercase();
+    let architecture = metadata.get::<&str>("general.architecture")?;
+    Ok(architecture == Some("phi3") || name.replace(['-', ' '], "").contains("phi3"))
+}

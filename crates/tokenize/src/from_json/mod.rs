@@ -1,0 +1,167 @@
+//! Reads `tokenizer.json` and the configuration files beside it.
+
+mod pipeline;
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use self::pipeline::Pipeline;
+use crate::folder::parse;
+use crate::spec::{Merging, Spec, Spelling, fallback_byte, split_merge, token_type};
+use crate::{Error, Result, TokenizerFiles};
+
+#[derive(Deserialize)]
+struct File<M> {
+    #[serde(default)]
+    added_tokens: Vec<Added>,
+    #[serde(default)]
+    normalizer: Value,
+    #[serde(default)]
+    pre_tokenizer: Value,
+    #[serde(default)]
+    post_processor: Value,
+    model: M,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Added {
+    id: u32,
+    content: String,
+    special: bool,
+    lstrip: bool,
+    rstrip: bool,
+    single_word: bool,
+}
+
+#[derive(Deserialize)]
+struct Bpe {
+    vocab: HashMap<String, u32>,
+    merges: Vec<Merge>,
+    #[serde(default)]
+    ignore_merges: bool,
+    #[serde(default)]
+    byte_fallback: bool,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Pair(String, String),
+    Joined(String),
+}
+
+pub(crate) fn read(files: &TokenizerFiles) -> Result<Spec<'static>> {
+    let configs = files.configs()?;
+    let File { added_tokens, normalizer, pre_tokenizer, post_processor, model } = parse_bpe(files.tokenizer)?;
+    let Pipeline { spelling, splits, nfc } = Pipeline::read(&normalizer, &pre_tokenizer)?;
+    refuse_unsupported(&model, &added_tokens, spelling)?;
+    let (tokens, types) = list_tokens(model.vocab, &added_tokens, spelling)?;
+
+    let known_ids = |key| -> Vec<u32> {
+        configs.ids(key).into_iter().filter(|&id| (id as usize) < tokens.len()).collect()
+    };
+    let id_of = |name: &str| tokens.iter().rposition(|token| token == name).map(|id| id as u32);
+    let named = |key| configs.token_name(key).and_then(id_of);
+    let prepended = pipeline::prepended_token(&post_processor).and_then(id_of);
+    let other_ends = known_ids("eos_token_id");
+    let added_where = |has: fn(&Added) -> bool| {
+        added_tokens.iter().filter(|token| has(token)).map(|token| token.id).collect()
+    };
+    Ok(Spec {
+        bos: prepended.or(named("bos_token")).or(known_ids("bos_token_id").first().copied()),
+        adds_bos: configs.tokenizer["add_bos_token"].as_bool().unwrap_or(prepended.is_some()),
+        eos: named("eos_token").or(other_ends.first().copied()),
+        other_ends,
+        suppressed: known_ids("suppress_tokens"),
+        strip_before: added_where(|token| token.lstrip),
+        strip_after: added_where(|token| token.rstrip),
+        merging: Merging::Ranked {
+            merges: model.merges.into_iter().map(Merge::into_pair).collect::<Result<_>>()?,
+            whole_pieces: model.ignore_merges,
+        },
+        tokens: Cow::Owned(tokens),
+        types,
+        spelling,
+        splits,
+        nfc,
+    })
+}
+
+impl Merge {
+    fn into_pair(self) -> Result<(Cow<'static, str>, Cow<'static, str>)> {
+        let (left, right) = match self {
+            Self::Pair(left, right) => (left, right),
+            Self::Joined(merge) => split_merge(&merge).map(|(left, right)| (left.into(), right.into()))?,
+        };
+        Ok((left.into(), right.into()))
+    }
+}
+
+/// Other kinds of model fail to parse as BPE; they are then refused by name.
+fn parse_bpe(text: &str) -> Result<File<Bpe>> {
+    #[derive(Deserialize)]
+    struct Kind {
+        r#type: String,
+    }
+    parse("tokenizer.json", text).map_err(|error| match parse::<File<Kind>>("tokenizer.json", text) {
+        Ok(file) if file.model.r#type != "BPE" => {
+            Error::Unsupported(format!("the model `{}`", file.model.r#type))
+        }
+        _ => error,
+    })
+}
+
+fn refuse_unsupported(model: &Bpe, added: &[Added], spelling: Spelling) -> Result<()> {
+    let is_set = |affix: &Option<String>| affix.as_ref().is_some_and(|affix| !affix.is_empty());
+    let feature = if is_set(&model.continuing_subword_prefix) {
+        "`continuing_subword_prefix`"
+    } else if is_set(&model.end_of_word_suffix) {
+        "`end_of_word_suffix`"
+    } else if added.iter().any(|token| token.single_word) {
+        "a `single_word` added token"
+    } else if spelling != Spelling::ByteLevel && !model.byte_fallback {
+        "SentencePiece without `byte_fallback`"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Unsupported(feature.to_owned()))
+}
+
+/// Every token by id, with its type. Ids that the file skips become padding.
+fn list_tokens(
+    vocab: HashMap<String, u32>,
+    added: &[Added],
+    spelling: Spelling,
+) -> Result<(Vec<String>, Vec<i32>)> {
+    let ids = vocab.values().copied().chain(added.iter().map(|token| token.id));
+    let len = ids.max().map_or(0, |last| (last as usize).saturating_add(1));
+    let entries = vocab.len() + added.len();
+    if len > 2 * entries + 65_536 {
+        return Err(Error::Damaged(format!("tokenizer.json has {entries} tokens but an id of {}", len - 1)));
+    }
+    let mut tokens = vec![String::new(); len];
+    let mut types = vec![token_type::UNUSED; len];
+    for (token, id) in vocab {
+        let is_byte = spelling != Spelling::ByteLevel && fallback_byte(&token).is_some();
+        types[id as usize] = if is_byte { token_type::BYTE } else { token_type::NORMAL };
+        tokens[id as usize] = token;
+    }
+    for token in added {
+        let is_control = token.special || looks_like_control(&token.content);
+        types[token.id as usize] = if is_control { token_type::CONTROL } else { token_type::USER_DEFINED };
+        tokens[token.id as usize].clone_from(&token.content);
+    }
+    Ok((tokens, types))
+}
+
+/// Many files forget `special` on these. GGUF files of the same models have them as control tokens.
+fn looks_like_control(token: &str) -> bool {
+    let brackets = [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")];
+    brackets.iter().any(|(open, close)| token.starts_with(open) && token.ends_with(close))
+}

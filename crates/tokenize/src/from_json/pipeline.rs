@@ -1,0 +1,93 @@
+//! Understands the normalizer, pre-tokenizer and post-processor of `tokenizer.json`.
+
+use serde_json::Value;
+
+use crate::spec::{SpacePrefix, Spelling};
+use crate::{Error, Result, pre};
+
+/// What happens to text before it is merged.
+pub(super) struct Pipeline {
+    pub spelling: Spelling,
+    pub splits: Vec<String>,
+    pub nfc: bool,
+}
+
+impl Pipeline {
+    pub fn read(normalizer: &Value, pre_tokenizer: &Value) -> Result<Self> {
+        let (mut nfc, mut spelling, mut prefix) = (false, None, SpacePrefix::Never);
+        for step in steps(normalizer, "normalizers") {
+            match step["type"].as_str() {
+                Some("NFC") => nfc = true,
+                Some("Prepend") if step["prepend"] == "▁" && spelling.is_none() => {
+                    prefix = SpacePrefix::Always
+                }
+                Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => {
+                    spelling = Some(Spelling::SpaceMark(prefix));
+                }
+                _ => return Err(Error::Unsupported(format!("the normalizer {step}"))),
+            }
+        }
+
+        let mut splits = Vec::new();
+        for step in steps(pre_tokenizer, "pretokenizers") {
+            let unsupported = || Error::Unsupported(format!("the pre-tokenizer {step}"));
+            match (step["type"].as_str(), spelling) {
+                (Some("Split"), None) => splits.push(isolating_pattern(step).ok_or_else(unsupported)?),
+                (Some("Digits"), None) if step["individual_digits"] == true => splits.push(pre::DIGIT),
+                (Some("Digits"), None) => splits.push(pre::NUMBER),
+                (Some("ByteLevel"), None)
+                    if step["add_prefix_space"] != true && prefix == SpacePrefix::Never =>
+                {
+                    splits.extend((step["use_regex"] != false).then_some(pre::GPT2));
+                    spelling = Some(Spelling::ByteLevel);
+                }
+                (Some("Metaspace"), None)
+                    if step["replacement"] == "▁" && step["split"] == false && splits.is_empty() =>
+                {
+                    spelling = Some(Spelling::SpaceMark(metaspace_prefix(step)));
+                }
+                // Gemma splits at spaces, of which its normalizer has left none.
+                (Some("Split"), Some(Spelling::SpaceMark(_))) if step["pattern"]["String"] == " " => {}
+                _ => return Err(unsupported()),
+            }
+        }
+
+        let spelling = spelling.ok_or_else(|| {
+            Error::Unsupported("a BPE model with neither `ByteLevel` nor `▁` for spaces".to_owned())
+        })?;
+        Ok(Self { spelling, splits: splits.into_iter().map(str::to_owned).collect(), nfc })
+    }
+}
+
+/// The special token that the post-processor puts before every text.
+pub(super) fn prepended_token(post_processor: &Value) -> Option<&str> {
+    let steps = steps(post_processor, "processors");
+    steps.into_iter().find_map(|step| step["single"][0]["SpecialToken"]["id"].as_str())
+}
+
+/// Flattens a component that may be null or a `Sequence` with its parts under `key`.
+fn steps<'a>(component: &'a Value, key: &str) -> Vec<&'a Value> {
+    match component[key].as_array() {
+        Some(parts) => parts.iter().flat_map(|part| steps(part, key)).collect(),
+        None => Vec::from_iter((!component.is_null()).then_some(component)),
+    }
+}
+
+/// The pattern of a `Split` that makes each match a piece and loses no text.
+fn isolating_pattern(split: &Value) -> Option<&str> {
+    let pattern = split["pattern"]["Regex"].as_str()?;
+    // Keeping only the matches is the same thing for the known patterns that match everything.
+    let keeps_everything = split["behavior"] == "Removed"
+        && split["invert"] == true
+        && pattern.ends_with(r"|\s+")
+        && [false, true].iter().any(|&whole| pre::by_structure(&[pattern.to_owned()], whole).is_some());
+    (split["behavior"] == "Isolated" || keeps_everything).then_some(pattern)
+}
+
+fn metaspace_prefix(step: &Value) -> SpacePrefix {
+    match step["prepend_scheme"].as_str() {
+        Some("never") => SpacePrefix::Never,
+        Some("first") => SpacePrefix::FirstIfAbsent,
+        _ => SpacePrefix::IfAbsent,
+    }
+}

@@ -1,0 +1,130 @@
+//! Encoding of text that holds no added token: normalise, split, spell, merge.
+
+use std::ops::Range;
+
+use tokenizers::NormalizedString;
+use tokenizers::normalizer::Range::Normalized;
+use tokenizers::utils::SysRegex;
+
+use crate::merge::Merger;
+use crate::spec::{SPACE_MARK, SpacePrefix, Spec, Spelling};
+use crate::vocab::Vocab;
+use crate::{Encoding, Error, Result, byte_level};
+
+pub(crate) struct TextEncoder {
+    nfc: bool,
+    splits: Vec<SysRegex>,
+    spelling: Spelling,
+    /// For byte-level vocabularies. A few lack some control bytes, which their models never saw.
+    byte_chars: [Option<char>; 256],
+    merger: Merger,
+}
+
+/// A piece in the vocabulary's spelling.
+#[derive(Default)]
+struct Spelled {
+    text: String,
+    /// For each byte of `text`, the bytes of the source that it spells.
+    sources: Vec<Range<usize>>,
+}
+
+impl Spelled {
+    fn push(&mut self, character: char, source: Range<usize>) {
+        self.text.push(character);
+        self.sources.resize(self.text.len(), source);
+    }
+}
+
+impl TextEncoder {
+    pub fn new(spec: &Spec, vocab: &Vocab) -> Result<Self> {
+        let compile = |split: &String| {
+            SysRegex::new(split)
+                .map_err(|error| Error::Unsupported(format!("the pattern {split:?} ({error})")))
+        };
+        let merger = Merger::new(spec, vocab)?;
+        Ok(Self {
+            nfc: spec.nfc,
+            splits: spec.splits.iter().map(compile).collect::<Result<_>>()?,
+            spelling: spec.spelling,
+            byte_chars: byte_level::CHARS.map(|character| merger.has(character).then_some(character)),
+            merger,
+        })
+    }
+
+    /// Whether encoding puts a space before the text.
+    pub fn prefixes_space(&self) -> bool {
+        matches!(self.spelling, Spelling::SpaceMark(prefix) if prefix != SpacePrefix::Never)
+    }
+
+    /// Appends the tokens of `whole[span]`.
+    pub fn encode(&self, whole: &str, span: Range<usize>, out: &mut Encoding) {
+        let source = &whole[span.clone()];
+        let composed = (self.nfc && !source.is_ascii()).then(|| {
+            let mut composed = NormalizedString::from(source);
+            composed.nfc();
+            composed
+        });
+        let text = composed.as_ref().map_or(source, NormalizedString::get);
+
+        let mut spelled = Spelled::default();
+        for piece in self.pieces(text) {
+            spelled.text.clear();
+            spelled.sources.clear();
+            if piece.start == 0 && self.wants_space(text, span.start == 0) {
+                spelled.push(SPACE_MARK, 0..0);
+            }
+            self.spell(text, piece, &mut spelled);
+            self.merger.merge(&spelled.text, |id, start, end| {
+                let range = spelled.sources[start].start..spelled.sources[end - 1].end;
+                let original =
+                    composed.as_ref().and_then(|text| text.convert_offsets(Normalized(range.clone())));
+                let range = original.unwrap_or(range);
+                out.push(id, span.start + range.start..span.start + range.end);
+            });
+        }
+    }
+
+    /// Cuts `text` at both ends of every match of every split.
+    fn pieces(&self, text: &str) -> Vec<Range<usize>> {
+        let mut pieces = Vec::from_iter((!text.is_empty()).then_some(0..text.len()));
+        for split in &self.splits {
+            let mut finer = Vec::with_capacity(pieces.len());
+            for piece in pieces {
+                let cuts = split.find_iter(&text[piece.clone()]).flat_map(|(start, end)| [start, end]);
+                let mut from = piece.start;
+                for cut in cuts.map(|cut| piece.start + cut).chain([piece.end]) {
+                    finer.extend((from < cut).then_some(from..cut));
+                    from = cut;
+                }
+            }
+            pieces = finer;
+        }
+        pieces
+    }
+
+    fn wants_space(&self, text: &str, is_first: bool) -> bool {
+        let absent = !text.starts_with([' ', SPACE_MARK]);
+        match self.spelling {
+            Spelling::ByteLevel | Spelling::SpaceMark(SpacePrefix::Never) => false,
+            Spelling::SpaceMark(SpacePrefix::Always) => true,
+            Spelling::SpaceMark(SpacePrefix::IfAbsent) => absent,
+            Spelling::SpaceMark(SpacePrefix::FirstIfAbsent) => absent && is_first,
+        }
+    }
+
+    fn spell(&self, text: &str, piece: Range<usize>, spelled: &mut Spelled) {
+        for (offset, character) in text[piece.clone()].char_indices() {
+            let start = piece.start + offset;
+            let source = start..start + character.len_utf8();
+            if self.spelling != Spelling::ByteLevel {
+                spelled.push(if character == ' ' { SPACE_MARK } else { character }, source);
+                continue;
+            }
+            for byte in text[source.clone()].bytes() {
+                if let Some(character) = self.byte_chars[usize::from(byte)] {
+                    spelled.push(character, source.clone());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! The tokenizer itself.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use weftline_gguf::Metadata;
+
+use crate::added::{AddedToken, AddedTokens};
+use crate::spec::{Spec, token_type};
+use crate::text::TextEncoder;
+use crate::vocab::{TokenKind, Vocab};
+use crate::{Decoder, Result, TokenizerFiles, from_gguf, from_json};
+
+/// Turns text into token ids and back. Clones share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Inner>);
+
+struct Inner {
+    vocab: Vocab,
+    /// Control and marker tokens.
+    markers: AddedTokens,
+    /// Added tokens that are ordinary text.
+    words: AddedTokens,
+    text: TextEncoder,
+    bos: Option<u32>,
+    adds_bos: bool,
+    eos: Option<u32>,
+    suppressed: Vec<u32>,
+}
+
+/// Where in a text control and marker tokens are recognised.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Markers<'a> {
+    /// Nowhere: their spelling is encoded like any other text.
+    Nowhere,
+    /// Everywhere.
+    Anywhere,
+    /// Only where one lies wholly inside one of these byte ranges. The ranges' edges do not cut
+    /// the text, so without a marker outside them the ids are those of [`Markers::Anywhere`].
+    Within(&'a [Range<usize>]),
+}
+
+/// Tokens and where each came from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Encoding {
+    /// The tokens.
+    pub ids: Vec<u32>,
+    /// Each token's bytes in the text, widened to whole characters so that they can be sliced.
+    pub offsets: Vec<Range<usize>>,
+}
+
+impl Encoding {
+    pub(crate) fn push(&mut self, id: u32, offsets: Range<usize>) {
+        self.ids.push(id);
+        self.offsets.push(offsets);
+    }
+}
+
+impl Tokenizer {
+    /// Reads the `tokenizer.ggml.*` keys of a GGUF file.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        Self::new(from_gguf::read(metadata)?)
+    }
+
+    /// Reads the tokenizer of a Hugging Face folder.
+    pub fn from_files(files: &TokenizerFiles) -> Result<Self> {
+        Self::new(from_json::read(files)?)
+    }
+
+    fn new(spec: Spec) -> Result<Self> {
+        let vocab = Vocab::new(&spec);
+        let ids = 0..vocab.len() as u32;
+        let markers =
+            ids.clone().filter(|&id| matches!(vocab.kind(id), TokenKind::Marker | TokenKind::Control));
+        let words = ids.filter(|&id| {
+            spec.types[id as usize] == token_type::USER_DEFINED && vocab.kind(id) == TokenKind::Text
+        });
+        Ok(Self(Arc::new(Inner {
+            markers: AddedTokens::new(&spec, markers)?,
+            words: AddedTokens::new(&spec, words)?,
+            text: TextEncoder::new(&spec, &vocab)?,
+            vocab,
+            bos: spec.bos,
+            adds_bos: spec.adds_bos && spec.bos.is_some(),
+            eos: spec.eos,
+            suppressed: spec.suppressed,
+        })))
+    }
+
+    /// The ids of plain text: no BOS, and never a control or marker token.
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.encode_with(text, Markers::Nowhere).ids
+    }
+
+    /// The ids and offsets of `text`, with no BOS added.
+    pub fn encode_with(&self, text: &str, markers: Markers) -> Encoding {
+        let Inner { words, text: plain, .. } = &*self.0;
+        let mut encoding = Encoding::default();
+        let markers = self.markers_in(text, markers).into_iter();
+        interleave(text, 0..text.len(), markers, &mut encoding, |gap, out| {
+            let words = words.find(text, gap.clone());
+            interleave(text, gap, words, out, |gap, out| plain.encode(text, gap, out));
+        });
+        encoding
+    }
+
+    /// The byte ranges of `text` that spell a control or marker token.
+    pub fn find_markers(&self, text: &str) -> Vec<Range<usize>> {
+        self.0.markers.find(text, 0..text.len()).map(|(_, range)| range).collect()
+    }
+
+    fn markers_in(&self, text: &str, markers: Markers) -> Vec<(AddedToken, Range<usize>)> {
+        let mut spans = match markers {
+            Markers::Nowhere => Vec::new(),
+            Markers::Anywhere => Vec::from_iter(Some(0..text.len())),
+            Markers::Within(spans) => spans.to_vec(),
+        };
+        spans.sort_by_key(|span| span.start);
+        let mut found: Vec<(AddedToken, Range<usize>)> = Vec::new();
+        for span in spans {
+            let start = span.start.max(found.last().map_or(0, |(_, last)| last.end));
+            let end = span.end.min(text.len());
+            if start < end {
+                found.extend(self.0.markers.find(text, start..end));
+            }
+        }
+        found
+    }
+
+    /// Makes `ids` a whole prompt: one BOS first if the model wants it or `ids` has it, never two.
+    pub fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        if let Some(bos) = self.0.bos {
+            let present = ids.iter().take_while(|&&id| id == bos).count();
+            if present > 0 || self.0.adds_bos {
+                ids.splice(..present, [bos]);
+            }
+        }
+        ids
+    }
+
+    /// The text of a whole sequence, without control tokens or the space that encoding put first.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut decoder = self.decoder();
+        let mut text: String = ids.iter().map(|&id| decoder.push(id)).collect();
+        text += &decoder.finish();
+        if self.0.text.prefixes_space() && text.starts_with(' ') {
+            text.remove(0);
+        }
+        text
+    }
+
+    /// A streaming decoder for tokens that continue a prompt.
+    pub fn decoder(&self) -> Decoder {
+        Decoder::new(self.clone())
+    }
+
+    /// The number of tokens. A model may have more rows of logits than this.
+    pub fn vocab_size(&self) -> usize {
+        self.0.vocab.len()
+    }
+
+    /// The bytes that a token adds to a text; a control token's are its name.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.vocab.bytes(id)
+    }
+
+    /// The part that a token plays.
+    pub fn token_kind(&self, id: u32) -> TokenKind {
+        self.0.vocab.kind(id)
+    }
+
+    /// The id of the control or marker token spelled `name`.
+    pub fn marker_id(&self, name: &str) -> Option<u32> {
+        let (token, range) = self.0.markers.find(name, 0..name.len()).next()?;
+        (range.len() == name.len()).then_some(token.id)
+    }
+
+    /// The beginning-of-sequence token, whether or not prompts start with it.
+    pub fn bos(&self) -> Option<u32> {
+        self.0.bos
+    }
+
+    /// Whether every prompt should start with [`bos`](Self::bos).
+    pub fn adds_bos(&self) -> bool {
+        self.0.adds_bos
+    }
+
+    /// The listed end-of-sequence token. To end a reply use [`end_ids`](Self::end_ids).
+    pub fn eos(&self) -> Option<u32> {
+        self.0.eos
+    }
+
+    /// Every id that ends a reply, in ascending order.
+    pub fn end_ids(&self) -> &[u32] {
+        self.0.vocab.ends()
+    }
+
+    /// Whether `id` ends a reply.
+    pub fn is_end(&self, id: u32) -> bool {
+        self.end_ids().contains(&id)
+    }
+
+    /// Ids that the model's makers ban from being sampled.
+    pub fn suppressed_ids(&self) -> &[u32] {
+        &self.0.suppressed
+    }
+}
+
+/// Emits `tokens`, which lie in order inside `span`, and hands the text around them to `gap`.
+fn interleave(
+    text: &str,
+    span: Range<usize>,
+    tokens: impl Iterator<Item = (AddedToken, Range<usize>)>,
+    out: &mut Encoding,
+    gap: impl Fn(Range<usize>, &mut Encoding),
+) {
+    let mut from = span.start;
+    for (token, range) in tokens {
+        if from < range.start {
+            let before = &text[from..range.start];
+            let before = if token.strips_before { before.trim_end() } else { before };
+            gap(from..from + before.len(), out);
+        }
+        let after = &text[range.end..span.end];
+        from = span.end - if token.strips_after { after.trim_start() } else { after }.len();
+        out.push(token.id, range);
+    }
+    gap(from..span.end, out);
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("vocab_size", &self.vocab_size()).finish_non_exhaustive()
+    }
+}
