@@ -1,1 +1,20 @@
-//! Read and write GGUF model files and their block formats.
+#![doc = include_str!("../README.md")]
+
+mod error;
+mod file;
+mod format;
+mod header;
+mod metadata;
+mod source;
+mod tensor;
+mod writer;
+
+pub use error::{Error, Result};
+pub use file::{Gguf, shard_paths};
+pub use format::{Block, Coding, Format};
+pub use metadata::{Array, FromValue, Metadata, Value};
+#[cfg(not(target_arch = "wasm32"))]
+pub use source::MappedFile;
+pub use source::{BoxFuture, MaybeSend, MaybeSync, Source};
+pub use tensor::TensorInfo;
+pub use writer::Writer;

@@ -1,0 +1,204 @@
+//! Parses the header of one file: magic, version, metadata and the tensor table.
+
+use crate::tensor::MAX_DIMS;
+use crate::{Array, Error, Metadata, Result, Source, TensorInfo, Value};
+
+pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
+const MAX_ENTRIES: u64 = 65_536;
+const MAX_NESTING: u64 = 4;
+const MAX_HEADER_BYTES: u64 = 256 << 20;
+/// Over the whole header. An item in memory is larger than in the file, so bytes alone are no bound.
+const MAX_ARRAY_ITEMS: u64 = 1 << 23;
+const FIRST_FETCH: u64 = 1 << 20;
+
+pub(crate) struct Header {
+    pub metadata: Metadata,
+    pub tensors: Vec<TensorInfo>,
+}
+
+impl Header {
+    /// Fetches ever longer prefixes of `source` until one holds the whole header.
+    pub async fn fetch(source: &dyn Source) -> Result<Self> {
+        if let Some(bytes) = source.as_slice() {
+            return Self::parse(bytes, source.size());
+        }
+        let mut prefix = Vec::new();
+        let mut wanted = FIRST_FETCH;
+        loop {
+            let missing = prefix.len() as u64..wanted.min(source.size());
+            prefix.extend_from_slice(&read_exactly(source, missing).await?);
+            match Self::parse(&prefix, source.size()) {
+                Err(Error::Truncated { needed, .. }) if needed <= source.size() => {
+                    wanted = needed.max(wanted * 3);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Parses `prefix`, the start of a file of `length` bytes.
+    pub fn parse(prefix: &[u8], length: u64) -> Result<Self> {
+        if !prefix.starts_with(MAGIC) {
+            return Err(Error::NotGguf(identify(prefix)));
+        }
+        let mut reader = Reader { bytes: prefix, at: MAGIC.len(), length, array_items: 0 };
+        match reader.u32()? {
+            2 | 3 => {}
+            0x0200_0000 | 0x0300_0000 => {
+                return Err(Error::NotGguf("it is big-endian; use a little-endian one"));
+            }
+            version => return Err(Error::Version(version)),
+        }
+        let tensor_count = within("tensors", reader.u64()?, MAX_ENTRIES)?;
+        let key_count = within("keys", reader.u64()?, MAX_ENTRIES)?;
+
+        let mut metadata = Metadata::new();
+        for _ in 0..key_count {
+            let (key, type_id) = (reader.string()?, reader.u32()?);
+            if metadata.insert(key.as_str(), reader.value(type_id)?).is_some() {
+                return Err(Error::Malformed(format!("the key `{key}` appears twice")));
+            }
+        }
+        let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
+
+        let data_start = (reader.at as u64).next_multiple_of(alignment(&metadata)?);
+        for tensor in &mut tensors {
+            tensor.offset = tensor.offset.saturating_add(data_start);
+            let needed = tensor.offset.saturating_add(tensor.bytes().unwrap_or(0));
+            if needed > length {
+                return Err(Error::Truncated { what: format!("tensor `{}`", tensor.name), length, needed });
+            }
+        }
+        Ok(Self { metadata, tensors })
+    }
+}
+
+/// Reads `range`, and holds the source to its word on the length.
+pub(crate) async fn read_exactly(
+    source: &dyn Source,
+    range: std::ops::Range<u64>,
+) -> Result<std::borrow::Cow<'_, [u8]>> {
+    if range.is_empty() {
+        return Ok(Default::default());
+    }
+    let bytes = source.read(range.clone()).await?;
+    if bytes.len() as u64 != range.end - range.start {
+        return Err(
+            std::io::Error::other(format!("a read of bytes {range:?} gave {} bytes", bytes.len())).into()
+        );
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn alignment(metadata: &Metadata) -> Result<u64> {
+    match metadata.get::<u32>("general.alignment")?.unwrap_or(32) {
+        0 => Err(Error::Malformed("`general.alignment` is 0".into())),
+        alignment => Ok(alignment.into()),
+    }
+}
+
+/// Says what a file without the magic number is, from the things that get saved as `.gguf` by mistake.
+fn identify(bytes: &[u8]) -> &'static str {
+    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(256)]);
+    let text = start.trim_start_matches('\u{feff}').trim_start();
+    match bytes {
+        [] => "it is empty; download it again",
+        _ if MAGIC.starts_with(bytes) => "it is cut short; download it again",
+        _ if text.starts_with("version https://git-lfs") => "it is a Git LFS pointer; run `git lfs pull`",
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "it is a safetensors file; name the folder that holds it",
+        _ if text.starts_with('<') => "it is an HTML page; download from a `resolve` link, not a `blob` link",
+        _ if text.starts_with('{') => "it is JSON, perhaps a server's error message; download it again",
+        [b'P', b'K', ..] => "it is a zip archive or a PyTorch checkpoint; use a GGUF or safetensors model",
+        [b'l', b'm', b'g', b'g', ..] | [b't', b'j', b'g', b'g', ..] | [b'f', b'm', b'g', b'g', ..] => {
+            "it is in the retired GGML format; use a GGUF build of the model"
+        }
+        _ => "it does not begin with `GGUF`",
+    }
+}
+
+fn within(what: &'static str, count: u64, limit: u64) -> Result<u64> {
+    if count > limit { Err(Error::Limit { what, count, limit }) } else { Ok(count) }
+}
+
+struct Reader<'a> {
+    bytes: &'a [u8],
+    at: usize,
+    /// Of the whole file, which may be longer than `bytes`.
+    length: u64,
+    array_items: u64,
+}
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, count: u64) -> Result<&'a [u8]> {
+        let needed = within("bytes", count.saturating_add(self.at as u64), MAX_HEADER_BYTES)?;
+        let taken = self.bytes.get(self.at..needed as usize);
+        self.at = needed as usize;
+        taken.ok_or_else(|| Error::Truncated { what: "the header".into(), length: self.length, needed })
+    }
+
+    fn number<const N: usize, T>(&mut self, from_bytes: fn([u8; N]) -> T) -> Result<T> {
+        let bytes = self.take(N as u64)?;
+        Ok(from_bytes(std::array::from_fn(|i| bytes[i])))
+    }
+
+    fn numbers<const N: usize, T>(&mut self, count: u64, from_bytes: fn([u8; N]) -> T) -> Result<Vec<T>> {
+        Ok(self.take(count * N as u64)?.as_chunks().0.iter().copied().map(from_bytes).collect())
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.number(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64> {
+        self.number(u64::from_le_bytes)
+    }
+
+    fn string(&mut self) -> Result<String> {
+        let (length, at) = (self.u64()?, self.at);
+        let text = str::from_utf8(self.take(length)?);
+        Ok(text.map_err(|_| Error::Malformed(format!("the string at byte {at} is not UTF-8")))?.into())
+    }
+
+    /// A single value is laid out as an array of one, without the length.
+    fn value(&mut self, type_id: u32) -> Result<Value> {
+        let value = match self.items(type_id, 1, 0)? {
+            Array::Array(mut arrays) => arrays.pop().map(Value::Array),
+            scalars => scalars.iter().next(),
+        };
+        value.ok_or_else(|| Error::Malformed("a key has no value".into()))
+    }
+
+    fn items(&mut self, type_id: u32, count: u64, nesting: u64) -> Result<Array> {
+        within("levels of nested arrays", nesting, MAX_NESTING)?;
+        self.array_items = within("array items", self.array_items.saturating_add(count), MAX_ARRAY_ITEMS)?;
+        Ok(match type_id {
+            0 => Array::U8(self.numbers(count, u8::from_le_bytes)?),
+            1 => Array::I8(self.numbers(count, i8::from_le_bytes)?),
+            2 => Array::U16(self.numbers(count, u16::from_le_bytes)?),
+            3 => Array::I16(self.numbers(count, i16::from_le_bytes)?),
+            4 => Array::U32(self.numbers(count, u32::from_le_bytes)?),
+            5 => Array::I32(self.numbers(count, i32::from_le_bytes)?),
+            6 => Array::F32(self.numbers(count, f32::from_le_bytes)?),
+            7 => Array::Bool(self.numbers(count, |[byte]| byte != 0)?),
+            8 => Array::String((0..count).map(|_| self.string()).collect::<Result<_>>()?),
+            9 => Array::Array((0..count).map(|_| self.array(nesting + 1)).collect::<Result<_>>()?),
+            10 => Array::U64(self.numbers(count, u64::from_le_bytes)?),
+            11 => Array::I64(self.numbers(count, i64::from_le_bytes)?),
+            12 => Array::F64(self.numbers(count, f64::from_le_bytes)?),
+            _ => {
+                return Err(Error::Malformed(format!("unknown value type {type_id} before byte {}", self.at)));
+            }
+        })
+    }
+
+    fn array(&mut self, nesting: u64) -> Result<Array> {
+        let (type_id, count) = (self.u32()?, self.u64()?);
+        self.items(type_id, count, nesting)
+    }
+
+    fn tensor(&mut self) -> Result<TensorInfo> {
+        let name = self.string()?;
+        let rank = within("dimensions in a tensor", self.u32()?.into(), MAX_DIMS as u64)?;
+        TensorInfo::new(name, self.numbers(rank, u64::from_le_bytes)?, self.u32()?, self.u64()?)
+    }
+}
