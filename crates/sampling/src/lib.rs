@@ -1,1 +1,26 @@
-//! Token sampling with a reproducible random stream.
+#![doc = include_str!("../README.md")]
+
+mod random;
+mod sampler;
+mod settings;
+
+pub use random::{Stream, uniform};
+pub use sampler::{Adjustment, Sampler};
+pub use settings::Settings;
+
+/// Why no token could be drawn.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("{name} must be {range}, not {value}")]
+    Setting { name: &'static str, range: &'static str, value: f32 },
+    #[error("token {token} is outside the vocabulary of {vocabulary}")]
+    Token { token: u32, vocabulary: u32 },
+    #[error("{found} logits were given for a vocabulary of {vocabulary}")]
+    Length { found: usize, vocabulary: u32 },
+    #[error("the model produced a logit that is not finite; its weights may be damaged")]
+    NonFinite,
+    #[error("every token is banned or masked")]
+    NoCandidate,
+}
