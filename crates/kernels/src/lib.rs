@@ -1,1 +1,42 @@
-//! The plans and steps that Weftline asks a backend to run.
+#![doc = include_str!("../README.md")]
+
+mod backend;
+mod checker;
+mod error;
+mod op;
+mod plan;
+mod program;
+mod shapes;
+mod step;
+
+pub use backend::{Backend, Capacity, Device, Pending, Pool, Precision, Runner};
+pub use checker::Checker;
+pub use error::{Error, Result};
+pub use op::{Activation, Attention, DeltaNet, Op, Pairing, PositionScale, Rope};
+pub use plan::{Outputs, Plan, Rows, Value};
+pub use program::{
+    BufferId, Cache, CacheEncoding, CacheId, Group, GroupId, PlanId, Program, StateId, Weight, WeightId,
+};
+pub use step::{Draw, Drawn, Input, Output, Phase, Sequence, Step, Transfer};
+pub use weftline_gguf::{BoxFuture, Format, MaybeSend, MaybeSync};
+
+/// The tokens in one page of a key/value cache.
+pub const PAGE_TOKENS: u32 = 32;
+
+/// The most candidates that [`Op::Sample`] ranks. For more, read the logits and draw on the host.
+pub const MAX_TOP_K: u32 = 256;
+
+/// The most stop tokens that a lane watches for.
+pub const MAX_STOP_TOKENS: usize = 16;
+
+/// The widest attention or delta-net head.
+pub const MAX_HEAD_SIZE: u32 = 512;
+
+/// The most experts that [`Op::Route`] chooses among.
+pub const MAX_EXPERTS: u32 = 1024;
+
+/// The most taps of an [`Op::Conv`].
+pub const MAX_TAPS: u32 = 8;
+
+/// The bound on every width, on the rows of a weight, and on positions.
+pub const MAX_SIZE: u32 = 1 << 24;

@@ -1,0 +1,99 @@
+use std::sync::Arc;
+
+use crate::{BoxFuture, GroupId, MaybeSend, Output, Program, Result, Step, WeightId};
+
+/// Work that has been handed to a device. It borrows nothing, so more can be handed over meanwhile.
+/// Natively, polling it may block until the device is done, so drive it on a thread of its own.
+pub type Pending<T> = BoxFuture<'static, Result<T>>;
+
+/// A device that can run programs.
+pub trait Backend: MaybeSend {
+    /// What the device is, and how it likes to be fed.
+    fn device(&self) -> &Device;
+
+    /// Prepares `program` and allocates its weights. Pools begin empty.
+    fn compile(
+        &self,
+        program: Arc<Program>,
+        capacity: Capacity,
+        precision: Precision,
+    ) -> Result<Box<dyn Runner>>;
+}
+
+/// A compiled program. Its calls take effect in the order in which they are made, whenever their
+/// futures are polled. Dropping it frees all of its memory and threads.
+pub trait Runner: MaybeSend {
+    /// Takes whole rows of a weight, in the weight's own format. Each weight's rows must come in order,
+    /// and all of them before the first step. Awaiting each upload bounds the memory for staging.
+    fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()>;
+
+    /// The size beyond which `pool` cannot grow, however much memory is free.
+    fn limit(&self, pool: Pool) -> u32;
+
+    /// Grows `pool` to at least `size` pages or slots, keeping their contents.
+    fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>>;
+
+    /// Runs `steps` in order, and gives the output of each. If one is invalid, none runs.
+    fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>>;
+
+    /// The kernels that `step` would run, a line each. Its indices are not checked.
+    fn explain(&mut self, step: &Step) -> Result<Vec<String>>;
+
+    /// The bytes that it holds now.
+    fn memory_in_use(&self) -> u64;
+}
+
+/// Describes a backend's device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Device {
+    /// For people to read.
+    pub name: String,
+    /// The bytes that are free for a model, if known.
+    pub memory: Option<u64>,
+    /// The rows that a prefill step should have: enough to be fast, and few enough to be short.
+    pub prefill_rows: u32,
+    /// How many decode repeats are worth one submission.
+    pub repeats: u32,
+    /// Whether it works while the host does, so that the next step should be submitted early.
+    pub overlaps: bool,
+}
+
+impl Device {
+    /// A device of unknown memory that computes on the calling thread, one token a step.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), memory: None, prefill_rows: 256, repeats: 1, overlaps: false }
+    }
+}
+
+/// The largest step that a runner must take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    /// Tokens in one pass.
+    pub rows: u32,
+    /// Selected rows.
+    pub selected: u32,
+    /// Lanes, and so sequences.
+    pub lanes: u32,
+    /// Repeats.
+    pub repeats: u32,
+}
+
+/// Memory that grows with use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pool {
+    /// The pages of a cache group.
+    Pages(GroupId),
+    /// The slots of recurrent state.
+    Slots,
+}
+
+/// How a product with quantized weights may treat its input. Sums are always f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// It may round each run of 32 inputs to the nearest multiple of 1/127 of their largest magnitude.
+    #[default]
+    Fast,
+    /// It never rounds inputs to int8.
+    Exact,
+}

@@ -1,0 +1,37 @@
+/// The result of building a program or running it.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a program could not be built, compiled or run.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A shape does not fit, or is beyond a limit.
+    #[error("{0}")]
+    Shape(String),
+    /// A step or an upload breaks the rules of the seam. Nothing was run.
+    #[error("invalid step: {0}")]
+    Step(String),
+    /// The program is valid, but beyond this device.
+    #[error("{0}")]
+    Unsupported(String),
+    /// Memory ran out while allocating the named thing. The runner is as it was before the call.
+    #[error("out of memory for {0}; use a smaller model or context")]
+    OutOfMemory(String),
+    /// The device is gone, and every later call fails too.
+    #[error("the device was lost ({0}); load the model again")]
+    DeviceLost(String),
+    /// The device or its driver reported another failure.
+    #[error("the device failed: {0}")]
+    Device(String),
+}
+
+/// Returns an error of the given kind, with a formatted message, unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::$kind(format!($($message)*)));
+        }
+    };
+}
+pub(crate) use ensure;

@@ -1,0 +1,164 @@
+use std::sync::Arc;
+
+use weftline_sampling::Sampler;
+
+use crate::{Outputs, PlanId, Pool};
+
+/// One pass of a plan over a ragged batch. Prefill, decode and batching are all this, with other rows.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Step {
+    /// The plan to run.
+    pub plan: PlanId,
+    /// Copies of pages and slots, made in order before the plan runs.
+    pub copies: Vec<Transfer>,
+    /// The batch. With none, the step only copies.
+    pub sequences: Vec<Sequence>,
+    /// How many passes to run. Above 1, every sequence must be [`Input::Drawn`] and draw, and only tokens
+    /// are read back: each pass consumes the token that the pass before it drew.
+    pub repeats: u32,
+    /// Which part of the plan to run.
+    pub phase: Phase,
+    /// Whether to read back the hidden states of the selected rows.
+    pub read_hidden: bool,
+    /// Whether to read back the logits of the selected rows.
+    pub read_logits: bool,
+}
+
+impl Step {
+    /// One whole pass that reads back nothing but drawn tokens.
+    pub fn new(plan: PlanId, sequences: Vec<Sequence>) -> Self {
+        let (copies, phase) = (Vec::new(), Phase::Whole);
+        Self { plan, copies, sequences, repeats: 1, phase, read_hidden: false, read_logits: false }
+    }
+
+    /// The number of tokens in one pass.
+    pub fn rows(&self) -> u32 {
+        self.sequences.iter().map(|sequence| sequence.input.rows()).sum()
+    }
+
+    /// The number of selected rows.
+    pub fn selected(&self) -> u32 {
+        self.sequences.iter().map(|sequence| sequence.select.len() as u32).sum()
+    }
+
+    /// What the step needs of its plan.
+    pub fn outputs(&self) -> Outputs {
+        let any = self.selected() > 0;
+        Outputs {
+            hidden: any && self.read_hidden,
+            logits: any && (self.read_logits || self.phase == Phase::Forward),
+            tokens: self.sequences.iter().any(|sequence| sequence.draw.is_some()),
+        }
+    }
+}
+
+/// Forward and sample can run apart, so that the host can make a mask while the device works.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    /// Every op.
+    Whole,
+    /// Every op but the draw, keeping the logits on the device. No sequence may draw.
+    Forward,
+    /// Only the draw. It must directly follow a `Forward` step with the same lanes and selections, and
+    /// reads back only tokens. Inputs are not consumed again.
+    Sample,
+}
+
+/// Copies one page or slot onto another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields say it")]
+pub struct Transfer {
+    pub pool: Pool,
+    pub from: u32,
+    pub to: u32,
+}
+
+/// One sequence's part in a step. The engine owns these indices; the backend owns the bytes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sequence {
+    /// Where the backend keeps the sequence's length, drawn token, sampler and finished flag between
+    /// steps, so that the host can submit a step before it knows the result of the last.
+    pub lane: u32,
+    /// Its new tokens.
+    pub input: Input,
+    /// For each cache group, the page of every [`PAGE_TOKENS`](crate::PAGE_TOKENS) positions up to the last
+    /// that the step can write. Pages wholly before a window are never read, and may be any valid page.
+    /// What a page holds beyond the sequence's length is arbitrary, and must not affect a result.
+    pub pages: Vec<Vec<u32>>,
+    /// Its slot of recurrent state, if the program has any. At position 0 the state reads as zeros.
+    pub slot: u32,
+    /// The rows of its input that [`Op::Select`](crate::Op::Select) keeps, in ascending order.
+    pub select: Vec<u32>,
+    /// Whether to draw a token, from its last row, which must be selected.
+    pub draw: Option<Draw>,
+    /// The tokens that this draw may give, as in [`Sampler::draw`]. Not with repeats.
+    pub mask: Option<Arc<[u32]>>,
+}
+
+impl Sequence {
+    /// A sequence that selects and draws nothing, in slot 0.
+    pub fn new(lane: u32, input: Input, pages: Vec<Vec<u32>>) -> Self {
+        Self { lane, input, pages, slot: 0, select: Vec::new(), draw: None, mask: None }
+    }
+}
+
+/// Where a sequence's new tokens come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// From the host. This sets the lane's length and clears its finished flag.
+    Tokens {
+        /// The position of the first.
+        position: u32,
+        /// At least one.
+        ids: Vec<u32>,
+    },
+    /// The token that the lane drew last, at the lane's length. A finished lane is left as it is: it writes
+    /// to no cache or state and draws nothing, and its rows of any result are arbitrary.
+    Drawn,
+}
+
+impl Input {
+    /// The number of tokens in one pass.
+    pub fn rows(&self) -> u32 {
+        match self {
+            Self::Tokens { ids, .. } => ids.len() as u32,
+            Self::Drawn => 1,
+        }
+    }
+}
+
+/// Which sampler a draw uses. The lane's sampler observes each token that it draws.
+#[derive(Clone, Debug)]
+pub enum Draw {
+    /// Gives the lane a new sampler first.
+    Start {
+        /// It may rank at most [`MAX_TOP_K`](crate::MAX_TOP_K) candidates.
+        sampler: Arc<Sampler>,
+        /// Drawing one of these finishes the lane. At most [`MAX_STOP_TOKENS`](crate::MAX_STOP_TOKENS).
+        stop: Vec<u32>,
+    },
+    /// Uses the lane's sampler.
+    Continue,
+}
+
+/// What a step reads back.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    /// For each sequence of the step, what it drew.
+    pub drawn: Vec<Drawn>,
+    /// The selected rows of the hidden states, one after another, if asked for.
+    pub hidden: Vec<f32>,
+    /// The selected rows of the logits, likewise.
+    pub logits: Vec<f32>,
+}
+
+/// What one sequence drew in a step.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Drawn {
+    /// One for each repeat, until the lane finished. A stop token is included.
+    pub tokens: Vec<u32>,
+    /// Why the draw after those failed. That finishes the lane, and no other.
+    pub fault: Option<weftline_sampling::Error>,
+}
