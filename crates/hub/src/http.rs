@@ -1,0 +1,145 @@
+//! HTTP requests: trust, the token, timeouts and retries.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ureq::config::RedirectAuthHeaders;
+use ureq::tls::{PemItem, RootCerts, TlsConfig};
+
+use crate::error::without_query;
+use crate::settings::Settings;
+use crate::{Error, Result};
+
+pub(crate) type Response = ureq::http::Response<ureq::Body>;
+
+/// The pauses before each new try of a request that failed for a reason that may pass.
+pub(crate) const PAUSES: [Duration; 3] =
+    [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(4)];
+
+#[derive(Clone)]
+pub(crate) struct Client {
+    agent: ureq::Agent,
+    /// The hub's address, ending in `/` so that a longer host name or port is not a match for it.
+    pub hub: String,
+    authorization: Option<String>,
+}
+
+impl Client {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let hub = format!("{}/", settings.endpoint.trim_end_matches('/'));
+        if !hub.starts_with("https://") && !hub.starts_with("http://") {
+            let reason = format!("`{}` must start with https:// or http://", settings.endpoint);
+            return Err(Error::InvalidSetting { name: "HF_ENDPOINT", reason });
+        }
+        let token = settings.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
+        if token.is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            let reason = "it holds spaces or other characters that no token has".into();
+            return Err(Error::InvalidSetting { name: "HF_TOKEN", reason });
+        }
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no CMake or assembler")]
+        let crypto = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(Arc::new(crypto))
+            .root_certs(trusted_roots(settings)?);
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(concat!("weftline/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .redirect_auth_headers(RedirectAuthHeaders::Never)
+            .timeout_resolve(Some(Duration::from_secs(10)))
+            .timeout_connect(Some(Duration::from_secs(10)))
+            .timeout_per_read(Some(settings.timeout));
+        let authorization = token.map(|token| format!("Bearer {token}"));
+        Ok(Self { agent: config.build().into(), hub, authorization })
+    }
+
+    /// One GET, following redirects. Every status but success and 416 (no such range) is an error.
+    pub fn get(&self, url: &str, headers: &[(&str, &str)]) -> Result<Response> {
+        // Lengths, ranges and hashes are of the stored bytes, so they must not be compressed on the way.
+        let mut request = self.agent.get(url).header("Accept-Encoding", "identity");
+        if let Some(authorization) = self.authorization.as_ref().filter(|_| url.starts_with(&self.hub)) {
+            request = request.header("Authorization", authorization);
+        }
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
+        let response = request.call().map_err(|error| failure(url, error))?;
+        match response.status().as_u16() {
+            200 | 206 | 416 => Ok(response),
+            status @ (408 | 429 | 500..) => Err(Error::unreachable(url, format!("HTTP {status}"))),
+            status => Err(Error::Status { url: without_query(url).into(), status }),
+        }
+    }
+}
+
+pub(crate) fn failure(url: &str, error: ureq::Error) -> Error {
+    match error.to_string() {
+        text if text.contains("certificate") => {
+            Error::bad_response(url, format!("{text} (SSL_CERT_FILE names the certificates to trust)"))
+        }
+        text => Error::unreachable(url, text),
+    }
+}
+
+fn trusted_roots(settings: &Settings) -> Result<RootCerts> {
+    let Some(path) = &settings.certificates else { return Ok(RootCerts::PlatformVerifier) };
+    let invalid = |why: String| Error::InvalidSetting {
+        name: "SSL_CERT_FILE",
+        reason: format!("{}: {why}", path.display()),
+    };
+    let pem = std::fs::read(path).map_err(|error| invalid(error.to_string()))?;
+    let certificates: Vec<_> = ureq::tls::parse_pem(&pem)
+        .filter_map(|item| match item {
+            Ok(PemItem::Certificate(certificate)) => Some(certificate),
+            _ => None,
+        })
+        .collect();
+    if certificates.is_empty() {
+        return Err(invalid("it holds no PEM certificate".into()));
+    }
+    Ok(RootCerts::new_with_certs(&certificates))
+}
+
+/// Runs `request` again after each of [`PAUSES`] for as long as the server is unreachable.
+pub(crate) fn patiently<T>(mut request: impl FnMut() -> Result<T>) -> Result<T> {
+    for pause in PAUSES {
+        match request() {
+            Err(Error::Unreachable { .. }) => std::thread::sleep(pause),
+            done => return done,
+        }
+    }
+    request()
+}
+
+pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// What identifies this version of a file, in a form that `If-Range` accepts.
+pub(crate) fn version(response: &Response) -> Option<&str> {
+    header(response, "etag")
+        .filter(|tag| !tag.starts_with("W/"))
+        .or_else(|| header(response, "last-modified"))
+}
+
+/// Where a response's body lies in its file.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub start: u64,
+    pub file_size: Option<u64>,
+}
+
+impl Extent {
+    /// `None` when the body is not part of the file.
+    pub fn of(response: &Response) -> Option<Self> {
+        match response.status().as_u16() {
+            200 => Some(Self { start: 0, file_size: response.body().content_length() }),
+            206 => {
+                let (range, size) =
+                    header(response, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+                Some(Self { start: range.split_once('-')?.0.parse().ok()?, file_size: size.parse().ok() })
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The entry point: deciding between the cache and the network.
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use crate::cache::RepoCache;
+use crate::http::{self, Client};
+use crate::inventory::{self, CachedModel};
+use crate::reference::{Kind, Reference, Source};
+use crate::remote::{Progress, RemoteModel};
+use crate::settings::Settings;
+use crate::{Error, Result};
+
+/// A Hugging Face hub and the local cache of its files. Making one touches no network.
+#[derive(Clone)]
+pub struct Hub(Settings);
+
+/// Where a model is.
+#[derive(Debug)]
+pub enum Location {
+    /// On disk: a GGUF file or a folder. Do not follow its link, since other shards lie beside the link itself.
+    Local(PathBuf),
+    /// At least partly still to download.
+    Remote(RemoteModel),
+}
+
+impl Hub {
+    /// The hub, cache, token and offline mode that the environment names, as for the Python client.
+    pub fn from_env() -> Self {
+        let home = std::env::home_dir().unwrap_or_else(std::env::temp_dir);
+        Self(Settings::from_env(home, |name| std::env::var_os(name)))
+    }
+
+    /// The public hub with a cache in `cache` and no token, whatever the `HF_` variables say.
+    pub fn new(cache: impl Into<PathBuf>) -> Self {
+        Self(Settings::new(cache.into()))
+    }
+
+    /// Keeps models in another folder.
+    pub fn with_cache(self, cache: impl Into<PathBuf>) -> Self {
+        Self(Settings { cache: cache.into(), ..self.0 })
+    }
+
+    /// Uses another hub, such as a mirror.
+    pub fn with_endpoint(self, url: impl Into<String>) -> Self {
+        Self(Settings { endpoint: url.into(), ..self.0 })
+    }
+
+    /// Sends this access token to the hub.
+    pub fn with_token(self, token: impl Into<String>) -> Self {
+        Self(Settings { token: Some(token.into()), ..self.0 })
+    }
+
+    /// `true` forbids the network. `false` changes nothing, so that `HF_HUB_OFFLINE` still holds.
+    pub fn with_offline(self, offline: bool) -> Self {
+        Self(Settings { offline: offline || self.0.offline, ..self.0 })
+    }
+
+    /// The cache folder.
+    pub fn cache(&self) -> &Path {
+        &self.0.cache
+    }
+
+    /// Finds a model without downloading it. The cache comes first, and also stands in when the hub fails.
+    pub fn locate(&self, reference: &Reference) -> Result<Location> {
+        let source = match &reference.0 {
+            Kind::Path(path) => return Ok(Location::Local(path.clone())),
+            Kind::Remote(source) => source,
+        };
+        let cache = RepoCache::of(self.cache(), source);
+        if let Some(path) = inventory::find_recorded(&cache, source) {
+            return Ok(Location::Local(path));
+        }
+        // Files alone cannot tell whether the repository has a better fit, or a template that is not here.
+        let Some(stand_in) = inventory::find_by_name(&cache, source)? else {
+            return self.ask_patiently(source);
+        };
+        match self.ask(source) {
+            Err(
+                Error::Offline { .. }
+                | Error::Unreachable { .. }
+                | Error::BadResponse { .. }
+                | Error::Status { .. }
+                | Error::RepoNotFound { .. }
+                | Error::AccessDenied { .. }
+                | Error::NoSuchQuant { .. },
+            ) => Ok(Location::Local(stand_in)),
+            answer => answer,
+        }
+    }
+
+    /// Finds a model's newest revision without downloading it. Offline, the newest is the one in the cache.
+    pub fn locate_latest(&self, reference: &Reference) -> Result<Location> {
+        match &reference.0 {
+            Kind::Remote(source) if !self.0.offline => self.ask_patiently(source),
+            _ => self.locate(reference),
+        }
+    }
+
+    /// [`locate`](Self::locate), then [`RemoteModel::download`] if need be: the GGUF's first shard, or the folder.
+    pub fn resolve(
+        &self,
+        reference: &Reference,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<PathBuf> {
+        self.locate(reference)?.into_path(progress)
+    }
+
+    /// Like [`resolve`](Self::resolve), for the newest revision.
+    pub fn pull(
+        &self,
+        reference: &Reference,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<PathBuf> {
+        self.locate_latest(reference)?.into_path(progress)
+    }
+
+    /// The whole GGUF and safetensors models in the cache, whoever downloaded them, sorted by name.
+    pub fn list(&self) -> Result<Vec<CachedModel>> {
+        inventory::list(self.cache())
+    }
+
+    /// Deletes one quantization, or without a tag the whole repository with its unfinished downloads.
+    /// Returns the bytes freed. Files outside the cache are never touched.
+    pub fn remove(&self, reference: &Reference) -> Result<u64> {
+        match &reference.0 {
+            Kind::Path(_) => Err(Error::NotCached { reference: reference.to_string() }),
+            Kind::Remote(source) => crate::remove::remove(self.cache(), source),
+        }
+    }
+
+    fn ask(&self, source: &Source) -> Result<Location> {
+        if self.0.offline {
+            return Err(Error::Offline { reference: source.to_string() });
+        }
+        let model = RemoteModel::find(&Client::new(&self.0)?, RepoCache::of(self.cache(), source), source)?;
+        Ok(model.adopt().map_or(Location::Remote(model), Location::Local))
+    }
+
+    fn ask_patiently(&self, source: &Source) -> Result<Location> {
+        http::patiently(|| self.ask(source))
+    }
+}
+
+impl Location {
+    /// The path on disk, after a download if the model is remote.
+    pub fn into_path(self, progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<PathBuf> {
+        match self {
+            Self::Local(path) => Ok(path),
+            Self::Remote(model) => model.download(progress),
+        }
+    }
+}
+
+impl fmt::Debug for Hub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Settings { cache, endpoint, offline, .. } = &self.0;
+        let mut hub = f.debug_struct("Hub");
+        hub.field("cache", cache)
+            .field("endpoint", endpoint)
+            .field("offline", offline)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,105 @@
+//! Which models the cache holds.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use crate::Result;
+use crate::cache::{RepoCache, URL_OWNER, children, files_under};
+use crate::error::At;
+use crate::reference::{MAIN, Source};
+use crate::select::{self, Format, Selection};
+
+/// A whole model in the cache.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CachedModel {
+    /// A reference that opens or removes it.
+    pub name: String,
+    /// The GGUF's first shard, or the folder.
+    pub path: PathBuf,
+    /// How it is stored.
+    pub format: Format,
+    /// The size of its files in bytes.
+    pub size: u64,
+    /// When the last of its files was written.
+    pub modified: SystemTime,
+}
+
+/// The model that `source` means by the saved file list, if all of it is here.
+pub(crate) fn find_recorded(cache: &RepoCache, source: &Source) -> Option<PathBuf> {
+    let commit = cache.commit(source.revision())?;
+    let (format, entries) = cache.listing(&commit)?.select(source).ok()?;
+    let is_whole = entries.iter().all(|entry| cache.holds(&commit, entry));
+    is_whole.then(|| format.entry_point(cache.snapshot(&commit), &entries[0].path))
+}
+
+/// The model that `source` would mean if the repository had only the files that are here.
+pub(crate) fn find_by_name(cache: &RepoCache, source: &Source) -> Result<Option<PathBuf>> {
+    // Fetching one quantization moves `main` past the others, which are still good. A named revision is exact.
+    let commits = match source.revision() {
+        MAIN => cache.commits(MAIN)?,
+        revision => cache.commit(revision).into_iter().collect(),
+    };
+    for commit in commits {
+        if let Ok(found) = select::select(source.name(), &intact_files(cache, &commit)?, source.wanted()) {
+            return Ok(Some(found.format.entry_point(cache.snapshot(&commit), &found.files[0])));
+        }
+    }
+    Ok(None)
+}
+
+/// A snapshot's files, less any that the saved list shows to have the wrong size.
+fn intact_files(cache: &RepoCache, commit: &str) -> Result<Vec<String>> {
+    let mut names = files_under(&cache.snapshot(commit))?;
+    if let Some(listing) = cache.listing(commit) {
+        let is_damaged =
+            |name: &str| listing.files.iter().any(|file| file.path == name && !cache.holds(commit, file));
+        names.retain(|name| !is_damaged(name));
+    }
+    Ok(names)
+}
+
+pub(crate) fn list(root: &Path) -> Result<Vec<CachedModel>> {
+    let mut models = BTreeMap::new();
+    for folder in children(root)? {
+        let Some((owner, repo)) = folder.strip_prefix("models--").and_then(|id| id.split_once("--")) else {
+            continue;
+        };
+        let id = format!("{owner}/{repo}");
+        let cache = RepoCache::new(root, &id);
+        for commit in cache.commits(MAIN)? {
+            let url = cache.listing(&commit).filter(|_| owner == URL_OWNER).map(|listing| listing.origin);
+            for (name, selection) in whole_models(&id, &intact_files(&cache, &commit)?) {
+                let model = describe(url.clone().unwrap_or(name), cache.snapshot(&commit), &selection)?;
+                models.entry(model.name.clone()).or_insert(model);
+            }
+        }
+    }
+    Ok(models.into_values().collect())
+}
+
+fn whole_models(id: &str, names: &[String]) -> Vec<(String, Selection)> {
+    let ggufs = select::ggufs(names);
+    let whole = ggufs
+        .iter()
+        .filter(|gguf| !gguf.is_companion() && gguf.files.iter().all(|file| names.contains(file)));
+    let whole = whole.map(|gguf| {
+        (
+            format!("{id}:{}", gguf.label(&ggufs)),
+            Selection { format: Format::Gguf, files: gguf.files.clone() },
+        )
+    });
+    whole.chain(select::folder(id, names).ok().map(|folder| (id.into(), folder))).collect()
+}
+
+fn describe(name: String, snapshot: PathBuf, selection: &Selection) -> Result<CachedModel> {
+    let (mut size, mut modified) = (0, SystemTime::UNIX_EPOCH);
+    for path in selection.files.iter().map(|file| snapshot.join(file)) {
+        let file = path.metadata().at(&path)?;
+        size += file.len();
+        modified = modified.max(file.modified().at(&path)?);
+    }
+    let path = selection.format.entry_point(snapshot, &selection.files[0]);
+    Ok(CachedModel { name, path, format: selection.format, size, modified })
+}

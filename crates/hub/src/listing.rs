@@ -1,0 +1,188 @@
+//! Asking the hub, or a plain web server, which files there are.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sha1::{Digest, Sha1};
+
+use crate::error::without_query;
+use crate::http::{self, Client, Extent};
+use crate::names::{self, Shard};
+use crate::reference::Source;
+use crate::select::{self, Format};
+use crate::{Error, Result};
+
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
+/// The hub sends 1,000 entries a page and allows 100,000 files.
+const MAX_PAGES: usize = 1000;
+
+/// The files of one commit. A plain URL is given a commit and blob names made from its versions.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Listing {
+    /// The repository as the hub spells it today, or the URL.
+    pub origin: String,
+    pub commit: String,
+    pub files: Vec<Entry>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub path: String,
+    pub size: u64,
+    /// The name under `blobs/`.
+    pub blob: String,
+    pub check: Check,
+}
+
+/// Which hash of the content a blob's name is.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Check {
+    Sha256,
+    GitSha1,
+    None,
+}
+
+impl Listing {
+    pub fn fetch(client: &Client, source: &Source) -> Result<Self> {
+        match source {
+            Source::Repo { id, revision, .. } => of_repo(client, id, revision).map_err(|error| match error {
+                Error::Status { status: status @ (401 | 403 | 404), .. } => {
+                    Error::RepoNotFound { repo: id.clone(), status }
+                }
+                other => other,
+            }),
+            Source::Url(url) => of_url(client, url),
+        }
+    }
+
+    /// The entries of the model that `source` asks for, each safe to store.
+    pub fn select(&self, source: &Source) -> Result<(Format, Vec<Entry>)> {
+        let names: Vec<_> = self.files.iter().map(|entry| entry.path.clone()).collect();
+        let selection = select::select(source.name(), &names, source.wanted())?;
+        let find = |name: &String| self.files.iter().find(|entry| entry.path == *name).cloned();
+        let entries: Vec<_> = selection.files.iter().filter_map(find).collect();
+        for Entry { path, blob, check, .. } in &entries {
+            if !names::is_safe_path(path) {
+                return Err(Error::UnsafeName { name: path.clone() });
+            }
+            // The hub stars out the hashes of a gated repository.
+            if blob.starts_with('*') {
+                return Err(Error::AccessDenied { repo: source.name().into() });
+            }
+            if !names::is_hex(blob, if *check == Check::Sha256 { 64 } else { 40 }) {
+                return Err(Error::UnsafeName { name: blob.clone() });
+            }
+        }
+        Ok((selection.format, entries))
+    }
+
+    /// Where the entry's bytes are served.
+    pub fn url(&self, client: &Client, source: &Source, entry: &Entry) -> String {
+        match source {
+            Source::Repo { .. } => {
+                let path = utf8_percent_encode(&entry.path, PATH);
+                format!("{}{}/resolve/{}/{path}", client.hub, self.origin, self.commit)
+            }
+            Source::Url(url) => {
+                let mut parts = url_parts(url).into_iter();
+                parts.find(|part| stored_name(part) == entry.path).unwrap_or_else(|| url.clone())
+            }
+        }
+    }
+}
+
+fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
+    #[derive(Deserialize)]
+    struct Info {
+        id: Option<String>,
+        sha: String,
+    }
+    #[derive(Deserialize)]
+    struct Node {
+        r#type: String,
+        path: String,
+        #[serde(default)]
+        size: u64,
+        #[serde(default)]
+        oid: String,
+        lfs: Option<Lfs>,
+    }
+    #[derive(Deserialize)]
+    struct Lfs {
+        oid: String,
+        size: u64,
+    }
+
+    let url = format!("{}api/models/{id}/revision/{}", client.hub, utf8_percent_encode(revision, SEGMENT));
+    let (Info { id: current_id, sha: commit }, _) = json_page(client, &url)?;
+    if !names::is_hex(&commit, 40) {
+        return Err(Error::UnsafeName { name: commit });
+    }
+    // A renamed repository redirects, and a redirect drops the token, so go on under the current name.
+    let origin = current_id.filter(|id| names::is_repo_id(id)).unwrap_or_else(|| id.into());
+    let mut url = format!("{}api/models/{origin}/tree/{commit}?recursive=true", client.hub);
+    let mut files = Vec::new();
+    for _ in 0..MAX_PAGES {
+        let (nodes, next): (Vec<Node>, _) = json_page(client, &url)?;
+        files.extend(nodes.into_iter().filter(|node| node.r#type == "file").map(|node| match node.lfs {
+            Some(lfs) => Entry { path: node.path, size: lfs.size, blob: lfs.oid, check: Check::Sha256 },
+            None => Entry { path: node.path, size: node.size, blob: node.oid, check: Check::GitSha1 },
+        }));
+        // Mirrors pass on links to the hub behind them, so only the link's cursor is used.
+        match next.as_deref().and_then(|next| next.split_once('?')) {
+            Some((_, query)) => url = format!("{}?{query}", without_query(&url)),
+            None => return Ok(Listing { origin, commit, files }),
+        }
+    }
+    Err(Error::bad_response(&url, format!("the file list runs past {MAX_PAGES} pages")))
+}
+
+/// A JSON answer, and the link to its next page.
+fn json_page<T: DeserializeOwned>(client: &Client, url: &str) -> Result<(T, Option<String>)> {
+    let mut response = client.get(url, &[])?;
+    let links = http::header(&response, "link").unwrap_or_default();
+    let next = links.split('<').filter_map(|link| link.split_once('>')).find(|(_, rel)| rel.contains("next"));
+    let next = next.map(|(url, _)| url.to_owned());
+    let body = response.body_mut().read_to_vec().map_err(|error| http::failure(url, error))?;
+    Ok((serde_json::from_slice(&body).map_err(|error| Error::bad_response(url, error))?, next))
+}
+
+fn of_url(client: &Client, url: &str) -> Result<Listing> {
+    let probe = |url: &String| {
+        let response = client.get(url, &[("Range", "bytes=0-0")])?;
+        if http::header(&response, "content-type").is_some_and(|kind| kind.starts_with("text/html")) {
+            return Err(Error::bad_response(url, "it is a web page, not the model file itself"));
+        }
+        let size = Extent::of(&response).and_then(|extent| extent.file_size);
+        let size =
+            size.ok_or_else(|| Error::bad_response(url, "the file is empty or its size is not stated"))?;
+        let blob = short_hash(&format!("{url} {size} {}", http::version(&response).unwrap_or_default()));
+        Ok(Entry { path: stored_name(url), size, blob, check: Check::None })
+    };
+    let files = url_parts(url).iter().map(probe).collect::<Result<Vec<_>>>()?;
+    let commit = short_hash(&files.iter().map(|entry| entry.blob.as_str()).collect::<String>());
+    Ok(Listing { origin: url.into(), commit, files })
+}
+
+/// The URLs of all shards if `url` names one, else just `url`.
+pub(crate) fn url_parts(url: &str) -> Vec<String> {
+    let path = without_query(url);
+    let (name, query) = (names::base_name(path), &url[path.len()..]);
+    let folder = &path[..path.len() - name.len()];
+    match Shard::parse(name) {
+        Some(shard) => shard.siblings().map(|name| format!("{folder}{name}{query}")).collect(),
+        None => vec![url.into()],
+    }
+}
+
+/// The file name under which a URL's content is kept.
+fn stored_name(url: &str) -> String {
+    let name = percent_decode_str(names::base_name(without_query(url))).decode_utf8_lossy();
+    let name = name.replace(|c: char| c.is_control() || "/\\:".contains(c), "_");
+    if names::strip_extension(&name, "gguf").is_some() { name } else { format!("{name}.gguf") }
+}
+
+pub(crate) fn short_hash(text: &str) -> String {
+    format!("{:x}", Sha1::digest(text))
+}

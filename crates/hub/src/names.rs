@@ -1,0 +1,81 @@
+//! What a name says (shard number, quantization tag), and whether it may become part of a path.
+
+/// Whether `id` is `owner/repo` by the hub's rules. `--` is out because the cache spells `/` that way.
+pub(crate) fn is_repo_id(id: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && !part.ends_with(['.', '-'])
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    id.split_once('/').is_some_and(|(owner, repo)| is_part(owner) && is_part(repo))
+        && !id.contains("--")
+        && !id.contains("..")
+}
+
+/// Whether `path`, joined to a folder, names a plain file inside it on every platform.
+pub(crate) fn is_safe_path(path: &str) -> bool {
+    path.split('/').all(|part| {
+        // Windows drops trailing dots and spaces, which also rules out `.` and `..`.
+        !part.is_empty()
+            && !part.ends_with(['.', ' '])
+            && !part.contains(|c: char| c.is_control() || c == '\\' || c == ':')
+    })
+}
+
+pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// The last component of a `/`-separated path.
+pub(crate) fn base_name(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, name)| name)
+}
+
+/// `path` without `extension`, in any letter case.
+pub(crate) fn strip_extension<'a>(path: &'a str, extension: &str) -> Option<&'a str> {
+    let (stem, found) = path.rsplit_once('.')?;
+    found.eq_ignore_ascii_case(extension).then_some(stem)
+}
+
+/// A file named `STEM-00002-of-00005.EXTENSION`.
+pub(crate) struct Shard<'a> {
+    pub stem: &'a str,
+    pub count: usize,
+    digits: usize,
+    suffix: &'a str,
+}
+
+impl<'a> Shard<'a> {
+    pub fn parse(path: &'a str) -> Option<Self> {
+        let (front, back) = path.rsplit_once("-of-")?;
+        let ((stem, index), (count, _)) = (front.rsplit_once('-')?, back.split_once('.')?);
+        let count = usize::from(count.parse::<u16>().ok()?);
+        (count > 0 && usize::from(index.parse::<u16>().ok()?) <= count).then(|| Self {
+            stem,
+            count,
+            digits: index.len(),
+            suffix: &path[front.len()..],
+        })
+    }
+
+    /// The names of all the parts, in order.
+    pub fn siblings(&self) -> impl Iterator<Item = String> {
+        let Self { stem, count, digits, suffix } = *self;
+        (1..=count).map(move |index| format!("{stem}-{index:0digits$}{suffix}"))
+    }
+}
+
+/// The last quantization tag in a name, in capitals: `UD-Q2_K_XL` of `model-UD-Q2_K_XL`.
+pub(crate) fn quant_tag(stem: &str) -> Option<String> {
+    const FAMILIES: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"];
+    let name = stem.to_ascii_uppercase();
+    let is_tag = |rest: &str| {
+        let mut after_family = FAMILIES.iter().filter_map(|family| rest.strip_prefix(family));
+        after_family.any(|bits| bits.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    let word_starts = name.rmatch_indices(['-', '.', '_', '/', ' ']).map(|(at, _)| at + 1);
+    let start = word_starts.chain([0]).find(|&at| is_tag(&name[at..]))?;
+    let tag = name[start..].split(['-', '.', '/', ' ']).next()?;
+    let is_dynamic = name[..start].rsplit(['-', '.', '/']).nth(1) == Some("UD");
+    Some(if is_dynamic { format!("UD-{tag}") } else { tag.into() })
+}

@@ -1,0 +1,104 @@
+//! A blob on its way: the bytes so far, their running hash, and the version that they belong to.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::path::PathBuf;
+
+use sha1::digest::DynDigest;
+
+use crate::cache::{create_parent, remove_file};
+use crate::error::At;
+use crate::listing::{Check, Entry};
+use crate::{Error, Result};
+
+/// Bytes moved between two calls of the progress callback, at most.
+pub(crate) const CHUNK: usize = 1 << 20;
+
+pub(crate) struct Partial<'a> {
+    entry: &'a Entry,
+    blob: PathBuf,
+    path: PathBuf,
+    version_path: PathBuf,
+    file: File,
+    hash: Option<Box<dyn DynDigest>>,
+    pub len: u64,
+    /// The server's ETag or date for the bytes so far.
+    pub version: Option<String>,
+}
+
+impl<'a> Partial<'a> {
+    /// Opens what an earlier try left of `blob`, and hashes it. The caller holds the blob's lock.
+    pub fn open(blob: PathBuf, entry: &'a Entry, report: &mut dyn FnMut(u64) -> Result<()>) -> Result<Self> {
+        let (path, version_path) =
+            (blob.with_extension("incomplete"), blob.with_extension("version.incomplete"));
+        create_parent(&path)?;
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(&path).at(&path)?;
+        let version = fs::read_to_string(&version_path).ok();
+        let version = version.filter(|text| !text.is_empty() && !text.contains(char::is_control));
+        let mut partial =
+            Self { entry, blob, path, version_path, file, hash: new_hash(entry), len: 0, version };
+        let mut buffer = vec![0; CHUNK];
+        loop {
+            match partial.file.read(&mut buffer).at(&partial.path)? {
+                0 => break,
+                count => partial.count(&buffer[..count]),
+            }
+            report(partial.len.min(entry.size))?;
+        }
+        if partial.len > entry.size {
+            partial.restart(None)?;
+        }
+        Ok(partial)
+    }
+
+    /// Whether a mix of two versions would be noticed, by the hash or else by the server.
+    pub fn can_resume(&self) -> bool {
+        self.len > 0 && (self.hash.is_some() || self.version.is_some())
+    }
+
+    /// Forgets the bytes so far; those to come belong to `version`.
+    pub fn restart(&mut self, version: Option<&str>) -> Result<()> {
+        self.file.set_len(0).and_then(|()| self.file.rewind()).at(&self.path)?;
+        (self.hash, self.len, self.version) = (new_hash(self.entry), 0, version.map(String::from));
+        fs::write(&self.version_path, version.unwrap_or_default()).at(&self.version_path)
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).at(&self.path)?;
+        self.count(bytes);
+        Ok(())
+    }
+
+    fn count(&mut self, bytes: &[u8]) {
+        self.len += bytes.len() as u64;
+        if let Some(hash) = &mut self.hash {
+            hash.update(bytes);
+        }
+    }
+
+    /// Puts the file in place if its hash is right, and deletes it if not.
+    pub fn finish(self) -> Result<()> {
+        self.file.sync_all().at(&self.path)?;
+        drop(self.file);
+        let hex =
+            |hash: Box<dyn DynDigest>| hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        let wrong: Option<String> = self.hash.map(hex).filter(|actual| *actual != self.entry.blob);
+        remove_file(&self.version_path)?;
+        let Some(actual) = wrong else { return fs::rename(&self.path, &self.blob).at(&self.blob) };
+        remove_file(&self.path)?;
+        Err(Error::Corrupt { file: self.entry.path.clone(), expected: self.entry.blob.clone(), actual })
+    }
+}
+
+fn new_hash(entry: &Entry) -> Option<Box<dyn DynDigest>> {
+    match entry.check {
+        Check::Sha256 => Some(Box::new(sha2::Sha256::default())),
+        Check::GitSha1 => {
+            let mut hash = Box::new(sha1::Sha1::default());
+            hash.update(format!("blob {}\0", entry.size).as_bytes());
+            Some(hash)
+        }
+        Check::None => None,
+    }
+}

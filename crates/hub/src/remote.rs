@@ -1,0 +1,179 @@
+//! A model that has been found but not downloaded.
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use crate::cache::{RepoCache, has_size};
+use crate::http::{self, Client};
+use crate::listing::Listing;
+use crate::reference::Source;
+use crate::select::Format;
+use crate::transfer::{POLL, Transfer};
+use crate::{Error, Result};
+
+/// How far a download has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The file in hand.
+    pub file: &'a str,
+    /// Bytes on disk, over all the model's files. It falls when a file has to start again.
+    pub done: u64,
+    /// The size of all the model's files.
+    pub total: u64,
+    /// Whether another process or thread is downloading this file, and this one waits for it.
+    pub waiting: bool,
+}
+
+/// One file of a [`RemoteModel`].
+#[derive(Clone)]
+pub struct RemoteFile {
+    transfer: Transfer,
+    /// The repository, if the file is in one.
+    repo: Option<String>,
+}
+
+impl RemoteFile {
+    /// Its path within the repository.
+    pub fn name(&self) -> &str {
+        &self.transfer.entry.path
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> u64 {
+        self.transfer.entry.size
+    }
+
+    /// Fills `buffer` with the bytes from `offset` on, in one request. Nothing is stored or hash-checked.
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let end = offset.saturating_add(buffer.len() as u64);
+        if end > self.size() {
+            return Err(Error::OutOfRange { file: self.name().into(), size: self.size(), end });
+        }
+        if buffer.is_empty() {
+            return Ok(());
+        }
+        http::patiently(|| self.transfer.read_at(offset, buffer)).map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        match (error, &self.repo) {
+            (Error::Status { status: 401 | 403, .. }, Some(repo)) => {
+                Error::AccessDenied { repo: repo.clone() }
+            }
+            (error, _) => error,
+        }
+    }
+}
+
+/// A model's files on a server, from [`Hub::locate`](crate::Hub::locate).
+pub struct RemoteModel {
+    cache: RepoCache,
+    revision: String,
+    listing: Listing,
+    format: Format,
+    files: Vec<RemoteFile>,
+}
+
+impl RemoteModel {
+    pub(crate) fn find(client: &Client, cache: RepoCache, source: &Source) -> Result<Self> {
+        let listing = Listing::fetch(client, source)?;
+        let (format, entries) = listing.select(source)?;
+        let repo = matches!(source, Source::Repo { .. }).then(|| source.name().to_owned());
+        let files = entries.into_iter().map(|entry| RemoteFile {
+            transfer: Transfer { client: client.clone(), url: listing.url(client, source, &entry), entry },
+            repo: repo.clone(),
+        });
+        Ok(Self { cache, revision: source.revision().into(), format, files: files.collect(), listing })
+    }
+
+    /// How the model is stored.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// A GGUF's shards in order, or a folder's configs and tokenizer followed by its weights.
+    pub fn files(&self) -> &[RemoteFile] {
+        &self.files
+    }
+
+    /// The size of all its files in bytes.
+    pub fn size(&self) -> u64 {
+        self.files.iter().map(RemoteFile::size).fold(0, u64::saturating_add)
+    }
+
+    /// Downloads what the cache lacks, and returns the GGUF's first shard or the folder.
+    ///
+    /// `progress` is called often; `Break` cancels, and the next download resumes from there.
+    pub fn download(&self, mut progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<PathBuf> {
+        let (mut before, total) = (0, self.size());
+        for file in &self.files {
+            let mut report = |bytes: u64, waiting| match progress(Progress {
+                file: file.name(),
+                done: before + bytes,
+                total,
+                waiting,
+            }) {
+                ControlFlow::Continue(()) => Ok(()),
+                ControlFlow::Break(()) => Err(Error::Cancelled),
+            };
+            self.store(&file.transfer, &mut report).map_err(|error| file.explain(error))?;
+            before += file.size();
+        }
+        // Last, so that the previous revision stays in use until this one is whole.
+        self.cache.record(&self.revision, &self.listing)?;
+        Ok(self.path())
+    }
+
+    fn store(&self, transfer: &Transfer, report: &mut dyn FnMut(u64, bool) -> Result<()>) -> Result<()> {
+        let (entry, commit) = (&transfer.entry, &self.listing.commit);
+        if self.cache.holds(commit, entry) {
+            return Ok(());
+        }
+        let blob = self.cache.blob(&entry.blob);
+        let _lock = loop {
+            if let Some(lock) = self.cache.try_lock(&entry.blob)? {
+                break lock;
+            }
+            let so_far = blob.with_extension("incomplete").metadata().map_or(0, |file| file.len());
+            report(so_far.min(entry.size), true)?;
+            std::thread::sleep(POLL);
+        };
+        if !self.cache.holds(commit, entry) {
+            if !has_size(&blob, entry.size) {
+                report(0, false)?;
+                transfer.download(&blob, &mut |bytes| report(bytes, false))?;
+            }
+            self.cache.link(commit, entry)?;
+        }
+        report(entry.size, false)
+    }
+
+    /// The model's path if the cache already holds every file, as after a download by the Python client.
+    pub(crate) fn adopt(&self) -> Option<PathBuf> {
+        let is_whole =
+            self.files.iter().all(|file| self.cache.holds(&self.listing.commit, &file.transfer.entry));
+        is_whole.then(|| {
+            // The record only spares the next start a request, so a read-only cache can do without.
+            drop(self.cache.record(&self.revision, &self.listing));
+            self.path()
+        })
+    }
+
+    fn path(&self) -> PathBuf {
+        self.format.entry_point(self.cache.snapshot(&self.listing.commit), self.files[0].name())
+    }
+}
+
+impl fmt::Debug for RemoteFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteFile").field("name", &self.name()).field("size", &self.size()).finish()
+    }
+}
+
+impl fmt::Debug for RemoteModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteModel").field("format", &self.format).field("files", &self.files).finish()
+    }
+}

@@ -1,0 +1,87 @@
+//! The options of a [`Hub`](crate::Hub), and the Python client's environment variables that set them.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub cache: PathBuf,
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub offline: bool,
+    /// How long a server may stay silent.
+    pub timeout: Duration,
+    pub certificates: Option<PathBuf>,
+}
+
+impl Settings {
+    pub fn new(cache: PathBuf) -> Self {
+        let (endpoint, timeout) = ("https://huggingface.co".into(), Duration::from_secs(30));
+        Self { cache, endpoint, token: None, offline: false, timeout, certificates: None }
+    }
+
+    pub fn from_env(home: PathBuf, variable: impl Fn(&str) -> Option<OsString>) -> Self {
+        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let text = |name: &str| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
+        let path = |name: &str| {
+            let path = PathBuf::from(variable(name)?);
+            Some(path.strip_prefix("~").map(|rest| home.join(rest)).unwrap_or(path.clone()))
+        };
+        let user_cache = path("XDG_CACHE_HOME").unwrap_or_else(|| home.join(".cache"));
+        let hf_home = path("HF_HOME").unwrap_or_else(|| user_cache.join("huggingface"));
+        let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
+        let defaults = Self::new(cache.unwrap_or_else(|| hf_home.join("hub")));
+        let saved_token = || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(hf_home.join("token"))).ok();
+        let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        Self {
+            endpoint: text("HF_ENDPOINT").unwrap_or(defaults.endpoint),
+            token: text("HF_TOKEN").or_else(saved_token),
+            offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
+            timeout: seconds.map_or(defaults.timeout, |seconds| Duration::from_secs(seconds.max(1).into())),
+            certificates: path("SSL_CERT_FILE"),
+            cache: defaults.cache,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    fn with(variables: &[(&str, &str)]) -> Settings {
+        let find = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
+        Settings::from_env("/nobody".into(), find)
+    }
+
+    #[test]
+    fn the_most_specific_variable_places_the_cache() {
+        let variables =
+            [("HF_HUB_CACHE", "/a"), ("HF_HOME", "~/b"), ("XDG_CACHE_HOME", "/c"), ("HF_HOME", "")];
+        let expected = ["/a", "/nobody/b/hub", "/c/huggingface/hub", "/nobody/.cache/huggingface/hub"];
+        for (first, cache) in expected.iter().enumerate() {
+            assert_eq!(with(&variables[first..]).cache, Path::new(cache));
+        }
+    }
+
+    #[test]
+    fn the_token_variable_wins_over_the_saved_token() {
+        let home = tempfile::tempdir().unwrap();
+        fs::write(home.path().join("token"), "saved").unwrap();
+        let home = ("HF_HOME", home.path().to_str().unwrap());
+        assert_eq!(with(&[home]).token.as_deref(), Some("saved"));
+        assert_eq!(with(&[home, ("HF_TOKEN", "given")]).token.as_deref(), Some("given"));
+    }
+
+    #[test]
+    fn offline_and_endpoint_are_read() {
+        for (value, offline) in [("1", true), ("TRUE", true), ("yes", true), ("0", false), ("", false)] {
+            assert_eq!(with(&[("HF_HUB_OFFLINE", value)]).offline, offline, "{value}");
+        }
+        assert_eq!(with(&[("HF_ENDPOINT", "https://mirror.test")]).endpoint, "https://mirror.test");
+    }
+}

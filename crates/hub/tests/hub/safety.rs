@@ -1,0 +1,55 @@
+//! The token stays with the hub, and files stay in the cache.
+
+use weftline_hub::Error;
+
+use crate::mock::{Fault, Mock, assert_holds, content, resolve};
+
+#[test]
+fn the_token_goes_to_the_hub_and_nowhere_else() {
+    let (hub, storage) = (Mock::new(&["m.gguf"]), Mock::new(&["m.gguf"]));
+    let (client, elsewhere) = (hub.hub().with_token("hf_test\n"), format!("{}/files/m.gguf", storage.url));
+    hub.fail(&[Fault::Redirect(elsewhere.clone()), Fault::Redirect(elsewhere.clone())]);
+    storage.fail(&[Fault::DropAtHalf]);
+    assert_holds(&resolve(&client, "o/r").unwrap(), &content("m.gguf"));
+    assert_eq!(storage.ranges(), ["", "bytes=150000-"]);
+    resolve(&client, &elsewhere).unwrap();
+
+    assert!(hub.state().requests.iter().all(|request| request.headers["authorization"] == "Bearer hf_test"));
+    assert!(storage.state().requests.iter().all(|request| !request.headers.contains_key("authorization")));
+    assert!(!format!("{client:?}").contains("hf_test"));
+}
+
+#[test]
+fn names_that_would_leave_the_cache_are_refused() {
+    let outside = tempfile::tempdir().unwrap();
+    let absolute = format!("{}/m.gguf", outside.path().display());
+    for name in ["../../../../m.gguf", "a/../../m.gguf", &absolute, r"..\..\m.gguf", "C:m.gguf", ".. /m.gguf"]
+    {
+        let mock = Mock::new(&[name]);
+        assert!(matches!(resolve(&mock.hub(), "o/r"), Err(Error::UnsafeName { .. })), "{name}");
+        assert_eq!(mock.home.path().read_dir().unwrap().count(), 0);
+    }
+    assert_eq!(outside.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn hashes_and_commits_are_names_too() {
+    let mock = Mock::new(&["m.gguf"]);
+    mock.state().hash = Some("../../../x".into());
+    assert!(matches!(resolve(&mock.hub(), "o/r"), Err(Error::UnsafeName { .. })));
+    mock.state().hash = Some("*".repeat(64));
+    assert!(matches!(resolve(&mock.hub(), "o/r"), Err(Error::AccessDenied { .. })));
+    mock.state().hash = None;
+    mock.state().commit = Some("../../../x".into());
+    assert!(matches!(resolve(&mock.hub(), "o/r"), Err(Error::UnsafeName { .. })));
+}
+
+#[test]
+fn unusable_settings_are_named() {
+    let mock = Mock::new(&["m.gguf"]);
+    for (hub, setting) in
+        [(mock.hub().with_token("a\nb"), "HF_TOKEN"), (mock.hub().with_endpoint(""), "HF_ENDPOINT")]
+    {
+        assert!(matches!(resolve(&hub, "o/r"), Err(Error::InvalidSetting { name, .. }) if name == setting));
+    }
+}
