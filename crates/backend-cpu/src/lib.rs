@@ -1,1 +1,8 @@
-//! Weftline's CPU backends: a scalar reference and a SIMD engine.
+#![doc = include_str!("../README.md")]
+
+mod cpu;
+mod host;
+mod reference;
+
+pub use cpu::{Cpu, CpuOptions, Isa};
+pub use reference::Reference;

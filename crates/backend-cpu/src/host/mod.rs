@@ -1,0 +1,96 @@
+//! What both backends share: everything about a step except its arithmetic.
+
+mod buffer;
+mod lane;
+mod memory;
+mod runner;
+
+pub use buffer::{Buffer, available_memory};
+pub use memory::Memory;
+pub use runner::HostRunner;
+
+use std::ops::Range;
+
+use weftline_kernels::{
+    Attention, GroupId, MaybeSend, Outputs, PAGE_TOKENS, PlanId, Result, Rows, Sequence, Value, WeightId,
+};
+
+/// The tokens in a page.
+pub const PAGE: usize = PAGE_TOKENS as usize;
+
+/// Holds a program's weights and computes its ops. Every call has passed the `Checker`.
+pub trait Executor: MaybeSend {
+    /// Takes whole rows of a weight.
+    fn upload(&mut self, weight: WeightId, first_row: usize, bytes: &[u8]);
+
+    /// Runs the ops that `pass.outputs` needs. The runner draws the tokens.
+    fn run(&mut self, pass: &Pass, memory: &mut Memory) -> Result<()>;
+
+    /// The rows of one of the last pass's results. More may follow them.
+    fn result(&self, value: Value) -> &[f32];
+
+    /// The kernels that a pass would run.
+    fn explain(&mut self, plan: PlanId, outputs: Outputs) -> Vec<String>;
+
+    /// The bytes of its weights and scratch space.
+    fn bytes(&self) -> u64;
+}
+
+/// One pass over a batch, with every lane's token and position looked up.
+pub struct Pass<'a> {
+    pub plan: PlanId,
+    pub outputs: Outputs,
+    pub sequences: &'a [Sequence],
+    /// The token of each row.
+    pub tokens: &'a [u32],
+    /// The position of each row.
+    pub positions: &'a [u32],
+    /// The rows that `Op::Select` keeps.
+    pub selected: &'a [usize],
+    /// The sequences that have not finished. Only these touch caches and states.
+    pub spans: &'a [Span],
+}
+
+/// The rows of one sequence in a pass.
+#[derive(Clone, Debug)]
+pub struct Span {
+    /// Its index in the step.
+    pub sequence: usize,
+    pub rows: Range<usize>,
+    /// The position of its first row.
+    pub position: usize,
+}
+
+impl Span {
+    /// The position of one of its rows.
+    pub fn position_of(&self, row: usize) -> usize {
+        self.position + row - self.rows.start
+    }
+
+    /// The positions that one of its rows attends to.
+    pub fn seen_by(&self, row: usize, attention: &Attention) -> Range<usize> {
+        let next = self.position_of(row) + 1;
+        let start = attention.window.map_or(0, |window| next.saturating_sub(window as usize));
+        start..if attention.causal { next } else { self.position + self.rows.len() }
+    }
+}
+
+impl Pass<'_> {
+    /// How many rows a value of this kind has.
+    pub fn count(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens.len(),
+            Rows::Selected => self.selected.len(),
+        }
+    }
+
+    /// The page that holds `position` of a sequence.
+    pub fn page(&self, span: &Span, group: GroupId, position: usize) -> usize {
+        self.sequences[span.sequence].pages[group.index()][position / PAGE] as usize
+    }
+
+    /// The slot that holds a sequence's recurrent state.
+    pub fn slot(&self, span: &Span) -> usize {
+        self.sequences[span.sequence].slot as usize
+    }
+}

@@ -1,0 +1,186 @@
+//! The `Runner` of both backends. It works during each call, so its futures are always ready.
+
+use std::future::ready;
+use std::sync::Arc;
+
+use weftline_kernels::{
+    BoxFuture, Capacity, Checker, Drawn, Error, Input, MAX_SIZE, Output, Outputs, Pending, Phase, Pool,
+    Program, Result, Runner, Step, Value, WeightId,
+};
+
+use super::lane::Lane;
+use super::{Executor, Memory, Pass, Span, available_memory};
+
+pub struct HostRunner<E> {
+    program: Arc<Program>,
+    checker: Checker,
+    executor: E,
+    memory: Memory,
+    lanes: Vec<Lane>,
+    // The lists that a `Pass` borrows, kept so that decoding does not allocate them.
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+    selected: Vec<usize>,
+    spans: Vec<Span>,
+}
+
+/// Refuses what the system would promise, but end the process for using.
+fn ensure_free(bytes: u64, what: &str) -> Result<()> {
+    match available_memory() {
+        Some(free) if bytes > free => {
+            Err(Error::OutOfMemory(format!("{what} ({} MB needed, {} MB free)", bytes >> 20, free >> 20)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// What a step needs of the executor: a draw is made here, from the logits.
+fn computed(step: &Step) -> Outputs {
+    let outputs = step.outputs();
+    Outputs { logits: outputs.logits || outputs.tokens, tokens: false, ..outputs }
+}
+
+impl<E: Executor + 'static> HostRunner<E> {
+    /// `executor` is called once the capacity is known to be sane and the weights to fit.
+    pub fn compile(
+        program: Arc<Program>,
+        capacity: Capacity,
+        executor: impl FnOnce(Arc<Program>) -> Result<E>,
+    ) -> Result<Box<dyn Runner>> {
+        let checker = Checker::new(program.clone(), capacity)?;
+        ensure_free(program.weights().map(|(_, weight)| weight.bytes()).sum(), "the weights")?;
+        Ok(Box::new(Self {
+            checker,
+            executor: executor(program.clone())?,
+            memory: Memory::new(&program, capacity)?,
+            lanes: vec![Lane::default(); capacity.lanes as usize],
+            tokens: Vec::new(),
+            positions: Vec::new(),
+            selected: Vec::new(),
+            spans: Vec::new(),
+            program,
+        }))
+    }
+
+    fn grow(&mut self, pool: Pool, size: u32) -> Result<()> {
+        let what = match pool {
+            Pool::Pages(_) => "the key/value cache",
+            Pool::Slots => "the recurrent state",
+        };
+        let (limit, added) = (self.limit(pool), size.saturating_sub(self.checker.size(pool)));
+        if size > limit {
+            return Err(Error::OutOfMemory(format!("{what} ({size} units are over the limit of {limit})")));
+        }
+        if added > 0 {
+            ensure_free(self.program.unit_bytes(pool).saturating_mul(added.into()), what)?;
+            self.memory.grow(pool, added, what)?;
+            self.checker.grown(pool, size);
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step) -> Result<Output> {
+        step.copies.iter().for_each(|&copy| self.memory.copy(copy));
+        let mut output = Output { drawn: vec![Drawn::default(); step.sequences.len()], ..Output::default() };
+        for _ in 0..step.repeats {
+            if step.phase != Phase::Sample {
+                self.consume(step);
+                if self.spans.is_empty() {
+                    break;
+                }
+                let Self { tokens, positions, selected, spans, .. } = self;
+                let (plan, outputs, sequences) = (step.plan, computed(step), &step.sequences[..]);
+                let pass = Pass { plan, outputs, sequences, tokens, positions, selected, spans };
+                self.executor.run(&pass, &mut self.memory)?;
+            }
+            self.draw(step, &mut output.drawn);
+        }
+        let plan = &self.program[step.plan];
+        let read = |value: Option<Value>| {
+            let Some(value) = value.filter(|_| step.selected() > 0) else { return Vec::new() };
+            let length = step.selected() as usize * plan.width(value) as usize;
+            // With every lane finished, no pass ran.
+            if self.spans.is_empty() {
+                vec![0.0; length]
+            } else {
+                self.executor.result(value)[..length].to_vec()
+            }
+        };
+        output.hidden = read(plan.hidden().filter(|_| step.read_hidden));
+        output.logits = read(plan.logits().filter(|_| step.read_logits));
+        Ok(output)
+    }
+
+    /// Lists the rows of the next pass, and moves the lanes past them.
+    fn consume(&mut self, step: &Step) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.selected.clear();
+        self.spans.clear();
+        for (index, sequence) in step.sequences.iter().enumerate() {
+            let (lane, first) = (&mut self.lanes[sequence.lane as usize], self.tokens.len());
+            match &sequence.input {
+                Input::Tokens { position, ids } => {
+                    (lane.length, lane.finished) = (*position, false);
+                    self.tokens.extend(ids);
+                }
+                Input::Drawn => self.tokens.push(if lane.finished { 0 } else { lane.token }),
+            }
+            let (position, end) = (lane.length, lane.length + sequence.input.rows());
+            self.positions.extend(position..end);
+            self.selected.extend(sequence.select.iter().map(|&row| first + row as usize));
+            if !lane.finished {
+                let rows = first..self.tokens.len();
+                self.spans.push(Span { sequence: index, rows, position: position as usize });
+                lane.length = end;
+            }
+        }
+    }
+
+    fn draw(&mut self, step: &Step, drawn: &mut [Drawn]) {
+        let plan = &self.program[step.plan];
+        let Some(logits) = plan.logits() else { return };
+        let (width, mut rows) = (plan.width(logits) as usize, 0);
+        for (sequence, drawn) in step.sequences.iter().zip(drawn) {
+            rows += sequence.select.len();
+            let lane = &mut self.lanes[sequence.lane as usize];
+            if sequence.draw.is_some() && !lane.finished {
+                lane.draw(sequence, &self.executor.result(logits)[(rows - 1) * width..][..width], drawn);
+            }
+        }
+    }
+}
+
+impl<E: Executor + 'static> Runner for HostRunner<E> {
+    fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
+        let admitted = self.checker.upload(weight, first_row, bytes.len());
+        Box::pin(ready(admitted.map(|_| self.executor.upload(weight, first_row as usize, bytes))))
+    }
+
+    fn limit(&self, pool: Pool) -> u32 {
+        (isize::MAX as u64 / self.program.unit_bytes(pool).max(1)).min(MAX_SIZE.into()) as u32
+    }
+
+    fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>> {
+        Box::pin(ready(self.grow(pool, size)))
+    }
+
+    fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
+        let admitted = self.checker.submit(steps);
+        Box::pin(ready(admitted.and_then(|_| steps.iter().map(|step| self.step(step)).collect())))
+    }
+
+    fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
+        if step.plan.index() >= self.program.plans().len() {
+            return Err(Error::Step(format!("{:?} belongs to another program", step.plan)));
+        }
+        let computes = step.phase != Phase::Sample && !step.sequences.is_empty();
+        let mut lines = if computes { self.executor.explain(step.plan, computed(step)) } else { Vec::new() };
+        lines.extend(step.outputs().tokens.then(|| "sample".into()));
+        Ok(lines)
+    }
+
+    fn memory_in_use(&self) -> u64 {
+        self.executor.bytes() + self.memory.bytes()
+    }
+}
