@@ -1,0 +1,142 @@
+//! transformers' `tojson` filter, which is Python's `json.dumps`.
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, Value};
+
+use super::invalid;
+
+/// Deeper than any request that parses; it stops a value that contains itself.
+const MAX_DEPTH: usize = 160;
+const MAX_INDENT: usize = 64;
+const MAX_BYTES: usize = 1 << 28;
+
+struct Writer {
+    out: String,
+    ensure_ascii: bool,
+    sort_keys: bool,
+    indent: Option<String>,
+    item_separator: String,
+    key_separator: String,
+}
+
+/// As in transformers, the first positional argument is `ensure_ascii`, not Jinja's `indent`.
+pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
+    let option =
+        |name| options.get::<Option<Value>>(name).map(|value| value.filter(|value| !value.is_none()));
+    let indent = match option("indent")? {
+        Some(indent) => Some(match (indent.as_str(), indent.as_usize()) {
+            (Some(text), _) => text.to_owned(),
+            (_, Some(width @ ..=MAX_INDENT)) => " ".repeat(width),
+            _ => return Err(invalid(format!("tojson: indent must be text or at most {MAX_INDENT}"))),
+        }),
+        None => None,
+    };
+    let (item_separator, key_separator) = match option("separators")? {
+        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
+        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+    };
+    let mut writer = Writer {
+        out: String::new(),
+        ensure_ascii: option("ensure_ascii")?.or(ensure_ascii).is_some_and(|flag| flag.is_true()),
+        sort_keys: option("sort_keys")?.is_some_and(|flag| flag.is_true()),
+        indent,
+        item_separator,
+        key_separator,
+    };
+    options.assert_all_used()?;
+    writer.value(value, 0)?;
+    Ok(writer.out)
+}
+
+impl Writer {
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        if depth > MAX_DEPTH || self.out.len() > MAX_BYTES {
+            return Err(invalid(format!(
+                "tojson: the value is over {MAX_DEPTH} levels deep or {MAX_BYTES} bytes long"
+            )));
+        }
+        match value.kind() {
+            ValueKind::None => self.out += "null",
+            ValueKind::Bool => self.out += if value.is_true() { "true" } else { "false" },
+            ValueKind::Number => self.out += &as_float(value).map_or_else(|| value.to_string(), float),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable => {
+                self.list(['[', ']'], value.try_iter()?, depth, |writer, item| {
+                    writer.value(&item, depth + 1)
+                })?;
+            }
+            ValueKind::Map => {
+                let mut keys: Vec<Value> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                self.list(['{', '}'], keys.into_iter(), depth, |writer, key| {
+                    writer.string(&key.to_string());
+                    writer.out += &writer.key_separator;
+                    writer.value(&value.get_item(&key)?, depth + 1)
+                })?;
+            }
+            kind => return Err(invalid(format!("tojson: a value of kind {kind} has no JSON form"))),
+        }
+        Ok(())
+    }
+
+    fn list(
+        &mut self,
+        [open, close]: [char; 2],
+        items: impl Iterator<Item = Value>,
+        depth: usize,
+        write: impl Fn(&mut Self, Value) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.out.push(open);
+        let mut is_empty = true;
+        for item in items {
+            if !is_empty {
+                self.out += &self.item_separator;
+            }
+            self.new_line(depth + 1);
+            write(self, item)?;
+            is_empty = false;
+        }
+        if !is_empty {
+            self.new_line(depth);
+        }
+        self.out.push(close);
+        Ok(())
+    }
+
+    fn new_line(&mut self, depth: usize) {
+        if let Some(indent) = &self.indent {
+            self.out.push('\n');
+            self.out += &indent.repeat(depth);
+        }
+    }
+
+    fn string(&mut self, text: &str) {
+        for character in serde_json::Value::from(text).to_string().chars() {
+            if self.ensure_ascii && character > '~' {
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    self.out += &format!("\\u{unit:04x}");
+                }
+            } else {
+                self.out.push(character);
+            }
+        }
+    }
+}
+
+pub(super) fn as_float(value: &Value) -> Option<f64> {
+    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
+    is_float.then(|| f64::try_from(value.clone()).ok())?
+}
+
+/// Python's `repr`. Rust switches to an exponent at the same sizes, but writes it `1e-7`, not `1e-07`.
+pub(super) fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    let parts =
+        text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
+    match parts {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}

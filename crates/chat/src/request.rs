@@ -1,0 +1,136 @@
+//! The part of an OpenAI chat request that decides the prompt.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::message::null_as_default;
+use crate::{Error, Message, Result};
+
+/// A conversation to be continued.
+///
+/// It parses from a whole OpenAI request and skips the other fields, such as sampling settings, so
+/// a type that holds those can flatten it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ChatRequest {
+    /// The conversation so far.
+    pub messages: Vec<Message>,
+    /// What the model may call.
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<Tool>,
+    /// Further variables for the template, such as `enable_thinking`.
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Map::is_empty")]
+    pub chat_template_kwargs: Map<String, Value>,
+    /// Whether the prompt ends by opening the assistant's turn. True by default.
+    #[serde(default = "yes")]
+    pub add_generation_prompt: bool,
+}
+
+fn yes() -> bool {
+    true
+}
+
+/// Template variables that the request's own fields or the model set.
+const RESERVED: &[&str] = &["messages", "tools", "add_generation_prompt", "bos_token", "eos_token"];
+
+impl ChatRequest {
+    /// A request for the reply to `messages`.
+    pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
+        Self {
+            messages: messages.into_iter().collect(),
+            tools: Vec::new(),
+            chat_template_kwargs: Map::new(),
+            add_generation_prompt: true,
+        }
+    }
+
+    /// Parses the JSON text of a request.
+    pub fn from_json(text: &str) -> Result<Self> {
+        serde_json::from_str(text).map_err(|error| Error::Request(error.to_string()))
+    }
+
+    /// Offers the model a tool.
+    #[must_use]
+    pub fn tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Turns reasoning on or off, for templates that read `enable_thinking`.
+    #[must_use]
+    pub fn thinking(mut self, enabled: bool) -> Self {
+        self.chat_template_kwargs.insert("enable_thinking".to_owned(), enabled.into());
+        self
+    }
+
+    /// The template's variables, with `messages` in place of the request's own.
+    pub(crate) fn variables(&self, messages: &[Message]) -> Result<Map<String, Value>> {
+        if messages.is_empty() {
+            return Err(Error::Request("`messages` is empty; send at least one".to_owned()));
+        }
+        let mut variables = self.chat_template_kwargs.clone();
+        if let Some(name) = RESERVED.iter().find(|&&name| variables.contains_key(name)) {
+            return Err(Error::Request(format!("`chat_template_kwargs` may not set `{name}`")));
+        }
+        let messages = messages.iter().map(message_variable).collect::<Result<_>>()?;
+        let tools = (!self.tools.is_empty()).then_some(&self.tools);
+        variables.insert("messages".to_owned(), messages);
+        variables.insert("tools".to_owned(), json!(tools));
+        variables.insert("add_generation_prompt".to_owned(), self.add_generation_prompt.into());
+        variables.entry("documents").or_insert(Value::Null);
+        Ok(variables)
+    }
+}
+
+/// Requests carry a call's arguments as text; templates expect an object.
+fn message_variable(message: &Message) -> Result<Value> {
+    let mut variable = json!(message);
+    for (index, call) in message.tool_calls.iter().enumerate() {
+        let arguments: Map<String, Value> = match call.function.arguments.trim() {
+            "" => Map::new(),
+            text => serde_json::from_str(text).map_err(|error| {
+                let name = &call.function.name;
+                Error::Request(format!(
+                    "the arguments of the call to `{name}` are not a JSON object ({error})"
+                ))
+            })?,
+        };
+        variable["tool_calls"][index]["function"]["arguments"] = arguments.into();
+    }
+    Ok(variable)
+}
+
+/// A function that the model may call. The JSON is kept as given, since templates print it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Tool(Value);
+
+impl Tool {
+    /// A function whose arguments follow the JSON Schema `parameters`.
+    pub fn function(name: &str, description: &str, parameters: Value) -> Self {
+        let function = json!({"name": name, "description": description, "parameters": parameters});
+        Self(json!({"type": "function", "function": function}))
+    }
+
+    /// The function's name.
+    pub fn name(&self) -> &str {
+        self.0["function"]["name"].as_str().unwrap_or_default()
+    }
+
+    /// The JSON Schema of its arguments.
+    pub fn parameters(&self) -> Option<&Value> {
+        self.0["function"].get("parameters").filter(|schema| !schema.is_null())
+    }
+}
+
+impl TryFrom<Value> for Tool {
+    type Error = &'static str;
+
+    fn try_from(tool: Value) -> Result<Self, Self::Error> {
+        if tool["type"] == "function" && tool["function"]["name"].is_string() {
+            Ok(Self(tool))
+        } else {
+            Err(r#"a tool must have the form {"type": "function", "function": {"name": ...}}"#)
+        }
+    }
+}

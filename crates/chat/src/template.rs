@@ -1,0 +1,135 @@
+//! A model's chat template.
+
+use std::sync::Arc;
+
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, Zoned};
+use serde_json::Value;
+use weftline_gguf::Metadata;
+use weftline_tokenize::Tokenizer;
+
+use crate::fold::FOLDS;
+use crate::jinja::{Globals, Program};
+use crate::{ChatRequest, Error, Message, Prompt, Result, Role};
+
+/// A model's Jinja chat template, rendered as transformers renders it. Clones are cheap.
+#[derive(Clone, Debug)]
+pub struct Template {
+    default: Arc<Program>,
+    /// Some models have a second template for requests with tools.
+    tool_use: Option<Arc<Program>>,
+    bos_token: Option<String>,
+    eos_token: Option<String>,
+    date: Option<Zoned>,
+}
+
+impl Template {
+    /// Compiles Jinja source. Follow it with [`tokens_of`](Self::tokens_of).
+    pub fn new(source: &str) -> Result<Self> {
+        Self::from_sources(Some(source), None)
+    }
+
+    /// The template in a GGUF file's metadata, or [`Error::NoTemplate`].
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        Self::from_sources(
+            metadata.get("tokenizer.chat_template")?,
+            metadata.get("tokenizer.chat_template.tool_use")?,
+        )
+    }
+
+    /// The template in the text of `tokenizer_config.json`, or [`Error::NoTemplate`]. Where a folder
+    /// has `chat_template.jinja`, give that to [`new`](Self::new) instead.
+    pub fn from_tokenizer_config(text: &str) -> Result<Self> {
+        let config: Value = serde_json::from_str(text).map_err(|error| Error::Config(error.to_string()))?;
+        let templates = &config["chat_template"];
+        let named = |name: &str| {
+            templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
+        };
+        Self::from_sources(templates.as_str().or(named("default")), named("tool_use"))
+    }
+
+    fn from_sources(default: Option<&str>, tool_use: Option<&str>) -> Result<Self> {
+        let compile = |source| Program::compile(source).map(Arc::new);
+        Ok(Self {
+            default: compile(default.ok_or(Error::NoTemplate)?)?,
+            tool_use: tool_use.map(compile).transpose()?,
+            bos_token: None,
+            eos_token: None,
+            date: None,
+        })
+    }
+
+    /// Takes `bos_token` and `eos_token` from the model's tokenizer.
+    #[must_use]
+    pub fn tokens_of(self, tokenizer: &Tokenizer) -> Self {
+        let name = |id| String::from_utf8_lossy(tokenizer.token_bytes(id)).into_owned();
+        Self { bos_token: tokenizer.bos().map(name), eos_token: tokenizer.eos().map(name), ..self }
+    }
+
+    /// Fixes what `strftime_now` sees at the start of a day written `YYYY-MM-DD`.
+    pub fn date(self, date: &str) -> Result<Self> {
+        let midnight = date.parse().and_then(|day: jiff::civil::Date| day.to_zoned(TimeZone::UTC));
+        Ok(Self { date: Some(midnight.map_err(|_| Error::Date(date.to_owned()))?), ..self })
+    }
+
+    /// The prompt for `request`. Roles that the template refuses are folded, as the README says.
+    pub fn render(&self, request: &ChatRequest) -> Result<Prompt> {
+        let program = self.tool_use.as_ref().filter(|_| !request.tools.is_empty()).unwrap_or(&self.default);
+        let globals = Globals {
+            bos_token: self.bos_token.clone(),
+            eos_token: self.eos_token.clone(),
+            now: self.date.clone().unwrap_or_else(now),
+        };
+        let attempt = |messages: &[Message]| {
+            render_with_nulls(messages, |messages| {
+                Prompt::render(program, request.variables(messages)?, &globals)
+            })
+        };
+
+        let mut messages = request.messages.clone();
+        // Most templates drop a role that they do not know, without a word.
+        if !program.source().contains("developer") {
+            let developers = messages.iter_mut().filter(|message| message.role == Role::Developer);
+            developers.for_each(|message| message.role = Role::System);
+        }
+        let refusal = match attempt(&messages) {
+            Err(refusal @ Error::Refused(_)) => refusal,
+            outcome => return outcome,
+        };
+        for fold in FOLDS {
+            messages = fold(messages);
+            if let Ok(prompt) = attempt(&messages) {
+                return Ok(prompt);
+            }
+        }
+        Err(refusal)
+    }
+}
+
+/// Clients send null content beside tool calls. Some templates need it to stay null, while others
+/// fail on it or print `None`; those get an empty string.
+fn render_with_nulls(messages: &[Message], render: impl Fn(&[Message]) -> Result<Prompt>) -> Result<Prompt> {
+    let as_given = render(messages);
+    if messages.iter().all(|message| message.content.is_some())
+        || matches!(as_given, Err(Error::TooMuchWork(_)))
+    {
+        return as_given;
+    }
+    let mut filled = messages.to_vec();
+    for message in &mut filled {
+        message.content.get_or_insert_default();
+    }
+    let nones = |prompt: &Prompt| prompt.text().matches("None").count();
+    match (as_given, render(&filled)) {
+        (Ok(as_given), Ok(filled)) if nones(&as_given) > nones(&filled) => Ok(filled),
+        (Ok(as_given), _) => Ok(as_given),
+        (Err(_), filled) => filled,
+    }
+}
+
+/// The local time. jiff's own clock panics in a browser.
+fn now() -> Zoned {
+    let since_epoch = web_time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let timestamp = Timestamp::from_second(since_epoch.as_secs() as i64).unwrap_or(Timestamp::MAX);
+    timestamp.to_zoned(TimeZone::system())
+}
