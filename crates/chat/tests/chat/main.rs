@@ -1,0 +1,45 @@
+//! Tests of the public interface.
+
+mod jinja;
+mod markers;
+mod published;
+mod requests;
+mod roles;
+
+use serde_json::{Map, Value, json};
+use weftline_chat::{ChatRequest, Message, Template};
+use weftline_tokenize::{TokenKind, Tokenizer, TokenizerFiles};
+
+/// One token per byte, then `<s>` as BOS, `<|endoftext|>` as EOS and `markers`.
+fn tokenizer(markers: &[&str], adds_bos: bool) -> Tokenizer {
+    let mut vocab: Map<String, Value> =
+        (0..256).map(|byte| (format!("<0x{byte:02X}>"), byte.into())).collect();
+    vocab.insert("▁".to_owned(), 256.into());
+    let added = ["<s>", "<|endoftext|>"].iter().chain(markers).zip(257..);
+    let file = json!({
+        "added_tokens": Vec::from_iter(added.map(|(content, id)| json!({"id": id, "content": content}))),
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "model": {"vocab": vocab, "merges": [], "byte_fallback": true},
+    });
+    let config = json!({"bos_token": "<s>", "eos_token": "<|endoftext|>", "add_bos_token": adds_bos});
+    Tokenizer::from_files(&TokenizerFiles::new(&file.to_string()).tokenizer_config(&*config.to_string()))
+        .unwrap()
+}
+
+/// The text of `ids`, with control and marker tokens in `«»`.
+fn show(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+    let mut decoder = tokenizer.decoder().show_control(true);
+    let piece = |&id| match tokenizer.token_kind(id) {
+        TokenKind::Text => decoder.push(id),
+        _ => format!("«{}»", decoder.push(id)),
+    };
+    ids.iter().map(piece).collect()
+}
+
+fn render(source: &str, request: &ChatRequest) -> weftline_chat::Result<String> {
+    Ok(Template::new(source)?.date("2030-03-04")?.render(request)?.text().to_owned())
+}
+
+fn hello() -> ChatRequest {
+    ChatRequest::new([Message::user("Hello")])
+}
