@@ -1,2 +1,42 @@
-//! Tests, benchmarks and other automation for this repository.
-fn main() {}
+//! Automation for this repository: `cargo xtask --help`.
+
+mod bench;
+mod lint;
+mod process;
+mod synth;
+mod test;
+mod vulkan;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Tests, lints and benchmarks for Weftline.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run every test, after setting up a software GPU driver if there is no GPU
+    Test(test::Options),
+    /// Check formatting, clippy, and that the engine and its backends compile for the browser
+    Lint,
+    /// Time Weftline, and llama.cpp beside it, and print a Markdown table
+    Bench(Box<bench::Options>),
+    /// Write a GGUF with a real model's shapes and random weights
+    Synth(synth::Options),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Test(options) => test::run(&options),
+        Task::Lint => lint::run(),
+        Task::Bench(options) => bench::run(&options),
+        Task::Synth(options) => synth::run(&options),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! `cargo xtask bench`: each engine on each model in turn, so that both meet the same conditions.
+
+mod engines;
+mod options;
+mod pack;
+mod table;
+pub mod traffic;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+
+use self::engines::{Speeds, Weftline};
+pub use self::options::Options;
+use self::options::{Model, Workload};
+use self::table::{Row, Table};
+use crate::{process, synth};
+
+/// A model that is ready to time.
+struct Subject {
+    label: String,
+    path: PathBuf,
+    bytes_per_token: u64,
+}
+
+struct Bench<'a> {
+    options: &'a Options,
+    weftline: Weftline<'a>,
+    failures: usize,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if let Some(folder) = &options.pack {
+        return pack::write(&weftline_program(options)?, folder);
+    }
+    if options.make_only {
+        prepare(options)?.iter().for_each(|subject| println!("{}", subject.path.display()));
+        return Ok(());
+    }
+    let workloads = options.workloads();
+    ensure!(
+        workloads.iter().all(|work| work.prompt > 0 || work.generate > 0),
+        "-p and -n leave nothing to time"
+    );
+    let weftline = Weftline { program: weftline_program(options)?, arguments: &options.weftline_arguments };
+    let subjects = prepare(options)?;
+
+    let mut bench = Bench { options, weftline, failures: 0 };
+    let for_bandwidth = workloads.iter().find(|work| work.generate > 0 && work.parallel == 1);
+    let bandwidth = for_bandwidth.and_then(|work| bench.tolerate(bench.weftline.bandwidth(work)));
+    for work in &workloads {
+        bench.print_table(&subjects, work, bandwidth);
+    }
+    if let Some(bandwidth) = bandwidth {
+        println!(
+            "Bandwidth: weights read per second of decoding, as a share of the measured {bandwidth:.1} GB/s."
+        );
+    }
+    ensure!(bench.failures == 0, "{} of the runs failed", bench.failures);
+    Ok(())
+}
+
+fn weftline_program(options: &Options) -> Result<PathBuf> {
+    if let Some(program) = &options.weftline {
+        return Ok(program.clone());
+    }
+    process::run(process::cargo().args(["build", "--release", "--package", "weftline-cli"]))?;
+    Ok(process::target_dir().join(format!("release/weftline{}", std::env::consts::EXE_SUFFIX)))
+}
+
+/// Makes all the models at once, and before any timing.
+fn prepare(options: &Options) -> Result<Vec<Subject>> {
+    let folder = options.models_dir.clone().unwrap_or_else(|| process::target_dir().join("bench-models"));
+    let subject = |model: &Model| {
+        let path = match model {
+            Model::Random(shape, mix) => synth::ensure(shape, *mix, &folder)?,
+            Model::File(path) => path.clone(),
+        };
+        Ok(Subject { label: model.label(), bytes_per_token: traffic::of_file(&path)?, path })
+    };
+    options.models()?.par_iter().map(subject).collect()
+}
+
+impl Bench<'_> {
+    fn print_table(&mut self, subjects: &[Subject], work: &Workload, bandwidth: Option<f64>) {
+        let llama_bench = self.options.llama_bench.as_deref();
+        let table = Table::new(work, llama_bench.is_some(), bandwidth);
+        println!("{}\n\n{}", caption(work), table.head());
+        let mut rows = Vec::new();
+        for Subject { label, path, bytes_per_token } in subjects {
+            let ours = self.tolerate(self.weftline.time(path, work)).unwrap_or_default();
+            let peer =
+                llama_bench.and_then(|program| self.tolerate(engines::time_llama(program, path, work)));
+            let row = Row {
+                label: label.clone(),
+                bytes_per_token: *bytes_per_token,
+                ours,
+                peer: peer.unwrap_or_default(),
+            };
+            println!("{}", table.row(&row));
+            rows.push(row);
+        }
+        if rows.len() > 1 {
+            println!("{}", table.means(&rows));
+        }
+        println!();
+        print_device("Weftline", rows.iter().map(|row| &row.ours));
+        print_device("llama.cpp", rows.iter().map(|row| &row.peer));
+        println!();
+    }
+
+    /// Reports a failed run and carries on, since the other results are still worth having.
+    fn tolerate<T>(&mut self, result: Result<T>) -> Option<T> {
+        self.failures += usize::from(result.is_err());
+        result.inspect_err(|error| eprintln!("error: {error:#}")).ok()
+    }
+}
+
+fn caption(work: &Workload) -> String {
+    let Workload { prompt, generate, depth, parallel, repetitions, .. } = *work;
+    let parts = [
+        (prompt > 0).then(|| format!("prefill {prompt}")),
+        (generate > 0).then(|| format!("decode {generate}")),
+        (depth > 0).then(|| format!("depth {depth}")),
+        (parallel > 1).then(|| format!("total of {parallel} sequences")),
+        work.threads.map(|threads| format!("{threads} threads")),
+    ];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    format!("Tokens per second, median of {repetitions}: {}.", parts.join(", "))
+}
+
+fn print_device<'a>(engine: &str, mut results: impl Iterator<Item = &'a Speeds>) {
+    if let Some(speeds) = results.find(|speeds| !speeds.device.is_empty()) {
+        println!("{engine} ran on {}.", speeds.device);
+    }
+}

@@ -1,0 +1,48 @@
+//! How many bytes of weights a model reads to decode one token.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use weftline_gguf::{Gguf, Metadata};
+
+pub fn of_file(path: &Path) -> Result<u64> {
+    let file = Gguf::open(path).with_context(|| format!("could not read {}", path.display()))?;
+    let sizes = file.tensors().iter().map(|tensor| Ok((tensor.name(), tensor.bytes()?)));
+    per_token(file.metadata(), &sizes.collect::<Result<Vec<_>>>()?)
+}
+
+/// From each tensor's name and size. Tables that are read a row at a time count as nothing.
+pub fn per_token(metadata: &Metadata, tensors: &[(&str, u64)]) -> Result<u64> {
+    let architecture: &str = metadata.require("general.architecture")?;
+    let count = |key: &str| metadata.get::<u64>(&format!("{architecture}.{key}"));
+    let (used, experts) = (count("expert_used_count")?.unwrap_or(1), count("expert_count")?.unwrap_or(1));
+    let is_tied = tensors.iter().all(|(name, _)| *name != "output.weight");
+    let read = |&(name, bytes): &(&str, u64)| match name {
+        "token_embd.weight" if !is_tied => 0,
+        "per_layer_token_embd.weight" => 0,
+        _ if name.contains("_exps.") => bytes / experts.max(1) * used,
+        _ => bytes,
+    };
+    Ok(tensors.iter().map(read).sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_chosen_experts_and_a_tied_table_count() {
+        let mut metadata = Metadata::new();
+        metadata.insert("general.architecture", "x");
+        metadata.insert("x.expert_count", 8_u32);
+        metadata.insert("x.expert_used_count", 2_u32);
+        let tensors = [
+            ("output.weight", 1),
+            ("token_embd.weight", 10),
+            ("blk.0.ffn_up_exps.weight", 400),
+            ("per_layer_token_embd.weight", 1000),
+        ];
+        assert_eq!(per_token(&metadata, &tensors).unwrap(), 101);
+        assert_eq!(per_token(&metadata, &tensors[1..]).unwrap(), 110);
+    }
+}

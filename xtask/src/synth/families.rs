@@ -1,0 +1,166 @@
+//! The keys and tensors of each architecture.
+
+use weftline_gguf::Format;
+
+use super::blueprint::Blueprint;
+use super::blueprint::Role::{Output, Plain, Sensitive};
+use super::shapes::{Family, Shape};
+
+pub fn describe(model: &mut Blueprint) {
+    let shape = model.shape;
+    model.key("block_count", shape.layers);
+    model.key("context_length", 131_072_u32);
+    model.key("embedding_length", shape.hidden);
+    model.key("feed_forward_length", shape.ffn);
+    model.key("attention.head_count", shape.heads);
+    model.key("attention.head_count_kv", shape.kv_heads);
+    model.key("attention.key_length", shape.head_size);
+    model.key("attention.value_length", shape.head_size);
+    model.key("attention.layer_norm_rms_epsilon", 1e-6_f32);
+    model.key("rope.dimension_count", shape.head_size);
+    model.key("rope.freq_base", shape.rope_base);
+
+    model.matrix("token_embd", &[shape.hidden, shape.vocabulary], if shape.tied { Output } else { Plain });
+    model.norm("output_norm", shape.hidden);
+    if !shape.tied {
+        model.matrix("output", &[shape.hidden, shape.vocabulary], Output);
+    }
+    match shape.family {
+        Family::Llama => llama(model),
+        Family::Qwen35 { value_heads } => qwen35(model, value_heads),
+        Family::Qwen3Moe { experts, used, width } => qwen3moe(model, experts, used, width),
+        Family::Gemma4 { shared_layers } => gemma4(model, shared_layers),
+    }
+}
+
+/// The query and output matrices. A gated query has a gate beside each head.
+fn queries(model: &mut Blueprint, head_size: u32, gated: bool) {
+    let (hidden, width) = (model.shape.hidden, model.shape.heads * head_size);
+    model.matrix("attn_q", &[hidden, if gated { 2 * width } else { width }], Plain);
+    model.matrix("attn_output", &[width, hidden], Plain);
+}
+
+fn keys_and_values(model: &mut Blueprint, layer: u32, head_size: u32) {
+    let dims = [model.shape.hidden, model.shape.kv_heads * head_size];
+    model.matrix("attn_k", &dims, Plain);
+    model.matrix("attn_v", &dims, Sensitive(layer));
+}
+
+fn normed_attention(model: &mut Blueprint, layer: u32, gated: bool) {
+    let head_size = model.shape.head_size;
+    queries(model, head_size, gated);
+    keys_and_values(model, layer, head_size);
+    model.norm("attn_q_norm", head_size);
+    model.norm("attn_k_norm", head_size);
+}
+
+fn feed_forward(model: &mut Blueprint, layer: u32, norm: &str) {
+    let Shape { hidden, ffn, .. } = *model.shape;
+    model.norm(norm, hidden);
+    model.matrix("ffn_gate", &[hidden, ffn], Plain);
+    model.matrix("ffn_up", &[hidden, ffn], Plain);
+    model.matrix("ffn_down", &[ffn, hidden], Sensitive(layer));
+}
+
+fn llama(model: &mut Blueprint) {
+    let Shape { hidden, head_size, .. } = *model.shape;
+    model.layers(|model, layer| {
+        model.norm("attn_norm", hidden);
+        queries(model, head_size, false);
+        keys_and_values(model, layer, head_size);
+        feed_forward(model, layer, "ffn_norm");
+    });
+}
+
+fn qwen35(model: &mut Blueprint, value_heads: u32) {
+    const ATTENTION_INTERVAL: u32 = 4;
+    const CONV_TAPS: u32 = 4;
+    const KEY_HEADS: u32 = 16;
+    const STATE: u32 = 128;
+    let (hidden, values) = (model.shape.hidden, value_heads * STATE);
+    let channels = 2 * KEY_HEADS * STATE + values;
+    model.key("rope.dimension_count", 64_u32);
+    model.key("rope.dimension_sections", vec![11, 11, 10, 0_i32]);
+    model.key("full_attention_interval", ATTENTION_INTERVAL);
+    model.key("ssm.conv_kernel", CONV_TAPS);
+    model.key("ssm.state_size", STATE);
+    model.key("ssm.group_count", KEY_HEADS);
+    model.key("ssm.time_step_rank", value_heads);
+    model.key("ssm.inner_size", values);
+    model.layers(|model, layer| {
+        model.norm("attn_norm", hidden);
+        if (layer + 1).is_multiple_of(ATTENTION_INTERVAL) {
+            normed_attention(model, layer, true);
+        } else {
+            model.matrix("attn_qkv", &[hidden, channels], Plain);
+            model.matrix("attn_gate", &[hidden, values], Plain);
+            model.matrix("ssm_beta", &[hidden, value_heads], Plain);
+            model.matrix("ssm_alpha", &[hidden, value_heads], Plain);
+            model.constant("ssm_conv1d.weight", &[CONV_TAPS, channels], 0.5);
+            model.constant("ssm_a", &[value_heads], -0.1);
+            model.constant("ssm_dt.bias", &[value_heads], 0.0);
+            model.norm("ssm_norm", STATE);
+            model.matrix("ssm_out", &[values, hidden], Plain);
+        }
+        feed_forward(model, layer, "post_attention_norm");
+    });
+}
+
+fn qwen3moe(model: &mut Blueprint, experts: u32, used: u32, width: u32) {
+    let hidden = model.shape.hidden;
+    model.key("expert_count", experts);
+    model.key("expert_used_count", used);
+    model.key("expert_feed_forward_length", width);
+    model.layers(|model, layer| {
+        model.norm("attn_norm", hidden);
+        normed_attention(model, layer, false);
+        model.norm("ffn_norm", hidden);
+        model.add("ffn_gate_inp.weight", &[hidden, experts], Format::F32, None);
+        model.matrix("ffn_gate_exps", &[hidden, width, experts], Plain);
+        model.matrix("ffn_up_exps", &[hidden, width, experts], Plain);
+        model.matrix("ffn_down_exps", &[width, hidden, experts], Sensitive(layer));
+    });
+}
+
+fn gemma4(model: &mut Blueprint, shared_layers: u32) {
+    const GLOBAL_INTERVAL: u32 = 6;
+    const WINDOWED_HEAD: u32 = 256;
+    const LAYER_INPUT: u32 = 256;
+    let Shape { layers, hidden, head_size, vocabulary, .. } = *model.shape;
+    let is_windowed = |layer: u32| !(layer + 1).is_multiple_of(GLOBAL_INTERVAL);
+    model.key("attention.sliding_window", 512_u32);
+    model.key("attention.sliding_window_pattern", (0..layers).map(is_windowed).collect::<Vec<_>>());
+    model.key("attention.shared_kv_layers", shared_layers);
+    model.key("attention.key_length_swa", WINDOWED_HEAD);
+    model.key("attention.value_length_swa", WINDOWED_HEAD);
+    model.key("rope.dimension_count_swa", WINDOWED_HEAD);
+    model.key("rope.freq_base_swa", 1e4_f32);
+    model.key("embedding_length_per_layer_input", LAYER_INPUT);
+    model.key("final_logit_softcapping", 30_f32);
+
+    // Global layers turn a quarter of their pairs; a huge divisor stops the rest.
+    let pairs = head_size / 2;
+    let divisors = (0..pairs).map(|pair| if pair < pairs / 4 { 1.0 } else { 1e30 }).collect();
+    model.add("rope_freqs.weight", &[pairs], Format::F32, Some(divisors));
+    model.matrix("per_layer_token_embd", &[layers * LAYER_INPUT, vocabulary], Output);
+    model.matrix("per_layer_model_proj", &[hidden, layers * LAYER_INPUT], Plain);
+    model.norm("per_layer_proj_norm", LAYER_INPUT);
+    model.layers(|model, layer| {
+        let head_size = if is_windowed(layer) { WINDOWED_HEAD } else { head_size };
+        model.norm("attn_norm", hidden);
+        queries(model, head_size, false);
+        // The architecture does not scale attention scores, so this norm has to.
+        model.constant("attn_q_norm.weight", &[head_size], (head_size as f32).sqrt().recip());
+        if layer < layers - shared_layers {
+            keys_and_values(model, layer, head_size);
+            model.norm("attn_k_norm", head_size);
+        }
+        model.norm("post_attention_norm", hidden);
+        feed_forward(model, layer, "ffn_norm");
+        model.norm("post_ffw_norm", hidden);
+        model.matrix("inp_gate", &[hidden, LAYER_INPUT], Plain);
+        model.matrix("proj", &[LAYER_INPUT, hidden], Plain);
+        model.norm("post_norm", hidden);
+        model.constant("layer_output_scale.weight", &[1], 1.0);
+    });
+}

@@ -1,0 +1,119 @@
+//! GGUF files with a real model's shapes and quantization mix, and random weights.
+//!
+//! Speed does not depend on the weights' values, so such a file times any engine as the real one would.
+
+mod blueprint;
+mod families;
+mod shapes;
+mod vocabulary;
+mod weights;
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::builder::PossibleValuesParser;
+use rayon::prelude::*;
+use weftline_gguf::{Gguf, Writer};
+
+use self::blueprint::Blueprint;
+pub use self::blueprint::Mix;
+pub use self::shapes::Shape;
+use crate::bench::traffic;
+
+/// Pieces generated at once while the previous ones are written.
+const BATCH: usize = 32;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The model whose shapes to copy
+    #[arg(value_parser = PossibleValuesParser::new(Shape::names()))]
+    name: String,
+    /// The quantization mix
+    mix: Mix,
+    /// The file to write
+    out: PathBuf,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    write(&Blueprint::new(Shape::named(&options.name)?, options.mix), &options.out)?;
+    let gigabytes = traffic::of_file(&options.out)? as f64 / 1e9;
+    println!("{}: {gigabytes:.3} GB read per decoded token", options.out.display());
+    Ok(())
+}
+
+/// The model's file in `folder`, which is written unless it is already there.
+pub fn ensure(shape: &'static Shape, mix: Mix, folder: &Path) -> Result<PathBuf> {
+    let (blueprint, path) = (Blueprint::new(shape, mix), folder.join(format!("{}-{mix}.gguf", shape.name)));
+    if !Gguf::open(&path).is_ok_and(|file| blueprint.describes(&file)) {
+        eprintln!("making {}", path.display());
+        fs::create_dir_all(folder).with_context(|| format!("could not create {}", folder.display()))?;
+        write(&blueprint, &path)?;
+    }
+    Ok(path)
+}
+
+fn write(blueprint: &Blueprint, path: &Path) -> Result<()> {
+    let unfinished = path.with_added_extension("part");
+    let result = stream(blueprint, &unfinished).and_then(|()| Ok(fs::rename(&unfinished, path)?));
+    if result.is_err() {
+        // The likeliest cause is a full disk, which the remains would keep full.
+        drop(fs::remove_file(&unfinished));
+    }
+    result.with_context(|| format!("could not write {}", path.display()))
+}
+
+fn stream(blueprint: &Blueprint, path: &Path) -> Result<()> {
+    let table = blueprint.tensors.iter().map(|tensor| (&tensor.name, tensor.format, tensor.dims.clone()));
+    let mut writer = Writer::new(BufWriter::new(File::create(path)?), &blueprint.metadata, table)?;
+    let pieces = weights::pieces(&blueprint.tensors);
+    let (mut ready, mut next) = (Vec::<Vec<u8>>::new(), Vec::new());
+    // One more round than there are batches, to write the last.
+    for batch in pieces.chunks(BATCH).chain([&[][..]]) {
+        next.resize(batch.len(), Vec::new());
+        let (written, ()) = rayon::join(
+            || ready.iter().try_for_each(|bytes| writer.write(bytes)),
+            || next.par_iter_mut().zip(batch).for_each(|(bytes, piece)| piece.generate(bytes)),
+        );
+        written?;
+        std::mem::swap(&mut ready, &mut next);
+    }
+    writer.finish()?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_suite_reads_as_many_bytes_per_token_as_the_real_models() {
+        for (name, mix, megabytes) in [
+            ("smollm2-135m", Mix::Q8_0, 140),
+            ("llama3.2-1b", Mix::Q4KM, 800),
+            ("minicpm5-2b", Mix::Q8_0, 2390),
+            ("qwen3.5-4b", Mix::Q4KM, 2630),
+            ("llama3.1-8b", Mix::Q4KM, 4620),
+        ] {
+            let Blueprint { metadata, tensors, .. } = Blueprint::new(Shape::named(name).unwrap(), mix);
+            let sizes: Vec<_> = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.bytes())).collect();
+            let bytes = traffic::per_token(&metadata, &sizes).unwrap();
+            assert_eq!((bytes as f64 / 1e7).round() as u64 * 10, megabytes, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_file_is_reused_only_while_it_is_whole_and_the_right_one() {
+        let (folder, shape) = (tempfile::tempdir().unwrap(), Shape::named("smollm2-135m").unwrap());
+        let path = ensure(shape, Mix::Q4_0, folder.path()).unwrap();
+        let made = path.metadata().unwrap();
+        ensure(shape, Mix::Q4_0, folder.path()).unwrap();
+        assert_eq!(path.metadata().unwrap().modified().unwrap(), made.modified().unwrap());
+        assert!(!Blueprint::new(shape, Mix::Q8_0).describes(&Gguf::open(&path).unwrap()));
+
+        File::options().write(true).open(&path).unwrap().set_len(made.len() / 2).unwrap();
+        ensure(shape, Mix::Q4_0, folder.path()).unwrap();
+        assert_eq!(path.metadata().unwrap().len(), made.len());
+    }
+}

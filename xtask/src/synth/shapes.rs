@@ -1,0 +1,83 @@
+//! The dimensions of the models that can be imitated.
+
+use anyhow::{Context, Result};
+
+pub struct Shape {
+    pub name: &'static str,
+    pub family: Family,
+    pub layers: u32,
+    pub hidden: u32,
+    pub ffn: u32,
+    pub heads: u32,
+    pub kv_heads: u32,
+    pub head_size: u32,
+    pub vocabulary: u32,
+    /// Whether the embedding table is also the output matrix.
+    pub tied: bool,
+    pub rope_base: f32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Family {
+    Llama,
+    /// Three gated delta net layers with this many value heads, then one of attention.
+    Qwen35 {
+        value_heads: u32,
+    },
+    /// `used` of `experts` run for each token, each `width` wide.
+    Qwen3Moe {
+        experts: u32,
+        used: u32,
+        width: u32,
+    },
+    /// The last `shared_layers` read the cache of earlier ones.
+    Gemma4 {
+        shared_layers: u32,
+    },
+}
+
+const fn shape(name: &'static str, family: Family, sizes: [u32; 7], tied: bool, rope_base: f32) -> Shape {
+    let [layers, hidden, ffn, heads, kv_heads, head_size, vocabulary] = sizes;
+    Shape { name, family, layers, hidden, ffn, heads, kv_heads, head_size, vocabulary, tied, rope_base }
+}
+
+const QWEN35_NARROW: Family = Family::Qwen35 { value_heads: 16 };
+const QWEN35_WIDE: Family = Family::Qwen35 { value_heads: 32 };
+const GEMMA4_E4B: Family = Family::Gemma4 { shared_layers: 18 };
+const QWEN3_A3B: Family = Family::Qwen3Moe { experts: 128, used: 8, width: 768 };
+
+#[rustfmt::skip]
+static SHAPES: [Shape; 8] = [
+    //                                 layers hidden  ffn heads kv head vocabulary  tied  RoPE base
+    shape("smollm2-135m",  Family::Llama, [30,  576,  1536,  9, 3,  64,  49_152], true,  1e5),
+    shape("llama3.2-1b",   Family::Llama, [16, 2048,  8192, 32, 8,  64, 128_256], true,  5e5),
+    shape("minicpm5-2b",   Family::Llama, [42, 2048,  6144, 16, 2, 128, 130_560], false, 5e6),
+    shape("llama3.1-8b",   Family::Llama, [32, 4096, 14336, 32, 8, 128, 128_256], false, 5e5),
+    shape("qwen3.5-0.8b",  QWEN35_NARROW, [24, 1024,  3584,  8, 2, 256, 248_320], true,  1e7),
+    shape("qwen3.5-4b",    QWEN35_WIDE,   [32, 2560,  9216, 16, 4, 256, 248_320], true,  1e7),
+    shape("gemma4-e4b",    GEMMA4_E4B,    [42, 2560, 10240,  8, 2, 512, 262_144], true,  1e6),
+    shape("qwen3-30b-a3b", QWEN3_A3B,     [48, 2048,  6144, 32, 4, 128, 151_936], false, 1e6),
+];
+
+impl Shape {
+    pub fn names() -> Vec<&'static str> {
+        SHAPES.iter().map(|shape| shape.name).collect()
+    }
+
+    pub fn named(name: &str) -> Result<&'static Self> {
+        let found = SHAPES.iter().find(|shape| shape.name == name);
+        found.with_context(|| format!("no model is named `{name}`; choose from {}", Self::names().join(", ")))
+    }
+}
+
+impl Family {
+    /// Its `general.architecture`.
+    pub fn architecture(self) -> &'static str {
+        match self {
+            Self::Llama => "llama",
+            Self::Qwen35 { .. } => "qwen35",
+            Self::Qwen3Moe { .. } => "qwen3moe",
+            Self::Gemma4 { .. } => "gemma4",
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Random weights, made directly as quantized blocks: random codes under a chosen scale.
+//!
+//! A matrix's weights have mean 0 and variance 1 / columns, so activations keep their size through the layers.
+
+use std::ops::Range;
+
+use half::f16;
+use weftline_gguf::Format;
+
+use super::blueprint::Tensor;
+
+const PIECE_BYTES: usize = 1 << 20;
+
+/// A run of a tensor's blocks that can be made on its own.
+pub struct Piece<'a> {
+    tensor: &'a Tensor,
+    blocks: Range<usize>,
+    seed: u64,
+}
+
+/// All the tensors' data, in file order.
+pub fn pieces(tensors: &[Tensor]) -> Vec<Piece<'_>> {
+    let mut seeds = fastrand::Rng::with_seed(0);
+    let mut pieces = Vec::new();
+    for tensor in tensors {
+        let size = tensor.format.block_bytes();
+        let (count, step) = (tensor.bytes() as usize / size, PIECE_BYTES / size);
+        let runs = (0..count).step_by(step).map(|first| first..count.min(first + step));
+        pieces.extend(runs.map(|blocks| Piece { tensor, blocks, seed: seeds.u64(..) }));
+    }
+    pieces
+}
+
+impl Piece<'_> {
+    /// Replaces the content of `bytes`.
+    pub fn generate(&self, bytes: &mut Vec<u8>) {
+        let Tensor { format, dims, values, .. } = self.tensor;
+        let (mut random, deviation) = (fastrand::Rng::with_seed(self.seed), (dims[0] as f32).sqrt().recip());
+        bytes.resize(self.blocks.len() * format.block_bytes(), 0);
+        let Some((scale_at, code_deviation)) = block_layout(*format) else {
+            for (index, value) in self.blocks.clone().zip(bytes.as_chunks_mut().0) {
+                let uniform = || (random.f32() - 0.5) * 12_f32.sqrt() * deviation;
+                *value = values.as_ref().map_or_else(uniform, |values| values[index]).to_le_bytes();
+            }
+            return;
+        };
+        // Codes are not quite centred on zero, so each block takes a random sign.
+        let scales = [1.0, -1.0].map(|sign| sign * deviation / code_deviation);
+        let minimums = scales.map(|scale| f16::from_f32(7.5 * scale).to_le_bytes());
+        let scales = scales.map(|scale| f16::from_f32(scale).to_le_bytes());
+        random.fill(bytes);
+        for block in bytes.chunks_exact_mut(format.block_bytes()) {
+            let sign = usize::from(block[scale_at] & 1);
+            block[scale_at..scale_at + 2].copy_from_slice(&scales[sign]);
+            if *format == Format::Q4_K {
+                block[2..4].copy_from_slice(&minimums[sign]);
+            }
+        }
+    }
+}
+
+/// Where a block keeps its f16 scale, and the standard deviation of its weights when that is 1 and all
+/// else is random. `None` for F32.
+fn block_layout(format: Format) -> Option<(usize, f32)> {
+    match format {
+        Format::Q4_0 => Some((0, 4.64)),
+        Format::Q5_0 => Some((0, 9.25)),
+        Format::Q8_0 => Some((0, 73.9)),
+        Format::Q4_K => Some((0, 258.0)),
+        Format::Q6_K => Some((208, 1366.0)),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn weights_have_mean_zero_and_variance_one_over_columns() {
+        for format in [Format::F32, Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4_K, Format::Q6_K] {
+            let tensor = [Tensor { name: String::new(), dims: vec![2048, 1024], format, values: None }];
+            let (mut weights, mut bytes) = (Vec::new(), Vec::new());
+            for piece in pieces(&tensor) {
+                piece.generate(&mut bytes);
+                weights
+                    .extend(format.decode(&bytes).unwrap().iter().map(|&x| f64::from(x) * 2048_f64.sqrt()));
+            }
+            assert_eq!(weights.len(), 2048 * 1024);
+            let mean = weights.iter().sum::<f64>() / weights.len() as f64;
+            let variance = weights.iter().map(|x| x * x).sum::<f64>() / weights.len() as f64;
+            assert!(mean.abs() < 0.01 && (variance - 1.0).abs() < 0.03, "{format}: {mean}, {variance}");
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Making sure that the GPU tests have a Vulkan device.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use ash::vk;
+
+use crate::process;
+
+const DEBIAN_PACKAGES: [&str; 2] = ["libvulkan1", "mesa-vulkan-drivers"];
+const ADVICE: &str = "the GPU tests need a Vulkan device; install your GPU's driver, or Mesa's software one:
+  Debian, Ubuntu: sudo apt-get install libvulkan1 mesa-vulkan-drivers
+  Fedora:         sudo dnf install vulkan-loader mesa-vulkan-drivers
+  Arch:           sudo pacman -S vulkan-icd-loader vulkan-swrast";
+
+/// The names of the devices, after installing a software driver if there was none and that is possible.
+pub fn ensure_device() -> Result<Vec<String>> {
+    let cause = match devices() {
+        Ok(names) => return Ok(names),
+        Err(cause) => cause,
+    };
+    // The loader looks only where these point, so with a loader in place no other driver would help.
+    let choice =
+        ["VK_DRIVER_FILES", "VK_ICD_FILENAMES"].into_iter().find(|name| std::env::var_os(name).is_some());
+    if let Some(variable) = choice.filter(|_| !cause.is::<ash::LoadingError>()) {
+        bail!("{variable} names no working Vulkan driver ({cause:#}); correct it or unset it");
+    }
+    let is_root = process::output(Command::new("id").arg("-u")).is_ok_and(|id| id.trim() == "0");
+    if !is_root || !process::is_installed("apt-get") {
+        bail!("{cause:#}\n{ADVICE}");
+    }
+    let mut install = Command::new("apt-get");
+    install.env("DEBIAN_FRONTEND", "noninteractive");
+    install.args(["install", "-y", "-qq", "--no-install-recommends"]).args(DEBIAN_PACKAGES);
+    process::run(Command::new("apt-get").args(["update", "-qq"]))
+        .and_then(|()| process::run(&mut install))
+        .and_then(|()| devices())
+        .or_else(|cause| bail!("{cause:#}\n{ADVICE}"))
+}
+
+/// Asks the Vulkan loader, as the tests will.
+#[allow(unsafe_code, reason = "Vulkan is a C interface")]
+fn devices() -> Result<Vec<String>> {
+    let application = vk::ApplicationInfo::default().api_version(vk::API_VERSION_1_1);
+    let options = vk::InstanceCreateInfo::default().application_info(&application);
+    // SAFETY: the loader outlives the instance, and the instance every use of its devices.
+    let properties: Vec<_> = unsafe {
+        let loader = ash::Entry::load().context("no Vulkan loader")?;
+        let instance = loader.create_instance(&options, None).context("no Vulkan driver")?;
+        let found = instance.enumerate_physical_devices().unwrap_or_default();
+        let properties =
+            found.iter().map(|&device| instance.get_physical_device_properties(device)).collect();
+        instance.destroy_instance(None);
+        properties
+    };
+    if properties.is_empty() {
+        bail!("no Vulkan driver found a device");
+    }
+    properties.iter().map(|device| Ok(device.device_name_as_c_str()?.to_string_lossy().into())).collect()
+}
