@@ -38,19 +38,40 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
 
     let mut literals = prompt.program.literals();
     literals.retain(|literal| source[literal.clone()].contains(disguise.guards.as_slice()));
-    let mut ranges = attempt(&literals).ok_or(Error::QuotedMarker)?;
-    // Few literals must stay disguised, so they are restored in runs that halve on a failure.
-    let (mut kept, mut run) = (0, literals.len().div_ceil(2));
-    while kept < literals.len() {
-        let end = literals.len().min(kept + run);
-        let fewer = [&literals[..kept], &literals[end..]].concat();
-        match attempt(&fewer) {
-            Some(better) => (literals, ranges) = (fewer, better),
-            None if end - kept > 1 => run = (end - kept) / 2,
-            None => (kept, run) = (kept + 1, literals.len().div_ceil(2)),
+    attempt(&literals).ok_or(Error::QuotedMarker)?;
+    let searched = fewest(literals.clone(), |fewer| attempt(fewer).is_some());
+    // Splitting at a marker and joining with it again puts back the request's own.
+    let rejoins = |literal: &Range<usize>| {
+        is_joiner(source, literal)
+            && searched.iter().any(|other| source[other.clone()] == source[literal.clone()])
+    };
+    literals.retain(|literal| searched.contains(literal) || rejoins(literal));
+    attempt(&literals).ok_or(Error::QuotedMarker)
+}
+
+/// Drops all the `items` that `suffices` can do without. Few are needed, so they go in runs that
+/// halve on a failure.
+fn fewest<T: Clone>(mut items: Vec<T>, suffices: impl Fn(&[T]) -> bool) -> Vec<T> {
+    let (mut kept, mut run) = (0, items.len().div_ceil(2));
+    while kept < items.len() {
+        let end = items.len().min(kept + run);
+        let fewer = [&items[..kept], &items[end..]].concat();
+        if suffices(&fewer) {
+            items = fewer;
+        } else if end - kept > 1 {
+            run = (end - kept) / 2;
+        } else {
+            (kept, run) = (kept + 1, items.len().div_ceil(2));
         }
     }
-    Ok(ranges)
+    items
+}
+
+/// Whether the literal is the `x` of `join('x')` or `'x'.join(…)`.
+fn is_joiner(source: &str, literal: &Range<usize>) -> bool {
+    let before = source[..literal.start].trim_end_matches(['\'', '"', ' ']);
+    let after = source[literal.end..].trim_start_matches(['\'', '"']);
+    before.ends_with("join(") || after.starts_with(".join(")
 }
 
 /// The character of a marker that the request is denied: one that templates rarely depend on.

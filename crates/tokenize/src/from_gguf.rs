@@ -98,9 +98,11 @@ fn sentencepiece(metadata: &Metadata) -> Result<Spec<'_>> {
     };
     let scores = Merging::Scored(metadata.require("tokenizer.ggml.scores")?);
     let mut spec = common(metadata, Spelling::SpaceMark(prefix), scores)?;
-    let position = |name: &str| spec.tokens.iter().position(|token| token == name).map(|id| id as u32);
-    spec.bos = spec.bos.or_else(|| position("<s>"));
-    spec.eos = spec.eos.or_else(|| position("</s>"));
+    // Old files name neither, and mean SentencePiece's own defaults.
+    let default =
+        |id: u32, name: &str| spec.tokens.get(id as usize).is_some_and(|token| token == name).then_some(id);
+    spec.bos = spec.bos.or(default(1, "<s>"));
+    spec.eos = spec.eos.or(default(2, "</s>"));
     if is_phi3(metadata)? {
         let entries = (0..).zip(spec.tokens.iter().zip(&spec.types));
         let strippers = entries.filter(|(_, (token, stored))| {

@@ -76,9 +76,10 @@ impl TextEncoder {
             self.spell(text, piece, &mut spelled);
             self.merger.merge(&spelled.text, |id, start, end| {
                 let range = spelled.sources[start].start..spelled.sources[end - 1].end;
-                let original =
-                    composed.as_ref().and_then(|text| text.convert_offsets(Normalized(range.clone())));
-                let range = original.unwrap_or(range);
+                let range = match &composed {
+                    Some(composed) => before_composing(composed, range),
+                    None => range,
+                };
                 out.push(id, span.start + range.start..span.start + range.end);
             });
         }
@@ -127,4 +128,14 @@ impl TextEncoder {
             }
         }
     }
+}
+
+/// The bytes of the original that became `range`, including marks that were composed away.
+fn before_composing(composed: &NormalizedString, range: Range<usize>) -> Range<usize> {
+    let origin = |at: usize| {
+        let character = composed.convert_offsets(Normalized(at..at + 1));
+        character.map_or(composed.len_original(), |character| character.start)
+    };
+    let start = origin(range.start);
+    start..origin(range.end).max(start)
 }

@@ -77,3 +77,13 @@ fn where_origins_cannot_be_told_the_request_is_refused() {
     let source = "{{ eos_token in messages[0].content }}{{ messages[0].content }}";
     assert!(matches!(encode(source, &request, false), Err(Error::QuotedMarker)));
 }
+
+#[test]
+fn a_marker_that_the_template_splits_at_and_rejoins_stays_text() {
+    let request = ChatRequest::new([Message::assistant("a</think>b</think>c")]);
+    for rest in ["parts[1:] | join('</think>')", "'</think>'.join(parts[1:])"] {
+        let source =
+            "{% set parts = messages[0].content.split('</think>') %}{{ parts[0] + '</think>' }}{{ REST }}";
+        assert_eq!(encode(&source.replace("REST", rest), &request, false).unwrap(), "a«</think>»b</think>c");
+    }
+}

@@ -1,0 +1,10 @@
+//! Tests of the public interface.
+
+mod bad_input;
+mod folders;
+mod markers;
+mod published;
+mod sentencepiece;
+mod splits;
+mod streaming;
+mod toy;

@@ -1,0 +1,31 @@
+//! Published vocabularies with llama.cpp's test cases, from `$WEFTLINE_TEST_DATA/vocab`.
+
+use std::fs;
+use std::path::Path;
+
+use weftline_gguf::Gguf;
+use weftline_tokenize::Tokenizer;
+
+#[test]
+fn every_case_of_every_vocabulary() {
+    let Some(data) = std::env::var_os("WEFTLINE_TEST_DATA") else {
+        return eprintln!("skipped: WEFTLINE_TEST_DATA is not set");
+    };
+    let paths = fs::read_dir(Path::new(&data).join("vocab")).unwrap().map(|entry| entry.unwrap().path());
+    let (mut cases, mut wrong) = (0, Vec::new());
+    for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")) {
+        let tokenizer = Tokenizer::from_gguf(Gguf::open(&path).unwrap().metadata()).unwrap();
+        let [texts, answers] =
+            ["gguf.inp", "gguf.out"].map(|end| fs::read_to_string(path.with_extension(end)).unwrap());
+        let texts: Vec<_> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
+        assert_eq!(texts.len(), answers.lines().count(), "{path:?}");
+        for (text, answer) in texts.into_iter().zip(answers.lines()) {
+            let expected: Vec<u32> = answer.split_whitespace().map(|id| id.parse().unwrap()).collect();
+            if tokenizer.encode(text) != expected {
+                wrong.push(format!("{path:?}: {text:?}"));
+            }
+            cases += 1;
+        }
+    }
+    assert!(cases > 0 && wrong.is_empty(), "{} of {cases} wrong:\n{}", wrong.len(), wrong.join("\n"));
+}
