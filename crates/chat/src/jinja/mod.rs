@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use jiff::Zoned;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, ValueKind};
+use minijinja::value::{Kwargs, Serde, StringInput, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use crate::{Error, Result};
@@ -102,11 +102,24 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.add_filter("string", |value: &Value| {
         json::as_float(value).map_or_else(|| value.to_string(), json::float)
     });
+    environment.add_filter("indent", indent);
     environment.set_formatter(|out, state, value| match json::as_float(value) {
         Some(number) => Ok(out.write_str(&json::float(number))?),
         None => minijinja::escape_formatter(out, state, value),
     });
     Ok(environment)
+}
+
+/// minijinja's own `indent`, but keeping a final newline.
+fn indent(
+    text: StringInput,
+    width: Option<usize>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    options: Kwargs,
+) -> Result<String, minijinja::Error> {
+    let end = if text.as_str().ends_with('\n') { "\n" } else { "" };
+    Ok(minijinja::filters::indent(text, width, first, blank, options)?.to_string() + end)
 }
 
 fn invalid(message: String) -> minijinja::Error {

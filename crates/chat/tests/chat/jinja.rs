@@ -14,6 +14,7 @@ fn expressions_print_as_in_python() {
         .chat_template_kwargs
         .insert("odd".into(), json!([1e-7, 1e16, 2.0, null, true, {}, [], "\"\n\u{1}🦉"]));
     let cases = [
+        (r"{{ 'a\n\nb\n' | indent(2, first=true) }}|{{ 'a\nb' | indent }}", "  a\n\n  b\n|a\n    b"),
         ("{{ ' a-b '.strip().split('-')[-1].startswith(('b','c')) }}", "True"),
         ("{{ x | tojson }}", r#"{"z": "a<b é", "a": [1, 2]}"#),
         ("{{ x | tojson(ensure_ascii=True, sort_keys=True) }}", r#"{"a": [1, 2], "z": "a<b \u00e9"}"#),
