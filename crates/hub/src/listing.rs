@@ -59,7 +59,10 @@ impl Listing {
     /// The entries of the model that `source` asks for, each safe to store.
     pub fn select(&self, source: &Source) -> Result<(Format, Vec<Entry>)> {
         let names: Vec<_> = self.files.iter().map(|entry| entry.path.clone()).collect();
-        let selection = select::select(source.name(), &names, source.wanted())?;
+        // A URL names its file, whatever that is called.
+        let wanted =
+            if let Source::Url(_) = source { names.first().map(String::as_str) } else { source.wanted() };
+        let selection = select::select(source.name(), &names, wanted)?;
         let find = |name: &String| self.files.iter().find(|entry| entry.path == *name).cloned();
         let entries: Vec<_> = selection.files.iter().filter_map(find).collect();
         for Entry { path, blob, check, .. } in &entries {

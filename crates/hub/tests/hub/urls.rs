@@ -35,10 +35,10 @@ fn two_versions_are_never_mixed() {
 
 #[test]
 fn the_same_version_resumes_and_pull_sees_a_new_one() {
-    let mock = Mock::new(&["weights"]);
-    let url = format!("{}/files/weights", mock.url);
+    let mock = Mock::new(&["mtp-head"]);
+    let url = format!("{}/files/mtp-head", mock.url);
     mock.fail(&[Fault::IgnoreRange, Fault::DropAtHalf]);
-    assert_holds(&resolve(&mock.hub(), &url).unwrap(), &content("weights"));
+    assert_holds(&resolve(&mock.hub(), &url).unwrap(), &content("mtp-head"));
     assert_eq!(mock.ranges(), ["bytes=0-0", "", "bytes=150000-"]);
     mock.fail(&[Fault::Replace(content("new"))]);
     assert_holds(&mock.hub().pull(&reference(&url), |_| ControlFlow::Continue(())).unwrap(), &content("new"));
