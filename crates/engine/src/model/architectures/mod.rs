@@ -1,0 +1,44 @@
+//! One file for each family of models.
+
+mod gemma3;
+mod gemma4;
+mod granite;
+mod lfm2;
+mod llama;
+mod mistral3;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod qwen35;
+mod smollm3;
+
+use super::builder::Builder;
+use super::{ModelError, Result};
+
+/// Describes a whole network to the builder.
+type Describe = fn(&mut Builder) -> Result<()>;
+
+/// By `general.architecture`.
+const ARCHITECTURES: &[(&str, Describe)] = &[
+    ("gemma3", gemma3::describe),
+    ("gemma4", gemma4::describe),
+    ("granite", granite::describe),
+    ("lfm2", lfm2::describe),
+    ("llama", llama::describe),
+    ("mistral3", mistral3::describe),
+    ("phi3", phi3::describe),
+    ("qwen2", qwen2::describe),
+    ("qwen3", qwen3::describe),
+    ("qwen3moe", qwen3::describe),
+    ("qwen35", qwen35::describe),
+    ("qwen35moe", qwen35::describe),
+    ("smollm3", smollm3::describe),
+];
+
+pub fn find(name: &str) -> Result<Describe> {
+    let found = ARCHITECTURES.iter().find(|(known, _)| *known == name).map(|&(_, describe)| describe);
+    found.ok_or_else(|| ModelError::Architecture {
+        name: name.into(),
+        supported: ARCHITECTURES.iter().map(|&(known, _)| known).collect::<Vec<_>>().join(", "),
+    })
+}

@@ -1,0 +1,253 @@
+//! `config.json`, in its old and new spellings, as GGUF metadata.
+
+use std::f64::consts::TAU;
+
+use serde_json::Value as Json;
+use weftline_gguf::{Metadata, Value};
+use weftline_kernels::{MAX_HEAD_SIZE, MAX_SIZE};
+
+use super::files::parse;
+use crate::model::blocks::rope::{frequencies, yarn_gain};
+use crate::model::{ModelError, Result};
+
+const FILE: &str = "config.json";
+
+/// Each `model_type` and its GGUF architecture.
+const MODEL_TYPES: &[(&str, &str)] = &[
+    ("llama", "llama"),
+    ("mistral", "llama"),
+    ("qwen2", "qwen2"),
+    ("qwen3", "qwen3"),
+    ("qwen3_5", "qwen35"),
+    ("qwen3_5_text", "qwen35"),
+];
+
+pub struct Config {
+    pub architecture: &'static str,
+    is_mistral: bool,
+    /// The settings of the text model over those of the whole, with those of RoPE over both.
+    json: Json,
+}
+
+/// Keys, without the architecture's prefix.
+type Keys = Vec<(&'static str, Value)>;
+
+impl Config {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut map: serde_json::Map<String, Json> = parse(FILE, text)?;
+        let model_type = map.get("model_type").and_then(Json::as_str).unwrap_or("unnamed").to_owned();
+        let Some(&(_, architecture)) = MODEL_TYPES.iter().find(|(known, _)| *known == model_type) else {
+            let known: Vec<_> = MODEL_TYPES.iter().map(|&(known, _)| known).collect();
+            let supported = format!("{} (or a GGUF file, for more families)", known.join(", "));
+            return Err(ModelError::Architecture { name: model_type, supported });
+        };
+        for nested in ["text_config", "rope_parameters", "rope_scaling"] {
+            if let Some(Json::Object(inner)) = map.remove(nested) {
+                map.extend(inner.into_iter().filter(|(_, value)| !value.is_null()));
+            }
+        }
+        let config = Self { architecture, is_mistral: model_type == "mistral", json: map.into() };
+        config.refuse_unsupported()?;
+        Ok(config)
+    }
+
+    fn refuse_unsupported(&self) -> Result<()> {
+        let harmless = |key, value: &Json| match key {
+            "hidden_act" => value == "silu" || value == "swish",
+            "truncate" | "attn_output_gate" => value == true,
+            "layer_types" => value.as_array().is_some_and(|types| {
+                let linear = |kind| self.architecture == "qwen35" && kind == "linear_attention";
+                types.iter().all(|kind| kind == "full_attention" || linear(kind))
+            }),
+            _ => value == false,
+        };
+        let keys = [
+            "hidden_act",
+            "truncate",
+            "attn_output_gate",
+            "layer_types",
+            "use_sliding_window",
+            "quantization_config",
+        ];
+        match keys.into_iter().find(|&key| !self.json[key].is_null() && !harmless(key, &self.json[key])) {
+            Some(key) => Err(ModelError::Unsupported(format!(
+                "`{key}` = {:.80} in {FILE}",
+                self.json[key].to_string()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn bad(&self, key: &str, expected: &str) -> ModelError {
+        let problem =
+            format!("gives `{key}` as {:.60}, but it should be {expected}", self.json[key].to_string());
+        ModelError::Folder { file: FILE.into(), problem }
+    }
+
+    fn integer(&self, key: &str, default: Option<u32>, most: u32) -> Result<u32> {
+        let value = if self.json[key].is_null() { default.map(u64::from) } else { self.json[key].as_u64() };
+        let value = value.filter(|value| (1..=most.into()).contains(value));
+        value.map(|value| value as u32).ok_or_else(|| self.bad(key, &format!("from 1 to {most}")))
+    }
+
+    fn size(&self, key: &str) -> Result<u32> {
+        self.integer(key, None, MAX_SIZE)
+    }
+
+    fn number(&self, key: &str, default: Option<f64>) -> Result<f64> {
+        let value = if self.json[key].is_null() { default } else { self.json[key].as_f64() };
+        value.filter(|&value| value > 0.0).ok_or_else(|| self.bad(key, "a positive number"))
+    }
+
+    pub fn has_own_head(&self) -> bool {
+        self.json["tie_word_embeddings"] == false
+    }
+
+    pub fn head_size(&self) -> Result<u32> {
+        let usual = match self.architecture {
+            "qwen3" => 128,
+            "qwen35" => 256,
+            _ => self.size("hidden_size")? / self.size("num_attention_heads")?,
+        };
+        self.integer("head_dim", Some(usual), MAX_HEAD_SIZE)
+    }
+
+    /// The key heads and value heads of a delta net, and their width.
+    pub fn linear_heads(&self) -> Result<(u32, u32, u32)> {
+        let (key_heads, heads) = (self.size("linear_num_key_heads")?, self.size("linear_num_value_heads")?);
+        let size = self.integer("linear_key_head_dim", None, MAX_HEAD_SIZE)?;
+        if self.size("linear_value_head_dim")? != size {
+            return Err(self.bad("linear_value_head_dim", "that of the keys"));
+        }
+        if !heads.is_multiple_of(key_heads) {
+            return Err(self.bad("linear_num_value_heads", "a multiple of the key heads"));
+        }
+        Ok((key_heads, heads, size))
+    }
+
+    pub fn metadata(&self) -> Result<Metadata> {
+        let (heads, head_size) = (self.size("num_attention_heads")?, self.head_size()?);
+        let mut keys: Keys = vec![
+            ("block_count", self.size("num_hidden_layers")?.into()),
+            ("context_length", self.context()?.into()),
+            ("embedding_length", self.size("hidden_size")?.into()),
+            ("feed_forward_length", self.size("intermediate_size")?.into()),
+            ("attention.head_count", heads.into()),
+            ("attention.head_count_kv", self.integer("num_key_value_heads", Some(heads), MAX_SIZE)?.into()),
+            ("attention.key_length", head_size.into()),
+            ("attention.value_length", head_size.into()),
+            ("attention.layer_norm_rms_epsilon", (self.number("rms_norm_eps", Some(1e-6))? as f32).into()),
+            ("rope.dimension_count", self.rotated_width()?.into()),
+            ("rope.freq_base", self.rope_base()?.into()),
+        ];
+        keys.extend(self.rope_scaling()?);
+        if self.is_mistral && !self.json["sliding_window"].is_null() {
+            keys.push(("attention.sliding_window", self.size("sliding_window")?.into()));
+        }
+        if self.architecture == "qwen35" {
+            keys.extend(self.delta_net()?);
+        }
+        let mut metadata = Metadata::new();
+        metadata.insert("general.architecture", self.architecture);
+        metadata.extend(keys.into_iter().map(|(key, value)| (format!("{}.{key}", self.architecture), value)));
+        Ok(metadata)
+    }
+
+    fn delta_net(&self) -> Result<Keys> {
+        let (key_heads, heads, size) = self.linear_heads()?;
+        let mut sections: Vec<i32> =
+            serde_json::from_value(self.json["mrope_section"].clone()).unwrap_or(vec![11, 11, 10]);
+        sections.resize(4, 0);
+        let mut keys: Keys = vec![
+            ("rope.dimension_sections", sections.into()),
+            ("ssm.conv_kernel", self.integer("linear_conv_kernel_dim", Some(4), MAX_SIZE)?.into()),
+            ("ssm.state_size", size.into()),
+            ("ssm.group_count", key_heads.into()),
+            ("ssm.time_step_rank", heads.into()),
+            ("ssm.inner_size", heads.saturating_mul(size).into()),
+            ("full_attention_interval", self.integer("full_attention_interval", Some(4), MAX_SIZE)?.into()),
+        ];
+        if let Some(types) = self.json["layer_types"].as_array() {
+            let recurrent: Vec<bool> = types.iter().map(|kind| kind == "linear_attention").collect();
+            keys.push(("attention.recurrent_layers", recurrent.into()));
+        }
+        Ok(keys)
+    }
+
+    fn context(&self) -> Result<u32> {
+        self.integer("max_position_embeddings", None, u32::MAX)
+    }
+
+    fn original_context(&self) -> Result<u32> {
+        self.integer("original_max_position_embeddings", Some(self.context()?), u32::MAX)
+    }
+
+    fn rope_base(&self) -> Result<f32> {
+        Ok(self.number("rope_theta", Some(10_000.0))? as f32)
+    }
+
+    /// Of these families only Qwen3.5 turns part of a head.
+    fn rotated_width(&self) -> Result<u32> {
+        let is_partial = self.architecture == "qwen35";
+        match self.number("partial_rotary_factor", Some(if is_partial { 0.25 } else { 1.0 }))? {
+            share if share == 1.0 || (is_partial && share < 1.0) => {
+                Ok((f64::from(self.head_size()?) * share) as u32)
+            }
+            share => Err(ModelError::Unsupported(format!("`partial_rotary_factor` = {share} in {FILE}"))),
+        }
+    }
+
+    fn rope_type(&self) -> &str {
+        self.json["rope_type"].as_str().or(self.json["type"].as_str()).unwrap_or("default")
+    }
+
+    fn rope_scaling(&self) -> Result<Keys> {
+        let float = |value: f64| Value::from(value as f32);
+        Ok(match self.rope_type() {
+            "default" | "mrope" => vec![],
+            "llama3" if self.architecture == "llama" => vec![],
+            "linear" => {
+                vec![
+                    ("rope.scaling.type", "linear".into()),
+                    ("rope.scaling.factor", float(self.number("factor", None)?)),
+                ]
+            }
+            "yarn" => {
+                let original = self.original_context()?;
+                let factor = self.number("factor", Some(f64::from(self.context()?) / f64::from(original)))?;
+                let gain = |key| {
+                    self.json[key].as_f64().filter(|&weight| weight != 0.0).map(|w| yarn_gain(factor, w))
+                };
+                let usual = yarn_gain(factor, 1.0);
+                let implied = gain("mscale").zip(gain("mscale_all_dim")).map_or(usual, |(a, b)| a / b);
+                vec![
+                    ("rope.scaling.type", "yarn".into()),
+                    ("rope.scaling.factor", float(factor)),
+                    ("rope.scaling.original_context_length", original.into()),
+                    ("rope.scaling.yarn_beta_fast", float(self.number("beta_fast", Some(32.0))?)),
+                    ("rope.scaling.yarn_beta_slow", float(self.number("beta_slow", Some(1.0))?)),
+                    (
+                        "rope.scaling.attn_factor",
+                        float(self.number("attention_factor", Some(implied))? / usual),
+                    ),
+                ]
+            }
+            other => return Err(ModelError::Unsupported(format!("the RoPE scaling `{other}`"))),
+        })
+    }
+
+    /// Llama 3's divisor for each pair: 1 for those that turn often within the original context,
+    /// `factor` for those that turn seldom, and a blend between.
+    pub fn rope_divisors(&self) -> Result<Option<Vec<f32>>> {
+        if self.rope_type() != "llama3" {
+            return Ok(None);
+        }
+        let (factor, context) = (self.number("factor", None)?, f64::from(self.original_context()?));
+        let (seldom, often) = (self.number("low_freq_factor", None)?, self.number("high_freq_factor", None)?);
+        let divisor = |frequency: f64| {
+            let kept = ((context * frequency / TAU - seldom) / (often - seldom).max(1e-9)).clamp(0.0, 1.0);
+            (kept + (1.0 - kept) / factor).recip() as f32
+        };
+        Ok(Some(frequencies(self.rope_base()?, self.rotated_width()?).into_iter().map(divisor).collect()))
+    }
+}

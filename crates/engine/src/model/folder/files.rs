@@ -1,0 +1,97 @@
+//! Reads a folder's small files whole, and the headers of its safetensors.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use serde::Deserialize;
+use weftline_gguf::Source;
+
+use crate::model::{ModelError, Result};
+
+const INDEX: &str = "model.safetensors.index.json";
+/// Bounds a text file or a header. The largest tokenizers are a tenth of this.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// Gives the named file, if the folder has it.
+pub trait Open: FnMut(&str) -> Result<Option<Box<dyn Source>>> {}
+impl<F: FnMut(&str) -> Result<Option<Box<dyn Source>>>> Open for F {}
+
+pub struct Shard {
+    pub source: Box<dyn Source>,
+    pub header: safetensors::tensor::Metadata,
+    pub data_start: u64,
+}
+
+pub fn damaged(file: &str, problem: impl std::fmt::Display) -> ModelError {
+    ModelError::Folder { file: file.into(), problem: format!("{problem}; download it again") }
+}
+
+/// Reads `range`, and holds the source to its word on the length.
+pub async fn read(source: &dyn Source, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
+    if range.is_empty() {
+        return Ok(Cow::default());
+    }
+    let bytes = source.read(range.clone()).await.map_err(weftline_gguf::Error::Io)?;
+    if bytes.len() as u64 != range.end - range.start {
+        let problem = format!("a read of bytes {range:?} gave {} bytes", bytes.len());
+        return Err(weftline_gguf::Error::Io(std::io::Error::other(problem)).into());
+    }
+    Ok(bytes)
+}
+
+pub async fn read_text(open: &mut impl Open, name: &str) -> Result<Option<String>> {
+    let Some(source) = open(name)? else { return Ok(None) };
+    if source.size() > MAX_TEXT_BYTES {
+        return Err(damaged(name, format!("is over the limit of {MAX_TEXT_BYTES} bytes")));
+    }
+    let bytes = read(&*source, 0..source.size()).await?.into_owned();
+    String::from_utf8(bytes).map(Some).map_err(|_| damaged(name, "is not UTF-8"))
+}
+
+pub fn parse<'a, T: Deserialize<'a>>(name: &str, text: &'a str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| damaged(name, format!("is not valid ({error})")))
+}
+
+/// The files that the index names, or else `model.safetensors`.
+pub async fn read_shards(open: &mut impl Open) -> Result<Vec<Shard>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let names: BTreeSet<String> = match read_text(open, INDEX).await? {
+        Some(text) => parse::<Index>(INDEX, &text)?.weight_map.into_values().collect(),
+        None => ["model.safetensors".into()].into(),
+    };
+    let mut shards = Vec::new();
+    for name in names {
+        if name.contains(['/', '\\', ':']) {
+            return Err(damaged(INDEX, format!("names `{name}`, which is not in the folder")));
+        }
+        let source = open(&name)?.ok_or_else(|| ModelError::MissingFile(name.clone()))?;
+        shards.push(read_shard(&name, source).await?);
+    }
+    Ok(shards)
+}
+
+/// A safetensors file is the length of its header, the header in JSON, and the data.
+async fn read_shard(name: &str, source: Box<dyn Source>) -> Result<Shard> {
+    let size = source.size();
+    let cut_short = |needed: u64| damaged(name, format!("is cut short: it has {size} of {needed} bytes"));
+    let length = read(&*source, 0..size.min(8)).await?.first_chunk().copied().ok_or_else(|| cut_short(8))?;
+    if &length == b"version " {
+        let problem = "is a Git LFS pointer; run `git lfs pull`".into();
+        return Err(ModelError::Folder { file: name.into(), problem });
+    }
+    let data_start = match u64::from_le_bytes(length) {
+        length if length > MAX_TEXT_BYTES => return Err(damaged(name, "is not a safetensors file")),
+        length if 8 + length > size => return Err(cut_short(8 + length)),
+        length => 8 + length,
+    };
+    let header: safetensors::tensor::Metadata =
+        parse(name, &String::from_utf8_lossy(&read(&*source, 8..data_start).await?))?;
+    match data_start.saturating_add(header.data_len() as u64) {
+        needed if needed > size => Err(cut_short(needed)),
+        _ => Ok(Shard { source, header, data_start }),
+    }
+}

@@ -1,0 +1,20 @@
+//! From a model's files to a program and its weights.
+//!
+//! A [`Checkpoint`] presents any source under GGUF's names and keys. An architecture is a function that
+//! describes the network to a builder, which records the ops and, for each weight, a recipe over the
+//! checkpoint's rows. The [`Blueprint`] holds both, and follows the recipes when it uploads.
+
+mod architectures;
+mod blocks;
+mod blueprint;
+mod builder;
+mod checkpoint;
+mod error;
+mod folder;
+mod recipe;
+
+pub use blueprint::{Blueprint, BuildOptions};
+pub use checkpoint::{Checkpoint, Tensor};
+pub use error::ModelError;
+
+type Result<T, E = ModelError> = std::result::Result<T, E>;
