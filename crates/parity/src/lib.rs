@@ -1,1 +1,15 @@
-//! Property tests that hold any Weftline backend against the reference.
+#![doc = include_str!("../README.md")]
+
+mod case;
+mod cases;
+mod model;
+mod noise;
+mod pair;
+mod strand;
+mod tolerance;
+mod trial;
+mod weights;
+
+pub use case::{Case, Failure, Report, Suite};
+pub use cases::cases;
+pub use weights::{random_values, random_weights};

@@ -1,0 +1,134 @@
+//! Generation on a whole model, where drawn tokens stay on the device.
+
+use std::sync::Arc;
+
+use weftline_kernels::{Draw, Phase, Precision, Sequence, Step};
+use weftline_sampling::{Sampler, Settings};
+
+use super::layers::hybrid;
+use crate::model::TOKENS;
+use crate::pair::Pair;
+use crate::strand::Strand;
+use crate::tolerance::Tolerance;
+use crate::trial::{Outcome, Trial, require};
+
+/// A model and a prompt that ends just short of a page's edge.
+fn start(t: &mut Trial) -> Outcome<(Pair, Vec<u32>, Arc<Sampler>)> {
+    let model = hybrid(t)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    let prompt = pair.tokens(t.within(27..33));
+    let mut settings = Settings::default();
+    (settings.seed, settings.top_k, settings.top_p) = (t.any(proptest::num::u64::ANY), 4, 1.0);
+    // No token comes twice, so any of them can be the stop.
+    settings.presence_penalty = 100.0;
+    let sampler = Arc::new(Sampler::new(settings, TOKENS, &prompt)?);
+    Ok((pair, prompt, sampler))
+}
+
+fn prompted(strand: &mut Strand, prompt: &[u32], sampler: &Arc<Sampler>, stop: Vec<u32>) -> Sequence {
+    let mut sequence = strand.feed(prompt);
+    sequence.select = vec![prompt.len() as u32 - 1];
+    sequence.draw = Some(Draw::Start { sampler: sampler.clone(), stop });
+    sequence
+}
+
+fn repeated(pair: &Pair, strands: &[&Strand], repeats: u32) -> Step {
+    let mut step = Step::new(pair.plan, strands.iter().map(|strand| strand.decode()).collect());
+    step.repeats = repeats;
+    step
+}
+
+/// What the first sequence of each step draws on the backend.
+fn reply(pair: &mut Pair, steps: &[Step]) -> Outcome<Vec<u32>> {
+    Ok(pair.run(steps)?.into_iter().flat_map(|mut output| output.drawn.remove(0).tokens).collect())
+}
+
+/// Feeds the reference the tokens that the backend has consumed by itself, so that their states can be compared.
+fn catch_up(pair: &mut Pair, strand: &mut Strand, prompt: &[u32], reply: &[u32]) -> Outcome {
+    strand.length = 0;
+    let consumed = [prompt, &reply[..reply.len() - 1]].concat();
+    pair.run_references(&[Step::new(pair.plan, vec![strand.feed(&consumed)])]).map(drop)
+}
+
+/// Eight repeats draw what eight steps do, and both leave the right cache and state.
+pub fn repeats(t: &mut Trial) -> Outcome {
+    let (mut pair, prompt, sampler) = start(t)?;
+    let mut strands = pair.strands([64; 2])?;
+    let mut replies = Vec::new();
+    for (strand, repeats) in strands.iter_mut().zip([8, 1]) {
+        let mut steps = vec![Step::new(pair.plan, vec![prompted(strand, &prompt, &sampler, Vec::new())])];
+        steps.extend(vec![repeated(&pair, &[strand], repeats); 8 / repeats as usize]);
+        let reply = reply(&mut pair, &steps)?;
+        require!(reply.len() == 9, "nine draws gave {reply:?}");
+        catch_up(&mut pair, strand, &prompt, &reply)?;
+        replies.push(reply);
+    }
+    require!(replies[0] == replies[1], "repeats drew {:?}, but steps {:?}", replies[0], replies[1]);
+    pair.advance(&mut strands, &[1, 1])
+}
+
+/// A lane that has drawn a stop token draws and writes no more, while its neighbour goes on.
+pub fn stop(t: &mut Trial) -> Outcome {
+    let (mut pair, prompt, sampler) = start(t)?;
+    let mut strands = pair.strands([64; 3])?;
+    pair.advance(&mut strands, &[0, 0, 50])?;
+    let [stopping, going, bystander] = &mut strands;
+    let first = Step::new(pair.plan, vec![prompted(going, &prompt, &sampler, Vec::new())]);
+    let steps = [first, repeated(&pair, &[going], 8)];
+    let mut free = reply(&mut pair, &steps)?;
+    require!(free.len() == 9, "nine draws gave {free:?}");
+
+    let expected = free[..t.cycle(&[4, 1, 9, 2])].to_vec();
+    let mut stop: Vec<_> =
+        (0..TOKENS).filter(|token| !free.contains(token)).take(t.one_of(&[0, 15])).collect();
+    stop.extend(expected.last());
+    let first = Step::new(pair.plan, vec![prompted(stopping, &prompt, &sampler, stop)]);
+    let second = repeated(&pair, &[stopping, going], 8);
+    // An engine may have given a finished lane's pages and slot to another sequence by now.
+    let mut late = repeated(&pair, &[stopping, going], 3);
+    (late.sequences[0].pages, late.sequences[0].slot) = (bystander.pages.clone(), bystander.slot);
+    let outputs = pair.run(&[first, second, late])?;
+    let stopped: Vec<_> = outputs.iter().flat_map(|output| output.drawn[0].tokens.clone()).collect();
+    require!(stopped == expected, "it drew {stopped:?}, not {expected:?} up to the stop");
+    free.extend(outputs[1..].iter().flat_map(|output| &output.drawn[1].tokens));
+    require!(free.len() == 20, "the other lane's 20 draws gave {free:?}");
+
+    catch_up(&mut pair, stopping, &prompt, &stopped)?;
+    catch_up(&mut pair, going, &prompt, &free)?;
+    pair.advance(&mut strands, &[1, 1, 1])
+}
+
+/// A forward step and a sample step do what a whole one does, with a mask that comes between them.
+pub fn phases(t: &mut Trial) -> Outcome {
+    let (mut pair, prompt, sampler) = start(t)?;
+    let mut strands = pair.strands([64; 2])?;
+    let masks: Vec<Arc<[u32]>> = (0..4).map(|_| (0..5).map(|_| t.noise.bits() as u32).collect()).collect();
+    let mut replies = Vec::new();
+    for (strand, apart) in strands.iter_mut().zip([false, true]) {
+        let (mut host, mut tokens) = (Sampler::clone(&sampler), Vec::new());
+        for mask in &masks {
+            let first = tokens.is_empty();
+            let mut sequence =
+                if first { prompted(strand, &prompt, &sampler, Vec::new()) } else { strand.decode() };
+            sequence.mask = Some(mask.clone());
+            let mut step = pair.reading(vec![sequence]);
+            let (logits, drawn) = if apart {
+                let mut sample = Step::new(pair.plan, step.sequences.clone());
+                (step.phase, sample.phase) = (Phase::Forward, Phase::Sample);
+                (step.sequences[0].draw, step.sequences[0].mask) = (None, None);
+                (pair.run(&[step])?.remove(0).logits, reply(&mut pair, &[sample])?)
+            } else {
+                let mut output = pair.run(&[step])?.remove(0);
+                (output.logits, output.drawn.remove(0).tokens)
+            };
+            let expected = host.draw(&logits, Some(mask))?;
+            require!(drawn == [expected], "it drew {drawn:?} from logits that give the host {expected}");
+            host.observe(expected);
+            tokens.push(expected);
+        }
+        catch_up(&mut pair, strand, &prompt, &tokens)?;
+        replies.push(tokens);
+    }
+    require!(replies[0] == replies[1], "whole steps drew {:?}, but split ones {:?}", replies[0], replies[1]);
+    pair.advance(&mut strands, &[1, 1])
+}

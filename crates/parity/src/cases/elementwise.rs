@@ -1,0 +1,144 @@
+//! Ops that treat each row alone and have no matrix.
+
+use weftline_kernels::{Activation, Input, Op, Pairing, PositionScale, Precision, Rope, Sequence, Value};
+
+use super::layers::frequencies;
+use crate::model::Model;
+use crate::tolerance::Tolerance;
+use crate::trial::{Outcome, Trial};
+
+pub const ACTIVATIONS: [Activation; 4] =
+    [Activation::Identity, Activation::Sigmoid, Activation::Silu, Activation::Gelu];
+
+/// Rows of zeros, rows that epsilon dominates, and rows that overflow a naive `exp` or `tanh`.
+const SIZES: &[f32] = &[1.0, 3.0, 1e-3, 1.0, 0.0, 20.0, 300.0];
+
+fn check(t: &mut Trial, mut model: Model, op: Op, tolerance: Tolerance) -> Outcome {
+    let result = model.push(op)?;
+    model.read(result)?;
+    t.check_rows(&model, Precision::Fast, tolerance)
+}
+
+fn with_input(t: &mut Trial, width: u32) -> Outcome<(Model, Value)> {
+    let mut model = t.model();
+    let x = model.input_sized(width, SIZES)?;
+    Ok((model, x))
+}
+
+/// Any subset of the rows of a ragged batch, down to none.
+pub fn select(t: &mut Trial) -> Outcome {
+    let (mut model, x) = with_input(t, t.width())?;
+    model.read(x)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::EXACT)?;
+    for kept_in_eight in [8, 4, 1, 0] {
+        let sequences = (0..4).rev().map(|lane| {
+            let rows = t.within(1..40);
+            let mut sequence =
+                Sequence::new(lane, Input::Tokens { position: 0, ids: pair.tokens(rows) }, vec![]);
+            sequence.select = (0..rows).filter(|_| t.within(0..8) < kept_in_eight).collect();
+            sequence
+        });
+        let sequences = sequences.collect();
+        pair.check(&[pair.reading(sequences)])?;
+    }
+    Ok(())
+}
+
+fn norm(t: &mut Trial, size: u32, runs: u32) -> Outcome {
+    let (mut model, x) = with_input(t, size * runs)?;
+    let (weight, eps) =
+        (model.vector_if(t.cycle(&[true, true, false]), size)?, t.one_of(&[1e-6, 1e-5, 1e-2]));
+    check(t, model, Op::Norm { x, weight, size, eps }, Tolerance::FUNCTION)
+}
+
+pub fn norm_rows(t: &mut Trial) -> Outcome {
+    norm(t, t.width(), 1)
+}
+
+pub fn norm_heads(t: &mut Trial) -> Outcome {
+    let heads = t.within(2..10);
+    norm(t, t.cycle(&[64, 5, 128, 8, 512, 72]), heads)
+}
+
+pub fn add(t: &mut Trial) -> Outcome {
+    let (mut model, a) = with_input(t, t.width())?;
+    let b = if t.cycle(&[false, false, true]) { a } else { model.input(t.width())? };
+    check(t, model, Op::Add { a, b }, Tolerance::EXACT)
+}
+
+pub fn scale(t: &mut Trial) -> Outcome {
+    let repeats = t.within(1..4);
+    let (mut model, x) = with_input(t, t.width() * repeats)?;
+    let weight = model.vector_if(t.cycle(&[true, true, false]), t.width())?;
+    let factor = t.any(-50.0_f32..50.0);
+    check(t, model, Op::Scale { x, factor, weight }, Tolerance::ARITHMETIC)
+}
+
+pub fn soft_cap(t: &mut Trial) -> Outcome {
+    let (model, x) = with_input(t, t.width())?;
+    check(t, model, Op::SoftCap { x, cap: t.cycle(&[30.0, 0.5, 50.0]) }, Tolerance::FUNCTION)
+}
+
+pub fn gate(t: &mut Trial, activation: Activation) -> Outcome {
+    let (mut model, gate) = with_input(t, t.cycle(&[t.width(), t.width(), 1]))?;
+    let x = model.input(t.width())?;
+    check(t, model, Op::Gate { gate, x, activation }, Tolerance::FUNCTION)
+}
+
+pub fn slice(t: &mut Trial) -> Outcome {
+    let (start, width, rest) = (t.cycle(&[3, 0, 64, 129]), t.width(), t.within(0..6));
+    let (model, x) = with_input(t, start + width + rest)?;
+    check(t, model, Op::Slice { x, start, width }, Tolerance::EXACT)
+}
+
+pub fn rope(t: &mut Trial, pairing: Pairing) -> Outcome {
+    let (head_size, pairs) = t.cycle(&[(64, 32), (256, 32), (8, 4), (72, 7), (128, 64), (512, 256), (24, 1)]);
+    let mut model = t.model();
+    let x = model.input(head_size * t.within(1..6))?;
+    let frequencies = frequencies(&mut model, pairs)?;
+    let position_scale = t.flip().then(|| PositionScale { strength: 0.1, period: t.one_of(&[3, 41, 1000]) });
+    let magnitude = t.one_of(&[1.0, 1.2]);
+    let turned =
+        model.push(Op::Rope(Rope { x, head_size, frequencies, pairing, magnitude, position_scale }))?;
+    model.read(turned)?;
+    let mut pair = t.start(&model, Precision::Fast, Tolerance::EXACT)?;
+    let [one, few, some, many] = t.row_counts();
+    for (rows, position) in [(one, 0), (few, 1), (many, 0), (one, 3000), (some, 2990), (few, 100_000)] {
+        pair.tolerance = Tolerance::rotation(position + rows);
+        let mut step = pair.loose_rows(rows, position);
+        if rows > 1 {
+            let mut second = pair.loose_rows(1, position / 2).sequences.remove(0);
+            second.lane = 1;
+            step.sequences.push(second);
+        }
+        pair.check(&[step])?;
+    }
+    Ok(())
+}
+
+/// One plan stores two values with a gap between them, and another loads the buffer.
+pub fn store_load(t: &mut Trial) -> Outcome {
+    let (first, gap, second) = (t.width(), t.within(0..4), t.within(1..70));
+    let (mut model, a) = with_input(t, first)?;
+    let (b, buffer) = (model.input(second)?, model.program.add_buffer(first + gap + second)?);
+    model.push(Op::Store { x: a, buffer, column: 0 })?;
+    model.push(Op::Store { x: b, buffer, column: first + gap })?;
+    let storing = model.next_plan();
+    let loaded = model.push(Op::Load { buffer })?;
+    // What was loaded must not change when the buffer does.
+    let doubled = model.push(Op::Add { a: loaded, b: loaded })?;
+    model.push(Op::Store { x: doubled, buffer, column: 0 })?;
+    model.read(loaded)?;
+
+    let mut pair = t.start(&model, Precision::Fast, Tolerance::EXACT)?;
+    let [one, few, some, many] = t.row_counts();
+    let untouched = pair.loose_rows(few, 0);
+    pair.check(&[untouched])?;
+    for (stored, loaded) in [(few, some), (many, one), (one, many)] {
+        let mut store = pair.loose_rows(stored, 0);
+        (store.plan, store.read_hidden) = (storing, false);
+        let load = pair.loose_rows(loaded, 0);
+        pair.check(&[store, load])?;
+    }
+    Ok(())
+}

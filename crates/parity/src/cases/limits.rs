@@ -1,0 +1,99 @@
+//! Numbers beyond f16, and weights beyond one binding or one axis of a dispatch.
+
+use weftline_kernels::{Activation, Format, Op, Precision};
+
+use crate::model::Model;
+use crate::tolerance::Tolerance;
+use crate::trial::{Outcome, PRECISIONS, Trial};
+
+/// The square of 300 overflows f16, and so does a residual of 70,000 itself.
+pub fn large_norm(t: &mut Trial) -> Outcome {
+    let (mut model, width) = (t.model(), 576);
+    let a = model.input_rows(width, |noise, token| {
+        (0..width).map(|_| [300.0, 70_000.0][token as usize % 2] * noise.sign()).collect()
+    })?;
+    let b = model.input(width)?;
+    let stream = model.push(Op::Add { a, b })?;
+    let normed = model.norm(stream, width)?;
+    let y = model.linear(normed, t.cycle(&[Format::F16, Format::Q8_0]), 64, false)?;
+    model.read(y)?;
+    model.read_too(stream)?;
+    t.check_rows(&model, Precision::Exact, Tolerance::PRODUCT)
+}
+
+/// Both the input and the result of a product may be beyond f16.
+pub fn large_product(t: &mut Trial) -> Outcome {
+    let (mut model, width) = (t.model(), 256);
+    let x = model
+        .input_rows(width, |noise, token| noise.near_grid(width, [70_000.0, 1.0, 3e6][token as usize % 3]))?;
+    let float = model.linear(x, t.cycle(&[Format::F16, Format::BF16, Format::F32]), 64, false)?;
+    let quantized = model.linear(x, t.cycle(&[Format::Q8_0, Format::Q4_K]), width, false)?;
+    let stream = model.push(Op::Add { a: x, b: quantized })?;
+    model.read(stream)?;
+    model.read_too(float)?;
+    PRECISIONS.into_iter().try_for_each(|precision| t.check_rows(&model, precision, Tolerance::PRODUCT))
+}
+
+/// In the `tall` cases each weight is about a megabyte, and no activation or expert is over 256 KiB. A backend
+/// whose bindings are limited to a little more than that has to shard them.
+fn tall(t: &mut Trial) -> (Model, Format) {
+    let mut model = t.model();
+    model.limit_rows(33);
+    (model, t.cycle(&[Format::Q8_0, Format::Q4_K, Format::F16, Format::Q6_K, Format::Q5_0]))
+}
+
+/// One table is both the embedding and the head.
+fn check_tied(t: &mut Trial, mut model: Model, format: Format, columns: u32, rows: u32) -> Outcome {
+    let table = model.table(format, columns, rows, 1.0)?;
+    let x = model.push(Op::Embed { table })?;
+    let x = model.push(Op::Select { x })?;
+    model.program.set_hidden(model.plan, x)?;
+    let logits = model.push(Op::MatMul { x, weight: table, bias: None })?;
+    model.program.set_logits(model.plan, logits)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::PRODUCT)?;
+    let count = model.capacity.rows;
+    let spread = (0..count).map(|index| index * (rows - 1) / (count - 1)).collect();
+    pair.check(&[pair.loose(vec![rows - 1], 0), pair.loose(spread, 0)]).map(drop)
+}
+
+pub fn tied(t: &mut Trial) -> Outcome {
+    let (model, format) = tall(t);
+    check_tied(t, model, format, 1024, 1501)
+}
+
+/// Shards meet a bias, a gate and a residual.
+pub fn gated(t: &mut Trial) -> Outcome {
+    let (mut model, format) = tall(t);
+    let (x, stream) = (model.input_near_grid(1024)?, model.input(901)?);
+    let (gate, up) = (model.linear(x, format, 901, false)?, model.linear(x, format, 901, false)?);
+    let gated = model.push(Op::Gate { gate, x: up, activation: Activation::Silu })?;
+    let biased = model.linear(x, format, 901, true)?;
+    let sum = model.push(Op::Add { a: stream, b: biased })?;
+    model.read(gated)?;
+    model.read_too(sum)?;
+    t.check_rows(&model, Precision::Fast, Tolerance::CHAIN)
+}
+
+pub fn experts(t: &mut Trial) -> Outcome {
+    let (mut model, format) = tall(t);
+    let (x, logits) = (model.input_near_grid(1024)?, model.input(11)?);
+    let route = model.push(Op::Route { logits, count: 3 })?;
+    let weight = model.matrix(format, 1024, 11 * 101)?;
+    let y = model.push(Op::ExpertMatMul { x, weight, route })?;
+    model.read(y)?;
+    t.check_rows(&model, Precision::Fast, Tolerance::PRODUCT)
+}
+
+/// More outputs than an axis has workgroups.
+pub fn vocabulary(t: &mut Trial) -> Outcome {
+    let mut model = t.model();
+    model.limit_rows(t.cycle(&[3, 18]));
+    check_tied(t, model, t.cycle(&[Format::Q8_0, Format::F16, Format::Q4_0]), 32, 70_001)
+}
+
+/// 165 MB, which is over WebGPU's default limit for a binding.
+pub fn table(t: &mut Trial) -> Outcome {
+    let mut model = t.model();
+    model.limit_rows(3);
+    check_tied(t, model, Format::Q8_0, 1024, 151_936)
+}

@@ -1,0 +1,87 @@
+//! Whole plans, and the life of their pages and slots.
+
+use futures_lite::future::block_on;
+use weftline_kernels::{CacheEncoding, Output, Pool, Precision, Step, Transfer};
+
+use super::layers::{Kind, hybrid, varied};
+use crate::tolerance::Tolerance;
+use crate::trial::{Outcome, PRECISIONS, Trial, require};
+
+pub fn whole(t: &mut Trial, kind: Kind) -> Outcome {
+    let encoding = t.cycle(&[CacheEncoding::F32, CacheEncoding::F16]);
+    let model = varied(t, kind, encoding)?;
+    for precision in PRECISIONS {
+        t.start(&model, precision, Tolerance::chain(precision, encoding))?.converse(0, t.row_counts())?;
+    }
+    Ok(())
+}
+
+/// The backend agrees with itself, wherever a prompt is cut.
+pub fn chunked_prefill(t: &mut Trial) -> Outcome {
+    let model = hybrid(t)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    let chunks = [t.within(1..4), t.within(17..40), 1, t.within(2..17), t.within(33..100)];
+    let ids = pair.tokens(chunks.iter().sum());
+    let [mut whole, mut cut] = pair.strands([ids.len() as u32; 2])?;
+    let expected = pair.check(&[pair.reading(vec![whole.feed(&ids)])])?.remove(0);
+    let steps = chunks.map(|rows| pair.reading(vec![cut.feed(&ids[cut.length as usize..][..rows as usize])]));
+    let mut joined = Output { drawn: expected.drawn.clone(), ..Output::default() };
+    for output in pair.run(&steps)? {
+        joined.hidden.extend(output.hidden);
+        joined.logits.extend(output.logits);
+    }
+    pair.compare(&joined, &[&expected])
+}
+
+/// A sequence forks into memory that did not exist when it began, by way of a second copy.
+pub fn copies_and_growth(t: &mut Trial) -> Outcome {
+    let model = hybrid(t)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    let mut strands = pair.strands([64; 3])?;
+    pair.advance(&mut strands, &[t.within(33..50), 9, 5])?;
+    let (size, before) = (t.within(20..300), pair.runner.memory_in_use());
+    let mut copies = Vec::new();
+    for pool in pair.pools() {
+        pair.reserve(pool, size)?;
+        // Asking for less changes nothing.
+        pair.reserve(pool, 1)?;
+        let [source, fork, _] = &mut strands;
+        let (from, to) = match pool {
+            Pool::Slots => (source.slot, &mut fork.slot),
+            Pool::Pages(group) => {
+                let (source, fork) = (&source.pages[group.index()], &mut fork.pages[group.index()]);
+                fork[0] = source[0];
+                (source[1], &mut fork[1])
+            }
+        };
+        copies.extend([Transfer { pool, from, to: *to }, Transfer { pool, from: *to, to: size - 1 }]);
+        *to = size - 1;
+    }
+    require!(pair.runner.memory_in_use() > before, "growing its pools took no memory");
+    strands[1].length = strands[0].length;
+    // The copies go alone, or ahead of a pass that overwrites their source.
+    let sequences = if t.cycle(&[true, false]) { Vec::new() } else { vec![strands[0].feed(&pair.tokens(3))] };
+    let mut step = pair.reading(sequences);
+    step.copies = copies;
+    pair.check(&[step])?;
+    pair.advance(&mut strands, &[2, 7, 1])?;
+    pair.advance(&mut strands, &[1, 1, 1])
+}
+
+/// Submissions take effect in the order of the calls, even if they are awaited backwards or never.
+pub fn call_order(t: &mut Trial) -> Outcome {
+    let model = hybrid(t)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    let [mut strand] = pair.strands([32])?;
+    let ids = pair.tokens(9);
+    let steps: Vec<Step> = ids.chunks(2).map(|ids| pair.reading(vec![strand.feed(ids)])).collect();
+    let expected = pair.run_references(&steps)?.remove(0);
+    let mut pending: Vec<_> = steps.chunks(1).map(|step| pair.runner.submit(step)).zip(&expected).collect();
+    drop(pending.remove(1));
+    for (pending, expected) in pending.into_iter().rev() {
+        let found = block_on(pending)?;
+        require!(found.len() == 1, "one step gave {} outputs", found.len());
+        pair.compare(&found[0], &[expected])?;
+    }
+    Ok(())
+}

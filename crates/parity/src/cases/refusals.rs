@@ -1,0 +1,73 @@
+//! Calls that break the rules of the seam are errors, and change nothing.
+
+use std::sync::Arc;
+
+use futures_lite::future::block_on;
+use weftline_kernels::{Draw, Error, Input, Phase, Pool, Precision, Step, Transfer};
+
+use super::layers::hybrid;
+use crate::tolerance::Tolerance;
+use crate::trial::{Outcome, Trial, require};
+
+type Damage = fn(&mut Step);
+
+const DAMAGES: &[(&str, Damage)] = &[
+    ("a token beyond the table", |step| {
+        step.sequences[0].input = Input::Tokens { position: 0, ids: vec![1 << 20] }
+    }),
+    ("no tokens", |step| step.sequences[0].input = Input::Tokens { position: 0, ids: Vec::new() }),
+    ("too many rows", |step| step.sequences[0].input = Input::Tokens { position: 0, ids: vec![0; 1000] }),
+    ("too few pages", |step| step.sequences[0].input = Input::Tokens { position: 32, ids: vec![0] }),
+    ("a token that was never drawn", |step| step.sequences[0].input = Input::Drawn),
+    ("a page beyond the pool", |step| step.sequences[0].pages[0][0] = 1 << 20),
+    ("no page table", |step| step.sequences[0].pages.clear()),
+    ("a slot beyond the pool", |step| step.sequences[0].slot = 1 << 20),
+    ("a lane beyond the capacity", |step| step.sequences[0].lane = 1000),
+    ("one lane twice", |step| step.sequences.push(step.sequences[0].clone())),
+    ("a selected row that is not there", |step| step.sequences[0].select = vec![1]),
+    ("a draw without a sampler", |step| step.sequences[0].draw = Some(Draw::Continue)),
+    ("repeats of a prompt", |step| step.repeats = 2),
+    ("a sample step with no forward step", |step| step.phase = Phase::Sample),
+    ("a copy beyond the pool", |step| step.copies.push(Transfer { pool: Pool::Slots, from: 0, to: 1 << 20 })),
+];
+
+pub fn steps(t: &mut Trial) -> Outcome {
+    let model = hybrid(t)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    let mut strands = pair.strands([32])?;
+    pair.advance(&mut strands, &[5])?;
+    // If this ran ahead of a bad step, the state would be wrong afterwards.
+    let valid = pair.reading(vec![strands[0].clone().feed(&[7])]);
+    for (what, damage) in DAMAGES {
+        let mut step = valid.clone();
+        damage(&mut step);
+        let result = block_on(pair.runner.submit(&[valid.clone(), step])).map(drop);
+        require!(matches!(result, Err(Error::Step(_))), "a step with {what} gave {result:?}");
+    }
+    for pool in pair.pools() {
+        let Some(beyond) = pair.runner.limit(pool).checked_add(1) else { continue };
+        require!(block_on(pair.runner.reserve(pool, beyond)).is_err(), "{pool:?} grew beyond its limit");
+    }
+    pair.advance(&mut strands, &[2])
+}
+
+pub fn uploads(t: &mut Trial) -> Outcome {
+    let mut model = t.model();
+    let x = model.input(7)?;
+    model.read(x)?;
+    let step = t.start(&model, Precision::Exact, Tolerance::EXACT)?.loose_rows(1, 0);
+    let mut runner = t.backend.compile(Arc::new(model.program.clone()), model.capacity, Precision::Exact)?;
+    for ((id, weight), bytes) in model.program.weights().zip(&model.weights) {
+        let row = &bytes[..weight.row_bytes()];
+        for (what, result) in [
+            ("a step before the weights", block_on(runner.submit(std::slice::from_ref(&step))).map(drop)),
+            ("part of a row", block_on(runner.upload(id, 0, &row[1..]))),
+            ("a row out of order", block_on(runner.upload(id, 1, row))),
+            ("a row too many", block_on(runner.upload(id, 0, &[bytes, row].concat()))),
+        ] {
+            require!(matches!(result, Err(Error::Step(_))), "{what} gave {result:?}");
+        }
+        block_on(runner.upload(id, 0, bytes))?;
+    }
+    Ok(block_on(runner.submit(&[step])).map(drop)?)
+}

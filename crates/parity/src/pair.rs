@@ -1,0 +1,162 @@
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_lite::future::block_on;
+use weftline_backend_cpu::Reference;
+use weftline_kernels::{Backend, Capacity, Input, Output, PlanId, Pool, Precision, Program, Runner, Step};
+
+use crate::model::Model;
+use crate::noise::Noise;
+use crate::tolerance::{Tolerance, compare};
+use crate::trial::{Log, Outcome, Trial, require};
+
+/// One model, running on the backend and on the reference side by side.
+pub struct Pair {
+    pub program: Arc<Program>,
+    /// The plan that the helpers make steps for; at first the model's last.
+    pub plan: PlanId,
+    pub capacity: Capacity,
+    pub tolerance: Tolerance,
+    pub noise: Noise,
+    pub runner: Box<dyn Runner>,
+    /// The exact reference, then the one that rounds inputs if the backend may.
+    references: Vec<Box<dyn Runner>>,
+    half_products_from: u32,
+    /// The most rows in a step so far. Their errors live on in caches, states and buffers.
+    most_rows: u32,
+    log: Rc<RefCell<Log>>,
+}
+
+/// Compiles `model` and uploads its weights, in chunks of uneven numbers of rows.
+fn load(backend: &dyn Backend, model: &Model, precision: Precision) -> Outcome<Box<dyn Runner>> {
+    let mut runner = backend.compile(Arc::new(model.program.clone()), model.capacity, precision)?;
+    let mut noise = Noise::new(model.weights.len() as u64);
+    for ((id, weight), bytes) in model.program.weights().zip(&model.weights) {
+        let (row_bytes, mut first) = (weight.row_bytes(), 0);
+        while first < weight.rows {
+            let rows = (1 + noise.below(weight.rows.min(20_000))).min(weight.rows - first);
+            let chunk = &bytes[first as usize * row_bytes..][..rows as usize * row_bytes];
+            block_on(runner.upload(id, first, chunk))?;
+            first += rows;
+        }
+    }
+    Ok(runner)
+}
+
+impl Trial<'_> {
+    pub fn start(&mut self, model: &Model, precision: Precision, tolerance: Tolerance) -> Outcome<Pair> {
+        self.log.borrow_mut().program = [vec![format!("{precision:?} precision")], model.describe()].concat();
+        let mut references = vec![load(&Reference::new(), model, Precision::Exact)?];
+        if precision == Precision::Fast {
+            references.push(load(&Reference::rounding_inputs(), model, precision)?);
+        }
+        Ok(Pair {
+            program: Arc::new(model.program.clone()),
+            plan: model.plan,
+            capacity: model.capacity,
+            tolerance,
+            noise: self.noise.fork(),
+            runner: load(self.backend, model, precision)?,
+            references,
+            half_products_from: self.suite.half_products_from,
+            most_rows: 0,
+            log: self.log.clone(),
+        })
+    }
+
+    /// Checks a model without state at each of the round's row counts.
+    pub fn check_rows(&mut self, model: &Model, precision: Precision, tolerance: Tolerance) -> Outcome {
+        let mut pair = self.start(model, precision, tolerance)?;
+        for rows in self.row_counts() {
+            let step = pair.loose_rows(rows.min(model.capacity.rows), 0);
+            pair.check(&[step])?;
+        }
+        Ok(())
+    }
+}
+
+impl Pair {
+    pub fn reserve(&mut self, pool: Pool, size: u32) -> Outcome {
+        require!(self.runner.limit(pool) >= size, "{pool:?} is limited to {}", self.runner.limit(pool));
+        for runner in self.references.iter_mut().chain([&mut self.runner]) {
+            block_on(runner.reserve(pool, size))?;
+        }
+        Ok(())
+    }
+
+    /// Submits `steps` to the backend alone, for the caller to check.
+    pub fn run(&mut self, steps: &[Step]) -> Outcome<Vec<Output>> {
+        let outputs = block_on(self.runner.submit(steps));
+        steps.iter().try_for_each(|step| self.note(step))?;
+        let outputs = outputs?;
+        require!(outputs.len() == steps.len(), "{} steps gave {} outputs", steps.len(), outputs.len());
+        for (step, output) in steps.iter().zip(&outputs) {
+            let (found, sequences) = (output.drawn.len(), step.sequences.len());
+            require!(found == sequences, "{sequences} sequences gave {found} lists of tokens");
+        }
+        Ok(outputs)
+    }
+
+    /// Submits `steps` to the references alone, and gives the outputs of each reference.
+    pub fn run_references(&mut self, steps: &[Step]) -> Outcome<Vec<Vec<Output>>> {
+        self.references.iter_mut().map(|runner| Ok(block_on(runner.submit(steps))?)).collect()
+    }
+
+    /// Submits `steps` to both sides, and compares what they read back.
+    pub fn check(&mut self, steps: &[Step]) -> Outcome<Vec<Output>> {
+        let (expected, most_rows) = (self.run_references(steps)?, self.most_rows);
+        let found = self.run(steps)?;
+        self.most_rows = most_rows;
+        for (index, step) in steps.iter().enumerate() {
+            self.note(step)?;
+            self.compare(&found[index], &expected.iter().map(|outputs| &outputs[index]).collect::<Vec<_>>())?;
+        }
+        Ok(found)
+    }
+
+    /// Holds `found` against the nearest of `allowed`.
+    pub fn compare(&self, found: &Output, allowed: &[&Output]) -> Outcome {
+        let Tolerance { single, half } = self.tolerance;
+        let bound = if self.most_rows >= self.half_products_from { half } else { single };
+        let plan = &self.program[self.plan];
+        let hidden: Vec<_> = allowed.iter().map(|output| &output.hidden[..]).collect();
+        let logits: Vec<_> = allowed.iter().map(|output| &output.logits[..]).collect();
+        for (what, value, found, allowed) in [
+            ("hidden", plan.hidden(), &found.hidden, hidden),
+            ("logits", plan.logits(), &found.logits, logits),
+        ] {
+            let width = value.map_or(1, |value| plan.width(value)) as usize;
+            let share =
+                compare(found, &allowed, width, bound).map_err(|problem| format!("{what}: {problem}"))?;
+            let report = &mut self.log.borrow_mut().report;
+            report.worst_share = report.worst_share.max(share);
+        }
+        let expected = &allowed[0].drawn;
+        require!(found.drawn == *expected, "it drew {:?}, not {expected:?}", found.drawn);
+        Ok(())
+    }
+
+    /// Records `step` as the one that a failure is about.
+    fn note(&mut self, step: &Step) -> Outcome {
+        let sequences = step.sequences.iter().map(|sequence| match &sequence.input {
+            Input::Tokens { position, ids } => format!("{} rows at {position}", ids.len()),
+            Input::Drawn => "the drawn token".into(),
+        });
+        let (sequences, selected) = (sequences.collect::<Vec<_>>().join(", "), step.selected());
+        let mut log = self.log.borrow_mut();
+        log.step = format!("[{sequences}], {selected} selected, {:?}, {} repeats", step.phase, step.repeats);
+        log.kernels = self.runner.explain(step)?;
+        if selected > 0 {
+            let kernels = log.kernels.clone();
+            log.report.kernels.extend(kernels);
+        }
+        self.most_rows = self.most_rows.max(step.rows());
+        Ok(())
+    }
+
+    /// Forgets the steps so far, whose results no later step reads.
+    pub fn forget_rows(&mut self) {
+        self.most_rows = 0;
+    }
+}

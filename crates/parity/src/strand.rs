@@ -1,0 +1,155 @@
+//! Makes steps the way an engine would, only less kindly: lanes, slots and pages are shuffled, and all memory
+//! begins full of poison.
+
+use weftline_kernels::{Draw, Input, PAGE_TOKENS, Pool, Sequence, Step};
+
+use crate::model::{POISON, TOKENS};
+use crate::pair::Pair;
+use crate::trial::Outcome;
+
+/// A sequence's indices and its length so far.
+#[derive(Clone)]
+pub struct Strand {
+    pub lane: u32,
+    pub slot: u32,
+    pub pages: Vec<Vec<u32>>,
+    pub length: u32,
+    /// For each group, its window and a page of poison to stand in for those that the window has left.
+    windows: Vec<(Option<u32>, u32)>,
+}
+
+impl Strand {
+    fn sequence(&self, input: Input) -> Sequence {
+        let mut sequence = Sequence::new(self.lane, input, self.pages.clone());
+        for (table, &(window, spare)) in sequence.pages.iter_mut().zip(&self.windows) {
+            let first_seen = window.map_or(0, |window| (self.length + 1).saturating_sub(window));
+            table[..(first_seen / PAGE_TOKENS) as usize].fill(spare);
+        }
+        (sequence.slot, sequence.select) = (self.slot, (0..sequence.input.rows()).collect());
+        sequence
+    }
+
+    /// Appends `ids`, with every row selected.
+    pub fn feed(&mut self, ids: &[u32]) -> Sequence {
+        let sequence = self.sequence(Input::Tokens { position: self.length, ids: ids.to_vec() });
+        self.length += ids.len() as u32;
+        sequence
+    }
+
+    /// Continues from the lane's own token. The length is the caller's to update.
+    pub fn decode(&self) -> Sequence {
+        let mut sequence = self.sequence(Input::Drawn);
+        sequence.draw = Some(Draw::Continue);
+        sequence
+    }
+}
+
+impl Pair {
+    pub fn tokens(&mut self, count: u32) -> Vec<u32> {
+        (0..count).map(|_| self.noise.below(TOKENS)).collect()
+    }
+
+    /// A step that reads back all that the plan has.
+    pub fn reading(&self, sequences: Vec<Sequence>) -> Step {
+        let (mut step, plan) = (Step::new(self.plan, sequences), &self.program[self.plan]);
+        (step.read_hidden, step.read_logits) = (plan.hidden().is_some(), plan.logits().is_some());
+        step
+    }
+
+    /// A step of one sequence in a program without caches or states.
+    pub fn loose(&self, ids: Vec<u32>, position: u32) -> Step {
+        let mut sequence = Sequence::new(0, Input::Tokens { position, ids }, Vec::new());
+        sequence.select = (0..sequence.input.rows()).collect();
+        self.reading(vec![sequence])
+    }
+
+    pub fn loose_rows(&mut self, rows: u32, position: u32) -> Step {
+        let ids = self.tokens(rows);
+        self.loose(ids, position)
+    }
+
+    /// The pools that the program uses.
+    pub fn pools(&self) -> Vec<Pool> {
+        let slots = (self.program.states().len() > 0).then_some(Pool::Slots);
+        self.program.groups().map(|(group, _)| Pool::Pages(group)).chain(slots).collect()
+    }
+
+    /// Reserves and poisons memory, and shares it out among empty sequences that can grow to `lengths`.
+    pub fn strands<const N: usize>(&mut self, lengths: [u32; N]) -> Outcome<[Strand; N]> {
+        let pages = 1 + lengths.iter().map(|length| length.div_ceil(PAGE_TOKENS)).sum::<u32>();
+        for pool in self.pools() {
+            self.reserve(pool, if pool == Pool::Slots { N as u32 } else { pages })?;
+        }
+        self.poison(pages, N as u32)?;
+        let (lanes, slots) = (self.noise.shuffled(self.capacity.lanes), self.noise.shuffled(N as u32));
+        let mut free: Vec<_> = self.program.groups().map(|_| self.noise.shuffled(pages)).collect();
+        let windows: Vec<_> =
+            self.program.groups().zip(&free).map(|((_, group), free)| (group.window, free[0])).collect();
+        Ok(std::array::from_fn(|index| {
+            let count = lengths[index].div_ceil(PAGE_TOKENS) as usize;
+            let pages = free.iter_mut().map(|free| free.split_off(free.len() - count)).collect();
+            Strand { lane: lanes[index], slot: slots[index], pages, length: 0, windows: windows.clone() }
+        }))
+    }
+
+    /// Runs poison through every page and slot. Only the backend gets it, as no right answer depends on it.
+    fn poison(&mut self, pages: u32, slots: u32) -> Outcome {
+        let groups = self.program.groups().len();
+        let pages: Vec<_> = (0..if groups == 0 { 1 } else { pages }).collect();
+        let sequence = |pages: &[u32], slot: u32, rows: u32| {
+            let ids = (0..rows).map(|row| POISON[((slot + row / 3) % 2) as usize]).collect();
+            let input = Input::Tokens { position: 0, ids };
+            let mut sequence = Sequence::new(0, input, vec![pages.to_vec(); groups]);
+            sequence.slot = slot;
+            Step::new(self.plan, vec![sequence])
+        };
+        let chunks = pages.chunks((self.capacity.rows / PAGE_TOKENS) as usize);
+        let mut steps: Vec<_> =
+            chunks.map(|pages| sequence(pages, 0, pages.len() as u32 * PAGE_TOKENS)).collect();
+        steps.extend((1..slots).map(|slot| sequence(&[0], slot, 1)));
+        self.run(&steps)?;
+        self.forget_rows();
+        Ok(())
+    }
+
+    /// Appends `rows` random tokens without reading anything back.
+    pub fn fill(&mut self, strand: &mut Strand, rows: u32) -> Outcome {
+        for ids in self.tokens(rows).chunks(self.capacity.rows as usize) {
+            let mut sequence = strand.feed(ids);
+            sequence.select.clear();
+            self.check(&[Step::new(self.plan, vec![sequence])])?;
+        }
+        Ok(())
+    }
+
+    /// Checks one ragged step, with `rows` random tokens for each strand. A strand with none sits out.
+    pub fn advance(&mut self, strands: &mut [Strand], rows: &[u32]) -> Outcome {
+        let busy = strands.iter_mut().zip(rows).filter(|(_, rows)| **rows > 0);
+        let sequences = busy.map(|(strand, &rows)| strand.feed(&self.tokens(rows))).collect();
+        self.check(&[self.reading(sequences)]).map(drop)
+    }
+
+    /// Checks a short life of four sequences, the first of which begins `depth` deep. The last sits out from
+    /// the first step to the last, so it notices a write that strays into its pages or its slot.
+    pub fn converse(&mut self, depth: u32, [_, few, some, many]: [u32; 4]) -> Outcome {
+        let script = [
+            [0, 0, 0, 15],
+            [0, 0, 0, 16],
+            [0, 0, 0, 1],
+            [0, 1, 0, 0],
+            [1, 0, 0, 0],
+            [few, 0, 0, 0],
+            [1, 1, 1, 0],
+            [0, 0, some, 0],
+            [many, 0, 0, 0],
+            [1, 30, few, 0],
+            [1, 1, 1, 1],
+        ];
+        let length = |strand: usize| script.iter().map(|rows| rows[strand]).sum::<u32>();
+        let mut strands = self.strands([depth + length(0), length(1), length(2), length(3)])?;
+        let (early, late) = script.split_at(4);
+        early.iter().try_for_each(|rows| self.advance(&mut strands, rows))?;
+        self.fill(&mut strands[0], depth)?;
+        late.iter().try_for_each(|rows| self.advance(&mut strands, rows))
+    }
+}

@@ -1,0 +1,86 @@
+//! Random weights in any format, with no need for an encoder: random bytes under well-chosen scales.
+
+use half::f16;
+use weftline_kernels::Format;
+
+use crate::noise::Noise;
+
+/// Bell-shaped numbers with mean 0 and deviation 1.
+pub fn random_values(count: usize, seed: u64) -> Vec<f32> {
+    let mut noise = Noise::new(seed);
+    (0..count).map(|_| noise.normal()).collect()
+}
+
+/// The stored rows of a matrix whose product keeps the size of its input. Codes and group scales take every
+/// value that their bits allow.
+///
+/// # Panics
+/// If `columns` is not a whole number of blocks.
+pub fn random_weights(format: Format, columns: u32, rows: u32, seed: u64) -> Vec<u8> {
+    assert!(
+        (columns as usize).is_multiple_of(format.block_weights()),
+        "{columns} is not whole {format} blocks"
+    );
+    matrix(format, columns as usize * rows as usize, (columns as f32).sqrt().recip(), &mut Noise::new(seed))
+}
+
+/// `count` weights around 0, about `deviation` in size.
+pub fn matrix(format: Format, count: usize, deviation: f32, noise: &mut Noise) -> Vec<u8> {
+    if format.coding().is_none() {
+        let values: Vec<_> = (0..count).map(|_| deviation * noise.normal()).collect();
+        return format.encode(&values).expect("floats have an encoder");
+    }
+    let (mean, spread) = statistics(format, 1.0, 0.0);
+    let centring =
+        if scale_offsets(format).1.is_some() { -mean / statistics(format, 0.0, 1.0).0 } else { 0.0 };
+    blocks(format, count, noise, |noise| {
+        let scale = deviation / spread * noise.between(0.5, 1.4) * noise.sign();
+        (scale, scale * centring * noise.between(0.8, 1.2))
+    })
+}
+
+/// The mean and deviation of random blocks with the given scale and minimum.
+fn statistics(format: Format, scale: f32, min: f32) -> (f32, f32) {
+    const COUNT: usize = 8192;
+    let stored = blocks(format, COUNT, &mut Noise::new(0), |_| (scale, min));
+    let values = format.decode(&stored).expect("the blocks are whole");
+    let mean = values.iter().sum::<f32>() / COUNT as f32;
+    (mean, (values.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / COUNT as f32).sqrt())
+}
+
+/// Where a block keeps its scale, and its minimum.
+fn scale_offsets(format: Format) -> (usize, Option<usize>) {
+    let scale = match format {
+        Format::Q2_K => 80,
+        Format::Q3_K => 108,
+        Format::Q6_K => 208,
+        _ => 0,
+    };
+    (scale, format.coding().is_some_and(|coding| coding.has_min).then_some(scale + 2))
+}
+
+fn blocks(
+    format: Format,
+    count: usize,
+    noise: &mut Noise,
+    scales: impl Fn(&mut Noise) -> (f32, f32),
+) -> Vec<u8> {
+    let length = format.bytes_for(count as u64) as usize;
+    let mut bytes = vec![0; length.next_multiple_of(8)];
+    bytes.as_chunks_mut().0.fill_with(|| noise.bits().to_le_bytes());
+    bytes.truncate(length);
+    let (scale_at, min_at) = scale_offsets(format);
+    let exponent_only = format.coding().is_some_and(|coding| coding.power_of_two);
+    for block in bytes.chunks_exact_mut(format.block_bytes()) {
+        let (scale, min) = scales(noise);
+        if exponent_only {
+            block[scale_at] = (128.0 + scale.abs().log2().round()) as u8;
+        } else {
+            block[scale_at..][..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+        }
+        if let Some(at) = min_at {
+            block[at..][..2].copy_from_slice(&f16::from_f32(min).to_le_bytes());
+        }
+    }
+    bytes
+}

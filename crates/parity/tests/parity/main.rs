@@ -1,0 +1,69 @@
+//! Holds Weftline's own backends against the reference.
+
+use std::collections::BTreeSet;
+
+use weftline_kernels::Backend;
+use weftline_parity::{Case, Suite, cases};
+
+/// A test for each family of cases, which calls `$run` with the family's name.
+macro_rules! test_each_family {
+    ($run:expr) => {
+        test_each_family! {
+            $run; select norm add scale soft_cap slice store_load gate rope embed matmul expert_matmul
+            cache_write attention plan conv delta_net route expert_sum fusion state sample decode refusal range
+            tall huge
+        }
+    };
+    ($run:expr; $($family:ident)*) => {
+        $(#[test]
+        fn $family() {
+            $run(stringify!($family));
+        })*
+
+        #[test]
+        fn no_family_is_left_out() {
+            for case in weftline_parity::cases() {
+                assert!([$(stringify!($family)),*].contains(&case.family()), "{case:?} has no test");
+            }
+        }
+    };
+}
+
+mod broken;
+mod cpu;
+
+/// `rounds` rounds from `first` on, or more if the environment asks.
+fn suite(first: u32, rounds: u32) -> Suite {
+    let full = std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1");
+    let seed =
+        std::env::var("WEFTLINE_TEST_SEED").map_or(0, |seed| seed.parse().expect("the seed is a number"));
+    Suite::default().seed(seed).rounds(first..first + if full { (4 * rounds).max(12) } else { rounds })
+}
+
+fn family(name: &str) -> Vec<Case> {
+    let cases: Vec<_> = cases().into_iter().filter(|case| case.family() == name).collect();
+    assert!(!cases.is_empty(), "there is no family `{name}`");
+    cases
+}
+
+/// Runs all of `cases` before it fails for any, and returns the kernels that ran.
+fn hold(backend: &dyn Backend, suite: &Suite, cases: &[Case]) -> BTreeSet<String> {
+    let (mut kernels, mut failures) = (BTreeSet::new(), Vec::new());
+    for case in cases {
+        match case.run(backend, suite) {
+            Ok(report) => {
+                println!("{}: {:.0}% of its tolerance", case.name(), 100.0 * report.worst_share);
+                kernels.extend(report.kernels);
+            }
+            Err(failure) => failures.push(failure.to_string()),
+        }
+    }
+    assert!(
+        failures.is_empty(),
+        "{} of {} cases failed\n\n{}",
+        failures.len(),
+        cases.len(),
+        failures.join("\n\n")
+    );
+    kernels
+}
