@@ -1,0 +1,21 @@
+//! What callers hold: the handle, its requests and their results.
+
+mod builder;
+mod engine;
+mod prompt;
+mod readout;
+mod reply;
+mod request;
+mod stats;
+mod task;
+
+pub use builder::EngineBuilder;
+pub(crate) use builder::{Model, Pause};
+pub use engine::Engine;
+pub use prompt::{Prompt, Snapshot};
+pub use readout::{Readout, ReadoutRequest};
+pub use reply::{Event, Finish, LogProbs, Progress, Reply, Token, Usage};
+pub(crate) use request::Hook;
+pub use request::{Constraint, Request};
+pub use stats::{MemoryEstimate, Stats};
+pub use task::{CancelHandle, Generation, Task};

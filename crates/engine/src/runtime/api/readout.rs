@@ -1,0 +1,61 @@
+use crate::{Prompt, Usage};
+
+/// What to read from one pass over a prompt.
+#[derive(Clone, Debug)]
+pub struct ReadoutRequest {
+    pub(crate) prompt: Prompt,
+    pub(crate) positions: Vec<u32>,
+    pub(crate) logits: bool,
+    pub(crate) hidden: bool,
+    pub(crate) scores: bool,
+    pub(crate) token_by_token: bool,
+}
+
+impl ReadoutRequest {
+    /// Reads logits and hidden states at `positions`, which may come in any order and number.
+    pub fn new(prompt: impl Into<Prompt>, positions: impl IntoIterator<Item = u32>) -> Self {
+        let (prompt, positions) = (prompt.into(), positions.into_iter().collect());
+        Self { prompt, positions, logits: true, hidden: true, scores: false, token_by_token: false }
+    }
+
+    /// Reads only the log-probability of the token that follows each of `positions`, so that no more
+    /// than one step's logits are held at a time.
+    pub fn scores(prompt: impl Into<Prompt>, positions: impl IntoIterator<Item = u32>) -> Self {
+        Self { logits: false, hidden: false, scores: true, ..Self::new(prompt, positions) }
+    }
+
+    /// Whether to read logits.
+    #[must_use]
+    pub fn logits(mut self, read: bool) -> Self {
+        self.logits = read;
+        self
+    }
+
+    /// Whether to read the hidden states after the final norm.
+    #[must_use]
+    pub fn hidden(mut self, read: bool) -> Self {
+        self.hidden = read;
+        self
+    }
+
+    /// Whether to feed one token a step, which runs the kernels of decoding and not those of prefill.
+    #[must_use]
+    pub fn token_by_token(mut self, singly: bool) -> Self {
+        self.token_by_token = singly;
+        self
+    }
+}
+
+/// What was read, in the order of the request's positions. Whatever was not asked for is empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Readout {
+    /// The logits at each position.
+    pub logits: Vec<Vec<f32>>,
+    /// The hidden state at each position.
+    pub hidden: Vec<Vec<f32>>,
+    /// The natural logarithm of the probability of the token after each position.
+    pub scores: Vec<f32>,
+    /// What it cost. Tokens after the last position are neither evaluated nor counted.
+    pub usage: Usage,
+}

@@ -1,0 +1,136 @@
+use std::fmt;
+use std::sync::Arc;
+
+use weftline_kernels::MaybeSend;
+use weftline_sampling::Settings;
+
+use crate::Prompt;
+
+/// A reply to generate.
+pub struct Request {
+    pub(crate) prompt: Prompt,
+    pub(crate) settings: Settings,
+    pub(crate) max_tokens: Option<u32>,
+    pub(crate) stop: Vec<String>,
+    pub(crate) end_tokens: Vec<u32>,
+    pub(crate) ignore_end: bool,
+    pub(crate) show_control: bool,
+    pub(crate) log_probs: Option<u32>,
+    pub(crate) hook: Option<Box<dyn Hook>>,
+    pub(crate) constraint: Option<Box<dyn Constraint>>,
+    pub(crate) buffer: usize,
+}
+
+/// Limits which tokens may come next, as a grammar does. It runs on the engine's loop, while the device
+/// computes the logits that the mask is for.
+pub trait Constraint: MaybeSend {
+    /// Allows token `t` if bit `t % 32` of word `t / 32` is set. `None` allows every token.
+    fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String>;
+
+    /// Takes the token that was drawn under the last mask, unless that was an end token.
+    fn accept(&mut self, token: u32) -> Result<(), String>;
+}
+
+pub(crate) trait Hook: FnMut(&[u32], &mut [f32]) + MaybeSend {}
+
+impl<F: FnMut(&[u32], &mut [f32]) + MaybeSend> Hook for F {}
+
+impl Request {
+    /// Continues `prompt` with default settings, until an end token or the end of the context.
+    pub fn new(prompt: impl Into<Prompt>) -> Self {
+        Self {
+            prompt: prompt.into(),
+            settings: Settings::default(),
+            max_tokens: None,
+            stop: Vec::new(),
+            end_tokens: Vec::new(),
+            ignore_end: false,
+            show_control: false,
+            log_probs: None,
+            hook: None,
+            constraint: None,
+            buffer: 256,
+        }
+    }
+
+    /// How tokens are drawn. The tokenizer's suppressed ids are always banned.
+    #[must_use]
+    pub fn settings(mut self, settings: Settings) -> Self {
+        self.settings = settings;
+        self
+    }
+
+    /// The most tokens to generate, an end token included. With 0 the prompt is only evaluated.
+    #[must_use]
+    pub fn max_tokens(mut self, count: u32) -> Self {
+        self.max_tokens = Some(count);
+        self
+    }
+
+    /// Ends the text before the first of these strings.
+    #[must_use]
+    pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.stop = strings.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Tokens that end the reply, beside the tokenizer's own.
+    #[must_use]
+    pub fn end_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.end_tokens = ids.into_iter().collect();
+        self
+    }
+
+    /// Whether to go on past the tokenizer's end tokens.
+    #[must_use]
+    pub fn ignore_end(mut self, ignore: bool) -> Self {
+        self.ignore_end = ignore;
+        self
+    }
+
+    /// Whether control tokens appear in the text by name. The token that ends the reply never does.
+    #[must_use]
+    pub fn show_control(mut self, show: bool) -> Self {
+        self.show_control = show;
+        self
+    }
+
+    /// Gives each token its [`LogProbs`](crate::LogProbs), with `top` alternatives. It samples on the host.
+    #[must_use]
+    pub fn log_probs(mut self, top: u32) -> Self {
+        self.log_probs = Some(top);
+        self
+    }
+
+    /// Lets `hook` change the logits before each draw, given the prompt and reply so far. Negative
+    /// infinity bans a token. It samples on the host, and runs on the engine's loop.
+    #[must_use]
+    pub fn logits_hook(mut self, hook: impl FnMut(&[u32], &mut [f32]) + MaybeSend + 'static) -> Self {
+        self.hook = Some(Box::new(hook));
+        self
+    }
+
+    /// Draws only what `constraint` allows.
+    #[must_use]
+    pub fn constraint(mut self, constraint: impl Constraint + 'static) -> Self {
+        self.constraint = Some(Box::new(constraint));
+        self
+    }
+
+    /// How many unread tokens pause the reply; 256 by default. Steps already submitted still arrive.
+    #[must_use]
+    pub fn buffer(mut self, tokens: usize) -> Self {
+        self.buffer = tokens.max(1);
+        self
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("prompt", &self.prompt)
+            .field("settings", &self.settings)
+            .field("max_tokens", &self.max_tokens)
+            .finish_non_exhaustive()
+    }
+}

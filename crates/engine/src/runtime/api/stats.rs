@@ -1,0 +1,54 @@
+/// The engine's load and memory, as of its last step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Requests in the batch.
+    pub running: usize,
+    /// Requests that wait for a place in it.
+    pub waiting: usize,
+    /// Snapshots that hold memory.
+    pub snapshots: usize,
+    /// All that the backend holds: weights, pools and working memory.
+    pub device_bytes: u64,
+    /// The size of the pools of pages and slots.
+    pub pool_bytes: u64,
+    /// The size that the pools may grow to.
+    pub pool_limit_bytes: u64,
+    /// The part of the pools that requests and snapshots hold.
+    pub used_bytes: u64,
+    /// The part that only the prefix cache holds, and gives up on demand.
+    pub cached_bytes: u64,
+    /// Steps submitted so far.
+    pub steps: u64,
+    /// Prompt tokens of the requests started so far.
+    pub prompt_tokens: u64,
+    /// How many of those came from the prefix cache or a snapshot.
+    pub cached_tokens: u64,
+    /// Tokens generated so far.
+    pub generated_tokens: u64,
+    /// How often a request gave up its place and memory for others, to go on later.
+    pub preemptions: u64,
+}
+
+/// The memory that a model needs, worked out from its program alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryEstimate {
+    /// The weights, as they are stored.
+    pub weights: u64,
+    /// The activations and logits of the largest step, roughly.
+    pub working: u64,
+    /// The caches and state of one sequence that fills the context. Shorter ones take less.
+    pub sequence: u64,
+    /// What each token adds to the caches that have no window.
+    pub per_token: u64,
+    /// The context that [`sequence`](Self::sequence) is for.
+    pub context: u32,
+}
+
+impl MemoryEstimate {
+    /// The bytes needed to run one sequence that fills the context.
+    pub fn total(&self) -> u64 {
+        self.weights + self.working + self.sequence
+    }
+}

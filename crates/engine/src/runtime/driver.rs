@@ -1,0 +1,174 @@
+//! The engine's one loop: it takes commands, submits the scheduler's steps, and hands back their outputs.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures_channel::oneshot;
+use weftline_kernels::{self as kernels, Output, Pending, Phase, Runner, Step};
+
+use super::api::Pause;
+use super::inbox::{Command, Inbox};
+use super::memory::Growth;
+use super::schedule::{Batch, Entry, Next, Scheduler};
+use crate::{Error, Result, Stats};
+
+/// A step that has been submitted.
+struct Flight {
+    entries: Vec<Entry>,
+    output: Pending<Vec<Output>>,
+    /// Its draws, if they were submitted apart.
+    draws: Option<Pending<Vec<Output>>>,
+}
+
+pub(super) struct Driver {
+    flights: VecDeque<Flight>,
+    /// How many steps may be in flight. With two, the device never waits for the host.
+    depth: usize,
+    runner: Box<dyn Runner>,
+    scheduler: Scheduler,
+    inbox: Arc<Inbox>,
+    pause: Option<Box<dyn Pause>>,
+    /// Callers who wait for the next report.
+    listeners: Vec<oneshot::Sender<()>>,
+    device_bytes: u64,
+}
+
+impl Driver {
+    pub fn new(
+        runner: Box<dyn Runner>,
+        scheduler: Scheduler,
+        inbox: Arc<Inbox>,
+        overlaps: bool,
+        pause: Option<Box<dyn Pause>>,
+    ) -> Self {
+        let (depth, device_bytes) = (if overlaps { 2 } else { 1 }, runner.memory_in_use());
+        let (flights, listeners) = (VecDeque::new(), Vec::new());
+        let mut driver = Self { flights, depth, runner, scheduler, inbox, pause, listeners, device_bytes };
+        driver.report();
+        driver
+    }
+
+    pub async fn run(mut self) {
+        while self.take_commands() {
+            match self.advance().await {
+                Ok(()) => {}
+                Err(error @ Error::DeviceLost(_)) => return self.shut_down(&error),
+                Err(error) => {
+                    self.flights.clear();
+                    self.scheduler.fail_running(&error);
+                }
+            }
+        }
+    }
+
+    /// Returns whether anyone still holds the engine.
+    fn take_commands(&mut self) -> bool {
+        for command in self.inbox.take() {
+            match command {
+                Command::Submit(jobs) => jobs.into_iter().for_each(|job| self.scheduler.add(job)),
+                Command::Cancel(id) => self.scheduler.end(id, Err(Error::Cancelled)),
+                Command::Resume(id) => self.scheduler.resume(id),
+                Command::Unpin(id) => self.scheduler.memory.unpin(id),
+                Command::ClearCache(listener) => {
+                    self.scheduler.memory.clear_cache();
+                    self.listeners.push(listener);
+                }
+                Command::Exit => return false,
+            }
+        }
+        true
+    }
+
+    /// Submits a step if one more may fly, or else waits for an output, or else for a command.
+    async fn advance(&mut self) -> Result<()> {
+        let next = if self.flights.len() < self.depth { self.scheduler.next() } else { Next::Wait };
+        self.report();
+        match next {
+            Next::Run(batch) => self.launch(batch).await,
+            Next::Grow(growth) => self.grow(growth).await,
+            Next::Wait if !self.flights.is_empty() => self.land().await,
+            Next::Wait => {
+                self.scheduler.memory.restore_ceilings();
+                self.device_bytes = self.runner.memory_in_use();
+                self.report();
+                self.inbox.wait().await;
+                Ok(())
+            }
+        }
+    }
+
+    async fn launch(&mut self, Batch { mut step, entries }: Batch) -> Result<()> {
+        if !entries.iter().any(|entry| entry.masked) {
+            self.flights.push_back(Flight { entries, output: self.runner.submit(&[step]), draws: None });
+            return Ok(());
+        }
+        // The forward pass needs no mask, so it runs while the host learns the last token and makes one.
+        let mut sample = Step::new(step.plan, step.sequences.clone());
+        (step.phase, sample.phase) = (Phase::Forward, Phase::Sample);
+        step.sequences.iter_mut().for_each(|sequence| sequence.draw = None);
+        let output = self.runner.submit(&[step]);
+        while !self.flights.is_empty() {
+            self.land().await?;
+        }
+        for (entry, sequence) in entries.iter().zip(&mut sample.sequences).filter(|(entry, _)| entry.masked) {
+            match self.scheduler.mask(entry.id) {
+                Some(mask) => sequence.mask = mask,
+                None => sequence.draw = None,
+            }
+        }
+        self.flights.push_back(Flight { entries, output, draws: Some(self.runner.submit(&[sample])) });
+        Ok(())
+    }
+
+    async fn land(&mut self) -> Result<()> {
+        let Some(flight) = self.flights.pop_front() else { return Ok(()) };
+        let mut output = flight.output.await?.pop().unwrap_or_default();
+        if let Some(draws) = flight.draws {
+            output.drawn = draws.await?.pop().unwrap_or_default().drawn;
+        }
+        self.scheduler.land(&flight.entries, &output);
+        self.report();
+        if let Some(pause) = &mut self.pause {
+            pause().await;
+        }
+        Ok(())
+    }
+
+    async fn grow(&mut self, growth: Growth) -> Result<()> {
+        match self.runner.reserve(growth.pool, growth.size).await {
+            Ok(()) => self.scheduler.memory.grown(growth),
+            Err(kernels::Error::OutOfMemory(_)) => self.scheduler.memory.refused(growth),
+            Err(error) => return Err(error.into()),
+        }
+        self.device_bytes = self.runner.memory_in_use();
+        Ok(())
+    }
+
+    /// Publishes the statistics before any answer, so that a caller who has one sees its memory freed.
+    fn report(&mut self) {
+        let stats = Stats { device_bytes: self.device_bytes, ..self.scheduler.stats() };
+        self.inbox.report(stats, self.scheduler.ended.len());
+        self.scheduler.ended.drain(..).for_each(|(job, outcome)| job.answer(outcome));
+        for listener in self.listeners.drain(..) {
+            // The caller need not have kept the future.
+            listener.send(()).ok();
+        }
+    }
+
+    fn shut_down(&mut self, error: &Error) {
+        for command in self.inbox.close(error.clone()) {
+            if let Command::Submit(jobs) = command {
+                jobs.into_iter().for_each(|job| self.scheduler.add(job));
+            }
+        }
+        self.scheduler.fail_all(error);
+        self.report();
+    }
+}
+
+impl Drop for Driver {
+    /// However the loop ends, pending and later calls fail rather than wait.
+    fn drop(&mut self) {
+        self.inbox.close(Error::Stopped);
+    }
+}
