@@ -186,7 +186,10 @@ impl<'a> Reader<'a> {
             11 => Array::I64(self.numbers(count, i64::from_le_bytes)?),
             12 => Array::F64(self.numbers(count, f64::from_le_bytes)?),
             _ => {
-                return Err(Error::Malformed(format!("unknown value type {type_id} before byte {}", self.at)));
+                return Err(Error::Malformed(format!(
+                    "unknown value type {type_id} before byte {}",
+                    self.at
+                )));
             }
         })
     }

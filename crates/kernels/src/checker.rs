@@ -24,8 +24,11 @@ pub struct Checker {
 struct Progress {
     lanes: Vec<Lane>,
     /// The plan, lanes and selections of the last step, if that kept its logits.
-    forward: Option<(PlanId, Vec<(u32, Vec<u32>)>)>,
+    forward: Option<(PlanId, Vec<Selection>)>,
 }
+
+/// A lane and its selected rows.
+type Selection = (u32, Vec<u32>);
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Lane {

@@ -1,0 +1,193 @@
+use weftline_kernels::{
+    Activation, Attention, CacheEncoding, DeltaNet, Format, MAX_SIZE, Op, Outputs, Pairing, PlanId, Pool,
+    Program, Result, Rope, Rows, Value, WeightId,
+};
+
+use crate::assert_refused;
+
+struct Draft {
+    program: Program,
+    plan: PlanId,
+}
+
+impl Draft {
+    fn new() -> Self {
+        let mut program = Program::new();
+        Self { plan: program.add_plan(), program }
+    }
+
+    fn weight(&mut self, columns: u32, rows: u32) -> WeightId {
+        self.program.add_weight("w", Format::F32, columns, rows).unwrap()
+    }
+
+    fn push(&mut self, op: Op) -> Value {
+        self.program.push(self.plan, op).unwrap()
+    }
+
+    fn input(&mut self, width: u32) -> Value {
+        let table = self.weight(width, 10);
+        self.push(Op::Embed { table })
+    }
+
+    /// The width of what `op` makes.
+    fn width(&mut self, op: Op) -> Result<u32> {
+        self.program.push(self.plan, op).map(|value| self.program[self.plan].width(value))
+    }
+}
+
+#[test]
+fn declarations_are_bounded() {
+    let mut program = Program::new();
+    assert_refused(program.add_weight("q", Format::Q4_K, 96, 1), "`q` has rows of 96");
+    assert_refused(program.add_weight("q", Format::F32, 1, 0), "row count of `q` is 0");
+    assert_refused(program.add_weight("q", Format::F32, MAX_SIZE + 1, 1), "row length of `q`");
+    assert_refused(program.add_group(Some(0)), "window is 0");
+    let group = program.add_group(None).unwrap();
+    for size in [0, 12, 520] {
+        assert_refused(program.add_cache(group, 1, size, CacheEncoding::F16), &format!("heads of {size}"));
+    }
+    assert_refused(Program::new().add_cache(group, 1, 8, CacheEncoding::F16), "another program");
+    program.add_cache(group, 2, 64, CacheEncoding::F16).unwrap();
+    program.add_cache(group, 1, 8, CacheEncoding::F32).unwrap();
+    assert_eq!(program.unit_bytes(Pool::Pages(group)), 2 * 32 * (128 * 2 + 8 * 4));
+}
+
+#[test]
+fn rowwise_ops() {
+    let mut d = Draft::new();
+    let (x, one, other) = (d.input(12), d.input(1), d.input(5));
+    let (four, five, matrix) = (Some(d.weight(4, 1)), Some(d.weight(5, 1)), d.weight(12, 5));
+    let activation = Activation::Silu;
+    assert_eq!(d.width(Op::Norm { x, weight: four, size: 4, eps: 1e-5 }), Ok(12));
+    assert_eq!(d.width(Op::MatMul { x, weight: matrix, bias: five }), Ok(5));
+    assert_eq!(d.width(Op::Scale { x, factor: 2.0, weight: four }), Ok(12));
+    assert_eq!(d.width(Op::Gate { gate: one, x, activation }), Ok(12));
+    assert_eq!(d.width(Op::Slice { x, start: 9, width: 3 }), Ok(3));
+    for (op, problem) in [
+        (Op::Norm { x, weight: None, size: 5, eps: 1e-5 }, "norm: 12 is not a multiple of 5"),
+        (Op::Norm { x, weight: None, size: 0, eps: 1e-5 }, "not a multiple of 0"),
+        (Op::Norm { x, weight: None, size: 4, eps: 0.0 }, "epsilon"),
+        (Op::Norm { x, weight: five, size: 4, eps: 1e-5 }, "length of `w` is 5, but should be 4"),
+        (Op::Norm { x, weight: Some(matrix), size: 12, eps: 1e-5 }, "one row of F32"),
+        (Op::MatMul { x: other, weight: matrix, bias: None }, "row length of `w` is 12, but should be 5"),
+        (Op::MatMul { x, weight: matrix, bias: four }, "is 4, but should be 5"),
+        (Op::Add { a: x, b: one }, "second width"),
+        (Op::Scale { x, factor: f32::NAN, weight: None }, "finite"),
+        (Op::Scale { x, factor: 1.0, weight: five }, "not a multiple of 5"),
+        (Op::SoftCap { x, cap: -1.0 }, "positive"),
+        (Op::Gate { gate: other, x, activation }, "gate's width"),
+        (Op::Slice { x, start: 10, width: 3 }, "not within 12"),
+        (Op::Slice { x, start: u32::MAX, width: 2 }, "not within 12"),
+        (Op::Slice { x, start: 0, width: 0 }, "not within 12"),
+    ] {
+        assert_refused(d.width(op), problem);
+    }
+}
+
+#[test]
+fn rope_and_attention() {
+    let mut d = Draft::new();
+    let (keys, queries, odd) = (d.input(32), d.input(96), d.input(48));
+    let (frequencies, pairing) = (d.weight(8, 1), Pairing::Halves);
+    let rope = Rope { x: keys, head_size: 16, frequencies, pairing, magnitude: 1.0, position_scale: None };
+    assert_eq!(d.width(Op::Rope(rope.clone())), Ok(32));
+    assert_refused(d.width(Op::Rope(Rope { head_size: 8, ..rope })), "turn 16 values of heads of 8");
+    assert_refused(d.width(Op::Rope(Rope { head_size: 24, ..rope })), "32 is not a multiple of 24");
+
+    let group = d.program.add_group(Some(100)).unwrap();
+    let cache = d.program.add_cache(group, 2, 16, CacheEncoding::F16).unwrap();
+    assert_eq!(d.width(Op::CacheWrite { keys, values: keys, cache }), Ok(0));
+    assert_refused(d.width(Op::CacheWrite { keys, values: odd, cache }), "width of the values");
+    let attention = Attention { queries, cache, scale: 0.25, window: Some(100), causal: true };
+    assert_eq!(d.width(Op::Attention(attention.clone())), Ok(96));
+    assert_refused(
+        d.width(Op::Attention(Attention { queries: odd, ..attention })),
+        "48 is not a multiple of 32",
+    );
+    for window in [None, Some(101), Some(0)] {
+        assert_refused(d.width(Op::Attention(Attention { window, ..attention })), "its group's 100");
+    }
+}
+
+#[test]
+fn recurrent_ops() {
+    let mut d = Draft::new();
+    let (x, alpha, activation) = (d.input(64), d.input(4), Activation::Silu);
+    let (weight, long, decay) = (d.weight(4, 64), d.weight(9, 64), d.weight(4, 1));
+    let (history, state) = (d.program.add_state(3 * 64).unwrap(), d.program.add_state(4 * 8 * 8).unwrap());
+    assert_eq!(d.width(Op::Conv { x, weight, state: history, activation }), Ok(64));
+    assert_refused(d.width(Op::Conv { x, weight, state, activation }), "its state is 256, but should be 192");
+    assert_refused(d.width(Op::Conv { x, weight: long, state, activation }), "9 taps");
+
+    let (key_heads, head_size, eps) = (2, 8, 1e-6);
+    let net =
+        DeltaNet { qkv: x, alpha, beta: alpha, decay, alpha_bias: decay, state, key_heads, head_size, eps };
+    assert_eq!(d.width(Op::DeltaNet(net.clone())), Ok(32));
+    assert_refused(d.width(Op::DeltaNet(DeltaNet { key_heads: 3, ..net })), "4 is not a multiple of 3");
+    assert_refused(d.width(Op::DeltaNet(DeltaNet { key_heads: 1, ..net })), "width of its input");
+    assert_refused(d.width(Op::DeltaNet(DeltaNet { beta: x, ..net })), "width of beta");
+    assert_refused(d.width(Op::DeltaNet(DeltaNet { state: history, ..net })), "size of its state");
+}
+
+#[test]
+fn expert_ops() {
+    let mut d = Draft::new();
+    let (shared, each, logits, crowd) = (d.input(7), d.input(14), d.input(4), d.input(1025));
+    let (weight, uneven, route) =
+        (d.weight(7, 4 * 5), d.weight(7, 21), d.push(Op::Route { logits, count: 2 }));
+    assert_eq!(d.width(Op::ExpertMatMul { x: shared, weight, route }), Ok(10));
+    assert_eq!(d.width(Op::ExpertMatMul { x: each, weight, route }), Ok(10));
+    assert_eq!(d.width(Op::ExpertSum { x: each, route, scales: None }), Ok(7));
+    for (op, problem) in [
+        (Op::Route { logits, count: 5 }, "5 of 4 experts"),
+        (Op::Route { logits: crowd, count: 1 }, "limit of 1024"),
+        (Op::ExpertMatMul { x: logits, weight, route }, "its input is 4 wide"),
+        (Op::ExpertMatMul { x: shared, weight: uneven, route }, "21 is not a multiple of 4"),
+        (Op::ExpertMatMul { x: shared, weight, route: logits }, "does not come from a route"),
+        (Op::ExpertSum { x: shared, route, scales: None }, "7 is not a multiple of 2"),
+    ] {
+        assert_refused(d.width(op), problem);
+    }
+}
+
+#[test]
+fn selected_rows_and_results() {
+    let mut d = Draft::new();
+    let (x, buffer) = (d.input(8), d.program.add_buffer(10).unwrap());
+    let (selected, stored) = (d.push(Op::Select { x }), d.push(Op::Store { x, buffer, column: 2 }));
+    assert_eq!(d.program[d.plan].rows(selected), Rows::Selected);
+    for (op, problem) in [
+        (Op::Add { a: x, b: selected }, "mixes selected rows"),
+        (Op::Select { x: selected }, "cannot follow a selection"),
+        (Op::Store { x: selected, buffer, column: 0 }, "cannot follow a selection"),
+        (Op::Store { x, buffer, column: 3 }, "overrun the buffer"),
+        (Op::Select { x: stored }, "not a value of this plan"),
+        (Op::Sample { logits: selected }, "the plan's logits"),
+    ] {
+        assert_refused(d.width(op), problem);
+    }
+    assert_refused(d.program.set_logits(d.plan, x), "must be selected rows");
+    d.program.set_logits(d.plan, selected).unwrap();
+    assert_refused(d.program.set_logits(d.plan, selected), "only once");
+    d.push(Op::Sample { logits: selected });
+    assert_refused(d.width(Op::Sample { logits: selected }), "draw only once");
+    assert_refused(Draft::new().width(Op::Select { x }), "not a value of this plan");
+    assert_refused(Draft::new().width(Op::Load { buffer }), "another program");
+}
+
+#[test]
+fn only_effects_and_what_is_asked_for_are_needed() {
+    let mut d = Draft::new();
+    let (x, _unread, buffer) = (d.input(8), d.input(8), d.program.add_buffer(8).unwrap());
+    let (store, hidden) = (d.push(Op::Store { x, buffer, column: 0 }), d.push(Op::Select { x }));
+    let logits = d.push(Op::Add { a: hidden, b: hidden });
+    d.program.set_hidden(d.plan, hidden).unwrap();
+    d.program.set_logits(d.plan, logits).unwrap();
+    let (sample, none) = (d.push(Op::Sample { logits }), Outputs::default());
+    let plan = &d.program[d.plan];
+    assert_eq!(plan.needed(none), [x, store]);
+    assert_eq!(plan.needed(Outputs { hidden: true, ..none }), [x, store, hidden]);
+    assert_eq!(plan.needed(Outputs { tokens: true, ..none }), [x, store, hidden, logits, sample]);
+    assert_eq!(plan.readers(none)[x.index()], [store]);
+    assert_eq!(plan.readers(Outputs { logits: true, ..none })[hidden.index()], [logits, logits]);
+}
