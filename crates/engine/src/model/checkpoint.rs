@@ -142,6 +142,11 @@ impl Checkpoint {
         settings
     }
 
+    #[cfg(feature = "convert")]
+    pub(super) fn folder(&self) -> Option<&Folder> {
+        if let Store::Folder(folder) = &self.store { Some(folder) } else { None }
+    }
+
     /// The place of a tensor in [`tensors`](Self::tensors).
     pub(super) fn find(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied()

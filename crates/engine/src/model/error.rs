@@ -34,6 +34,8 @@ pub enum ModelError {
     Quantize(Format),
     #[error("the weights were given by another checkpoint than the one that was planned")]
     OtherCheckpoint,
-    #[error("loading was cancelled")]
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: std::path::PathBuf, cause: std::io::Error },
+    #[error("cancelled before the model was whole")]
     Cancelled,
 }

@@ -9,12 +9,16 @@ mod blocks;
 mod blueprint;
 mod builder;
 mod checkpoint;
+#[cfg(feature = "convert")]
+mod convert;
 mod error;
 mod folder;
 mod recipe;
 
 pub use blueprint::{Blueprint, BuildOptions};
 pub use checkpoint::{Checkpoint, Tensor};
+#[cfg(feature = "convert")]
+pub use convert::{Quantization, convert};
 pub use error::ModelError;
 
 type Result<T, E = ModelError> = std::result::Result<T, E>;

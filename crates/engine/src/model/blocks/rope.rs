@@ -74,9 +74,11 @@ fn rotated_width(net: &Builder, key: &str, head_size: u32) -> Result<u32> {
     }
 }
 
-/// Radians per position, for each pair.
+/// Radians per position, for each pair. Positions multiply the last bit of these, so they are rounded at
+/// the same steps as in training.
 pub fn frequencies(base: f32, width: u32) -> Vec<f64> {
-    (0..width / 2).map(|pair| f64::from(base).powf(-2.0 * f64::from(pair) / f64::from(width))).collect()
+    let period = |pair: u32| f64::from(base).powf(((2 * pair) as f32 / width as f32).into()) as f32;
+    (0..width / 2).map(|pair| period(pair).recip().into()).collect()
 }
 
 fn narrow(values: Vec<f64>) -> Vec<f32> {

@@ -100,6 +100,9 @@ impl<'a> Builder<'a> {
                 return refuse(*key, &value);
             }
         }
+        if self.checkpoint.metadata().iter().any(|(key, _)| key.starts_with("prism.hadamard.")) {
+            return Err(ModelError::Unsupported("rotated weights (`prism.hadamard`)".into()));
+        }
         for key in ["attention.causal", "expert_weights_norm"] {
             if self.get(key)? == Some(false) {
                 return refuse(key, &false);

@@ -42,7 +42,10 @@ impl Config {
             return Err(ModelError::Architecture { name: model_type, supported });
         };
         for nested in ["text_config", "rope_parameters", "rope_scaling"] {
-            if let Some(Json::Object(inner)) = map.remove(nested) {
+            if let Some(Json::Object(mut inner)) = map.remove(nested) {
+                if inner.get("rope_type").is_none_or(Json::is_null) {
+                    inner.insert("rope_type".into(), inner.get("type").cloned().unwrap_or_default());
+                }
                 map.extend(inner.into_iter().filter(|(_, value)| !value.is_null()));
             }
         }
@@ -198,7 +201,7 @@ impl Config {
     }
 
     fn rope_type(&self) -> &str {
-        self.json["rope_type"].as_str().or(self.json["type"].as_str()).unwrap_or("default")
+        self.json["rope_type"].as_str().unwrap_or("default")
     }
 
     fn rope_scaling(&self) -> Result<Keys> {

@@ -1,0 +1,100 @@
+//! Writes a checkpoint as one GGUF file.
+
+mod mix;
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use candle_core::quantized::{GgmlDType, QTensor};
+use futures_lite::future::block_on;
+use weftline_gguf::{Error, Format, Metadata, Writer};
+
+pub use mix::Quantization;
+
+use super::recipe::{chunks, recode};
+use super::{Blueprint, BuildOptions, Checkpoint, ModelError, Result};
+
+/// Writes a supported model to `path` as a GGUF file that llama.cpp also loads. The file appears only
+/// once it is whole. `progress` gets the bytes done and their total, and may cancel.
+///
+/// Weights that are already quantized are decoded and encoded again, which adds to their error.
+pub fn convert(
+    checkpoint: &Checkpoint,
+    path: impl AsRef<Path>,
+    quantization: Quantization,
+    mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<()> {
+    let path = path.as_ref();
+    let unwritable = |cause| ModelError::Write { path: path.into(), cause };
+    let writing = |error| if let Error::Io(cause) = error { unwritable(cause) } else { error.into() };
+    if path.is_dir() {
+        return Err(unwritable(io::ErrorKind::IsADirectory.into()));
+    }
+    let metadata = metadata(checkpoint, quantization)?;
+    let formats = quantization.formats(checkpoint)?;
+    let tensors = || checkpoint.tensors().iter().zip(formats.iter().copied());
+
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let partial = tempfile::Builder::new().suffix(".partial").make_in(folder, |path| File::create_new(path));
+    let partial = partial.map_err(unwritable)?;
+    let table = tensors().map(|(tensor, format)| (tensor.name.as_str(), format, tensor.dims.clone()));
+    let mut writer = Writer::new(BufWriter::new(partial.as_file()), &metadata, table).map_err(writing)?;
+
+    let total = tensors().map(|(tensor, format)| format.bytes_for(tensor.columns()) * tensor.rows()).sum();
+    let mut done = 0;
+    for (index, (tensor, format)) in tensors().enumerate() {
+        let stored = tensor.supported_format()?;
+        for rows in chunks(tensor.rows(), Format::F32.bytes_for(tensor.columns())) {
+            progress(done, total).continue_value().ok_or(ModelError::Cancelled)?;
+            let mut bytes = block_on(checkpoint.read_rows(index, rows.clone()))?;
+            if stored != format {
+                bytes = Cow::Owned(recode(&bytes, stored, |values| encode(&tensor.name, values, format))?);
+            }
+            writer.write(&bytes).map_err(writing)?;
+            done += bytes.len() as u64;
+            checkpoint.release_rows(index, rows);
+        }
+    }
+    progress(done, total).continue_value().ok_or(ModelError::Cancelled)?;
+    writer.finish().map_err(writing)?;
+    partial.as_file().sync_all().map_err(unwritable)?;
+    partial.persist(path).map(drop).map_err(|error| unwritable(error.error))
+}
+
+fn metadata(checkpoint: &Checkpoint, quantization: Quantization) -> Result<Metadata> {
+    // Planning refuses what could not be run, and so could not be checked.
+    let vocabulary = Blueprint::new(checkpoint, &BuildOptions::default())?.vocabulary();
+    let mut metadata = Metadata::new();
+    let kept = checkpoint.metadata().iter().filter(|(key, _)| !key.starts_with("split."));
+    metadata.extend(kept.map(|(key, value)| (key.into(), value.clone())));
+    if let Some(folder) = checkpoint.folder() {
+        folder.tokenizer_files()?.write_gguf(vocabulary as usize, &mut metadata)?;
+    }
+    metadata.insert("general.file_type", quantization.file_type());
+    metadata.insert("general.quantization_version", 2_u32);
+    Ok(metadata)
+}
+
+fn encode(tensor: &str, values: &[f32], format: Format) -> Result<Vec<u8>> {
+    let error = |problem| Error::Tensor { tensor: tensor.into(), problem };
+    // Every format that is written holds its values or their scales in F16.
+    if let Some(value) = values.iter().find(|value| value.is_nan() || value.abs() > half::f16::MAX.to_f32()) {
+        return Err(
+            error(format!("holds {value}, which {format} cannot store; run the model as it is")).into()
+        );
+    }
+    let dtype = match format {
+        Format::Q5_0 => GgmlDType::Q5_0,
+        Format::Q5_1 => GgmlDType::Q5_1,
+        Format::Q4_K => GgmlDType::Q4K,
+        Format::Q5_K => GgmlDType::Q5K,
+        Format::Q6_K => GgmlDType::Q6K,
+        _ => return Ok(format.encode(values)?),
+    };
+    let encoded = candle_core::Tensor::from_slice(values, values.len(), &candle_core::Device::Cpu)
+        .and_then(|values| Ok(QTensor::quantize(&values, dtype)?.data()?.into_owned()));
+    Ok(encoded.map_err(|cause| error(format!("could not be encoded as {format}: {cause}")))?)
+}

@@ -1,0 +1,8 @@
+//! Tests of the engine through its public interface.
+
+mod models;
+#[cfg(feature = "convert")]
+mod models_convert;
+mod models_files;
+mod models_folders;
+mod models_support;

@@ -1,0 +1,66 @@
+//! Every tiny model on every backend, against what `transformers` computes.
+//!
+//! `WEFTLINE_EXTRA_MODELS` may name a further folder of models, laid out as `tests/data/tiny-models` is.
+
+use std::path::PathBuf;
+
+use weftline_backend_cpu::{Cpu, CpuOptions, Reference};
+use weftline_engine::{BuildOptions, Checkpoint, ModelError};
+use weftline_kernels::{Backend, CacheEncoding};
+
+use crate::models_support::{Answers, Loaded, reference, tiny};
+
+/// Each model's GGUF file or Hugging Face folder, with its answers beside it.
+fn models() -> Vec<PathBuf> {
+    let roots = [Some(tiny("")), std::env::var_os("WEFTLINE_EXTRA_MODELS").map(PathBuf::from)];
+    let cases = roots.into_iter().flatten().flat_map(|root| root.read_dir().unwrap());
+    let paths =
+        cases.flat_map(|case| ["model.gguf", "hf"].map(|name| case.as_ref().unwrap().path().join(name)));
+    let mut paths: Vec<_> = paths.filter(|path| path.exists()).collect();
+    // Only some families load from a folder.
+    paths.retain(|path| !matches!(Checkpoint::open(path), Err(ModelError::Architecture { .. })));
+    paths.sort();
+    assert!(paths.len() >= 20, "tiny models are missing: {paths:?}");
+    paths
+}
+
+/// Feeds the tokens at once, in chunks that straddle pages and windows, and one by one.
+fn check(backend: &dyn Backend, cache: CacheEncoding, tolerance: f64) {
+    let (options, mut failures) = (BuildOptions::default().cache(cache), Vec::new());
+    for path in models() {
+        let checkpoint = Checkpoint::open(&path).unwrap();
+        let mut expected = Answers::read(path.with_file_name("expected.json"));
+        // Rounding the keys can change which expert a random model picks, in `transformers` too. So with a
+        // rounding cache, a backend is held to the reference that rounds alike.
+        if cache != CacheEncoding::F32 {
+            expected = reference(&checkpoint, options, &expected);
+        }
+        let mut model = Loaded::new(backend, &checkpoint, options);
+        let errors = [Loaded::ROWS, 13, 1].map(|chunk| model.answer(&expected, chunk).error(&expected));
+        let line = format!("{}: {:.1e} {:.1e} {:.1e}", path.display(), errors[0], errors[1], errors[2]);
+        println!("{line}");
+        if errors.iter().any(|&error| error >= tolerance) {
+            failures.push(line);
+        }
+    }
+    assert!(failures.is_empty(), "errors at once, in chunks and one by one:\n{}", failures.join("\n"));
+}
+
+fn cpu() -> Cpu {
+    Cpu::new(CpuOptions::default().threads(2).guard_bytes(true)).unwrap()
+}
+
+#[test]
+fn on_the_reference() {
+    check(&Reference::new(), CacheEncoding::F32, 1e-4);
+}
+
+#[test]
+fn on_the_cpu() {
+    check(&cpu(), CacheEncoding::F32, 1e-2);
+}
+
+#[test]
+fn on_the_cpu_with_an_f16_cache() {
+    check(&cpu(), CacheEncoding::F16, 1e-2);
+}

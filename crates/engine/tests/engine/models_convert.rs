@@ -1,0 +1,109 @@
+//! What `convert` writes, against what llama.cpp's converter and quantizer write.
+
+use std::ops::ControlFlow;
+
+use weftline_engine::{Checkpoint, ModelError, Quantization, convert};
+use weftline_gguf::Format;
+
+use crate::models_support::{Answers, Edit, Stored, error_against, exact, reference, tiny};
+
+fn converted(checkpoint: &Checkpoint, quantization: Quantization) -> Edit {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut last) = (folder.path().join("out.gguf"), (0, 0));
+    let progress = |done, total| {
+        last = (done, total);
+        ControlFlow::Continue(())
+    };
+    convert(checkpoint, &path, quantization, progress).unwrap();
+    let file = Edit::read(path);
+    let total = file.tensors.iter().map(|tensor| tensor.bytes.len() as u64).sum();
+    assert_eq!((last, folder.path().read_dir().unwrap().count()), ((total, total), 1));
+    file
+}
+
+#[test]
+fn a_folder_becomes_the_file_that_llama_cpp_makes_of_it() {
+    for name in ["llama", "qwen2", "qwen3", "qwen35"] {
+        let (file, theirs) =
+            (converted(&Checkpoint::open(tiny(name).join("hf")).unwrap(), Quantization::F16), Edit::of(name));
+        assert!(error_against(name, &file.checkpoint()) < 1e-4, "{name}");
+        let encode = |file: &Edit| file.checkpoint().tokenizer().unwrap().encode("that tent");
+        assert_eq!(encode(&file), encode(&theirs));
+        for (key, value) in theirs.metadata.iter().filter(|(key, _)| key.starts_with(name)) {
+            assert!(key.ends_with("vocab_size") || file.metadata.get(key).unwrap() == Some(value), "{key}");
+        }
+        for tensor in &file.tensors {
+            // Theirs fuses some of Qwen3.5's matrices, which the answers above cover.
+            let Some(other) = theirs.tensors.iter().find(|other| other.name == tensor.name) else {
+                assert_eq!(name, "qwen35");
+                continue;
+            };
+            assert_eq!((tensor.format, &tensor.dims), (other.format, &other.dims), "{}", tensor.name);
+            let close = |(a, b): (f32, f32)| (a - b).abs() <= 1e-6 * b.abs();
+            assert!(tensor.values().into_iter().zip(other.values()).all(close), "{}", tensor.name);
+        }
+    }
+}
+
+#[test]
+fn q8_0_equals_quantizing_while_loading() {
+    let (source, asked) = (Edit::of("qwen3moe").checkpoint(), Answers::of("qwen3moe"));
+    let file = converted(&source, Quantization::Q8_0).checkpoint();
+    assert_eq!(reference(&file, exact(), &asked), reference(&source, exact().quantize(Format::Q8_0), &asked));
+}
+
+/// The tiny Llama, with feed-forward networks of this width.
+fn widened(width: u64) -> Edit {
+    let mut model = Edit::of("llama").set("llama.feed_forward_length", width as u32);
+    for tensor in model.tensors.iter_mut().filter(|tensor| tensor.dims.contains(&96)) {
+        let dims: Vec<_> = tensor.dims.iter().map(|&dim| if dim == 96 { width } else { dim }).collect();
+        let values: Vec<_> = tensor.values().into_iter().cycle().take(64 * width as usize).collect();
+        *tensor = Stored::floats(&tensor.name, &dims, &values);
+    }
+    model
+}
+
+#[test]
+fn q4_k_m_mixes_formats_and_falls_back_by_row_length() {
+    use Format::{F16, F32, Q4_K, Q5_0, Q6_K, Q8_0};
+    for (width, first_down, last_down) in [(256, Q4_K, Q6_K), (96, Q5_0, Q8_0), (100, F16, F16)] {
+        let source = widened(width);
+        let mut file = converted(&source.checkpoint(), Quantization::Q4_K_M);
+        for (tensor, original) in file.tensors.iter().zip(&source.tensors) {
+            let (found, wanted) = (tensor.values(), original.values());
+            let apart: f32 = found.iter().zip(&wanted).map(|(a, b)| (a - b).powi(2)).sum();
+            assert!(apart < 0.01 * wanted.iter().map(|b| b * b).sum::<f32>(), "{}", tensor.name);
+        }
+        let names =
+            ["blk.0.ffn_down", "blk.1.ffn_down", "blk.0.attn_v", "blk.1.attn_v", "output", "output_norm"];
+        let formats = names.map(|name| file.take(&format!("{name}.weight")).format);
+        assert_eq!(formats, [first_down, last_down, Q5_0, Q8_0, Q8_0, F32]);
+    }
+}
+
+#[test]
+fn a_failure_leaves_the_old_file_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("out.gguf");
+    std::fs::write(&path, "old").unwrap();
+    let mut model = widened(96);
+
+    let halfway =
+        |done, total| if done > total / 2 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+    assert!(matches!(
+        convert(&model.checkpoint(), &path, Quantization::Q4_0, halfway),
+        Err(ModelError::Cancelled)
+    ));
+
+    let proceed = |_, _| ControlFlow::Continue(());
+    let nowhere = convert(&model.checkpoint(), folder.path().join("no/out.gguf"), Quantization::F16, proceed);
+    assert!(matches!(nowhere, Err(ModelError::Write { .. })));
+
+    model.take("blk.1.ffn_up.weight");
+    model.tensors.push(Stored::floats("blk.1.ffn_up.weight", &[64, 96], &[70_000.0; 64 * 96]));
+    let message = convert(&model.checkpoint(), &path, Quantization::F16, proceed).unwrap_err().to_string();
+    assert!(message.contains("`blk.1.ffn_up.weight` holds 70000"), "{message}");
+
+    assert_eq!(std::fs::read(&path).unwrap(), b"old");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}

@@ -1,0 +1,187 @@
+//! Hugging Face folders as they are published: sharded, nested, and in older spellings.
+
+use std::path::Path;
+
+use futures_lite::future::block_on;
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use weftline_engine::{Blueprint, Checkpoint};
+use weftline_gguf::Source;
+
+use crate::models_support::{Answers, Edit, error_against, exact, reference, tiny};
+
+/// A copy of a tiny model's folder, with its configuration changed.
+fn copy(name: &str, change: impl FnOnce(&mut Value)) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in tiny(name).join("hf").read_dir().unwrap().map(Result::unwrap) {
+        std::fs::write(folder.path().join(file.file_name()), std::fs::read(file.path()).unwrap()).unwrap();
+    }
+    let mut config =
+        serde_json::from_slice(&std::fs::read(folder.path().join("config.json")).unwrap()).unwrap();
+    change(&mut config);
+    write(&folder, "config.json", config);
+    folder
+}
+
+fn write(folder: &TempDir, name: &str, text: impl ToString) {
+    std::fs::write(folder.path().join(name), text.to_string()).unwrap();
+}
+
+/// Deals the tensors into two files, each under all of its `names`.
+fn shard(folder: &TempDir, names: impl Fn(&str) -> Vec<String>) {
+    let single = folder.path().join("model.safetensors");
+    let bytes = std::fs::read(&single).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let renamed =
+        tensors.iter().flat_map(|(name, view)| names(name).into_iter().map(move |name| (name, view)));
+    let (renamed, mut index) = (renamed.collect::<Vec<_>>(), json!({}));
+    for (number, part) in (1..).zip(renamed.chunks(renamed.len().div_ceil(2))) {
+        let file = format!("model-{number:05}-of-00002.safetensors");
+        part.iter().for_each(|(name, _)| index[name] = file.as_str().into());
+        safetensors::serialize_to_file(part.to_vec(), None, &folder.path().join(file)).unwrap();
+    }
+    write(folder, "model.safetensors.index.json", json!({ "weight_map": index }));
+    std::fs::remove_file(single).unwrap();
+}
+
+fn refusal(folder: impl AsRef<Path>) -> String {
+    let planned = Checkpoint::open(folder).and_then(|checkpoint| Blueprint::new(&checkpoint, &exact()));
+    planned.expect_err("it should be refused").to_string()
+}
+
+#[test]
+fn a_text_model_is_found_beside_a_vision_tower_in_shards() {
+    let folder = copy("qwen35", |config| {
+        *config =
+            json!({ "model_type": "qwen3_5", "text_config": config, "vision_config": { "hidden_size": 8 } });
+    });
+    shard(&folder, |name| match name {
+        "model.norm.weight" => {
+            ["model.language_model.norm.weight", "model.visual.merger.norm.weight", "mtp.norm.weight"]
+                .map(String::from)
+                .into()
+        }
+        _ => vec![name.replace("model.", "model.language_model.")],
+    });
+    assert!(error_against("qwen35", &Checkpoint::open(&folder).unwrap()) < 1e-4);
+
+    std::fs::remove_file(folder.path().join("model-00002-of-00002.safetensors")).unwrap();
+    assert!(refusal(&folder).contains("`model-00002-of-00002.safetensors`"));
+}
+
+#[test]
+fn older_spellings_answer_the_same() {
+    let folder = copy("llama", |config| {
+        let mut rope = config["rope_parameters"].take();
+        config["rope_theta"] = rope["rope_theta"].take();
+        rope["type"] = rope["rope_type"].take();
+        config["rope_scaling"] = rope;
+        config["head_dim"].take();
+    });
+    assert!(error_against("llama", &Checkpoint::open(&folder).unwrap()) < 1e-4);
+
+    let folder = copy("qwen35", |config| drop(config["layer_types"].take()));
+    assert!(error_against("qwen35", &Checkpoint::open(&folder).unwrap()) < 1e-4);
+}
+
+#[test]
+fn scaling_and_windows_mean_what_their_gguf_keys_do() {
+    let asked = Answers::of("qwen3");
+    let same = |folder: TempDir, file: Edit, plain: &str| {
+        let found = reference(&Checkpoint::open(&folder).unwrap(), exact(), &asked);
+        assert!(found.error(&reference(&file.checkpoint(), exact(), &asked)) < 1e-4);
+        assert!(found.error(&reference(&Edit::of(plain).checkpoint(), exact(), &asked)) > 1e-2);
+    };
+    for kind in ["linear", "yarn"] {
+        let scaling = json!({ "type": kind, "factor": 4.0, "original_max_position_embeddings": 64 });
+        let folder = copy("qwen3", |config| config["rope_scaling"] = scaling);
+        let file = Edit::of("qwen3")
+            .set("qwen3.rope.scaling.type", kind)
+            .set("qwen3.rope.scaling.factor", 4_f32)
+            .set("qwen3.rope.scaling.original_context_length", 64_u32);
+        same(folder, file, "qwen3");
+    }
+    let mistral = copy("llama", |config| {
+        (config["model_type"], config["sliding_window"]) = (json!("mistral"), json!(9))
+    });
+    same(mistral, Edit::of("llama").set("llama.attention.sliding_window", 9_u32), "llama");
+}
+
+#[test]
+fn the_tokenizer_template_and_sampling_defaults_are_read() {
+    let folder = copy("llama", |_| ());
+    write(&folder, "generation_config.json", json!({ "temperature": 0.5, "top_k": 20 }));
+    write(&folder, "chat_template.jinja", "{{ x }}");
+    let checkpoint = Checkpoint::open(&folder).unwrap();
+    let settings = checkpoint.sampling_defaults();
+    assert_eq!((settings.temperature, settings.top_k, settings.top_p), (0.5, 20, 0.9));
+    assert_eq!(checkpoint.chat_template(), Some("{{ x }}"));
+    let encode = |checkpoint: &Checkpoint| checkpoint.tokenizer().unwrap().encode("that tent");
+    assert_eq!(encode(&checkpoint), encode(&Edit::of("llama").checkpoint()));
+
+    std::fs::remove_file(folder.path().join("chat_template.jinja")).unwrap();
+    let named = json!([{ "name": "tool_use", "template": "a" }, { "name": "default", "template": "b" }]);
+    write(&folder, "tokenizer_config.json", json!({ "chat_template": named }));
+    assert_eq!(Checkpoint::open(&folder).unwrap().chat_template(), Some("b"));
+}
+
+#[test]
+fn a_folder_may_come_from_any_source() {
+    let files = tiny("qwen3/hf").read_dir().unwrap().map(Result::unwrap).map(|file| {
+        let source: Box<dyn Source> = Box::new(std::fs::read(file.path()).unwrap());
+        (file.file_name().into_string().unwrap(), source)
+    });
+    assert!(error_against("qwen3", &block_on(Checkpoint::from_files(files)).unwrap()) < 1e-4);
+}
+
+#[test]
+fn what_is_not_supported_is_refused_by_name() {
+    let changes = [
+        ("model_type", json!("gpt2"), "`gpt2` is not supported"),
+        ("rope_scaling", json!({ "type": "dynamic", "factor": 2.0 }), "RoPE scaling `dynamic`"),
+        ("hidden_act", json!("relu"), "`hidden_act`"),
+        ("quantization_config", json!({ "quant_method": "awq" }), "awq"),
+        ("use_sliding_window", json!(true), "`use_sliding_window`"),
+        ("tie_word_embeddings", json!(false), "`lm_head.weight`"),
+        ("num_attention_heads", json!(0), "`num_attention_heads`"),
+        ("num_hidden_layers", json!(1_u64 << 40), "`num_hidden_layers`"),
+        ("num_key_value_heads", json!(4), "`blk.0.attn_k.weight`"),
+    ];
+    for (key, value, expected) in changes {
+        let message = refusal(copy("qwen2", |config| config[key] = value));
+        assert!(message.contains(expected), "{message}");
+    }
+    assert!(
+        refusal(copy("qwen35", |config| config["linear_num_value_heads"] = json!(6))).contains("linear_attn")
+    );
+
+    let folder = copy("qwen2", |_| ());
+    let with_adapter = |name: &str| vec![name.into(), name.replace(".weight", ".lora_A.weight")];
+    shard(&folder, |name| {
+        if name.ends_with("1.mlp.up_proj.weight") { with_adapter(name) } else { vec![name.into()] }
+    });
+    assert!(refusal(&folder).contains("`model.layers.1.mlp.up_proj.lora_A.weight`"));
+}
+
+#[test]
+fn damaged_files_say_what_they_are() {
+    let folder = copy("llama", |_| ());
+    let path = folder.path().join("model.safetensors");
+    let whole = std::fs::read(&path).unwrap();
+    let cases: [(&[u8], &str); 5] = [
+        (&whole[..whole.len() / 2], "cut short"),
+        (&whole[..100], "cut short"),
+        (b"", "cut short"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html>", "not a safetensors file"),
+    ];
+    for (bytes, expected) in cases {
+        std::fs::write(&path, bytes).unwrap();
+        let message = refusal(&folder);
+        assert!(message.contains("`model.safetensors`") && message.contains(expected), "{message}");
+    }
+    write(&folder, "config.json", "{");
+    assert!(refusal(&folder).contains("`config.json` is not valid"));
+    assert!(refusal(tempfile::tempdir().unwrap()).contains("lacks `config.json`"));
+}
