@@ -6,3 +6,4 @@ mod models_convert;
 mod models_files;
 mod models_folders;
 mod models_support;
+mod runtime;
