@@ -1,1 +1,49 @@
-//! Run language models on the user's own GPU or CPU.
+#![doc = include_str!("../README.md")]
+
+#[cfg(all(feature = "hub", target_family = "wasm"))]
+compile_error!("the `hub` feature needs files and sockets; turn off default features for wasm");
+
+mod builder;
+mod cancel;
+mod conversation;
+mod device;
+mod error;
+mod generation;
+mod inspection;
+mod model;
+#[cfg(not(feature = "gpu"))]
+mod no_gpu;
+mod open;
+mod request;
+mod source;
+mod task;
+
+pub use builder::{Builder, LoadProgress};
+pub use cancel::CancelHandle;
+pub use conversation::Conversation;
+pub use device::{BackendKind, Device, GpuFeatures};
+pub use error::{Error, Result};
+pub use generation::Generation;
+pub use inspection::{Inspection, Placement};
+pub use model::Model;
+#[cfg(not(target_family = "wasm"))]
+pub use open::Opening;
+pub use request::Request;
+pub use source::ModelSource;
+pub use task::Task;
+
+#[cfg(not(feature = "gpu"))]
+pub use no_gpu::*;
+#[cfg(feature = "gpu")]
+pub use weftline_backend_wgpu::{Adapter, AdapterKind, Timing, adapters, wgpu};
+pub use weftline_chat::{self as chat, ChatRequest, Message, Role, Template, Tool};
+pub use weftline_engine::{
+    self as engine, Event, Finish, LogProbs, MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest,
+    Reply, Snapshot, Stats, Tensor, Token, Usage,
+};
+pub use weftline_gguf::{self as gguf, Format};
+#[cfg(feature = "hub")]
+pub use weftline_hub as hub;
+pub use weftline_kernels::{self as kernels, Backend, CacheEncoding, Precision};
+pub use weftline_sampling::Settings;
+pub use weftline_tokenize::{Markers, Tokenizer};

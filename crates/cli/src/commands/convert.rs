@@ -1,0 +1,85 @@
+use std::ffi::OsString;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, bail};
+use weftline::hub::{Hub, Reference};
+use weftline_engine::{Checkpoint, ModelError, Quantization};
+
+use crate::output;
+use crate::progress::Bar;
+
+/// Write a model as one GGUF file, which llama.cpp also loads
+#[derive(clap::Args)]
+#[command(after_help = "\
+The file appears only once it is whole. Start from float weights: quantizing twice adds up the errors.
+
+Examples:
+  weftline convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --quant q8_0
+  weftline convert model-f16.gguf model-q4_k_m.gguf --quant q4_k_m")]
+pub struct Convert {
+    /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
+    model: OsString,
+    /// The file to write
+    #[arg(value_name = "OUT.gguf")]
+    output: PathBuf,
+    /// How to store the weights
+    #[arg(long, value_enum, value_name = "TYPE", default_value = "f16", ignore_case = true)]
+    quant: Quant,
+    /// Never touch the network
+    #[arg(long)]
+    offline: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Quant {
+    F16,
+    #[value(name = "q8_0")]
+    Q8,
+    #[value(name = "q4_0")]
+    Q4,
+    #[value(name = "q4_k_m")]
+    Q4KMedium,
+}
+
+impl Convert {
+    pub fn run(self) -> Result<()> {
+        let mut bar = Bar::default();
+        let hub = Hub::from_env().with_offline(self.offline);
+        let source = hub.resolve(&Reference::parse(&self.model)?, |progress| bar.hub(progress))?;
+        if self
+            .output
+            .canonicalize()
+            .is_ok_and(|output| source.canonicalize().is_ok_and(|source| source == output))
+        {
+            bail!("{} is the model itself; write to another file", self.output.display());
+        }
+        let quantization = match self.quant {
+            Quant::F16 => Quantization::F16,
+            Quant::Q8 => Quantization::Q8_0,
+            Quant::Q4 => Quantization::Q4_0,
+            Quant::Q4KMedium => Quantization::Q4_K_M,
+        };
+
+        // Stopping in good order removes the unfinished file.
+        static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+        ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed)).context("cannot catch Ctrl-C")?;
+        let progress = |done, total| {
+            bar.bytes("converting", done, total);
+            if INTERRUPTED.load(Ordering::Relaxed) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        };
+        match weftline_engine::convert(&Checkpoint::open(source)?, &self.output, quantization, progress) {
+            Err(ModelError::Cancelled) => bail!("interrupted, so {} was not written", self.output.display()),
+            outcome => outcome?,
+        }
+        bar.clear();
+        let bytes = self.output.metadata()?.len();
+        output::note(format_args!("wrote {} ({})", self.output.display(), output::size(bytes)));
+        Ok(())
+    }
+}

@@ -1,0 +1,167 @@
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use futures_lite::future::block_on;
+use serde_json::{Map, Value as Json, json};
+use weftline::gguf::Value;
+use weftline::{Inspection, MemoryEstimate, Placement, Tensor};
+
+use crate::load::{LoadFlags, ModelName};
+use crate::output::{self, size};
+
+/// Show a model's metadata and tensors, whether it is supported, and the memory that it needs
+#[derive(clap::Args)]
+#[command(after_help = "\
+Only the header is read, so a remote model is not downloaded.
+
+Examples:
+  weftline inspect model.gguf
+  weftline inspect owner/repo:Q8_0 -c 8192 --json
+  weftline inspect model.gguf --plan --backend gpu")]
+pub struct Inspect {
+    #[command(flatten)]
+    model: ModelName,
+    /// List the kernels of a decode step and of a prefill step, in place of metadata and tensors
+    #[arg(long)]
+    plan: bool,
+    /// Print {"supported", "reason", "memory", "device", "metadata", "tensors", ...}
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+/// What an inspection comes to.
+struct Verdict {
+    support: weftline::Result<MemoryEstimate>,
+    /// Only for a model that is supported.
+    placement: Option<weftline::Result<Placement>>,
+}
+
+impl Inspect {
+    pub fn run(self) -> Result<()> {
+        let mut inspection = self.model.inspect(self.load.apply(self.model.builder())?)?;
+        let verdict = if self.plan {
+            Verdict {
+                support: Ok(inspection.check()?),
+                placement: Some(Ok(block_on(inspection.place(true))?)),
+            }
+        } else {
+            let support = inspection.check();
+            Verdict { placement: support.is_ok().then(|| block_on(inspection.place(false))), support }
+        };
+        if self.json {
+            return output::json(&self.as_json(&inspection, &verdict));
+        }
+        match &verdict.placement {
+            Some(Ok(placement)) if self.plan => print_plan(placement)?,
+            _ => print_contents(&inspection)?,
+        }
+        print_summary(&inspection, &verdict)
+    }
+
+    fn as_json(&self, inspection: &Inspection, verdict: &Verdict) -> Json {
+        let placement = verdict.placement.as_ref().and_then(|placement| placement.as_ref().ok());
+        let refusal =
+            verdict.support.as_ref().err().or(verdict.placement.as_ref().and_then(|p| p.as_ref().err()));
+        let tensor =
+            |t: &Tensor| json!({"name": t.name, "type": t.type_name, "shape": t.dims, "bytes": t.bytes});
+        let metadata = inspection.metadata().iter().map(|(key, value)| (key.to_owned(), json_of(value)));
+        let mut result = json!({
+            "architecture": architecture(inspection),
+            "parameters": parameters(inspection),
+            "supported": verdict.support.is_ok(),
+            "reason": refusal.map(ToString::to_string),
+            "download_bytes": inspection.download_bytes(),
+            "memory": verdict.support.as_ref().ok().map(|memory| json!({
+                "total_bytes": memory.total(),
+                "weight_bytes": memory.weights,
+                "working_bytes": memory.working,
+                "cache_bytes": memory.sequence,
+                "bytes_per_token": memory.per_token,
+                "context": memory.context,
+            })),
+            "device": placement.map(|placement| &placement.device.name),
+            "context": placement.map(|placement| placement.context),
+            "metadata": metadata.collect::<Map<_, _>>(),
+            "tensors": inspection.tensors().iter().map(tensor).collect::<Json>(),
+        });
+        if let Some(placement) = placement.filter(|_| self.plan) {
+            result["plan"] =
+                json!({"decode": placement.decode_kernels, "prefill": placement.prefill_kernels});
+        }
+        result
+    }
+}
+
+fn print_contents(inspection: &Inspection) -> Result<()> {
+    const WIDTH: usize = 72;
+    let short = |text: &str| match output::one_line(text) {
+        line if line.chars().count() > WIDTH => format!("{line:.WIDTH$}…"),
+        line => line,
+    };
+    output::table(inspection.metadata().iter().map(|(key, value)| [short(key), short(&value.to_string())]))?;
+    output::line("")?;
+    let row = |t: &Tensor| [short(&t.name), t.type_name.clone(), format!("{:?}", t.dims), size(t.bytes)];
+    output::table(inspection.tensors().iter().map(row))?;
+    output::line("")
+}
+
+fn print_plan(placement: &Placement) -> Result<()> {
+    for (step, kernels) in [("decode", &placement.decode_kernels), ("prefill", &placement.prefill_kernels)] {
+        output::line(format_args!("{step}: {} kernels", kernels.len()))?;
+        kernels.iter().try_for_each(|kernel| output::line(format_args!("  {kernel}")))?;
+        output::line("")?;
+    }
+    Ok(())
+}
+
+fn print_summary(inspection: &Inspection, verdict: &Verdict) -> Result<()> {
+    let mut types = BTreeMap::<&str, usize>::new();
+    inspection.tensors().iter().for_each(|tensor| *types.entry(&tensor.type_name).or_default() += 1);
+    let types: Vec<_> = types.iter().map(|(name, count)| format!("{count} {name}")).collect();
+    let mut rows = vec![
+        ("architecture", architecture(inspection).unwrap_or("unknown").into()),
+        ("parameters", indicatif::HumanCount(parameters(inspection)).to_string()),
+        ("tensors", if types.is_empty() { "none".into() } else { types.join(", ") }),
+    ];
+    rows.extend(inspection.download_bytes().map(|bytes| ("download", size(bytes))));
+    match &verdict.support {
+        Ok(memory) => rows.extend([("supported", "yes".into()), ("memory", describe(memory))]),
+        Err(error) => rows.push(("supported", format!("no: {error}"))),
+    }
+    rows.extend(verdict.placement.as_ref().map(|placement| match placement {
+        Ok(Placement { device, context, .. }) => ("runs here", format!("with {context} tokens, on {device}")),
+        Err(error) => ("runs here", format!("no: {error}")),
+    }));
+    output::table(rows.into_iter().map(|(label, value)| [label.into(), output::one_line(&value)]))
+}
+
+fn describe(memory: &MemoryEstimate) -> String {
+    let [total, weights, working, cache, per_token] =
+        [memory.total(), memory.weights, memory.working, memory.sequence, memory.per_token].map(size);
+    let context = memory.context;
+    format!(
+        "{total}: weights {weights}, working {working}, cache up to {cache} ({context} tokens, {per_token} each)"
+    )
+}
+
+fn architecture(inspection: &Inspection) -> Option<&str> {
+    inspection.metadata().get("general.architecture").ok().flatten()
+}
+
+fn parameters(inspection: &Inspection) -> u64 {
+    let count = |tensor: &Tensor| tensor.dims.iter().copied().fold(1, u64::saturating_mul);
+    inspection.tensors().iter().map(count).fold(0, u64::saturating_add)
+}
+
+/// An array as long as a vocabulary becomes `{"length"}`.
+fn json_of(value: &Value) -> Json {
+    match value {
+        Value::String(text) => text.as_str().into(),
+        Value::Array(array) if array.iter().len() > 256 => json!({"length": array.iter().len()}),
+        Value::Array(array) => array.iter().map(|item| json_of(&item)).collect(),
+        // Numbers and booleans print as JSON does, but for infinities and NaN.
+        other => serde_json::from_str(&other.to_string()).unwrap_or(Json::Null),
+    }
+}

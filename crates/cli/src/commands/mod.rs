@@ -1,0 +1,56 @@
+//! One file for each command.
+
+mod bench;
+mod convert;
+mod devices;
+mod inspect;
+mod list;
+mod perplexity;
+mod prompt;
+mod pull;
+mod readout;
+mod rm;
+mod run;
+mod tokenize;
+
+use anyhow::Result;
+
+/// A mistake in the arguments that only the command itself can see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Run(Box<run::Run>),
+    Tokenize(tokenize::Tokenize),
+    Prompt(prompt::Prompt),
+    Readout(readout::Readout),
+    Perplexity(perplexity::Perplexity),
+    Bench(bench::Bench),
+    Inspect(inspect::Inspect),
+    Devices(devices::Devices),
+    Pull(pull::Pull),
+    List(list::List),
+    Rm(rm::Rm),
+    Convert(convert::Convert),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Run(command) => command.run(),
+            Self::Tokenize(command) => command.run(),
+            Self::Prompt(command) => command.run(),
+            Self::Readout(command) => command.run(),
+            Self::Perplexity(command) => command.run(),
+            Self::Bench(command) => command.run(),
+            Self::Inspect(command) => command.run(),
+            Self::Devices(command) => command.run(),
+            Self::Pull(command) => command.run(),
+            Self::List(command) => command.run(),
+            Self::Rm(command) => command.run(),
+            Self::Convert(command) => command.run(),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+use weftline::{Prompt, ReadoutRequest};
+
+use super::Usage;
+use crate::load::{LoadFlags, ModelName};
+use crate::progress::Bar;
+use crate::{input, output};
+
+/// Measure a model's perplexity on a text, as llama.cpp does
+#[derive(clap::Args)]
+#[command(after_help = "\
+The text is cut into whole chunks of -c tokens (512 by default), each read from an empty state, and the
+second half of each is scored.
+
+Examples:
+  weftline perplexity model.gguf wiki.test.raw
+  weftline perplexity model.gguf book.txt -c 512 --chunks 6 --decode --json")]
+pub struct Perplexity {
+    #[command(flatten)]
+    model: ModelName,
+    /// The text; - is standard input
+    file: PathBuf,
+    /// Score only the first N chunks
+    #[arg(long, value_name = "N")]
+    chunks: Option<NonZero<usize>>,
+    /// Feed one token a step, through the kernels of decoding
+    #[arg(long)]
+    decode: bool,
+    /// Print {"perplexity", "chunks", "tokens"}
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+impl Perplexity {
+    pub fn run(self) -> Result<()> {
+        let length = self.load.ctx_size.map_or(512, NonZero::get);
+        if length < 3 {
+            bail!(Usage(format!("a chunk of {length} tokens has none to score; use -c 3 or more")));
+        }
+        let text = input::file_text(&self.file)?;
+        let model = self.model.open(self.load.apply(self.model.builder().context(length))?)?;
+        let tokenizer = model.tokenizer();
+        let ids = tokenizer.with_bos(tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text)));
+
+        let (whole, name) = (ids.len() / length as usize, self.file.display());
+        ensure!(
+            whole > 0,
+            "{name} has {} tokens, fewer than one chunk of {length}; lower -c or use a longer text",
+            ids.len()
+        );
+        let chunks = self.chunks.map_or(whole, NonZero::get).min(whole);
+        if self.chunks.is_some_and(|wanted| wanted.get() > whole) {
+            output::note(format_args!("{name} has only {whole} whole chunks"));
+        }
+
+        let (mut bar, mut loss, mut tokens) = (Bar::default(), 0.0, 0);
+        for (index, chunk) in ids.chunks_exact(length as usize).take(chunks).enumerate() {
+            bar.count("scoring chunks", index, chunks);
+            let mut chunk = chunk.to_vec();
+            chunk[0] = tokenizer.bos().filter(|_| tokenizer.adds_bos()).unwrap_or(chunk[0]);
+            let request = ReadoutRequest::scores(Prompt::new(chunk).cached(false), length / 2..length - 1);
+            let scores = model.readout_async(request.token_by_token(self.decode))?.wait()?.scores;
+            loss -= scores.iter().copied().map(f64::from).sum::<f64>();
+            tokens += scores.len();
+        }
+        bar.clear();
+
+        let perplexity = (loss / tokens as f64).exp();
+        if self.json {
+            return output::json(&json!({"perplexity": perplexity, "chunks": chunks, "tokens": tokens}));
+        }
+        output::line(format_args!("perplexity {perplexity:.4} over {tokens} tokens in {chunks} chunks"))
+    }
+}

@@ -1,0 +1,43 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use weftline::{ChatRequest, Error};
+
+use crate::load::ModelName;
+use crate::{input, output};
+
+/// Turn an OpenAI chat request on standard input into the exact prompt text
+#[derive(clap::Args)]
+#[command(after_help = r#"Examples:
+  echo '{"messages": [{"role": "user", "content": "Hi"}]}' | weftline prompt model.gguf
+  weftline prompt model.gguf --chat-template-file other.jinja --date 2030-03-04 < request.json"#)]
+pub struct Prompt {
+    #[command(flatten)]
+    model: ModelName,
+    /// Use this Jinja template in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// The day that the template sees as today
+    #[arg(long, value_name = "YYYY-MM-DD")]
+    date: Option<String>,
+}
+
+impl Prompt {
+    pub fn run(self) -> Result<()> {
+        let mut builder = self.model.builder();
+        if let Some(path) = &self.chat_template_file {
+            builder = builder.chat_template(input::file_text(path)?);
+        }
+        let mut template = match self.model.inspect(builder)?.template() {
+            Err(Error::NoTemplate) => {
+                bail!("the model has no chat template; give one with --chat-template-file")
+            }
+            template => template?,
+        };
+        if let Some(date) = &self.date {
+            template = template.date(date)?;
+        }
+        let request = ChatRequest::from_json(&input::stdin_text()?)?;
+        output::text(template.render(&request)?.text())
+    }
+}

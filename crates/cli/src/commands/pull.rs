@@ -1,0 +1,41 @@
+use std::ffi::OsString;
+
+use anyhow::Result;
+use serde_json::json;
+use weftline::hub::{Hub, Reference};
+
+use crate::output;
+use crate::progress::Bar;
+
+/// Download a model's newest revision into the Hugging Face cache, and print its path
+#[derive(clap::Args)]
+#[command(after_help = "\
+An interrupted download resumes. HF_HOME moves the cache; HF_TOKEN opens private and gated models.
+
+Examples:
+  weftline pull HuggingFaceTB/SmolLM2-135M-Instruct
+  weftline pull owner/repo:Q8_0")]
+pub struct Pull {
+    /// A URL, or [hf.co/]owner/repo[:QUANT]
+    model: OsString,
+    /// Never touch the network: only find the model in the cache
+    #[arg(long)]
+    offline: bool,
+    /// Print {"path"}
+    #[arg(long)]
+    json: bool,
+}
+
+impl Pull {
+    pub fn run(self) -> Result<()> {
+        let mut bar = Bar::default();
+        let hub = Hub::from_env().with_offline(self.offline);
+        let path = hub.pull(&Reference::parse(&self.model)?, |progress| bar.hub(progress))?;
+        bar.clear();
+        if self.json {
+            output::json(&json!({"path": path.to_string_lossy()}))
+        } else {
+            output::line(path.display())
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Chat on a terminal.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use weftline::{CancelHandle, Error, Message, Model};
+
+use super::{Run, reply};
+use crate::output;
+
+const HELP: &str = "\
+Ctrl-C stops a reply. End a line with \\ to go on to another.
+/clear forgets the conversation, /help shows this, and /exit or Ctrl-D leaves.";
+
+pub fn chat(run: &Run, model: &Model) -> Result<()> {
+    let mut editor = DefaultEditor::new()?;
+    // While a line is being edited Ctrl-C is a key, so the signal comes only during a reply.
+    let current = Arc::new(Mutex::new(None));
+    let signalled = current.clone();
+    let stop_reply = move || {
+        signalled.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(CancelHandle::cancel)
+    };
+    ctrlc::set_handler(stop_reply).context("cannot catch Ctrl-C")?;
+
+    output::note(HELP);
+    let mut history = Vec::new();
+    while let Some(message) = read_message(&mut editor)? {
+        match message.trim() {
+            "" => {}
+            "/exit" | "/quit" | "/bye" => break,
+            "/help" | "/?" => output::note(HELP),
+            "/clear" => {
+                history.clear();
+                output::note("the conversation is forgotten");
+            }
+            _ => take_turn(run, model, &mut history, message, &current)?,
+        }
+    }
+    Ok(())
+}
+
+/// `None` when the user leaves.
+fn read_message(editor: &mut DefaultEditor) -> Result<Option<String>> {
+    let mut message = String::new();
+    loop {
+        let line = match editor.readline(if message.is_empty() { "> " } else { ". " }) {
+            Ok(line) => line,
+            Err(ReadlineError::Eof) => return Ok(None),
+            Err(ReadlineError::Interrupted) => {
+                output::note("Ctrl-D leaves");
+                return Ok(Some(String::new()));
+            }
+            Err(error) => return Err(error).context("cannot read from the terminal"),
+        };
+        match line.strip_suffix('\\') {
+            Some(line) => message.extend([line, "\n"]),
+            None => {
+                message += &line;
+                editor.add_history_entry(&message)?;
+                return Ok(Some(message));
+            }
+        }
+    }
+}
+
+fn take_turn(
+    run: &Run,
+    model: &Model,
+    history: &mut Vec<Message>,
+    message: String,
+    current: &Mutex<Option<CancelHandle>>,
+) -> Result<()> {
+    history.push(Message::user(message));
+    let room = run.max_tokens.unwrap_or(u32::MAX).min(model.context() / 4);
+    let request = run.configure(model.chat(&history[..])).drop_oldest_turns(room);
+    let mut generation = match request.stream() {
+        // The message is at fault and the model is well, so the chat goes on without it.
+        Err(error @ (Error::ContextExceeded { .. } | Error::Chat(_))) => {
+            output::error(error);
+            history.pop();
+            return Ok(());
+        }
+        generation => generation?,
+    };
+    *current.lock().unwrap_or_else(PoisonError::into_inner) = Some(generation.cancel_handle());
+    let dropped = generation.dropped_messages();
+    if dropped > 0 {
+        let context = model.context();
+        output::note(format_args!(
+            "dropped the {dropped} oldest messages to fit the context of {context} tokens"
+        ));
+        history.drain(..dropped);
+    }
+    let reply = reply::follow(&mut generation, true)?;
+    reply::report(&reply, model.context());
+    output::note("");
+    if reply.text.is_empty() {
+        history.pop();
+    } else {
+        history.push(Message::assistant(reply.text));
+    }
+    Ok(())
+}

@@ -1,0 +1,135 @@
+mod interactive;
+mod reply;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use weftline::{Error, Model, Request};
+
+use super::Usage;
+use crate::load::{LoadFlags, ModelName};
+use crate::sampling::SamplingFlags;
+use crate::{input, output};
+
+/// Stream a reply, or chat on a terminal
+#[derive(clap::Args)]
+#[command(after_help = "\
+The prompt is the file, then piped input, then PROMPT. With none of them, a chat begins.
+
+Examples:
+  weftline run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"
+  weftline run model.gguf --system \"Answer in French.\"
+  git diff | weftline run model.gguf \"Describe this change.\"
+  weftline run model.gguf --raw \"Once upon a time\" -n 64 --temp 0 --json")]
+pub struct Run {
+    #[command(flatten)]
+    model: ModelName,
+    /// What to ask
+    prompt: Option<String>,
+    /// Read the prompt from a file
+    #[arg(short, long, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// Continue the text as it is, with no chat template
+    #[arg(long, conflicts_with_all = ["system", "think", "chat_template_file"])]
+    raw: bool,
+    /// Instructions for the model
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Turn reasoning on or off, where the model's template offers that
+    #[arg(long, value_enum)]
+    think: Option<Switch>,
+    /// Use this Jinja template in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// The most tokens in a reply [default: until the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<u32>,
+    /// End the reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on past the model's end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Print {"text", "ids", "prompt_ids", "finish_reason", "stats"} at the end
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+impl Run {
+    pub fn run(self) -> Result<()> {
+        self.sampling.check()?;
+        let prompt = self.read_prompt()?;
+        let model = self.open()?;
+        let Some(prompt) = prompt else { return interactive::chat(&self, &model) };
+
+        let request = if self.raw { model.complete(prompt) } else { model.chat(prompt) };
+        let mut generation = self.configure(request).stream()?;
+        let reply = reply::follow(&mut generation, !self.json)?;
+        reply::report(&reply, model.context());
+        if self.json {
+            output::json(&reply::as_json(&reply, &generation))?;
+        }
+        Ok(())
+    }
+
+    /// `None` asks for a chat.
+    fn read_prompt(&self) -> Result<Option<String>> {
+        let on_terminal = io::stdin().is_terminal();
+        let file = self.file.as_deref().map(input::file_text).transpose()?;
+        let piped = (!on_terminal).then(input::stdin_text).transpose()?;
+        let parts: Vec<String> = [file, piped, self.prompt.clone()].into_iter().flatten().collect();
+        if parts.is_empty() && !self.raw && !self.json {
+            return Ok(None);
+        }
+        let prompt = if self.raw {
+            parts.concat()
+        } else {
+            let paragraphs = parts.iter().map(|part| part.trim_end_matches('\n'));
+            paragraphs.filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+        };
+        if prompt.is_empty() {
+            bail!(Usage("the prompt is empty; give it as an argument, with -f, or on standard input".into()));
+        }
+        Ok(Some(prompt))
+    }
+
+    fn open(&self) -> Result<Model> {
+        let mut builder = self.load.apply(self.model.builder())?;
+        if let Some(path) = &self.chat_template_file {
+            builder = builder.chat_template(input::file_text(path)?);
+        }
+        let model = self.model.open(builder)?;
+        if !self.raw && matches!(model.template(), Err(Error::NoTemplate)) {
+            bail!(
+                "the model has no chat template; prompt it with --raw, or give one with --chat-template-file"
+            );
+        }
+        Ok(model)
+    }
+
+    fn configure(&self, request: Request) -> Request {
+        let mut request =
+            request.sampling(|settings| self.sampling.apply(settings)).ignore_end_tokens(self.ignore_eos);
+        if let Some(system) = &self.system {
+            request = request.system(system);
+        }
+        if let Some(think) = self.think {
+            request = request.thinking(think == Switch::On);
+        }
+        if let Some(tokens) = self.max_tokens {
+            request = request.max_tokens(tokens);
+        }
+        self.stop.iter().fold(request, |request, stop| request.stop(stop))
+    }
+}

@@ -1,0 +1,70 @@
+//! Showing a reply.
+
+use anyhow::{Result, anyhow};
+use serde_json::{Value, json};
+use weftline::{Event, Finish, Generation, Reply};
+
+use crate::output;
+use crate::progress::Bar;
+
+/// Reads a generation to its end. With `print` its text is shown as it comes, and its last line is ended.
+pub fn follow(generation: &mut Generation, print: bool) -> Result<Reply> {
+    let (mut bar, mut printed) = (Bar::default(), false);
+    let outcome = loop {
+        match generation.next() {
+            Some(Ok(Event::Prefill(prompt))) => {
+                bar.count("reading the prompt", prompt.done as usize, prompt.total as usize)
+            }
+            Some(Ok(Event::Done(reply))) => break Ok(reply),
+            Some(Ok(piece)) => {
+                bar.clear();
+                if print {
+                    output::text(piece.text())?;
+                    printed = true;
+                }
+            }
+            Some(Err(error)) => break Err(error.into()),
+            None => break Err(anyhow!("the reply broke off")),
+        }
+    };
+    if printed {
+        output::line("")?;
+    }
+    outcome
+}
+
+/// Says what the reply cost, and if the context cut it short.
+pub fn report(reply: &Reply, context: u32) {
+    let usage = &reply.usage;
+    if reply.finish == Finish::Length && usage.prompt_tokens + usage.generated_tokens >= context {
+        output::note(format_args!("the reply ends here, since the context of {context} tokens is full"));
+    }
+    output::note(format_args!(
+        "prompt: {} tokens ({} cached), {:.1} tokens/s; reply: {} tokens, {:.1} tokens/s",
+        usage.prompt_tokens,
+        usage.cached_tokens,
+        usage.prefill_tps(),
+        usage.generated_tokens,
+        usage.decode_tps(),
+    ));
+}
+
+pub fn as_json(reply: &Reply, generation: &Generation) -> Value {
+    let usage = &reply.usage;
+    json!({
+        "text": reply.text,
+        "ids": reply.ids,
+        "prompt_ids": generation.prompt_ids(),
+        "finish_reason": if reply.finish == Finish::Length { "length" } else { "stop" },
+        "stats": {
+            "prompt_tokens": usage.prompt_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "generated_tokens": usage.generated_tokens,
+            "prefill_seconds": usage.prefill.as_secs_f64(),
+            "decode_seconds": usage.decode.as_secs_f64(),
+            "prefill_tps": usage.prefill_tps(),
+            "decode_tps": usage.decode_tps(),
+            "seed": generation.seed(),
+        },
+    })
+}

@@ -1,0 +1,95 @@
+//! Reading users' text, however their editor saved it.
+
+use std::io::{self, IsTerminal, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+const STDIN: &str = "standard input";
+
+/// The text of a file, as [`decode`] reads it. `-` is standard input.
+pub fn file_text(path: &Path) -> Result<String> {
+    if path == "-" {
+        return stdin_text();
+    }
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    decode(&bytes, &path.display().to_string())
+}
+
+/// All of standard input, as [`decode`] reads it.
+pub fn stdin_text() -> Result<String> {
+    decode(&stdin_bytes()?, STDIN)
+}
+
+/// All of standard input with nothing changed, which must be UTF-8.
+pub fn stdin_exact() -> Result<String> {
+    utf8(&stdin_bytes()?, STDIN).map(str::to_owned)
+}
+
+fn stdin_bytes() -> Result<Vec<u8>> {
+    if io::stdin().is_terminal() {
+        crate::output::note(format_args!("reading {STDIN}; end it with Ctrl-D"));
+    }
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes).with_context(|| format!("cannot read {STDIN}"))?;
+    Ok(bytes)
+}
+
+/// Reads UTF-8 or UTF-16, drops a byte order mark, and ends every line with `\n`.
+fn decode(bytes: &[u8], name: &str) -> Result<String> {
+    let text = match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes, name)?,
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes, name)?,
+        // Without a mark, an ASCII first character still tells UTF-16 and its byte order.
+        [1..0x80, 0, ..] => utf16(bytes, u16::from_le_bytes, name)?,
+        [0, 1..0x80, ..] => utf16(bytes, u16::from_be_bytes, name)?,
+        _ => utf8(bytes, name)?.to_owned(),
+    };
+    if text.contains('\0') {
+        bail!("{name} is not text, since it holds a NUL byte; save it as UTF-8");
+    }
+    let text = text.trim_start_matches('\u{FEFF}');
+    // Windows writes `\r\n` (or `\r\r\n`, after a second conversion), and old Macs a lone `\r`.
+    Ok(text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn utf8<'a>(bytes: &'a [u8], name: &str) -> Result<&'a str> {
+    str::from_utf8(bytes).map_err(|error| {
+        let at = error.valid_up_to();
+        let line = 1 + bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
+        anyhow!("{name} is not valid UTF-8 (byte 0x{:02X} on line {line}); save it as UTF-8", bytes[at])
+    })
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16, name: &str) -> Result<String> {
+    let (pairs, odd) = bytes.as_chunks();
+    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+    let text = text.ok().filter(|_| odd.is_empty());
+    text.with_context(|| format!("{name} begins as UTF-16 but is not valid UTF-16; save it as UTF-8"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wide(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(bytes).collect()
+    }
+
+    #[test]
+    fn every_way_to_save_a_text_reads_the_same() {
+        for saved in ["Café\n🦉\n", "\u{FEFF}Café\r\n🦉\r\n", "Café\r🦉\r"] {
+            for bytes in [saved.into(), wide(saved, u16::to_le_bytes), wide(saved, u16::to_be_bytes)] {
+                assert_eq!(decode(&bytes, "f").unwrap(), "Café\n🦉\n", "{bytes:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn other_bytes_are_refused() {
+        let refusal = |bytes: &[u8]| decode(bytes, "f").unwrap_err().to_string();
+        assert!(refusal(b"one\ncaf\xE9").contains("byte 0xE9 on line 2"));
+        assert!(refusal(b"\xFF\xFEa\0b").contains("not valid UTF-16"));
+        assert!(refusal(b"\xFF\xFE\0\0a\0\0\0").contains("not text"));
+    }
+}

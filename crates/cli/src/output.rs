@@ -1,0 +1,65 @@
+//! Results go to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::DecimalBytes;
+use serde::Serialize;
+
+/// The reader of standard output has gone, so the command ends without a word.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+pub struct ClosedPipe;
+
+/// Writes a result, or a piece of one, at once.
+pub fn text(text: impl Display) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Ok(()) => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ClosedPipe.into()),
+        Err(error) => Err(anyhow::Error::new(error).context("cannot write to standard output")),
+    }
+}
+
+/// Writes a result and a newline.
+pub fn line(line: impl Display) -> Result<()> {
+    text(format_args!("{line}\n"))
+}
+
+/// Writes a result as one line of JSON.
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string(value)?)
+}
+
+/// Writes rows in aligned columns.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    rows.iter().try_for_each(|row| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        line(cells.trim_end())
+    })
+}
+
+/// Writes a line that is not a result. Nothing is lost if no one is listening.
+pub fn note(line: impl Display) {
+    drop(writeln!(io::stderr(), "{line}"));
+}
+
+/// Writes a failure as one line.
+pub fn error(message: impl Display) {
+    note(format_args!("error: {}", one_line(&message.to_string())));
+}
+
+/// Messages can quote a file's contents, which must neither break the line nor steer the terminal.
+pub fn one_line(text: &str) -> String {
+    let parts = text.split(char::is_control).map(str::trim).filter(|part| !part.is_empty());
+    parts.collect::<Vec<_>>().join(" ")
+}
+
+/// A size, for people.
+pub fn size(bytes: u64) -> String {
+    DecimalBytes(bytes).to_string()
+}

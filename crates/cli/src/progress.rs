@@ -1,0 +1,96 @@
+//! Progress on standard error.
+
+use std::io::{self, IsTerminal};
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use weftline::{LoadProgress, hub};
+
+use crate::output;
+
+const BYTES: &str = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta}";
+const COUNT: &str = "{msg} {wide_bar} {pos}/{len}  {eta}";
+
+/// Work that ends sooner than this shows no bar.
+const PATIENCE: Duration = Duration::from_millis(300);
+
+/// One bar for one stage after another. It shows only on a terminal, and vanishes when dropped.
+#[derive(Default)]
+pub struct Bar(Option<Stage>);
+
+struct Stage {
+    label: &'static str,
+    began: Instant,
+    bar: Option<ProgressBar>,
+}
+
+impl Bar {
+    /// Shows how far opening a model has come.
+    pub fn opening(&mut self, progress: LoadProgress) {
+        match progress {
+            LoadProgress::Download { done, total, waiting, .. } => self.download(done, total, waiting),
+            LoadProgress::Upload { done, total, .. } => self.bytes("loading", done, total),
+            _ => {}
+        }
+    }
+
+    /// Shows how far a download has come, and lets it go on.
+    pub fn hub(&mut self, progress: hub::Progress) -> ControlFlow<()> {
+        self.download(progress.done, progress.total, progress.waiting);
+        ControlFlow::Continue(())
+    }
+
+    /// A log gets one line, so that the wait has a reason.
+    fn download(&mut self, done: u64, total: u64, waiting: bool) {
+        let label = if waiting { "waiting for another download of" } else { "downloading" };
+        if !self.is_at(label) && !io::stderr().is_terminal() {
+            output::note(format_args!("{label} {}", output::size(total)));
+        }
+        self.bytes(label, done, total);
+    }
+
+    /// Shows how many bytes are done.
+    pub fn bytes(&mut self, label: &'static str, done: u64, total: u64) {
+        self.show(label, BYTES, done, total);
+    }
+
+    /// Shows how many of some things are done.
+    pub fn count(&mut self, label: &'static str, done: usize, total: usize) {
+        self.show(label, COUNT, done as u64, total as u64);
+    }
+
+    /// Takes the bar off the screen.
+    pub fn clear(&mut self) {
+        self.0 = None;
+    }
+
+    fn is_at(&self, label: &str) -> bool {
+        self.0.as_ref().is_some_and(|stage| stage.label == label)
+    }
+
+    fn show(&mut self, label: &'static str, layout: &str, done: u64, total: u64) {
+        if !self.is_at(label) {
+            self.clear();
+        }
+        let stage = self.0.get_or_insert_with(|| Stage { label, began: Instant::now(), bar: None });
+        if stage.began.elapsed() >= PATIENCE {
+            let bar = stage.bar.get_or_insert_with(|| {
+                let style = ProgressStyle::with_template(layout).expect("the layouts are valid");
+                let bar = ProgressBar::new(total).with_style(style).with_message(label).with_position(done);
+                // What was there before, as in a resumed download, must not count towards the speed.
+                bar.reset_eta();
+                bar
+            });
+            bar.set_position(done);
+        }
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
+    }
+}

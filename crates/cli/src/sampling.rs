@@ -1,0 +1,71 @@
+//! The flags that say how tokens are drawn.
+
+use weftline::Settings;
+
+/// A flag that is left out keeps the model's own default.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (defaults are the model's own where it has them)")]
+pub struct SamplingFlags {
+    /// Temperature; 0 always takes the likeliest token [default: 0.7]
+    #[arg(long, value_name = "T", alias = "temperature", allow_negative_numbers = true)]
+    temp: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all [default: 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<u32>,
+    /// Keep the fewest tokens whose probability reaches P [default: 0.9]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Keep tokens at least P times as likely as the likeliest [default: 0]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Divide the logits of recent tokens by X [default: 1]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    repeat_penalty: Option<f32>,
+    /// How many tokens count as recent [default: 64]
+    #[arg(long, value_name = "N")]
+    repeat_last_n: Option<u32>,
+    /// Subtract X from the logit of each token already in the reply
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Subtract X from a token's logit for each time that it is in the reply
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// Add to a token's logit, as in 504=-2.5; may be repeated
+    #[arg(long, value_name = "ID=X", alias = "logit-bias", value_delimiter = ',', value_parser = bias)]
+    bias: Vec<(u32, f32)>,
+    /// Never draw these token ids
+    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
+    ban: Vec<u32>,
+    /// Equal seeds give equal replies [default: a fresh one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+impl SamplingFlags {
+    /// Writes the flags that were given over `settings`.
+    pub fn apply(&self, settings: &mut Settings) {
+        settings.temperature = self.temp.unwrap_or(settings.temperature);
+        settings.top_k = self.top_k.unwrap_or(settings.top_k);
+        settings.top_p = self.top_p.unwrap_or(settings.top_p);
+        settings.min_p = self.min_p.unwrap_or(settings.min_p);
+        settings.repeat_penalty = self.repeat_penalty.unwrap_or(settings.repeat_penalty);
+        settings.repeat_last_n = self.repeat_last_n.unwrap_or(settings.repeat_last_n);
+        settings.presence_penalty = self.presence_penalty.unwrap_or(settings.presence_penalty);
+        settings.frequency_penalty = self.frequency_penalty.unwrap_or(settings.frequency_penalty);
+        settings.bias.extend(&self.bias);
+        settings.banned.extend(&self.ban);
+        settings.seed = self.seed.unwrap_or(settings.seed);
+    }
+
+    /// Checks the values' ranges, which needs no model.
+    pub fn check(&self) -> Result<(), crate::commands::Usage> {
+        let mut settings = Settings::default();
+        self.apply(&mut settings);
+        settings.validate(u32::MAX).map_err(|error| crate::commands::Usage(error.to_string()))
+    }
+}
+
+fn bias(text: &str) -> Result<(u32, f32), &'static str> {
+    let parse = |(id, amount): (&str, &str)| Some((id.parse().ok()?, amount.parse().ok()?));
+    text.split_once('=').and_then(parse).ok_or("write a token id and an amount, as in 504=-2.5")
+}

@@ -1,0 +1,212 @@
+//! The options of opening a model.
+
+use std::fmt;
+
+use weftline_engine::{Blueprint, BuildOptions, Checkpoint, Engine, EngineBuilder};
+use weftline_kernels::MaybeSend;
+
+use crate::device::{DeviceOptions, Site};
+use crate::{Backend, BackendKind, CacheEncoding, Device, Format, GpuFeatures, Precision, Result};
+
+/// How far opening a model has come, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields say it")]
+pub enum LoadProgress {
+    /// Its files are being fetched, or with `waiting`, someone else is fetching them.
+    #[non_exhaustive]
+    Download { done: u64, total: u64, waiting: bool },
+    /// Its weights are going to the device.
+    #[non_exhaustive]
+    Upload { done: u64, total: u64 },
+}
+
+pub(crate) trait Observer: FnMut(LoadProgress) + MaybeSend {}
+
+impl<F: FnMut(LoadProgress) + MaybeSend> Observer for F {}
+
+/// How to open a model. [`Model::builder`](crate::Model::builder) makes one.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) device: DeviceOptions,
+    pub(crate) options: ModelOptions,
+    pub(crate) template: Option<String>,
+    pub(crate) finder: crate::source::Finder,
+    pub(crate) observer: Option<Box<dyn Observer>>,
+}
+
+/// The options that shape the program and the engine.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ModelOptions {
+    pub context: Option<u32>,
+    pub precision: Precision,
+    cache: Option<CacheEncoding>,
+    quantize: Option<Format>,
+    sequences: Option<u32>,
+    queue: Option<usize>,
+    cache_budget: Option<u64>,
+}
+
+impl Builder {
+    /// Where the model runs; [`BackendKind::Auto`] by default.
+    pub fn backend(mut self, kind: BackendKind) -> Self {
+        self.device.kind = kind;
+        self
+    }
+
+    /// Which GPU, by its index or a part of its name. There is then no falling back to the CPU.
+    pub fn adapter(mut self, name_or_index: impl Into<String>) -> Self {
+        self.device.adapter = Some(name_or_index.into());
+        self
+    }
+
+    /// How many threads the CPU backend computes with; by default one for each core.
+    pub fn threads(mut self, count: usize) -> Self {
+        self.device.threads = Some(count);
+        self
+    }
+
+    /// How much of a GPU may be used; by default all that it has.
+    pub fn gpu_features(mut self, features: GpuFeatures) -> Self {
+        self.device.features = features;
+        self
+    }
+
+    /// Whether to time each GPU kernel, for `Model::take_timings`. That slows the model down.
+    pub fn profile(mut self, profile: bool) -> Self {
+        self.device.profile = profile;
+        self
+    }
+
+    /// Runs on the application's own wgpu device, in place of any other choice of backend.
+    #[cfg(feature = "gpu")]
+    pub fn wgpu_device(
+        mut self,
+        adapter: &crate::wgpu::Adapter,
+        device: crate::wgpu::Device,
+        queue: crate::wgpu::Queue,
+    ) -> Self {
+        self.device.given = Some(Site::on_gpu(weftline_backend_wgpu::Gpu::from_wgpu(adapter, device, queue)));
+        self
+    }
+
+    /// Runs on `backend`, in place of any other choice of backend.
+    pub fn custom_backend(mut self, backend: impl Backend + 'static) -> Self {
+        self.device.given = Some(Site::custom(Box::new(backend)));
+        self
+    }
+
+    /// The most tokens in a prompt and its reply together; it is an error if they cannot fit in memory.
+    /// By default it is the model's own length, cut to what memory allows.
+    pub fn context(mut self, tokens: u32) -> Self {
+        self.options.context = Some(tokens);
+        self
+    }
+
+    /// How keys and values are stored; F16 by default, or F32 on [`BackendKind::Reference`].
+    pub fn cache_type(mut self, encoding: CacheEncoding) -> Self {
+        self.options.cache = Some(encoding);
+        self
+    }
+
+    /// Encodes float weights as Q8_0 or Q4_0 while loading. By default they run as stored.
+    pub fn quantize(mut self, format: Format) -> Self {
+        self.options.quantize = Some(format);
+        self
+    }
+
+    /// Whether products with quantized weights may round their inputs to int8, as by default.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.options.precision = precision;
+        self
+    }
+
+    /// The most requests that run in one batch; 32 by default.
+    pub fn parallel(mut self, requests: u32) -> Self {
+        self.options.sequences = Some(requests);
+        self
+    }
+
+    /// How many more requests may wait before new ones are refused; 1024 by default.
+    pub fn queue(mut self, requests: usize) -> Self {
+        self.options.queue = Some(requests);
+        self
+    }
+
+    /// The most bytes to spend on keeping earlier prompts and replies for reuse.
+    pub fn cache_budget(mut self, bytes: u64) -> Self {
+        self.options.cache_budget = Some(bytes);
+        self
+    }
+
+    /// A Jinja chat template to use in place of the model's own.
+    pub fn chat_template(mut self, source: impl Into<String>) -> Self {
+        self.template = Some(source.into());
+        self
+    }
+
+    /// Whether to forbid the network. `HF_HUB_OFFLINE` forbids it too.
+    #[cfg(feature = "hub")]
+    pub fn offline(mut self, offline: bool) -> Self {
+        self.finder.offline = offline;
+        self
+    }
+
+    /// The hub and cache to use, in place of those that the environment names.
+    #[cfg(feature = "hub")]
+    pub fn hub(mut self, hub: weftline_hub::Hub) -> Self {
+        self.finder.hub = Some(hub);
+        self
+    }
+
+    /// Calls `observer` as the download and the upload advance. It is dropped before opening ends.
+    pub fn on_progress(mut self, observer: impl FnMut(LoadProgress) + MaybeSend + 'static) -> Self {
+        self.observer = Some(Box::new(observer));
+        self
+    }
+
+    /// Opens the device alone, and measures how fast it reads its memory, in GB/s.
+    pub async fn measure_bandwidth(mut self) -> Result<(Device, f64)> {
+        let site = self.device.open().await?;
+        let bandwidth = site.measure_bandwidth().await?;
+        Ok((site.device, bandwidth))
+    }
+
+    pub(crate) fn blueprint(&self, checkpoint: &Checkpoint) -> Result<Blueprint> {
+        let ModelOptions { cache, quantize, context, .. } = self.options;
+        let exact = self.device.kind == BackendKind::Reference;
+        let cache = cache.unwrap_or(if exact { CacheEncoding::F32 } else { CacheEncoding::F16 });
+        Ok(Blueprint::new(
+            checkpoint,
+            &BuildOptions::default().cache(cache).quantize(quantize).context(context),
+        )?)
+    }
+}
+
+impl ModelOptions {
+    pub fn engine(&self, blueprint: &Blueprint, device: &weftline_kernels::Device) -> EngineBuilder {
+        let (program, length) = (blueprint.program().clone(), blueprint.context_length());
+        let mut engine = Engine::builder(program, blueprint.plan(), length, device);
+        if let Some(tokens) = self.context {
+            engine = engine.context(tokens);
+        }
+        if let Some(count) = self.sequences {
+            engine = engine.sequences(count);
+        }
+        if let Some(count) = self.queue {
+            engine = engine.queue(count);
+        }
+        if let Some(bytes) = self.cache_budget {
+            engine = engine.cache_budget(bytes);
+        }
+        engine
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("Builder");
+        builder.field("backend", &self.device.kind).field("options", &self.options).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,127 @@
+//! What can go wrong, each with its remedy.
+
+use std::sync::Arc;
+
+use weftline_engine::ModelError;
+
+/// The result of any call to this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be opened, or a request was refused or failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields are")]
+pub enum Error {
+    /// The model could not be found or downloaded.
+    #[cfg(feature = "hub")]
+    #[error(transparent)]
+    Hub(weftline_hub::Error),
+    /// The model's files are damaged, or hold something that is not supported.
+    #[error(transparent)]
+    Model(ModelError),
+    /// The device could not be opened, cannot run the model, or failed.
+    #[error(transparent)]
+    Device(weftline_kernels::Error),
+    /// Every pending and later call to this model fails with this.
+    #[error("the device was lost ({0}); load the model again")]
+    DeviceLost(String),
+    /// The device has too little memory for the model with this context.
+    #[error(
+        "the model needs {} MB with a context of {context} tokens, but {device} has {} MB free; \
+         use a smaller model, quantization or context",
+        needed.div_ceil(1_000_000),
+        free / 1_000_000
+    )]
+    DoesNotFit { device: String, context: u32, needed: u64, free: u64 },
+    /// The backend that was asked for is not compiled in.
+    #[error("this build has no {0} backend; turn on the feature `{0}`, or choose another backend")]
+    MissingFeature(&'static str),
+    /// Chat needs a template, and the model's files hold none.
+    #[error(
+        "the model has no chat template; supply one, or have it continue plain text \
+         (`Model::complete`, or --raw on the command line)"
+    )]
+    NoTemplate,
+    /// The template is broken or refused the conversation.
+    #[error(transparent)]
+    Chat(Arc<weftline_chat::Error>),
+    /// An option of chat was set on a request for plain text or ids.
+    #[error("a system prompt, tools, thinking and dropping turns need a conversation; use `Model::chat`")]
+    NotChat,
+    /// The prompt is longer than the context. Nothing was run.
+    #[error(
+        "the prompt has {tokens} tokens, but the context holds {context}; shorten it or raise the context"
+    )]
+    ContextExceeded { tokens: usize, context: u32 },
+    /// A request or an option was refused, or a request failed.
+    #[error(transparent)]
+    Engine(weftline_engine::Error),
+    /// A [`CancelHandle`](crate::CancelHandle) ended it.
+    #[error("cancelled")]
+    Cancelled,
+    /// The system refused a thread.
+    #[error("cannot start a thread: {0}; close other programs or raise the limit on threads")]
+    Thread(std::io::Error),
+}
+
+#[cfg(feature = "hub")]
+impl From<weftline_hub::Error> for Error {
+    fn from(error: weftline_hub::Error) -> Self {
+        match error {
+            weftline_hub::Error::Cancelled => Self::Cancelled,
+            other => Self::Hub(other),
+        }
+    }
+}
+
+impl From<ModelError> for Error {
+    fn from(error: ModelError) -> Self {
+        match error {
+            ModelError::Cancelled => Self::Cancelled,
+            other => Self::Model(other),
+        }
+    }
+}
+
+impl From<weftline_gguf::Error> for Error {
+    fn from(error: weftline_gguf::Error) -> Self {
+        Self::Model(error.into())
+    }
+}
+
+impl From<weftline_kernels::Error> for Error {
+    fn from(error: weftline_kernels::Error) -> Self {
+        match error {
+            weftline_kernels::Error::DeviceLost(cause) => Self::DeviceLost(cause),
+            other => Self::Device(other),
+        }
+    }
+}
+
+impl From<weftline_chat::Error> for Error {
+    fn from(error: weftline_chat::Error) -> Self {
+        Arc::new(error).into()
+    }
+}
+
+impl From<Arc<weftline_chat::Error>> for Error {
+    fn from(error: Arc<weftline_chat::Error>) -> Self {
+        match *error {
+            weftline_chat::Error::NoTemplate => Self::NoTemplate,
+            _ => Self::Chat(error),
+        }
+    }
+}
+
+impl From<weftline_engine::Error> for Error {
+    fn from(error: weftline_engine::Error) -> Self {
+        use weftline_engine::Error as Engine;
+        match error {
+            Engine::PromptTooLong { tokens, context } => Self::ContextExceeded { tokens, context },
+            Engine::Cancelled => Self::Cancelled,
+            Engine::DeviceLost(cause) => Self::DeviceLost(cause),
+            Engine::Backend(error) => error.into(),
+            other => Self::Engine(other),
+        }
+    }
+}

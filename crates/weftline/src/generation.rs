@@ -1,0 +1,89 @@
+//! A reply under way.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_lite::{Stream, future};
+
+use crate::{CancelHandle, Event, Model, Reply, Result};
+
+/// A reply under way: both a blocking [`Iterator`] and an async [`Stream`] of [`Event`]s.
+///
+/// First comes progress through the prompt, then each token, and last [`Event::Done`] or an error. A slow
+/// reader pauses its own reply and no other. Dropping it cancels the reply within a step.
+#[derive(Debug)]
+#[must_use = "dropping it cancels the request"]
+pub struct Generation {
+    /// Before the model, whose thread ends only when the engine's last generation is gone.
+    events: weftline_engine::Generation,
+    origin: Origin,
+    _model: Model,
+}
+
+/// What a request came to.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub prompt_ids: Vec<u32>,
+    pub dropped_messages: usize,
+    pub seed: u64,
+}
+
+impl Generation {
+    pub(crate) fn new(events: weftline_engine::Generation, origin: Origin, model: Model) -> Self {
+        Self { events, origin, _model: model }
+    }
+
+    /// The tokens that the model was given.
+    pub fn prompt_ids(&self) -> &[u32] {
+        &self.origin.prompt_ids
+    }
+
+    /// How many messages after the opening system messages were left out, under
+    /// [`Request::drop_oldest_turns`](crate::Request::drop_oldest_turns).
+    pub fn dropped_messages(&self) -> usize {
+        self.origin.dropped_messages
+    }
+
+    /// The seed that gives this reply again.
+    pub fn seed(&self) -> u64 {
+        self.origin.seed
+    }
+
+    /// A handle that cancels it.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        CancelHandle::of_request(self.events.cancel_handle())
+    }
+
+    /// The next event, or `None` after the last.
+    pub async fn next_event(&mut self) -> Option<Result<Event>> {
+        future::poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
+    }
+
+    /// Skips the remaining events and gives the whole reply.
+    pub async fn reply(self) -> Result<Reply> {
+        Ok(self.events.reply().await?)
+    }
+
+    /// Blocks this thread until the whole reply is there.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn wait(self) -> Result<Reply> {
+        future::block_on(self.reply())
+    }
+}
+
+impl Stream for Generation {
+    type Item = Result<Event>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        Pin::new(&mut self.events).poll_next(context).map_err(Into::into)
+    }
+}
+
+#[cfg(not(target_family = "wasm"))]
+impl Iterator for Generation {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        future::block_on(self.next_event())
+    }
+}

@@ -1,0 +1,30 @@
+//! Opening a model where there are no threads.
+
+use weftline_kernels::BoxFuture;
+
+use super::load;
+use crate::cancel::Flag;
+use crate::{Builder, CancelHandle, Model, ModelSource, Result};
+
+impl Builder {
+    /// Gives a handle that cancels the opening, and a future of the model and its loop. Nothing runs
+    /// unless the caller spawns that loop, which ends when the last handle to the model is dropped.
+    pub fn open_local(
+        self,
+        source: impl Into<ModelSource>,
+    ) -> (CancelHandle, impl Future<Output = Result<(Model, BoxFuture<'static, ()>)>>) {
+        let (source, stop) = (source.into(), Flag::default());
+        (stop.handle(), async move {
+            let (loaded, engine_loop) = load(self, source, &stop).await?;
+            Ok((Model::new(loaded, Worker), engine_loop))
+        })
+    }
+}
+
+/// There is no thread to join.
+pub(crate) struct Worker;
+
+/// Runs `side`, and then `main`.
+pub(super) async fn beside<S, M>(side: impl FnOnce() -> S, main: impl Future<Output = M>) -> Result<(S, M)> {
+    Ok((side(), main.await))
+}

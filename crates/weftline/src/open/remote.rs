@@ -1,0 +1,48 @@
+//! Reading a model's headers from its server.
+
+use std::borrow::Cow;
+use std::io;
+use std::ops::Range;
+
+use futures_lite::future::block_on;
+use weftline_engine::{Checkpoint, ModelError};
+use weftline_gguf::{BoxFuture, Gguf, Source};
+use weftline_hub::{Format, RemoteFile, RemoteModel};
+
+use crate::{Error, Result};
+
+/// A checkpoint over byte ranges of the remote files. A failure to fetch them is [`Error::Hub`].
+pub(crate) fn read_headers(model: &RemoteModel) -> Result<Checkpoint> {
+    let source = |file: &RemoteFile| Box::new(Ranges(file.clone())) as Box<dyn Source>;
+    let files = model.files().iter();
+    let checkpoint = if model.format() == Format::Gguf {
+        block_on(Gguf::from_sources(files.map(source).collect()))
+            .map(Checkpoint::from_gguf)
+            .map_err(Into::into)
+    } else {
+        block_on(Checkpoint::from_files(files.map(|file| (file.name().to_owned(), source(file)))))
+    };
+    checkpoint.map_err(|error| match error {
+        ModelError::File(weftline_gguf::Error::Io(error)) => {
+            error.downcast().map_or_else(|error| weftline_gguf::Error::Io(error).into(), Error::Hub)
+        }
+        other => other.into(),
+    })
+}
+
+/// Its reads block.
+struct Ranges(RemoteFile);
+
+impl Source for Ranges {
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>> {
+        Box::pin(async move {
+            let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+            self.0.read_at(range.start, &mut bytes).map_err(io::Error::other)?;
+            Ok(bytes.into())
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! The options of one reply.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+
+use weftline_kernels::MaybeSend;
+
+use crate::generation::Origin;
+use crate::{Conversation, Error, Generation, Markers, Model, Prompt, Result, Settings, Snapshot, Tool};
+
+/// A reply to ask for. It starts from the model's own sampling defaults and a fresh seed.
+#[must_use = "nothing runs until `stream` or `run`"]
+pub struct Request {
+    model: Model,
+    input: Input,
+    /// Whether an option of chat was set without a conversation.
+    misused: bool,
+    settings: Settings,
+    snapshot: Option<Snapshot>,
+    options: Vec<Box<dyn EngineOption>>,
+    stop: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Input {
+    Chat(Conversation),
+    Text(String),
+    Ids(Prompt),
+}
+
+/// The engine's request begins with its prompt, which comes last here, so its options wait as functions.
+trait EngineOption: FnOnce(weftline_engine::Request) -> weftline_engine::Request + MaybeSend {}
+
+impl<F: FnOnce(weftline_engine::Request) -> weftline_engine::Request + MaybeSend> EngineOption for F {}
+
+impl Request {
+    pub(crate) fn new(model: &Model, input: Input) -> Self {
+        let mut settings = model.sampling_defaults().clone();
+        settings.seed = fresh_seed();
+        let (options, stop) = (Vec::new(), Vec::new());
+        Self { model: model.clone(), input, misused: false, settings, snapshot: None, options, stop }
+    }
+
+    /// Instructions that open the conversation, in place of any that it opens with.
+    pub fn system(self, instructions: impl Into<String>) -> Self {
+        self.conversation(|conversation| conversation.set_system(instructions.into()))
+    }
+
+    /// Tells the model of a tool that it may call.
+    pub fn tool(self, tool: Tool) -> Self {
+        self.conversation(|conversation| conversation.request.tools.push(tool))
+    }
+
+    /// Turns reasoning on or off, for templates that offer that.
+    pub fn thinking(self, enabled: bool) -> Self {
+        self.conversation(|conversation| {
+            conversation.request = conversation.request.clone().thinking(enabled)
+        })
+    }
+
+    /// Leaves out the oldest turns when there would be less than `room` tokens for the reply. Enough then go
+    /// to free half the context, so that the next turns can reuse the cache. The opening system messages
+    /// and the last turn always stay. Without this, a history that outgrows the context is an error.
+    pub fn drop_oldest_turns(self, room: u32) -> Self {
+        self.conversation(|conversation| conversation.room = Some(room))
+    }
+
+    /// The most tokens to generate, an end token included. By default a reply may fill the context.
+    pub fn max_tokens(self, count: u32) -> Self {
+        self.option(move |request| request.max_tokens(count))
+    }
+
+    /// Ends the text before `text`. It may be called more than once.
+    pub fn stop(mut self, text: impl Into<String>) -> Self {
+        self.stop.push(text.into());
+        self
+    }
+
+    /// Whether to go on past the model's end tokens.
+    pub fn ignore_end_tokens(self, ignore: bool) -> Self {
+        self.option(move |request| request.ignore_end(ignore))
+    }
+
+    /// Divides the logits. 0 always takes the likeliest token.
+    pub fn temperature(self, temperature: f32) -> Self {
+        self.sampling(|settings| settings.temperature = temperature)
+    }
+
+    /// Keeps this many of the likeliest tokens. 0 keeps all.
+    pub fn top_k(self, top_k: u32) -> Self {
+        self.sampling(|settings| settings.top_k = top_k)
+    }
+
+    /// Keeps the fewest tokens whose probability reaches this.
+    pub fn top_p(self, top_p: f32) -> Self {
+        self.sampling(|settings| settings.top_p = top_p)
+    }
+
+    /// Equal seeds give equal replies.
+    pub fn seed(self, seed: u64) -> Self {
+        self.sampling(|settings| settings.seed = seed)
+    }
+
+    /// Changes any sampling setting, such as min-p, penalties, bias and bans.
+    pub fn sampling(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.settings);
+        self
+    }
+
+    /// Gives each token its [`LogProbs`](crate::LogProbs), with `top` alternatives. It samples on the host.
+    pub fn log_probs(self, top: u32) -> Self {
+        self.option(move |request| request.log_probs(top))
+    }
+
+    /// Lets `hook` change the logits before each draw, given the prompt and reply so far. Negative infinity
+    /// bans a token. It runs on the model's thread, so it must not wait for this model.
+    pub fn logits_hook(self, hook: impl FnMut(&[u32], &mut [f32]) + MaybeSend + 'static) -> Self {
+        self.option(move |request| request.logits_hook(hook))
+    }
+
+    /// Continues from `snapshot`. The prompt must begin with its tokens, and add at least one.
+    pub fn snapshot(mut self, snapshot: &Snapshot) -> Self {
+        self.snapshot = Some(snapshot.clone());
+        self
+    }
+
+    /// Checks the request and starts it.
+    pub fn stream(self) -> Result<Generation> {
+        let model = self.model.clone();
+        let (request, origin) = self.prepare(&model)?;
+        Ok(Generation::new(model.engine().generate(request)?, origin, model))
+    }
+
+    /// Blocks this thread until the whole reply is there.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn run(self) -> Result<crate::Reply> {
+        self.stream()?.wait()
+    }
+
+    pub(crate) fn prepare(self, model: &Model) -> Result<(weftline_engine::Request, Origin)> {
+        if self.misused {
+            return Err(Error::NotChat);
+        }
+        let tokenizer = model.tokenizer();
+        let (prompt, dropped_messages) = match self.input {
+            Input::Chat(conversation) => {
+                conversation.prompt(model.template()?, tokenizer, model.context())?
+            }
+            Input::Text(text) => {
+                (tokenizer.with_bos(tokenizer.encode_with(&text, Markers::Anywhere).ids).into(), 0)
+            }
+            Input::Ids(prompt) => (prompt, 0),
+        };
+        let prompt = self.snapshot.iter().fold(prompt, Prompt::snapshot);
+        let origin = Origin { prompt_ids: prompt.ids().to_vec(), dropped_messages, seed: self.settings.seed };
+        let request = weftline_engine::Request::new(prompt).settings(self.settings).stop(self.stop);
+        Ok((self.options.into_iter().fold(request, |request, option| option(request)), origin))
+    }
+
+    fn conversation(mut self, change: impl FnOnce(&mut Conversation)) -> Self {
+        match &mut self.input {
+            Input::Chat(conversation) => change(conversation),
+            Input::Text(_) | Input::Ids(_) => self.misused = true,
+        }
+        self
+    }
+
+    fn option(
+        mut self,
+        option: impl FnOnce(weftline_engine::Request) -> weftline_engine::Request + MaybeSend + 'static,
+    ) -> Self {
+        self.options.push(Box::new(option));
+        self
+    }
+}
+
+/// It has 53 bits, so that it survives JSON. In a browser only the time differs between runs.
+fn fresh_seed() -> u64 {
+    RandomState::new().hash_one(web_time::SystemTime::now()) >> 11
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut request = f.debug_struct("Request");
+        request.field("input", &self.input).field("settings", &self.settings).finish_non_exhaustive()
+    }
+}
