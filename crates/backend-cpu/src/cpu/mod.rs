@@ -1,37 +1,31 @@
-//! The fast backend.
+//! The fast backend: repacked weights, fused kernels, SIMD and threads.
 
+mod arena;
+mod executor;
+mod isa;
+mod kernels;
+mod layout;
+mod ops;
+mod pool;
+mod schedule;
+mod simd;
+mod weights;
+
+pub use isa::Isa;
+
+use std::hint::black_box;
 use std::sync::Arc;
 
-use weftline_kernels::{Backend, Capacity, Device, Precision, Program, Result, Runner};
+use web_time::Instant;
+use weftline_kernels::{Backend, Capacity, Device, Error, Precision, Program, Result, Runner};
 
-/// An instruction set that the kernels are compiled for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Isa {
-    /// AVX-512 with VNNI.
-    Avx512,
-    /// AVX2 with FMA and F16C.
-    Avx2,
-    /// NEON with dotprod.
-    Neon,
-    /// WebAssembly SIMD128.
-    Simd128,
-    /// Plain Rust.
-    Portable,
-}
+use crate::host::{Buffer, HostRunner, system};
+use executor::{CpuExecutor, Settings};
+use isa::WithSimd;
+use pool::Pool;
+use simd::Simd;
 
-impl Isa {
-    /// Those that this processor runs, fastest first.
-    pub fn available() -> Vec<Self> {
-        vec![Self::Portable]
-    }
-}
-
-impl std::fmt::Display for Isa {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
+const MAX_THREADS: usize = 1024;
 
 /// How to set up a [`Cpu`].
 #[derive(Clone, Debug, Default)]
@@ -42,42 +36,80 @@ pub struct CpuOptions {
 }
 
 impl CpuOptions {
-    /// The threads that compute, the caller's included.
+    /// The threads that compute, the caller's included. By default there is one for each physical core that
+    /// the process may use. WebAssembly always has one.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Forces an instruction set.
+    /// Forces an instruction set. By default it is the one that the environment variable `WEFTLINE_ISA`
+    /// names, or else the fastest.
     pub fn isa(self, isa: Isa) -> Self {
         Self { isa: Some(isa), ..self }
     }
 
-    /// Poisons scratch space, and fails a step that writes out of range.
+    /// For tests: fills each value with NaN before it is computed, and fails a step that writes past one.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
         Self { guard_bytes, ..self }
     }
 }
 
-/// The fast CPU backend.
+/// The fast CPU backend. Each runner that it compiles has threads of its own.
 #[derive(Clone, Debug)]
-pub struct Cpu(crate::Reference);
+pub struct Cpu {
+    device: Device,
+    isa: Isa,
+    threads: usize,
+    guard_bytes: bool,
+}
 
 impl Cpu {
-    /// Sets up the backend.
+    /// Fails if the processor lacks the instruction set that is asked for, or the thread count is absurd.
     pub fn new(options: CpuOptions) -> Result<Self> {
-        let _ = (options.threads, options.isa, options.guard_bytes);
-        Ok(Self(crate::Reference::rounding_inputs()))
+        let available = Isa::available();
+        let isa = match (options.isa, std::env::var("WEFTLINE_ISA")) {
+            (Some(isa), _) => isa,
+            (None, Ok(name)) if !name.is_empty() => {
+                name.parse().map_err(|error| Error::Unsupported(format!("WEFTLINE_ISA: {error}")))?
+            }
+            _ => available[0],
+        };
+        if !available.contains(&isa) {
+            return Err(Isa::refusal(&isa.to_string()));
+        }
+        let threads = options.threads.unwrap_or_else(|| system::cores().min(MAX_THREADS));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Unsupported(format!(
+                "cannot use {threads} threads; choose 1 to {MAX_THREADS}"
+            )));
+        }
+        let threads = if cfg!(target_arch = "wasm32") { 1 } else { threads };
+        let plural = if threads == 1 { "" } else { "s" };
+        let mut device = Device::new(format!("CPU ({isa}, {threads} thread{plural})"));
+        device.memory = system::available_memory();
+        Ok(Self { device, isa, threads, guard_bytes: options.guard_bytes })
     }
 
-    /// How fast its threads read memory, in GB/s.
+    /// The instruction set that it uses.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The threads that it computes on.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// How fast its threads read 512 MiB of memory, in GB/s: the best of five passes. NaN if that much memory
+    /// is not free.
     pub fn measure_bandwidth(&self) -> f64 {
-        f64::NAN
+        self.isa.with(Bandwidth(self.threads)).and_then(Result::ok).unwrap_or(f64::NAN)
     }
 }
 
 impl Backend for Cpu {
     fn device(&self) -> &Device {
-        self.0.device()
+        &self.device
     }
 
     fn compile(
@@ -86,6 +118,40 @@ impl Backend for Cpu {
         capacity: Capacity,
         precision: Precision,
     ) -> Result<Box<dyn Runner>> {
-        self.0.compile(program, capacity, precision)
+        let settings = Settings { capacity, precision, threads: self.threads, guard_bytes: self.guard_bytes };
+        self.isa.with(Compile(program, settings)).unwrap_or_else(|| Err(Isa::refusal(&self.isa.to_string())))
+    }
+}
+
+struct Compile(Arc<Program>, Settings);
+
+impl WithSimd for Compile {
+    type Output = Result<Box<dyn Runner>>;
+
+    fn call<S: Simd>(self, s: S) -> Self::Output {
+        let Self(program, settings) = self;
+        HostRunner::compile(program, settings.capacity, |program| CpuExecutor::new(s, program, settings))
+    }
+}
+
+struct Bandwidth(usize);
+
+impl WithSimd for Bandwidth {
+    type Output = Result<f64>;
+
+    fn call<S: Simd>(self, s: S) -> Result<f64> {
+        const BYTES: u64 = 512 << 20;
+        system::ensure_free(BYTES, "measuring bandwidth")?;
+        let (mut pool, mut buffer) =
+            (Pool::new(self.0)?, Buffer::in_huge_pages(BYTES, "measuring bandwidth")?);
+        pool.chunks(buffer.view_mut(), 1 << 20, |_, bytes, _| bytes.fill(1_u8));
+        let pass = |_| {
+            let start = Instant::now();
+            pool.chunks(buffer.view_mut(), 1 << 20, |_, bytes, _| {
+                _ = black_box(kernels::rowwise::scan(s, bytes))
+            });
+            BYTES as f64 / 1e9 / start.elapsed().as_secs_f64()
+        };
+        Ok((0..5).map(pass).fold(0.0, f64::max))
     }
 }

@@ -4,9 +4,10 @@ mod buffer;
 mod lane;
 mod memory;
 mod runner;
+pub mod system;
 
-pub use buffer::{Buffer, available_memory};
-pub use memory::Memory;
+pub use buffer::Buffer;
+pub use memory::{Memory, Units};
 pub use runner::HostRunner;
 
 use std::ops::Range;

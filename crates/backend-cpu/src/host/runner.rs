@@ -9,7 +9,8 @@ use weftline_kernels::{
 };
 
 use super::lane::Lane;
-use super::{Executor, Memory, Pass, Span, available_memory};
+use super::system::ensure_free;
+use super::{Executor, Memory, Pass, Span};
 
 pub struct HostRunner<E> {
     program: Arc<Program>,
@@ -22,16 +23,6 @@ pub struct HostRunner<E> {
     positions: Vec<u32>,
     selected: Vec<usize>,
     spans: Vec<Span>,
-}
-
-/// Refuses what the system would promise, but end the process for using.
-fn ensure_free(bytes: u64, what: &str) -> Result<()> {
-    match available_memory() {
-        Some(free) if bytes > free => {
-            Err(Error::OutOfMemory(format!("{what} ({} MB needed, {} MB free)", bytes >> 20, free >> 20)))
-        }
-        _ => Ok(()),
-    }
 }
 
 /// What a step needs of the executor: a draw is made here, from the logits.

@@ -9,7 +9,7 @@ use weftline_kernels::{
     Backend, Capacity, Device, Op, Outputs, PlanId, Precision, Program, Result, Runner, Value, WeightId,
 };
 
-use crate::host::{Buffer, Executor, HostRunner, Memory, Pass, available_memory};
+use crate::host::{Buffer, Executor, HostRunner, Memory, Pass, system};
 
 /// A slow backend that is plainly right, for other backends to be held against.
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ impl Reference {
     /// A reference that never rounds activations, whatever the precision.
     pub fn new() -> Self {
         let mut device = Device::new("reference (scalar, one thread)");
-        device.memory = available_memory();
+        device.memory = system::available_memory();
         Self { device, rounds: false }
     }
 

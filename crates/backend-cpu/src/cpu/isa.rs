@@ -1,0 +1,82 @@
+//! Which instruction set the kernels use.
+
+use weftline_kernels::{Error, Result};
+
+use super::simd::{self, Simd};
+
+/// An instruction set that the kernels are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Isa {
+    /// AVX-512 with VNNI.
+    Avx512,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// NEON with dotprod.
+    Neon,
+    /// WebAssembly SIMD128, in a module built with `-C target-feature=+simd128`.
+    Simd128,
+    /// Plain Rust.
+    Portable,
+}
+
+/// Work that is generic over the instruction set.
+pub(super) trait WithSimd {
+    type Output;
+
+    fn call<S: Simd>(self, s: S) -> Self::Output;
+}
+
+impl WithSimd for () {
+    type Output = ();
+
+    fn call<S: Simd>(self, _: S) {}
+}
+
+impl Isa {
+    const ALL: [Self; 5] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Simd128, Self::Portable];
+
+    /// Those that this processor runs, fastest first.
+    pub fn available() -> Vec<Self> {
+        Self::ALL.into_iter().filter(|isa| isa.with(()).is_some()).collect()
+    }
+
+    /// Does `work`, if this processor can.
+    pub(super) fn with<W: WithSimd>(self, work: W) -> Option<W::Output> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => simd::Avx512::detect().map(|s| work.call(s)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => simd::Avx2::detect().map(|s| work.call(s)),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => simd::Neon::detect().map(|s| work.call(s)),
+            #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+            Self::Simd128 => Some(work.call(simd::Simd128)),
+            Self::Portable => Some(work.call(simd::Portable)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn refusal(name: &str) -> Error {
+        let choices: Vec<_> = Self::available().iter().map(Self::to_string).collect();
+        Error::Unsupported(format!(
+            "`{name}` is not an instruction set that this processor runs; use one of {}",
+            choices.join(", ")
+        ))
+    }
+}
+
+impl std::fmt::Display for Isa {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl std::str::FromStr for Isa {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let named = |isa: &Self| isa.to_string().eq_ignore_ascii_case(name);
+        Self::ALL.into_iter().find(named).ok_or_else(|| Self::refusal(name))
+    }
+}

@@ -1,0 +1,131 @@
+//! Products in f32: for float weights, for quantized weights under exact precision, and inside attention.
+
+use super::AHEAD;
+use crate::cpu::layout::{Layout, QUANTIZED, RUN};
+use crate::cpu::simd::{Element, Simd};
+
+/// `depth` lines of a panel's width, `stride` elements apart.
+#[derive(Clone, Copy)]
+pub struct Lines<'a, E> {
+    pub elements: &'a [E],
+    pub stride: usize,
+    pub depth: usize,
+    /// Memory that is wanted soon. It is fetched at the pace at which the lines are read.
+    pub next: *const u8,
+}
+
+impl<'a, E> Lines<'a, E> {
+    /// All of a panel, which more panels follow.
+    #[inline(always)]
+    pub fn of_panel<S: Simd>(elements: &'a [E]) -> Self {
+        let next = elements.as_ptr().cast::<u8>().wrapping_add(AHEAD);
+        Self { elements, stride: S::PANEL, depth: elements.len() / S::PANEL, next }
+    }
+}
+
+/// For each `r` below `count`, adds `Σ_k row(r)[k] * lines[k]` to the sums at `r * stride`.
+#[inline(always)]
+pub fn accumulate<'a, S: Simd, E: Element>(
+    s: S,
+    lines: Lines<E>,
+    count: usize,
+    row: impl Fn(usize) -> &'a [f32],
+    sums: &mut [f32],
+    stride: usize,
+) {
+    let mut first = 0;
+    while first < count {
+        let (row, sums) = (|t| row(first + t), &mut sums[first * stride..]);
+        first += match count - first {
+            8.. if const { S::TILE == 8 } => {
+                tile::<S, E, 8>(s, lines, std::array::from_fn(row), sums, stride)
+            }
+            4.. => tile::<S, E, 4>(s, lines, std::array::from_fn(row), sums, stride),
+            3 => tile::<S, E, 3>(s, lines, std::array::from_fn(row), sums, stride),
+            2 => tile::<S, E, 2>(s, lines, std::array::from_fn(row), sums, stride),
+            _ => tile::<S, E, 1>(s, lines, std::array::from_fn(row), sums, stride),
+        };
+    }
+}
+
+/// Returns `T`.
+fn tile<S: Simd, E: Element, const T: usize>(
+    s: S,
+    lines: Lines<E>,
+    rows: [&[f32]; T],
+    out: &mut [f32],
+    stride: usize,
+) -> usize {
+    vectorized!(s, {
+        let (mut rows, mut sums) = (rows, [[s.splat(0.0); 2]; T]);
+        for row in &mut rows {
+            *row = &row[..lines.depth];
+        }
+        for k in 0..lines.depth {
+            for offset in (0..S::PANEL * size_of::<E>()).step_by(64) {
+                s.prefetch(lines.next.wrapping_add(k * lines.stride * size_of::<E>() + offset));
+            }
+            let line = &lines.elements[k * lines.stride..][..S::PANEL];
+            let weights = [E::load(s, line), E::load(s, &line[S::LANES..])];
+            for t in 0..T {
+                let x = s.splat(rows[t][k]);
+                sums[t] = [s.mul_add(weights[0], x, sums[t][0]), s.mul_add(weights[1], x, sums[t][1])];
+            }
+        }
+        for t in 0..T {
+            let (first, second) = out[t * stride..][..S::PANEL].split_at_mut(S::LANES);
+            s.store(first, s.add(s.load(first), sums[t][0]));
+            s.store(second, s.add(s.load(second), sums[t][1]));
+        }
+    });
+    T
+}
+
+/// Converts part of a float panel to f32.
+pub fn widen<S: Simd, E: Element>(s: S, elements: &[E], out: &mut [f32]) {
+    vectorized!(s, {
+        for (from, to) in elements.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
+            s.prefetch(from.as_ptr().cast::<u8>().wrapping_add(AHEAD));
+            s.store(to, E::load(s, from));
+        }
+    });
+}
+
+/// Decodes the columns of a panel of format `F` from `start` on, filling `out` as an f32 panel.
+pub fn decode<S: Simd, const F: usize>(s: S, panel: &[u8], start: usize, out: &mut [f32]) {
+    vectorized!(s, {
+        let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
+        let block_bytes = layout.size * S::PANEL;
+        for (out, index) in out.chunks_exact_mut(RUN * S::PANEL).zip(start / RUN..) {
+            let (block, run) =
+                (&panel[index / layout.runs * block_bytes..][..block_bytes], index % layout.runs);
+            let share = block_bytes / layout.runs;
+            for line in 0..share.div_ceil(64) {
+                s.prefetch(block.as_ptr().wrapping_add(2 * AHEAD + run * share + 64 * line));
+            }
+            for half in 0..2 {
+                for_each_quad!(QUAD => {
+                    let group = (run * RUN + 4 * QUAD) / layout.coding.group;
+                    let factors = layout.factors(s, block, group, half);
+                    let quad = layout.quad(s, layout.run::<S>(block, run), QUAD, half);
+                    decode_quad(s, layout, quad, factors, &mut out[4 * QUAD * S::PANEL + half * S::LANES..]);
+                });
+            }
+        }
+    });
+}
+
+#[inline(always)]
+fn decode_quad<S: Simd>(s: S, layout: &Layout, quad: S::I, (scale, min): (S::F, S::F), out: &mut [f32]) {
+    for byte in 0..4 {
+        let level = match layout.zero {
+            0 => s.shift_right(s.shift_left(quad, 24 - 8 * byte), 24),
+            zero => {
+                let unsigned = s.and(s.shift_right(quad, 8 * byte), s.splat_int(255));
+                s.add_int(unsigned, s.splat_int(-i32::from(zero)))
+            }
+        };
+        let weight = s.mul(s.convert(level), scale);
+        s.store(&mut out[byte * S::PANEL..], if layout.coding.has_min { s.sub(weight, min) } else { weight });
+    }
+}

@@ -1,0 +1,115 @@
+//! One panel of any format against a list of input rows: the choice of kernel and tile.
+
+use bytemuck::cast_slice;
+use half::{bf16, f16};
+use weftline_kernels::Format;
+
+use super::Table;
+use super::float::{self, Lines};
+use super::int8::{self, Rounded};
+use crate::cpu::layout::{RUN, specialize};
+use crate::cpu::simd::{MAX_LANES, Simd};
+use crate::cpu::weights::Matrix;
+
+/// The columns that are decoded to f32 at a time, which stay in the first-level cache.
+const DEPTH: usize = 128;
+
+/// The floats of scratch space that decoding needs.
+pub const DECODED: usize = DEPTH * 2 * MAX_LANES;
+
+/// The inputs of a product.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub exact: Table<'a>,
+    /// The same rows, where quantized weights are to use them.
+    pub rounded: Option<&'a [Rounded]>,
+}
+
+/// Writes the products of a panel with each of the input rows `rows`, a panel's width each, into `sums`.
+/// That must have room for the rows rounded up to a whole tile.
+pub fn multiply<S: Simd>(
+    s: S,
+    matrix: Matrix,
+    index: usize,
+    inputs: Inputs,
+    rows: &[u32],
+    sums: &mut [f32],
+    decoded: &mut [f32],
+) {
+    let panel = matrix.panel(index);
+    if let Some(rounded) = inputs.rounded.filter(|_| matrix.format.coding().is_some()) {
+        let runs = matrix.columns / RUN;
+        return specialize!(matrix.format, F => multiply_rounded::<S, F>(s, panel, rounded, runs, rows, sums));
+    }
+    sums[..rows.len() * S::PANEL].fill(0.0);
+    let (count, row) = (rows.len(), |r: usize| inputs.exact.row(rows[r] as usize));
+    // With few rows, converting 16-bit weights in registers is cheaper than storing them.
+    match matrix.format {
+        Format::F16 if count <= S::TILE => {
+            float::accumulate(s, Lines::<f16>::of_panel::<S>(cast_slice(panel)), count, row, sums, S::PANEL);
+        }
+        Format::BF16 if count <= S::TILE => {
+            float::accumulate(s, Lines::<bf16>::of_panel::<S>(cast_slice(panel)), count, row, sums, S::PANEL);
+        }
+        Format::F32 if count <= S::TILE => {
+            float::accumulate(s, Lines::<f32>::of_panel::<S>(cast_slice(panel)), count, row, sums, S::PANEL);
+        }
+        _ => {
+            for start in (0..matrix.columns).step_by(DEPTH) {
+                let decoded = decode(s, matrix, index, start, decoded);
+                let lines = Lines { next: decoded.as_ptr().cast(), ..Lines::of_panel::<S>(decoded) };
+                float::accumulate(s, lines, count, |r| &row(r)[start..], sums, S::PANEL);
+            }
+        }
+    }
+}
+
+fn multiply_rounded<S: Simd, const F: usize>(
+    s: S,
+    panel: &[u8],
+    rounded: &[Rounded],
+    runs: usize,
+    rows: &[u32],
+    sums: &mut [f32],
+) {
+    for (rows, sums) in rows.chunks(S::TILE).zip(sums.chunks_mut(S::TILE * S::PANEL)) {
+        // A tile that is not full repeats its last row.
+        let row = |t: usize| &rounded[rows[t.min(rows.len() - 1)] as usize * runs..];
+        match rows.len() {
+            5.. if const { S::TILE >= 8 } => {
+                int8::multiply::<S, F, 8>(s, panel, std::array::from_fn(row), sums)
+            }
+            2.. if const { S::TILE >= 4 } => {
+                int8::multiply::<S, F, 4>(s, panel, std::array::from_fn(row), sums)
+            }
+            _ => int8::multiply::<S, F, 1>(s, panel, std::array::from_fn(row), sums),
+        }
+    }
+}
+
+/// Up to `DEPTH` columns of a panel from `start` on, as an f32 panel in `scratch`.
+fn decode<'a, S: Simd>(
+    s: S,
+    matrix: Matrix,
+    index: usize,
+    start: usize,
+    scratch: &'a mut [f32],
+) -> &'a [f32] {
+    let (panel, first) = (matrix.panel(index), start * S::PANEL);
+    let out = &mut scratch[..DEPTH.min(matrix.columns - start) * S::PANEL];
+    match matrix.format {
+        Format::F32 => float::widen::<S, f32>(s, &cast_slice(panel)[first..], out),
+        Format::F16 => float::widen::<S, f16>(s, &cast_slice(panel)[first..], out),
+        Format::BF16 => float::widen::<S, bf16>(s, &cast_slice(panel)[first..], out),
+        format => specialize!(format, F => float::decode::<S, F>(s, panel, start, out)),
+    }
+    out
+}
+
+/// Decodes one row of `matrix`.
+pub fn read_row<S: Simd>(s: S, matrix: Matrix, row: usize, out: &mut [f32], scratch: &mut [f32]) {
+    for (index, out) in out.chunks_mut(DEPTH).enumerate() {
+        let columns = decode(s, matrix, row / S::PANEL, index * DEPTH, scratch).chunks_exact(S::PANEL);
+        out.iter_mut().zip(columns).for_each(|(out, column)| *out = column[row % S::PANEL]);
+    }
+}

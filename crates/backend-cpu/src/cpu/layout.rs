@@ -1,0 +1,215 @@
+//! How weights lie in memory.
+//!
+//! A matrix is cut into *panels* of two vectors' worth of rows, and row `i` of a panel is lane `i`. A kernel
+//! multiplies whole vectors of weights by one broadcast input, and never sums across lanes. A panel of floats
+//! is `[column][row]`. A quantized panel is a list of blocks, each of these fields with `[row]` innermost:
+//!
+//! | Field | For each row | Present |
+//! |---|---|---|
+//! | scale | f16; bf16 for a power of two | always |
+//! | minimum | f16 | with a minimum |
+//! | group scales | a byte a group | in blocks of 256 |
+//! | group minimums | a byte a group | in those with a minimum, unless both share a byte |
+//! | codes | `bits` words of four bytes for each run of 32 | always |
+//!
+//! A run is eight *quads* of four neighbouring codes, a code to a byte. Codes are split into a low and a high
+//! plane of 8, 4, 2 or 1 bits, and a word of a plane holds as many quads as fit, the first lowest.
+
+use half::{bf16, f16};
+use weftline_gguf::{Block, Coding, Format};
+
+use super::simd::{Bytes, Simd};
+
+/// The weights that share an input scale.
+pub const RUN: usize = 32;
+
+/// The quantized formats, which kernels take by their index here.
+pub const QUANTIZED: &[Format] = Format::ALL.split_at(3).1;
+
+/// Evaluates `$body` with the constant `$index` as the place of `$format` in [`QUANTIZED`].
+macro_rules! specialize {
+    ($format:expr, $index:ident => $body:expr) => {
+        specialize!($format, $index => $body; 0 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    ($format:expr, $index:ident => $body:expr; $($each:literal)*) => {{
+        use $crate::cpu::layout::QUANTIZED;
+        const { assert!(QUANTIZED.len() == [$($each),*].len(), "list an index for every format") };
+        match $format {
+            $(format if format == QUANTIZED[$each] => {
+                const $index: usize = $each;
+                $body
+            })*
+            format => unreachable!("{format} is not quantized"),
+        }
+    }};
+}
+pub(super) use specialize;
+
+/// One block of a quantized panel. Offsets and sizes are in bytes for each row.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub coding: Coding,
+    /// The runs in a block: 1 or 8.
+    pub runs: usize,
+    /// The bits of a code in the low plane, and in the high one.
+    pub low: usize,
+    pub high: usize,
+    /// Whether a group's minimum is the high nibble of its scale.
+    pub shared_byte: bool,
+    pub group_scales: usize,
+    pub group_mins: usize,
+    pub codes: usize,
+    pub size: usize,
+    /// What the bytes are that codes unpack to, and the one that stands for zero.
+    pub bytes: Bytes,
+    pub zero: u8,
+    /// Those bytes, for a format with a table.
+    pub table: [u8; 16],
+}
+
+impl Layout {
+    /// `format` must be quantized.
+    pub const fn of<S: Simd>(format: Format) -> Self {
+        let coding = format.coding().expect("a quantized format");
+        let (runs, bits) = (format.block_weights() / RUN, coding.bits as usize);
+        let groups = if runs > 1 { runs * RUN / coding.group } else { 0 };
+        let shared_byte = coding.has_min && coding.group == 16;
+        let group_scales = if coding.has_min { 4 } else { 2 };
+        let group_mins = group_scales + groups;
+        let codes = group_mins + if coding.has_min && !shared_byte { groups } else { 0 };
+        let (bytes, zero) = match bits {
+            _ if bits == 8 || coding.table.is_some() => (Bytes::Full, S::FULL_ZERO),
+            ..=4 => (Bytes::Nibbles, coding.zero),
+            _ => (Bytes::Positive, coding.zero),
+        };
+        let (mut table, mut code) = ([0; 16], 0);
+        while code < 16 {
+            table[code] = (coding.level(code as u8) as u8).wrapping_add(zero);
+            code += 1;
+        }
+        let (low, size) = (1 << bits.ilog2(), codes + runs * 4 * bits);
+        let high = bits - low;
+        Self {
+            coding,
+            runs,
+            low,
+            high,
+            shared_byte,
+            group_scales,
+            group_mins,
+            codes,
+            size,
+            bytes,
+            zero,
+            table,
+        }
+    }
+
+    /// Writes `block` as row `row` of a panel's block.
+    #[inline(always)]
+    fn pack<S: Simd>(&self, block: &Block, row: usize, out: &mut [u8]) {
+        let mut put = |offset: usize, bytes: &[u8]| {
+            out[offset * S::PANEL + row * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+        };
+        match self.coding.power_of_two {
+            true => put(0, &bf16::from_f32(block.scale).to_le_bytes()),
+            false => put(0, &f16::from_f32(block.scale).to_le_bytes()),
+        }
+        if self.coding.has_min {
+            put(2, &f16::from_f32(block.min).to_le_bytes());
+        }
+        for group in 0..self.group_mins - self.group_scales {
+            let at = group * self.coding.group / 16;
+            let (scale, min) = (block.group_scales[at] as u8, block.group_mins[at]);
+            put(self.group_scales + group, &[if self.shared_byte { scale | min << 4 } else { scale }]);
+            if self.codes > self.group_mins {
+                put(self.group_mins + group, &[min]);
+            }
+        }
+        let flip = if self.low == 8 { u32::from_le_bytes([self.coding.zero ^ self.zero; 4]) } else { 0 };
+        for (run, codes) in block.codes.as_chunks::<RUN>().0[..self.runs].iter().enumerate() {
+            let mut words = [0; 8];
+            for (quad, &codes) in codes.as_chunks().0.iter().enumerate() {
+                let codes = u32::from_le_bytes(codes) ^ flip;
+                words[quad * self.low / 8] |= (codes & mask(self.low)) << (quad * self.low % 8);
+                if self.high > 0 {
+                    let high = codes >> self.low & mask(self.high);
+                    words[self.low + quad * self.high / 8] |= high << (quad * self.high % 8);
+                }
+            }
+            for (index, word) in words[..self.low + self.high].iter().enumerate() {
+                put(self.codes + 4 * (run * (self.low + self.high) + index), &word.to_le_bytes());
+            }
+        }
+    }
+
+    /// The codes of one run of a panel's block.
+    #[inline(always)]
+    pub fn run<'a, S: Simd>(&self, block: &'a [u8], run: usize) -> &'a [u8] {
+        let size = 4 * (self.low + self.high);
+        &block[(self.codes + run * size) * S::PANEL..][..size * S::PANEL]
+    }
+
+    /// One quad of a run, unpacked to [`Layout::bytes`], for the rows in one `half` of the panel.
+    #[inline(always)]
+    pub fn quad<S: Simd>(&self, s: S, run: &[u8], quad: usize, half: usize) -> S::I {
+        let mut codes = plane(s, run, self.low, quad, half);
+        if self.high > 0 {
+            let high = plane(s, &run[4 * self.low * S::PANEL..], self.high, quad, half);
+            codes = s.or(codes, s.shift_left(high, self.low));
+        }
+        if self.coding.table.is_some() { s.lookup(&self.table, codes) } else { codes }
+    }
+
+    /// The scale and the minimum of one group of a block, for the rows in one `half` of the panel.
+    #[inline(always)]
+    pub fn factors<S: Simd>(&self, s: S, block: &[u8], group: usize, half: usize) -> (S::F, S::F) {
+        let field = |offset: usize, size: usize| &block[offset * S::PANEL + half * size * S::LANES..];
+        let scale = if self.coding.power_of_two { s.load_bf16(field(0, 2)) } else { s.load_f16(field(0, 2)) };
+        let min = if self.coding.has_min { s.load_f16(field(2, 2)) } else { s.splat(0.0) };
+        if self.runs == 1 {
+            return (scale, min);
+        }
+        let (byte, nibble) = (s.load_i8(field(self.group_scales + group, 1)), s.splat_int(15));
+        let (group_scale, group_min) = match (self.shared_byte, self.coding.has_min) {
+            (true, _) => (s.and(byte, nibble), s.and(s.shift_right(byte, 4), nibble)),
+            (_, true) => (byte, s.load_i8(field(self.group_mins + group, 1))),
+            _ => (byte, s.splat_int(0)),
+        };
+        (s.mul(scale, s.convert(group_scale)), s.mul(min, s.convert(group_min)))
+    }
+}
+
+/// The lowest `bits` of each of four bytes.
+#[inline(always)]
+fn mask(bits: usize) -> u32 {
+    0x0101_0101 * ((1 << bits) - 1)
+}
+
+#[inline(always)]
+fn plane<S: Simd>(s: S, words: &[u8], bits: usize, quad: usize, half: usize) -> S::I {
+    let word = s.load_quads(&words[4 * (quad * bits / 8 * S::PANEL + half * S::LANES)..]);
+    s.and(s.shift_right(word, quad * bits % 8), s.splat_int(mask(bits) as i32))
+}
+
+/// The size of a panel whose rows have `columns` weights.
+pub fn panel_bytes<S: Simd>(format: Format, columns: usize) -> usize {
+    let block = if format.coding().is_some() { Layout::of::<S>(format).size } else { format.block_bytes() };
+    columns / format.block_weights() * block * S::PANEL
+}
+
+/// Writes `stored`, a row as a file has it, as row `row` of `panel`.
+pub fn pack_row<S: Simd>(format: Format, stored: &[u8], row: usize, panel: &mut [u8]) {
+    fn floats<const N: usize>(stored: &[u8], rows: usize, row: usize, panel: &mut [u8]) {
+        let columns = panel.as_chunks_mut::<N>().0.chunks_exact_mut(rows);
+        columns.zip(stored.as_chunks().0).for_each(|(column, value)| column[row] = *value);
+    }
+    match format {
+        Format::F32 => floats::<4>(stored, S::PANEL, row, panel),
+        Format::F16 | Format::BF16 => floats::<2>(stored, S::PANEL, row, panel),
+        _ => specialize!(format, F => QUANTIZED[F].for_each_block(stored, |index, block| {
+            let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
+            layout.pack::<S>(block, row, &mut panel[index * layout.size * S::PANEL..][..layout.size * S::PANEL]);
+        })),
+    }
+}

@@ -1,0 +1,84 @@
+use std::arch::x86_64::*;
+
+use super::{Bytes, Simd};
+
+/// AVX2 with FMA and F16C.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+#[inline(never)]
+fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+impl Simd for Avx2 {
+    type F = __m256;
+    type I = __m256i;
+
+    const LANES: usize = 8;
+    const TILE: usize = 4;
+
+    #[inline(always)]
+    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `detect` found the features.
+        unsafe { enabled(body) }
+    }
+
+    intrinsics! {
+        splat(x: f32) -> __m256 = _mm256_set1_ps(x);
+        load(from: &[f32]) -> __m256 = _mm256_loadu_ps(from[..8].as_ptr());
+        store(to: &mut [f32], x: __m256) = _mm256_storeu_ps(to[..8].as_mut_ptr(), x);
+        add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
+
+        convert(x: __m256i) -> __m256 = _mm256_cvtepi32_ps(x);
+        as_bits(x: __m256) -> __m256i = _mm256_castps_si256(x);
+        as_float(x: __m256i) -> __m256 = _mm256_castsi256_ps(x);
+
+        splat_int(x: i32) -> __m256i = _mm256_set1_epi32(x);
+        load_quads(from: &[u8]) -> __m256i = _mm256_loadu_si256(from[..32].as_ptr().cast());
+        load_i8(from: &[u8]) -> __m256i = _mm256_cvtepi8_epi32(_mm_loadu_si64(from[..8].as_ptr()));
+        load_u16(from: &[u8]) -> __m256i = _mm256_cvtepu16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));
+        load_f16(from: &[u8]) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from[..16].as_ptr().cast()));
+        add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
+        or(a: __m256i, b: __m256i) -> __m256i = _mm256_or_si256(a, b);
+        shift_left(x: __m256i, bits: usize) -> __m256i = _mm256_sllv_epi32(x, _mm256_set1_epi32(bits as i32));
+        shift_right(x: __m256i, bits: usize) -> __m256i = _mm256_srav_epi32(x, _mm256_set1_epi32(bits as i32));
+        lookup(table: &[u8; 16], x: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), x);
+
+        // `maddubs` takes unsigned times signed bytes, and adds pairs into 16 bits.
+        dot(bytes: Bytes, sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = {
+            let pairs = match bytes {
+                Bytes::Full => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)),
+                _ => _mm256_maddubs_epi16(weights, inputs),
+            };
+            match bytes {
+                // 8 × 2 × 15 × 127 fits 16 bits, so widening can wait.
+                Bytes::Nibbles => _mm256_add_epi16(sums, pairs),
+                _ => _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
+            }
+        };
+        finish_dot(bytes: Bytes, sums: __m256i) -> __m256i = match bytes {
+            Bytes::Nibbles => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
+            _ => sums,
+        };
+        prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+}

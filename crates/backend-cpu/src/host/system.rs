@@ -1,0 +1,87 @@
+//! What the machine, and the control groups that the process is in, have to give.
+
+use std::path::Path;
+
+use weftline_kernels::{Error, Result};
+
+/// The physical cores that this process may use. A core's second thread adds little to these kernels.
+pub fn cores() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    #[cfg(not(target_arch = "wasm32"))]
+    let allowed = allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed));
+    allowed.max(1)
+}
+
+/// The bytes that this process could still use, if known.
+pub fn available_memory() -> Option<u64> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    machine_memory().into_iter().chain(cgroup_memory(Path::new("/sys/fs/cgroup"), &groups)).min()
+}
+
+/// Refuses memory that Linux would promise, and then end the process for using.
+pub fn ensure_free(bytes: u64, what: &str) -> Result<()> {
+    const SMALL: u64 = 1 << 20;
+    match (cfg!(target_os = "linux") && bytes > SMALL).then(available_memory).flatten() {
+        Some(free) if bytes > free => {
+            Err(Error::OutOfMemory(format!("{what} ({} MiB needed, {} MiB free)", bytes >> 20, free >> 20)))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+fn machine_memory() -> Option<u64> {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
+    Some(system.available_memory()).filter(|&bytes| bytes > 0)
+}
+
+#[cfg(target_arch = "wasm32")]
+fn machine_memory() -> Option<u64> {
+    None
+}
+
+/// The least room under any limit of `groups` or their ancestors. Cached files count as room.
+fn cgroup_memory(root: &Path, groups: &str) -> Option<u64> {
+    let tightest = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        let (folder, limit, used) = match controllers {
+            "" => ("", "memory.max", "anon "),
+            "memory" => ("memory", "memory.limit_in_bytes", "total_rss "),
+            _ => return None,
+        };
+        let room = |group: &Path| {
+            let read = |name| std::fs::read_to_string(root.join(folder).join(group).join(name)).ok();
+            let limit: u64 = read(limit)?.trim().parse().ok()?;
+            let used = read("memory.stat")?.lines().find_map(|line| line.strip_prefix(used)?.parse().ok())?;
+            Some(limit.saturating_sub(used))
+        };
+        Path::new(path).ancestors().filter_map(room).min()
+    };
+    groups.lines().filter_map(tightest).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_ancestor_limits_memory() {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [
+            ("a/memory.max", "1000\n"),
+            ("a/memory.stat", "anon 300\nfile 650\n"),
+            ("a/b/memory.max", "max\n"),
+            ("a/b/memory.stat", "anon 100\n"),
+            ("memory/memory.limit_in_bytes", "500\n"),
+            ("memory/memory.stat", "rss 1\ntotal_rss 20\n"),
+        ] {
+            let path = root.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        assert_eq!(cgroup_memory(root.path(), "0::/a/b\n"), Some(700));
+        assert_eq!(cgroup_memory(root.path(), "3:cpu:/a\n4:memory:/hidden/by/a/container\n"), Some(480));
+        assert_eq!(cgroup_memory(root.path(), "0::/\n"), None);
+    }
+}
