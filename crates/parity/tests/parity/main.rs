@@ -31,13 +31,18 @@ macro_rules! test_each_family {
 
 mod broken;
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+
+fn full() -> bool {
+    std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")
+}
 
 /// `rounds` rounds from `first` on, or more if the environment asks.
 fn suite(first: u32, rounds: u32) -> Suite {
-    let full = std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1");
     let seed =
         std::env::var("WEFTLINE_TEST_SEED").map_or(0, |seed| seed.parse().expect("the seed is a number"));
-    Suite::default().seed(seed).rounds(first..first + if full { (4 * rounds).max(12) } else { rounds })
+    Suite::default().seed(seed).rounds(first..first + if full() { (4 * rounds).max(12) } else { rounds })
 }
 
 fn family(name: &str) -> Vec<Case> {
