@@ -1,15 +1,13 @@
-//! Model definitions, loading and scheduling over any Weftline backend.
+#![doc = include_str!("../README.md")]
 
 mod model;
-
-pub use model::{Blueprint, BuildOptions, Checkpoint, ModelError, Tensor};
-
 mod runtime;
 
+pub use model::{Blueprint, BuildOptions, Checkpoint, ModelError, Tensor};
+#[cfg(feature = "convert")]
+pub use model::{Quantization, convert};
 pub use runtime::{
     CancelHandle, Constraint, Engine, EngineBuilder, Error, Event, Finish, Generation, LogProbs,
     MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Result, Snapshot, Stats, Task,
     Token, Usage,
 };
-#[cfg(feature = "convert")]
-pub use model::{Quantization, convert};

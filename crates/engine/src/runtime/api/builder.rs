@@ -65,7 +65,7 @@ impl EngineBuilder {
     }
 
     /// The most tokens in a prompt and its reply. It is an error if they cannot fit in memory. By default
-    /// it is the model's own length, cut to what memory allows.
+    /// it is the model's own length, cut to what memory allows. It may be set beyond that length.
     pub fn context(mut self, tokens: u32) -> Self {
         self.context = Some(tokens);
         self

@@ -196,3 +196,6 @@ impl Memory {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

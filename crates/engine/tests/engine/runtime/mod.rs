@@ -1,6 +1,7 @@
 //! Tests of the loop, on a scripted backend and on small random programs.
 
 mod batching;
+mod checkpoints;
 mod failures;
 mod interleavings;
 mod memory;
