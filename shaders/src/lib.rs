@@ -1,1 +1,102 @@
-//! Weftline's WGSL kernels and their specialisation.
+#![doc = include_str!("../README.md")]
+
+mod param;
+pub mod shared;
+
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior};
+pub use param::{Param, Params};
+
+macro_rules! files {
+    ($($name:literal)*) => { &[$(($name, include_str!(concat!("../wgsl/", $name, ".wgsl"))),)*] };
+}
+
+const FILES: &[(&str, &str)] = files! {
+    "attention_coop" "attention_merge" "attention_split" "bandwidth" "begin" "cache_write" "conv" "delta_net"
+    "embed" "map" "matmul" "matmul_coop" "matvec" "norm" "rope" "route" "sample" "sample_peaks" "stage"
+    "parts/activation" "parts/cache" "parts/input" "parts/logits" "parts/output" "parts/reduce" "parts/rope"
+    "parts/staged" "parts/tiles" "parts/weights"
+};
+
+static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    templates.set_syntax(
+        SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?,
+    );
+    templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    templates.add_template_owned("shared", shared::wgsl())?;
+    FILES.iter().try_for_each(|(name, source)| templates.add_template(name, source))?;
+    Ok(templates)
+});
+
+/// A shader could not be rendered: its file or a parameter is missing.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot render the shader `{file}`: {cause}")]
+pub struct Error {
+    file: &'static str,
+    cause: String,
+}
+
+/// What a kernel does with a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// It only reads.
+    Read,
+    /// It writes, and may read.
+    Write,
+}
+
+/// One specialisation of a kernel. Equal shaders render to equal text, so this can key a cache.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Shader {
+    file: &'static str,
+    params: Params,
+    bindings: Vec<(&'static str, Access)>,
+}
+
+impl Shader {
+    /// The kernel in `wgsl/{file}.wgsl`, whose entry point is `main`.
+    pub fn new(file: &'static str, params: Params) -> Self {
+        Self { file, params, bindings: Vec::new() }
+    }
+
+    /// Adds parameters.
+    pub fn set(&mut self, params: Params) {
+        self.params.0.extend(params.0);
+    }
+
+    /// Gives the storage buffer `name` the next binding of group 0.
+    pub fn bind(&mut self, name: &'static str, access: Access) {
+        self.bindings.push((name, access));
+    }
+
+    /// The name of its file.
+    pub fn file(&self) -> &'static str {
+        self.file
+    }
+
+    /// The access to each buffer, in the order of the bindings.
+    pub fn accesses(&self) -> impl ExactSizeIterator<Item = Access> {
+        self.bindings.iter().map(|&(_, access)| access)
+    }
+
+    /// The WGSL source.
+    pub fn render(&self) -> Result<String, Error> {
+        let declare = |(index, &(name, access)): (usize, &(&'static str, Access))| {
+            let access = if access == Access::Read { "read" } else { "read_write" };
+            (name, Param::Text(format!("@group(0) @binding({index}) var<storage, {access}> {name}").into()))
+        };
+        let mut params = self.params.clone();
+        params.0.push(("bound", Params(self.bindings.iter().enumerate().map(declare).collect()).into()));
+
+        let failed = |cause: &minijinja::Error| Error { file: self.file, cause: format!("{cause:#}") };
+        let templates = TEMPLATES.as_ref().map_err(failed)?;
+        let context = Param::Map(params).to_value();
+        templates
+            .get_template(self.file)
+            .and_then(|file| file.render(context))
+            .map_err(|cause| failed(&cause))
+    }
+}

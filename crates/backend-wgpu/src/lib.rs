@@ -1,1 +1,28 @@
-//! Weftline's GPU backend, on wgpu.
+#![doc = include_str!("../README.md")]
+#![cfg_attr(
+    target_arch = "wasm32",
+    allow(clippy::arc_with_non_send_sync, reason = "a browser has one thread")
+)]
+
+mod adapter;
+mod bandwidth;
+mod buffers;
+mod capabilities;
+mod context;
+mod gpu;
+mod lower;
+mod options;
+mod readback;
+mod record;
+mod rules;
+mod runner;
+mod step_tables;
+mod timing;
+mod weights;
+
+pub use adapter::{Adapter, AdapterKind, adapters};
+pub use gpu::Gpu;
+pub use options::{Features, GpuOptions};
+pub use timing::Timing;
+/// The version of wgpu that [`Gpu::from_wgpu`] takes.
+pub use wgpu;

@@ -1,0 +1,44 @@
+//! Measures the device's memory bandwidth, which bounds the speed of decoding.
+
+use web_time::Instant;
+use weftline_kernels::Result;
+use weftline_shaders::params;
+
+use crate::buffers::Resource;
+use crate::context::Context;
+use crate::lower::Dispatch;
+
+const LOADS: u32 = 8;
+const GROUP_BYTES: u64 = LOADS as u64 * 256 * 16;
+
+/// In GB/s: the best of several reads of a buffer that is far larger than any cache.
+pub async fn measure(context: &Context) -> Result<f64> {
+    let device = &context.device;
+    let groups = context.capabilities.binding.min(1 << 30) / GROUP_BYTES;
+    let (x, out) =
+        (device.storage("the bandwidth test", groups * GROUP_BYTES)?, device.storage("its result", 16)?);
+    // Zeros could be compressed, or be one shared page.
+    let noise: Vec<u32> =
+        (0..GROUP_BYTES as u32 * 64).map(|i| i.wrapping_mul(0x9e37_79b9).rotate_left(i)).collect();
+    let noise: &[u8] = bytemuck::cast_slice(&noise);
+    for offset in (0..x.size()).step_by(noise.len()) {
+        device.queue.write_buffer(&x, offset, &noise[..noise.len().min((x.size() - offset) as usize)]);
+        device.submit(Vec::new()).await?;
+    }
+
+    let dispatch = Dispatch::new("bandwidth", params! { loads: LOADS }, [groups as u32, 1, 1]);
+    let dispatch = dispatch.reads("x", Resource::Transit).writes("out", Resource::Drawn);
+    let recording = context
+        .pipelines
+        .record(&[dispatch], |resource| if resource == Resource::Transit { &x } else { &out })?;
+    let (mut best, mut passes) = (0.0_f64, 1);
+    for _ in 0..8 {
+        let start = Instant::now();
+        device.submit(vec![recording.encode(device, passes)]).await?;
+        let seconds = start.elapsed().as_secs_f64() / f64::from(passes);
+        best = best.max(x.size() as f64 / seconds / 1e9);
+        // Long enough to hide the cost of a submission.
+        passes = ((0.05 / seconds) as u32).clamp(1, 256);
+    }
+    Ok(best)
+}

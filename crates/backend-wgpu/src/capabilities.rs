@@ -1,0 +1,71 @@
+use crate::{Features, GpuOptions};
+
+const APPLE: u32 = 0x106b;
+
+/// All that lowering knows of a device.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Capabilities {
+    /// Bytes of workgroup memory.
+    pub workgroup_memory: u32,
+    /// The largest buffer that a kernel can bind.
+    pub binding: u64,
+    /// The largest buffer of weights.
+    pub shard: u64,
+    /// Whether `dot4I8Packed` exists and is worth using.
+    pub packed_dot: bool,
+    pub cooperative: Option<Cooperative>,
+}
+
+/// Square cooperative matrices with f16 inputs and f32 sums.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cooperative {
+    pub side: u32,
+    /// The most threads that a subgroup may have. The driver may choose fewer.
+    pub subgroup: u32,
+}
+
+impl Capabilities {
+    /// The features that cooperative matrices need.
+    pub const COOPERATIVE: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+        .union(wgpu::Features::SHADER_F16)
+        .union(wgpu::Features::SUBGROUP);
+
+    pub fn of(
+        adapter: &wgpu::Adapter,
+        device: &wgpu::Device,
+        packed_dot: bool,
+        options: &GpuOptions,
+    ) -> Self {
+        let (info, limits) = (adapter.get_info(), device.limits());
+        // Kernels index words with a u32, and some drivers bytes with an i32.
+        let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64);
+
+        let shapes = adapter.cooperative_matrix_properties();
+        let offers = |side: &u32| {
+            shapes.iter().any(|shape| {
+                [shape.m_size, shape.n_size, shape.k_size] == [*side; 3]
+                    && shape.ab_type == wgpu::CooperativeScalarType::F16
+                    && shape.cr_type == wgpu::CooperativeScalarType::F32
+            })
+        };
+        // The kernels load fragments from arrays of words, which only SPIR-V allows.
+        let usable = device.features().contains(Self::COOPERATIVE)
+            && info.backend == wgpu::Backend::Vulkan
+            && limits.max_compute_workgroup_storage_size >= 32 << 10
+            && limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
+                >= 8 * info.subgroup_max_size;
+        let side = [16, 8].into_iter().find(offers).filter(|_| usable);
+
+        Self {
+            workgroup_memory: limits.max_compute_workgroup_storage_size,
+            binding,
+            shard: binding.min(options.binding_limit.unwrap_or(u64::MAX)),
+            // Apple's GPUs emulate the packed dot, and floats are faster there.
+            packed_dot: packed_dot
+                && options.features != Features::Minimal
+                && info.vendor != APPLE
+                && info.backend != wgpu::Backend::Metal,
+            cooperative: side.map(|side| Cooperative { side, subgroup: info.subgroup_max_size }),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The open device, and the ways to use it that turn wgpu's failures into typed errors.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use futures_channel::oneshot;
+use futures_lite::future;
+use weftline_kernels::{Error, Pending, Result};
+
+use crate::GpuOptions;
+use crate::capabilities::Capabilities;
+use crate::record::Pipelines;
+use crate::timing::Timings;
+
+/// What every runner on one device shares.
+pub struct Context {
+    pub device: Device,
+    pub capabilities: Capabilities,
+    pub options: GpuOptions,
+    pub pipelines: Pipelines,
+    pub timings: Timings,
+}
+
+/// A cheap handle on the device and its queue.
+#[derive(Clone)]
+pub struct Device {
+    pub raw: wgpu::Device,
+    pub queue: wgpu::Queue,
+    /// The first failure that nothing can run after.
+    failure: Arc<OnceLock<Error>>,
+}
+
+/// Nothing here is left half changed by a panic, so a poisoned lock is as good as any.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Device {
+    pub fn new(raw: wgpu::Device, queue: wgpu::Queue) -> Self {
+        Self { raw, queue, failure: Arc::default() }
+    }
+
+    /// Learns the reason when the device is lost. This would replace the callback of a lender.
+    pub fn watch_for_loss(&self) {
+        let failure = self.failure.clone();
+        self.raw.set_device_lost_callback(move |reason, message| {
+            let _ = failure.set(Error::DeviceLost(if message.is_empty() {
+                format!("{reason:?}")
+            } else {
+                message
+            }));
+        });
+    }
+
+    /// Records a failure for good, and returns the first that was recorded.
+    pub fn fail(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Runs `work`, and catches the errors that wgpu would panic on. Natively the verdict is ready at once;
+    /// in a browser it comes later.
+    pub fn guarded<T>(&self, what: &str, work: impl FnOnce() -> T) -> (T, Pending<()>) {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let [first, second, third] =
+            [Validation, Internal, OutOfMemory].map(|kind| self.raw.push_error_scope(kind));
+        let value = work();
+        let scopes = [third.pop(), second.pop(), first.pop()];
+        let (device, what) = (self.clone(), what.to_owned());
+        let verdict = async move {
+            for scope in scopes {
+                let Some(error) = scope.await else { continue };
+                device.check()?;
+                return Err(match error {
+                    wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory(what),
+                    other => Error::Device(format!(
+                        "{what}: {}",
+                        other.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
+                    )),
+                });
+            }
+            device.check()
+        };
+        (value, Box::pin(verdict))
+    }
+
+    /// Like [`guarded`](Self::guarded), with the verdict if it is ready. A failure that a browser reports
+    /// later leaves an invalid object, which fails the first submission that uses it.
+    pub fn create<T>(&self, what: &str, create: impl FnOnce() -> T) -> Result<T> {
+        let (value, verdict) = self.guarded(what, create);
+        future::block_on(future::poll_once(verdict)).unwrap_or(Ok(())).map(|()| value)
+    }
+
+    pub fn buffer(&self, what: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        let descriptor = wgpu::BufferDescriptor { label: Some(what), size, usage, mapped_at_creation: false };
+        self.create(what, || self.raw.create_buffer(&descriptor))
+    }
+
+    pub fn storage(&self, what: &str, size: u64) -> Result<wgpu::Buffer> {
+        use wgpu::BufferUsages as Usages;
+        self.buffer(what, size, Usages::STORAGE | Usages::COPY_SRC | Usages::COPY_DST)
+    }
+
+    pub fn encoder(&self) -> wgpu::CommandEncoder {
+        self.raw.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
+    }
+
+    /// Submits, and returns a future of the end of the work.
+    pub fn submit(&self, commands: Vec<wgpu::CommandBuffer>) -> Pending<()> {
+        let submission = self.queue.submit(commands);
+        let (sender, done) = oneshot::channel();
+        self.queue.on_submitted_work_done(move || {
+            let _ = sender.send(());
+        });
+        let device = self.clone();
+        Box::pin(async move {
+            device.wait(Some(submission.ok_or_else(|| device.lost())?))?;
+            done.await.map_err(|_| device.lost())?;
+            device.check()
+        })
+    }
+
+    /// Blocks until `submission`, or else all work, is done, and runs its callbacks. A browser does both itself.
+    pub fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        let poll = || self.raw.poll(wgpu::PollType::Wait { submission_index, timeout: None });
+        // wgpu panics if the driver reports the loss of the device here.
+        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(poll)) {
+            Ok(Ok(_)) => self.check(),
+            _ => Err(self.lost()),
+        }
+    }
+
+    pub fn lost(&self) -> Error {
+        self.fail(Error::DeviceLost("it stopped answering".into()))
+    }
+}

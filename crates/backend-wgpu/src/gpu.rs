@@ -1,0 +1,143 @@
+use std::sync::Arc;
+
+use weftline_kernels::{Backend, Capacity, Error, Precision, Program, Result, Runner};
+
+use crate::capabilities::Capabilities;
+use crate::context::{Context, Device};
+use crate::record::Pipelines;
+use crate::rules::Rules;
+use crate::runner::GpuRunner;
+use crate::{Adapter, AdapterKind, Features, GpuOptions, Timing, adapter, bandwidth};
+
+/// An open GPU. Clones share the device and its compiled kernels.
+#[derive(Clone)]
+pub struct Gpu {
+    context: Arc<Context>,
+    adapter: Adapter,
+    description: weftline_kernels::Device,
+    rules: Rules,
+}
+
+impl Gpu {
+    /// Chooses an adapter and opens it.
+    pub async fn open(options: GpuOptions) -> Result<Self> {
+        let instance = adapter::instance();
+        let (description, adapter) = adapter::choose(&instance, &options).await?;
+        if options.timings && !adapter.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+            return Err(Error::Unsupported(format!("{} cannot time its kernels", description.name)));
+        }
+        let mut required_features = wgpu::Features::empty();
+        required_features.set(wgpu::Features::TIMESTAMP_QUERY, options.timings);
+        if options.features == Features::Native && adapter.features().contains(Capabilities::COOPERATIVE) {
+            required_features |= Capabilities::COOPERATIVE;
+        }
+        let minimal = options.features == Features::Minimal;
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("weftline"),
+            required_features,
+            required_limits: if minimal { wgpu::Limits::default() } else { adapter.limits() },
+            // SAFETY: the one experimental feature is cooperative matrices. Only our own kernels use them,
+            // in shapes that the adapter lists.
+            #[allow(unsafe_code, reason = "device setup")]
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            ..Default::default()
+        };
+        let failed = |error| Error::Unsupported(format!("cannot open {}: {error}", description.name));
+        let (device, queue) = adapter.request_device(&descriptor).await.map_err(failed)?;
+
+        let device = Device::new(device, queue);
+        device.watch_for_loss();
+        let packed_dot = instance
+            .wgsl_language_features()
+            .contains(wgpu::WgslLanguageFeatures::Packed4x8IntegerDotProduct);
+        let replay = options.features == Features::Native && !options.timings;
+        Ok(Self::new(&adapter, description, device, options, packed_dot, replay))
+    }
+
+    /// Runs on a device that the application already has, within that device's features and limits.
+    pub fn from_wgpu(adapter: &wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        // Natively, naga always has the packed dot. Only its instance could say whether a browser does.
+        let packed_dot = cfg!(not(target_arch = "wasm32"));
+        let (description, device) = (Adapter::describe(0, adapter), Device::new(device, queue));
+        Self::new(adapter, description, device, GpuOptions::default(), packed_dot, false)
+    }
+
+    fn new(
+        raw: &wgpu::Adapter,
+        adapter: Adapter,
+        device: Device,
+        options: GpuOptions,
+        packed_dot: bool,
+        replay: bool,
+    ) -> Self {
+        let capabilities = Capabilities::of(raw, &device.raw, packed_dot, &options);
+        let mut description = weftline_kernels::Device::new(format!("{} ({})", adapter.name, adapter.api));
+        description.memory = adapter.memory;
+        description.overlaps = true;
+        // A submission must stay well inside a desktop's watchdog, and a cancel waits for it.
+        (description.prefill_rows, description.repeats) = match adapter.kind {
+            AdapterKind::Discrete => (512, 4),
+            AdapterKind::Integrated | AdapterKind::Other => (256, 2),
+            AdapterKind::Software => (64, 2),
+        };
+        let (rules, pipelines) = (Rules::for_device(&capabilities), Pipelines::new(&device, replay));
+        let context =
+            Arc::new(Context { device, capabilities, options, pipelines, timings: Default::default() });
+        Self { context, adapter, description, rules }
+    }
+
+    /// The adapter that was opened.
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+
+    /// The kernel rules that this device can run, in order of preference.
+    pub fn rules(&self) -> Vec<&'static str> {
+        self.rules.names()
+    }
+
+    /// For tests: the same device, choosing `rule` wherever it can apply.
+    pub fn preferring(&self, rule: &str) -> Result<Self> {
+        Ok(Self { rules: self.rules.preferring(rule)?, ..self.clone() })
+    }
+
+    /// Measures how fast a kernel reads memory, in GB/s.
+    pub async fn measure_bandwidth(&self) -> Result<f64> {
+        bandwidth::measure(&self.context).await
+    }
+
+    /// The time in each kernel since the last call, longest first. Needs [`GpuOptions::timings`].
+    pub fn take_timings(&self) -> Vec<Timing> {
+        self.context.timings.take()
+    }
+
+    /// Loses the device on purpose. Every call on it then fails with [`Error::DeviceLost`].
+    pub fn destroy(&self) {
+        let device = &self.context.device;
+        device.fail(Error::DeviceLost("it was destroyed".into()));
+        // Replayed steps use buffers without wgpu's knowledge, so they have to end first.
+        let _ = device.wait(None);
+        device.raw.destroy();
+    }
+}
+
+impl Backend for Gpu {
+    fn device(&self) -> &weftline_kernels::Device {
+        &self.description
+    }
+
+    fn compile(
+        &self,
+        program: Arc<Program>,
+        capacity: Capacity,
+        precision: Precision,
+    ) -> Result<Box<dyn Runner>> {
+        Ok(Box::new(GpuRunner::new(self.context.clone(), self.rules.clone(), program, capacity, precision)?))
+    }
+}
+
+impl std::fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Gpu({})", self.description.name)
+    }
+}

@@ -1,0 +1,60 @@
+use weftline_shaders::{Access, Params, Shader};
+
+use crate::buffers::Resource;
+
+/// One run of a kernel.
+#[derive(Clone, Debug)]
+pub struct Dispatch {
+    /// The rule and the shape, for people.
+    pub label: String,
+    pub shader: Shader,
+    /// In the order of the shader's bindings.
+    pub resources: Vec<Resource>,
+    pub grid: [u32; 3],
+    /// The least that it must read and compute, where that is known and matters.
+    pub bytes: u64,
+    pub flops: u64,
+}
+
+impl Dispatch {
+    pub fn new(file: &'static str, params: Params, grid: [u32; 3]) -> Self {
+        Self {
+            label: file.into(),
+            shader: Shader::new(file, params),
+            resources: Vec::new(),
+            grid,
+            bytes: 0,
+            flops: 0,
+        }
+    }
+
+    pub fn labelled(self, label: String) -> Self {
+        Self { label, ..self }
+    }
+
+    pub fn with(mut self, params: Params) -> Self {
+        self.shader.set(params);
+        self
+    }
+
+    /// Binds `resource`, if there is one, for reading.
+    pub fn reads(self, name: &'static str, resource: impl Into<Option<Resource>>) -> Self {
+        self.bind(name, resource.into(), Access::Read)
+    }
+
+    pub fn writes(self, name: &'static str, resource: Resource) -> Self {
+        self.bind(name, Some(resource), Access::Write)
+    }
+
+    fn bind(mut self, name: &'static str, resource: Option<Resource>, access: Access) -> Self {
+        if let Some(resource) = resource {
+            self.shader.bind(name, access);
+            self.resources.push(resource);
+        }
+        self
+    }
+
+    pub fn uses(&self) -> impl Iterator<Item = (Resource, Access)> {
+        self.resources.iter().copied().zip(self.shader.accesses())
+    }
+}

@@ -1,0 +1,211 @@
+//! Lowers a plan to a list of dispatches for one bucket of steps. Nothing here touches a device.
+//!
+//! A dispatch costs microseconds whatever it does, so ops are fused along the flow of data: see `product`
+//! and `attention`. Every other op is one dispatch.
+
+mod attention;
+mod bucket;
+mod dispatch;
+mod product;
+mod scratch;
+mod single;
+mod tiling;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+pub use bucket::Bucket;
+pub use dispatch::Dispatch;
+use weftline_kernels::{Capacity, Error, Op, Phase, Plan, Precision, Program, Result, Value};
+use weftline_shaders::params;
+use weftline_shaders::shared::Row;
+
+use crate::buffers::Resource;
+use crate::capabilities::Capabilities;
+use crate::rules::Rules;
+use crate::weights::{Constant, Constants, Placement};
+
+/// What WebGPU guarantees along each axis of a grid.
+const MAX_GROUPS: u32 = 65_535;
+
+/// The dispatches of one bucket.
+pub struct Lowered {
+    pub dispatches: Vec<Dispatch>,
+    /// The least size of each buffer that grows with the bucket.
+    pub needs: Vec<(Resource, u64)>,
+}
+
+/// What is fixed for a program on a device.
+struct Target {
+    device: Capabilities,
+    rules: Rules,
+    precision: Precision,
+    capacity: Capacity,
+}
+
+/// Lowers the plans of one program, each bucket once.
+pub struct Lowerer {
+    program: Arc<Program>,
+    target: Target,
+    pub placement: Placement,
+    constants: HashMap<Constants, Resource>,
+    lowered: HashMap<Bucket, Arc<Lowered>>,
+}
+
+impl Lowerer {
+    pub fn new(
+        program: Arc<Program>,
+        device: Capabilities,
+        rules: Rules,
+        precision: Precision,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let placement = Placement::new(&program, device.shard)?;
+        let target = Target { device, rules, precision, capacity };
+        Ok(Self { program, target, placement, constants: HashMap::new(), lowered: HashMap::new() })
+    }
+
+    /// The buffers of constants that the dispatches so far use.
+    pub fn constants(&self) -> impl Iterator<Item = (Resource, &Constants)> {
+        self.constants.iter().map(|(constants, &resource)| (resource, constants))
+    }
+
+    pub fn lower(&mut self, bucket: Bucket) -> Result<Arc<Lowered>> {
+        if let Some(lowered) = self.lowered.get(&bucket) {
+            return Ok(lowered.clone());
+        }
+        let plan = &self.program[bucket.plan];
+        let lowering = Lowering {
+            program: &self.program,
+            plan,
+            target: &self.target,
+            placement: &self.placement,
+            bucket,
+            readers: plan.readers(bucket.outputs),
+            fused: HashSet::new(),
+            homes: HashMap::new(),
+            sizes: HashMap::new(),
+            constants: &mut self.constants,
+            dispatches: Vec::new(),
+        };
+        let lowered = Arc::new(lowering.run()?);
+        self.lowered.insert(bucket, lowered.clone());
+        Ok(lowered)
+    }
+}
+
+/// The lowering of one bucket, under way.
+struct Lowering<'a> {
+    program: &'a Program,
+    plan: &'a Plan,
+    target: &'a Target,
+    placement: &'a Placement,
+    bucket: Bucket,
+    readers: Vec<Vec<Value>>,
+    /// The ops that another op's dispatch does.
+    fused: HashSet<Value>,
+    /// Where each value is.
+    homes: HashMap<Value, Resource>,
+    sizes: HashMap<Resource, u64>,
+    constants: &'a mut HashMap<Constants, Resource>,
+    dispatches: Vec<Dispatch>,
+}
+
+impl Lowering<'_> {
+    fn run(mut self) -> Result<Lowered> {
+        let mut ops = self.plan.needed(self.bucket.outputs);
+        if self.bucket.phase == Phase::Sample {
+            ops.retain(|&value| matches!(self.plan.op(value), Op::Sample { .. }));
+        } else {
+            self.begin();
+        }
+        let (products, attentions) = (self.fuse_products(&ops)?, self.fuse_attention(&ops)?);
+        for value in ops {
+            if let Some(product) = products.get(&value) {
+                self.product(product)?;
+            } else if let Some(attention) = attentions.get(&value) {
+                self.attention(value, attention);
+            } else if !self.fused.contains(&value) {
+                self.single(value);
+            }
+        }
+        if let Some(dispatch) =
+            self.dispatches.iter().find(|dispatch| dispatch.grid.iter().any(|&count| count > MAX_GROUPS))
+        {
+            return Err(Error::Unsupported(format!(
+                "`{}` needs {:?} workgroups, over {MAX_GROUPS}",
+                dispatch.label, dispatch.grid
+            )));
+        }
+        Ok(scratch::share(self.dispatches, &self.sizes))
+    }
+
+    fn begin(&mut self) {
+        let rows = self.bucket.padded_rows();
+        self.sizes.insert(Resource::Rows, u64::from(rows) * size_of::<Row>() as u64);
+        let begin =
+            Dispatch::new("begin", params! {}, [rows / 64, 1, 1]).reads("requests", Resource::Requests);
+        self.dispatches.push(begin.writes("rows", Resource::Rows).writes("lanes", Resource::Lanes));
+    }
+
+    fn rows(&self, value: Value) -> u32 {
+        self.bucket.count(self.plan.rows(value))
+    }
+
+    /// Whether the host or a later step reads `value`.
+    fn is_result(&self, value: Value) -> bool {
+        self.plan.results(self.bucket.outputs).any(|result| result == value)
+    }
+
+    /// The one op that needs `value`, if only one does.
+    fn only_reader(&self, value: Value) -> Option<Value> {
+        match self.readers[value.index()][..] {
+            [reader] if !self.is_result(value) => Some(reader),
+            _ => None,
+        }
+    }
+
+    /// The buffer of `value`.
+    fn home(&mut self, value: Value) -> Resource {
+        if let Some(&home) = self.homes.get(&value) {
+            return home;
+        }
+        let (width, rows) = (self.plan.width(value), self.rows(value));
+        let home = if self.is_result(value) || self.plan.logits() == Some(value) {
+            self.sized(Resource::Result(self.bucket.plan, value), width, rows)
+        } else {
+            self.temporary(width, rows)
+        };
+        self.homes.insert(value, home);
+        home
+    }
+
+    /// A buffer of `rows` rows of `width` words, for this step alone.
+    fn temporary(&mut self, width: u32, rows: u32) -> Resource {
+        self.sized(Resource::Scratch { width, index: self.sizes.len() as u32 }, width, rows)
+    }
+
+    fn sized(&mut self, resource: Resource, width: u32, rows: u32) -> Resource {
+        let size = self.sizes.entry(resource).or_default();
+        *size = (4 * u64::from(width) * u64::from(rows)).max(*size);
+        resource
+    }
+
+    /// The buffer that holds `constants`, unless there are none.
+    fn constants(&mut self, constants: Constants) -> Option<Resource> {
+        let next = Resource::Constants(self.constants.len());
+        (!constants.is_empty()).then(|| *self.constants.entry(constants).or_insert(next))
+    }
+
+    /// A buffer with just this constant, if there is one.
+    fn constant(&mut self, constant: Option<Constant>) -> Option<Resource> {
+        let mut constants = Constants::default();
+        constants.add(self.program, constant?);
+        self.constants(constants)
+    }
+}
+
+/// The name of the function in `parts/activation.wgsl`.
+fn activation_name(activation: weftline_kernels::Activation) -> String {
+    format!("{activation:?}").to_lowercase()
+}

@@ -1,0 +1,147 @@
+//! Compiles shaders, and binds a list of dispatches to buffers so that it can run many times.
+
+mod portable;
+#[cfg(replay)]
+mod vulkan;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+#[cfg(replay)]
+pub use vulkan::free_memory;
+use weftline_kernels::{Error, MaybeSend, MaybeSync, Result};
+use weftline_shaders::Shader;
+
+use crate::buffers::Resource;
+use crate::context::{Context, Device, lock};
+use crate::lower::Dispatch;
+
+/// A dispatch with its compiled shader and its buffers.
+struct Bound<'a, Pipeline> {
+    dispatch: &'a Dispatch,
+    pipeline: Arc<Pipeline>,
+    buffers: Vec<&'a wgpu::Buffer>,
+}
+
+/// Compiled shaders of one kind.
+struct Cache<Pipeline>(Mutex<HashMap<Shader, Arc<Pipeline>>>);
+
+impl<Pipeline: MaybeSend + MaybeSync> Cache<Pipeline> {
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    /// Compiles the shaders that are new, in parallel where there are threads.
+    fn bind<'a>(
+        &self,
+        dispatches: &'a [Dispatch],
+        buffer: &impl Fn(Resource) -> &'a wgpu::Buffer,
+        compile: impl Fn(&Shader, &str) -> Result<Pipeline> + MaybeSend + MaybeSync,
+    ) -> Result<Vec<Bound<'a, Pipeline>>> {
+        let new: HashSet<_> = {
+            let cache = lock(&self.0);
+            dispatches
+                .iter()
+                .map(|dispatch| &dispatch.shader)
+                .filter(|shader| !cache.contains_key(shader))
+                .collect()
+        };
+        #[cfg(not(target_arch = "wasm32"))]
+        use rayon::prelude::*;
+        #[cfg(not(target_arch = "wasm32"))]
+        let new = new.into_par_iter();
+        #[cfg(target_arch = "wasm32")]
+        let new = new.into_iter();
+        let compiled = new.map(|shader| {
+            let source = shader.render().map_err(|error| Error::Device(error.to_string()))?;
+            Ok((shader.clone(), Arc::new(compile(shader, &source)?)))
+        });
+        let compiled = compiled.collect::<Result<Vec<_>>>()?;
+
+        let mut cache = lock(&self.0);
+        cache.extend(compiled);
+        let bind = |dispatch: &'a Dispatch| Bound {
+            dispatch,
+            pipeline: cache[&dispatch.shader].clone(),
+            buffers: dispatch.resources.iter().map(|&resource| buffer(resource)).collect(),
+        };
+        Ok(dispatches.iter().map(bind).collect())
+    }
+}
+
+/// The compiled shaders of one device.
+pub struct Pipelines {
+    device: Device,
+    portable: Cache<portable::Pipeline>,
+    #[cfg(replay)]
+    vulkan: Option<(Arc<vulkan::Vulkan>, Cache<vulkan::Pipeline>)>,
+}
+
+/// A list of dispatches, ready to run.
+pub enum Recording {
+    Portable(portable::Recording),
+    #[cfg(replay)]
+    Vulkan(vulkan::Recording),
+}
+
+impl Pipelines {
+    pub fn new(device: &Device, #[cfg_attr(not(replay), expect(unused_variables))] replay: bool) -> Self {
+        Self {
+            device: device.clone(),
+            portable: Cache::new(),
+            #[cfg(replay)]
+            vulkan: vulkan::Vulkan::new(device)
+                .filter(|_| replay)
+                .map(|vulkan| (Arc::new(vulkan), Cache::new())),
+        }
+    }
+
+    pub fn record<'a>(
+        &self,
+        dispatches: &'a [Dispatch],
+        buffer: impl Fn(Resource) -> &'a wgpu::Buffer,
+    ) -> Result<Recording> {
+        #[cfg(replay)]
+        if let Some((vulkan, cache)) = &self.vulkan {
+            let bound = cache
+                .bind(dispatches, &buffer, |shader, source| vulkan::Pipeline::new(vulkan, shader, source))?;
+            return vulkan::Recording::new(vulkan, &bound).map(Recording::Vulkan);
+        }
+        let bound = self.portable.bind(dispatches, &buffer, |shader, source| {
+            portable::Pipeline::new(&self.device, shader, source)
+        })?;
+        portable::Recording::new(&self.device, &bound).map(Recording::Portable)
+    }
+}
+
+impl Recording {
+    /// Commands that run the list `repeats` times.
+    pub fn encode(&self, device: &Device, repeats: u32) -> wgpu::CommandBuffer {
+        let mut encoder = device.encoder();
+        match self {
+            Self::Portable(recording) => recording.encode(&mut encoder, repeats),
+            #[cfg(replay)]
+            Self::Vulkan(recording) => recording.encode(&mut encoder, repeats),
+        }
+        encoder.finish()
+    }
+
+    /// Adds those commands to `commands`. If the options ask for timings, it returns the buffer that will
+    /// hold the start and end of every dispatch.
+    pub fn encode_step(
+        &self,
+        context: &Context,
+        repeats: u32,
+        commands: &mut Vec<wgpu::CommandBuffer>,
+    ) -> Result<Option<wgpu::Buffer>> {
+        match self {
+            Self::Portable(recording) if context.options.timings => {
+                recording.encode_timed(&context.device, repeats, commands).map(Some)
+            }
+            _ => {
+                commands.push(self.encode(&context.device, repeats));
+                Ok(None)
+            }
+        }
+    }
+}

@@ -1,0 +1,175 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ash::prelude::VkResult;
+use ash::vk;
+use weftline_kernels::Result;
+use weftline_shaders::Access;
+
+use super::{Api, Pipeline, Vulkan};
+use crate::record::Bound;
+
+/// A secondary command buffer, and everything that it refers to.
+pub struct Recording {
+    vulkan: Arc<Vulkan>,
+    descriptors: vk::DescriptorPool,
+    pool: vk::CommandPool,
+    commands: vk::CommandBuffer,
+    _pipelines: Vec<Arc<Pipeline>>,
+    _buffers: Vec<wgpu::Buffer>,
+}
+
+impl Recording {
+    pub(in crate::record) fn new(vulkan: &Arc<Vulkan>, list: &[Bound<'_, Pipeline>]) -> Result<Self> {
+        let mut new = Self {
+            vulkan: vulkan.clone(),
+            descriptors: Default::default(),
+            pool: Default::default(),
+            commands: Default::default(),
+            _pipelines: list.iter().map(|bound| bound.pipeline.clone()).collect(),
+            _buffers: list.iter().flat_map(|bound| &bound.buffers).map(|&buffer| buffer.clone()).collect(),
+        };
+        let recorded = new.describe(list).and_then(|sets| new.record(list, &sets));
+        recorded.map_err(|code| vulkan.error("the recording of a step", code))?;
+        Ok(new)
+    }
+
+    /// Makes a descriptor set for each dispatch.
+    fn describe(&mut self, list: &[Bound<'_, Pipeline>]) -> VkResult<Vec<vk::DescriptorSet>> {
+        const KIND: vk::DescriptorType = vk::DescriptorType::STORAGE_BUFFER;
+        let device = &self.vulkan.raw;
+        let sizes = [vk::DescriptorPoolSize {
+            ty: KIND,
+            descriptor_count: list.iter().map(|bound| bound.buffers.len() as u32).sum(),
+        }];
+        let layouts: Vec<_> = list.iter().map(|bound| bound.pipeline.set_layout).collect();
+        // SAFETY: the pool has room for exactly these sets. Each write fills all the bindings of its set, which
+        // are consecutive and alike, with buffers that `self` keeps alive.
+        unsafe {
+            let pool = vk::DescriptorPoolCreateInfo::default().max_sets(list.len() as u32).pool_sizes(&sizes);
+            self.descriptors = device.create_descriptor_pool(&pool, None)?;
+            let sets = device.allocate_descriptor_sets(
+                &vk::DescriptorSetAllocateInfo::default()
+                    .descriptor_pool(self.descriptors)
+                    .set_layouts(&layouts),
+            )?;
+            for (bound, &set) in list.iter().zip(&sets) {
+                let whole = |buffer: &&wgpu::Buffer| {
+                    let raw = buffer.as_hal::<Api>().ok_or(vk::Result::ERROR_DEVICE_LOST)?.raw_handle();
+                    Ok(vk::DescriptorBufferInfo { buffer: raw, offset: 0, range: buffer.size() })
+                };
+                let buffers = bound.buffers.iter().map(whole).collect::<VkResult<Vec<_>>>()?;
+                device.update_descriptor_sets(
+                    &[vk::WriteDescriptorSet::default()
+                        .dst_set(set)
+                        .descriptor_type(KIND)
+                        .buffer_info(&buffers)],
+                    &[],
+                );
+            }
+            Ok(sets)
+        }
+    }
+
+    fn record(&mut self, list: &[Bound<'_, Pipeline>], sets: &[vk::DescriptorSet]) -> VkResult<()> {
+        let device = &self.vulkan.raw;
+        // SAFETY: the pool is ours alone, the command buffer is between its begin and its end, and each set was
+        // made for the layout that it is bound with.
+        unsafe {
+            self.pool = device.create_command_pool(
+                &vk::CommandPoolCreateInfo::default().queue_family_index(self.vulkan.queue_family),
+                None,
+            )?;
+            let one = vk::CommandBufferAllocateInfo::default()
+                .command_pool(self.pool)
+                .level(vk::CommandBufferLevel::SECONDARY)
+                .command_buffer_count(1);
+            self.commands = device.allocate_command_buffers(&one)?[0];
+            let inheritance = vk::CommandBufferInheritanceInfo::default();
+            let begin = vk::CommandBufferBeginInfo::default()
+                .flags(vk::CommandBufferUsageFlags::SIMULTANEOUS_USE)
+                .inheritance_info(&inheritance);
+            device.begin_command_buffer(self.commands, &begin)?;
+
+            // Dispatches that do not depend on each other may overlap.
+            let (mut read, mut written) = (HashSet::new(), HashSet::new());
+            for (Bound { dispatch, pipeline, .. }, &set) in list.iter().zip(sets) {
+                let clashes = |(resource, access)| {
+                    written.contains(&resource) || (access == Access::Write && read.contains(&resource))
+                };
+                if dispatch.uses().any(clashes) {
+                    self.barrier(self.commands, vk::PipelineStageFlags::COMPUTE_SHADER);
+                    (read, written) = (HashSet::new(), HashSet::new());
+                }
+                for (resource, access) in dispatch.uses() {
+                    if access == Access::Write { &mut written } else { &mut read }.insert(resource);
+                }
+                device.cmd_bind_pipeline(self.commands, vk::PipelineBindPoint::COMPUTE, pipeline.raw);
+                device.cmd_bind_descriptor_sets(
+                    self.commands,
+                    vk::PipelineBindPoint::COMPUTE,
+                    pipeline.layout,
+                    0,
+                    &[set],
+                    &[],
+                );
+                device.cmd_dispatch(self.commands, dispatch.grid[0], dispatch.grid[1], dispatch.grid[2]);
+            }
+            self.barrier(self.commands, vk::PipelineStageFlags::COMPUTE_SHADER);
+            device.end_command_buffer(self.commands)
+        }
+    }
+
+    /// Makes all later work of `stages` wait for all earlier, and see its writes.
+    ///
+    /// # Safety
+    /// `commands` must be recording.
+    unsafe fn barrier(&self, commands: vk::CommandBuffer, stages: vk::PipelineStageFlags) {
+        let (read, write) = match stages {
+            vk::PipelineStageFlags::COMPUTE_SHADER => {
+                (vk::AccessFlags::SHADER_READ, vk::AccessFlags::SHADER_WRITE)
+            }
+            _ => (vk::AccessFlags::MEMORY_READ, vk::AccessFlags::MEMORY_WRITE),
+        };
+        let memory = vk::MemoryBarrier::default().src_access_mask(write).dst_access_mask(read | write);
+        // SAFETY: by the caller's promise.
+        unsafe {
+            self.vulkan.raw.cmd_pipeline_barrier(
+                commands,
+                stages,
+                stages,
+                vk::DependencyFlags::empty(),
+                &[memory],
+                &[],
+                &[],
+            )
+        };
+    }
+
+    /// Calls the recording `repeats` times from `encoder`, which must be used for nothing else.
+    pub(in crate::record) fn encode(&self, encoder: &mut wgpu::CommandEncoder, repeats: u32) {
+        // SAFETY: wgpu hands over a recording primary buffer, which is neither ended nor destroyed here. wgpu does
+        // not know what ours touches, so full barriers stand between it and wgpu's copies. Without a buffer the
+        // device is lost, and the submission says so.
+        unsafe {
+            encoder.as_hal_mut::<Api, _, _>(|hal| {
+                let Some(primary) = hal.map(|hal| hal.raw_handle()) else { return };
+                self.barrier(primary, vk::PipelineStageFlags::ALL_COMMANDS);
+                self.vulkan.raw.cmd_execute_commands(primary, &vec![self.commands; repeats as usize]);
+                self.barrier(primary, vk::PipelineStageFlags::ALL_COMMANDS);
+            });
+        }
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // If this fails the device is lost, and runs nothing any more.
+        let _ = self.vulkan.device.wait(None);
+        // SAFETY: no submission that calls the recording is still running. Null handles are ignored.
+        unsafe {
+            self.vulkan.raw.destroy_command_pool(self.pool, None);
+            self.vulkan.raw.destroy_descriptor_pool(self.descriptors, None);
+        }
+    }
+}

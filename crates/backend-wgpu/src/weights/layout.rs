@@ -1,0 +1,151 @@
+//! The layout of a row of weights on the device, and the repacking into it. `parts/weights.wgsl` reads it.
+
+use half::{bf16, f16};
+use weftline_gguf::{Block, Coding, Format};
+use weftline_shaders::{Params, params};
+
+/// The weights that one thread takes at a time.
+pub const CHUNK: u32 = 32;
+
+/// The rows of one format and length. A row is a run of planes, each with an entry for every chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub format: Format,
+    pub chunks: u32,
+}
+
+impl Layout {
+    pub fn new(format: Format, columns: u32) -> Self {
+        Self { format, chunks: columns.div_ceil(CHUNK) }
+    }
+
+    /// The bits of a weight's code, and so the words of a chunk's codes.
+    pub fn bits(self) -> u32 {
+        self.format.coding().map_or(8 * self.format.block_bytes() as u32, |coding| coding.bits)
+    }
+
+    /// Whether eight chunks share a block's scale, beside their own.
+    fn has_blocks(self) -> bool {
+        self.format.block_weights() == 256
+    }
+
+    fn scale_bytes(self) -> u32 {
+        self.format.coding().map_or(0, |coding| if coding.has_min && !self.has_blocks() { 4 } else { 2 })
+    }
+
+    /// A multiple of 16.
+    pub fn row_bytes(self) -> u32 {
+        let blocks = if self.has_blocks() { self.chunks / 2 } else { 0 };
+        (self.chunks * (4 * self.bits() + self.scale_bytes()) + blocks).next_multiple_of(16)
+    }
+
+    /// Describes the format to `parts/weights.wgsl`.
+    pub fn params(self) -> Params {
+        let mut all = params! {
+            name: self.format.to_string(), bits: self.bits(), scale_bytes: self.scale_bytes(), blocks: self.has_blocks(),
+        };
+        let Some(coding) = self.format.coding() else { return all };
+        // A signed level goes to the top of its byte, where it needs no sign extension.
+        let raised = if coding.zero == 0 { 0 } else { 8 - coding.bits };
+        let field = |Field { bits, word, low }| {
+            params! { bits, word, low: low + raised, mask: (((1 << bits) - 1) << (low + raised)) * 0x0101_0101_u32 }
+        };
+        let table = coding.table.map(|levels| bytemuck::pod_collect_to_vec::<i8, u32>(levels));
+        all.0.extend(params! {
+            fields: fields(coding.bits).map(field).collect::<Vec<_>>(), table, unit: 1.0 / (1 << raised) as f32,
+            has_min: coding.has_min, group: coding.group as u32, power_of_two: coding.power_of_two,
+        }.0);
+        all
+    }
+
+    /// Repacks one stored row into `row`, which is zeroed and [`row_bytes`](Self::row_bytes) long.
+    pub fn repack(self, stored: &[u8], row: &mut [u8]) {
+        let Some(coding) = self.format.coding() else {
+            let planes = self.bits() as usize / 4;
+            for (index, quad) in stored.chunks(16).enumerate() {
+                row[16 * (index % planes * self.chunks as usize + index / planes)..][..quad.len()]
+                    .copy_from_slice(quad);
+            }
+            return;
+        };
+        match coding.bits {
+            2 => self.repack_blocks::<2>(coding, stored, row),
+            3 => self.repack_blocks::<3>(coding, stored, row),
+            4 => self.repack_blocks::<4>(coding, stored, row),
+            5 => self.repack_blocks::<5>(coding, stored, row),
+            6 => self.repack_blocks::<6>(coding, stored, row),
+            _ => self.repack_blocks::<8>(coding, stored, row),
+        }
+    }
+
+    /// With the width of a code as a constant, the packing loops become a few vector instructions.
+    fn repack_blocks<const BITS: usize>(self, coding: Coding, stored: &[u8], row: &mut [u8]) {
+        let (chunks, per_block) = (self.chunks as usize, self.format.block_weights() / CHUNK as usize);
+        let (codes, scales) = row.split_at_mut(4 * BITS * chunks);
+        let (scales, blocks) = scales.split_at_mut(self.scale_bytes() as usize * chunks);
+        self.format.for_each_block(stored, |index, block| {
+            let [scale, min] = [block.scale, block.min].map(|x| f16::from_f32(x).to_bits());
+            let scale = if coding.power_of_two { bf16::from_f32(block.scale).to_bits() } else { scale };
+            let pair = (u32::from(scale) | u32::from(min) << 16).to_le_bytes();
+            for (within, chunk_codes) in block.codes.as_chunks().0[..per_block].iter().enumerate() {
+                let (chunk, words) = (index * per_block + within, pack::<BITS>(chunk_codes, coding.zero));
+                for quad in 0..BITS / 4 {
+                    codes[16 * (quad * chunks + chunk)..][..16].copy_from_slice(&words[16 * quad..][..16]);
+                }
+                for word in BITS / 4 * 4..BITS {
+                    codes[4 * (word * chunks + chunk)..][..4].copy_from_slice(&words[4 * word..][..4]);
+                }
+                if per_block > 1 {
+                    scales[2 * chunk..][..2].copy_from_slice(&group_scales(coding, block, 2 * within));
+                }
+            }
+            match (per_block, coding.has_min) {
+                (1, false) => scales[2 * index..][..2].copy_from_slice(&pair[..2]),
+                (1, true) => scales[4 * index..][..4].copy_from_slice(&pair),
+                _ => blocks[4 * index..][..4].copy_from_slice(&pair),
+            }
+        });
+    }
+}
+
+/// Some bits of every code of a chunk: `bits` of them from bit `low`, in as many words from `word`.
+struct Field {
+    bits: u32,
+    word: u32,
+    low: u32,
+}
+
+/// Cuts a code into fields of 8, 4, 2 or 1 bits, which pack into bytes without straddling them.
+#[inline(always)]
+fn fields(bits: u32) -> impl Iterator<Item = Field> {
+    let top = 1 << bits.ilog2();
+    let rest = bits - top;
+    [Field { bits: top, word: 0, low: rest }, Field { bits: rest, word: top, low: 0 }]
+        .into_iter()
+        .filter(|field| field.bits > 0)
+}
+
+/// The words of one chunk. Flipping the bit of `zero` turns a code into its level, in two's complement.
+#[inline(always)]
+fn pack<const BITS: usize>(codes: &[u8; 32], zero: u8) -> [u8; 32] {
+    let mut words = [0; 32];
+    for Field { bits, word, low } in fields(BITS as u32) {
+        for (run, shift) in codes.chunks_exact(4 * bits as usize).zip((0..).step_by(bits as usize)) {
+            for (byte, code) in words[4 * word as usize..].iter_mut().zip(run) {
+                *byte |= ((code ^ zero) >> low & (u8::MAX >> (8 - bits))) << shift;
+            }
+        }
+    }
+    words
+}
+
+/// The scales and minimums of groups `first` and `first + 1`, in two bytes.
+fn group_scales(coding: Coding, block: &Block, first: usize) -> [u8; 2] {
+    let scales = [block.group_scales[first] as u8, block.group_scales[first + 1] as u8];
+    let mins = [block.group_mins[first], block.group_mins[first + 1]];
+    match (coding.has_min, coding.group) {
+        (false, _) => scales,
+        (true, 16) => [scales, mins].map(|[low, high]| low | high << 4),
+        (true, _) => [scales[0], mins[0]],
+    }
+}

@@ -1,0 +1,128 @@
+//! The structs and constants that both the host and the kernels use. One declaration makes the Rust
+//! item and the WGSL one, which a kernel gets from `{% include "shared" %}`.
+
+use bytemuck::{Pod, Zeroable};
+
+/// A field type, and its name in WGSL. All have four-byte alignment, so the layouts agree.
+trait Field {
+    fn wgsl() -> String;
+}
+
+impl Field for u32 {
+    fn wgsl() -> String {
+        "u32".into()
+    }
+}
+
+impl Field for f32 {
+    fn wgsl() -> String {
+        "f32".into()
+    }
+}
+
+impl<const N: usize> Field for [u32; N] {
+    fn wgsl() -> String {
+        format!("array<u32, {N}>")
+    }
+}
+
+macro_rules! shared {
+    (
+        $($(#[$constant_doc:meta])* const $constant:ident = $value:expr;)*
+        ---
+        $($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* })*
+    ) => {
+        $($(#[$constant_doc])* pub const $constant: u32 = $value;)*
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+            #[repr(C)]
+            #[allow(missing_docs, reason = "the fields without a comment are the seam's, by the same names")]
+            pub struct $name { $($(#[$field_doc])* pub $field: $type,)* }
+        )*
+
+        pub(crate) fn wgsl() -> String {
+            let constants = [$(format!("const {} = {}u;\n", stringify!($constant), $constant),)*];
+            let structs = [$({
+                let fields = [$(format!("{}: {}", stringify!($field), <$type>::wgsl()),)*];
+                format!("struct {} {{ {} }}\n", stringify!($name), fields.join(", "))
+            },)*];
+            constants.concat() + &structs.concat()
+        }
+    };
+}
+
+shared! {
+    /// No index, position or token.
+    const NONE = u32::MAX;
+    /// In place of a drawn token: a logit was not finite.
+    const NON_FINITE = u32::MAX - 1;
+    /// In place of a drawn token: every token was excluded.
+    const NO_CANDIDATE = u32::MAX - 2;
+    /// The positions in a page of the cache.
+    const PAGE = 32;
+    /// The most candidates of a draw. The vocabulary is also cut into this many groups.
+    const TOP_K = 256;
+    ---
+    /// One row of a step. The host leaves a drawn row's position `NONE`, and `begin` fills it in.
+    /// The rows that pad a step to its bucket are all zeros.
+    struct Row {
+        token: u32,
+        position: u32,
+        /// The length of its sequence after this pass; 0 if the row must have no effect.
+        end: u32,
+        /// Where its sequence's page tables begin. They are interleaved: a page for each group in turn.
+        table: u32,
+        lane: u32,
+        slot: u32,
+        /// The rows that its sequence has in this step.
+        count: u32,
+    }
+    /// The rows of one sequence.
+    struct Span {
+        first: u32,
+        count: u32,
+    }
+    /// What the device remembers of a sequence.
+    struct Lane {
+        length: u32,
+        token: u32,
+        finished: u32,
+    }
+    /// One sequence's request for a token.
+    struct Draw {
+        /// `NONE` if the sequence draws nothing.
+        lane: u32,
+        /// Its row of the logits.
+        row: u32,
+        /// Where its mask begins, or `NONE`.
+        mask: u32,
+    }
+    /// A lane's sampler.
+    struct Sampler {
+        position: u32,
+        seed_low: u32,
+        seed_high: u32,
+        candidates: u32,
+        /// 0 for none.
+        soft_cap: f32,
+        /// Whether the lane has an `Adjustment` for every token.
+        adjusts: u32,
+        repeat_penalty: f32,
+        repeat_last_n: u32,
+        presence_penalty: f32,
+        frequency_penalty: f32,
+        temperature: f32,
+        top_p: f32,
+        min_p: f32,
+        /// Padded with `NONE`.
+        stop: [u32; 16],
+    }
+    /// What sets one token apart in one lane.
+    struct Adjustment {
+        /// The bits of an f32, or `NONE` for a banned token, since WGSL need not have infinities.
+        bias: u32,
+        count: u32,
+        seen_until: u32,
+    }
+}

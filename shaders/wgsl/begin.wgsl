@@ -1,0 +1,25 @@
+// Starts a pass: takes drawn rows' tokens and positions from their lanes, and advances every lane.
+// The host pads the rows to whole workgroups.
+
+{% include "shared" %}
+{{ bound.requests }}: array<Row>;
+{{ bound.rows }}: array<Row>;
+{{ bound.lanes }}: array<Lane>;
+
+@compute @workgroup_size(64)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    var row = requests[id.x];
+    if row.position == NONE {
+        let lane = lanes[row.lane];
+        row.position = 0;
+        if lane.finished == 0 {
+            row.token = lane.token;
+            row.position = lane.length;
+            row.end = lane.length + 1;
+        }
+    }
+    if row.position + 1 == row.end {
+        lanes[row.lane] = Lane(row.end, row.token, 0);
+    }
+    rows[id.x] = row;
+}

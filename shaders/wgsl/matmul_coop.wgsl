@@ -1,0 +1,160 @@
+// The product of many rows with one or more matrices, on cooperative matrices: f16 in, f32 sums.
+//
+// A workgroup expands STEP chunks of its tile's weights and inputs into workgroup memory, while the next ones
+// load into registers. Each subgroup multiplies a block of fragments. Where the tile is small, several
+// subgroups share a block and take a part of each step; their sums meet at the end.
+
+enable f16;
+enable wgpu_cooperative_matrix;
+
+const THREADS = {{ threads }}u;
+const SIDE = {{ side }}u;
+const STEP = {{ step }}u;
+// The subgroups along rows, along results and along the columns; then the fragments of a block.
+const ROW_BLOCKS = {{ row_blocks }}u;
+const OUTPUT_BLOCKS = {{ output_blocks }}u;
+const PARTS = {{ parts }}u;
+const BLOCKS = ROW_BLOCKS * OUTPUT_BLOCKS;
+const BLOCK_ROWS = {{ row_fragments }} * SIDE;
+const BLOCK_OUTPUTS = {{ output_fragments }} * SIDE;
+const TILE_ROWS = ROW_BLOCKS * BLOCK_ROWS;
+const TILE_OUTPUTS = OUTPUT_BLOCKS * BLOCK_OUTPUTS;
+// In quads of words, each eight f16. One of padding keeps a fragment's rows in different banks.
+const PITCH = STEP * 4 + 1;
+{% set weight_loads = (output_blocks * output_fragments * side * step + threads - 1) // threads %}
+{% set input_loads = (row_blocks * row_fragments * side * step * 4 + threads - 1) // threads %}
+
+alias Inputs = coop_mat{{ side }}x{{ side }}<f16, A>;
+alias Weights = coop_mat{{ side }}x{{ side }}<f16, B>;
+alias Sums = coop_mat{{ side }}x{{ side }}<f32, C>;
+
+{% if bound.constants %}
+{{ bound.constants }}: array<vec4<f32>>;
+{% endif %}
+{{ bound.staged }}: array<vec4<u32>>;
+{% include "parts/weights" %}
+{% include "parts/output" %}
+
+var<workgroup> w_tile: array<vec4<u32>, TILE_OUTPUTS * PITCH>;
+var<workgroup> x_tile: array<vec4<u32>, TILE_ROWS * PITCH>;
+// One fragment of each subgroup, on its way out.
+var<workgroup> results: array<f32, BLOCKS * PARTS * SIDE * SIDE>;
+
+fn to_halves(a: vec4<f32>, b: vec4<f32>) -> vec4<u32> {
+    return vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
+}
+
+// Quad `index` of the tile's inputs for the step at chunk `base`. Zeros pad the last step.
+fn load_input(first_row: u32, base: u32, index: u32) -> vec4<u32> {
+    let quad = base * 4 + index % (STEP * 4);
+    let row = first_row + index / (STEP * 4) % TILE_ROWS;
+    {% if chunks % step %}
+    if quad >= CHUNKS * 4 { return vec4(0u); }
+    {% endif %}
+    return staged[row * {{ staged_quads }} + quad];
+}
+
+{% for segment in segments %}
+{% set format = segment.format %}
+{% set index = loop.index0 %}
+fn segment{{ index }}(t: u32, subgroup: u32, first: u32, first_row: u32) {
+    let part = subgroup / BLOCKS;
+    let x_block = subgroup % ROW_BLOCKS * BLOCK_ROWS * PITCH;
+    let w_block = subgroup / ROW_BLOCKS % OUTPUT_BLOCKS * BLOCK_OUTPUTS * PITCH;
+    {% for i in range(row_fragments) %}
+    {% for j in range(output_fragments) %}
+    var sums{{ i }}_{{ j }} = Sums();
+    {% endfor %}
+    {% endfor %}
+
+    {% for n in range(weight_loads) %}
+    let output{{ n }} = ({{ n }} * THREADS + t) / STEP;
+    let start{{ n }} = {{ segment.offsets[0] }} + min(first + output{{ n }} % TILE_OUTPUTS, {{ segment.count - 1 }}u) * {{ segment.stride }};
+    var raw{{ n }} = load_{{ format }}(start{{ n }}, min(t % STEP, CHUNKS - 1));
+    {% endfor %}
+    {% for n in range(input_loads) %}
+    var x{{ n }} = load_input(first_row, 0, {{ n }} * THREADS + t);
+    {% endfor %}
+
+    for (var base = 0u; base < CHUNKS; base += STEP) {
+        {% for n in range(weight_loads) %}
+        if {{ n + 1 }} * THREADS <= TILE_OUTPUTS * STEP || output{{ n }} < TILE_OUTPUTS {
+            let w = values_{{ format }}(raw{{ n }}, min(base + t % STEP, CHUNKS - 1));
+            {% for quad in range(4) %}
+            w_tile[output{{ n }} * PITCH + t % STEP * 4 + {{ quad }}] = to_halves(w[{{ 2 * quad }}], w[{{ 2 * quad + 1 }}]);
+            {% endfor %}
+        }
+        {% endfor %}
+        {% for n in range(input_loads) %}
+        if {{ n + 1 }} * THREADS <= TILE_ROWS * STEP * 4 || {{ n }} * THREADS + t < TILE_ROWS * STEP * 4 {
+            x_tile[({{ n }} * THREADS + t) / (STEP * 4) * PITCH + t % (STEP * 4)] = x{{ n }};
+        }
+        {% endfor %}
+        workgroupBarrier();
+
+        if base + STEP < CHUNKS {
+            {% for n in range(weight_loads) %}
+            raw{{ n }} = load_{{ format }}(start{{ n }}, min(base + STEP + t % STEP, CHUNKS - 1));
+            {% endfor %}
+            {% for n in range(input_loads) %}
+            x{{ n }} = load_input(first_row, base + STEP, {{ n }} * THREADS + t);
+            {% endfor %}
+        }
+        {% for k in range(step * 32 // side // parts) %}
+        {
+            let column = ({{ k }} * PARTS + part) * (SIDE / 8);
+            {% for j in range(output_fragments) %}
+            let w{{ j }} = coopLoad<Weights>(&w_tile[w_block + {{ j }} * SIDE * PITCH + column], PITCH);
+            {% endfor %}
+            {% for i in range(row_fragments) %}
+            let a{{ i }} = coopLoadT<Inputs>(&x_tile[x_block + {{ i }} * SIDE * PITCH + column], PITCH);
+            {% for j in range(output_fragments) %}
+            sums{{ i }}_{{ j }} = coopMultiplyAdd(a{{ i }}, w{{ j }}, sums{{ i }}_{{ j }});
+            {% endfor %}
+            {% endfor %}
+        }
+        {% endfor %}
+        workgroupBarrier();
+    }
+
+    {% for i in range(row_fragments) %}
+    {% for j in range(output_fragments) %}
+    coopStoreT(sums{{ i }}_{{ j }}, &results[subgroup * SIDE * SIDE], SIDE);
+    finish{{ index }}(t, first + {{ j }} * SIDE, first_row + {{ i }} * SIDE);
+    {% endfor %}
+    {% endfor %}
+}
+
+// Writes out the fragments in `results`, which begin at `first` and `first_row` within their blocks.
+fn finish{{ index }}(t: u32, first: u32, first_row: u32) {
+    workgroupBarrier();
+    {% set writes = (row_blocks * output_blocks * side * side + threads - 1) // threads %}
+    {% for n in range(writes) %}
+    let at{{ n }} = ({{ n }} * THREADS + t) % (BLOCKS * SIDE * SIDE);
+    let row{{ n }} = first_row + at{{ n }} / (SIDE * SIDE) % ROW_BLOCKS * BLOCK_ROWS + at{{ n }} / SIDE % SIDE;
+    let output{{ n }} = first + at{{ n }} / (SIDE * SIDE * ROW_BLOCKS) * BLOCK_OUTPUTS + at{{ n }} % SIDE;
+    let factor{{ n }} = bitcast<f32>(staged[row{{ n }} * {{ staged_quads }} + 4 * CHUNKS].x);
+    let sum{{ n }} = 0.0{% for part in range(parts) %} + results[at{{ n }} + {{ part }} * BLOCKS * SIDE * SIDE]{% endfor %};
+    let value{{ n }} = sum{{ n }} * factor{{ n }} + addend{{ index }}(row{{ n }}, output{{ n }});
+    {% endfor %}
+    {% for n in range(writes) %}
+    store{{ index }}(row{{ n }}, output{{ n }}, value{{ n }});
+    {% endfor %}
+    workgroupBarrier();
+}
+
+{% endfor %}
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(local_invocation_index) t: u32,
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+) {
+    // THREADS allows for the largest subgroups. With smaller ones, the spare subgroups repeat the others' work.
+    {% for segment in segments %}
+    if group.y - {{ segment.first_group }} < {{ segment.groups }} {
+        let first = (group.y - {{ segment.first_group }}) * TILE_OUTPUTS;
+        segment{{ loop.index0 }}(t, subgroup % (BLOCKS * PARTS), first, group.x * TILE_ROWS);
+    }
+    {% endfor %}
+}

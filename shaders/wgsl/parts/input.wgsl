@@ -1,0 +1,51 @@
+// The input of a product, four values at a time, with the op before it folded in: a gate, or a norm's weight.
+// Rows are padded with zeros to whole chunks.
+
+const COLUMNS = {{ columns }}u;
+const QUADS = {{ chunks * 8 }}u;
+
+{% for name in ["x", "gate"] if bound[name] %}
+{{ bound[name] }}: array<{{ "f32" if columns % 4 else "vec4<f32>" }}>;
+
+fn read_{{ name }}(row: u32, quad: u32) -> vec4<f32> {
+    var values = vec4<f32>();
+    {% if columns % 4 %}
+    {% for i in range(4) %}
+    if quad * 4 + {{ i }} < COLUMNS { values[{{ i }}] = {{ name }}[row * COLUMNS + quad * 4 + {{ i }}]; }
+    {% endfor %}
+    {% else %}
+    if quad < COLUMNS / 4 { values = {{ name }}[row * (COLUMNS / 4) + quad]; }
+    {% endif %}
+    return values;
+}
+
+{% endfor %}
+fn input(row: u32, quad: u32) -> vec4<f32> {
+    {% if bound.gate %}
+    let g = read_gate(row, quad);
+    return read_x(row, quad) * vec4({% for c in "xyzw" %}{{ gate_activation }}(g.{{ c }}), {% endfor %});
+    {% else %}
+    return read_x(row, quad);
+    {% endif %}
+}
+
+fn norm_weight(quad: u32) -> vec4<f32> {
+    {% if norm and norm.weight is not none %}
+    return constants[{{ norm.weight }} / 4 + min(quad, QUADS - 1)];
+    {% else %}
+    return vec4(1.0);
+    {% endif %}
+}
+
+// The bits of the largest magnitude. As integers, a NaN or an infinity wins, and so spoils the result.
+fn peak_bits(values: vec4<f32>) -> u32 {
+    let bits = bitcast<vec4<u32>>(values) & vec4(0x7fffffffu);
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+fn round_to_bytes(values: vec4<f32>, peak: f32) -> u32 {
+    // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves it in the lowest bits.
+    let sums = fma(values, vec4(127.0 / max(peak, 1e-35)), vec4(12582912.0));
+    let bytes = bitcast<vec4<u32>>(sums) & vec4(255u);
+    return bytes.x | (bytes.y << 8) | (bytes.z << 16) | (bytes.w << 24);
+}

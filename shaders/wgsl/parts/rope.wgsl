@@ -1,0 +1,26 @@
+{# Declares `turn_NAME` and `partner_NAME` for one rotary embedding. #}
+{% macro declare(name, rope) %}
+// The other value of the pair that value `i` of a head is in; `i` itself if it is not turned.
+fn partner_{{ name }}(i: u32) -> u32 {
+    let other = {{ "i ^ 1" if rope.adjacent else "(i + " ~ rope.pairs ~ ") % " ~ 2 * rope.pairs }};
+    return select(i, other, i < {{ 2 * rope.pairs }});
+}
+
+// Value `i` of a head at `position`, given its own and its partner's values.
+fn turn_{{ name }}(i: u32, position: u32, own: f32, partner: f32) -> f32 {
+    var value = own;
+    if i < {{ 2 * rope.pairs }} {
+        // A frequency is a 64-bit fraction of a turn. The integer product drops whole turns exactly, so
+        // the angle is within ±π, where `sin` is accurate, at any position.
+        let at = {{ rope.frequencies }} + 2 * ({{ "i / 2" if rope.adjacent else "i % " ~ rope.pairs }});
+        let fine = u32(f32(position) * f32(constants[at + 1]) * 2.3283064e-10);
+        let angle = f32(bitcast<i32>(position * constants[at] + fine)) * 1.4629181e-9;
+        let second = partner_{{ name }}(i) < i;
+        value = {{ rope.magnitude }} * (own * cos(angle) + select(-partner, partner, second) * sin(angle));
+    }
+    {% if rope.period %}
+    value *= 1.0 + {{ rope.strength }} * log(f32(1 + position / {{ rope.period }}));
+    {% endif %}
+    return value;
+}
+{% endmacro %}

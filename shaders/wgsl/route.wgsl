@@ -1,0 +1,41 @@
+// Chooses a row's experts: each thread counts the experts that beat its own.
+
+const THREADS = {{ threads }}u;
+const EXPERTS = {{ experts }}u;
+const CHOSEN = {{ chosen }}u;
+
+{{ bound.logits }}: array<f32>;
+{{ bound.out }}: array<f32>;
+
+// Integers in the order of the logits. Any bits have a rank, so the choice is valid even for NaN.
+var<workgroup> keys: array<i32, EXPERTS>;
+var<workgroup> best: array<f32, CHOSEN>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
+    for (var expert = t; expert < EXPERTS; expert += THREADS) {
+        let bits = bitcast<i32>(logits[group.x * EXPERTS + expert]);
+        keys[expert] = select(bits, -(bits & 0x7fffffff), bits < 0);
+    }
+    workgroupBarrier();
+    for (var expert = t; expert < EXPERTS; expert += THREADS) {
+        let own = keys[expert];
+        var rank = 0u;
+        for (var other = 0u; other < EXPERTS; other++) {
+            let key = keys[other];
+            rank += u32((key > own) | ((key == own) & (other < expert)));
+        }
+        if rank < CHOSEN {
+            out[2 * group.x * CHOSEN + rank] = f32(expert);
+            best[rank] = logits[group.x * EXPERTS + expert];
+        }
+    }
+    workgroupBarrier();
+    for (var rank = t; rank < CHOSEN; rank += THREADS) {
+        var total = 0.0;
+        for (var other = 0u; other < CHOSEN; other++) {
+            total += exp(best[other] - best[0]);
+        }
+        out[(2 * group.x + 1) * CHOSEN + rank] = exp(best[rank] - best[0]) / total;
+    }
+}
