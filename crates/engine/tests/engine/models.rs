@@ -20,7 +20,7 @@ fn models() -> Vec<PathBuf> {
     // Only some families load from a folder.
     paths.retain(|path| !matches!(Checkpoint::open(path), Err(ModelError::Architecture { .. })));
     paths.sort();
-    assert!(paths.len() >= 20, "tiny models are missing: {paths:?}");
+    assert!(paths.len() >= 27, "tiny models are missing: {paths:?}");
     paths
 }
 

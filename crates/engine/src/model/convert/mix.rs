@@ -46,6 +46,7 @@ impl Quantization {
                 Self::F16 => Format::F16,
                 Self::Q8_0 => Format::Q8_0,
                 Self::Q4_0 | Self::Q4_K_M if model.is_head(&tensor.name) => Format::Q6_K,
+                Self::Q4_0 | Self::Q4_K_M if model.is_cheap_to_spare(&tensor.name) => Format::Q8_0,
                 Self::Q4_0 => Format::Q4_0,
                 Self::Q4_K_M => model.q4_k_m(&tensor.name),
             };
@@ -100,11 +101,14 @@ impl Model {
         name == "output.weight" || (self.is_tied && name.ends_with("token_embd.weight"))
     }
 
+    fn is_cheap_to_spare(&self, name: &str) -> bool {
+        self.has_eight_experts && split(name).is_some_and(|(_, kind)| has_values(kind) || kind == "attn_k")
+    }
+
     fn q4_k_m(&self, name: &str) -> Format {
         let Some((layer, kind)) = split(name) else { return Format::Q4_K };
         let value_place = self.value_layers.partition_point(|&other| other < layer) as u32;
         match kind {
-            _ if self.has_eight_experts && (has_values(kind) || kind == "attn_k") => Format::Q8_0,
             "attn_output" if self.has_eight_experts => Format::Q5_K,
             _ if has_values(kind) && gets_more_bits(value_place, self.value_layers.len() as u32) => {
                 Format::Q6_K
