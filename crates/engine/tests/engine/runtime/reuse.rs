@@ -48,6 +48,38 @@ fn a_template_that_rewrites_the_last_turn_costs_only_that_turn() {
 }
 
 #[test]
+fn a_reply_that_the_device_ran_past_is_continued_correctly() {
+    let logits = |rig: &mut Rig, ids: &[u32]| {
+        let task = rig.engine.readout(ReadoutRequest::new(ids, [ids.len() as u32 - 1])).unwrap();
+        rig.finish(task).unwrap().logits
+    };
+    let request = || Request::new(tokens(1, 60)).settings(lively(5)).max_tokens(60);
+    for (kind, overlaps, cut) in
+        KINDS.into_iter().flat_map(|kind| (0..20).map(move |n| (kind, n < 10, n % 10)))
+    {
+        let mut setup = Setup::overlapping(kind);
+        setup.device.overlaps = overlaps;
+        let mut cancelled = setup.start();
+        let generation = cancelled.engine.generate(request()).unwrap();
+        cancelled.ticks(cut);
+        generation.cancel_handle().cancel();
+        let partial = cancelled.finish(generation.reply()).unwrap();
+        // Like a stop string, a seventeenth end token is noticed only by the host.
+        let mut stopped = setup.start();
+        let ended = stopped.reply(request().end_tokens([23; 16].into_iter().chain([cut as u32]))).unwrap();
+
+        for (mut rig, reply) in [(cancelled, partial), (stopped, ended)] {
+            let ids = [tokens(1, 60), reply.ids, vec![1]].concat();
+            assert_eq!(
+                logits(&mut rig, &ids),
+                logits(&mut Setup::new(kind).start(), &ids),
+                "{kind:?}, {cut}"
+            );
+        }
+    }
+}
+
+#[test]
 fn later_questions_reuse_a_document() {
     for kind in KINDS {
         let mut rig = Setup::overlapping(kind).start();
