@@ -16,6 +16,15 @@ pub fn file_text(path: &Path) -> Result<String> {
     decode(&bytes, &path.display().to_string())
 }
 
+/// The text of a chat template's file.
+pub fn template(path: &Path) -> Result<String> {
+    let text = file_text(path)?;
+    if text.trim().is_empty() {
+        bail!("{} is empty; put a Jinja chat template in it", path.display());
+    }
+    Ok(text)
+}
+
 /// All of standard input, as [`decode`] reads it.
 pub fn stdin_text() -> Result<String> {
     decode(&stdin_bytes()?, STDIN)

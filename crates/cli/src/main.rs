@@ -22,13 +22,15 @@ Examples:
 
 /// Run language models on your own GPU or CPU
 #[derive(Parser)]
-#[command(name = "weftline", version, after_help = EXAMPLES)]
+#[command(name = "weftline", bin_name = "weftline", version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: commands::Command,
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    quiet_mesa();
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) => return usage(&error),
@@ -40,6 +42,18 @@ fn main() -> ExitCode {
             output::error(format_args!("{error:#}"));
             ExitCode::from(if error.is::<commands::Usage>() { 2 } else { 1 })
         }
+    }
+}
+
+/// Outside a desktop session, Mesa's layer that sorts adapters prints `error:` lines about Wayland, which
+/// scripts would take for ours. Unless the user steers that layer, it has nothing to do there.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code, reason = "device setup")]
+fn quiet_mesa() {
+    let is_unset = |name| std::env::var_os(name).is_none_or(|value| value.is_empty());
+    if ["XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"].into_iter().all(is_unset) {
+        // SAFETY: this runs first in `main`, so no other thread can be reading the environment.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
 }
 

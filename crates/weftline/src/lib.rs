@@ -11,8 +11,6 @@ mod error;
 mod generation;
 mod inspection;
 mod model;
-#[cfg(not(feature = "gpu"))]
-mod no_gpu;
 mod open;
 mod request;
 mod source;
@@ -32,8 +30,6 @@ pub use request::Request;
 pub use source::ModelSource;
 pub use task::Task;
 
-#[cfg(not(feature = "gpu"))]
-pub use no_gpu::*;
 #[cfg(feature = "gpu")]
 pub use weftline_backend_wgpu::{Adapter, AdapterKind, Timing, adapters, wgpu};
 pub use weftline_chat::{self as chat, ChatRequest, Message, Role, Template, Tool};
@@ -47,3 +43,8 @@ pub use weftline_hub as hub;
 pub use weftline_kernels::{self as kernels, Backend, CacheEncoding, Precision};
 pub use weftline_sampling::Settings;
 pub use weftline_tokenize::{Markers, Tokenizer};
+
+/// Compiles the examples of the guide.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/library.md")]
+struct Guide;

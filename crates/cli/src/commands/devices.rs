@@ -51,7 +51,7 @@ fn as_json(adapter: &Adapter) -> Value {
     json!({
         "index": adapter.index,
         "name": adapter.name,
-        "api": adapter.api.to_string(),
+        "api": adapter.api,
         "kind": kind(adapter),
         "driver": adapter.driver,
         "memory_bytes": adapter.memory,

@@ -26,7 +26,7 @@ impl Prompt {
     pub fn run(self) -> Result<()> {
         let mut builder = self.model.builder();
         if let Some(path) = &self.chat_template_file {
-            builder = builder.chat_template(input::file_text(path)?);
+            builder = builder.chat_template(input::template(path)?);
         }
         let mut template = match self.model.inspect(builder)?.template() {
             Err(Error::NoTemplate) => {

@@ -107,7 +107,7 @@ impl Run {
     fn open(&self) -> Result<Model> {
         let mut builder = self.load.apply(self.model.builder())?;
         if let Some(path) = &self.chat_template_file {
-            builder = builder.chat_template(input::file_text(path)?);
+            builder = builder.chat_template(input::template(path)?);
         }
         let model = self.model.open(builder)?;
         if !self.raw && matches!(model.template(), Err(Error::NoTemplate)) {

@@ -1,0 +1,76 @@
+use serde_json::json;
+
+use crate::support::{Sandbox, relative_error, rows, tiny};
+
+#[test]
+fn inspect_gives_contents_support_and_memory() {
+    let sandbox = Sandbox::new();
+    let found = sandbox.run("inspect llama.gguf --backend cpu -c 64 --json").json();
+    assert_eq!((&found["supported"], &found["parameters"]), (&json!(true), &json!(98_632)));
+    assert_eq!((&found["memory"]["cache_bytes"], &found["context"]), (&json!(64 * 256), &json!(64)));
+    assert_eq!(found["metadata"]["llama.block_count"], 2);
+    assert_eq!(found["metadata"]["tokenizer.ggml.tokens"], json!({"length": 288}));
+    assert_eq!(
+        found["tensors"][1],
+        json!({"name": "output.weight", "type": "F16", "shape": [64, 288], "bytes": 36_864})
+    );
+
+    let human = sandbox.run("inspect llama.gguf --backend cpu");
+    assert!(
+        ["llama.block_count", "blk.1.ffn_up.weight", "supported     yes"]
+            .iter()
+            .all(|part| human.text().contains(part))
+    );
+    let plan = sandbox.run("inspect llama.gguf --backend cpu --plan");
+    assert_eq!(plan.text().lines().filter(|line| line.trim_start().starts_with("attention")).count(), 2 * 2);
+}
+
+#[test]
+fn inspect_names_what_is_not_supported() {
+    let sandbox = Sandbox::new();
+    let mut file = std::fs::read(tiny("llama/model.gguf")).unwrap();
+    let architecture = file.windows(5).position(|bytes| bytes == b"llama").unwrap();
+    file[architecture] = b'x';
+    sandbox.write("odd.gguf", file);
+    let found = sandbox.run("inspect odd.gguf --json").json();
+    assert_eq!(found["supported"], false);
+    assert!(found["reason"].as_str().unwrap().contains("`xlama`"));
+    sandbox.run("inspect odd.gguf --plan").assert_fails(1, "`xlama`");
+}
+
+#[test]
+fn convert_writes_a_file_that_answers_as_its_folder_does() {
+    let (sandbox, folder) = (Sandbox::new(), tiny("llama/hf"));
+    let readout = |model: &str| sandbox.call("readout --backend reference --ids 5,9,2", &[model], "").json();
+    assert_eq!(sandbox.call("convert --quant f16", &[&folder, "f16.gguf"], "").text(), "");
+    // The folder is BF16, whose smallest values F16 rounds.
+    let error = relative_error(&rows(&readout("f16.gguf")["logits"]), &rows(&readout(&folder)["logits"]));
+    assert!(error < 1e-5, "{error}");
+
+    assert_eq!(sandbox.run("convert llama.gguf q8.gguf --quant q8_0").text(), "");
+    assert_eq!(sandbox.run("inspect q8.gguf --backend cpu --json").json()["tensors"][1]["type"], "Q8_0");
+    sandbox.run("convert llama.gguf ./llama.gguf").assert_fails(1, "the model itself");
+    sandbox.run("convert llama.gguf nowhere/out.gguf").assert_fails(1, "nowhere/out.gguf");
+}
+
+#[test]
+fn a_cached_model_is_listed_found_run_and_removed_offline() {
+    let (sandbox, commit) = (Sandbox::new(), "0".repeat(40));
+    assert_eq!(sandbox.run("list --json").json(), json!([]));
+    let file = std::fs::read(tiny("llama/model.gguf")).unwrap();
+    sandbox.write("cache/models--acme--tiny/refs/main", &commit);
+    sandbox.write(&format!("cache/models--acme--tiny/snapshots/{commit}/tiny-F16.gguf"), &file);
+
+    let listed = &sandbox.run("list --json").json()[0];
+    assert_eq!((&listed["name"], &listed["bytes"]), (&json!("acme/tiny:F16"), &json!(file.len())));
+    assert!(sandbox.run("list").text().starts_with("acme/tiny:F16  "));
+    assert_eq!(sandbox.run("pull acme/tiny:f16").text().trim_end(), listed["path"]);
+    assert_eq!(sandbox.call("tokenize hf.co/acme/tiny --offline", &[], "hi").json(), json!([73, 74]));
+
+    assert!(sandbox.run("rm acme/tiny --json").json()["freed_bytes"].as_u64().unwrap() >= file.len() as u64);
+    assert_eq!(sandbox.run("list").text(), "");
+    sandbox.run("rm acme/tiny").assert_fails(1, "not in the cache");
+    sandbox.run("pull acme/tiny").assert_fails(1, "offline");
+    sandbox.run("rm llama.gguf").assert_fails(1, "not in the cache");
+    assert!(sandbox.0.path().join("llama.gguf").exists());
+}

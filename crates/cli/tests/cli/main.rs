@@ -1,0 +1,8 @@
+//! The command as scripts call it.
+
+mod failures;
+mod files;
+mod measure;
+mod run;
+mod support;
+mod text;

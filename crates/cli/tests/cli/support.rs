@@ -1,0 +1,105 @@
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Tiny random models, whose tokenizer has a token for each byte and which have no template.
+const MODELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../engine/tests/data/tiny-models");
+
+pub const TEMPLATE: &str =
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ enable_thinking }}>";
+
+/// A working folder with its own model cache, holding `llama.gguf` and `chat.jinja`.
+pub struct Sandbox(pub TempDir);
+
+pub struct Outcome {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn tiny(file: &str) -> String {
+    format!("{MODELS}/{file}")
+}
+
+pub fn rows(value: &Value) -> Vec<Vec<f64>> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+/// In the L2 norm.
+pub fn relative_error(found: &[Vec<f64>], wanted: &[Vec<f64>]) -> f64 {
+    let (found, wanted) = (found.concat(), wanted.concat());
+    assert_eq!(found.len(), wanted.len());
+    let error: f64 = found.iter().zip(&wanted).map(|(a, b)| (a - b).powi(2)).sum();
+    (error / wanted.iter().map(|x| x * x).sum::<f64>()).sqrt()
+}
+
+/// The ways that people's editors save a text.
+pub fn as_saved(text: &str) -> Vec<Vec<u8>> {
+    let windows = format!("\u{FEFF}{}", text.replace('\n', "\r\n"));
+    let wide = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
+    vec![text.into(), windows.clone().into(), wide(u16::to_le_bytes), wide(u16::to_be_bytes)]
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        sandbox.write("llama.gguf", std::fs::read(tiny("llama/model.gguf")).unwrap());
+        sandbox.write("chat.jinja", TEMPLATE);
+        sandbox
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.0.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, contents).unwrap();
+    }
+
+    /// `line` is split at spaces, and then `more` is added.
+    pub fn command(&self, line: &str, more: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_weftline"));
+        command.args(line.split_whitespace()).args(more).current_dir(self.0.path());
+        command.env("HF_HUB_CACHE", self.0.path().join("cache")).env("HF_HUB_OFFLINE", "1");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn call(&self, line: &str, more: &[&str], stdin: impl AsRef<[u8]>) -> Outcome {
+        let mut child = self.command(line, more).spawn().unwrap();
+        // A command that fails early does not read its input.
+        drop(child.stdin.take().unwrap().write_all(stdin.as_ref()));
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Outcome {
+            status: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    pub fn run(&self, line: &str) -> Outcome {
+        self.call(line, &[], "")
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn text(&self) -> &str {
+        assert_eq!(self.status, 0, "{}", self.stderr);
+        &self.stdout
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(self.text()).unwrap()
+    }
+
+    /// There is no result, and the last line is the only error and names `cause`.
+    #[track_caller]
+    pub fn assert_fails(&self, status: i32, cause: &str) {
+        let errors: Vec<_> = self.stderr.lines().skip_while(|line| !line.starts_with("error: ")).collect();
+        assert!(matches!(errors[..], [line] if line.contains(cause)), "no `{cause}` in: {}", self.stderr);
+        assert_eq!((self.status, &*self.stdout), (status, ""), "{}", self.stderr);
+    }
+}

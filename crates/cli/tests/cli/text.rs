@@ -1,0 +1,45 @@
+use serde_json::json;
+
+use crate::support::{Sandbox, TEMPLATE, as_saved, tiny};
+
+const REQUEST: &str = "{\"model\": \"any\",\n\"messages\": [{\"role\": \"user\", \"content\": \"Café\"}]}\n";
+
+#[test]
+fn tokenize_takes_every_byte_and_control_tokens_only_on_request() {
+    let sandbox = Sandbox::new();
+    let ids = |flags: &[&str], text: &str| sandbox.call("tokenize llama.gguf", flags, text).json();
+    assert_eq!(ids(&[], ""), json!([]));
+    assert_eq!(ids(&["--special"], "hi<|endoftext|>"), json!([73, 74, 1]));
+    assert!(!ids(&[], "hi<|endoftext|>").as_array().unwrap().contains(&json!(1)));
+    assert_eq!(ids(&[], "\u{FEFF}hi\r\n").as_array().unwrap().len(), 3 + 2 + 2);
+    assert_eq!(sandbox.call("tokenize", &[&tiny("llama/hf")], "hi").text(), "[73,74]\n");
+    sandbox.call("tokenize llama.gguf", &[], b"caf\xE9").assert_fails(1, "not valid UTF-8");
+}
+
+#[test]
+fn prompt_prints_the_exact_text_however_the_request_and_template_were_saved() {
+    let sandbox = Sandbox::new();
+    for (request, template) in as_saved(REQUEST).into_iter().zip(as_saved(TEMPLATE)) {
+        sandbox.write("saved.jinja", template);
+        let outcome = sandbox.call("prompt llama.gguf --chat-template-file saved.jinja", &[], request);
+        assert_eq!((outcome.text(), &*outcome.stderr), ("user: Café\n>", ""));
+    }
+}
+
+#[test]
+fn prompt_gives_the_template_its_date_and_tokens_and_passes_on_its_refusal() {
+    let sandbox = Sandbox::new();
+    let render = |template: &str, date: &str, request: &str| {
+        sandbox.write("t.jinja", template);
+        sandbox.call("prompt llama.gguf --chat-template-file t.jinja --date", &[date], request)
+    };
+    assert_eq!(
+        render("{{ bos_token }}{{ strftime_now('%d %b %Y') }}", "2030-03-04", REQUEST).text(),
+        "<s>04 Mar 2030"
+    );
+    render("{{ raise_exception('no\\nway') }}", "2030-03-04", REQUEST).assert_fails(1, "no way");
+    render("\n", "2030-03-04", REQUEST).assert_fails(1, "t.jinja is empty");
+    render("x", "4/3/2030", REQUEST).assert_fails(1, "YYYY-MM-DD");
+    render("x", "2030-03-04", "{}").assert_fails(1, "messages");
+    sandbox.call("prompt llama.gguf", &[], REQUEST).assert_fails(1, "--chat-template-file");
+}

@@ -1,0 +1,55 @@
+use futures_lite::future::block_on;
+use weftline::{AdapterKind, BackendKind, Builder, Error, GpuFeatures, Model, wgpu};
+
+use crate::generation::assert_readout;
+use crate::smollm2::assert_greedy_replies;
+use crate::support::{greedy, tiny_path};
+
+/// A builder for a device that the test owns, as an application would.
+fn on_own_device() -> (Builder, wgpu::Device) {
+    let adapter = block_on(wgpu::Instance::default().request_adapter(&Default::default())).unwrap();
+    let (device, queue) = block_on(adapter.request_device(&Default::default())).unwrap();
+    (Model::builder().wgpu_device(&adapter, device.clone(), queue), device)
+}
+
+#[test]
+fn a_short_greedy_reply_matches() {
+    assert_greedy_replies(BackendKind::Gpu, 1, 6);
+}
+
+#[test]
+fn readouts_match_transformers_with_every_set_of_features() {
+    for features in [GpuFeatures::Native, GpuFeatures::Browser, GpuFeatures::Minimal] {
+        let model =
+            Model::builder().backend(BackendKind::Gpu).gpu_features(features).open(tiny_path("llama"));
+        assert_readout(&model.unwrap(), 1e-2);
+    }
+}
+
+#[test]
+fn auto_takes_only_a_hardware_gpu_and_a_named_one_never_falls_back() {
+    let has_hardware =
+        block_on(weftline::adapters()).iter().any(|adapter| adapter.kind != AdapterKind::Software);
+    let expected = if has_hardware { BackendKind::Gpu } else { BackendKind::Cpu };
+    assert_eq!(Model::open(tiny_path("llama")).unwrap().device().backend, Some(expected));
+
+    let error = Model::builder().adapter("no such card").open(tiny_path("llama")).unwrap_err();
+    assert!(matches!(error, Error::Device(_)) && error.to_string().contains("no such card"), "{error}");
+}
+
+#[test]
+fn the_applications_device_runs_a_model_until_it_is_destroyed() {
+    let (builder, device) = on_own_device();
+    let model = builder.open(tiny_path("llama")).unwrap();
+    assert_readout(&model, 1e-2);
+
+    let destroy_at_third = move |seen: &[u32], _: &mut [f32]| {
+        if seen.len() == 3 {
+            device.destroy();
+        }
+    };
+    let lost = greedy(model.generate(vec![5]), 50).logits_hook(destroy_at_third).run();
+    assert!(matches!(lost, Err(Error::DeviceLost(_))), "{lost:?}");
+    assert!(matches!(model.health(), Err(Error::DeviceLost(_))));
+    assert_readout(&on_own_device().0.open(tiny_path("llama")).unwrap(), 1e-2);
+}

@@ -1,0 +1,13 @@
+//! The crate as its users call it, on tiny random models and on a real one.
+#![cfg(all(feature = "cpu", feature = "hub"))]
+
+mod chat;
+mod faults;
+mod generation;
+#[cfg(feature = "gpu")]
+mod gpu;
+mod lifetime;
+mod opening;
+mod remote;
+mod smollm2;
+mod support;

@@ -1,0 +1,86 @@
+//! Models on a loopback server.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+
+use weftline::hub::Hub;
+use weftline::{Error, LoadProgress, Model};
+
+use crate::support::{Frail, edited_llama, greedy, on_reference};
+
+const FILE_BYTES: usize = 8 << 20;
+
+/// Serves the tiny llama under `architecture`, padded to [`FILE_BYTES`]. Gives its URL and the bytes sent.
+fn serve(architecture: &str) -> (String, Arc<AtomicUsize>) {
+    let mut file = edited_llama(|metadata| drop(metadata.insert("general.architecture", architecture)));
+    file.resize(FILE_BYTES, 0);
+    let (listener, sent) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
+    let (url, counter) = (format!("http://{}/model.gguf", listener.local_addr().unwrap()), sent.clone());
+    std::thread::spawn(move || {
+        listener.incoming().for_each(|stream| answer(stream.unwrap(), &file, &counter))
+    });
+    (url, sent)
+}
+
+fn answer(mut stream: TcpStream, file: &[u8], sent: &AtomicUsize) {
+    let head = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let range =
+        head.filter_map(|line| Some(line.to_lowercase().strip_prefix("range: bytes=")?.to_owned())).last();
+    let (first, last) = range.as_deref().unwrap_or("0-").split_once('-').unwrap();
+    let (first, last) = (first.parse().unwrap(), last.parse().unwrap_or(file.len() - 1));
+    let body = &file[first..=last];
+    sent.fetch_add(body.len(), Ordering::Relaxed);
+    let status = match range {
+        Some(_) => format!("206 Partial Content\r\ncontent-range: bytes {first}-{last}/{}", file.len()),
+        None => "200 OK".into(),
+    };
+    let head = format!(
+        "HTTP/1.1 {status}\r\netag: \"1\"\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+        body.len()
+    );
+    drop(stream.write_all(&[head.as_bytes(), body].concat()));
+}
+
+#[test]
+fn a_remote_model_is_inspected_from_its_header_then_downloaded_once() {
+    let ((url, sent), cache) = (serve("llama"), tempfile::tempdir().unwrap());
+    let builder = || on_reference().hub(Hub::new(cache.path()));
+    assert!(matches!(builder().offline(true).open(&url), Err(Error::Hub(_))));
+    assert_eq!(sent.load(Ordering::Relaxed), 0);
+
+    let inspection = builder().inspect(&url).unwrap();
+    assert_eq!(
+        (inspection.download_bytes(), inspection.check().unwrap().context),
+        (Some(FILE_BYTES as u64), 256)
+    );
+    assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);
+
+    let (sender, reports) = mpsc::channel();
+    let model = builder().on_progress(move |progress| sender.send(progress).unwrap()).open(&url).unwrap();
+    assert!(
+        reports
+            .iter()
+            .any(|report| matches!(report, LoadProgress::Download { done, .. } if done == FILE_BYTES as u64))
+    );
+
+    let cached = builder().offline(true).open(&url).unwrap();
+    let reply = |model: &Model| greedy(model.complete("hi"), 5).run().unwrap().ids;
+    assert_eq!(reply(&cached), reply(&model));
+    assert_eq!(builder().inspect(&url).unwrap().download_bytes(), None);
+}
+
+#[test]
+fn a_model_that_could_not_run_is_refused_before_the_download() {
+    let cache = tempfile::tempdir().unwrap();
+    let cramped = Model::builder().custom_backend(Frail::new(Some(1000), 0));
+    for (architecture, builder, cause) in
+        [("mamba9", on_reference(), "mamba9"), ("llama", cramped, "MB free")]
+    {
+        let (url, sent) = serve(architecture);
+        let error = builder.hub(Hub::new(cache.path())).open(&url).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+        assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);
+    }
+}

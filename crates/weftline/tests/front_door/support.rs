@@ -1,0 +1,111 @@
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use futures_lite::future::block_on;
+use weftline::gguf::{Gguf, Metadata, Writer};
+use weftline::kernels::{self, BoxFuture, Capacity, Output, Pending, Pool, Program, Runner, Step, WeightId};
+use weftline::{Backend, BackendKind, Builder, Model, Precision, Request};
+use weftline_backend_cpu::Reference;
+
+/// The tiny models have a token for each byte, a few merges, and no template of their own.
+pub const TEMPLATE: &str =
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:";
+
+pub fn tiny_folder(architecture: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../engine/tests/data/tiny-models").join(architecture)
+}
+
+pub fn tiny_path(architecture: &str) -> PathBuf {
+    tiny_folder(architecture).join("model.gguf")
+}
+
+pub fn on_reference() -> Builder {
+    Model::builder().backend(BackendKind::Reference).chat_template(TEMPLATE)
+}
+
+pub fn tiny(architecture: &str) -> Model {
+    on_reference().open(tiny_path(architecture)).unwrap()
+}
+
+/// The likeliest `count` tokens, whatever they are.
+pub fn greedy(request: Request, count: u32) -> Request {
+    request.temperature(0.0).max_tokens(count).ignore_end_tokens(true)
+}
+
+/// The tiny llama's file, with other metadata.
+pub fn edited_llama(edit: impl FnOnce(&mut Metadata)) -> Vec<u8> {
+    let gguf = Gguf::open(tiny_path("llama")).unwrap();
+    let mut metadata = gguf.metadata().clone();
+    edit(&mut metadata);
+    let table =
+        gguf.tensors().iter().map(|tensor| (tensor.name(), tensor.format().unwrap(), tensor.dims().to_vec()));
+    let mut writer = Writer::new(Vec::new(), &metadata, table).unwrap();
+    for tensor in gguf.tensors() {
+        writer.write(&block_on(gguf.read_rows(tensor, 0..tensor.rows())).unwrap()).unwrap();
+    }
+    writer.finish().unwrap()
+}
+
+/// The reference backend, with a memory of any size and a device that is lost after some submissions.
+pub struct Frail {
+    pub device: kernels::Device,
+    pub submissions_left: Arc<AtomicU32>,
+}
+
+impl Frail {
+    pub fn new(memory: Option<u64>, submissions: u32) -> Self {
+        let mut device = kernels::Device::new("the frail device");
+        device.memory = memory;
+        Self { device, submissions_left: Arc::new(submissions.into()) }
+    }
+}
+
+impl Backend for Frail {
+    fn device(&self) -> &kernels::Device {
+        &self.device
+    }
+
+    fn compile(
+        &self,
+        program: Arc<Program>,
+        capacity: Capacity,
+        precision: Precision,
+    ) -> kernels::Result<Box<dyn Runner>> {
+        Ok(Box::new(FrailRunner(
+            Reference::new().compile(program, capacity, precision)?,
+            self.submissions_left.clone(),
+        )))
+    }
+}
+
+struct FrailRunner(Box<dyn Runner>, Arc<AtomicU32>);
+
+impl Runner for FrailRunner {
+    fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
+        self.0.upload(weight, first_row, bytes)
+    }
+
+    fn limit(&self, pool: Pool) -> u32 {
+        self.0.limit(pool)
+    }
+
+    fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, kernels::Result<()>> {
+        self.0.reserve(pool, size)
+    }
+
+    fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
+        match self.1.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)) {
+            Ok(_) => self.0.submit(steps),
+            Err(_) => Box::pin(async { Err(kernels::Error::DeviceLost("unplugged".into())) }),
+        }
+    }
+
+    fn explain(&mut self, step: &Step) -> kernels::Result<Vec<String>> {
+        self.0.explain(step)
+    }
+
+    fn memory_in_use(&self) -> u64 {
+        self.0.memory_in_use()
+    }
+}
