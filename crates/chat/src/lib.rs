@@ -2,15 +2,23 @@
 
 mod error;
 mod fold;
+mod id;
 mod jinja;
 mod message;
+pub mod openai;
 mod prompt;
 mod provenance;
+mod reply;
 mod request;
 mod template;
+mod tools;
 
 pub use error::{Error, Result};
+use id::fresh_id;
 pub use message::{FunctionCall, Message, Role, ToolCall};
 pub use prompt::Prompt;
-pub use request::{ChatRequest, Tool};
+pub use reply::{Part, ReplyParser, Turn};
+pub use request::ChatRequest;
 pub use template::Template;
+pub use tools::{Tool, ToolChoice};
+pub use weftline_sampling::Grammar;

@@ -4,6 +4,8 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use crate::Part;
+
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -82,6 +84,15 @@ impl Message {
     pub fn tool_call(mut self, call: ToolCall) -> Self {
         self.tool_calls.push(call);
         self
+    }
+
+    /// Adds a piece of a reply.
+    pub fn push(&mut self, part: &Part) {
+        match part {
+            Part::Reasoning(text) => self.reasoning_content.get_or_insert_default().push_str(text),
+            Part::Text(text) => self.content.get_or_insert_default().push_str(text),
+            Part::ToolCall(call) => self.tool_calls.push(call.clone()),
+        }
     }
 
     /// The content, or nothing.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::message::null_as_default;
-use crate::{Error, Message, Result};
+use crate::{Error, Message, Result, Tool, ToolChoice};
 
 /// A conversation to be continued.
 ///
@@ -18,6 +18,12 @@ pub struct ChatRequest {
     /// What the model may call.
     #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<Tool>,
+    /// Whether the model may or must call one.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub tool_choice: ToolChoice,
+    /// Whether a reply may hold several calls, as by default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parallel_tool_calls: Option<bool>,
     /// Further variables for the template, such as `enable_thinking`.
     #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Map::is_empty")]
     pub chat_template_kwargs: Map<String, Value>,
@@ -33,12 +39,17 @@ fn yes() -> bool {
 /// Template variables that the request's own fields or the model set.
 const RESERVED: &[&str] = &["messages", "tools", "add_generation_prompt", "bos_token", "eos_token"];
 
+/// What templates call the switch for reasoning.
+pub(crate) const THINKING: [&str; 2] = ["enable_thinking", "thinking"];
+
 impl ChatRequest {
     /// A request for the reply to `messages`.
     pub fn new(messages: impl IntoIterator<Item = Message>) -> Self {
         Self {
             messages: messages.into_iter().collect(),
             tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_tool_calls: None,
             chat_template_kwargs: Map::new(),
             add_generation_prompt: true,
         }
@@ -56,10 +67,12 @@ impl ChatRequest {
         self
     }
 
-    /// Turns reasoning on or off, for templates that read `enable_thinking`.
+    /// Turns reasoning on or off, for templates that read `enable_thinking` or `thinking`.
     #[must_use]
     pub fn thinking(mut self, enabled: bool) -> Self {
-        self.chat_template_kwargs.insert("enable_thinking".to_owned(), enabled.into());
+        for name in THINKING {
+            self.chat_template_kwargs.insert(name.to_owned(), enabled.into());
+        }
         self
     }
 
@@ -98,39 +111,4 @@ fn message_variable(message: &Message) -> Result<Value> {
         variable["tool_calls"][index]["function"]["arguments"] = arguments.into();
     }
     Ok(variable)
-}
-
-/// A function that the model may call. The JSON is kept as given, since templates print it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Value")]
-pub struct Tool(Value);
-
-impl Tool {
-    /// A function whose arguments follow the JSON Schema `parameters`.
-    pub fn function(name: &str, description: &str, parameters: Value) -> Self {
-        let function = json!({"name": name, "description": description, "parameters": parameters});
-        Self(json!({"type": "function", "function": function}))
-    }
-
-    /// The function's name.
-    pub fn name(&self) -> &str {
-        self.0["function"]["name"].as_str().unwrap_or_default()
-    }
-
-    /// The JSON Schema of its arguments.
-    pub fn parameters(&self) -> Option<&Value> {
-        self.0["function"].get("parameters").filter(|schema| !schema.is_null())
-    }
-}
-
-impl TryFrom<Value> for Tool {
-    type Error = &'static str;
-
-    fn try_from(tool: Value) -> Result<Self, Self::Error> {
-        if tool["type"] == "function" && tool["function"]["name"].is_string() {
-            Ok(Self(tool))
-        } else {
-            Err(r#"a tool must have the form {"type": "function", "function": {"name": ...}}"#)
-        }
-    }
 }

@@ -74,7 +74,7 @@ impl Template {
 
     /// The prompt for `request`. Roles that the template refuses are folded, as the README says.
     pub fn render(&self, request: &ChatRequest) -> Result<Prompt> {
-        let program = self.tool_use.as_ref().filter(|_| !request.tools.is_empty()).unwrap_or(&self.default);
+        let program = self.program(request);
         let globals = Globals {
             bos_token: self.bos_token.clone(),
             eos_token: self.eos_token.clone(),
@@ -103,6 +103,10 @@ impl Template {
             }
         }
         Err(refusal)
+    }
+
+    pub(crate) fn program(&self, request: &ChatRequest) -> &Arc<Program> {
+        self.tool_use.as_ref().filter(|_| !request.tools.is_empty()).unwrap_or(&self.default)
     }
 }
 

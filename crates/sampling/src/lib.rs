@@ -1,9 +1,13 @@
 #![doc = include_str!("../README.md")]
 
+mod grammar;
 mod random;
 mod sampler;
 mod settings;
 
+pub use grammar::Grammar;
+#[cfg(feature = "grammar")]
+pub use grammar::{GrammarCompiler, Matcher, Spelling};
 pub use random::{Stream, uniform};
 pub use sampler::{Adjustment, Sampler};
 pub use settings::Settings;
@@ -23,4 +27,6 @@ pub enum Error {
     NonFinite,
     #[error("every token is banned or masked")]
     NoCandidate,
+    #[error("the schema, pattern or grammar cannot be enforced: {0}")]
+    Grammar(String),
 }

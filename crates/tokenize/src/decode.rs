@@ -10,13 +10,14 @@ use crate::{TokenKind, Tokenizer};
 pub struct Decoder {
     tokenizer: Tokenizer,
     shows_control: bool,
+    shown: Vec<u32>,
     /// The start of a character whose other bytes have not come yet.
     pending: Vec<u8>,
 }
 
 impl Decoder {
     pub(crate) fn new(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer, shows_control: false, pending: Vec::new() }
+        Self { tokenizer, shows_control: false, shown: Vec::new(), pending: Vec::new() }
     }
 
     /// Whether control tokens appear by name. By default they are hidden; markers always appear.
@@ -26,9 +27,19 @@ impl Decoder {
         self
     }
 
+    /// Control tokens that appear by name although the others are hidden.
+    #[must_use]
+    pub fn show_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.shown = ids.into_iter().collect();
+        self
+    }
+
     /// The text that `id` completes, which may be empty.
     pub fn push(&mut self, id: u32) -> String {
-        if self.shows_control || self.tokenizer.token_kind(id) != TokenKind::Control {
+        if self.shows_control
+            || self.tokenizer.token_kind(id) != TokenKind::Control
+            || self.shown.contains(&id)
+        {
             self.pending.extend_from_slice(self.tokenizer.token_bytes(id));
         }
         let complete = self.pending.len() - unfinished_len(&self.pending);

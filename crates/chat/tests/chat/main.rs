@@ -1,8 +1,12 @@
 //! Tests of the public interface.
 
+mod constraints;
+mod families;
 mod jinja;
 mod markers;
+mod openai;
 mod published;
+mod replies;
 mod requests;
 mod roles;
 

@@ -1,0 +1,11 @@
+//! OpenAI's chat and completion API as JSON in and JSON out, with no HTTP and no model.
+
+mod error;
+mod fields;
+mod request;
+mod response;
+
+pub use error::ApiError;
+pub use fields::Fields;
+pub use request::{Input, Request, Sampling, TextOrIds};
+pub use response::{Ending, Responder, TokenLogProbs, Usage};

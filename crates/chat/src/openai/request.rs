@@ -1,0 +1,246 @@
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use weftline_sampling::{Grammar, Settings};
+
+use super::{ApiError, Fields};
+use crate::ChatRequest;
+
+/// The most replies to one request: `n` times the number of prompts.
+const MAX_CHOICES: u32 = 128;
+const MAX_TOP_LOGPROBS: u32 = 20;
+const MAX_STOPS: usize = 32;
+const MAX_STOP_BYTES: usize = 1024;
+/// OpenAI's default for `/completions`. A chat has none.
+const COMPLETION_TOKENS: u32 = 16;
+
+/// A checked request for a chat reply or a completion.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Request {
+    /// What to continue.
+    pub input: Input,
+    /// How many replies each prompt gets.
+    pub n: u32,
+    /// The most tokens in each.
+    pub max_tokens: Option<u32>,
+    /// Changes to the model's own settings.
+    pub sampling: Sampling,
+    /// Texts that end a reply.
+    pub stop: Vec<String>,
+    /// Tokens that end a reply, beside the model's own.
+    pub stop_token_ids: Vec<u32>,
+    /// Whether to go on past the model's end tokens.
+    pub ignore_eos: bool,
+    /// What the answer must follow.
+    pub answer: Option<Grammar>,
+    /// Asks for log-probabilities, with this many alternatives.
+    pub logprobs: Option<u32>,
+    /// Whether the reply comes in chunks.
+    pub stream: bool,
+    /// Whether a last chunk gives the usage.
+    pub include_usage: bool,
+}
+
+/// What a request continues.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    /// A conversation.
+    Chat(ChatRequest),
+    /// Prompts with no template.
+    Prompts {
+        /// At least one.
+        prompts: Vec<TextOrIds>,
+        /// Whether each reply begins with its prompt.
+        echo: bool,
+    },
+}
+
+/// One prompt of a completion.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(untagged)]
+pub enum TextOrIds {
+    /// Text, in which control tokens may be spelled.
+    Text(String),
+    /// Exactly these tokens.
+    Ids(Vec<u32>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "it must be a string or a list of them (for a prompt, token ids too)")]
+enum OneOrMany<T> {
+    Many(Vec<T>),
+    One(T),
+}
+
+impl<T> OneOrMany<T> {
+    fn into_vec(self) -> Vec<T> {
+        match self {
+            Self::Many(many) => many,
+            Self::One(one) => vec![one],
+        }
+    }
+}
+
+impl Request {
+    /// Reads the body of a request to `/chat/completions`.
+    pub fn chat(body: Value) -> Result<Self, ApiError> {
+        let mut fields = Fields::new(body)?;
+        let mut chat = ChatRequest::new(fields.required::<Vec<_>>("messages")?);
+        if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
+            chat = chat.thinking(effort != "none");
+            chat.chat_template_kwargs.insert("reasoning_effort".to_owned(), effort.into());
+        }
+        let variables = fields.optional::<serde_json::Map<_, _>>("chat_template_kwargs")?;
+        chat.chat_template_kwargs.extend(variables.unwrap_or_default());
+        chat.tools = fields.optional("tools")?.unwrap_or_default();
+        chat.tool_choice = fields.optional("tool_choice")?.unwrap_or_default();
+        chat.parallel_tool_calls = fields.optional("parallel_tool_calls")?;
+        chat.add_generation_prompt = fields.optional("add_generation_prompt")?.unwrap_or(true);
+
+        let logprobs =
+            match (fields.optional("logprobs")?, fields.within("top_logprobs", 0..=MAX_TOP_LOGPROBS)?) {
+                (Some(true), top) => Some(top.unwrap_or(0)),
+                (_, Some(1..)) => {
+                    return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true"));
+                }
+                _ => None,
+            };
+        Self::read(Input::Chat(chat), logprobs, fields)
+    }
+
+    /// Reads the body of a request to `/completions`.
+    pub fn completion(body: Value) -> Result<Self, ApiError> {
+        let mut fields = Fields::new(body)?;
+        let prompts = fields.required::<OneOrMany<TextOrIds>>("prompt")?.into_vec();
+        if prompts.is_empty() {
+            return Err(ApiError::invalid("prompt", "it is empty; send at least one"));
+        }
+        let echo = fields.optional("echo")?.unwrap_or(false);
+        let logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
+        if echo && logprobs.is_some() {
+            return Err(ApiError::unsupported("echo", " together with `logprobs`; leave one out"));
+        }
+        let mut request = Self::read(Input::Prompts { prompts, echo }, logprobs, fields)?;
+        request.max_tokens.get_or_insert(COMPLETION_TOKENS);
+        Ok(request)
+    }
+
+    fn read(input: Input, logprobs: Option<u32>, mut fields: Fields) -> Result<Self, ApiError> {
+        let stream_options: Value = fields.optional("stream_options")?.unwrap_or_default();
+        let request = Self {
+            input,
+            n: fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1),
+            max_tokens: fields.optional("max_completion_tokens")?.or(fields.optional("max_tokens")?),
+            sampling: Sampling::read(&mut fields)?,
+            stop: fields.optional("stop")?.map(OneOrMany::into_vec).unwrap_or_default(),
+            stop_token_ids: fields.optional("stop_token_ids")?.unwrap_or_default(),
+            ignore_eos: fields.optional("ignore_eos")?.unwrap_or(false),
+            answer: answer(&mut fields)?,
+            logprobs,
+            stream: fields.optional("stream")?.unwrap_or(false),
+            include_usage: stream_options["include_usage"] == true,
+        };
+        fields.finish()?;
+        if request.choices() > MAX_CHOICES as usize {
+            return Err(ApiError::invalid(
+                "n",
+                format!("a request may ask for {MAX_CHOICES} replies in all"),
+            ));
+        }
+        if request.stop.len() > MAX_STOPS || request.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+            let limit = format!("it may hold {MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes");
+            return Err(ApiError::invalid("stop", limit));
+        }
+        Ok(request)
+    }
+
+    /// How many replies it asks for in all.
+    pub fn choices(&self) -> usize {
+        let prompts = if let Input::Prompts { prompts, .. } = &self.input { prompts.len() } else { 1 };
+        prompts * self.n as usize
+    }
+}
+
+/// The one constraint among `response_format` and the fields that other servers have added.
+fn answer(fields: &mut Fields) -> Result<Option<Grammar>, ApiError> {
+    let format: Value = fields.optional("response_format")?.unwrap_or_else(|| json!({"type": "text"}));
+    let schema =
+        format["json_schema"].get("schema").or(format.get("schema")).filter(|schema| !schema.is_null());
+    let formatted = match (format["type"].as_str(), schema) {
+        (Some("text"), _) => None,
+        (Some("json_object" | "json_schema"), Some(schema)) => Some(schema.clone()),
+        (Some("json_object"), None) => Some(json!({"type": "object"})),
+        _ => {
+            let forms = "its `type` must be text, json_object, or json_schema with `json_schema.schema`";
+            return Err(ApiError::invalid("response_format", forms));
+        }
+    };
+    let given = [
+        formatted.map(Grammar::JsonSchema),
+        fields.optional("json_schema")?.map(Grammar::JsonSchema),
+        fields.optional("regex")?.map(Grammar::Regex),
+        fields.optional("grammar")?.map(Grammar::Lark),
+    ];
+    let mut given = given.into_iter().flatten();
+    match (given.next(), given.next()) {
+        (answer, None) => Ok(answer),
+        _ => Err(ApiError::invalid(
+            "response_format",
+            "give only one of it, `json_schema`, `regex` and `grammar`",
+        )),
+    }
+}
+
+/// The sampling settings that a request names.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sampling {
+    temperature: Option<f32>,
+    top_k: Option<u32>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repeat_penalty: Option<f32>,
+    repeat_last_n: Option<u32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    bias: Vec<(u32, f32)>,
+    seed: Option<u64>,
+}
+
+impl Sampling {
+    fn read(fields: &mut Fields) -> Result<Self, ApiError> {
+        let bias: BTreeMap<u32, f32> = fields.optional("logit_bias")?.unwrap_or_default();
+        if bias.values().any(|bias| bias.abs() > 100.0) {
+            return Err(ApiError::invalid("logit_bias", "each bias must be from -100 to 100"));
+        }
+        let penalty = fields.within("repetition_penalty", 0.01..=100.0)?;
+        Ok(Self {
+            temperature: fields.within("temperature", 0.0..=2.0)?,
+            // Other servers write -1 for the whole vocabulary.
+            top_k: fields.within("top_k", -1..=i64::from(u32::MAX))?.map(|top_k| top_k.max(0) as u32),
+            top_p: fields.within("top_p", 0.0..=1.0)?,
+            min_p: fields.within("min_p", 0.0..=1.0)?,
+            repeat_penalty: fields.within("repeat_penalty", 0.01..=100.0)?.or(penalty),
+            repeat_last_n: fields.optional("repeat_last_n")?,
+            presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?,
+            frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?,
+            bias: bias.into_iter().collect(),
+            seed: fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.map(|seed| seed as u64),
+        })
+    }
+
+    /// Changes what the request named, and leaves the rest.
+    pub fn apply(&self, settings: &mut Settings) {
+        settings.temperature = self.temperature.unwrap_or(settings.temperature);
+        settings.top_k = self.top_k.unwrap_or(settings.top_k);
+        settings.top_p = self.top_p.unwrap_or(settings.top_p);
+        settings.min_p = self.min_p.unwrap_or(settings.min_p);
+        settings.repeat_penalty = self.repeat_penalty.unwrap_or(settings.repeat_penalty);
+        settings.repeat_last_n = self.repeat_last_n.unwrap_or(settings.repeat_last_n);
+        settings.presence_penalty = self.presence_penalty.unwrap_or(settings.presence_penalty);
+        settings.frequency_penalty = self.frequency_penalty.unwrap_or(settings.frequency_penalty);
+        settings.bias.extend(&self.bias);
+        settings.seed = self.seed.unwrap_or(settings.seed);
+    }
+}

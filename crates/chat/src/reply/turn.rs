@@ -1,0 +1,132 @@
+//! Everything needed to generate and read the assistant's next turn.
+
+use serde_json::Value;
+use weftline_sampling::Grammar;
+use weftline_tokenize::Tokenizer;
+
+use super::{ReplyParser, Section, Tags};
+use crate::request::THINKING;
+use crate::tools::{Form, Lark, Toolset, adapt};
+use crate::{ChatRequest, Error, Prompt, Result, Template, Tool, ToolChoice};
+
+/// How to generate and read one reply.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Turn {
+    /// The request as the template saw it.
+    pub request: ChatRequest,
+    /// What to give the model.
+    pub prompt: Prompt,
+    /// What the whole reply, with any reasoning, must follow.
+    pub grammar: Option<Grammar>,
+    /// Reads the reply's text.
+    pub parser: ReplyParser,
+    /// Tokens that the parser needs to see by name, even those that a decoder would hide.
+    pub delimiters: Vec<u32>,
+}
+
+impl Template {
+    /// Prepares the reply to `request`. With an `answer`, its text must follow that grammar.
+    ///
+    /// Unlike [`render`](Self::render), it writes into the messages any tools, calls and results that
+    /// the template would drop.
+    pub fn turn(
+        &self,
+        request: &ChatRequest,
+        answer: Option<Grammar>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Turn> {
+        let source = self.program(request).source();
+        let form = Form::of_template(source);
+        let adapted = adapt(request.clone(), source, form);
+        let prompt = self.render(&adapted)?;
+
+        let tools = callable(request)?;
+        let is_forced = matches!(request.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let is_constrained = is_forced || answer.is_some() || tools.iter().any(Tool::is_strict);
+        let is_parallel = request.parallel_tool_calls != Some(false)
+            && !matches!(request.tool_choice, ToolChoice::Named(_));
+        let form = form.unwrap_or(Form::Hermes);
+        let toolset = (!tools.is_empty()).then_some(Toolset { form, tools, is_parallel, is_constrained });
+
+        let tags = Tags::of_template(source);
+        let ends_with = |tag| prompt.text().trim_end().ends_with(tag);
+        let is_off =
+            THINKING.iter().any(|&name| request.chat_template_kwargs.get(name) == Some(&Value::Bool(false)));
+        let section = match tags {
+            Some(tags) if ends_with(tags.open) => Section::Reasoning,
+            // Left free, a model sometimes reasons although it was told not to.
+            Some(tags) if !is_constrained || !(is_off || ends_with(tags.close)) => Section::Start,
+            _ => Section::Answer,
+        };
+        let parser =
+            ReplyParser { tags, toolset, is_structured: answer.is_some(), section, ..Default::default() };
+        let grammar = is_constrained.then(|| grammar(&parser, answer, is_forced, tokenizer)).transpose()?;
+        Ok(Turn { request: adapted, prompt, grammar, delimiters: delimiters(&parser, tokenizer), parser })
+    }
+}
+
+fn callable(request: &ChatRequest) -> Result<Vec<Tool>> {
+    let ChatRequest { tools, tool_choice, .. } = request;
+    let mut names = std::collections::HashSet::new();
+    if let Some(twice) = tools.iter().find(|tool| !names.insert(tool.name())) {
+        return Err(Error::Request(format!("two tools are called `{}`; rename one", twice.name())));
+    }
+    match tool_choice {
+        ToolChoice::None => Ok(Vec::new()),
+        ToolChoice::Required if tools.is_empty() => {
+            Err(Error::Request("`tool_choice` requires a call, but there are no `tools`".to_owned()))
+        }
+        ToolChoice::Auto | ToolChoice::Required => Ok(tools.clone()),
+        ToolChoice::Named(name) => match tools.iter().find(|tool| tool.name() == name) {
+            Some(tool) => Ok(vec![tool.clone()]),
+            None => {
+                Err(Error::Request(format!("`tool_choice` names `{name}`, which is not among the `tools`")))
+            }
+        },
+    }
+}
+
+/// Free reasoning where the parser expects some, then calls or an answer.
+fn grammar(
+    parser: &ReplyParser,
+    answer: Option<Grammar>,
+    is_forced: bool,
+    tokenizer: &Tokenizer,
+) -> Result<Grammar> {
+    let mut lark = Lark::new(tokenizer);
+    let reasoning = match (parser.section, parser.tags) {
+        (Section::Reasoning, Some(tags)) => format!("{} /\\n{{1,2}}/?", lark.until(tags.close)),
+        (Section::Start, Some(tags)) => {
+            format!("({} {} /\\n{{1,2}}/?)?", lark.literal(tags.open), lark.until(tags.close))
+        }
+        _ => String::new(),
+    };
+    if let Some(answer) = answer.as_ref().filter(|_| reasoning.is_empty() && parser.toolset.is_none()) {
+        return Ok(answer.clone());
+    }
+    let mut choices = Vec::from_iter(answer.filter(|_| !is_forced).map(|answer| lark.part(answer)));
+    if let Some(toolset) = &parser.toolset {
+        let (opener, calls) = (toolset.form.openers()[0], toolset.after_opener(&mut lark)?);
+        let lead = if is_forced || parser.is_structured {
+            lark.literal(opener)
+        } else if toolset.form == Form::Llama {
+            choices.push(r"/[^{;\s](?s:.*)/".to_owned());
+            format!("{}? {}", lark.literal("<|python_tag|>"), lark.literal(opener))
+        } else {
+            choices.push(lark.text_without(opener));
+            lark.until(opener)
+        };
+        choices.push(format!("{lead} {calls}"));
+    }
+    Ok(lark.finish(&format!("{reasoning} ({})", choices.join(" | "))))
+}
+
+fn delimiters(parser: &ReplyParser, tokenizer: &Tokenizer) -> Vec<u32> {
+    let of_reasoning = parser.tags.iter().flat_map(|tags| [&[tags.open, tags.close], tags.wrappers].concat());
+    let of_calls = parser.toolset.iter().flat_map(|set| [set.form.openers(), set.form.delimiters()].concat());
+    let ids = |text: &'static str| {
+        tokenizer.find_markers(text).into_iter().filter_map(move |marker| tokenizer.marker_id(&text[marker]))
+    };
+    of_reasoning.chain(of_calls).flat_map(ids).collect()
+}

@@ -1,0 +1,74 @@
+//! Writes into the messages what a template would silently drop: tools, earlier calls and their results.
+
+use serde_json::{Map, Value, json};
+
+use super::Form;
+use crate::{ChatRequest, Message, Role, ToolCall, ToolChoice};
+
+const INSTRUCTIONS: &str = "You can call the functions below. For each call, write\n\
+    <tool_call>\n{\"name\": the function's name, \"arguments\": a JSON object}\n</tool_call>\n\
+    Results come back between <tool_response> tags. If you need no function, just answer.\n\nFunctions:";
+
+/// The request to give the template with this `source`, which writes calls in `form`, if in any.
+pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) -> ChatRequest {
+    if request.tool_choice == ToolChoice::None {
+        request.tools.clear();
+    }
+    let mut messages: Vec<Message> = Vec::new();
+    for mut message in std::mem::take(&mut request.messages) {
+        if form == Some(Form::Llama) && message.tool_calls.len() > 1 {
+            let calls = std::mem::take(&mut message.tool_calls);
+            messages.extend(calls.into_iter().map(|call| message.clone().tool_call(call)));
+            continue;
+        }
+        if !message.tool_calls.is_empty() && (form.is_none() || !source.contains("tool_calls")) {
+            let calls = write(&std::mem::take(&mut message.tool_calls), form);
+            message.content = Some(format!("{}\n{calls}", message.text()).trim_start().to_owned());
+        }
+        if message.role == Role::Tool && form.is_none() {
+            message = Message::user(format!("<tool_response>\n{}\n</tool_response>", message.text()));
+        }
+        messages.push(message);
+    }
+    if form.is_none() && !request.tools.is_empty() {
+        let tools = request.tools.drain(..).map(|tool| format!("\n{}", json!(tool)["function"]));
+        let text = INSTRUCTIONS.to_owned() + &tools.collect::<String>();
+        match messages.first_mut() {
+            Some(first) if matches!(first.role, Role::System | Role::Developer) => {
+                first.content = Some(format!("{}\n\n{text}", first.text()));
+            }
+            Some(_) => messages.insert(0, Message::system(text)),
+            None => {}
+        }
+    }
+    ChatRequest { messages, ..request }
+}
+
+fn write(calls: &[ToolCall], form: Option<Form>) -> String {
+    let each = |separator: &str, write: fn(&str, &str) -> String| {
+        let one = |ToolCall { function, .. }: &ToolCall| {
+            write(
+                &function.name,
+                Some(function.arguments.trim()).filter(|text| !text.is_empty()).unwrap_or("{}"),
+            )
+        };
+        calls.iter().map(one).collect::<Vec<_>>().join(separator)
+    };
+    match form {
+        Some(Form::Lfm) => format!("<|tool_call_start|>[{}]<|tool_call_end|>", each(", ", as_python)),
+        Some(Form::Granite) => format!("<|tool_call|>[{}]", each(", ", as_json)),
+        _ => each("\n", |name, arguments| format!("<tool_call>\n{}\n</tool_call>", as_json(name, arguments))),
+    }
+}
+
+fn as_json(name: &str, arguments: &str) -> String {
+    format!("{{\"name\": {}, \"arguments\": {arguments}}}", Value::from(name))
+}
+
+fn as_python(name: &str, arguments: &str) -> String {
+    let Ok(map) = serde_json::from_str::<Map<String, Value>>(arguments) else {
+        return format!("{name}({arguments})");
+    };
+    let arguments: Vec<_> = map.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    format!("{name}({})", arguments.join(", "))
+}

@@ -1,0 +1,77 @@
+//! Writes Lark for one vocabulary. Each method gives an expression to use in a rule.
+
+use serde_json::Value;
+use weftline_sampling::Grammar;
+use weftline_tokenize::Tokenizer;
+
+const ANY_TEXT: &str = "/(?s:.*)/";
+
+pub(crate) struct Lark<'a> {
+    tokenizer: &'a Tokenizer,
+    definitions: Vec<String>,
+    parts: Vec<Grammar>,
+}
+
+impl<'a> Lark<'a> {
+    pub fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, definitions: Vec::new(), parts: Vec::new() }
+    }
+
+    /// Exactly `text`, with the tokens that a template would get for it.
+    pub fn literal(&self, text: &str) -> String {
+        let (mut pieces, mut from) = (Vec::new(), 0);
+        for marker in self.tokenizer.find_markers(text) {
+            if let Some(id) = self.tokenizer.marker_id(&text[marker.clone()]) {
+                pieces.extend((from < marker.start).then(|| quote(&text[from..marker.start])));
+                pieces.push(format!("<[{id}]>"));
+                from = marker.end;
+            }
+        }
+        pieces.extend((from < text.len() || pieces.is_empty()).then(|| quote(&text[from..])));
+        pieces.join(" ")
+    }
+
+    /// Any text that does not spell `word`.
+    pub fn text_without(&mut self, word: &str) -> String {
+        self.define("TEXT", "", &format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", quote(word)))
+    }
+
+    /// Any text up to and including the first `end`.
+    pub fn until(&mut self, end: &str) -> String {
+        match self.tokenizer.find_markers(end).first() {
+            Some(marker) if marker.start == 0 => {
+                format!("{} {}", self.text_without(&end[marker.clone()]), self.literal(end))
+            }
+            marker => {
+                let (plain, rest) = end.split_at(marker.map_or(end.len(), |marker| marker.start));
+                let text = self.define("until", "[lazy]", &format!("{ANY_TEXT} {}", quote(plain)));
+                format!("{text} {}", self.literal(rest))
+            }
+        }
+    }
+
+    /// A text of another grammar.
+    pub fn part(&mut self, grammar: Grammar) -> String {
+        self.parts.push(grammar);
+        format!("@part_{}", self.parts.len() - 1)
+    }
+
+    /// A name for `expression`, so that it can be used twice without being spelled twice.
+    pub fn rule(&mut self, expression: &str) -> String {
+        self.define("rule", "", expression)
+    }
+
+    fn define(&mut self, kind: &str, options: &str, expression: &str) -> String {
+        let name = format!("{kind}_{}", self.definitions.len());
+        self.definitions.push(format!("{name}{options}: {expression}\n"));
+        name
+    }
+
+    pub fn finish(self, start: &str) -> Grammar {
+        Grammar::Composed(format!("start: {start}\n{}", self.definitions.concat()), self.parts)
+    }
+}
+
+fn quote(text: &str) -> String {
+    Value::from(text).to_string().replace('\u{7f}', "\\u007f")
+}

@@ -1,0 +1,112 @@
+//! Values as models write them: JSON, Python's literals, or Gemma's notation.
+
+use serde_json::Value;
+
+use super::cursor::{Cursor, Read, Stuck};
+use super::form::GEMMA_QUOTE;
+
+/// Bounds the recursion, well inside what JSON readers accept.
+const MAX_DEPTH: usize = 100;
+
+/// The value that is the whole of `text`.
+pub(super) fn parse(text: &str) -> Option<Value> {
+    let mut cursor = Cursor { rest: text, is_whole: true };
+    value(&mut cursor).ok().filter(|_| cursor.rest.trim().is_empty())
+}
+
+pub(super) fn value(cursor: &mut Cursor) -> Read<Value> {
+    nested(cursor, 0)
+}
+
+fn nested(cursor: &mut Cursor, depth: usize) -> Read<Value> {
+    if depth > MAX_DEPTH {
+        return Err(Stuck::Malformed);
+    }
+    if cursor.eat("[")? {
+        return cursor.list("]", |cursor| nested(cursor, depth + 1)).map(Value::Array);
+    }
+    if cursor.eat("{")? {
+        let entry = |cursor: &mut Cursor| {
+            let key = match string(cursor)? {
+                Some(key) => key,
+                None => cursor.until(":").map(|key| key.trim().to_owned())?,
+            };
+            cursor.eat(":")?;
+            Ok((key, nested(cursor, depth + 1)?))
+        };
+        return cursor.list("}", entry).map(Value::from_iter);
+    }
+    if let Some(text) = string(cursor)? {
+        return Ok(text.into());
+    }
+    match cursor.word()? {
+        "True" => Ok(true.into()),
+        "False" => Ok(false.into()),
+        "None" => Ok(Value::Null),
+        word => serde_json::from_str(word).map_err(|_| Stuck::Malformed),
+    }
+}
+
+/// A string, if one comes next.
+fn string(cursor: &mut Cursor) -> Read<Option<String>> {
+    if cursor.eat(GEMMA_QUOTE)? {
+        return Ok(Some(cursor.until(GEMMA_QUOTE)?.to_owned()));
+    }
+    for (quote, mark) in [("\"", '"'), ("'", '\'')] {
+        if cursor.eat(quote)? {
+            return quoted(cursor, mark, |_| Ok(true)).map(Some);
+        }
+    }
+    Ok(None)
+}
+
+/// The rest of a string, which ends at the first bare `quote` after which `follows` holds.
+pub(super) fn quoted(
+    cursor: &mut Cursor,
+    quote: char,
+    follows: impl Fn(Cursor) -> Read<bool>,
+) -> Read<String> {
+    // UTF-16, since that is what `\u` escapes spell.
+    let mut units = Vec::new();
+    loop {
+        let character = match cursor.char()? {
+            character if character == quote && follows(*cursor)? => {
+                return Ok(String::from_utf16_lossy(&units));
+            }
+            '\\' => match cursor.char()? {
+                'n' => '\n',
+                'r' => '\r',
+                't' => '\t',
+                'b' => '\u{8}',
+                'f' => '\u{c}',
+                '/' if quote == '"' => '/',
+                same @ ('\\' | '"' | '\'') => same,
+                other => {
+                    let escaped = match other {
+                        'u' => hexadecimal(cursor, 4)?,
+                        'x' => hexadecimal(cursor, 2)?,
+                        _ => None,
+                    };
+                    // As in Python, a backslash that starts no escape stays.
+                    units.push(escaped.unwrap_or(u16::from(b'\\')));
+                    if escaped.is_some() {
+                        continue;
+                    }
+                    other
+                }
+            },
+            character => character,
+        };
+        units.extend_from_slice(character.encode_utf16(&mut [0; 2]));
+    }
+}
+
+fn hexadecimal(cursor: &mut Cursor, digits: usize) -> Read<Option<u16>> {
+    let (mut ahead, mut number) = (*cursor, 0);
+    for _ in 0..digits {
+        let Some(digit) = ahead.char()?.to_digit(16) else { return Ok(None) };
+        number = number * 16 + digit as u16;
+    }
+    *cursor = ahead;
+    Ok(Some(number))
+}

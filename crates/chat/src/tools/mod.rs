@@ -1,0 +1,108 @@
+//! Tools, and each family's way of calling them.
+
+mod adapt;
+mod cursor;
+mod form;
+mod lark;
+mod literal;
+mod read;
+mod rules;
+mod schema;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub(crate) use self::adapt::adapt;
+pub(crate) use self::cursor::Stuck;
+pub(crate) use self::form::Form;
+pub(crate) use self::lark::Lark;
+pub(crate) use self::read::Toolset;
+
+/// A function that the model may call. The JSON is kept as given, since templates print it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Tool(Value);
+
+impl Tool {
+    /// A function whose arguments follow the JSON Schema `parameters`.
+    pub fn function(name: &str, description: &str, parameters: Value) -> Self {
+        let function = json!({"name": name, "description": description, "parameters": parameters});
+        Self(json!({"type": "function", "function": function}))
+    }
+
+    /// Holds the arguments to the schema even where the model is free not to call.
+    #[must_use]
+    pub fn strict(mut self) -> Self {
+        self.0["function"]["strict"] = true.into();
+        self
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.0["function"]["strict"] == true
+    }
+
+    /// The function's name.
+    pub fn name(&self) -> &str {
+        self.0["function"]["name"].as_str().unwrap_or_default()
+    }
+
+    /// The JSON Schema of its arguments.
+    pub fn parameters(&self) -> Option<&Value> {
+        self.0["function"].get("parameters").filter(|schema| !schema.is_null())
+    }
+}
+
+impl TryFrom<Value> for Tool {
+    type Error = &'static str;
+
+    fn try_from(tool: Value) -> Result<Self, Self::Error> {
+        if tool["type"] == "function" && tool["function"]["name"].is_string() {
+            Ok(Self(tool))
+        } else {
+            Err(r#"a tool must have the form {"type": "function", "function": {"name": ...}}"#)
+        }
+    }
+}
+
+/// Whether the model may or must call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Value")]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// It is not shown the tools.
+    None,
+    /// It decides.
+    #[default]
+    Auto,
+    /// It must make at least one call.
+    Required,
+    /// It must call this function, once.
+    Named(String),
+}
+
+impl TryFrom<Value> for ToolChoice {
+    type Error = &'static str;
+
+    fn try_from(choice: Value) -> Result<Self, Self::Error> {
+        match (choice.as_str(), choice["function"]["name"].as_str()) {
+            (Some("none"), _) => Ok(Self::None),
+            (Some("auto"), _) => Ok(Self::Auto),
+            (Some("required"), _) => Ok(Self::Required),
+            (_, Some(name)) => Ok(Self::Named(name.to_owned())),
+            _ => {
+                Err(r#"write "none", "auto", "required" or {"type": "function", "function": {"name": ...}}"#)
+            }
+        }
+    }
+}
+
+impl From<ToolChoice> for Value {
+    fn from(choice: ToolChoice) -> Self {
+        match choice {
+            ToolChoice::None => "none".into(),
+            ToolChoice::Auto => "auto".into(),
+            ToolChoice::Required => "required".into(),
+            ToolChoice::Named(name) => json!({"type": "function", "function": {"name": name}}),
+        }
+    }
+}

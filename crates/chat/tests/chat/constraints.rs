@@ -1,0 +1,200 @@
+//! Whatever a turn's grammar allows parses to what was asked for.
+
+use serde_json::{Value, json};
+use weftline_chat::{Grammar, Template, Tool, ToolChoice, Turn};
+use weftline_sampling::{GrammarCompiler, Matcher, Spelling};
+use weftline_tokenize::{Markers, TokenKind, Tokenizer};
+
+use crate::families::{FAMILIES, request};
+use crate::replies::Parsed;
+use crate::{hello, tokenizer};
+
+fn compile(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Matcher, weftline_sampling::Error> {
+    let spell = |id| match tokenizer.token_kind(id) {
+        TokenKind::Text => Spelling::Text(tokenizer.token_bytes(id)),
+        _ => Spelling::Control(tokenizer.token_bytes(id)),
+    };
+    GrammarCompiler::new((0..tokenizer.vocab_size() as u32).map(spell), tokenizer.end_ids())?.compile(grammar)
+}
+
+fn allowed(matcher: &mut Matcher) -> Vec<u32> {
+    let mask = matcher.mask().unwrap();
+    (0..mask.len() as u32 * 32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
+}
+
+fn accepts(turn: &Turn, tokenizer: &Tokenizer, reply: &str) -> bool {
+    let mut matcher = compile(turn.grammar.as_ref().unwrap(), tokenizer).unwrap();
+    let ids = tokenizer.encode_with(reply, Markers::Anywhere).ids;
+    ids.into_iter().all(|id| allowed(&mut matcher).contains(&id) && matcher.accept(id).is_ok())
+        && allowed(&mut matcher).contains(&tokenizer.eos().unwrap())
+}
+
+/// Draws replies at random, leaning towards whatever closes free text so that they end.
+fn draws(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
+    let start = compile(turn.grammar.as_ref().unwrap(), tokenizer).unwrap();
+    let draw = |seed| {
+        let (mut random, mut matcher) = (fastrand::Rng::with_seed(seed), start.clone());
+        let (mut decoder, mut pieces, mut wished) =
+            (tokenizer.decoder().show_control(true), Vec::new(), Vec::new());
+        loop {
+            let closers = ["</think>", "\n</parameter>", "</param>", "]]>", "<|\"|>", "\""];
+            if wished.is_empty() && random.bool() {
+                wished = tokenizer.encode_with(random.choice(closers).unwrap(), Markers::Anywhere).ids;
+                wished.reverse();
+            }
+            let allowed = allowed(&mut matcher);
+            let id = wished.pop().filter(|id| allowed.contains(id)).unwrap_or_else(|| {
+                wished.clear();
+                random.choice(allowed).unwrap()
+            });
+            if tokenizer.is_end(id) {
+                return Parsed::of(&turn.parser, pieces.iter().map(String::as_str));
+            }
+            matcher.accept(id).unwrap();
+            pieces.push(decoder.push(id));
+        }
+    };
+    (0..count).map(draw).collect()
+}
+
+fn is_valid(function: &str, key: &str, value: &Value) -> bool {
+    let is_span = |span: &Value| [json!({}), json!({"at": 0.5}), json!({"at": "end"})].contains(span);
+    match (function, key) {
+        ("edit", "path") => value.is_string(),
+        ("edit", "line") => value.as_u64().is_some_and(|line| line < 100),
+        ("edit", "text") => value.is_string() || value.is_null(),
+        ("edit", "mode") => value == "add" || value == "add all",
+        ("edit", "code") => {
+            value.as_str().is_some_and(|code| code.len() == 2 && code.chars().all(|c| "abc".contains(c)))
+        }
+        ("edit", "force") => value.is_boolean(),
+        ("edit", "spans") => {
+            value.as_array().is_some_and(|spans| spans.len() <= 2 && spans.iter().all(is_span))
+        }
+        _ => false,
+    }
+}
+
+#[test]
+fn forced_calls_are_valid_in_every_form() {
+    for (family, has_markers) in FAMILIES.iter().flat_map(|family| [(family, true), (family, false)]) {
+        let markers =
+            if has_markers { [family.markers, &["<think>", "</think>"]].concat() } else { Vec::new() };
+        let tokenizer = tokenizer(&markers, false);
+        for choice in [ToolChoice::Required, ToolChoice::Named("edit".into())] {
+            let mut request = request();
+            request.tool_choice = choice.clone();
+            let turn = family.template().turn(&request, None, &tokenizer).unwrap();
+            assert!(accepts(&turn, &tokenizer, family.call), "{}", family.call);
+            assert!(!accepts(&turn, &tokenizer, "Hello"));
+            for Parsed { text, calls, .. } in draws(&turn, &tokenizer, 20) {
+                assert!(text.is_empty() && !calls.is_empty(), "{text:?}");
+                assert!(choice == ToolChoice::Required || (calls.len() == 1 && calls[0].0 == "edit"));
+                for (name, arguments) in calls {
+                    let mut entries = arguments.as_object().unwrap().iter();
+                    assert!(
+                        entries.all(|(key, value)| is_valid(&name, key, value)),
+                        "{}: {arguments}",
+                        family.call
+                    );
+                    assert!(name == "edit_none" || arguments.get("path").is_some());
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_strict_tool_leaves_the_choice_free_but_not_the_arguments() {
+    for (family, has_markers) in FAMILIES.iter().flat_map(|family| [(family, true), (family, false)]) {
+        let tokenizer = tokenizer(if has_markers { family.markers } else { &[] }, false);
+        let mut request = request();
+        request.tools = request.tools.into_iter().map(Tool::strict).collect();
+        let turn = family.template().turn(&request, None, &tokenizer).unwrap();
+        assert!(
+            accepts(&turn, &tokenizer, "Hello") && accepts(&turn, &tokenizer, family.call),
+            "{}",
+            family.call
+        );
+        assert!(!accepts(&turn, &tokenizer, &family.call.replace('7', "700")), "{}", family.call);
+    }
+}
+
+#[test]
+fn the_answer_conforms_and_reasoning_is_free() {
+    let template = "<think>\n{% if not enable_thinking %}</think>{% endif %}";
+    for (markers, thinks) in
+        [&[][..], &["<think>", "</think>"]].into_iter().flat_map(|m| [(m, true), (m, false)])
+    {
+        let (tokenizer, schema) =
+            (tokenizer(markers, false), Grammar::JsonSchema(json!({"enum": ["up", "down"]})));
+        let turn = Template::new(template)
+            .unwrap()
+            .turn(&hello().thinking(thinks), Some(schema), &tokenizer)
+            .unwrap();
+        assert_eq!(accepts(&turn, &tokenizer, "Any {thing}\n</think>\n\n\"up\""), thinks);
+        for Parsed { reasoning, text, .. } in draws(&turn, &tokenizer, 20) {
+            assert!(
+                ["\"up\"", "\"down\""].contains(&text.trim()) && (thinks || reasoning.is_empty()),
+                "{text:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_structured_answer_may_quote_a_call_or_give_way_to_one() {
+    let (family, tokenizer) = (&FAMILIES[0], tokenizer(&[], false));
+    let turn =
+        family.template().turn(&request(), Some(Grammar::Regex("(?s)A: .*".into())), &tokenizer).unwrap();
+    let quoting = format!("A: {}", family.call);
+    assert!(accepts(&turn, &tokenizer, &quoting) && accepts(&turn, &tokenizer, family.call));
+    assert_eq!(Parsed::of(&turn.parser, [&*quoting]), Parsed::new("", &quoting));
+}
+
+#[test]
+fn constraints_that_cannot_be_kept_are_refused() {
+    let tokenizer = tokenizer(&[], false);
+    let schemas = [
+        json!({"type": "string", "pattern": "(a"}),
+        json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}),
+        json!({"type": "integer", "minimum": 2, "maximum": 1}),
+        json!({"type": "string", "format": "sonnet"}),
+        json!({"$ref": "#/$defs/missing"}),
+        json!(7),
+    ];
+    let others =
+        [Grammar::Regex("(a".into()), Grammar::Regex("(?=a)".into()), Grammar::Lark("start: x".into())];
+    for answer in schemas.map(Grammar::JsonSchema).into_iter().chain(others) {
+        let turn =
+            Template::new("<think>").unwrap().turn(&hello(), Some(answer.clone()), &tokenizer).unwrap();
+        assert!(compile(&answer, &tokenizer).is_err(), "{answer:?}");
+        assert!(compile(&turn.grammar.unwrap(), &tokenizer).is_err(), "{answer:?}");
+    }
+    assert!(compile(&Grammar::JsonSchema(json!({"$ref": "#"})), &tokenizer).is_err());
+    let mut request = hello().tool(Tool::function("f", "", json!({"minProperties": 1})));
+    for (choice, fault) in [(ToolChoice::Required, "minProperties"), (ToolChoice::Named("g".into()), "`g`")] {
+        request.tool_choice = choice;
+        assert!(
+            FAMILIES[1].template().turn(&request, None, &tokenizer).unwrap_err().to_string().contains(fault)
+        );
+    }
+}
+
+#[test]
+fn long_chains_of_references_do_not_overflow_the_stack() {
+    let tokenizer = tokenizer(&[], false);
+    for (length, fits) in [(29_000, true), (31_000, false)] {
+        let link = |at: usize| (at.to_string(), json!({"$ref": format!("#/$defs/{}", at + 1)}));
+        let links = (0..length).map(link).chain([(length.to_string(), json!({"type": "null"}))]);
+        let rules = |name: &str| {
+            let chain: String = (0..length).map(|at| format!("{name}{at}: {name}{}\n", at + 1)).collect();
+            Grammar::Lark(format!("start: {name}0\n{chain}{name}{length}: \"a\""))
+        };
+        let schema = Grammar::JsonSchema(json!({"$ref": "#/$defs/0", "$defs": Value::from_iter(links)}));
+        for grammar in [schema, rules("a"), rules("A")] {
+            let refusal = compile(&grammar, &tokenizer).err().map(|error| error.to_string());
+            assert!(refusal.as_ref().map_or(fits, |text| !fits && text.contains("30000")), "{refusal:?}");
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Each family's way of writing calls, and that they parse back to themselves.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use weftline_chat::{ChatRequest, Message, Template, Tool, ToolCall};
+
+use crate::replies::{Parsed, parse};
+use crate::tokenizer;
+
+pub struct Family {
+    /// What its template spells.
+    sign: &'static str,
+    /// Those of its delimiters that its vocabularies have as tokens.
+    pub markers: &'static [&'static str],
+    /// A call of `edit` with the path `0042` and the line 7.
+    pub call: &'static str,
+    /// What comes between two such calls, if they can simply be joined.
+    between: Option<&'static str>,
+}
+
+pub const FAMILIES: &[Family] = &[
+    Family {
+        sign: "<tool_call>",
+        markers: &["<tool_call>", "</tool_call>"],
+        call: "<tool_call>\n{\"name\": \"edit\", \"arguments\": {\"path\": \"0042\", \"line\": 7}}\n</tool_call>",
+        between: Some("\n"),
+    },
+    Family {
+        sign: "<tool_call><parameter=",
+        markers: &["<tool_call>", "</tool_call>"],
+        call: "<tool_call>\n<function=edit>\n<parameter=path>\n0042\n</parameter>\n<parameter=line>\n7\n\
+               </parameter>\n</function>\n</tool_call>",
+        between: Some("\n"),
+    },
+    Family {
+        sign: "<param name=",
+        markers: &["<function", "</function>", "<param", "</param>"],
+        call: r#"<function name="edit"><param name="path">0042</param><param name="line">7</param></function>"#,
+        between: Some("\n"),
+    },
+    Family {
+        sign: "Environment: ipython",
+        markers: &["<|python_tag|>"],
+        call: r#"{"name": "edit", "parameters": {"path": "0042", "line": 7}}"#,
+        between: Some("; "),
+    },
+    Family {
+        sign: "[TOOL_CALLS][ARGS]",
+        markers: &["[TOOL_CALLS]", "[ARGS]"],
+        call: r#"[TOOL_CALLS]edit[ARGS]{"path": "0042", "line": 7}"#,
+        between: Some(""),
+    },
+    Family {
+        sign: "[TOOL_CALLS][CALL_ID]",
+        markers: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+        call: r#"[TOOL_CALLS]edit[CALL_ID]000000000[ARGS]{"path": "0042", "line": 7}"#,
+        between: Some(""),
+    },
+    Family {
+        sign: "[TOOL_CALLS]",
+        markers: &["[TOOL_CALLS]"],
+        call: r#"[TOOL_CALLS][{"name": "edit", "arguments": {"path": "0042", "line": 7}}]"#,
+        between: None,
+    },
+    Family {
+        sign: "<|tool_call>",
+        markers: &["<|tool_call>", "<tool_call|>", "<|\"|>"],
+        call: r#"<|tool_call>call:edit{line:7,path:<|"|>0042<|"|>}<tool_call|>"#,
+        between: Some(""),
+    },
+    Family {
+        sign: "List of tools: ",
+        markers: &["<|tool_call_start|>", "<|tool_call_end|>"],
+        call: r#"<|tool_call_start|>[edit(path="0042", line=7)]<|tool_call_end|>"#,
+        between: None,
+    },
+    Family {
+        sign: "<|tool_call|>",
+        markers: &["<|tool_call|>"],
+        call: r#"<|tool_call|>[{"name": "edit", "arguments": {"path": "0042", "line": 7}}]"#,
+        between: None,
+    },
+];
+
+impl Family {
+    pub fn template(&self) -> Template {
+        Template::new(&format!("{{# tools {} <think> #}}Prompt", self.sign)).unwrap()
+    }
+}
+
+pub fn request() -> ChatRequest {
+    let properties = json!({
+        "path": {"type": "string"},
+        "line": {"type": "integer", "minimum": 0, "maximum": 99},
+        "text": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "mode": {"enum": ["add", "add all"]},
+        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+        "force": {"type": "boolean"},
+        "spans": {"type": "array", "items": {"$ref": "#/$defs/span"}, "maxItems": 2},
+    });
+    let span = json!({"type": "object", "properties": {"at": {"enum": [0.5, "end"]}}, "additionalProperties": false});
+    let schema =
+        json!({"type": "object", "properties": properties, "required": ["path"], "$defs": {"span": span}});
+    ChatRequest::new([Message::user("Go")])
+        .tool(Tool::function("edit", "Edits a file", schema))
+        .tool(Tool::function("edit_none", "Does nothing", json!({"type": "object", "properties": {}})))
+}
+
+fn edit(arguments: Value) -> (String, Value) {
+    ("edit".to_owned(), arguments)
+}
+
+#[test]
+fn each_family_s_calls_parse_however_they_are_cut() {
+    let expected = edit(json!({"path": "0042", "line": 7}));
+    for family @ Family { call, markers, between, .. } in FAMILIES {
+        let tokenizer = tokenizer(markers, false);
+        let turn = family.template().turn(&request(), None, &tokenizer).unwrap();
+        for marker in *markers {
+            assert!(
+                turn.delimiters.contains(&tokenizer.marker_id(marker).unwrap()),
+                "{marker} would be erased"
+            );
+        }
+        let one = Parsed { calls: vec![expected.clone()], ..Parsed::new("hm", "") };
+        assert_eq!(parse(&turn.parser, &format!("<think>hm</think>\n\n{call}\n")), one);
+        if let Some(between) = between {
+            assert_eq!(
+                parse(&turn.parser, &format!("{call}{between}{call}")).calls,
+                [expected.clone(), expected.clone()]
+            );
+        }
+        let cut = &call[..call.find("0042").unwrap()];
+        assert_eq!(parse(&turn.parser, cut), Parsed::new("", cut), "an unfinished call stays text");
+    }
+}
+
+#[test]
+fn values_are_kept_exactly_and_converted_only_by_type() {
+    let cases = [
+        (
+            1,
+            "<tool_call>\n<function=edit>\n<parameter=path>\n\tlet a = 1;\n\n</parameter>\n<parameter=force>\nTrue\n</parameter>\n<parameter=other>\n1\n</parameter>\n</function>\n</tool_call>",
+            json!({"path": "\tlet a = 1;\n", "force": true, "other": "1"}),
+        ),
+        (
+            2,
+            "<function name=\"edit\"><param name=\"path\"><![CDATA[\ta[b[0]]> </param>\n]]></param><param name=\"text\">None</param><param name=\"spans\">[{'at': 0.5}]</param></function>",
+            json!({"path": "\ta[b[0]]> </param>\n", "text": null, "spans": [{"at": 0.5}]}),
+        ),
+        (
+            8,
+            "<|tool_call_start|>[edit(path='print('a', 'b')', force=False, text=\"\\ud83e\\udd89\\d\")]<|tool_call_end|>",
+            json!({"path": "print('a', 'b')", "force": false, "text": "🦉\\d"}),
+        ),
+        (
+            0,
+            "<tool_call>{\"arguments\": {\"path\": \"</tool_call>\"}, \"name\": \"edit\"}",
+            json!({"path": "</tool_call>"}),
+        ),
+    ];
+    for (family, reply, arguments) in cases {
+        let turn = FAMILIES[family].template().turn(&request(), None, &tokenizer(&[], false)).unwrap();
+        assert_eq!(
+            parse(&turn.parser, reply),
+            Parsed { calls: vec![edit(arguments)], ..Parsed::new("", "") }
+        );
+    }
+}
+
+/// Every published template gets calls in its history, and what it prints for them is read as a reply.
+#[test]
+fn calls_that_published_templates_render_parse_back() {
+    let Some(data) = std::env::var_os("WEFTLINE_TEST_DATA") else {
+        return eprintln!("skipped: WEFTLINE_TEST_DATA is not set");
+    };
+    let first = json!({"path": "0042", "line": 7, "force": true, "spans": [{"at": 0.5}, {"at": "end"}]});
+    let second = json!({"path": "it's \"Å\" <b> & {c}, 🦉", "text": "\tlet a = 1;\n"});
+    let tokenizer = tokenizer(&[], false);
+    let files = Path::new(&data).join("templates").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let files: Vec<_> = files.filter(|path| path.extension().is_some_and(|end| end == "jinja")).collect();
+    assert!(!files.is_empty());
+    for path in files {
+        let template = Template::new(&std::fs::read_to_string(&path).unwrap()).unwrap().tokens_of(&tokenizer);
+        let mut request = request().thinking(false);
+        request.messages[0] = Message::user("The question");
+        let parser = template.turn(&request, None, &tokenizer).unwrap().parser;
+        request.add_generation_prompt = false;
+        for arguments in [&first, &second] {
+            let call = ToolCall::new("abcdefghi", "edit", arguments.to_string());
+            request
+                .messages
+                .splice(1.., [Message::assistant("").tool_call(call), Message::tool("abcdefghi", "Done")]);
+            let prompt = template.turn(&request, None, &tokenizer).unwrap().prompt;
+            let (before, reply) = prompt.text().split_once("The question").unwrap();
+            assert!(before.contains("Edits a file") && reply.contains("Done"), "{path:?}: {}", prompt.text());
+            // Llama's calls count only at the start of a reply.
+            let reply = reply.split_once("assistant<|end_header_id|>").map_or(reply, |(_, reply)| reply);
+            assert_eq!(parse(&parser, reply).calls, [edit(arguments.clone())], "{path:?}: {reply}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! OpenAI's requests, and what is refused.
+
+use serde_json::{Value, json};
+use weftline_chat::openai::{ApiError, Input, Request, TextOrIds};
+use weftline_sampling::Settings;
+
+fn chat(mut fields: Value) -> Result<Request, ApiError> {
+    fields["messages"] = json!([{"role": "user", "content": "Hi"}]);
+    Request::chat(fields)
+}
+
+#[test]
+fn defaults_from_routers_change_nothing() {
+    let added = json!({
+        "model": "any", "user": "u", "ignore_eos": false, "no_stop_trim": false, "skip_special_tokens": true,
+        "separate_reasoning": true, "length_penalty": 1.0, "lora_path": null, "response_format": {"type": "text"},
+    });
+    assert_eq!(chat(added), chat(json!({})));
+}
+
+#[test]
+fn only_the_named_settings_change() {
+    let request =
+        chat(json!({"temperature": 0, "top_k": -1, "seed": -1, "logit_bias": {"7": -100}})).unwrap();
+    let (mut found, mut expected) = (Settings::default(), Settings::greedy());
+    request.sampling.apply(&mut found);
+    (expected.top_k, expected.seed, expected.bias) = (0, u64::MAX, vec![(7, -100.0)]);
+    assert_eq!(found, expected);
+}
+
+#[test]
+fn a_refusal_names_its_field() {
+    let cases = [
+        ("mirostat", json!(2), "unsupported_parameter"),
+        ("skip_special_tokens", json!(false), "unsupported_parameter"),
+        ("best_of", json!(3), "unsupported_parameter"),
+        ("functions", json!([{"name": "f"}]), "unsupported_parameter"),
+        ("temperature", json!(2.5), "invalid_value"),
+        ("n", json!(0), "invalid_value"),
+        ("max_tokens", json!(-1), "invalid_value"),
+        ("top_logprobs", json!(2), "invalid_value"),
+        ("stop", json!([1]), "invalid_value"),
+        ("tool_choice", json!("any"), "invalid_value"),
+        ("logit_bias", json!({"a": 1}), "invalid_value"),
+        ("response_format", json!({"type": "json_schema"}), "invalid_value"),
+    ];
+    for (name, value, code) in cases {
+        let error = chat(json!({name: value})).unwrap_err();
+        assert_eq!((error.status, error.code, error.param.as_deref()), (400, code, Some(name)));
+    }
+    assert!(chat(json!({"regex": "a", "response_format": {"type": "json_object"}})).is_err());
+    assert_eq!(Request::chat(json!({})).unwrap_err().code, "missing_required_parameter");
+}
+
+#[test]
+fn a_prompt_has_four_shapes() {
+    let (text, ids) = (TextOrIds::Text("a".into()), TextOrIds::Ids(vec![1, 2]));
+    let cases = [
+        (json!("a"), vec![text.clone()]),
+        (json!(["a", "a"]), vec![text.clone(), text]),
+        (json!([1, 2]), vec![ids.clone()]),
+        (json!([[1, 2], [1, 2]]), vec![ids.clone(), ids]),
+    ];
+    for (prompt, prompts) in cases {
+        let request = Request::completion(json!({"prompt": prompt})).unwrap();
+        assert_eq!(request.input, Input::Prompts { prompts, echo: false });
+    }
+}

@@ -1,0 +1,121 @@
+//! Reasoning, text and calls, however a reply is cut.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+use weftline_chat::{ChatRequest, Part, ReplyParser, Template, ToolChoice};
+
+use crate::families::{FAMILIES, request};
+use crate::{hello, tokenizer};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Parsed {
+    pub reasoning: String,
+    pub text: String,
+    pub calls: Vec<(String, Value)>,
+}
+
+impl Parsed {
+    pub fn new(reasoning: &str, text: &str) -> Self {
+        Self { reasoning: reasoning.into(), text: text.into(), calls: Vec::new() }
+    }
+
+    pub fn of<'a>(parser: &ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Self {
+        let (mut parser, mut parsed, mut ids) = (parser.clone(), Self::default(), HashSet::new());
+        let streamed: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
+        for part in streamed.into_iter().chain(parser.finish()) {
+            match part {
+                Part::Reasoning(text) => parsed.reasoning += &text,
+                Part::Text(text) => parsed.text += &text,
+                Part::ToolCall(call) => {
+                    assert!(call.id.len() == 9 && ids.insert(call.id));
+                    parsed
+                        .calls
+                        .push((call.function.name, serde_json::from_str(&call.function.arguments).unwrap()));
+                }
+                other => panic!("{other:?}"),
+            }
+        }
+        parsed
+    }
+}
+
+/// Parses `reply` whole, a character at a time, and cut in two at every place; all must agree.
+pub fn parse(parser: &ReplyParser, reply: &str) -> Parsed {
+    let whole = Parsed::of(parser, [reply]);
+    assert_eq!(Parsed::of(parser, reply.split_inclusive(|_| true)), whole, "{reply:?}");
+    for (at, _) in reply.char_indices() {
+        assert_eq!(Parsed::of(parser, [&reply[..at], &reply[at..]]), whole, "{reply:?} cut at {at}");
+    }
+    whole
+}
+
+fn parser(source: &str, request: &ChatRequest) -> ReplyParser {
+    Template::new(source).unwrap().turn(request, None, &tokenizer(&[], false)).unwrap().parser
+}
+
+#[test]
+fn reasoning_is_set_apart() {
+    let cases = [
+        ("assistant\n<think>\n", "hmm</think>Nine", "hmm", "Nine"),
+        ("assistant\n<think>\n", "a < b\n\nso </thin", "a < b\n\nso </thin", ""),
+        ("{# <think> #}", "\n<think>\nhmm\n</think>\n\n  Nine\n", "hmm", "  Nine\n"),
+        ("{# <think> #}", " Write <think> first", "", " Write <think> first"),
+        ("<think>\n\n</think>\n\n", "Nine", "", "Nine"),
+        ("No tags", "<think>a</think>", "", "<think>a</think>"),
+        ("{# [THINK] #}", "[THINK]hmm[/THINK]Nine", "hmm", "Nine"),
+        ("{# <|channel> #}", "<|channel>thought\nhmm\n<channel|>Nine", "hmm", "Nine"),
+        ("{# <response></response> #}", "<think>hmm</think><response>Nine</response>", "hmm", "Nine"),
+    ];
+    for (source, reply, reasoning, text) in cases {
+        assert_eq!(parse(&parser(source, &hello()), reply), Parsed::new(reasoning, text));
+    }
+}
+
+#[test]
+fn text_streams_as_soon_as_it_is_certain() {
+    let mut parser = parser("{# tools <tool_call> #}<think>", &request());
+    assert_eq!(parser.push("hmm</th"), [Part::Reasoning("hmm".into())]);
+    assert_eq!(parser.push("ink>Nine <to"), [Part::Text("Nine".into())]);
+    assert_eq!(parser.push("p>"), [Part::Text(" <top>".into())]);
+}
+
+#[test]
+fn only_well_formed_calls_that_were_allowed_are_calls() {
+    let (hermes, call) = ("{# tools <tool_call> #}", FAMILIES[0].call);
+    let parsed = parse(&parser(hermes, &request()), &format!("Use <tool_call> so.\n{call}\nDone."));
+    assert_eq!((&*parsed.text, parsed.calls.len()), ("Use <tool_call> so.\nDone.", 1));
+
+    let mut single = request();
+    single.parallel_tool_calls = Some(false);
+    assert_eq!(parse(&parser(hermes, &single), &call.repeat(2)).calls.len(), 1);
+
+    let mut none = request();
+    none.tool_choice = ToolChoice::None;
+    assert_eq!(parse(&parser(hermes, &none), call), Parsed::new("", call));
+
+    let answer = r#"{"name": "Ada", "parameters": {}}"#;
+    let llama = parser("{# tools Environment: ipython #}", &request());
+    assert_eq!(parse(&llama, answer), Parsed::new("", answer));
+}
+
+#[test]
+fn damaged_replies_parse_the_same_however_they_are_cut() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for family in FAMILIES {
+        let parser = family.template().turn(&request(), None, &tokenizer(&[], false)).unwrap().parser;
+        for _ in 0..60 {
+            let mut reply: Vec<char> = format!("<think>é</think> {0} {0}", family.call).chars().collect();
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..reply.len());
+                reply.splice(
+                    at..at + random.usize(..2),
+                    random.choice("\"'\\<>{}[](),:= \né".chars().collect::<Vec<_>>()),
+                );
+            }
+            parse(&parser, &String::from_iter(reply));
+        }
+        let deep = format!("{}{}", &family.call[..family.call.find('7').unwrap()], "[".repeat(100_000));
+        assert_eq!(Parsed::of(&parser, [&*deep]), Parsed::new("", &deep));
+    }
+}

@@ -1,0 +1,187 @@
+//! Token masks, through llguidance.
+
+use std::fmt;
+use std::sync::Arc;
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{JsonCompileOptions, ParserFactory};
+use serde_json::{Value, json};
+
+use crate::{Error, Grammar};
+
+/// Room for pretty-printing, but not for a model that would write spaces for ever.
+const JSON_WHITESPACE: &str = r" |\n[ \t]{0,40}";
+
+/// llguidance follows references by recursion, so a grammar's size is bounded and it gets a stack to match.
+const MAX_NODES: usize = 30_000;
+#[cfg(not(target_family = "wasm"))]
+const STACK_BYTES: usize = 512 << 20;
+
+/// What a token adds to a text.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Spelling<'a> {
+    /// These bytes. A token with none is never allowed.
+    Text(&'a [u8]),
+    /// A control token with this name. Only Lark can ask for it, by name or as `<[ID]>`.
+    Control(&'a [u8]),
+}
+
+/// Compiles grammars for one vocabulary. It indexes every token, so make one per model and keep it.
+///
+/// ```
+/// use weftline_sampling::{Grammar, GrammarCompiler, Spelling};
+///
+/// let tokens = [Spelling::Text(b"1"), Spelling::Text(b"x"), Spelling::Control(b"<end>")];
+/// let mut matcher = GrammarCompiler::new(tokens, &[2])?.compile(&Grammar::Regex("[0-9]+".into()))?;
+/// assert_eq!(*matcher.mask()?, [0b001]);
+/// matcher.accept(0)?;
+/// assert_eq!(*matcher.mask()?, [0b101]);
+/// # Ok::<(), weftline_sampling::Error>(())
+/// ```
+pub struct GrammarCompiler {
+    factory: ParserFactory,
+    words: usize,
+}
+
+impl GrammarCompiler {
+    /// `tokens` has an entry for each logit. `ends` are allowed wherever the text may end.
+    pub fn new<'a>(tokens: impl IntoIterator<Item = Spelling<'a>>, ends: &[u32]) -> Result<Self, Error> {
+        const CONTROL: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
+        let spell = |token| match token {
+            // That byte is in no UTF-8 text.
+            Spelling::Text(bytes) if bytes.contains(&CONTROL) => Vec::new(),
+            Spelling::Text(bytes) => bytes.to_vec(),
+            Spelling::Control(name) => [&[CONTROL], name].concat(),
+        };
+        let mut tokens: Vec<_> = tokens.into_iter().map(spell).collect();
+        let vocabulary = tokens.len() as u32;
+        let &end =
+            ends.first().ok_or(Error::Grammar("the model has no end token to finish it with".into()))?;
+        for &token in ends {
+            let bytes = tokens.get_mut(token as usize).ok_or(Error::Token { token, vocabulary })?;
+            if bytes.first() != Some(&CONTROL) {
+                bytes.insert(0, CONTROL);
+            }
+        }
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary, end), &tokens).with_eos_tokens(ends);
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&environment).map_err(fault)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { factory, words: tokens.len().div_ceil(32) })
+    }
+
+    /// A matcher at the start of the text. A grammar that cannot be enforced in full is an error.
+    pub fn compile(&self, grammar: &Grammar) -> Result<Matcher, Error> {
+        if nodes(grammar) > MAX_NODES {
+            return Err(fault(format_args!(
+                "it has more than {MAX_NODES} objects, rules and groups; simplify it"
+            )));
+        }
+        #[cfg(target_family = "wasm")]
+        return self.compile_here(grammar);
+        #[cfg(not(target_family = "wasm"))]
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, || self.compile_here(grammar));
+            thread.map_err(fault)?.join().map_err(|_| fault("the compiler broke down on it"))?
+        })
+    }
+
+    fn compile_here(&self, grammar: &Grammar) -> Result<Matcher, Error> {
+        let mut grammars = vec![lower(grammar)?];
+        if let Grammar::Composed(_, parts) = grammar {
+            for (index, part) in parts.iter().enumerate() {
+                if matches!(part, Grammar::Composed(..)) {
+                    return Err(fault("a composed grammar cannot be part of another"));
+                }
+                grammars.push(GrammarWithLexer { name: Some(format!("part_{index}")), ..lower(part)? });
+            }
+        }
+        let parser = self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None });
+        let inner = llguidance::Matcher::new(Ok(parser.map_err(fault)?));
+        let mut matcher = Matcher { inner, words: self.words };
+        if let Some(warning) = matcher.inner.grammar_warnings().first() {
+            return Err(fault(warning));
+        }
+        matcher.mask()?;
+        Ok(matcher)
+    }
+}
+
+/// An upper bound on how deep a chain of references and nesting can go.
+fn nodes(grammar: &Grammar) -> usize {
+    let count = |text: &str| text.matches(['\n', '(', '[', '{']).count();
+    match grammar {
+        Grammar::JsonSchema(schema) => count(&schema.to_string()),
+        Grammar::Regex(source) | Grammar::Lark(source) => count(source),
+        Grammar::Composed(source, parts) => parts.iter().map(nodes).max().unwrap_or(0).max(count(source)),
+    }
+}
+
+fn lower(grammar: &Grammar) -> Result<GrammarWithLexer, Error> {
+    Ok(match grammar {
+        Grammar::JsonSchema(schema) => {
+            let mut schema = match schema {
+                Value::Bool(true) => json!({}),
+                Value::Object(_) => schema.clone(),
+                _ => return Err(fault("a JSON Schema must be an object")),
+            };
+            // This also replaces any options in the schema, some of which would skip keywords.
+            let whitespace_pattern = Some(JSON_WHITESPACE.into());
+            JsonCompileOptions { whitespace_pattern, ..Default::default() }.apply_to(&mut schema);
+            GrammarWithLexer::from_json_schema(schema)
+        }
+        Grammar::Regex(pattern) => {
+            // The group keeps an empty pattern, or a final backslash, from changing the Lark around it.
+            let pattern = llguidance::regex_to_lark(&format!("{pattern}(?:)"), "dw");
+            GrammarWithLexer::from_lark(format!("start: /{pattern}/"))
+        }
+        Grammar::Lark(source) | Grammar::Composed(source, _) => GrammarWithLexer::from_lark(source.clone()),
+    })
+}
+
+/// Follows one text through a grammar, a token at a time.
+pub struct Matcher {
+    inner: llguidance::Matcher,
+    words: usize,
+}
+
+impl Matcher {
+    /// The tokens that may come next, as [`Sampler::draw`](crate::Sampler::draw) takes them.
+    pub fn mask(&mut self) -> Result<Arc<[u32]>, Error> {
+        let allowed = self.inner.compute_mask_or_eos().map_err(fault)?;
+        Ok(allowed.as_slice()[..self.words].into())
+    }
+
+    /// Adds a token that the mask allowed, other than an end token.
+    pub fn accept(&mut self, token: u32) -> Result<(), Error> {
+        self.inner.consume_token(token).map_err(fault)
+    }
+}
+
+/// A copy shares no state, so two texts can go their own ways at once.
+impl Clone for Matcher {
+    fn clone(&self) -> Self {
+        Self { inner: self.inner.deep_clone(), words: self.words }
+    }
+}
+
+/// llguidance's messages quote the source over several lines; ours are one line.
+fn fault(error: impl fmt::Display) -> Error {
+    Error::Grammar(error.to_string().split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+impl fmt::Debug for GrammarCompiler {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("GrammarCompiler").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Matcher {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Matcher").finish_non_exhaustive()
+    }
+}

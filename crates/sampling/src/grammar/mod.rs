@@ -1,0 +1,22 @@
+//! Structured output: what a text must look like, and the token masks that make it so.
+
+#[cfg(feature = "grammar")]
+mod masks;
+
+#[cfg(feature = "grammar")]
+pub use masks::{GrammarCompiler, Matcher, Spelling};
+use serde_json::Value;
+
+/// A set of texts. Nothing is checked until it is compiled for a vocabulary.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Grammar {
+    /// JSON that follows this JSON Schema.
+    JsonSchema(Value),
+    /// Text that this regular expression matches as a whole.
+    Regex(String),
+    /// Text that the `start` rule derives, in llguidance's dialect of Lark.
+    Lark(String),
+    /// Lark in which `@part_0`, `@part_1` and so on stand for other grammars, none of them composed.
+    Composed(String, Vec<Grammar>),
+}
