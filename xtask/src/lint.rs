@@ -16,6 +16,7 @@ pub fn run() -> Result<()> {
         process::run(cargo().args(["fmt", "--all", "--check"])),
         process::run(cargo().args(["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"])),
         check_wasm(),
+        crate::python::lint(),
     ];
     let failures: Vec<_> =
         results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();

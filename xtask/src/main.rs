@@ -3,6 +3,7 @@
 mod bench;
 mod lint;
 mod process;
+mod python;
 mod synth;
 mod test;
 mod vulkan;
@@ -17,7 +18,7 @@ use clap::Parser;
 enum Task {
     /// Run every test, after setting up a software GPU driver if there is no GPU
     Test(test::Options),
-    /// Check formatting, clippy, and that the engine and its backends compile for the browser
+    /// Check formatting, clippy, ruff, and that the engine and its backends compile for the browser
     Lint,
     /// Time Weftline, and llama.cpp beside it, and print a Markdown table
     Bench(Box<bench::Options>),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{process, vulkan};
+use crate::{process, python, vulkan};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -24,5 +24,7 @@ pub fn run(options: &Options) -> Result<()> {
     if options.full {
         cargo.env("WEFTLINE_TEST_FULL", "1");
     }
-    process::run(&mut cargo)
+    let rust = process::run(&mut cargo);
+    // Arguments pick among the Rust tests.
+    if options.cargo_arguments.is_empty() { rust.and(python::test(options.full)) } else { rust }
 }

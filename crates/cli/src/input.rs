@@ -25,6 +25,11 @@ pub fn template(path: &Path) -> Result<String> {
     Ok(text)
 }
 
+/// The JSON in a file.
+pub fn json(path: &Path) -> Result<serde_json::Value> {
+    serde_json::from_str(&file_text(path)?).with_context(|| format!("{} is not valid JSON", path.display()))
+}
+
 /// All of standard input, as [`decode`] reads it.
 pub fn stdin_text() -> Result<String> {
     decode(&stdin_bytes()?, STDIN)

@@ -32,6 +32,13 @@ impl ModelName {
         open(builder, &self.model)
     }
 
+    /// The name as it was given, but for a file or folder only its last part.
+    pub fn short_name(&self) -> String {
+        let path = std::path::Path::new(&self.model);
+        let last = path.file_name().filter(|_| path.exists());
+        last.unwrap_or(&self.model).to_string_lossy().into_owned()
+    }
+
     /// Reads only the model's header.
     pub fn inspect(&self, builder: Builder) -> Result<Inspection> {
         Ok(builder.inspect(&*self.model)?)

@@ -48,6 +48,11 @@ pub fn note(line: impl Display) {
     drop(writeln!(io::stderr(), "{line}"));
 }
 
+/// Writes a piece of a line that is not a result.
+pub fn aside(text: impl Display) {
+    drop(write!(io::stderr(), "{text}"));
+}
+
 /// Writes a failure as one line.
 pub fn error(message: impl Display) {
     note(format_args!("error: {}", one_line(&message.to_string())));

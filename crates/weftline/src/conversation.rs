@@ -1,8 +1,9 @@
 //! From messages to a prompt that fits the context.
 
+use weftline_chat::Turn;
 use weftline_tokenize::{Encoding, TokenKind};
 
-use crate::{ChatRequest, Message, Prompt, Result, Role, Template, Tokenizer};
+use crate::{ChatRequest, Grammar, Message, Model, Prompt, Result, Role, Template, Tokenizer};
 
 /// What [`Model::chat`](crate::Model::chat) replies to. It converts from a string, which is one message
 /// from the user, from a list of [`Message`]s, and from a [`ChatRequest`].
@@ -44,19 +45,15 @@ impl Conversation {
         self.request.messages.splice(..opening(&self.request), [Message::system(instructions)]);
     }
 
-    /// The prompt, and how many messages were dropped to make it fit.
-    pub(crate) fn prompt(
-        self,
-        template: &Template,
-        tokenizer: &Tokenizer,
-        context: u32,
-    ) -> Result<(Prompt, usize)> {
-        let encode = |request| Encoded::new(request, template, tokenizer);
+    /// The prompt, how to constrain and read its reply, and how many messages were dropped to make it fit.
+    pub(crate) fn prompt(self, model: &Model, answer: Option<Grammar>) -> Result<(Prompt, Turn, usize)> {
+        let (template, tokenizer, context) = (model.template()?, model.tokenizer(), model.context());
+        let encode = |request| Encoded::new(request, answer.clone(), template, tokenizer);
         let whole = encode(self.request)?;
         let leaves =
             |encoded: &Encoded, room: u32| encoded.ids.len() <= context.saturating_sub(room) as usize;
         let Some(room) = self.room.filter(|&room| !leaves(&whole, room)) else {
-            return Ok((whole.into_prompt(template, tokenizer), 0));
+            return Ok((whole.prompt(template, tokenizer), whole.turn, 0));
         };
 
         // A turn begins with the user, so no tool's result is parted from its call.
@@ -70,7 +67,8 @@ impl Conversation {
         };
         let too_long = |&cut: &usize| from(cut).is_ok_and(|rest| !leaves(&rest, room.max(context / 2)));
         let cut = cuts.get(cuts.partition_point(too_long)).or(cuts.last()).copied().unwrap_or(first);
-        Ok((from(cut)?.into_prompt(template, tokenizer), cut - first))
+        let rest = from(cut)?;
+        Ok((rest.prompt(template, tokenizer), rest.turn, cut - first))
     }
 }
 
@@ -85,22 +83,27 @@ fn opening(request: &ChatRequest) -> usize {
 
 struct Encoded {
     request: ChatRequest,
-    rendered: weftline_chat::Prompt,
+    turn: Turn,
     encoding: Encoding,
     /// Those of the encoding, with exactly the BOS that the model wants.
     ids: Vec<u32>,
 }
 
 impl Encoded {
-    fn new(request: ChatRequest, template: &Template, tokenizer: &Tokenizer) -> Result<Self> {
-        let rendered = template.render(&request)?;
-        let encoding = rendered.encoding(tokenizer)?;
-        Ok(Self { request, rendered, ids: tokenizer.with_bos(encoding.ids.clone()), encoding })
+    fn new(
+        request: ChatRequest,
+        answer: Option<Grammar>,
+        template: &Template,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self> {
+        let turn = template.turn(&request, answer, tokenizer)?;
+        let encoding = turn.prompt.encoding(tokenizer)?;
+        Ok(Self { request, turn, ids: tokenizer.with_bos(encoding.ids.clone()), encoding })
     }
 
-    fn into_prompt(self, template: &Template, tokenizer: &Tokenizer) -> Prompt {
+    fn prompt(&self, template: &Template, tokenizer: &Tokenizer) -> Prompt {
         let boundaries = self.boundaries(template, tokenizer);
-        Prompt::new(self.ids).boundaries(boundaries)
+        Prompt::new(self.ids.clone()).boundaries(boundaries)
     }
 
     /// Where the likeliest later prompts part from this one: another conversation under the same system
@@ -108,14 +111,14 @@ impl Encoded {
     /// their own, so each is found by rendering such a prompt.
     fn boundaries(&self, template: &Template, tokenizer: &Tokenizer) -> Vec<u32> {
         const OTHER: &str = "\u{2042}";
-        let messages = &self.request.messages;
+        let messages = &self.turn.request.messages;
         let last_user = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
         let turn = [Message::assistant(OTHER), Message::user(OTHER)];
         let futures =
-            [(opening(&self.request), &turn[1..]), (last_user, &turn[1..]), (messages.len(), &turn[..])];
+            [(opening(&self.turn.request), &turn[1..]), (last_user, &turn[1..]), (messages.len(), &turn[..])];
 
         let shared_with = |(kept, added): (usize, &[Message])| {
-            let mut request = self.request.clone();
+            let mut request = self.turn.request.clone();
             request.messages.splice(kept.., added.iter().cloned());
             self.shared_tokens(template.render(&request).ok()?.text(), tokenizer)
         };
@@ -127,7 +130,7 @@ impl Encoded {
 
     /// How many of the ids the prompt of the text `other` would begin with, if any.
     fn shared_tokens(&self, other: &str, tokenizer: &Tokenizer) -> Option<u32> {
-        let bytes = self.rendered.text().bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+        let bytes = self.turn.prompt.text().bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
         let Encoding { ids, offsets, .. } = &self.encoding;
         let last = offsets.partition_point(|token| token.end <= bytes).checked_sub(1)?;
         // A last token of text may merge with whatever follows it there.

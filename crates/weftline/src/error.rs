@@ -48,6 +48,9 @@ pub enum Error {
     /// An option of chat was set on a request for plain text or ids.
     #[error("a system prompt, tools, thinking and dropping turns need a conversation; use `Model::chat`")]
     NotChat,
+    /// A schema, pattern or grammar is wrong, or asks for what cannot be enforced. Nothing was run.
+    #[error("{0}")]
+    Constraint(String),
     /// The prompt is longer than the context. Nothing was run.
     #[error(
         "the prompt has {tokens} tokens, but the context holds {context}; shorten it or raise the context"

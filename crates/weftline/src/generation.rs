@@ -4,8 +4,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures_lite::{Stream, future};
+use weftline_chat::ReplyParser;
 
-use crate::{CancelHandle, Event, Model, Reply, Result};
+use crate::{CancelHandle, Event, Model, Parts, Reply, Result};
 
 /// A reply under way: both a blocking [`Iterator`] and an async [`Stream`] of [`Event`]s.
 ///
@@ -26,6 +27,7 @@ pub(crate) struct Origin {
     pub prompt_ids: Vec<u32>,
     pub dropped_messages: usize,
     pub seed: u64,
+    pub parser: ReplyParser,
 }
 
 impl Generation {
@@ -47,6 +49,16 @@ impl Generation {
     /// The seed that gives this reply again.
     pub fn seed(&self) -> u64 {
         self.origin.seed
+    }
+
+    /// The reply as reasoning, text and tool calls, in place of events with the text as the model wrote it.
+    pub fn parts(self) -> Parts {
+        Parts::new(self)
+    }
+
+    /// A parser for the text of the events, for a reader that wants both them and the parts.
+    pub fn parser(&self) -> ReplyParser {
+        self.origin.parser.clone()
     }
 
     /// A handle that cancels it.

@@ -5,13 +5,17 @@ compile_error!("the `hub` feature needs files and sockets; turn off default feat
 
 mod builder;
 mod cancel;
+mod constraint;
 mod conversation;
 mod device;
 mod error;
 mod generation;
+mod input;
 mod inspection;
 mod model;
 mod open;
+pub mod openai;
+mod parts;
 mod request;
 mod source;
 mod task;
@@ -26,13 +30,16 @@ pub use inspection::{Inspection, Placement};
 pub use model::Model;
 #[cfg(not(target_family = "wasm"))]
 pub use open::Opening;
+pub use parts::Parts;
 pub use request::Request;
 pub use source::ModelSource;
 pub use task::Task;
 
 #[cfg(feature = "gpu")]
 pub use weftline_backend_wgpu::{Adapter, AdapterKind, Timing, adapters, wgpu};
-pub use weftline_chat::{self as chat, ChatRequest, Message, Role, Template, Tool};
+pub use weftline_chat::{
+    self as chat, ChatRequest, Grammar, Message, Part, Role, Template, Tool, ToolCall, ToolChoice,
+};
 pub use weftline_engine::{
     self as engine, Event, Finish, LogProbs, MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest,
     Reply, Snapshot, Stats, Tensor, Token, Usage,

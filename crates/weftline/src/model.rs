@@ -1,15 +1,16 @@
 //! The handle to an open model.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use weftline_engine::Engine;
+use weftline_sampling::{GrammarCompiler, Matcher};
 
+use crate::input::Input;
 use crate::open::{Loaded, Worker};
-use crate::request::Input;
 use crate::{
-    Builder, Conversation, Device, Generation, Prompt, Readout, ReadoutRequest, Request, Result, Settings,
-    Snapshot, Stats, Task, Template, Tokenizer,
+    Builder, Conversation, Device, Error, Generation, Grammar, Prompt, Readout, ReadoutRequest, Request,
+    Result, Settings, Snapshot, Stats, Task, Template, Tokenizer,
 };
 
 /// An open model. Clones share it, and their calls are batched together. When the last clone, request and
@@ -21,6 +22,8 @@ struct Shared {
     /// Before the worker, so that the engine is told to stop before its thread is joined.
     loaded: Loaded,
     _worker: Worker,
+    /// Built by the first constrained request.
+    grammars: OnceLock<Result<GrammarCompiler, weftline_sampling::Error>>,
 }
 
 impl Model {
@@ -36,7 +39,7 @@ impl Model {
     }
 
     pub(crate) fn new(loaded: Loaded, worker: Worker) -> Self {
-        Self(Arc::new(Shared { loaded, _worker: worker }))
+        Self(Arc::new(Shared { loaded, _worker: worker, grammars: OnceLock::new() }))
     }
 
     /// A reply to a string or a history, through the chat template.
@@ -144,6 +147,13 @@ impl Model {
     #[cfg(feature = "gpu")]
     pub fn take_timings(&self) -> Vec<crate::Timing> {
         self.0.loaded.gpu.as_ref().map(|gpu| gpu.take_timings()).unwrap_or_default()
+    }
+
+    pub(crate) fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
+        let compiler =
+            self.0.grammars.get_or_init(|| crate::constraint::compiler(self.tokenizer(), self.vocabulary()));
+        let matcher = compiler.as_ref().map_err(Clone::clone).and_then(|compiler| compiler.compile(grammar));
+        matcher.map_err(|error| Error::Constraint(error.to_string()))
     }
 
     pub(crate) fn engine(&self) -> &Engine {

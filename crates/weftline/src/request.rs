@@ -5,8 +5,12 @@ use std::hash::{BuildHasher, RandomState};
 
 use weftline_kernels::MaybeSend;
 
+use crate::constraint::Masks;
 use crate::generation::Origin;
-use crate::{Conversation, Error, Generation, Markers, Model, Prompt, Result, Settings, Snapshot, Tool};
+use crate::input::{Input, Resolved};
+use crate::{
+    Conversation, Error, Generation, Grammar, Model, Prompt, Result, Settings, Snapshot, Tool, ToolChoice,
+};
 
 /// A reply to ask for. It starts from the model's own sampling defaults and a fresh seed.
 #[must_use = "nothing runs until `stream` or `run`"]
@@ -19,13 +23,8 @@ pub struct Request {
     snapshot: Option<Snapshot>,
     options: Vec<Box<dyn EngineOption>>,
     stop: Vec<String>,
-}
-
-#[derive(Debug)]
-pub(crate) enum Input {
-    Chat(Conversation),
-    Text(String),
-    Ids(Prompt),
+    ignores_end: bool,
+    answer: Option<Grammar>,
 }
 
 /// The engine's request begins with its prompt, which comes last here, so its options wait as functions.
@@ -38,7 +37,17 @@ impl Request {
         let mut settings = model.sampling_defaults().clone();
         settings.seed = fresh_seed();
         let (options, stop) = (Vec::new(), Vec::new());
-        Self { model: model.clone(), input, misused: false, settings, snapshot: None, options, stop }
+        Self {
+            model: model.clone(),
+            input,
+            misused: false,
+            settings,
+            snapshot: None,
+            options,
+            stop,
+            ignores_end: false,
+            answer: None,
+        }
     }
 
     /// Instructions that open the conversation, in place of any that it opens with.
@@ -49,6 +58,22 @@ impl Request {
     /// Tells the model of a tool that it may call.
     pub fn tool(self, tool: Tool) -> Self {
         self.conversation(|conversation| conversation.request.tools.push(tool))
+    }
+
+    /// Whether the model may or must call a tool; by default it decides.
+    pub fn tool_choice(self, choice: ToolChoice) -> Self {
+        self.conversation(|conversation| conversation.request.tool_choice = choice)
+    }
+
+    /// Makes the answer JSON that follows `schema`. Reasoning stays free.
+    pub fn json_schema(self, schema: serde_json::Value) -> Self {
+        self.grammar(Grammar::JsonSchema(schema))
+    }
+
+    /// Makes the answer follow a schema, a regular expression or a grammar. Reasoning stays free.
+    pub fn grammar(mut self, grammar: Grammar) -> Self {
+        self.answer = Some(grammar);
+        self
     }
 
     /// Turns reasoning on or off, for templates that offer that.
@@ -77,8 +102,14 @@ impl Request {
     }
 
     /// Whether to go on past the model's end tokens.
-    pub fn ignore_end_tokens(self, ignore: bool) -> Self {
-        self.option(move |request| request.ignore_end(ignore))
+    pub fn ignore_end_tokens(mut self, ignore: bool) -> Self {
+        self.ignores_end = ignore;
+        self
+    }
+
+    /// Tokens that end the reply, beside the model's own.
+    pub fn end_tokens(self, ids: Vec<u32>) -> Self {
+        self.option(move |request| request.end_tokens(ids))
     }
 
     /// Divides the logits. 0 always takes the likeliest token.
@@ -141,26 +172,31 @@ impl Request {
         if self.misused {
             return Err(Error::NotChat);
         }
-        let tokenizer = model.tokenizer();
-        let (prompt, dropped_messages) = match self.input {
-            Input::Chat(conversation) => {
-                conversation.prompt(model.template()?, tokenizer, model.context())?
-            }
-            Input::Text(text) => {
-                (tokenizer.with_bos(tokenizer.encode_with(&text, Markers::Anywhere).ids).into(), 0)
-            }
-            Input::Ids(prompt) => (prompt, 0),
-        };
+        let Resolved { prompt, dropped_messages, parser, delimiters, matcher } =
+            self.input.resolve(model, self.answer)?;
         let prompt = self.snapshot.iter().fold(prompt, Prompt::snapshot);
-        let origin = Origin { prompt_ids: prompt.ids().to_vec(), dropped_messages, seed: self.settings.seed };
-        let request = weftline_engine::Request::new(prompt).settings(self.settings).stop(self.stop);
+        let origin =
+            Origin { prompt_ids: prompt.ids().to_vec(), dropped_messages, seed: self.settings.seed, parser };
+        let mut request = weftline_engine::Request::new(prompt)
+            .settings(self.settings)
+            .stop(self.stop)
+            .show_tokens(delimiters)
+            .ignore_end(self.ignores_end);
+        if let Some(matcher) = matcher {
+            if self.ignores_end {
+                return Err(Error::Constraint(
+                    "a constrained reply needs its end token; do not ignore it".into(),
+                ));
+            }
+            request = request.constraint(Masks(matcher));
+        }
         Ok((self.options.into_iter().fold(request, |request, option| option(request)), origin))
     }
 
     fn conversation(mut self, change: impl FnOnce(&mut Conversation)) -> Self {
         match &mut self.input {
             Input::Chat(conversation) => change(conversation),
-            Input::Text(_) | Input::Ids(_) => self.misused = true,
+            _ => self.misused = true,
         }
         self
     }

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: each engine on each model in turn, so that both meet the same conditions.
 
 mod engines;
+mod http;
 mod options;
 mod pack;
 mod table;
@@ -46,6 +47,9 @@ pub fn run(options: &Options) -> Result<()> {
     let weftline = Weftline { program: weftline_program(options)?, arguments: &options.weftline_arguments };
     let subjects = prepare(options)?;
 
+    if options.http {
+        return http::print_table(&weftline, &subjects, &workloads[0]);
+    }
     let mut bench = Bench { options, weftline, failures: 0 };
     let for_bandwidth = workloads.iter().find(|work| work.generate > 0 && work.parallel == 1);
     let bandwidth = for_bandwidth.and_then(|work| bench.tolerate(bench.weftline.bandwidth(work)));

@@ -10,6 +10,7 @@ use crate::synth::{Mix, Shape};
 const EXAMPLES: &str = "Examples:
   cargo xtask bench --llama-bench llama.cpp/build/bin/llama-bench
   cargo xtask bench --backend cpu -t 4
+  cargo xtask bench --http -m minicpm5-2b:q8_0
   cargo xtask bench -m minicpm5-2b:q8_0 -d 16384 -r 3
   cargo xtask bench -m minicpm5-2b:q8_0 --parallel 8,32 -d 128 -n 64
   cargo xtask bench -m gemma4-e4b,qwen3-30b-a3b -m my-model.gguf -- --cache-type q8_0";
@@ -49,6 +50,9 @@ pub struct Options {
     /// Where random-weight models are kept [default: target/bench-models]
     #[arg(long, value_name = "DIR", env = "WEFTLINE_BENCH_MODELS")]
     pub models_dir: Option<PathBuf>,
+    /// Time decoding over HTTP, without and with a JSON Schema, against plain decoding
+    #[arg(long, conflicts_with_all = ["llama_bench", "parallel", "depth", "prompt"])]
+    pub http: bool,
     /// Make the models, print their paths, and time nothing
     #[arg(long)]
     pub make_only: bool,

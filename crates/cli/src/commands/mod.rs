@@ -11,6 +11,7 @@ mod pull;
 mod readout;
 mod rm;
 mod run;
+mod serve;
 mod tokenize;
 
 use anyhow::Result;
@@ -23,6 +24,7 @@ pub struct Usage(pub String);
 #[derive(clap::Subcommand)]
 pub enum Command {
     Run(Box<run::Run>),
+    Serve(serve::Serve),
     Tokenize(tokenize::Tokenize),
     Prompt(prompt::Prompt),
     Readout(readout::Readout),
@@ -40,6 +42,7 @@ impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Run(command) => command.run(),
+            Self::Serve(command) => command.run(),
             Self::Tokenize(command) => command.run(),
             Self::Prompt(command) => command.run(),
             Self::Readout(command) => command.run(),

@@ -4,5 +4,6 @@ mod failures;
 mod files;
 mod measure;
 mod run;
+mod structured;
 mod support;
 mod text;

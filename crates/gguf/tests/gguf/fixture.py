@@ -10,8 +10,18 @@ random = np.random.default_rng(1)
 writer = gguf.GGUFWriter(Path(__file__).with_suffix(".gguf"), "fixture")
 writer.add_custom_alignment(64)
 for kind, value in dict(
-    uint8=200, int8=-100, uint16=60000, int16=-30000, uint32=4_000_000_000, int32=-2_000_000_000,
-    uint64=2**63 + 1, int64=-(2**62), float32=1.5, float64=0.1, bool=True, string="é🦉",
+    uint8=200,
+    int8=-100,
+    uint16=60000,
+    int16=-30000,
+    uint32=4_000_000_000,
+    int32=-2_000_000_000,
+    uint64=2**63 + 1,
+    int64=-(2**62),
+    float32=1.5,
+    float64=0.1,
+    bool=True,
+    string="é🦉",
 ).items():
     getattr(writer, f"add_{kind}")(kind, value)
 writer.add_array("strings", ["a", "", "bc"])

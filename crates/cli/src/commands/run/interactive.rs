@@ -93,13 +93,13 @@ fn take_turn(
         ));
         history.drain(..dropped);
     }
-    let reply = reply::follow(&mut generation, true)?;
+    let (answer, reply) = reply::follow(&mut generation, true)?;
     reply::report(&reply, model.context());
     output::note("");
     if reply.text.is_empty() {
         history.pop();
     } else {
-        history.push(Message::assistant(reply.text));
+        history.push(answer);
     }
     Ok(())
 }

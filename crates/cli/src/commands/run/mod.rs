@@ -36,9 +36,15 @@ pub struct Run {
     /// Instructions for the model
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
-    /// Turn reasoning on or off, where the model's template offers that
+    /// Turn reasoning on or off, where the model's template offers that; it is shown on standard error
     #[arg(long, value_enum)]
     think: Option<Switch>,
+    /// Make the answer JSON that follows the JSON Schema in this file
+    #[arg(long, value_name = "FILE", conflicts_with = "ignore_eos")]
+    json_schema: Option<PathBuf>,
+    /// What that file holds.
+    #[arg(skip)]
+    schema: Option<serde_json::Value>,
     /// Use this Jinja template in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
@@ -51,7 +57,7 @@ pub struct Run {
     /// Go on past the model's end tokens
     #[arg(long)]
     ignore_eos: bool,
-    /// Print {"text", "ids", "prompt_ids", "finish_reason", "stats"} at the end
+    /// Print {"text", "reasoning", "ids", "prompt_ids", "finish_reason", "stats"} at the end
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -67,18 +73,19 @@ enum Switch {
 }
 
 impl Run {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         self.sampling.check()?;
+        self.schema = self.json_schema.as_deref().map(input::json).transpose()?;
         let prompt = self.read_prompt()?;
         let model = self.open()?;
         let Some(prompt) = prompt else { return interactive::chat(&self, &model) };
 
         let request = if self.raw { model.complete(prompt) } else { model.chat(prompt) };
         let mut generation = self.configure(request).stream()?;
-        let reply = reply::follow(&mut generation, !self.json)?;
+        let (message, reply) = reply::follow(&mut generation, !self.json)?;
         reply::report(&reply, model.context());
         if self.json {
-            output::json(&reply::as_json(&reply, &generation))?;
+            output::json(&reply::as_json(&message, &reply, &generation))?;
         }
         Ok(())
     }
@@ -126,6 +133,9 @@ impl Run {
         }
         if let Some(think) = self.think {
             request = request.thinking(think == Switch::On);
+        }
+        if let Some(schema) = &self.schema {
+            request = request.json_schema(schema.clone());
         }
         if let Some(tokens) = self.max_tokens {
             request = request.max_tokens(tokens);

@@ -2,14 +2,35 @@
 
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
-use weftline::{Event, Finish, Generation, Reply};
+use weftline::{Event, Finish, Generation, Message, Part, Reply};
 
 use crate::output;
 use crate::progress::Bar;
 
-/// Reads a generation to its end. With `print` its text is shown as it comes, and its last line is ended.
-pub fn follow(generation: &mut Generation, print: bool) -> Result<Reply> {
-    let (mut bar, mut printed) = (Bar::default(), false);
+/// Reads a generation to its end. With `print` its text and reasoning are shown as they come, and their last
+/// lines are ended.
+pub fn follow(generation: &mut Generation, print: bool) -> Result<(Message, Reply)> {
+    let (mut bar, mut parser, mut message) = (Bar::default(), generation.parser(), Message::assistant(""));
+    let (mut has_begun, mut is_reasoning) = (false, false);
+    let mut show = |parts: Vec<Part>| -> Result<()> {
+        for part in parts {
+            message.push(&part);
+            match part {
+                Part::Reasoning(text) if print => {
+                    is_reasoning = true;
+                    output::aside(text);
+                }
+                Part::Text(text) if print => {
+                    if std::mem::take(&mut is_reasoning) {
+                        output::note("\n");
+                    }
+                    output::text(text)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    };
     let outcome = loop {
         match generation.next() {
             Some(Ok(Event::Prefill(prompt))) => {
@@ -18,19 +39,21 @@ pub fn follow(generation: &mut Generation, print: bool) -> Result<Reply> {
             Some(Ok(Event::Done(reply))) => break Ok(reply),
             Some(Ok(piece)) => {
                 bar.clear();
-                if print {
-                    output::text(piece.text())?;
-                    printed = true;
-                }
+                has_begun = true;
+                show(parser.push(piece.text()))?;
             }
             Some(Err(error)) => break Err(error.into()),
             None => break Err(anyhow!("the reply broke off")),
         }
     };
-    if printed {
+    show(parser.finish())?;
+    if is_reasoning {
+        output::note("");
+    }
+    if print && has_begun {
         output::line("")?;
     }
-    outcome
+    outcome.map(|reply| (message, reply))
 }
 
 /// Says what the reply cost, and if the context cut it short.
@@ -49,10 +72,11 @@ pub fn report(reply: &Reply, context: u32) {
     ));
 }
 
-pub fn as_json(reply: &Reply, generation: &Generation) -> Value {
+pub fn as_json(message: &Message, reply: &Reply, generation: &Generation) -> Value {
     let usage = &reply.usage;
     json!({
-        "text": reply.text,
+        "text": message.text(),
+        "reasoning": message.reasoning_content,
         "ids": reply.ids,
         "prompt_ids": generation.prompt_ids(),
         "finish_reason": if reply.finish == Finish::Length { "length" } else { "stop" },

@@ -15,6 +15,7 @@ pub struct Request {
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) ignore_end: bool,
     pub(crate) show_control: bool,
+    pub(crate) shown_tokens: Vec<u32>,
     pub(crate) log_probs: Option<u32>,
     pub(crate) hook: Option<Box<dyn Hook>>,
     pub(crate) constraint: Option<Box<dyn Constraint>>,
@@ -46,6 +47,7 @@ impl Request {
             end_tokens: Vec::new(),
             ignore_end: false,
             show_control: false,
+            shown_tokens: Vec::new(),
             log_probs: None,
             hook: None,
             constraint: None,
@@ -92,6 +94,13 @@ impl Request {
     #[must_use]
     pub fn show_control(mut self, show: bool) -> Self {
         self.show_control = show;
+        self
+    }
+
+    /// Control tokens that appear in the text by name although the others do not.
+    #[must_use]
+    pub fn show_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.shown_tokens = ids.into_iter().collect();
         self
     }
 

@@ -54,7 +54,10 @@ impl Writer {
             log_probs,
             hook,
             constraint,
-            decoder: model.tokenizer.as_ref().map(|t| t.decoder().show_control(request.show_control)),
+            decoder: model
+                .tokenizer
+                .as_ref()
+                .map(|t| t.decoder().show_control(request.show_control).show_tokens(request.shown_tokens)),
             stop: StopMatcher::new(request.stop),
             text: String::new(),
             ids: Vec::new(),

@@ -1,0 +1,10 @@
+#![doc = include_str!("../README.md")]
+
+mod app;
+mod guard;
+mod json;
+mod metrics;
+mod routes;
+mod server;
+
+pub use server::Server;

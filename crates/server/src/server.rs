@@ -1,0 +1,137 @@
+//! The options, and the life of a server from listening to draining.
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use tokio::sync::oneshot;
+use weftline::Model;
+use weftline::openai::OpenAi;
+
+use crate::app::App;
+use crate::guard::Guard;
+use crate::routes;
+
+/// A server for one model. By default it answers only requests that name this machine and come from
+/// no web page but its own. The model's builder sets the batch size and the queue's length.
+#[derive(Debug)]
+#[must_use = "nothing listens until `run` or `serve`"]
+pub struct Server {
+    api: OpenAi,
+    guard: Guard,
+    body_limit: usize,
+    drain_timeout: Duration,
+}
+
+impl Server {
+    /// Serves `model` under `name`.
+    pub fn new(model: Model, name: impl Into<String>) -> Self {
+        let (api, guard) = (OpenAi::new(model, name), Guard::default());
+        Self { api, guard, body_limit: 8 << 20, drain_timeout: Duration::from_secs(300) }
+    }
+
+    /// Requires `Authorization: Bearer KEY` on every route but `/health` and `/metrics`.
+    pub fn api_key(mut self, key: &str) -> Self {
+        self.guard.set_key(key);
+        self
+    }
+
+    /// Answers web pages from this origin, such as `https://app.example`; `*` stands for any.
+    pub fn allow_origin(mut self, origin: &str) -> Self {
+        self.guard.origins.push(origin.trim_end_matches('/').to_owned());
+        self
+    }
+
+    /// Answers requests for this host name, on any port; `*` stands for any.
+    pub fn allow_host(mut self, host: &str) -> Self {
+        self.guard.hosts.push(host.to_owned());
+        self
+    }
+
+    /// The most bytes in a request's body; 8 MiB by default.
+    pub fn body_limit(mut self, bytes: usize) -> Self {
+        self.body_limit = bytes;
+        self
+    }
+
+    /// How long open requests may take once the server is told to stop; five minutes by default.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.drain_timeout = timeout;
+        self
+    }
+
+    /// Serves until SIGTERM or Ctrl-C, then drains. A second signal ends it at once.
+    pub fn run(self, listener: TcpListener) -> io::Result<()> {
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+        let outcome = runtime.block_on(async {
+            let (mut signals, (stop, stopped)) = (Signals::new()?, oneshot::channel::<()>());
+            let twice = async {
+                signals.next().await;
+                drop(stop);
+                signals.next().await;
+                Err(io::Error::new(io::ErrorKind::Interrupted, "stopped before the open requests had ended"))
+            };
+            let serving = self.serve(listener, async { stopped.await.unwrap_or(()) });
+            futures_lite::future::or(serving, twice).await
+        });
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        outcome
+    }
+
+    /// Serves, on a Tokio runtime, until `stop` is ready. It then takes no new connection, and ends when the
+    /// open requests have, or with an error at the drain timeout.
+    pub async fn serve(mut self, listener: TcpListener, stop: impl Future<Output = ()>) -> io::Result<()> {
+        self.guard.is_public = !listener.local_addr()?.ip().is_loopback();
+        listener.set_nonblocking(true)?;
+        // A token must not wait for the next to fill a packet.
+        let listener =
+            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let router = routes::router(Arc::new(App::new(self.api, self.guard, self.body_limit)));
+
+        let (drain, draining) = oneshot::channel::<()>();
+        let serving =
+            axum::serve(listener, router).with_graceful_shutdown(async { draining.await.unwrap_or(()) });
+        let deadline = async {
+            stop.await;
+            drop(drain);
+            tokio::time::sleep(self.drain_timeout).await;
+            let message =
+                format!("requests were still open after {:?}; raise the drain timeout", self.drain_timeout);
+            Err(io::Error::new(io::ErrorKind::TimedOut, message))
+        };
+        futures_lite::future::or(serving.into_future(), deadline).await
+    }
+}
+
+/// The signals that ask a server to stop.
+#[cfg(unix)]
+struct Signals([tokio::signal::unix::Signal; 2]);
+
+#[cfg(unix)]
+impl Signals {
+    fn new() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        futures_lite::future::or(terminate.recv(), interrupt.recv()).await;
+    }
+}
+
+#[cfg(windows)]
+struct Signals(tokio::signal::windows::CtrlC);
+
+#[cfg(windows)]
+impl Signals {
+    fn new() -> io::Result<Self> {
+        tokio::signal::windows::ctrl_c().map(Self)
+    }
+
+    async fn next(&mut self) {
+        self.0.recv().await;
+    }
+}

@@ -1,0 +1,89 @@
+//! What is refused, and that it is refused before any stream starts.
+
+use serde_json::json;
+
+use crate::client::{CHAT, Response, chat};
+use crate::rig::{CONTEXT, Rig};
+
+#[test]
+fn bad_requests_get_a_status_and_a_code() {
+    let rig = Rig::new();
+    let saying = |text: &str| json!({"messages": [{"role": "user", "content": text}]});
+    let cases = [
+        (saying(&"7".repeat(CONTEXT as usize)), "400 context_length_exceeded"),
+        (saying("refuse"), "400 template_error"),
+        (saying("spin"), "400 template_error"),
+        (json!({"messages": []}), "400 invalid_value"),
+        (json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "400 invalid_value"),
+        (json!({"json_schema": {"type": "string", "pattern": "(a"}}), "400 invalid_constraint"),
+        (json!({"regex": "a", "ignore_eos": true}), "400 invalid_constraint"),
+        (json!({"tool_choice": "required"}), "400 invalid_value"),
+        (json!({"logit_bias": {"288": 1}}), "400 invalid_value"),
+        (json!({"typical_p": 0.5}), "400 unsupported_parameter"),
+        (json!({"metadata": (0..64).fold(json!(0), |inner, _| json!([inner]))}), "400 invalid_json"),
+    ];
+    for (fields, failure) in cases {
+        let mut request = chat(fields);
+        request["stream"] = true.into();
+        assert_eq!(rig.ask(CHAT, &request).failure(), failure);
+    }
+    for body in ["", "{", "[]", &"[".repeat(100_000)] {
+        assert_eq!(Response::read(rig.send(CHAT, &[], body)).failure(), "400 invalid_json");
+    }
+    assert_eq!(rig.get("/v2", &[]).failure(), "404 not_found");
+    assert_eq!(rig.get("/v1/models/other", &[]).failure(), "404 model_not_found");
+    assert_eq!(rig.get("/v1/completions", &[]).failure(), "405 method_not_allowed");
+    assert_eq!(rig.model.stats().prompt_tokens, 0);
+}
+
+#[test]
+fn the_body_limit_is_exact() {
+    let rig = Rig::with(1, |server| server.body_limit(100));
+    let of = |length: usize| {
+        Response::read(rig.send("POST /tokenize", &[], &format!("{:length$}", r#"{"prompt": "a"}"#)))
+    };
+    assert_eq!(of(100).json()["count"], 1);
+    assert_eq!(of(101).failure(), "413 body_too_large");
+}
+
+#[test]
+fn foreign_hosts_and_origins_need_leave() {
+    let rig = Rig::with(1, |server| server.allow_host("llm.test").allow_origin("https://app.test"));
+    let allowed = [
+        "Host: localhost:1",
+        "Host: [::1]:1",
+        "Host: LLM.test",
+        "Origin: http://127.0.0.1:5173",
+        "Origin: https://app.test",
+    ];
+    for header in allowed {
+        assert_eq!(rig.get("/v1/models", &[header]).json()["data"][0]["id"], "tiny", "{header}");
+    }
+    for host in ["other.test", "localhost.other.test", "192.0.2.1", "llm.test.other.test"] {
+        assert_eq!(rig.get("/v1/models", &[&format!("Host: {host}")]).failure(), "403 host_not_allowed");
+    }
+    for origin in ["https://other.test", "null", "http://localhost.other.test", "http://app.test"] {
+        assert_eq!(
+            rig.get("/v1/models", &[&format!("Origin: {origin}")]).failure(),
+            "403 origin_not_allowed"
+        );
+    }
+}
+
+#[test]
+fn a_key_guards_all_but_probes_and_preflights() {
+    let rig = Rig::with(1, |server| server.api_key("secret"));
+    for headers in [&[][..], &["Authorization: Bearer secre"], &["Authorization: Basic secret"]] {
+        assert_eq!(rig.get("/v1/models", headers).failure(), "401 invalid_api_key");
+        assert_eq!(Response::read(rig.send("POST /tokenize", headers, "{}")).status, 401);
+    }
+    assert_eq!(rig.get("/v1/models", &["Authorization: Bearer secret"]).status, 200);
+    assert_eq!(rig.get("/health", &[]).status, 200);
+    assert_eq!(rig.metric("weftline_http_responses_total{status=\"401\"}"), 6.0);
+    let preflight =
+        Response::read(rig.send("OPTIONS /v1/completions", &["Origin: http://localhost:3000"], ""));
+    assert!(
+        preflight.status == 204
+            && preflight.head.contains("access-control-allow-origin: http://localhost:3000")
+    );
+}

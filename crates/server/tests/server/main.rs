@@ -1,0 +1,7 @@
+//! Tests against a live server on loopback. Those with OpenAI's own client are in `../python`.
+
+mod client;
+mod guards;
+mod lifecycle;
+mod replies;
+mod rig;

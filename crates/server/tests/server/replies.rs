@@ -1,0 +1,143 @@
+//! What replies hold, streamed and whole.
+
+use serde_json::{Value, json};
+use weftline::{Grammar, Tool, ToolChoice};
+
+use crate::client::{CHAT, chat};
+use crate::rig::Rig;
+
+fn joined(chunks: &[Value], index: usize, pointer: &str) -> String {
+    let choices = chunks.iter().map(|chunk| &chunk["choices"][0]).filter(|choice| choice["index"] == index);
+    choices.filter_map(|choice| choice.pointer(pointer)?.as_str()).collect()
+}
+
+fn tool() -> Tool {
+    let properties = json!({"port": {"type": "string"}, "hour": {"type": "integer"}});
+    Tool::function("tide", "", json!({"type": "object", "properties": properties}))
+}
+
+#[test]
+fn reasoning_text_and_two_calls_come_apart() {
+    let rig = Rig::new();
+    let script = "hmm 🦉</think>\n\nOne<|noise|> moment\n<function name=\"tide\"><param name=\"port\">0042</param></function>\n\
+                  <function name=\"tide\"><param name=\"hour\">6</param></function>";
+    let mut request = chat(json!({"tools": [tool()], "chat_template_kwargs": {"enable_thinking": true}}));
+    let functions = [
+        json!({"name": "tide", "arguments": r#"{"port":"0042"}"#}),
+        json!({"name": "tide", "arguments": r#"{"hour":6}"#}),
+    ];
+
+    rig.script(script);
+    let choice = &rig.ask(CHAT, &request).json()["choices"][0];
+    let message = &choice["message"];
+    assert_eq!(
+        [&message["reasoning_content"], &message["content"], &choice["finish_reason"]],
+        ["hmm 🦉", "One moment", "tool_calls"]
+    );
+    assert_eq!([0, 1].map(|index| message["tool_calls"][index]["function"].clone()), functions);
+
+    rig.script(script);
+    request["stream"] = true.into();
+    let chunks = rig.ask(CHAT, &request).chunks();
+    let fields = ["/delta/role", "/delta/reasoning_content", "/delta/content", "/finish_reason"];
+    assert_eq!(
+        fields.map(|pointer| joined(&chunks, 0, pointer)),
+        ["assistant", "hmm 🦉", "One moment", "tool_calls"]
+    );
+    let calls: Vec<_> =
+        chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/delta/tool_calls/0")).collect();
+    assert_eq!([0, 1].map(|index| calls[index]["function"].clone()), functions);
+    assert!(calls[0]["index"] == 0 && calls[1]["index"] == 1 && calls[0]["id"] != calls[1]["id"]);
+}
+
+#[test]
+fn a_stop_string_ends_the_text() {
+    let rig = Rig::new();
+    rig.script("a##ENDb");
+    let choice = &rig.ask(CHAT, &chat(json!({"stop": "##END"}))).json()["choices"][0];
+    assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["a", "stop"]);
+}
+
+#[test]
+fn seeded_choices_differ_and_stream_as_they_come_whole() {
+    let rig = Rig::new();
+    let mut request = chat(json!({"n": 3, "seed": 5, "temperature": 2, "max_tokens": 12}));
+    request["messages"][0]["content"] = "0123456789".repeat(10).into();
+    let whole = rig.ask(CHAT, &request).json();
+    (request["stream"], request["stream_options"]) = (true.into(), json!({"include_usage": true}));
+    let chunks = rig.ask(CHAT, &request).chunks();
+    let texts = [0, 1, 2].map(|index| joined(&chunks, index, "/delta/content"));
+    assert!(texts[0] != texts[1] && texts[1] != texts[2]);
+    for (index, text) in texts.iter().enumerate() {
+        assert_eq!(whole["choices"][index]["message"]["content"], *text);
+        assert_eq!(joined(&chunks, index, "/finish_reason"), "length");
+    }
+    let (usage, count) =
+        (&chunks.last().unwrap()["usage"], &rig.ask("POST /tokenize", &request).json()["count"]);
+    assert!(usage["completion_tokens"] == 36 && usage["prompt_tokens"] == *count, "{usage}");
+    assert_eq!(whole["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
+    assert!(usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() >= 96, "{usage}");
+}
+
+#[test]
+fn completions_match_the_library_and_its_log_probabilities() {
+    let rig = Rig::new();
+    let ids =
+        rig.ask("POST /tokenize", &json!({"prompt": "Once", "add_special_tokens": true})).json()["tokens"]
+            .clone();
+    let request = json!({"prompt": ["Once", ids], "temperature": 0, "max_tokens": 6, "logprobs": 2});
+    let choices = &rig.ask("POST /v1/completions", &request).json()["choices"];
+    let expected = rig.model.complete("Once").temperature(0.0).max_tokens(6).run().unwrap().text;
+    assert_eq!([&choices[0]["text"], &choices[1]["text"]], [&*expected; 2]);
+
+    let ids: Vec<u32> = serde_json::from_value(ids).unwrap();
+    let first =
+        rig.model.generate(ids).temperature(0.0).max_tokens(1).log_probs(0).stream().unwrap().find_map(
+            |event| match event {
+                Ok(weftline::Event::Token(token)) => token.log_probs,
+                _ => None,
+            },
+        );
+    assert_eq!(choices[0]["logprobs"]["token_logprobs"][0], first.unwrap().chosen);
+
+    let echoed = rig.ask(
+        "POST /v1/completions",
+        &json!({"prompt": "Once", "temperature": 0, "max_tokens": 6, "echo": true}),
+    );
+    assert_eq!(echoed.json()["choices"][0]["text"], format!("Once{expected}"));
+}
+
+#[test]
+fn a_schema_holds_the_answer_with_thinking_on_and_off() {
+    let rig = Rig::new();
+    let close = rig.model.tokenizer().marker_id("</think>").unwrap();
+    for thinks in [true, false] {
+        let request =
+            rig.model.chat("Which way?").thinking(thinks).json_schema(json!({"enum": ["up", "down"]}));
+        // Random weights would reason for ever.
+        let start =
+            rig.model.chat("Which way?").thinking(thinks).max_tokens(0).stream().unwrap().prompt_ids().len();
+        let hook = move |ids: &[u32], logits: &mut [f32]| {
+            logits[close as usize] += 100.0 * (ids.len() as f32 - start as f32 - 8.0)
+        };
+        let message = request.logits_hook(hook).stream().unwrap().parts().wait().unwrap();
+        assert!(["\"up\"", "\"down\""].contains(&message.text().trim()), "{message:?}");
+        assert_eq!(message.reasoning_content.is_some(), thinks);
+    }
+    let digits = rig.model.complete("a").grammar(Grammar::Regex(r"\d{4}".into())).run().unwrap().text;
+    assert!(digits.len() == 4 && digits.parse::<u32>().is_ok(), "{digits}");
+}
+
+#[test]
+fn a_named_call_is_made_although_its_delimiters_are_control_tokens() {
+    let rig = Rig::new();
+    let schema = json!({"properties": {"on": {"type": "boolean"}}, "required": ["on"]});
+    let request = rig.model.chat("Light?").tool(tool()).tool(Tool::function("lamp", "", schema));
+    let message =
+        request.tool_choice(ToolChoice::Named("lamp".into())).stream().unwrap().parts().wait().unwrap();
+    let [call] = &message.tool_calls[..] else { panic!("{message:?}") };
+    assert!(
+        call.function.name == "lamp"
+            && [r#"{"on":true}"#, r#"{"on":false}"#].contains(&&*call.function.arguments)
+    );
+}

@@ -1,0 +1,138 @@
+//! The replies to one request, under way.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_lite::{Stream, StreamExt, future};
+use serde_json::Value;
+use weftline_chat::ReplyParser;
+use weftline_chat::openai::{Ending, Input, Request, Responder, TextOrIds, TokenLogProbs, Usage};
+
+use super::{ApiError, OpenAi};
+use crate::{Event, Finish, Generation, Part, Token, Tokenizer};
+
+/// A request under way. Read it as a [`Stream`] of chunks, or await its [`response`](Self::response).
+/// Dropping it cancels it.
+#[derive(Debug)]
+#[must_use = "dropping it cancels the request"]
+pub struct Completion {
+    /// The unfinished replies, in the order in which they get their turn.
+    choices: VecDeque<Choice>,
+    responder: Responder,
+    tokenizer: Tokenizer,
+    usage: Usage,
+    replies_per_prompt: usize,
+    is_stream: bool,
+    owes_usage: bool,
+    chunks: VecDeque<Value>,
+}
+
+#[derive(Debug)]
+struct Choice {
+    index: usize,
+    generation: Generation,
+    parser: ReplyParser,
+}
+
+impl Completion {
+    pub(super) fn new(request: &Request, api: &OpenAi, generations: Vec<Generation>) -> Self {
+        let (tokenizer, replies_per_prompt) = (api.model.tokenizer().clone(), request.n as usize);
+        let mut responder = Responder::new(request, &api.name);
+        if let Input::Prompts { prompts, echo: true } = &request.input {
+            for index in 0..generations.len() {
+                let text = match &prompts[index / replies_per_prompt] {
+                    TextOrIds::Text(text) => text.clone(),
+                    TextOrIds::Ids(ids) => tokenizer.decode(ids),
+                };
+                responder.push(index, [Part::Text(text)], None);
+            }
+        }
+        let choice =
+            |(index, generation): (_, Generation)| Choice { index, parser: generation.parser(), generation };
+        Self {
+            choices: generations.into_iter().enumerate().map(choice).collect(),
+            responder,
+            tokenizer,
+            usage: Usage::default(),
+            replies_per_prompt,
+            is_stream: request.stream,
+            owes_usage: request.include_usage,
+            chunks: VecDeque::new(),
+        }
+    }
+
+    /// Whether the request asked for chunks.
+    pub fn is_stream(&self) -> bool {
+        self.is_stream
+    }
+
+    /// The whole response. Take no chunk before.
+    pub async fn response(mut self) -> Result<Value, ApiError> {
+        while future::poll_fn(|context| self.poll_event(context)).await?.is_some() {}
+        Ok(self.responder.response(self.usage))
+    }
+
+    /// Hands one event to the responder, and tells of which reply. `None` when all have ended.
+    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<usize>, ApiError>> {
+        for _ in 0..self.choices.len() {
+            self.choices.rotate_left(1);
+            let Some(Choice { index, generation, parser }) = self.choices.back_mut() else { break };
+            let Poll::Ready(Some(event)) = generation.poll_next(context) else { continue };
+            let index = *index;
+            match event {
+                Ok(Event::Token(token)) => {
+                    self.responder.push(index, parser.push(&token.text), log_probs(&token, &self.tokenizer));
+                }
+                Ok(Event::Done(reply)) => {
+                    self.responder.push(index, parser.finish(), None);
+                    self.responder.end(
+                        index,
+                        if reply.finish == Finish::Length { Ending::Length } else { Ending::Stop },
+                    );
+                    self.usage.completion_tokens += u64::from(reply.usage.generated_tokens);
+                    if index.is_multiple_of(self.replies_per_prompt) {
+                        self.usage.prompt_tokens += u64::from(reply.usage.prompt_tokens);
+                        self.usage.cached_tokens += u64::from(reply.usage.cached_tokens);
+                    }
+                    self.choices.pop_back();
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    (self.choices, self.owes_usage) = (VecDeque::new(), false);
+                    return Poll::Ready(Err(error.into()));
+                }
+            }
+            return Poll::Ready(Ok(Some(index)));
+        }
+        if self.choices.is_empty() { Poll::Ready(Ok(None)) } else { Poll::Pending }
+    }
+}
+
+/// The token that ends a reply is no part of its text, so it gets none.
+fn log_probs(token: &Token, tokenizer: &Tokenizer) -> Option<TokenLogProbs> {
+    let found = token.log_probs.as_ref().filter(|_| !tokenizer.is_end(token.id))?;
+    let spell = |&(id, log_prob): &(u32, f32)| (tokenizer.token_bytes(id).to_vec(), log_prob);
+    Some(TokenLogProbs {
+        chosen: spell(&(token.id, found.chosen)),
+        top: found.top.iter().map(spell).collect(),
+    })
+}
+
+impl Stream for Completion {
+    type Item = Result<Value, ApiError>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        while this.chunks.is_empty() {
+            match ready!(this.poll_event(context))? {
+                Some(index) => this.chunks.extend(this.responder.chunks(index)),
+                None if std::mem::take(&mut this.owes_usage) => {
+                    this.chunks.push_back(this.responder.usage_chunk(this.usage));
+                }
+                None => break,
+            }
+        }
+        Poll::Ready(this.chunks.pop_front().map(Ok))
+    }
+}
