@@ -4,7 +4,9 @@
 
 use std::path::PathBuf;
 
+use futures_lite::future::block_on;
 use weftline_backend_cpu::{Cpu, CpuOptions, Reference};
+use weftline_backend_wgpu::{Features, Gpu, GpuOptions};
 use weftline_engine::{BuildOptions, Checkpoint, ModelError};
 use weftline_kernels::{Backend, CacheEncoding};
 
@@ -50,6 +52,11 @@ fn cpu() -> Cpu {
     Cpu::new(CpuOptions::default().threads(2).guard_bytes(true)).unwrap()
 }
 
+fn gpu(features: Features) -> Gpu {
+    let options = GpuOptions::default().allow_software(true).guard_bytes(true).features(features);
+    block_on(Gpu::open(options)).unwrap_or_else(|error| panic!("this test needs a GPU: {error}"))
+}
+
 #[test]
 fn on_the_reference() {
     check(&Reference::new(), CacheEncoding::F32, 1e-4);
@@ -63,4 +70,14 @@ fn on_the_cpu() {
 #[test]
 fn on_the_cpu_with_an_f16_cache() {
     check(&cpu(), CacheEncoding::F16, 1e-2);
+}
+
+#[test]
+fn on_the_gpu() {
+    check(&gpu(Features::Native), CacheEncoding::F32, 1e-2);
+}
+
+#[test]
+fn on_a_minimal_gpu_with_an_f16_cache() {
+    check(&gpu(Features::Minimal), CacheEncoding::F16, 1e-2);
 }
