@@ -34,6 +34,8 @@ pub struct Builder {
     pub(crate) template: Option<String>,
     pub(crate) finder: crate::source::Finder,
     pub(crate) observer: Option<Box<dyn Observer>>,
+    #[cfg(target_family = "wasm")]
+    pub(crate) pause: Option<Box<dyn FnMut() -> weftline_kernels::BoxFuture<'static, ()>>>,
 }
 
 /// The options that shape the program and the engine.
@@ -42,7 +44,7 @@ pub(crate) struct ModelOptions {
     pub context: Option<u32>,
     pub precision: Precision,
     cache: Option<CacheEncoding>,
-    quantize: Option<Format>,
+    pub quantize: Option<Format>,
     sequences: Option<u32>,
     queue: Option<usize>,
     cache_budget: Option<u64>,

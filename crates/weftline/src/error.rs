@@ -59,6 +59,9 @@ pub enum Error {
     /// A request or an option was refused, or a request failed.
     #[error(transparent)]
     Engine(weftline_engine::Error),
+    /// A question, head or profile was refused.
+    #[error(transparent)]
+    Decide(weftline_decide::Error),
     /// A [`CancelHandle`](crate::CancelHandle) ended it.
     #[error("cancelled")]
     Cancelled,

@@ -7,6 +7,7 @@ mod builder;
 mod cancel;
 mod constraint;
 mod conversation;
+mod decisions;
 mod device;
 mod error;
 mod generation;
@@ -40,6 +41,7 @@ pub use weftline_backend_wgpu::{Adapter, AdapterKind, Timing, adapters, wgpu};
 pub use weftline_chat::{
     self as chat, ChatRequest, Grammar, Message, Part, Role, Template, Tool, ToolCall, ToolChoice,
 };
+pub use weftline_decide as decide;
 pub use weftline_engine::{
     self as engine, Event, Finish, LogProbs, MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest,
     Reply, Snapshot, Stats, Tensor, Token, Usage,

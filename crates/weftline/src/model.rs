@@ -156,6 +156,10 @@ impl Model {
         matcher.map_err(|error| Error::Constraint(error.to_string()))
     }
 
+    pub(crate) fn info(&self) -> &crate::decide::ModelInfo {
+        &self.0.loaded.info
+    }
+
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.loaded.engine
     }

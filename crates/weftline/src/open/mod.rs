@@ -28,6 +28,7 @@ pub(crate) struct Loaded {
     pub device: Device,
     #[cfg(feature = "gpu")]
     pub gpu: Option<weftline_backend_wgpu::Gpu>,
+    pub info: crate::decide::ModelInfo,
     pub defaults: Settings,
     pub vocabulary: u32,
     pub hidden_size: u32,
@@ -54,6 +55,8 @@ async fn load(
         platform::beside(read_text, builder.install(&checkpoint, &blueprint, stop)).await?;
     let (text, (site, engine, runner)) = (text?, installed?);
 
+    #[cfg(target_family = "wasm")]
+    let engine = builder.pause.take().into_iter().fold(engine, EngineBuilder::between_steps);
     let (engine, engine_loop) = engine.tokenizer(text.tokenizer.clone()).start(runner)?;
     let loaded = Loaded {
         engine,
@@ -61,6 +64,7 @@ async fn load(
         #[cfg(feature = "gpu")]
         gpu: site.gpu().cloned(),
         device: site.device,
+        info: crate::decisions::info(&checkpoint, &blueprint, builder.options.quantize),
         defaults: checkpoint.sampling_defaults(),
         vocabulary: blueprint.vocabulary(),
         hidden_size: blueprint.hidden_size(),

@@ -1,0 +1,51 @@
+//! Cutting a text to a budget of tokens.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+use weftline_tokenize::{Markers, Tokenizer};
+
+/// Stands where the middle was, so that the two ends do not run together.
+const GAP: &str = "\n...\n";
+
+/// How much of a state to keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Clip {
+    /// At most this many tokens.
+    Tokens(usize),
+    /// As much as the context holds beside the request's longest question.
+    ToContext,
+}
+
+/// The part that [`clip`] took out of a text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Dropped {
+    /// How many tokens it had.
+    pub tokens: usize,
+    /// Its first byte.
+    pub start: usize,
+    /// The byte after its last.
+    pub end: usize,
+}
+
+/// Cuts `text` to at most `budget` tokens: its first 60% and last 40%, around a line of dots.
+pub fn clip<'a>(text: &'a str, budget: usize, tokenizer: &Tokenizer) -> (Cow<'a, str>, Option<Dropped>) {
+    let offsets = tokenizer.encode_with(text, Markers::Nowhere).offsets;
+    if offsets.len() <= budget {
+        return (text.into(), None);
+    }
+    let gap = if budget >= 4 * tokenizer.encode(GAP).len() { GAP } else { "" };
+    let mut keep = budget;
+    loop {
+        let tail = keep * 2 / 5;
+        let (start, end) = (offsets[keep - tail].start, offsets[offsets.len() - tail - 1].end);
+        let clipped = if keep == 0 { String::new() } else { [&text[..start], gap, &text[end..]].concat() };
+        // The gap takes tokens, and those at the cuts may change.
+        match tokenizer.encode(&clipped).len().saturating_sub(budget) {
+            0 => return (clipped.into(), Some(Dropped { tokens: offsets.len() - keep, start, end })),
+            excess => keep = keep.saturating_sub(excess),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! A model, a profile and heads.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+use weftline_chat::Template;
+use weftline_engine::{Blueprint, Checkpoint, Engine};
+use weftline_tokenize::Tokenizer;
+
+use crate::head::damaged;
+use crate::prompt::Frame;
+use crate::{Error, Head, Kind, Profile, Question, Result};
+
+/// How many states, windows or inputs are under way at once.
+pub(crate) const IN_FLIGHT: usize = 16;
+
+/// Anything, so long as threads can share it where there are threads.
+#[cfg(not(target_family = "wasm"))]
+pub trait Owner: Any + Send + Sync {}
+#[cfg(not(target_family = "wasm"))]
+impl<T: Any + Send + Sync> Owner for T {}
+#[cfg(target_family = "wasm")]
+use Any as Owner;
+
+/// What decisions need to know about a model's files.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// The name that responses and fitted heads record.
+    pub name: String,
+    /// The format of most of its weights, such as `q8_0`. All float formats are `float`.
+    pub weight_format: String,
+    /// The width of a hidden state.
+    pub hidden_size: usize,
+    /// The file's `pooling_type`.
+    pub(crate) pooling: Option<u32>,
+    pub(crate) adds_eos: bool,
+}
+
+impl ModelInfo {
+    /// Reads a model's metadata. Where its weights are quantized while loading, set `weight_format` after.
+    pub fn new(checkpoint: &Checkpoint, blueprint: &Blueprint) -> Self {
+        let metadata = checkpoint.metadata();
+        let text = |key| metadata.get::<&str>(key).ok().flatten();
+        let architecture = text("general.architecture").unwrap_or_default();
+        let mut sizes = BTreeMap::<&str, u64>::new();
+        // The embedding is often kept wider than the layers, and in a small model it outweighs them.
+        for tensor in checkpoint.tensors().iter().filter(|t| t.dims.len() > 1 && t.name.starts_with("blk.")) {
+            *sizes.entry(&tensor.type_name).or_default() += tensor.dims.iter().product::<u64>();
+        }
+        let format =
+            sizes.into_iter().max_by_key(|&(_, size)| size).map_or("f32", |(name, _)| name).to_lowercase();
+        Self {
+            name: text("general.name").unwrap_or(architecture).to_owned(),
+            weight_format: if ["f32", "f16", "bf16"].contains(&&*format) { "float".into() } else { format },
+            hidden_size: blueprint.hidden_size() as usize,
+            pooling: metadata.get(&format!("{architecture}.pooling_type")).ok().flatten(),
+            adds_eos: metadata.get("tokenizer.ggml.add_eos_token").ok().flatten().unwrap_or(false),
+        }
+    }
+}
+
+/// Answers questions with one model. Clones are cheap, and calls made at once are batched together.
+#[derive(Clone)]
+#[must_use]
+pub struct Decider {
+    pub(crate) engine: Engine,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) info: ModelInfo,
+    pub(crate) profile: Arc<Profile>,
+    /// Embeddings need no template, so a missing one is an error only when a question is asked.
+    pub(crate) frame: Result<Frame>,
+    pub(crate) heads: BTreeMap<String, Arc<Head>>,
+    template: Result<Template>,
+    /// Last, so that it is dropped after the engine.
+    _owner: Option<Arc<dyn Owner>>,
+}
+
+impl Decider {
+    /// A decider with the default profile and no heads. `template` is the chat template, or why there is none.
+    pub fn new(
+        engine: Engine,
+        tokenizer: Tokenizer,
+        template: Result<Template, String>,
+        info: ModelInfo,
+    ) -> Self {
+        let (profile, template) = (Arc::new(Profile::default()), template.map_err(Error::Template));
+        let frame = Frame::new(&profile.0, &template);
+        Self { engine, tokenizer, info, profile, frame, heads: BTreeMap::new(), template, _owner: None }
+    }
+
+    /// Keeps whatever drives the engine's loop alive for as long as this decider is.
+    pub fn owned_by(mut self, owner: impl Owner) -> Self {
+        self._owner = Some(Arc::new(owner));
+        self
+    }
+
+    /// Lays out prompts by `profile`.
+    pub fn profile(mut self, profile: Profile) -> Self {
+        (self.frame, self.profile) = (Frame::new(&profile.0, &self.template), Arc::new(profile));
+        self
+    }
+
+    /// Loads a head, which questions then find by `name`. It answers the question whose id is `name`
+    /// unasked. `head` and `head_score` serve any question whose method needs a head and finds no other.
+    pub fn head(mut self, name: impl Into<String>, head: Head) -> Result<Self> {
+        let (own, models) = (head.hidden_size(), self.info.hidden_size);
+        if own != models {
+            return damaged(
+                "hiddenSize",
+                format!("is {own}, but the model's is {models}; use a head made for it"),
+            );
+        }
+        self.heads.insert(name.into(), Arc::new(head));
+        Ok(self)
+    }
+
+    /// The names of the loaded heads.
+    pub fn heads(&self) -> impl Iterator<Item = &str> {
+        self.heads.keys().map(String::as_str)
+    }
+
+    /// The model's name and format.
+    pub fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    /// What a head that is fitted here for `question` records.
+    pub(crate) fn origin(&self, question: &Question) -> Map<String, Value> {
+        let labels = match question.kind {
+            Kind::Score => question.outcomes.iter().map(|(_, description)| description.clone()).collect(),
+            _ => question.labels().collect::<Value>(),
+        };
+        let fields = [
+            ("model", json!(self.info.name)),
+            ("weight_format", json!(self.info.weight_format)),
+            ("profile", json!(self.profile.name())),
+            ("type", json!(question.kind)),
+            ("question", question.instructions.clone()),
+            ("labels", labels),
+            ("descriptions", question.outcomes.iter().map(|(_, description)| description.clone()).collect()),
+        ];
+        fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+    }
+}
+
+impl fmt::Debug for Decider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut decider = f.debug_struct("Decider");
+        decider.field("model", &self.info.name).field("profile", &self.profile.name()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,206 @@
+//! Fitting heads on a frozen model: one pass over the examples, then small regressions.
+
+mod label;
+mod minimize;
+mod quality;
+mod regression;
+mod train;
+
+use std::collections::HashSet;
+
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+pub use self::quality::Quality;
+use self::train::Sample;
+use crate::ask::Plan;
+use crate::decider::IN_FLIGHT;
+use crate::error::refuse;
+use crate::probe::{self, Probe};
+use crate::request::path;
+use crate::{Answer, Decider, Error, Head, Kind, Mark, Named, Question, Questions, Result, json};
+
+/// One in so many examples of each label is held out.
+const HELD_OUT: usize = 4;
+const FEWEST_EXAMPLES: usize = 20;
+const FEWEST_OF_A_LABEL: usize = 4;
+
+/// A text and its right answers.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Example {
+    state: String,
+    labels: Map<String, Value>,
+}
+
+impl Example {
+    /// An example with no labels yet. A state that is not a string becomes JSON text.
+    pub fn new(state: impl Into<Value>) -> Self {
+        Self { state: json::text(&state.into()), labels: Map::new() }
+    }
+
+    /// The answer to the question `id`: true or false (or yes, no, 1, 0), an option, or a level's
+    /// description or number from 1. With none, or a blank, the example does not count for that question.
+    pub fn label(mut self, id: impl Into<String>, label: impl Into<Value>) -> Self {
+        self.labels.insert(id.into(), label.into());
+        self
+    }
+}
+
+/// A head, and how well it does.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Fitted {
+    /// The head, which never saw the held-out examples.
+    pub head: Head,
+    /// Its results on them.
+    pub report: FitReport,
+}
+
+/// How a head and the logits compare on held-out examples.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct FitReport {
+    /// The number of examples that it was trained on.
+    pub trained: usize,
+    /// The number held out.
+    pub held_out: usize,
+    /// The decide mark that cross-validation picked.
+    pub mark: Mark,
+    /// The accuracy of always giving the commonest label of the training examples.
+    pub majority: f64,
+    /// The head's results.
+    pub head: Quality,
+    /// Those of the logits method.
+    pub logits: Quality,
+}
+
+impl Decider {
+    /// Trains and calibrates a head for each question. `progress` is told how many examples have been
+    /// evaluated and how many there are. The result does not depend on their order.
+    pub async fn fit(
+        &self,
+        questions: &Questions,
+        examples: &[Example],
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<Named<Fitted>> {
+        questions.check()?;
+        let plan = |(id, question): (_, _)| {
+            let question: &Question = question;
+            Plan { id, question, layout: self.profile.0.layout(question.kind), logits: true, head: None }
+        };
+        let plans: Vec<Plan> = questions.iter().map(plan).collect();
+        plans.iter().try_for_each(|plan| self.probe(plan, "").map(drop))?;
+        let work = self.prepare(&plans, examples)?;
+
+        let total = work.len();
+        let mut samples: Vec<Vec<Sample>> = plans.iter().map(|_| Vec::new()).collect();
+        let read = |item: Item| async { (probe::read(&self.engine, &item.probes).await, item) };
+        let mut readings = stream::iter(work).map(read).buffered(IN_FLIGHT).enumerate();
+        while let Some((done, (read, item))) = readings.next().await {
+            for ((probe, reading), (question, label)) in item.probes.iter().zip(read?.0).zip(item.labels) {
+                let by_logits = plans[question].answer(probe, &reading);
+                samples[question].push(Sample { label, hidden: reading.hidden, by_logits });
+            }
+            progress(done + 1, total);
+        }
+        let fit =
+            |(plan, samples): (&Plan, _)| Ok((plan.id.to_owned(), self.fit_one(plan.question, samples)?));
+        plans.iter().zip(samples).map(fit).collect()
+    }
+
+    /// Checks every example before any is evaluated, and shuffles them by their texts.
+    fn prepare(&self, plans: &[Plan], examples: &[Example]) -> Result<Vec<Item>> {
+        let mut counts: Vec<Vec<usize>> =
+            plans.iter().map(|plan| vec![0; plan.question.outcomes.len()]).collect();
+        let (mut work, mut seen) = (Vec::new(), HashSet::new());
+        for (index, Example { state, labels }) in examples.iter().enumerate() {
+            let blame = |cause| Error::Example { index, cause: Box::new(cause) };
+            let mut item = Item { order: shuffled(state.trim()), probes: Vec::new(), labels: Vec::new() };
+            for (question, plan) in plans.iter().enumerate() {
+                let given = labels.get(plan.id).unwrap_or(&Value::Null);
+                let Some(label) = label::outcome(plan.id, plan.question, given).map_err(blame)? else {
+                    continue;
+                };
+                // A copy among the held-out examples would flatter the head.
+                if seen.insert((state.trim(), question, label)) {
+                    let mut probe = self.probe(plan, state).map_err(blame)?;
+                    probe.marks =
+                        [&[probe.prompt.state, probe.prompt.decide], &probe.prompt.options[..]].concat();
+                    item.probes.push(probe);
+                    item.labels.push((question, label));
+                    counts[question][label] += 1;
+                }
+            }
+            work.extend((!item.probes.is_empty()).then_some(item));
+        }
+        plans.iter().zip(&counts).try_for_each(|(plan, counts)| check_counts(plan, counts))?;
+        work.sort_by_key(|item| item.order);
+        Ok(work)
+    }
+
+    fn fit_one(&self, question: &Question, mut samples: Vec<Sample>) -> Result<Fitted> {
+        // In order of label, so that taking every nth gives each label its share.
+        samples.sort_by_key(|sample| sample.label);
+        let (mut training, mut held_out) = (Vec::new(), Vec::new());
+        for (index, sample) in samples.into_iter().enumerate() {
+            if (index + 1) % HELD_OUT == 0 { &mut held_out } else { &mut training }.push(sample);
+        }
+        // What is measured is what the file will hold.
+        let head = Head { origin: self.origin(question), ..train::train(question, &training) };
+        let head = Head::from_bytes(&head.to_bytes())?;
+
+        let by_head = |sample: &Sample| {
+            let keys = if question.kind == Kind::Choice { sample.options() } else { &sample.hidden[..1] };
+            (Answer::by_head(question, &head.raws(sample.at(head.mark), keys)), sample.label)
+        };
+        let count = |samples: &[Sample], label| samples.iter().filter(|sample| sample.label == label).count();
+        let commonest =
+            (0..question.outcomes.len()).max_by_key(|&label| count(&training, label)).unwrap_or(0);
+        let report = FitReport {
+            trained: training.len(),
+            held_out: held_out.len(),
+            mark: head.mark,
+            majority: count(&held_out, commonest) as f64 / held_out.len() as f64,
+            head: Quality::of(held_out.iter().map(by_head)),
+            logits: Quality::of(held_out.iter().map(|sample| (sample.by_logits.clone(), sample.label))),
+        };
+        Ok(Fitted { head, report })
+    }
+}
+
+/// One example's probes, and for each the index of its question and of its label.
+struct Item {
+    order: u64,
+    probes: Vec<Probe>,
+    labels: Vec<(usize, usize)>,
+}
+
+/// A hash that is the same on every platform and release.
+fn shuffled(text: &str) -> u64 {
+    text.bytes().fold(0, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(29)
+    })
+}
+
+fn check_counts(plan: &Plan, counts: &[usize]) -> Result<()> {
+    let total: usize = counts.iter().sum();
+    if total < FEWEST_EXAMPLES {
+        let problem = format!(
+            "has {total} distinct labelled examples; give at least {FEWEST_EXAMPLES}, ideally hundreds"
+        );
+        return refuse(path(plan.id), problem);
+    }
+    // A scale can be learnt without all of its levels.
+    let enough = counts.iter().filter(|&&count| count >= FEWEST_OF_A_LABEL).count();
+    let scarce = plan.question.labels().zip(counts).find(|&(_, &count)| count < FEWEST_OF_A_LABEL);
+    match scarce.filter(|_| plan.question.kind != Kind::Score || enough < 2) {
+        Some((label, count)) => refuse(
+            path(plan.id),
+            format!("has {count} examples of {label:?}; give at least {FEWEST_OF_A_LABEL}"),
+        ),
+        None if counts.len() < 2 => refuse(path(plan.id), "has one option, so there is nothing to fit"),
+        None => Ok(()),
+    }
+}

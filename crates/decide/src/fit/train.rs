@@ -1,0 +1,124 @@
+//! From labelled hidden states to a calibrated head.
+//!
+//! The query is a linear classifier. For yes/no and scores the key is the constant 1. For a choice the
+//! query has a row for each option, and the key learns to recognise the options, so that the product
+//! picks out each option's own row.
+
+use super::regression::{Problem, cross_entropy, squared_error};
+use crate::head::Affine;
+use crate::math::add_scaled;
+use crate::{Answer, Head, Kind, Mark, Question};
+
+const FOLDS: usize = 5;
+/// Strongest first, so that each fit starts from the one before.
+const PENALTIES: [f64; 5] = [3.0, 1.0, 0.3, 0.1, 0.03];
+const KEY_PENALTY: f64 = 0.03;
+/// Options are easy to recognise, so the key needs no more hidden states than this.
+const KEY_ROWS: usize = 1500;
+
+pub(super) struct Sample {
+    pub label: usize,
+    /// At the state's last token, at the question's, then at each option's.
+    pub hidden: Vec<Vec<f32>>,
+    pub by_logits: Answer,
+}
+
+impl Sample {
+    pub fn at(&self, mark: Mark) -> &[f32] {
+        &self.hidden[usize::from(mark == Mark::Question)]
+    }
+
+    pub fn options(&self) -> &[Vec<f32>] {
+        &self.hidden[2..]
+    }
+}
+
+/// A setting, and how it did on samples that it had not seen.
+struct Trial {
+    mark: Mark,
+    penalty: f64,
+    temperature: f64,
+    loss: f64,
+}
+
+/// `samples` are in order of label.
+pub(super) fn train(question: &Question, samples: &[Sample]) -> Head {
+    let trials =
+        [Mark::State, Mark::Question].into_iter().flat_map(|mark| cross_validate(question, samples, mark));
+    let Trial { mark, penalty, temperature, .. } =
+        trials.min_by(|a, b| a.loss.total_cmp(&b.loss)).expect("there is a trial for each penalty");
+
+    let (problem, mut weights) = (problem(question, samples.iter(), mark), Vec::new());
+    problem.solve(&mut weights, penalty, cross_entropy);
+    let mut query = problem.unstandardise(&weights);
+    let (key, offset) = if question.kind == Kind::Choice {
+        (recognise_options(samples), 0.0)
+    } else {
+        // The offset is JSON, and so more exact than a bias in f16.
+        let offset = std::mem::take(&mut query.bias[0]) / temperature;
+        (Affine { weights: vec![0.0; query.width()], bias: vec![1.0] }, offset)
+    };
+    Head { query, key, temperature, offset, mark, origin: Default::default() }
+}
+
+fn cross_validate(question: &Question, samples: &[Sample], mark: Mark) -> Vec<Trial> {
+    let mut unseen = vec![Vec::new(); PENALTIES.len()];
+    for fold in 0..FOLDS {
+        let others = samples.iter().enumerate().filter(|(index, _)| index % FOLDS != fold);
+        let (problem, mut weights) = (problem(question, others.map(|(_, sample)| sample), mark), Vec::new());
+        for (penalty, unseen) in PENALTIES.into_iter().zip(&mut unseen) {
+            problem.solve(&mut weights, penalty, cross_entropy);
+            for sample in samples.iter().skip(fold).step_by(FOLDS) {
+                unseen.push((problem.predict(&weights, sample.at(mark)), targets(question, sample.label)));
+            }
+        }
+    }
+    let trial = |(penalty, unseen): (f64, &Vec<_>)| {
+        let (temperature, loss) = calibrate(unseen);
+        Trial { mark, penalty, temperature, loss }
+    };
+    PENALTIES.into_iter().zip(&unseen).map(trial).collect()
+}
+
+/// The temperature, from 1/16 to 16, with the least loss on these outputs and targets; and that loss.
+fn calibrate(unseen: &[(Vec<f64>, Vec<f64>)]) -> (f64, f64) {
+    // As in Platt's scaling, targets stop short of certainty, or flawless folds would drive it to zero.
+    let doubt = 2.0 / (unseen.len() as f64 + 2.0);
+    let loss = |temperature: f64, (outputs, targets): &(Vec<f64>, Vec<f64>)| {
+        let scaled: Vec<f64> = outputs.iter().map(|output| output / temperature).collect();
+        let mut softened = vec![doubt / targets.len().max(2) as f64; targets.len()];
+        add_scaled(&mut softened, 1.0 - doubt, targets);
+        cross_entropy(&scaled, &softened).0
+    };
+    let temperatures = (-32..=32).map(|step| (f64::from(step) / 8.0).exp2());
+    let losses = temperatures.map(|t| (t, unseen.iter().map(|row| loss(t, row)).sum::<f64>()));
+    losses.min_by(|a, b| a.1.total_cmp(&b.1)).expect("the range is not empty")
+}
+
+fn recognise_options(samples: &[Sample]) -> Affine {
+    let count = samples[0].options().len();
+    let some = samples.iter().step_by((samples.len() * count).div_ceil(KEY_ROWS.max(30 * count)));
+    let rows = some.flat_map(|sample| sample.options().iter().enumerate());
+    let (problem, mut weights) =
+        (Problem::new(rows.map(|(i, state)| (&state[..], one_hot(i, count)))), Vec::new());
+    problem.solve(&mut weights, KEY_PENALTY, squared_error);
+    problem.unstandardise(&weights)
+}
+
+fn problem<'a>(question: &Question, samples: impl Iterator<Item = &'a Sample>, mark: Mark) -> Problem {
+    Problem::new(samples.map(|sample| (sample.at(mark), targets(question, sample.label))))
+}
+
+/// What the sigmoid or softmax should give for a label.
+fn targets(question: &Question, label: usize) -> Vec<f64> {
+    let count = question.outcomes.len();
+    match question.kind {
+        Kind::Noul => vec![f64::from(label == 0)],
+        Kind::Choice => one_hot(label, count),
+        Kind::Score => vec![label as f64 / (count - 1) as f64],
+    }
+}
+
+fn one_hot(index: usize, count: usize) -> Vec<f64> {
+    (0..count).map(|other| f64::from(other == index)).collect()
+}

@@ -1,0 +1,40 @@
+#![doc = include_str!("../README.md")]
+
+mod answer;
+mod ask;
+mod clip;
+mod decider;
+mod embed;
+mod error;
+mod fit;
+mod head;
+mod json;
+mod labels;
+mod math;
+mod named;
+mod probe;
+mod profile;
+mod prompt;
+mod question;
+mod request;
+mod scan;
+
+pub use answer::{Answer, Decision, Raw, Response, Usage};
+pub use clip::{Clip, Dropped, clip};
+pub use decider::{Decider, ModelInfo};
+pub use embed::{EmbedRequest, Embeddings, Pooling};
+pub use error::{Error, Result};
+pub use fit::{Example, FitReport, Fitted, Quality};
+pub use head::{Head, Mark};
+pub use named::Named;
+pub use profile::Profile;
+pub use prompt::Prompt;
+pub use question::{Kind, Method, Question};
+pub use request::{Questions, Request};
+pub use scan::{Scan, ScanRequest, Window};
+
+/// Waits for any of this crate's calls on the current thread.
+#[cfg(not(target_family = "wasm"))]
+pub fn wait<T>(call: impl Future<Output = T>) -> T {
+    futures_lite::future::block_on(call)
+}
