@@ -9,6 +9,8 @@ mod ops;
 mod pool;
 mod schedule;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 pub use isa::Isa;

@@ -124,7 +124,7 @@ impl<S: Simd> Scope<'_, S> {
                 });
             }
             Op::CacheWrite { keys, values, cache: id } => {
-                let (cache, pages) = (self.program[id], &mut memory.caches[id.index()]);
+                let (cache, pages) = (self.program[id], &mut memory.cache(id));
                 let write = match cache.encoding {
                     CacheEncoding::F32 => cache::write::<f32>,
                     CacheEncoding::F16 => cache::write::<f16>,
@@ -132,7 +132,7 @@ impl<S: Simd> Scope<'_, S> {
                 write(pool, pass, cache, pages, self.table(keys), self.table(values));
             }
             Op::Attention(ref op) => {
-                let (cache, pages) = (self.program[op.cache], &memory.caches[op.cache.index()]);
+                let (cache, pages) = (self.program[op.cache], &memory.cache(op.cache));
                 let layer = attention::Layer { pass, op, cache, pages, queries: self.table(op.queries) };
                 match cache.encoding {
                     CacheEncoding::F32 => workspaces.attention.attend::<S, f32>(s, pool, &layer, out),
@@ -142,13 +142,13 @@ impl<S: Simd> Scope<'_, S> {
             Op::Conv { x, weight, state, activation } => {
                 let conv =
                     recurrent::Conv { x: self.table(x), weight: self.weights.matrix(weight), activation };
-                conv.run(s, pool, pass, &mut memory.states[state.index()], out);
+                conv.run(s, pool, pass, &mut memory.state(state), out);
             }
             Op::DeltaNet(ref op) => {
                 let [qkv, alpha, beta] = [op.qkv, op.alpha, op.beta].map(|value| self.table(value));
                 let [decay, alpha_bias] = [op.decay, op.alpha_bias].map(|id| self.weights.vector(id));
                 let delta = recurrent::Delta { op, qkv, alpha, beta, decay, alpha_bias };
-                delta.run(s, pool, pass, &mut memory.states[op.state.index()], out);
+                delta.run(s, pool, pass, &mut memory.state(op.state), out);
             }
             Op::Route { logits, .. } => by_row(&|r, out| rowwise::route(self.row(logits, r), out)),
             Op::ExpertSum { x, route, scales } => {

@@ -1,90 +1,120 @@
 //! The bytes that outlive a step: cache pages, state slots and buffers.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
-use weftline_kernels::{Capacity, Pool, Program, Result, Transfer};
+use weftline_kernels::{CacheId, Capacity, Pool, Program, Result, StateId, Transfer};
 
 use super::Buffer;
 
-/// The pages of one cache, or the slots of one state. Growing adds a slab, so nothing is ever moved.
-#[derive(Debug)]
-pub struct Units {
-    pool: Pool,
+/// The pages or slots of a pool. A unit holds that page of every cache, or that slot of every state, so the
+/// memory in use is in one piece. Growing adds a slab, and nothing is ever moved.
+#[derive(Debug, Default)]
+struct Store {
     unit_bytes: usize,
     slabs: Vec<Buffer>,
-    /// The slab of each unit, and its index there.
-    places: Vec<(u32, u32)>,
+    /// The slab of each unit, and where it starts there.
+    places: Vec<(usize, usize)>,
 }
 
-impl Units {
-    fn new(pool: Pool, unit_bytes: u64) -> Self {
-        Self { pool, unit_bytes: unit_bytes as usize, slabs: Vec::new(), places: Vec::new() }
+impl Store {
+    /// Makes room in each unit for another cache or state.
+    fn add_member(&mut self, bytes: u64) -> Range<usize> {
+        let start = self.unit_bytes;
+        let end = start.saturating_add(bytes.try_into().unwrap_or(usize::MAX));
+        self.unit_bytes = end.checked_next_multiple_of(64).unwrap_or(usize::MAX);
+        start..end
     }
 
-    fn place(&self, unit: usize) -> (usize, std::ops::Range<usize>) {
-        let (slab, index) = self.places[unit];
-        let start = index as usize * self.unit_bytes;
-        (slab as usize, start..start + self.unit_bytes)
+    /// With a power of two between them, the pages of one head would all want the same sets of a cache.
+    fn stride(&self) -> u64 {
+        const SKEW: u64 = 8 << 10;
+        let bytes = self.unit_bytes as u64;
+        if bytes >= 32 * SKEW && bytes.is_multiple_of(2 * SKEW) { bytes + SKEW } else { bytes }
     }
+}
 
+/// The pages of one cache, or the slots of one state. Each executor chooses the layout inside them.
+pub struct Units<'a> {
+    store: &'a mut Store,
+    part: Range<usize>,
+}
+
+impl Units<'_> {
+    #[inline]
     pub fn get<T: Pod>(&self, unit: usize) -> &[T] {
-        let (slab, bytes) = self.place(unit);
-        bytemuck::cast_slice(&self.slabs[slab].view::<u8>()[bytes])
+        let (slab, start) = self.store.places[unit];
+        bytemuck::cast_slice(&self.store.slabs[slab].view::<u8>()[start..][self.part.clone()])
     }
 
     pub fn get_mut<T: Pod>(&mut self, unit: usize) -> &mut [T] {
-        let (slab, bytes) = self.place(unit);
-        bytemuck::cast_slice_mut(&mut self.slabs[slab].view_mut::<u8>()[bytes])
-    }
-
-    fn copy(&mut self, from: usize, to: usize) {
-        let ((from_slab, from), (to_slab, to)) = (self.place(from), self.place(to));
-        match self.slabs.get_disjoint_mut([from_slab, to_slab]) {
-            Ok([source, target]) => target.view_mut::<u8>()[to].copy_from_slice(&source.view()[from]),
-            Err(_) => self.slabs[from_slab].view_mut::<u8>().copy_within(from, to.start),
-        }
+        let (slab, start) = self.store.places[unit];
+        bytemuck::cast_slice_mut(&mut self.store.slabs[slab].view_mut::<u8>()[start..][self.part.clone()])
     }
 }
 
-/// Indexed by `CacheId`, `StateId` and `BufferId`. Each executor chooses the layout inside a unit.
 #[derive(Debug)]
 pub struct Memory {
-    pub caches: Vec<Units>,
-    pub states: Vec<Units>,
+    /// The slots, then each group's pages.
+    stores: Vec<Store>,
+    /// The store of each cache, and its part of a unit.
+    caches: Vec<(usize, Range<usize>)>,
+    states: Vec<Range<usize>>,
+    /// Indexed by `BufferId`.
     pub buffers: Vec<Buffer>,
+}
+
+fn store_of(pool: Pool) -> usize {
+    match pool {
+        Pool::Slots => 0,
+        Pool::Pages(group) => 1 + group.index(),
+    }
 }
 
 impl Memory {
     pub fn new(program: &Program, capacity: Capacity) -> Result<Self> {
+        let mut stores: Vec<_> = (0..=program.groups().len()).map(|_| Store::default()).collect();
+        let states = program.states().map(|(_, &size)| stores[0].add_member(4 * u64::from(size))).collect();
+        let caches = program.caches().map(|(_, cache)| {
+            let store = store_of(Pool::Pages(cache.group));
+            (store, stores[store].add_member(cache.page_bytes()))
+        });
         let buffer = |width: u32| Buffer::new(4 * u64::from(width) * u64::from(capacity.rows), "a buffer");
-        Ok(Self {
-            caches: program.caches().map(|(_, c)| Units::new(Pool::Pages(c.group), c.page_bytes())).collect(),
-            states: program.states().map(|(_, &size)| Units::new(Pool::Slots, 4 * u64::from(size))).collect(),
-            buffers: program.buffers().map(|(_, &width)| buffer(width)).collect::<Result<_>>()?,
-        })
+        let buffers = program.buffers().map(|(_, &width)| buffer(width)).collect::<Result<_>>()?;
+        Ok(Self { caches: caches.collect(), states, buffers, stores })
     }
 
-    fn members(&mut self, pool: Pool) -> impl Iterator<Item = &mut Units> {
-        self.caches.iter_mut().chain(&mut self.states).filter(move |units| units.pool == pool)
+    pub fn cache(&mut self, id: CacheId) -> Units<'_> {
+        let (store, part) = self.caches[id.index()].clone();
+        Units { store: &mut self.stores[store], part }
     }
 
-    /// Adds `count` units to every member of `pool`, or to none.
+    pub fn state(&mut self, id: StateId) -> Units<'_> {
+        Units { store: &mut self.stores[0], part: self.states[id.index()].clone() }
+    }
+
+    /// Adds `count` units to `pool`.
     pub fn grow(&mut self, pool: Pool, count: u32, what: &str) -> Result<()> {
-        let allocate = |units: &mut Units| Buffer::new(units.unit_bytes as u64 * u64::from(count), what);
-        let slabs: Vec<_> = self.members(pool).map(allocate).collect::<Result<_>>()?;
-        for (units, slab) in self.members(pool).zip(slabs) {
-            let number = units.slabs.len() as u32;
-            units.places.extend((0..count).map(|index| (number, index)));
-            units.slabs.push(slab);
-        }
+        let store = &mut self.stores[store_of(pool)];
+        let (slab, stride) = (store.slabs.len(), store.stride());
+        store.slabs.push(Buffer::in_huge_pages(stride.saturating_mul(count.into()), what)?);
+        store.places.extend((0..count as usize).map(|index| (slab, index * stride as usize)));
         Ok(())
     }
 
     pub fn copy(&mut self, copy: Transfer) {
-        self.members(copy.pool).for_each(|units| units.copy(copy.from as usize, copy.to as usize));
+        let Store { unit_bytes, slabs, places } = &mut self.stores[store_of(copy.pool)];
+        let ((from_slab, from), (to_slab, to)) = (places[copy.from as usize], places[copy.to as usize]);
+        let from = from..from + *unit_bytes;
+        match slabs.get_disjoint_mut([from_slab, to_slab]) {
+            Ok([source, target]) => {
+                target.view_mut::<u8>()[to..][..from.len()].copy_from_slice(&source.view()[from])
+            }
+            Err(_) => slabs[from_slab].view_mut::<u8>().copy_within(from, to),
+        }
     }
 
     pub fn bytes(&self) -> u64 {
-        let slabs = self.caches.iter().chain(&self.states).flat_map(|units| &units.slabs);
-        slabs.chain(&self.buffers).map(Buffer::bytes).sum()
+        self.stores.iter().flat_map(|store| &store.slabs).chain(&self.buffers).map(Buffer::bytes).sum()
     }
 }

@@ -90,8 +90,12 @@ impl Pass<'_> {
         self.sequences[span.sequence].pages[group.index()][position / PAGE] as usize
     }
 
-    /// The slot that holds a sequence's recurrent state.
-    pub fn slot(&self, span: &Span) -> usize {
-        self.sequences[span.sequence].slot as usize
+    /// A sequence's recurrent state before this pass.
+    pub fn state<'s>(&self, span: &Span, slots: &'s mut Units) -> &'s mut [f32] {
+        let state = slots.get_mut(self.sequences[span.sequence].slot as usize);
+        if span.position == 0 {
+            state.fill(0.0);
+        }
+        state
     }
 }

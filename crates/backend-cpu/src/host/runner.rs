@@ -58,6 +58,9 @@ impl<E: Executor + 'static> HostRunner<E> {
             Pool::Pages(_) => "the key/value cache",
             Pool::Slots => "the recurrent state",
         };
+        if matches!(pool, Pool::Pages(group) if group.index() >= self.program.groups().len()) {
+            return Err(Error::Step(format!("{pool:?} belongs to another program")));
+        }
         let (limit, added) = (self.limit(pool), size.saturating_sub(self.checker.size(pool)));
         if size > limit {
             return Err(Error::OutOfMemory(format!("{what} ({size} units are over the limit of {limit})")));

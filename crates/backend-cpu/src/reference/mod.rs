@@ -132,9 +132,11 @@ impl Scope<'_> {
                 self.cache_write(keys, values, cache, memory);
                 Vec::new()
             }
-            Op::Attention(ref attention) => self.attention(attention, memory),
-            Op::Conv { x, weight, state, activation } => self.conv(x, weight, state, activation, memory),
-            Op::DeltaNet(ref net) => self.delta_net(net, memory),
+            Op::Attention(ref attention) => self.attention(attention, &memory.cache(attention.cache)),
+            Op::Conv { x, weight, state, activation } => {
+                self.conv(x, weight, activation, &mut memory.state(state))
+            }
+            Op::DeltaNet(ref net) => self.delta_net(net, &mut memory.state(net.state)),
             Op::Route { logits, count } => by_row(&|r| rowwise::route(self.row(logits, r), count as usize)),
             Op::ExpertMatMul { x, weight, route } => {
                 by_row(&|r| self.expert_matmul(x, weight, route, width, r))

@@ -2,16 +2,16 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use weftline_kernels::{Activation, Attention, CacheEncoding, CacheId, DeltaNet, StateId, Value, WeightId};
+use weftline_kernels::{Activation, Attention, CacheEncoding, CacheId, DeltaNet, Value, WeightId};
 
 use super::Scope;
 use super::rowwise::{activate, dot, softmax};
-use crate::host::{Memory, PAGE, Span};
+use crate::host::{Memory, PAGE, Span, Units};
 
 impl Scope<'_> {
     /// A page is `[token][keys, then values]`.
     pub fn cache_write(&self, keys: Value, values: Value, id: CacheId, memory: &mut Memory) {
-        let (cache, pages) = (self.interpreter.program[id], &mut memory.caches[id.index()]);
+        let (cache, pages) = (self.interpreter.program[id], &mut memory.cache(id));
         for span in self.pass.spans {
             for (row, position) in span.rows.clone().zip(span.position..) {
                 let entry = [self.row(keys, row), self.row(values, row)].concat();
@@ -27,8 +27,8 @@ impl Scope<'_> {
     }
 
     /// The keys and then the values of one position.
-    fn cache_read(&self, id: CacheId, span: &Span, position: usize, memory: &Memory) -> Vec<f32> {
-        let (cache, pages) = (self.interpreter.program[id], &memory.caches[id.index()]);
+    fn cache_read(&self, id: CacheId, span: &Span, position: usize, pages: &Units) -> Vec<f32> {
+        let cache = self.interpreter.program[id];
         let (page, length) = (self.pass.page(span, cache.group, position), 2 * cache.heads * cache.head_size);
         let start = position % PAGE * length as usize;
         let place = start..start + length as usize;
@@ -38,13 +38,13 @@ impl Scope<'_> {
         }
     }
 
-    pub fn attention(&self, attention: &Attention, memory: &Memory) -> Vec<f32> {
+    pub fn attention(&self, attention: &Attention, pages: &Units) -> Vec<f32> {
         let (cache, width) = (self.interpreter.program[attention.cache], self.width(attention.queries));
         let (heads, size) = (cache.heads as usize, cache.head_size as usize);
         let mut out = vec![0.0; self.pass.tokens.len() * width];
         for span in self.pass.spans {
             let oldest = span.seen_by(span.rows.start, attention).start;
-            let read = |position| self.cache_read(attention.cache, span, position, memory);
+            let read = |position| self.cache_read(attention.cache, span, position, pages);
             let entries: Vec<_> = (oldest..span.position + span.rows.len()).map(read).collect();
             for row in span.rows.clone() {
                 let seen = span.seen_by(row, attention);
@@ -69,27 +69,12 @@ impl Scope<'_> {
         out
     }
 
-    fn state<'m>(&self, id: StateId, span: &Span, memory: &'m mut Memory) -> &'m mut [f32] {
-        let state = memory.states[id.index()].get_mut(self.pass.slot(span));
-        if span.position == 0 {
-            state.fill(0.0);
-        }
-        state
-    }
-
     /// The state is the latest rows, oldest first.
-    pub fn conv(
-        &self,
-        x: Value,
-        weight: WeightId,
-        state: StateId,
-        activation: Activation,
-        memory: &mut Memory,
-    ) -> Vec<f32> {
+    pub fn conv(&self, x: Value, weight: WeightId, activation: Activation, slots: &mut Units) -> Vec<f32> {
         let (width, taps) = (self.width(x), self.interpreter.program[weight].columns as usize);
         let mut out = vec![0.0; self.pass.tokens.len() * width];
         for span in self.pass.spans {
-            let state = self.state(state, span, memory);
+            let state = self.pass.state(span, slots);
             for row in span.rows.clone() {
                 let window = [state, self.row(x, row)].concat();
                 for (channel, weights) in self.floats(weight).chunks(taps).enumerate() {
@@ -104,7 +89,7 @@ impl Scope<'_> {
     }
 
     /// The state is `[head][value index][key index]`.
-    pub fn delta_net(&self, net: &DeltaNet, memory: &mut Memory) -> Vec<f32> {
+    pub fn delta_net(&self, net: &DeltaNet, slots: &mut Units) -> Vec<f32> {
         let (heads, key_heads, size) =
             (self.width(net.alpha), net.key_heads as usize, net.head_size as usize);
         let unit = |x: &[f32]| -> Vec<f32> {
@@ -114,7 +99,7 @@ impl Scope<'_> {
         let softplus = |x: f64| x.max(0.0) + (-x.abs()).exp().ln_1p();
         let mut out = vec![0.0; self.pass.tokens.len() * heads * size];
         for span in self.pass.spans {
-            for (head, state) in self.state(net.state, span, memory).chunks_mut(size * size).enumerate() {
+            for (head, state) in self.pass.state(span, slots).chunks_mut(size * size).enumerate() {
                 for row in span.rows.clone() {
                     let part = |index: usize| &self.row(net.qkv, row)[index * size..][..size];
                     let (q, k) = (unit(part(head % key_heads)), unit(part(key_heads + head % key_heads)));

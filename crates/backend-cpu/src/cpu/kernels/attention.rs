@@ -55,7 +55,7 @@ pub struct Layer<'a> {
     pub pass: &'a Pass<'a>,
     pub op: &'a Attention,
     pub cache: Cache,
-    pub pages: &'a Units,
+    pub pages: &'a Units<'a>,
     pub queries: Table<'a>,
 }
 
@@ -151,6 +151,7 @@ impl Layer<'_> {
         (row, row * self.queries.width + (task.head * group + query % group) * self.size())
     }
 
+    #[inline(always)]
     fn head<E: Cached>(&self, span: &Span, head: usize, position: usize) -> (&[E], &[E]) {
         cache::head(self.pages.get(self.pass.page(span, self.cache.group, position)), head, self.size())
     }

@@ -101,7 +101,7 @@ pub fn decode<S: Simd, const F: usize>(s: S, panel: &[u8], start: usize, out: &m
                 (&panel[index / layout.runs * block_bytes..][..block_bytes], index % layout.runs);
             let share = block_bytes / layout.runs;
             for line in 0..share.div_ceil(64) {
-                s.prefetch(block.as_ptr().wrapping_add(2 * AHEAD + run * share + 64 * line));
+                s.prefetch(block.as_ptr().wrapping_add(AHEAD + run * share + 64 * line));
             }
             for half in 0..2 {
                 for_each_quad!(QUAD => {

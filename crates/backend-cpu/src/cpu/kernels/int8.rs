@@ -2,7 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::AHEAD;
 use crate::cpu::layout::{Layout, QUANTIZED, RUN};
 use crate::cpu::simd::Simd;
 use crate::cpu::simd::math::ROUNDER;
@@ -44,10 +43,12 @@ pub fn round(x: &[f32], out: &mut [Rounded]) {
 }
 
 /// The products of a panel of format `F` with each of `rows`, a panel's width each, into `out`.
+/// Meanwhile it fetches `lines` cache lines for each run, from `next` on.
 pub fn multiply<S: Simd, const F: usize, const T: usize>(
     s: S,
     panel: &[u8],
     rows: [&[Rounded]; T],
+    (next, lines): (*const u8, usize),
     out: &mut [f32],
 ) {
     vectorized!(s, {
@@ -62,9 +63,9 @@ pub fn multiply<S: Simd, const F: usize, const T: usize>(
         for index in 0..runs {
             let (block, run) =
                 (&panel[index / layout.runs * block_bytes..][..block_bytes], index % layout.runs);
-            let share = block_bytes / layout.runs;
-            for line in 0..share.div_ceil(64) {
-                s.prefetch(block.as_ptr().wrapping_add(AHEAD + run * share + 64 * line));
+            let step = (64 * lines).min(block_bytes / layout.runs);
+            for line in 0..lines {
+                s.prefetch(next.wrapping_add(index * step + 64 * line));
             }
             let codes = layout.run::<S>(block, run);
             let mut dots = [[s.splat_int(0); 2]; T];

@@ -32,7 +32,7 @@ pub mod recurrent;
 pub mod rowwise;
 
 /// How far ahead of its reading a kernel asks for weights, in bytes.
-const AHEAD: usize = 2048;
+const AHEAD: usize = 4096;
 
 /// Rows of floats, one after another.
 #[derive(Clone, Copy)]

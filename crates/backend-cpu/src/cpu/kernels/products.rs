@@ -155,7 +155,10 @@ impl Workspace {
                                 activate(s, activation, biased(s, &gates[from + i..], bias, first + i)),
                             );
                         }
+                        // Rows lie too far apart for the processor to foresee the next panel's columns.
+                        s.prefetch(out.as_ptr().wrapping_add(S::PANEL).cast());
                         if let Some(residual) = target.residual {
+                            s.prefetch(residual.as_ptr().wrapping_add(to + i + S::PANEL).cast());
                             y = s.add(y, load_some(s, &residual[to + i..]));
                         }
                         store_some(s, out, y);

@@ -10,14 +10,6 @@ use crate::cpu::simd::{Portable, Simd};
 use crate::cpu::weights::Matrix;
 use crate::host::{Pass, Span, Units};
 
-fn state<'a>(pass: &Pass, span: &Span, slots: &'a mut Units) -> &'a mut [f32] {
-    let state = slots.get_mut(pass.slot(span));
-    if span.position == 0 {
-        state.fill(0.0);
-    }
-    state
-}
-
 /// A convolution in one pass. Its state is the latest rows, oldest first.
 pub struct Conv<'a> {
     pub x: Table<'a>,
@@ -30,7 +22,7 @@ impl Conv<'_> {
     pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, slots: &mut Units, out: &mut [f32]) {
         let (width, kept) = (self.x.width, self.weight.columns - 1);
         for span in pass.spans {
-            let (state, own) = (state(pass, span, slots), span.rows.start * width..span.rows.end * width);
+            let (state, own) = (pass.state(span, slots), span.rows.start * width..span.rows.end * width);
             let (earlier, x) =
                 (Table { values: state, width }, Table { values: &self.x.values[own.clone()], width });
             pool.rows(&mut out[own], width, |r, out| {
@@ -98,7 +90,7 @@ impl Delta<'_> {
     pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, slots: &mut Units, out: &mut [f32]) {
         let (size, out) = (self.op.head_size as usize, Disjoint::new(out));
         for span in pass.spans {
-            pool.chunks(state(pass, span, slots), size * size, |head, state, _| {
+            pool.chunks(pass.state(span, slots), size * size, |head, state, _| {
                 // Every head size is a multiple of the portable panel.
                 match size % S::PANEL {
                     0 => self.head(s, span, head, state, &out),

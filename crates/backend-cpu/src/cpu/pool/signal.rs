@@ -4,8 +4,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Longer than the gaps between the kernels of a step, and short beside a scheduler's time slice.
-const SPIN: Duration = Duration::from_micros(200);
+/// Covers most gaps between kernels. After this a waiter offers its core, which the thread that it waits
+/// for may need.
+const YIELD_AFTER: Duration = Duration::from_micros(20);
+
+/// Covers the gap between two steps.
+const SLEEP_AFTER: Duration = Duration::from_millis(1);
 
 /// Conditions must be read and changed with `SeqCst`, so that either the waiter sees the change or the
 /// notifier sees the waiter.
@@ -18,15 +22,18 @@ pub struct Signal {
 
 impl Signal {
     pub fn wait_until(&self, condition: impl Fn() -> bool) {
-        let mut start = None;
-        while start.is_none_or(|start: Instant| start.elapsed() < SPIN) {
+        let (mut start, mut waited) = (None, Duration::ZERO);
+        while waited < SLEEP_AFTER {
+            if waited > YIELD_AFTER {
+                std::thread::yield_now();
+            }
             for _ in 0..64 {
                 if condition() {
                     return;
                 }
                 std::hint::spin_loop();
             }
-            start.get_or_insert_with(Instant::now);
+            waited = start.get_or_insert_with(Instant::now).elapsed();
         }
         self.sleepers.fetch_add(1, SeqCst);
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);

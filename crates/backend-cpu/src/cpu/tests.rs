@@ -1,0 +1,99 @@
+use futures_lite::future::block_on;
+use weftline_kernels::{Activation, Attention, CacheEncoding, Format, Input, Op, Pool, Sequence, Step};
+
+use super::*;
+
+const WIDTH: u32 = 64;
+const TOKENS: u32 = 300;
+
+/// A transformer layer with patterned weights, and a step that reads one token after `TOKENS` others.
+fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, [Step; 2])> {
+    let mut program = Program::new();
+    let (plan, group) = (program.add_plan(), program.add_group(None)?);
+    let cache = program.add_cache(group, 2, WIDTH / 2, CacheEncoding::F16)?;
+    let [table, q, k, v, o, gate, up] = ["table", "q", "k", "v", "o", "gate", "up"]
+        .map(|name| program.add_weight(name, Format::Q8_0, WIDTH, WIDTH).unwrap());
+    let mut push = |op| program.push(plan, op).unwrap();
+    let product = |x, weight| Op::MatMul { x, weight, bias: None };
+    let x = push(Op::Embed { table });
+    let [queries, keys, values] = [q, k, v].map(|weight| push(product(x, weight)));
+    push(Op::CacheWrite { keys, values, cache });
+    let mixed = push(Op::Attention(Attention { queries, cache, scale: 0.2, window: None, causal: true }));
+    let mixed = push(product(mixed, o));
+    let x = push(Op::Add { a: x, b: mixed });
+    let [gate, x] = [gate, up].map(|weight| push(product(x, weight)));
+    let x = push(Op::Gate { gate, x, activation: Activation::Silu });
+    let hidden = push(Op::Select { x });
+    program.set_hidden(plan, hidden)?;
+
+    let (program, capacity) =
+        (Arc::new(program), Capacity { rows: TOKENS, selected: 1, lanes: 1, repeats: 1 });
+    let mut runner = Cpu::new(options)?.compile(program.clone(), capacity, precision)?;
+    for (id, _) in program.weights() {
+        let values: Vec<_> =
+            (0..WIDTH * WIDTH).map(|i| ((i * i) as f32 + id.index() as f32).sin() / 4.0).collect();
+        block_on(runner.upload(id, 0, &Format::Q8_0.encode(&values).unwrap()))?;
+    }
+    block_on(runner.reserve(Pool::Pages(group), 10))?;
+    let step = |position, count| {
+        let input = Input::Tokens { position, ids: (0..count).map(|i| i % WIDTH).collect() };
+        let mut step = Step::new(plan, vec![Sequence::new(0, input, vec![(0..10).collect()])]);
+        (step.sequences[0].select, step.read_hidden) = (vec![count - 1], true);
+        step
+    };
+    Ok((runner, [step(0, TOKENS), step(TOKENS, 1)]))
+}
+
+#[test]
+fn products_are_fused_with_their_neighbours() {
+    let (mut runner, [mut step, _]) = layer(CpuOptions::default(), Precision::Exact).unwrap();
+    let lines = [
+        "embed",
+        "matmul q (Q8_0 × f32), k (Q8_0 × f32), v (Q8_0 × f32)",
+        "cache_write",
+        "attention",
+        "matmul o (Q8_0 × f32) add",
+        "matmul gate (Q8_0 × f32) gate up (Q8_0 × f32)",
+        "select",
+    ];
+    assert_eq!(runner.explain(&step).unwrap(), lines);
+    step.read_hidden = false;
+    assert_eq!(
+        runner.explain(&step).unwrap(),
+        ["embed", "matmul k (Q8_0 × f32), v (Q8_0 × f32)", "cache_write"]
+    );
+}
+
+#[test]
+fn the_number_of_threads_does_not_change_a_result() {
+    let outputs = |threads| {
+        let (mut runner, steps) = layer(CpuOptions::default().threads(threads), Precision::Fast).unwrap();
+        block_on(runner.submit(&steps)).unwrap()
+    };
+    let alone = outputs(1);
+    assert!(alone.iter().all(|output| output.hidden.iter().any(|x| x.is_normal())));
+    assert_eq!(outputs(5), alone);
+}
+
+#[test]
+fn memory_that_is_not_there_is_an_error() {
+    let mut program = Program::new();
+    let plan = program.add_plan();
+    let table = program.add_weight("vast", Format::F32, 1 << 24, 1 << 24).unwrap();
+    program.push(plan, Op::Embed { table }).unwrap();
+    let capacity = Capacity { rows: 1, selected: 1, lanes: 1, repeats: 1 };
+    let compiled =
+        Cpu::new(CpuOptions::default()).unwrap().compile(Arc::new(program), capacity, Precision::Fast);
+    assert!(matches!(compiled, Err(Error::OutOfMemory(_))));
+    assert!(matches!(Buffer::in_huge_pages(1 << 60, "it"), Err(Error::OutOfMemory(_))));
+}
+
+#[test]
+fn impossible_options_are_refused_with_the_choices() {
+    let foreign = if cfg!(target_arch = "aarch64") { Isa::Avx2 } else { Isa::Neon };
+    let refusal = |options| Cpu::new(options).unwrap_err().to_string();
+    assert!(refusal(CpuOptions::default().isa(foreign)).ends_with("portable"));
+    assert_eq!(refusal(CpuOptions::default().threads(0)), "cannot use 0 threads; choose 1 to 1024");
+    assert_eq!("AVX2".parse(), Ok(Isa::Avx2));
+    assert!("sse".parse::<Isa>().unwrap_err().to_string().starts_with("`sse` is not"));
+}
