@@ -9,11 +9,15 @@ const STDIN: &str = "standard input";
 
 /// The text of a file, as [`decode`] reads it. `-` is standard input.
 pub fn file_text(path: &Path) -> Result<String> {
-    if path == "-" {
-        return stdin_text();
-    }
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    decode(&bytes, &path.display().to_string())
+    file_text_and_bytes(path).map(|(text, _)| text)
+}
+
+/// The text of a file, and the bytes that it was read from.
+pub fn file_text_and_bytes(path: &Path) -> Result<(String, Vec<u8>)> {
+    let name = if path == "-" { STDIN.into() } else { path.display().to_string() };
+    let read = || std::fs::read(path).with_context(|| format!("cannot read {name}"));
+    let bytes = if path == "-" { stdin_bytes() } else { read() }?;
+    Ok((decode(&bytes, &name)?, bytes))
 }
 
 /// The text of a chat template's file.

@@ -83,13 +83,13 @@ pub struct LoadFlags {
     /// Context limit in tokens [default: the model's, cut to what memory allows]
     #[arg(short, long, value_name = "N")]
     pub ctx_size: Option<NonZero<u32>>,
-    /// Key/value cache encoding [default: f16, or f32 on reference]
+    /// Key/value cache encoding [default: f16, or f32 on reference and for readout]
     #[arg(long, value_enum, value_name = "TYPE")]
     cache_type: Option<Cache>,
     /// Quantize float weights while loading
     #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
     quant: Option<Quant>,
-    /// Whether activations may be rounded to int8 [default: fast, or exact for readout]
+    /// Whether activations may be rounded to int8 or f16 [default: fast, or exact for readout, ask, scan, embed and fit]
     #[arg(long, value_enum)]
     precision: Option<Rounding>,
 }

@@ -1,6 +1,8 @@
 //! The `weftline` command.
 
 mod commands;
+mod deciding;
+mod documents;
 mod input;
 mod load;
 mod output;
@@ -40,7 +42,8 @@ fn main() -> ExitCode {
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
         Err(error) => {
             output::error(format_args!("{error:#}"));
-            ExitCode::from(if error.is::<commands::Usage>() { 2 } else { 1 })
+            let failure = if error.is::<documents::SomeFailed>() { 3 } else { 1 };
+            ExitCode::from(if error.is::<commands::Usage>() { 2 } else { failure })
         }
     }
 }

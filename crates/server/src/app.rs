@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use tokio::sync::Semaphore;
+use weftline::decide::Decider;
 use weftline::openai::{ApiError, OpenAi};
 
 use crate::guard::Guard;
@@ -15,6 +16,7 @@ const PREPARERS: usize = 8;
 
 pub(crate) struct App {
     pub api: OpenAi,
+    pub decider: Decider,
     pub guard: Guard,
     pub body_limit: usize,
     pub responses: Responses,
@@ -24,10 +26,10 @@ pub(crate) struct App {
 }
 
 impl App {
-    pub fn new(api: OpenAi, guard: Guard, body_limit: usize) -> Self {
+    pub fn new(api: OpenAi, decider: Decider, guard: Guard, body_limit: usize) -> Self {
         let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let preparers = Arc::new(Semaphore::new(PREPARERS));
-        Self { api, guard, body_limit, responses: Responses::default(), started, preparers }
+        Self { api, decider, guard, body_limit, responses: Responses::default(), started, preparers }
     }
 
     /// Runs the part of a request that keeps a thread busy, where it holds up no stream.

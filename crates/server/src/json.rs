@@ -22,10 +22,7 @@ impl FromRequest<Arc<App>> for Json {
     type Rejection = Failure;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Failure> {
-        let late =
-            |_| ApiError::new(408, "body_timeout", format!("the body took over {BODY_TIMEOUT:?} to arrive"));
-        let bytes =
-            tokio::time::timeout(BODY_TIMEOUT, read(request, app.body_limit)).await.map_err(late)??;
+        let bytes = receive(request, app.body_limit).await?;
         let invalid =
             |error| ApiError::new(400, "invalid_json", format!("the body is not valid JSON: {error}"));
         let body = serde_json::from_slice(&bytes).map_err(invalid)?;
@@ -35,6 +32,13 @@ impl FromRequest<Arc<App>> for Json {
         }
         Ok(Self(body))
     }
+}
+
+/// A request's bytes, within the limits on size and time.
+pub(crate) async fn receive(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
+    let late =
+        |_| ApiError::new(408, "body_timeout", format!("the body took over {BODY_TIMEOUT:?} to arrive"));
+    tokio::time::timeout(BODY_TIMEOUT, read(request, limit)).await.map_err(late)?
 }
 
 /// Reads a long body to its end too, keeping none of it: a client that is still sending misses the refusal.

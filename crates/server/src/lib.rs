@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod app;
+mod decisions;
 mod guard;
 mod json;
 mod metrics;

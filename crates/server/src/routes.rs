@@ -16,7 +16,7 @@ use weftline::openai::{ApiError, Completion};
 
 use crate::app::App;
 use crate::json::{Failure, Json};
-use crate::{guard, metrics};
+use crate::{decisions, guard, metrics};
 
 type Shared = State<Arc<App>>;
 
@@ -24,6 +24,8 @@ pub(crate) fn router(app: Arc<App>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(complete))
+        .route("/v1/embeddings", post(decisions::embed))
+        .route("/v1/systemone", post(decisions::ask))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/tokenize", post(tokenize))
@@ -60,7 +62,7 @@ async fn tokenize(State(app): Shared, Json(body): Json) -> Result<Json, Failure>
 }
 
 async fn models(State(app): Shared) -> Json {
-    Json(json!({"object": "list", "data": [description(&app)]}))
+    Json(json!({"object": "list", "data": [description(&app)], "models": [decisions::listing(&app)]}))
 }
 
 async fn model(State(app): Shared, Path(name): Path<String>) -> Result<Json, Failure> {

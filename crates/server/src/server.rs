@@ -8,6 +8,7 @@ use std::time::Duration;
 use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 use weftline::Model;
+use weftline::decide::Decider;
 use weftline::openai::OpenAi;
 
 use crate::app::App;
@@ -20,6 +21,7 @@ use crate::routes;
 #[must_use = "nothing listens until `run` or `serve`"]
 pub struct Server {
     api: OpenAi,
+    decider: Decider,
     guard: Guard,
     body_limit: usize,
     drain_timeout: Duration,
@@ -28,8 +30,14 @@ pub struct Server {
 impl Server {
     /// Serves `model` under `name`.
     pub fn new(model: Model, name: impl Into<String>) -> Self {
-        let (api, guard) = (OpenAi::new(model, name), Guard::default());
-        Self { api, guard, body_limit: 8 << 20, drain_timeout: Duration::from_secs(300) }
+        let (decider, api, guard) = (model.decider(), OpenAi::new(model, name), Guard::default());
+        Self { api, decider, guard, body_limit: 8 << 20, drain_timeout: Duration::from_secs(300) }
+    }
+
+    /// Answers `/v1/systemone` with the profile and heads of `decider`.
+    pub fn decider(mut self, decider: Decider) -> Self {
+        self.decider = decider;
+        self
     }
 
     /// Requires `Authorization: Bearer KEY` on every route but `/health` and `/metrics`.
@@ -88,7 +96,7 @@ impl Server {
         // A token must not wait for the next to fill a packet.
         let listener =
             tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let router = routes::router(Arc::new(App::new(self.api, self.guard, self.body_limit)));
+        let router = routes::router(Arc::new(App::new(self.api, self.decider, self.guard, self.body_limit)));
 
         let (drain, draining) = oneshot::channel::<()>();
         let serving =

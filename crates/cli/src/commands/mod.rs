@@ -1,8 +1,11 @@
 //! One file for each command.
 
+mod ask;
 mod bench;
 mod convert;
 mod devices;
+mod embed;
+mod fit;
 mod inspect;
 mod list;
 mod perplexity;
@@ -11,6 +14,7 @@ mod pull;
 mod readout;
 mod rm;
 mod run;
+mod scan;
 mod serve;
 mod tokenize;
 
@@ -25,6 +29,10 @@ pub struct Usage(pub String);
 pub enum Command {
     Run(Box<run::Run>),
     Serve(serve::Serve),
+    Ask(ask::Ask),
+    Scan(scan::Scan),
+    Embed(embed::Embed),
+    Fit(fit::Fit),
     Tokenize(tokenize::Tokenize),
     Prompt(prompt::Prompt),
     Readout(readout::Readout),
@@ -43,6 +51,10 @@ impl Command {
         match self {
             Self::Run(command) => command.run(),
             Self::Serve(command) => command.run(),
+            Self::Ask(command) => command.run(),
+            Self::Scan(command) => command.run(),
+            Self::Embed(command) => command.run(),
+            Self::Fit(command) => command.run(),
             Self::Tokenize(command) => command.run(),
             Self::Prompt(command) => command.run(),
             Self::Readout(command) => command.run(),

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use weftline_server::Server;
 
+use crate::deciding::{HeadFlag, ProfileFlag};
 use crate::load::{LoadFlags, ModelName};
 use crate::{input, output};
 
@@ -53,6 +54,10 @@ pub struct Serve {
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
     #[command(flatten)]
+    profile: ProfileFlag,
+    #[command(flatten)]
+    heads: HeadFlag,
+    #[command(flatten)]
     load: LoadFlags,
 }
 
@@ -63,6 +68,7 @@ impl Serve {
         if let Some(path) = &self.chat_template_file {
             builder = builder.chat_template(input::template(path)?);
         }
+        let (profile, heads) = (self.profile.read()?, self.heads.read()?);
         // Before the model, so that a taken port is told at once.
         let listener = TcpListener::bind((&*self.host, self.port))
             .with_context(|| format!("choose another --host or --port than {}:{}", self.host, self.port))?;
@@ -72,7 +78,9 @@ impl Serve {
             output::note(format_args!("chat requests will be refused: {error}"));
         }
 
+        let decider = heads.add_to(model.decider().profile(profile))?;
         let mut server = Server::new(model, self.name.unwrap_or_else(|| self.model.short_name()))
+            .decider(decider)
             .body_limit(self.body_limit)
             .drain_timeout(Duration::from_secs(self.drain_timeout))
             .allow_host(&self.host);

@@ -1,6 +1,7 @@
 //! The status and code of each failure.
 
 use weftline_chat::Error as Chat;
+use weftline_decide::Error as Decide;
 use weftline_engine::Error as Engine;
 
 use super::ApiError;
@@ -20,11 +21,17 @@ impl From<Error> for ApiError {
             Error::Engine(
                 Engine::EmptyPrompt | Engine::Token { .. } | Engine::Sampling(_) | Engine::Invalid(_),
             ) => (400, "invalid_value"),
+            Error::Decide(Decide::Json(_)) => (400, "invalid_json"),
+            Error::Decide(Decide::TooLong { .. }) => (400, "context_length_exceeded"),
+            Error::Decide(Decide::Template(_)) => (400, "template_error"),
+            Error::Decide(_) => (400, "invalid_value"),
+            Error::Engine(Engine::SnapshotMismatch { .. } | Engine::ForeignSnapshot) => (400, "invalid_value"),
             Error::Engine(Engine::QueueFull { .. }) => (429, "queue_full"),
             Error::Engine(Engine::OutOfMemory { .. }) => (503, "out_of_memory"),
             Error::DeviceLost(_) | Error::Engine(Engine::Stopped) => (503, "device_lost"),
             _ => (500, "internal_error"),
         };
-        Self::new(status, code, error)
+        let field = if let Error::Decide(cause) = &error { cause.field() } else { None };
+        field.into_iter().fold(Self::new(status, code, &error), Self::param)
     }
 }

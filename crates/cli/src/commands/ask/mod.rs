@@ -1,0 +1,161 @@
+mod results;
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+
+use anyhow::{Result, bail};
+use futures_lite::stream;
+use serde_json::{Value, json};
+use weftline::decide::{self, Clip, Decider, Error, Request};
+use weftline::engine;
+
+use self::results::Results;
+use super::Usage;
+use crate::deciding::{self, ExactFlags, HeadFlag, ProfileFlag};
+use crate::documents::{Document, DocumentFlags};
+use crate::load::ModelName;
+use crate::progress::Bar;
+use crate::{input, output};
+
+/// Answer yes/no, choice and score questions about texts, with probabilities
+#[derive(clap::Args)]
+#[command(
+    after_help = r#"Without --questions, it reads one request from standard input. With it, it prints a JSON line
+for each document, in order. The exit status is 3 if some documents failed.
+
+Examples:
+  echo '{"state": "It arrived in pieces.", "questions": {"damaged":
+    {"type": "noul", "instructions": "Was something damaged?"}}}' | weftline ask model.gguf
+  weftline ask model.gguf --questions questions.json mail.csv --column body --output answers.jsonl"#
+)]
+pub struct Ask {
+    #[command(flatten)]
+    model: ModelName,
+    /// JSON Lines, CSV or text files, or folders of texts [default: standard input]
+    #[arg(requires = "questions")]
+    input: Vec<PathBuf>,
+    /// A JSON object of questions by id, to ask of every document
+    #[arg(long, value_name = "FILE")]
+    questions: Option<PathBuf>,
+    #[command(flatten)]
+    documents: DocumentFlags,
+    /// Write the lines to this file
+    #[arg(short, long, value_name = "FILE", requires = "questions")]
+    output: Option<PathBuf>,
+    /// Keep what the output already holds, and go on from there
+    #[arg(long, requires = "output")]
+    resume: bool,
+    /// Cut the middle out of a text that is longer than this, or than the context holds
+    #[arg(long, value_name = "TOKENS")]
+    clip: Option<Option<OsString>>,
+    /// Print the prompts, tokens and marks of the request, and run nothing
+    #[arg(long, conflicts_with = "questions")]
+    show_prompts: bool,
+    #[command(flatten)]
+    profile: ProfileFlag,
+    #[command(flatten)]
+    heads: HeadFlag,
+    /// Accepted for uniformity: the output is always JSON
+    #[arg(long, hide = true)]
+    json: bool,
+    #[command(flatten)]
+    load: ExactFlags,
+}
+
+impl Ask {
+    pub fn run(mut self) -> Result<()> {
+        let clip = self.clip()?;
+        match &self.questions {
+            Some(questions) => self.ask_documents(questions, clip),
+            None => self.ask_one(clip),
+        }
+    }
+
+    /// Its number is optional, so in `--clip FILE` it has taken an input.
+    fn clip(&mut self) -> Result<Option<Clip>> {
+        let Some(Some(value)) = &self.clip else { return Ok(self.clip.as_ref().map(|_| Clip::ToContext)) };
+        if let Some(tokens) = value.to_str().and_then(|text| text.parse::<NonZero<usize>>().ok()) {
+            return Ok(Some(Clip::Tokens(tokens.get())));
+        }
+        if self.questions.is_none() || !(value == "-" || Path::new(value).exists()) {
+            bail!(Usage(format!("--clip takes a number of tokens above 0, not `{}`", value.display())));
+        }
+        self.input.insert(0, value.into());
+        Ok(Some(Clip::ToContext))
+    }
+
+    fn ask_one(&self, clip: Option<Clip>) -> Result<()> {
+        let (profile, heads) = (self.profile.read()?, self.heads.read()?);
+        let mut request = Request::from_json(&input::stdin_text()?)?;
+        request.clip = clip.or(request.clip);
+        let decider = heads.add_to(self.load.open(&self.model)?.decider().profile(profile))?;
+        if self.show_prompts {
+            return output::json(&decider.prompts(&request)?);
+        }
+        let response = decide::wait(decider.ask(&request))?;
+        response.warnings.iter().for_each(|warning| deciding::warn(warning));
+        output::json(&response)
+    }
+
+    fn ask_documents(&self, questions: &Path, clip: Option<Clip>) -> Result<()> {
+        let (profile, heads, questions) =
+            (self.profile.read()?, self.heads.read()?, deciding::questions(questions)?);
+        let inputs = if self.input.is_empty() { &["-".into()] } else { &self.input[..] };
+        let documents = self.documents.read(inputs, self.output.as_deref())?;
+        let decider = heads.add_to(self.load.open(&self.model)?.decider().profile(profile.clone()))?;
+        let request = |text: &str| Request::new(text).questions(&questions).clip(clip);
+        // A fault in the questions would fail every document.
+        decider.prompts(&request(""))?;
+
+        let settings = format!("{:?} {profile:?} {questions:?} {clip:?}", decider.info());
+        let mut results = Results::new(&[settings.as_bytes(), &heads.bytes()].concat());
+        let done = match &self.output {
+            Some(path) if self.resume => results.resume(path, &documents)?,
+            Some(path) => results.create(path).map(|()| 0)?,
+            None => 0,
+        };
+        answer(&decider, &documents[done..], request, &mut results)?;
+        results.finish(documents.len())
+    }
+}
+
+fn answer(
+    decider: &Decider,
+    documents: &[Document],
+    request: impl Fn(&str) -> Request,
+    results: &mut Results,
+) -> Result<()> {
+    let requests = documents.iter().filter_map(|document| document.text.as_deref().ok()).map(request);
+    let responses = pin!(decider.ask_all(requests));
+    let (mut responses, mut bar, mut warned) = (stream::block_on(responses), Bar::default(), HashSet::new());
+    for (index, document) in documents.iter().enumerate() {
+        let response = document.text.as_ref().map(|_| responses.next().expect("every text was asked about"));
+        let outcome: Result<Value, String> = match response {
+            Ok(Ok(response)) => {
+                for warning in response.warnings.iter().filter(|&warning| warned.insert(warning.clone())) {
+                    bar.clear();
+                    deciding::warn(warning);
+                }
+                Ok(json!(response))
+            }
+            Ok(Err(Error::TooLong { tokens, context, .. })) => Err(format!(
+                "{} makes a prompt of {tokens} tokens, but the context holds {context}; use --clip or a larger --ctx-size",
+                document.place
+            )),
+            Ok(Err(error @ Error::Engine(engine::Error::OutOfMemory { .. }))) => {
+                Err(format!("{}: {error}", document.place))
+            }
+            Ok(Err(error)) => return Err(anyhow::Error::new(error).context(document.place.clone())),
+            Err(fault) => Err(fault.clone()),
+        };
+        if results.is_on_terminal() {
+            bar.clear();
+        }
+        results.write(document, outcome)?;
+        bar.count("asking", index + 1, documents.len());
+    }
+    Ok(())
+}

@@ -1,0 +1,101 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use serde_json::{Value, json};
+use weftline::decide::{self, EmbedRequest, Error, Pooling};
+
+use crate::deciding::ExactFlags;
+use crate::documents::{Document, DocumentFlags, SomeFailed};
+use crate::load::ModelName;
+use crate::output;
+use crate::progress::Bar;
+
+/// How many documents are under way at once.
+const BATCH: usize = 16;
+
+/// Print a pooled hidden state for each document
+#[derive(clap::Args)]
+#[command(after_help = "\
+Prints {\"id\", \"embedding\", \"tokens\"} for each document, in order. The exit status is 3 if some failed.
+
+Examples:
+  weftline embed model.gguf notes/
+  echo 'A lamp in pieces' | weftline embed model.gguf -")]
+pub struct Embed {
+    #[command(flatten)]
+    model: ModelName,
+    /// JSON Lines, CSV or text files, or folders of texts
+    #[arg(default_value = "-")]
+    input: Vec<PathBuf>,
+    #[command(flatten)]
+    documents: DocumentFlags,
+    /// How hidden states become one vector [default: as the model's metadata says, else last]
+    #[arg(long, value_enum)]
+    pooling: Option<Pool>,
+    /// Do not scale each vector to length 1
+    #[arg(long)]
+    no_normalize: bool,
+    /// Accepted for uniformity: the output is always JSON
+    #[arg(long, hide = true)]
+    json: bool,
+    #[command(flatten)]
+    load: ExactFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Pool {
+    /// The last token's
+    Last,
+    /// The mean of all
+    Mean,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    id: &'a Value,
+    embedding: &'a [f32],
+    tokens: usize,
+}
+
+impl Embed {
+    pub fn run(self) -> Result<()> {
+        let documents = self.documents.read(&self.input, None)?;
+        let decider = self.load.open(&self.model)?.decider();
+        let embed = async |document: &Document| {
+            // An editor's final newline would be the last token of every file.
+            let mut request = EmbedRequest::new([document.text.clone()?.trim_end_matches('\n')]);
+            request.pooling = self.pooling.map(|pool| match pool {
+                Pool::Last => Pooling::Last,
+                Pool::Mean => Pooling::Mean,
+            });
+            request.normalize = Some(!self.no_normalize);
+            match decider.embed(&request).await {
+                Err(Error::TooLong { tokens, context, .. }) => Err(format!(
+                    "{} has {tokens} tokens, but the context holds {context}; split it or raise --ctx-size",
+                    document.place
+                )),
+                outcome => Ok(outcome),
+            }
+        };
+        let outcomes =
+            std::pin::pin!(stream::iter(&documents).map(|document| embed(document)).buffered(BATCH));
+        let (mut bar, mut failed, total) = (Bar::default(), 0, documents.len());
+        let mut outcomes = outcomes.enumerate();
+        while let Some((index, outcome)) = decide::wait(outcomes.next()) {
+            let id = &documents[index].id;
+            failed += usize::from(outcome.is_err());
+            match outcome {
+                Ok(embedded) => {
+                    let embedded = embedded?;
+                    output::json(&Line { id, embedding: &embedded.vectors[0], tokens: embedded.tokens })?;
+                }
+                Err(error) => output::json(&json!({"id": id, "error": error}))?,
+            }
+            bar.count("embedding", index + 1, total);
+        }
+        if failed == 0 { Ok(()) } else { Err(SomeFailed { failed, total }.into()) }
+    }
+}

@@ -1,0 +1,147 @@
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail};
+use weftline::decide::{self, Error, Example, FitReport, Named, Quality, Questions};
+
+use crate::deciding::{self, ExactFlags, ProfileFlag};
+use crate::documents::{Document, DocumentFlags};
+use crate::load::ModelName;
+use crate::output;
+use crate::progress::Bar;
+
+/// Train a head for each question from labelled examples
+#[derive(clap::Args)]
+#[command(after_help = "\
+Each example has its text and, for each question, a column or key named after the question's id. A quarter
+of them is held out, to compare the head with the logits method.
+
+Example:
+  weftline fit model.gguf --questions questions.json examples.csv --output heads
+  weftline ask model.gguf --questions questions.json new.csv --heads heads")]
+pub struct Fit {
+    #[command(flatten)]
+    model: ModelName,
+    /// JSON Lines or CSV files with a few hundred labelled examples
+    #[arg(required = true)]
+    examples: Vec<PathBuf>,
+    /// A JSON object of questions by id
+    #[arg(long, value_name = "FILE")]
+    questions: PathBuf,
+    /// The folder to write ID.bin into, for each question
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    #[command(flatten)]
+    documents: DocumentFlags,
+    /// With one question, the column or key of its labels [default: its id, else label]
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
+    /// Cut the middle out of an example that has more tokens than this
+    #[arg(long, value_name = "TOKENS")]
+    clip: Option<NonZero<usize>>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    profile: ProfileFlag,
+    #[command(flatten)]
+    load: ExactFlags,
+}
+
+impl Fit {
+    pub fn run(self) -> Result<()> {
+        let (profile, questions) = (self.profile.read()?, deciding::questions(&self.questions)?);
+        let documents = self.documents.read(&self.examples, None)?;
+        let columns = self.label_columns(&questions, &documents)?;
+        let texts = documents.iter().map(|document| document.text.as_deref());
+        let texts: Vec<&str> =
+            texts.collect::<Result<_, _>>().map_err(|fault| anyhow!("{fault}; mend or remove it"))?;
+        std::fs::create_dir_all(&self.output)
+            .with_context(|| format!("cannot make {}", self.output.display()))?;
+        let model = self.load.open(&self.model)?;
+
+        let example = |(document, text): (&Document, &str)| {
+            let text =
+                self.clip.map_or(text.into(), |budget| decide::clip(text, budget.get(), model.tokenizer()).0);
+            let labels =
+                columns.iter().filter_map(|&(id, column)| Some((id, document.field(column)?.clone())));
+            labels.fold(Example::new(text), |example, (id, label)| example.label(id, label))
+        };
+        let examples: Vec<Example> = documents.iter().zip(texts).map(example).collect();
+        let (decider, mut bar) = (model.decider().profile(profile), Bar::default());
+        let fitting =
+            decider.fit(&questions, &examples, move |done, total| bar.count("reading", done, total));
+        let fitted = decide::wait(fitting).map_err(|error| match error {
+            Error::Example { index, cause } => {
+                anyhow::Error::new(*cause).context(documents[index].place.clone())
+            }
+            other => other.into(),
+        })?;
+
+        for (id, fitted) in fitted.iter() {
+            let path = self.output.join(format!("{id}.bin"));
+            std::fs::write(&path, fitted.head.to_bytes())
+                .with_context(|| format!("cannot write {}", path.display()))?;
+            output::note(format_args!("wrote {}", path.display()));
+            let FitReport { head, logits, majority, .. } = &fitted.report;
+            if head.accuracy <= logits.accuracy.max(*majority) {
+                deciding::warn(&format!("{id}: the logits or the commonest label do as well as the head"));
+            }
+        }
+        let reports: Named<_> = fitted.iter().map(|(id, fitted)| (id, &fitted.report)).collect();
+        if self.json { output::json(&reports) } else { show(&reports) }
+    }
+
+    /// Each question's id and the column that holds its labels.
+    fn label_columns<'a>(
+        &'a self,
+        questions: &'a Questions,
+        documents: &[Document],
+    ) -> Result<Vec<(&'a str, &'a str)>> {
+        let is_alone = questions.iter().len() == 1;
+        if self.label_column.is_some() && !is_alone {
+            bail!(super::Usage(
+                "--label-column is for one question; name each column after its question".into()
+            ));
+        }
+        let exists = |column: &&str| documents.iter().any(|document| document.field(column).is_some());
+        let column = |(id, _): (&'a str, _)| {
+            if id.is_empty() || id.contains(|c: char| c.is_control() || "/\\:*?\"<>|".contains(c)) {
+                bail!("the question id {id:?} cannot name a head's file; use letters, digits, - and _");
+            }
+            let wanted = self.label_column.as_deref().unwrap_or(id);
+            let fallback = (is_alone && self.label_column.is_none()).then_some("label");
+            let found = [wanted].into_iter().chain(fallback).find(exists);
+            found
+                .map(|column| (id, column))
+                .with_context(|| format!("no example has a column or key `{wanted}`; add the labels"))
+        };
+        questions.iter().map(column).collect()
+    }
+}
+
+fn show(reports: &Named<&FitReport>) -> Result<()> {
+    let header =
+        ["question", "method", "held out", "accuracy", "calibration error", "Brier"].map(String::from);
+    let rows = reports.iter().flat_map(|(id, report)| {
+        let row = |method: &str, accuracy: f64, quality: Option<Quality>| {
+            let figure = |value: Option<f64>| value.map_or(String::new(), |value| format!("{value:.3}"));
+            let (error, brier) =
+                (figure(quality.map(|q| q.calibration_error)), figure(quality.map(|q| q.brier)));
+            [
+                id.into(),
+                method.into(),
+                report.held_out.to_string(),
+                format!("{:.1}%", 100.0 * accuracy),
+                error,
+                brier,
+            ]
+        };
+        [
+            row("head", report.head.accuracy, Some(report.head)),
+            row("logits", report.logits.accuracy, Some(report.logits)),
+            row("commonest label", report.majority, None),
+        ]
+    });
+    output::table([header].into_iter().chain(rows))
+}

@@ -1,0 +1,102 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use weftline::decide::{self, ScanRequest};
+
+use crate::deciding::{self, ExactFlags, ProfileFlag};
+use crate::load::ModelName;
+use crate::progress::Bar;
+use crate::{input, output};
+
+/// Find the windows of a long text that answer yes to a question
+#[derive(clap::Args)]
+#[command(after_help = "\
+Prints each window at or over the threshold, with its bytes in the file. --json prints every window.
+
+Example:
+  weftline scan model.gguf \"Does this part mention a refund?\" contract.txt")]
+pub struct Scan {
+    #[command(flatten)]
+    model: ModelName,
+    /// A yes/no question
+    question: String,
+    /// The text; - is standard input
+    file: PathBuf,
+    /// Tokens in a window [default: 512, or what the context leaves]
+    #[arg(long, value_name = "N")]
+    window: Option<usize>,
+    /// Tokens that a window shares with the next [default: 128, or half a window if that is less]
+    #[arg(long, value_name = "N")]
+    overlap: Option<usize>,
+    /// The least probability of a match
+    #[arg(long, value_name = "P", default_value_t = 0.5)]
+    threshold: f64,
+    /// Print {"windows", "max", "matches", "usage"}
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    profile: ProfileFlag,
+    #[command(flatten)]
+    load: ExactFlags,
+}
+
+impl Scan {
+    pub fn run(self) -> Result<()> {
+        let (profile, (text, saved)) = (self.profile.read()?, input::file_text_and_bytes(&self.file)?);
+        let mut request = ScanRequest::new(text, self.question);
+        (request.window, request.overlap, request.threshold) = (self.window, self.overlap, self.threshold);
+        let decider = self.load.open(&self.model)?.decider().profile(profile);
+        let mut bar = Bar::default();
+        let scanning =
+            decider.scan_with_progress(&request, move |done, total| bar.count("scanning", done, total));
+        let mut scan = decide::wait(scanning)?;
+        scan.warnings.iter().for_each(|warning| deciding::warn(warning));
+
+        let excerpt = |window: &decide::Window| {
+            let start: String = request.state[window.start..window.end].chars().take(60).collect();
+            output::one_line(&start)
+        };
+        let excerpts: Vec<String> = scan.matches.iter().map(excerpt).collect();
+        let windows = scan.windows.iter_mut().chain(&mut scan.matches);
+        to_saved(
+            windows.flat_map(|window| [&mut window.start, &mut window.end]).collect(),
+            &request.state,
+            &saved,
+        );
+        if self.json {
+            return output::json(&scan);
+        }
+        let (matches, windows) = (scan.matches.len(), scan.windows.len());
+        output::note(format_args!("{matches} of {windows} windows match; the highest is {:.3}", scan.max));
+        output::table(scan.matches.iter().zip(excerpts).map(|(window, excerpt)| {
+            [format!("{:.3}", window.probability), format!("{}..{}", window.start, window.end), excerpt]
+        }))
+    }
+}
+
+/// Moves offsets in `text` to the same places in the bytes that it was read from, which may be UTF-16
+/// and may have a byte order mark and carriage returns.
+fn to_saved(mut offsets: Vec<&mut usize>, text: &str, saved: &[u8]) {
+    let encode: fn(&str) -> Vec<u8> = match saved {
+        [0xFF, 0xFE, ..] | [1..0x80, 0, ..] => {
+            |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+        }
+        [0xFE, 0xFF, ..] | [0, 1..0x80, ..] => {
+            |text| text.encode_utf16().flat_map(u16::to_be_bytes).collect()
+        }
+        _ => |text| text.into(),
+    };
+    let (mark, line_ends) = (encode("\u{FEFF}"), ["\r\r\n", "\r\n", "\r", "\n"].map(encode));
+    let (mut from, mut at) = (0, 0);
+    while saved[at..].starts_with(&mark) {
+        at += mark.len();
+    }
+    offsets.sort();
+    for offset in offsets {
+        for (index, line) in text[from..*offset].split('\n').enumerate() {
+            let end = line_ends.iter().find(|end| index > 0 && saved[at..].starts_with(end));
+            at += end.map_or(0, Vec::len) + encode(line).len();
+        }
+        from = std::mem::replace(offset, at);
+    }
+}
