@@ -1,5 +1,6 @@
 //! The command as scripts call it.
 
+mod decisions;
 mod failures;
 mod files;
 mod measure;
