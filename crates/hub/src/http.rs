@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ureq::ResponseExt;
 use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 
@@ -55,20 +56,34 @@ impl Client {
 
     /// One GET, following redirects. Every status but success and 416 (no such range) is an error.
     pub fn get(&self, url: &str, headers: &[(&str, &str)]) -> Result<Response> {
-        // Lengths, ranges and hashes are of the stored bytes, so they must not be compressed on the way.
-        let mut request = self.agent.get(url).header("Accept-Encoding", "identity");
-        if let Some(authorization) = self.authorization.as_ref().filter(|_| url.starts_with(&self.hub)) {
-            request = request.header("Authorization", authorization);
+        let mut response = self.call(url, headers)?;
+        // A redirect drops the token. One that stays on the hub, as a renamed repository's does, still needs it.
+        let landed = response.get_uri().to_string();
+        let is_refused = matches!(response.status().as_u16(), 401 | 403 | 404);
+        if is_refused && landed != url && self.authorization_for(&landed).is_some() {
+            response = self.call(&landed, headers)?;
         }
-        for &(name, value) in headers {
-            request = request.header(name, value);
-        }
-        let response = request.call().map_err(|error| failure(url, error))?;
         match response.status().as_u16() {
             200 | 206 | 416 => Ok(response),
             status @ (408 | 429 | 500..) => Err(Error::unreachable(url, format!("HTTP {status}"))),
             status => Err(Error::Status { url: without_query(url).into(), status }),
         }
+    }
+
+    fn authorization_for(&self, url: &str) -> Option<&str> {
+        self.authorization.as_deref().filter(|_| url.starts_with(&self.hub))
+    }
+
+    fn call(&self, url: &str, headers: &[(&str, &str)]) -> Result<Response> {
+        // Lengths, ranges and hashes are of the stored bytes, so they must not be compressed on the way.
+        let mut request = self.agent.get(url).header("Accept-Encoding", "identity");
+        if let Some(authorization) = self.authorization_for(url) {
+            request = request.header("Authorization", authorization);
+        }
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
+        request.call().map_err(|error| failure(url, error))
     }
 }
 

@@ -20,6 +20,21 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
 }
 
 #[test]
+fn a_refusal_after_a_redirect_earns_the_token_only_on_the_hub() {
+    let (hub, storage) = (Mock::new(&["m.gguf"]), Mock::new(&["m.gguf"]));
+    let client = hub.hub().with_token("hf_test");
+    hub.fail(&[Fault::Redirect(format!("{}/files/m.gguf", storage.url))]);
+    storage.fail(&[Fault::Status(401)]);
+    assert!(resolve(&client, "o/r").is_err());
+    assert_eq!(storage.ranges(), [""]);
+
+    hub.fail(&[Fault::Redirect("/files/m.gguf".into()), Fault::Status(401)]);
+    assert_holds(&resolve(&client, "o/r").unwrap(), &content("m.gguf"));
+    let last = hub.state().requests.pop().unwrap();
+    assert_eq!((&*last.path, &*last.headers["authorization"]), ("/files/m.gguf", "Bearer hf_test"));
+}
+
+#[test]
 fn names_that_would_leave_the_cache_are_refused() {
     let outside = tempfile::tempdir().unwrap();
     let absolute = format!("{}/m.gguf", outside.path().display());
