@@ -1,6 +1,6 @@
 use std::ffi::OsString;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
@@ -48,11 +48,7 @@ impl Convert {
         let mut bar = Bar::default();
         let hub = Hub::from_env().with_offline(self.offline);
         let source = hub.resolve(&Reference::parse(&self.model)?, |progress| bar.hub(progress))?;
-        if self
-            .output
-            .canonicalize()
-            .is_ok_and(|output| source.canonicalize().is_ok_and(|source| source == output))
-        {
+        if is_part_of(&source, &self.output) {
             bail!("{} is the model itself; write to another file", self.output.display());
         }
         let quantization = match self.quant {
@@ -82,4 +78,12 @@ impl Convert {
         output::note(format_args!("wrote {} ({})", self.output.display(), output::size(bytes)));
         Ok(())
     }
+}
+
+/// Whether `file` is the model at `source`, or is in its folder and no earlier conversion.
+fn is_part_of(source: &Path, file: &Path) -> bool {
+    let Ok(file) = file.canonicalize() else { return false };
+    let is_file = |path: &Path| path.canonicalize().is_ok_and(|path| path == file);
+    let mut members = source.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    is_file(source) || members.any(|path| path.extension().is_none_or(|end| end != "gguf") && is_file(&path))
 }

@@ -54,6 +54,18 @@ fn convert_writes_a_file_that_answers_as_its_folder_does() {
 }
 
 #[test]
+fn convert_may_write_into_its_folder_but_not_over_the_model() {
+    let sandbox = Sandbox::new();
+    for file in std::fs::read_dir(tiny("llama/hf")).unwrap().flatten() {
+        sandbox.write(&format!("hf/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
+    }
+    sandbox.run("convert hf hf/model.safetensors").assert_fails(1, "the model itself");
+    for _ in 0..2 {
+        assert_eq!(sandbox.run("convert hf hf/model.gguf").text(), "");
+    }
+}
+
+#[test]
 fn a_cached_model_is_listed_found_run_and_removed_offline() {
     let (sandbox, commit) = (Sandbox::new(), "0".repeat(40));
     assert_eq!(sandbox.run("list --json").json(), json!([]));

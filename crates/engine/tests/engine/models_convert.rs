@@ -99,6 +99,10 @@ fn a_failure_leaves_the_old_file_and_nothing_else() {
     let nowhere = convert(&model.checkpoint(), folder.path().join("no/out.gguf"), Quantization::F16, proceed);
     assert!(matches!(nowhere, Err(ModelError::Write { .. })));
 
+    let shard = folder.path().join("out-00001-of-00003.gguf");
+    let message = convert(&model.checkpoint(), shard, Quantization::F16, proceed).unwrap_err().to_string();
+    assert!(message.contains("one part of a split model"), "{message}");
+
     model.take("blk.1.ffn_up.weight");
     model.tensors.push(Stored::floats("blk.1.ffn_up.weight", &[64, 96], &[70_000.0; 64 * 96]));
     let message = convert(&model.checkpoint(), &path, Quantization::F16, proceed).unwrap_err().to_string();

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use futures_lite::future::block_on;
-use weftline_gguf::{Error, Format, Metadata, Writer};
+use weftline_gguf::{Error, Format, Metadata, Writer, shard_paths};
 
 pub use mix::Quantization;
 
@@ -32,6 +32,11 @@ pub fn convert(
     let writing = |error| if let Error::Io(cause) = error { unwritable(cause) } else { error.into() };
     if path.is_dir() {
         return Err(unwritable(io::ErrorKind::IsADirectory.into()));
+    }
+    // It could not be opened under such a name, and might replace a shard of its own source.
+    if shard_paths(path).len() > 1 {
+        let cause = "that names one part of a split model; leave out the `-0000N-of-0000M`";
+        return Err(unwritable(io::Error::new(io::ErrorKind::InvalidInput, cause)));
     }
     let metadata = metadata(checkpoint, quantization)?;
     let formats = quantization.formats(checkpoint)?;
