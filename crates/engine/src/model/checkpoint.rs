@@ -131,14 +131,16 @@ impl Checkpoint {
     pub fn sampling_defaults(&self) -> Settings {
         let number = |key| self.metadata().get::<f32>(&format!("general.sampling.{key}")).ok().flatten();
         let mut settings = Settings::default();
-        settings.temperature = number("temp").unwrap_or(settings.temperature);
-        settings.top_p = number("top_p").unwrap_or(settings.top_p);
-        settings.min_p = number("min_p").unwrap_or(settings.min_p);
+        // These keys are llama.cpp's, where a value beyond the range means the range's end.
+        settings.temperature = number("temp").map_or(settings.temperature, |value| value.max(0.0));
+        settings.top_p = number("top_p").map_or(settings.top_p, |value| value.clamp(0.0, 1.0));
+        settings.min_p = number("min_p").map_or(settings.min_p, |value| value.clamp(0.0, 1.0));
         settings.repeat_penalty = number("penalty_repeat").unwrap_or(settings.repeat_penalty);
         // A negative top-k means the whole vocabulary, as 0 does here.
         settings.top_k = number("top_k").map_or(settings.top_k, |k| k as u32);
-        let last_n = number("penalty_last_n").filter(|&n| n >= 0.0);
-        settings.repeat_last_n = last_n.map_or(settings.repeat_last_n, |n| n as u32);
+        // A negative window means the whole context.
+        let last_n = number("penalty_last_n").map(|n| if n < 0.0 { u32::MAX } else { n as u32 });
+        settings.repeat_last_n = last_n.unwrap_or(settings.repeat_last_n);
         settings
     }
 

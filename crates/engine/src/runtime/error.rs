@@ -19,7 +19,10 @@ pub enum Error {
     /// A setting is out of range, or no token could be drawn.
     #[error(transparent)]
     Sampling(weftline_sampling::Error),
-    #[error("the model produced a number that is not finite; its weights may be damaged")]
+    #[error(
+        "the model produced a number that is not finite; try an f32 cache (--cache-type f32) in case its \
+         keys or values outgrow f16, or else download it again"
+    )]
     NonFinite,
     #[error("the constraint on the reply failed: {0}")]
     Constraint(String),

@@ -179,9 +179,10 @@ fn uploads_are_bounded_report_progress_and_can_be_cancelled() {
 
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
-    let keys: [(&str, Value, &str); 7] = [
+    let keys: [(&str, Value, &str); 8] = [
         ("general.architecture", "mamba".into(), "`mamba` is not supported"),
         ("llama.rope.scaling.type", "dynamic".into(), "RoPE scaling `dynamic`"),
+        ("llama.rope.scaling.type", "longrope".into(), "lacks the tensor `rope_factors_short.weight`"),
         ("llama.attention.causal", false.into(), "`llama.attention.causal` = false"),
         ("llama.attention.max_alibi_bias", 8_f32.into(), "`llama.attention.max_alibi_bias` = 8"),
         ("llama.attention.value_length", 32_u32.into(), "keys of 16 with values of 32"),
@@ -240,4 +241,12 @@ fn sampling_defaults_and_the_template_come_from_the_metadata() {
     let settings = checkpoint.sampling_defaults();
     assert_eq!((settings.temperature, settings.top_k, settings.top_p), (0.25, 0, 0.9));
     assert_eq!(checkpoint.chat_template(), Some("{{ x }}"));
+}
+
+#[test]
+fn sampling_defaults_may_spell_off_and_all_as_llama_cpp_does() {
+    let model = Edit::of("llama").set("general.sampling.temp", -1_f32).set("general.sampling.top_p", 2_f32);
+    let model = model.set("general.sampling.min_p", -1_f32).set("general.sampling.penalty_last_n", -1);
+    let found = model.checkpoint().sampling_defaults();
+    assert_eq!((found.temperature, found.top_p, found.min_p, found.repeat_last_n), (0.0, 1.0, 0.0, u32::MAX));
 }

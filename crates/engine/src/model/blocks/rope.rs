@@ -24,14 +24,16 @@ impl Rope {
         let mut frequencies = frequencies(base, width);
         let mut magnitude = net.positive("rope.scaling.attn_factor", Some(1.0))?;
         let factor = net.setting("rope.scaling.factor")?.or(net.setting("rope.scale_linear")?).unwrap_or(1.0);
-        match net.get("rope.scaling.type")?.unwrap_or("linear") {
+        let scaling = net.get("rope.scaling.type")?.unwrap_or("linear");
+        match scaling {
             "none" | "longrope" => {}
             "linear" => frequencies.iter_mut().for_each(|frequency| *frequency /= f64::from(factor)),
             "yarn" => magnitude *= yarn(net, &mut frequencies, base.into(), factor.into())?,
             other => return Err(ModelError::Unsupported(format!("the RoPE scaling `{other}`"))),
         }
         // Llama 3 and Gemma 4 store a divisor for each pair. Phi-3 stores one set for each kind of context.
-        let divisors = if net.has("rope_factors_long.weight") || net.has("rope_factors_short.weight") {
+        let has_sets = net.has("rope_factors_long.weight") || net.has("rope_factors_short.weight");
+        let divisors = if has_sets || scaling == "longrope" {
             net.skip("rope_factors_");
             let long = net.context() > original_context(net)?;
             Some(if long { "rope_factors_long.weight" } else { "rope_factors_short.weight" })

@@ -66,6 +66,7 @@ fn logits_that_are_not_finite_fail_one_request_and_never_become_a_token() {
     }
     let readout = rig.engine.readout(ReadoutRequest::scores(tokens(2, 9), [3])).unwrap();
     assert_eq!(rig.finish(readout), Err(Error::NonFinite));
+    assert!(Error::NonFinite.to_string().contains("--cache-type f32"));
     assert_eq!(rig.finish(sound.reply()).unwrap().ids, [4; 20]);
     rig.assert_no_leak();
 }
