@@ -10,7 +10,7 @@ pub struct SamplingFlags {
     #[arg(long, value_name = "T", alias = "temperature", allow_negative_numbers = true)]
     temp: Option<f32>,
     /// Keep the K likeliest tokens; 0 keeps all [default: 40]
-    #[arg(long, value_name = "K")]
+    #[arg(long, value_name = "K", allow_negative_numbers = true)]
     top_k: Option<u32>,
     /// Keep the fewest tokens whose probability reaches P [default: 0.9]
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
@@ -22,7 +22,7 @@ pub struct SamplingFlags {
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     repeat_penalty: Option<f32>,
     /// How many tokens count as recent [default: 64]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
     repeat_last_n: Option<u32>,
     /// Subtract X from the logit of each token already in the reply
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
@@ -37,7 +37,7 @@ pub struct SamplingFlags {
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     ban: Vec<u32>,
     /// Equal seeds give equal replies [default: a fresh one]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
     seed: Option<u64>,
 }
 

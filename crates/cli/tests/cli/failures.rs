@@ -12,6 +12,8 @@ fn a_mistake_in_the_arguments_is_one_line_and_status_2() {
         ("run llama.gguf hi --temp -1", "temperature"),
         ("run llama.gguf hi --top-p nan", "top-p"),
         ("run llama.gguf hi --bias 5", "504=-2.5"),
+        ("run llama.gguf hi --seed -1", "'-1' for '--seed"),
+        ("run llama.gguf hi -n -1", "'-1' for '--max-tokens"),
         ("run llama.gguf hi -t 0", "--threads"),
         ("run llama.gguf hi --backend cpu --device 0", "--device"),
         ("readout llama.gguf --ids 1,x", "'x'"),

@@ -1,5 +1,6 @@
 //! Chat on a terminal.
 
+use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
@@ -26,7 +27,8 @@ pub fn chat(run: &Run, model: &Model) -> Result<()> {
 
     output::note(HELP);
     let mut history = Vec::new();
-    while let Some(message) = read_message(&mut editor)? {
+    while let Some(message) = read_message(|prompt| editor.readline(prompt))? {
+        editor.add_history_entry(&message)?;
         match message.trim() {
             "" => {}
             "/exit" | "/quit" | "/bye" => break,
@@ -42,25 +44,25 @@ pub fn chat(run: &Run, model: &Model) -> Result<()> {
 }
 
 /// `None` when the user leaves.
-fn read_message(editor: &mut DefaultEditor) -> Result<Option<String>> {
+fn read_message(mut read_line: impl FnMut(&str) -> rustyline::Result<String>) -> Result<Option<String>> {
     let mut message = String::new();
     loop {
-        let line = match editor.readline(if message.is_empty() { "> " } else { ". " }) {
+        let line = match read_line(if message.is_empty() { "> " } else { ". " }) {
             Ok(line) => line,
             Err(ReadlineError::Eof) => return Ok(None),
             Err(ReadlineError::Interrupted) => {
                 output::note("Ctrl-D leaves");
                 return Ok(Some(String::new()));
             }
+            Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
+                output::error("that message is not UTF-8, so it was dropped; set the terminal to UTF-8");
+                return Ok(Some(String::new()));
+            }
             Err(error) => return Err(error).context("cannot read from the terminal"),
         };
         match line.strip_suffix('\\') {
             Some(line) => message.extend([line, "\n"]),
-            None => {
-                message += &line;
-                editor.add_history_entry(&message)?;
-                return Ok(Some(message));
-            }
+            None => return Ok(Some(message + &line)),
         }
     }
 }
@@ -102,4 +104,17 @@ fn take_turn(
         history.push(answer);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_is_not_utf8_costs_only_its_message() {
+        let invalid = Err(ReadlineError::Io(ErrorKind::InvalidData.into()));
+        let mut lines = [Ok("a\\".into()), invalid, Ok("b\\".into()), Ok("c".into())].into_iter();
+        let mut next = || read_message(|_| lines.next().unwrap_or(Err(ReadlineError::Eof))).unwrap();
+        assert_eq!([next(), next(), next()], [Some(String::new()), Some("b\nc".into()), None]);
+    }
 }

@@ -49,7 +49,7 @@ pub struct Run {
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
     /// The most tokens in a reply [default: until the context is full]
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     max_tokens: Option<u32>,
     /// End the reply before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
