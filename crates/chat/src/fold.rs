@@ -3,10 +3,27 @@
 //! Each rewrite moves text only into a neighbouring message, so a conversation that grows keeps the
 //! prompt's earlier part, and with it the cache.
 
-use crate::{Message, Role};
+use crate::{ChatRequest, Message, Role, Template, fresh_id};
 
 /// Tried in turn, each on the result of the one before, until the template accepts.
 pub(crate) const FOLDS: [fn(Vec<Message>) -> Vec<Message>; 3] = [one_leading_system, join_users, no_system];
+
+/// Folds the system messages where `template` would drop one without a word.
+pub(crate) fn keep_instructions(mut request: ChatRequest, template: &Template) -> ChatRequest {
+    if !request.messages.iter().skip(1).any(is_system) {
+        return request;
+    }
+    // Templates rewrite the text that they keep, so it is replaced by a label that can be counted.
+    let (mut probe, label) = (request.clone(), fresh_id(16));
+    for message in probe.messages.iter_mut().filter(|message| is_system(message)) {
+        message.content = Some(label.clone());
+    }
+    let given = request.messages.iter().filter(|message| is_system(message)).count();
+    if template.render(&probe).is_ok_and(|prompt| prompt.text().matches(&label).count() < given) {
+        request.messages = one_leading_system(request.messages);
+    }
+    request
+}
 
 /// Joins the opening system messages; a later one opens the user's turn that follows it.
 fn one_leading_system(mut messages: Vec<Message>) -> Vec<Message> {

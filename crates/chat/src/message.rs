@@ -106,9 +106,9 @@ impl Message {
 #[non_exhaustive]
 pub struct ToolCall {
     /// What the tool's result will refer to.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "String::is_empty")]
     pub id: String,
-    #[serde(default, rename = "type")]
+    #[serde(default, deserialize_with = "null_as_default", rename = "type")]
     kind: CallKind,
     /// The function and its arguments.
     pub function: FunctionCall,

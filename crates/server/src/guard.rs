@@ -38,7 +38,8 @@ impl Guard {
         let is_allowed = |host: &&HeaderValue| {
             let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
             let name = authority.host();
-            is_local(name) || (self.is_public && address(name).is_some()) || is_listed(&self.hosts, name)
+            let is_named = is_listed(&self.hosts, name) || is_listed(&self.hosts, authority.as_str());
+            is_named || is_local(name) || (self.is_public && address(name).is_some())
         };
         let Some(host) = headers.get_all(header::HOST).iter().find(|host| !is_allowed(host)) else {
             return Ok(());

@@ -8,11 +8,13 @@ use super::ApiError;
 
 /// Fields that cannot change an answer.
 const HARMLESS: &[&str] = &[
+    "cache_prompt",
     "metadata",
     "model",
     "prediction",
     "priority",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
@@ -29,21 +31,28 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("best_of", "1"),
     ("continue_final_message", "false"),
     ("echo", "false"),
+    ("function_call", r#""none""#),
+    ("functions", "[]"),
     ("include_reasoning", "true"),
     ("include_stop_str_in_output", "false"),
     ("length_penalty", "1"),
     ("min_tokens", "0"),
+    ("mirostat", "0"),
     ("modalities", r#"["text"]"#),
     ("no_stop_trim", "false"),
     ("return_hidden_states", "false"),
     ("return_token_ids", "false"),
+    ("return_token_strs", "false"),
     ("separate_reasoning", "true"),
     ("skip_special_tokens", "true"),
     ("spaces_between_special_tokens", "true"),
     ("stream_reasoning", "true"),
     ("suffix", r#""""#),
+    ("top_a", "0"),
+    ("typical_p", "1"),
     ("use_beam_search", "false"),
     ("verbosity", r#""medium""#),
+    ("with_pieces", "false"),
 ];
 
 /// A request's fields, taken one at a time so that an error can name its field and none is ignored.
@@ -64,7 +73,7 @@ impl Fields {
     /// Takes a field that may be absent.
     pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
         let read = |value| serde_json::from_value(value).map_err(|error| ApiError::invalid(name, error));
-        self.0.shift_remove(name).map(read).transpose()
+        self.0.shift_remove(name).map(whole_as_integer).map(read).transpose()
     }
 
     /// Takes a field that must be there.
@@ -99,5 +108,13 @@ impl Fields {
             }
         }
         Ok(())
+    }
+}
+
+/// Some clients have only floats, and write 40 as `40.0`.
+fn whole_as_integer(value: Value) -> Value {
+    match value.as_f64() {
+        Some(number) if number == f64::from(number as i32) => (number as i32).into(),
+        _ => value,
     }
 }

@@ -2,6 +2,7 @@
 
 mod error;
 mod fields;
+mod messages;
 mod request;
 mod response;
 

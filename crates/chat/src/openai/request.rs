@@ -4,8 +4,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use weftline_sampling::{Grammar, Settings};
 
-use super::{ApiError, Fields};
+use super::{ApiError, Fields, messages};
 use crate::ChatRequest;
+use crate::request::THINKING;
 
 /// The most replies to one request: `n` times the number of prompts.
 const MAX_CHOICES: u32 = 128;
@@ -14,6 +15,7 @@ const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 1024;
 /// OpenAI's default for `/completions`. A chat has none.
 const COMPLETION_TOKENS: u32 = 16;
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// A checked request for a chat reply or a completion.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,6 +76,12 @@ enum OneOrMany<T> {
     One(T),
 }
 
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
 impl<T> OneOrMany<T> {
     fn into_vec(self) -> Vec<T> {
         match self {
@@ -87,13 +95,19 @@ impl Request {
     /// Reads the body of a request to `/chat/completions`.
     pub fn chat(body: Value) -> Result<Self, ApiError> {
         let mut fields = Fields::new(body)?;
-        let mut chat = ChatRequest::new(fields.required::<Vec<_>>("messages")?);
+        let mut chat = ChatRequest::new(messages::read(&mut fields)?);
+        chat.chat_template_kwargs = fields.optional("chat_template_kwargs")?.unwrap_or_default();
         if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
-            chat = chat.thinking(effort != "none");
-            chat.chat_template_kwargs.insert("reasoning_effort".to_owned(), effort.into());
+            if !EFFORTS.contains(&effort.as_str()) {
+                return Err(ApiError::invalid("reasoning_effort", format!("write one of {EFFORTS:?}")));
+            }
+            if !THINKING.iter().any(|&name| chat.chat_template_kwargs.contains_key(name)) {
+                chat = chat.thinking(effort != "none");
+            }
+            chat.chat_template_kwargs.entry("reasoning_effort").or_insert(effort.into());
         }
-        let variables = fields.optional::<serde_json::Map<_, _>>("chat_template_kwargs")?;
-        chat.chat_template_kwargs.extend(variables.unwrap_or_default());
+        // False is vLLM's default for a chat. Either way the prompt has the BOS that the model wants.
+        fields.optional::<bool>("add_special_tokens")?;
         chat.tools = fields.optional("tools")?.unwrap_or_default();
         chat.tool_choice = fields.optional("tool_choice")?.unwrap_or_default();
         chat.parallel_tool_calls = fields.optional("parallel_tool_calls")?;
@@ -128,7 +142,7 @@ impl Request {
     }
 
     fn read(input: Input, logprobs: Option<u32>, mut fields: Fields) -> Result<Self, ApiError> {
-        let stream_options: Value = fields.optional("stream_options")?.unwrap_or_default();
+        let stream_options: StreamOptions = fields.optional("stream_options")?.unwrap_or_default();
         let request = Self {
             input,
             n: fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1),
@@ -140,7 +154,7 @@ impl Request {
             answer: answer(&mut fields)?,
             logprobs,
             stream: fields.optional("stream")?.unwrap_or(false),
-            include_usage: stream_options["include_usage"] == true,
+            include_usage: stream_options.include_usage == Some(true),
         };
         fields.finish()?;
         if request.choices() > MAX_CHOICES as usize {

@@ -5,6 +5,7 @@ use weftline_sampling::Grammar;
 use weftline_tokenize::Tokenizer;
 
 use super::{ReplyParser, Section, Tags};
+use crate::fold::keep_instructions;
 use crate::request::THINKING;
 use crate::tools::{Form, Lark, Toolset, adapt};
 use crate::{ChatRequest, Error, Prompt, Result, Template, Tool, ToolChoice};
@@ -28,8 +29,8 @@ pub struct Turn {
 impl Template {
     /// Prepares the reply to `request`. With an `answer`, its text must follow that grammar.
     ///
-    /// Unlike [`render`](Self::render), it writes into the messages any tools, calls and results that
-    /// the template would drop.
+    /// Unlike [`render`](Self::render), it writes into the messages any tools, calls, results and
+    /// instructions that the template would drop.
     pub fn turn(
         &self,
         request: &ChatRequest,
@@ -38,7 +39,7 @@ impl Template {
     ) -> Result<Turn> {
         let source = self.program(request).source();
         let form = Form::of_template(source);
-        let adapted = adapt(request.clone(), source, form);
+        let adapted = keep_instructions(adapt(request.clone(), source, form), self);
         let prompt = self.render(&adapted)?;
 
         let tools = callable(request)?;
@@ -52,8 +53,12 @@ impl Template {
         let tags = Tags::of_template(source);
         let ends_with = |tag| prompt.text().trim_end().ends_with(tag);
         let is_off =
-            THINKING.iter().any(|&name| request.chat_template_kwargs.get(name) == Some(&Value::Bool(false)));
+            THINKING.iter().any(|&name| adapted.chat_template_kwargs.get(name) == Some(&Value::Bool(false)));
         let section = match tags {
+            Some(tags) if ends_with(tags.open) && is_off => {
+                let cause = "this model's template always reasons; do not turn thinking off";
+                return Err(Error::Request(cause.to_owned()));
+            }
             Some(tags) if ends_with(tags.open) => Section::Reasoning,
             // Left free, a model sometimes reasons although it was told not to.
             Some(tags) if !is_constrained || !(is_off || ends_with(tags.close)) => Section::Start,
@@ -71,6 +76,14 @@ fn callable(request: &ChatRequest) -> Result<Vec<Tool>> {
     let mut names = std::collections::HashSet::new();
     if let Some(twice) = tools.iter().find(|tool| !names.insert(tool.name())) {
         return Err(Error::Request(format!("two tools are called `{}`; rename one", twice.name())));
+    }
+    // These end a name in one form of call or another.
+    let is_unreadable =
+        |name: &str| name.is_empty() || name.trim() != name || name.contains(['"', '>', '(', '{']);
+    if let Some(name) = tools.iter().map(Tool::name).find(|name| is_unreadable(name)) {
+        return Err(Error::Request(format!(
+            "a tool cannot be called {name:?}; use letters, digits, `_` and `-`"
+        )));
     }
     match tool_choice {
         ToolChoice::None => Ok(Vec::new()),

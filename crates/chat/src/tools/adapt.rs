@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Form;
+use crate::request::THINKING;
 use crate::{ChatRequest, Message, Role, ToolCall, ToolChoice};
 
 const INSTRUCTIONS: &str = "You can call the functions below. For each call, write\n\
@@ -13,6 +14,11 @@ const INSTRUCTIONS: &str = "You can call the functions below. For each call, wri
 pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) -> ChatRequest {
     if request.tool_choice == ToolChoice::None {
         request.tools.clear();
+    }
+    // A template reads only one name of the switch.
+    if let Some(enabled) = THINKING.iter().find_map(|&name| request.chat_template_kwargs.get(name)?.as_bool())
+    {
+        request = request.thinking(enabled);
     }
     let mut messages: Vec<Message> = Vec::new();
     for mut message in std::mem::take(&mut request.messages) {

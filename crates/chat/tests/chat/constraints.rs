@@ -160,6 +160,7 @@ fn constraints_that_cannot_be_kept_are_refused() {
         json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}),
         json!({"type": "integer", "minimum": 2, "maximum": 1}),
         json!({"type": "string", "format": "sonnet"}),
+        json!({"type": "object", "propertyNames": {"type": "string", "maxLength": 2}}),
         json!({"$ref": "#/$defs/missing"}),
         json!(7),
     ];
@@ -171,7 +172,13 @@ fn constraints_that_cannot_be_kept_are_refused() {
         assert!(compile(&answer, &tokenizer).is_err(), "{answer:?}");
         assert!(compile(&turn.grammar.unwrap(), &tokenizer).is_err(), "{answer:?}");
     }
-    assert!(compile(&Grammar::JsonSchema(json!({"$ref": "#"})), &tokenizer).is_err());
+    let endless = compile(&Grammar::JsonSchema(json!({"$ref": "#"})), &tokenizer).unwrap_err().to_string();
+    assert!(endless.contains("never ends"), "{endless}");
+    for name in ["", "a>b"] {
+        let request = hello().tool(Tool::function(name, "", json!({})));
+        let refusal = FAMILIES[1].template().turn(&request, None, &tokenizer).unwrap_err().to_string();
+        assert!(refusal.contains("cannot be called"), "{refusal}");
+    }
     let mut request = hello().tool(Tool::function("f", "", json!({"minProperties": 1})));
     for (choice, fault) in [(ToolChoice::Required, "minProperties"), (ToolChoice::Named("g".into()), "`g`")] {
         request.tool_choice = choice;
@@ -179,6 +186,18 @@ fn constraints_that_cannot_be_kept_are_refused() {
             FAMILIES[1].template().turn(&request, None, &tokenizer).unwrap_err().to_string().contains(fault)
         );
     }
+}
+
+#[test]
+fn keywords_that_allow_everything_are_no_obstacle() {
+    let list = json!({"type": "array", "uniqueItems": false});
+    let record = json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": list});
+    let properties = json!({"propertyNames": {"type": "string"}, "record": {"anyOf": [record]}});
+    let (tokenizer, schema) = (tokenizer(&[], false), Grammar::JsonSchema(json!({"properties": properties})));
+    let turn = Template::new("").unwrap().turn(&hello(), Some(schema), &tokenizer).unwrap();
+    assert!(accepts(&turn, &tokenizer, r#"{"propertyNames":"a","record":{"b":[1,1]}}"#));
+    assert!(!accepts(&turn, &tokenizer, r#"{"propertyNames":1}"#));
+    assert!(!accepts(&turn, &tokenizer, r#"{"record":{"b":1}}"#));
 }
 
 #[test]

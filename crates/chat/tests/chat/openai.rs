@@ -1,6 +1,7 @@
 //! OpenAI's requests, and what is refused.
 
 use serde_json::{Value, json};
+use weftline_chat::Template;
 use weftline_chat::openai::{ApiError, Input, Request, TextOrIds};
 use weftline_sampling::Settings;
 
@@ -14,6 +15,7 @@ fn defaults_from_routers_change_nothing() {
     let added = json!({
         "model": "any", "user": "u", "ignore_eos": false, "no_stop_trim": false, "skip_special_tokens": true,
         "separate_reasoning": true, "length_penalty": 1.0, "lora_path": null, "response_format": {"type": "text"},
+        "add_special_tokens": false, "prompt_cache_options": {}, "functions": [], "typical_p": 1.0, "n": 1.0,
     });
     assert_eq!(chat(added), chat(json!({})));
 }
@@ -37,6 +39,9 @@ fn a_refusal_names_its_field() {
         ("functions", json!([{"name": "f"}]), "unsupported_parameter"),
         ("temperature", json!(2.5), "invalid_value"),
         ("n", json!(0), "invalid_value"),
+        ("n", json!(1.5), "invalid_value"),
+        ("reasoning_effort", json!("off"), "invalid_value"),
+        ("stream_options", json!({"include_usage": "yes"}), "invalid_value"),
         ("max_tokens", json!(-1), "invalid_value"),
         ("top_logprobs", json!(2), "invalid_value"),
         ("stop", json!([1]), "invalid_value"),
@@ -65,4 +70,42 @@ fn a_prompt_has_four_shapes() {
         let request = Request::completion(json!({"prompt": prompt})).unwrap();
         assert_eq!(request.input, Input::Prompts { prompts, echo: false });
     }
+}
+
+#[test]
+fn no_part_of_a_message_is_lost_unnoticed() {
+    let read =
+        |message: Value| Request::chat(json!({"messages": [{"role": "user", "content": ""}, message]}));
+    let blamed = |message| read(message).unwrap_err().param.unwrap();
+    assert_eq!(blamed(json!({"role": "user", "text": "Hi"})), "messages[1]");
+    assert_eq!(
+        blamed(json!({"role": "assistant", "function_call": {"name": "f"}})),
+        "messages[1].function_call"
+    );
+
+    let [plain, padded] =
+        [json!({"function": {"name": "f"}}), json!({"id": null, "type": null, "function": {"name": "f"}})];
+    assert_eq!(
+        read(json!({"role": "assistant", "reasoning": "hm", "function_call": null, "tool_calls": [padded]}))
+            .unwrap(),
+        read(json!({"role": "assistant", "reasoning_content": "hm", "tool_calls": [plain]})).unwrap()
+    );
+}
+
+#[test]
+fn either_switch_for_reasoning_reaches_either_kind_of_template() {
+    let prompt = |source: &str, fields: Value| {
+        let Input::Chat(request) = chat(fields).unwrap().input else { panic!("not a chat") };
+        let turn = Template::new(source).unwrap().turn(&request, None, &crate::tokenizer(&[], false));
+        turn.map(|turn| turn.prompt.text().to_owned()).map_err(|error| error.to_string())
+    };
+    let cases = [
+        (json!({"chat_template_kwargs": {"enable_thinking": true}}), "True True"),
+        (json!({"chat_template_kwargs": {"thinking": false}, "reasoning_effort": "low"}), "False False"),
+        (json!({"reasoning_effort": "none"}), "False False"),
+    ];
+    for (fields, expected) in cases {
+        assert_eq!(prompt("{{ enable_thinking }} {{ thinking }}", fields).unwrap(), expected);
+    }
+    assert!(prompt("<think>\n", json!({"reasoning_effort": "none"})).unwrap_err().contains("always reasons"));
 }

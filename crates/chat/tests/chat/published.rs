@@ -107,6 +107,17 @@ fn quoting_every_marker_adds_no_marker_token() {
 }
 
 #[test]
+fn no_instruction_is_dropped() {
+    for_each_template(|template, tokenizer, _| {
+        let [first, second, late] = ["Rule one", "Rule two", "Rule three"].map(Message::system);
+        let messages = [first, second, Message::user("a"), Message::assistant("b"), late, Message::user("c")];
+        let turn = template.turn(&ChatRequest::new(messages), None, tokenizer).unwrap();
+        let text = turn.prompt.text();
+        Vec::from_iter((text.matches("Rule ").count() != 3).then(|| text.to_owned()))
+    });
+}
+
+#[test]
 fn a_long_conversation_fits_the_work_limit() {
     for_each_template(|template, tokenizer, _| {
         let turn = [Message::user("a < b ".repeat(100)), Message::assistant("<think>c</think>d")];

@@ -1,8 +1,8 @@
 //! Folding of roles for strict templates.
 
-use weftline_chat::{ChatRequest, Error, Message, Role};
+use weftline_chat::{ChatRequest, Error, Message, Role, Template};
 
-use crate::render;
+use crate::{render, tokenizer};
 
 /// Prints every message, after refusing any for which `objection` holds.
 fn strict(objection: &str) -> String {
@@ -48,4 +48,19 @@ fn what_folding_cannot_mend_is_refused() {
     assert!(
         matches!(render(&strict("m.role == 'tool'"), &request), Err(Error::Refused(message)) if message == "Bad tool")
     );
+}
+
+#[test]
+fn instructions_that_a_template_would_drop_are_folded() {
+    let cases = [
+        ("true", "system(S)system(D)user(U)system(T)user(V)"),
+        ("m.role != 'system' or loop.first", "system(S\n\nD)user(U)user(T\n\nV)"),
+    ];
+    for (shows, expected) in cases {
+        let line = "{{ m.role }}({{ m.content }})";
+        let source = format!("{{% for m in messages %}}{{% if {shows} %}}{line}{{% endif %}}{{% endfor %}}");
+        let request = ChatRequest::new(conversation());
+        let turn = Template::new(&source).unwrap().turn(&request, None, &tokenizer(&[], false)).unwrap();
+        assert_eq!(turn.prompt.text(), expected);
+    }
 }

@@ -48,18 +48,21 @@ fn the_body_limit_is_exact() {
 
 #[test]
 fn foreign_hosts_and_origins_need_leave() {
-    let rig = Rig::with(1, |server| server.allow_host("llm.test").allow_origin("https://app.test"));
+    let rig = Rig::with(1, |server| {
+        server.allow_host("llm.test").allow_host("port.test:80").allow_origin("https://app.test")
+    });
     let allowed = [
         "Host: localhost:1",
         "Host: [::1]:1",
         "Host: LLM.test",
+        "Host: port.test:80",
         "Origin: http://127.0.0.1:5173",
         "Origin: https://app.test",
     ];
     for header in allowed {
         assert_eq!(rig.get("/v1/models", &[header]).json()["data"][0]["id"], "tiny", "{header}");
     }
-    for host in ["other.test", "localhost.other.test", "192.0.2.1", "llm.test.other.test"] {
+    for host in ["other.test", "localhost.other.test", "192.0.2.1", "llm.test.other.test", "port.test:81"] {
         assert_eq!(rig.get("/v1/models", &[&format!("Host: {host}")]).failure(), "403 host_not_allowed");
     }
     for origin in ["https://other.test", "null", "http://localhost.other.test", "http://app.test"] {

@@ -24,6 +24,7 @@ fn wait_for_load(rig: &Rig, running: f64, waiting: f64) {
 #[test]
 fn a_full_queue_refuses_and_leaving_frees_it() {
     let rig = Rig::with(2, |server| server);
+    assert_eq!(rig.ask(CHAT, &chat(json!({"n": 3}))).failure(), "400 invalid_value", "it can never fit");
     for stream in [true, false] {
         let running = start_slow(&rig, stream, 4000);
         wait_for_load(&rig, 1.0, 0.0);
