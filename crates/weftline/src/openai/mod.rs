@@ -9,7 +9,7 @@ use weftline_chat::openai::{Input as Asked, Request, TextOrIds};
 
 pub use self::completion::Completion;
 use crate::input::Input;
-use crate::{Markers, Model};
+use crate::{Error, Markers, Model};
 
 /// Answers OpenAI's requests with one model. Each call checks its whole request before anything runs.
 #[derive(Clone, Debug)]
@@ -82,7 +82,16 @@ impl OpenAi {
                 replies.push(request.logprobs.into_iter().fold(reply, crate::Request::log_probs));
             }
         }
-        Ok(Completion::new(&request, self, self.model.stream_all(replies)?))
+        match self.model.stream_all(replies) {
+            // Trying again would never help.
+            Err(Error::Engine(weftline_engine::Error::QueueFull { limit })) if request.choices() > limit => {
+                Err(ApiError::invalid(
+                    "n",
+                    format!("the batch and the queue hold {limit} replies; ask for fewer"),
+                ))
+            }
+            started => Ok(Completion::new(&request, self, started?)),
+        }
     }
 }
 
