@@ -16,7 +16,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files! {
     "attention_coop" "attention_merge" "attention_split" "bandwidth" "begin" "cache_write" "conv" "delta_net"
     "embed" "map" "matmul" "matmul_coop" "matvec" "norm" "rope" "route" "sample" "sample_peaks" "stage"
-    "parts/activation" "parts/cache" "parts/input" "parts/logits" "parts/output" "parts/reduce" "parts/rope"
+    "parts/activation" "parts/cache" "parts/fragments" "parts/input" "parts/logits" "parts/output" "parts/reduce" "parts/rope"
     "parts/staged" "parts/tiles" "parts/weights"
 };
 

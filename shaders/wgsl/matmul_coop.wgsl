@@ -6,9 +6,10 @@
 
 enable f16;
 enable wgpu_cooperative_matrix;
+{% from "parts/fragments" import declarations, halves %}
+{{ declarations(side, wide) }}
 
 const THREADS = {{ threads }}u;
-const SIDE = {{ side }}u;
 const STEP = {{ step }}u;
 // The subgroups along rows, along results and along the columns; then the fragments of a block.
 const ROW_BLOCKS = {{ row_blocks }}u;
@@ -24,10 +25,6 @@ const PITCH = STEP * 4 + 1;
 {% set weight_loads = (output_blocks * output_fragments * side * step + threads - 1) // threads %}
 {% set input_loads = (row_blocks * row_fragments * side * step * 4 + threads - 1) // threads %}
 
-alias Inputs = coop_mat{{ side }}x{{ side }}<f16, A>;
-alias Weights = coop_mat{{ side }}x{{ side }}<f16, B>;
-alias Sums = coop_mat{{ side }}x{{ side }}<f32, C>;
-
 {% if bound.constants %}
 {{ bound.constants }}: array<vec4<f32>>;
 {% endif %}
@@ -35,14 +32,10 @@ alias Sums = coop_mat{{ side }}x{{ side }}<f32, C>;
 {% include "parts/weights" %}
 {% include "parts/output" %}
 
-var<workgroup> w_tile: array<vec4<u32>, TILE_OUTPUTS * PITCH>;
-var<workgroup> x_tile: array<vec4<u32>, TILE_ROWS * PITCH>;
+{{ halves("w_tile", "TILE_OUTPUTS * PITCH", wide) }}
+{{ halves("x_tile", "TILE_ROWS * PITCH", wide) }}
 // One fragment of each subgroup, on its way out.
 var<workgroup> results: array<f32, BLOCKS * PARTS * SIDE * SIDE>;
-
-fn to_halves(a: vec4<f32>, b: vec4<f32>) -> vec4<u32> {
-    return vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
-}
 
 // Quad `index` of the tile's inputs for the step at chunk `base`. Zeros pad the last step.
 fn load_input(first_row: u32, base: u32, index: u32) -> vec4<u32> {
@@ -81,13 +74,13 @@ fn segment{{ index }}(t: u32, subgroup: u32, first: u32, first_row: u32) {
         if {{ n + 1 }} * THREADS <= TILE_OUTPUTS * STEP || output{{ n }} < TILE_OUTPUTS {
             let w = values_{{ format }}(raw{{ n }}, min(base + t % STEP, CHUNKS - 1));
             {% for quad in range(4) %}
-            w_tile[output{{ n }} * PITCH + t % STEP * 4 + {{ quad }}] = to_halves(w[{{ 2 * quad }}], w[{{ 2 * quad + 1 }}]);
+            set_w_tile(output{{ n }} * PITCH + t % STEP * 4 + {{ quad }}, to_halves(w[{{ 2 * quad }}], w[{{ 2 * quad + 1 }}]));
             {% endfor %}
         }
         {% endfor %}
         {% for n in range(input_loads) %}
         if {{ n + 1 }} * THREADS <= TILE_ROWS * STEP * 4 || {{ n }} * THREADS + t < TILE_ROWS * STEP * 4 {
-            x_tile[({{ n }} * THREADS + t) / (STEP * 4) * PITCH + t % (STEP * 4)] = x{{ n }};
+            set_x_tile(({{ n }} * THREADS + t) / (STEP * 4) * PITCH + t % (STEP * 4), x{{ n }});
         }
         {% endfor %}
         workgroupBarrier();
@@ -104,10 +97,10 @@ fn segment{{ index }}(t: u32, subgroup: u32, first: u32, first_row: u32) {
         {
             let column = ({{ k }} * PARTS + part) * (SIDE / 8);
             {% for j in range(output_fragments) %}
-            let w{{ j }} = coopLoad<Weights>(&w_tile[w_block + {{ j }} * SIDE * PITCH + column], PITCH);
+            let w{{ j }} = coopLoad<Right>(&w_tile[HALVES * (w_block + {{ j }} * SIDE * PITCH + column)], HALVES * PITCH);
             {% endfor %}
             {% for i in range(row_fragments) %}
-            let a{{ i }} = coopLoadT<Inputs>(&x_tile[x_block + {{ i }} * SIDE * PITCH + column], PITCH);
+            let a{{ i }} = coopLoadT<Left>(&x_tile[HALVES * (x_block + {{ i }} * SIDE * PITCH + column)], HALVES * PITCH);
             {% for j in range(output_fragments) %}
             sums{{ i }}_{{ j }} = coopMultiplyAdd(a{{ i }}, w{{ j }}, sums{{ i }}_{{ j }});
             {% endfor %}

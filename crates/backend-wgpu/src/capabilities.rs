@@ -1,12 +1,15 @@
 use crate::{Features, GpuOptions};
 
 const APPLE: u32 = 0x106b;
+const NVIDIA: u32 = 0x10de;
 
 /// All that lowering knows of a device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Capabilities {
     /// Bytes of workgroup memory.
     pub workgroup_memory: u32,
+    /// The most threads in a workgroup: a power of two, at least 256.
+    pub threads: u32,
     /// The largest buffer that a kernel can bind.
     pub binding: u64,
     /// The largest buffer of weights.
@@ -22,6 +25,8 @@ pub struct Cooperative {
     pub side: u32,
     /// The most threads that a subgroup may have. The driver may choose fewer.
     pub subgroup: u32,
+    /// Whether fragments can load from arrays of vectors. SPIR-V allows it, but not every driver gets it right.
+    pub wide: bool,
 }
 
 impl Capabilities {
@@ -40,6 +45,8 @@ impl Capabilities {
         // Kernels index words with a u32, and some drivers bytes with an i32.
         let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64);
 
+        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+
         let shapes = adapter.cooperative_matrix_properties();
         let offers = |side: &u32| {
             shapes.iter().any(|shape| {
@@ -48,16 +55,14 @@ impl Capabilities {
                     && shape.cr_type == wgpu::CooperativeScalarType::F32
             })
         };
-        // The kernels load fragments from arrays of words, which only SPIR-V allows.
         let usable = device.features().contains(Self::COOPERATIVE)
-            && info.backend == wgpu::Backend::Vulkan
             && limits.max_compute_workgroup_storage_size >= 32 << 10
-            && limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
-                >= 8 * info.subgroup_max_size;
+            && threads >= 8 * info.subgroup_max_size;
         let side = [16, 8].into_iter().find(offers).filter(|_| usable);
 
         Self {
             workgroup_memory: limits.max_compute_workgroup_storage_size,
+            threads: 1 << threads.ilog2(),
             binding,
             shard: binding.min(options.binding_limit.unwrap_or(u64::MAX)),
             // Apple's GPUs emulate the packed dot, and floats are faster there.
@@ -65,7 +70,11 @@ impl Capabilities {
                 && options.features != Features::Minimal
                 && info.vendor != APPLE
                 && info.backend != wgpu::Backend::Metal,
-            cooperative: side.map(|side| Cooperative { side, subgroup: info.subgroup_max_size }),
+            cooperative: side.map(|side| Cooperative {
+                side,
+                subgroup: info.subgroup_max_size,
+                wide: info.vendor == NVIDIA,
+            }),
         }
     }
 }

@@ -116,7 +116,10 @@ impl Device {
         });
         let device = self.clone();
         Box::pin(async move {
-            device.wait(Some(submission.ok_or_else(|| device.lost())?))?;
+            // A browser gives no index to wait for.
+            if cfg!(not(target_arch = "wasm32")) {
+                device.wait(Some(submission.ok_or_else(|| device.lost())?))?;
+            }
             done.await.map_err(|_| device.lost())?;
             device.check()
         })
@@ -124,6 +127,9 @@ impl Device {
 
     /// Blocks until `submission`, or else all work, is done, and runs its callbacks. A browser does both itself.
     pub fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        if cfg!(target_arch = "wasm32") {
+            return self.check();
+        }
         let poll = || self.raw.poll(wgpu::PollType::Wait { submission_index, timeout: None });
         // wgpu panics if the driver reports the loss of the device here.
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(poll)) {

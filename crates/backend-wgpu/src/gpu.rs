@@ -40,17 +40,25 @@ impl Gpu {
             // in shapes that the adapter lists.
             #[allow(unsafe_code, reason = "device setup")]
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
         let failed = |error| Error::Unsupported(format!("cannot open {}: {error}", description.name));
-        let (device, queue) = adapter.request_device(&descriptor).await.map_err(failed)?;
+        let replay = options.features == Features::Native && !options.timings;
+        #[cfg(replay)]
+        let opened = replay.then(|| crate::record::open_device(&adapter, &descriptor)).flatten();
+        #[cfg(not(replay))]
+        let opened = None;
+        let (device, queue) = match opened {
+            Some(opened) => opened,
+            None => adapter.request_device(&descriptor).await.map_err(failed)?,
+        };
 
         let device = Device::new(device, queue);
         device.watch_for_loss();
         let packed_dot = instance
             .wgsl_language_features()
             .contains(wgpu::WgslLanguageFeatures::Packed4x8IntegerDotProduct);
-        let replay = options.features == Features::Native && !options.timings;
         Ok(Self::new(&adapter, description, device, options, packed_dot, replay))
     }
 
@@ -80,7 +88,10 @@ impl Gpu {
             AdapterKind::Integrated | AdapterKind::Other => (256, 2),
             AdapterKind::Software => (64, 2),
         };
-        let (rules, pipelines) = (Rules::for_device(&capabilities), Pipelines::new(&device, replay));
+        let (rules, pipelines) = (
+            Rules::for_device(&capabilities),
+            Pipelines::new(&device, replay, options.kernel_cache.as_deref()),
+        );
         let context =
             Arc::new(Context { device, capabilities, options, pipelines, timings: Default::default() });
         Self { context, adapter, description, rules }

@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 /// Which of a device's abilities to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -21,6 +23,7 @@ pub struct GpuOptions {
     pub(crate) guard_bytes: bool,
     pub(crate) binding_limit: Option<u64>,
     pub(crate) timings: bool,
+    pub(crate) kernel_cache: Option<PathBuf>,
 }
 
 impl GpuOptions {
@@ -38,6 +41,12 @@ impl GpuOptions {
     /// Uses fewer of the device's abilities.
     pub fn features(self, features: Features) -> Self {
         Self { features, ..self }
+    }
+
+    /// Keeps compiled kernels in this folder between runs, on Vulkan. Metal, DX12 and browsers have caches of
+    /// their own. A damaged or outdated file is ignored.
+    pub fn kernel_cache(self, folder: impl Into<PathBuf>) -> Self {
+        Self { kernel_cache: Some(folder.into()), ..self }
     }
 
     /// For tests: fills new buffers with NaN, and fails a step that writes past the end of one.

@@ -1,7 +1,7 @@
 //! The choice of kernels: one ordered table. An op takes the first rule that the device can run and that
 //! suits its shape. The last rule for each op needs only WebGPU's default limits.
 
-use weftline_kernels::{Error, Result};
+use weftline_kernels::{Error, Precision, Result};
 
 use crate::capabilities::Capabilities;
 
@@ -24,18 +24,22 @@ pub enum Kernel {
 
 /// What is to be computed.
 #[derive(Clone, Copy, Debug)]
-pub enum Task {
+pub struct Task {
+    pub work: Work,
+    /// For attention, those of an average sequence.
+    pub rows: u32,
+    pub precision: Precision,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
     Product {
-        rows: u32,
-        /// Whether the weights and the precision allow int8 inputs.
-        may_round: bool,
+        quantized: bool,
         /// Whether each row chooses its own matrices.
         experts: bool,
     },
     Attention {
-        /// On average, for each sequence.
-        rows: u32,
-        /// Whether the cooperative kernel has tiles for this head size.
+        /// Whether the cooperative kernel has tiles for this cache.
         tiles: bool,
     },
 }
@@ -44,23 +48,23 @@ pub enum Task {
 pub struct Rule {
     pub name: &'static str,
     pub kernel: Kernel,
-    /// The numbers of rows that it is best for.
-    rows: (u32, u32),
+    least_rows: u32,
 }
 
-const fn rule(name: &'static str, kernel: Kernel, rows: (u32, u32)) -> Rule {
-    Rule { name, kernel, rows }
+const fn rule(name: &'static str, kernel: Kernel, least_rows: u32) -> Rule {
+    Rule { name, kernel, least_rows }
 }
-
-const ANY: u32 = u32::MAX;
 
 const TABLE: &[Rule] = &[
-    rule("matmul_coop", Kernel::MatMulCoop, (16, ANY)),
-    rule("matmul_int8", Kernel::MatMul(Encoding::Int8), (64, ANY)),
-    rule("matvec_int8", Kernel::MatVec(Encoding::Int8), (1, ANY)),
-    rule("matmul", Kernel::MatMul(Encoding::F32), (32, ANY)),
-    rule("matvec", Kernel::MatVec(Encoding::F32), (1, ANY)),
-    rule("attention_split", Kernel::AttentionSplit, (1, ANY)),
+    rule("matmul_coop", Kernel::MatMulCoop, 64),
+    rule("matmul_int8", Kernel::MatMul(Encoding::Int8), 64),
+    rule("matvec_int8", Kernel::MatVec(Encoding::Int8), 1),
+    // Float weights have no int8 rule, so tiles pay sooner.
+    rule("matmul_coop", Kernel::MatMulCoop, 16),
+    rule("matmul", Kernel::MatMul(Encoding::F32), 32),
+    rule("matvec", Kernel::MatVec(Encoding::F32), 1),
+    rule("attention_coop", Kernel::AttentionCoop, 16),
+    rule("attention_split", Kernel::AttentionSplit, 1),
 ];
 
 impl Kernel {
@@ -72,18 +76,20 @@ impl Kernel {
     }
 
     fn can_do(self, task: Task) -> bool {
-        match (self, task) {
-            (Self::AttentionSplit, Task::Attention { .. }) => true,
-            (Self::AttentionCoop, Task::Attention { tiles, .. }) => tiles,
-            (
-                Self::MatVec(_) | Self::MatMul(_) | Self::MatMulCoop,
-                Task::Product { may_round, experts, .. },
-            ) => {
-                (may_round || self.encoding() != Encoding::Int8)
-                    && (!experts || matches!(self, Self::MatVec(_)))
+        let rounding_allowed = self.encoding() == Encoding::F32 || task.precision == Precision::Fast;
+        rounding_allowed
+            && match (self, task.work) {
+                (Self::AttentionSplit, Work::Attention { .. }) => true,
+                (Self::AttentionCoop, Work::Attention { tiles }) => tiles,
+                (
+                    Self::MatVec(_) | Self::MatMul(_) | Self::MatMulCoop,
+                    Work::Product { quantized, experts },
+                ) => {
+                    (quantized || self.encoding() != Encoding::Int8)
+                        && (!experts || matches!(self, Self::MatVec(_)))
+                }
+                _ => false,
             }
-            _ => false,
-        }
     }
 
     pub fn encoding(self) -> Encoding {
@@ -105,7 +111,8 @@ impl Rules {
     }
 
     pub fn names(&self) -> Vec<&'static str> {
-        self.0.iter().map(|rule| rule.name).collect()
+        let mut seen = std::collections::HashSet::new();
+        self.0.iter().map(|rule| rule.name).filter(|name| seen.insert(*name)).collect()
     }
 
     /// Puts the rule called `name` first, for any number of rows.
@@ -113,12 +120,11 @@ impl Rules {
         let unknown =
             || Error::Unsupported(format!("this device has no rule `{name}`, only {:?}", self.names()));
         let first = self.0.iter().find(|rule| rule.name == name).ok_or_else(unknown)?;
-        Ok(Self([Rule { rows: (1, ANY), ..*first }].into_iter().chain(self.0.iter().copied()).collect()))
+        Ok(Self([Rule { least_rows: 1, ..*first }].into_iter().chain(self.0.iter().copied()).collect()))
     }
 
     pub fn choose(&self, task: Task) -> Result<Rule> {
-        let (Task::Product { rows, .. } | Task::Attention { rows, .. }) = task;
-        let suits = |rule: &&Rule| (rule.rows.0..=rule.rows.1).contains(&rows) && rule.kernel.can_do(task);
+        let suits = |rule: &&Rule| task.rows >= rule.least_rows && rule.kernel.can_do(task);
         self.0
             .iter()
             .find(suits)

@@ -17,7 +17,7 @@ use crate::readback::{self, Staging};
 use crate::record::Recording;
 use crate::rules::Rules;
 use crate::step_tables;
-use crate::weights::{self, Vectors};
+use crate::weights::{Uploader, Vectors};
 
 pub struct GpuRunner {
     context: Arc<Context>,
@@ -29,8 +29,8 @@ pub struct GpuRunner {
     recordings: HashMap<Bucket, Recording>,
     buffers: Buffers,
     staging: Staging,
-    /// The upload before the latest, which is what the latest waits for, so that two overlap.
-    uploading: Option<Pending<()>>,
+    /// From the first upload to the first step.
+    uploader: Option<Uploader>,
 }
 
 impl GpuRunner {
@@ -66,7 +66,7 @@ impl GpuRunner {
             recordings,
             buffers,
             staging,
-            uploading: None,
+            uploader: None,
         })
     }
 
@@ -219,14 +219,13 @@ impl Runner for GpuRunner {
         if shards.is_empty() {
             return Box::pin(ready(Ok(())));
         }
-        let (done, verdict) = device.guarded("the upload of the weights", || {
-            weights::upload(&device.queue, &self.buffers, &self.program[weight], shards, first_row, bytes);
-            device.submit(Vec::new())
-        });
-        let earlier = self.uploading.replace(done);
+        let total = || self.lowerer.placement.buffers.iter().map(|(bytes, _)| bytes).sum();
+        let uploader = self.uploader.get_or_insert_with(|| Uploader::new(device, total()));
+        let send = || uploader.send(&self.buffers, &self.program[weight], shards, first_row, bytes);
+        let (earlier, verdict) = device.guarded("the upload of the weights", send);
         Box::pin(async {
             verdict.await?;
-            if let Some(earlier) = earlier { earlier.await } else { Ok(()) }
+            if let Some(earlier) = earlier? { earlier.await } else { Ok(()) }
         })
     }
 
@@ -247,6 +246,7 @@ impl Runner for GpuRunner {
         let (pending, verdict) = device.guarded("a step", || {
             device.check()?;
             let depths = self.checker.submit(steps)?;
+            self.uploader = None;
             steps.iter().zip(depths).map(|(step, depth)| self.run(step, depth)).collect::<Result<Vec<_>>>()
         });
         Box::pin(async {

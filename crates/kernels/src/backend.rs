@@ -88,12 +88,13 @@ pub enum Pool {
     Slots,
 }
 
-/// How a product with quantized weights may treat its input. Sums are always f32.
+/// How products may treat their inputs. Sums are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precision {
-    /// It may round each run of 32 inputs to the nearest multiple of 1/127 of their largest magnitude.
+    /// With quantized weights, they may round each run of 32 inputs to the nearest multiple of 1/127 of their
+    /// largest magnitude. With many rows, any product may round its factors to f16.
     #[default]
     Fast,
-    /// It never rounds inputs to int8.
+    /// They multiply in f32.
     Exact,
 }

@@ -133,6 +133,9 @@ impl DeviceOptions {
         if let Some(adapter) = &self.adapter {
             options = options.device(adapter.as_str());
         }
+        if let Some(folder) = kernel_cache() {
+            options = options.kernel_cache(folder);
+        }
         Ok(Site::on_gpu(Gpu::open(options.timings(self.profile)).await?))
     }
 
@@ -245,6 +248,17 @@ impl Site {
             }
         }
     }
+}
+
+/// Where compiled kernels are kept between runs: `WEFTLINE_KERNEL_CACHE`, else in the user's cache folder.
+#[cfg(feature = "gpu")]
+fn kernel_cache() -> Option<std::path::PathBuf> {
+    let variable =
+        |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(std::path::PathBuf::from);
+    let user = variable("XDG_CACHE_HOME")
+        .or_else(|| variable("LOCALAPPDATA"))
+        .or_else(|| Some(variable("HOME")?.join(".cache")));
+    variable("WEFTLINE_KERNEL_CACHE").or_else(|| Some(user?.join("weftline")))
 }
 
 #[cfg(all(test, feature = "cpu"))]

@@ -8,16 +8,13 @@ fn partner_{{ name }}(i: u32) -> u32 {
 
 // Value `i` of a head at `position`, given its own and its partner's values.
 fn turn_{{ name }}(i: u32, position: u32, own: f32, partner: f32) -> f32 {
-    var value = own;
-    if i < {{ 2 * rope.pairs }} {
-        // A frequency is a 64-bit fraction of a turn. The integer product drops whole turns exactly, so
-        // the angle is within ±π, where `sin` is accurate, at any position.
-        let at = {{ rope.frequencies }} + 2 * ({{ "i / 2" if rope.adjacent else "i % " ~ rope.pairs }});
-        let fine = u32(f32(position) * f32(constants[at + 1]) * 2.3283064e-10);
-        let angle = f32(bitcast<i32>(position * constants[at] + fine)) * 1.4629181e-9;
-        let second = partner_{{ name }}(i) < i;
-        value = {{ rope.magnitude }} * (own * cos(angle) + select(-partner, partner, second) * sin(angle));
-    }
+    // A frequency is a 64-bit fraction of a turn. The integer product drops whole turns exactly, so the angle
+    // is within ±π, where `sin` is accurate, at any position. There is no branch, so that loads can overlap.
+    let at = {{ rope.frequencies }} + 2 * ({{ "i / 2" if rope.adjacent else "i" }} % {{ rope.pairs }});
+    let fine = u32(f32(position) * f32(constants[at + 1]) * 2.3283064e-10);
+    let angle = f32(bitcast<i32>(position * constants[at] + fine)) * 1.4629181e-9;
+    let turned = {{ rope.magnitude }} * (own * cos(angle) + select(-partner, partner, partner_{{ name }}(i) < i) * sin(angle));
+    var value = select(own, turned, i < {{ 2 * rope.pairs }});
     {% if rope.period %}
     value *= 1.0 + {{ rope.strength }} * log(f32(1 + position / {{ rope.period }}));
     {% endif %}

@@ -54,6 +54,7 @@ impl Dispatch {
         self
     }
 
+    #[cfg(replay)]
     pub fn uses(&self) -> impl Iterator<Item = (Resource, Access)> {
         self.resources.iter().copied().zip(self.shader.accesses())
     }

@@ -9,7 +9,8 @@ mod dispatch;
 mod product;
 mod scratch;
 mod single;
-mod tiling;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -22,11 +23,14 @@ use weftline_shaders::shared::Row;
 
 use crate::buffers::Resource;
 use crate::capabilities::Capabilities;
-use crate::rules::Rules;
+use crate::rules::{Rule, Rules, Task, Work};
 use crate::weights::{Constant, Constants, Placement};
 
 /// What WebGPU guarantees along each axis of a grid.
 const MAX_GROUPS: u32 = 65_535;
+
+/// About as many workgroups as the largest GPUs have processors. A small GPU loses little by having too many.
+const BUSY: u32 = 128;
 
 /// The dispatches of one bucket.
 pub struct Lowered {
@@ -146,6 +150,10 @@ impl Lowering<'_> {
         let begin =
             Dispatch::new("begin", params! {}, [rows / 64, 1, 1]).reads("requests", Resource::Requests);
         self.dispatches.push(begin.writes("rows", Resource::Rows).writes("lanes", Resource::Lanes));
+    }
+
+    fn choose(&self, work: Work, rows: u32) -> Result<Rule> {
+        self.target.rules.choose(Task { work, rows, precision: self.target.precision })
     }
 
     fn rows(&self, value: Value) -> u32 {

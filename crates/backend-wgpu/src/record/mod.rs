@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 #[cfg(replay)]
-pub use vulkan::free_memory;
+pub use vulkan::{free_memory, open_device};
 use weftline_kernels::{Error, MaybeSend, MaybeSync, Result};
 use weftline_shaders::Shader;
 
@@ -85,13 +85,16 @@ pub enum Recording {
 }
 
 impl Pipelines {
-    pub fn new(device: &Device, #[cfg_attr(not(replay), expect(unused_variables))] replay: bool) -> Self {
+    /// They are replayed if `replay` and the device allow, and then kept in `cache_folder` between runs.
+    #[cfg_attr(not(replay), expect(unused_variables))]
+    pub fn new(device: &Device, replay: bool, cache_folder: Option<&std::path::Path>) -> Self {
         Self {
             device: device.clone(),
             portable: Cache::new(),
             #[cfg(replay)]
-            vulkan: vulkan::Vulkan::new(device)
-                .filter(|_| replay)
+            vulkan: replay
+                .then(|| vulkan::Vulkan::new(device, cache_folder))
+                .flatten()
                 .map(|vulkan| (Arc::new(vulkan), Cache::new())),
         }
     }
@@ -103,8 +106,12 @@ impl Pipelines {
     ) -> Result<Recording> {
         #[cfg(replay)]
         if let Some((vulkan, cache)) = &self.vulkan {
+            let known = lock(&cache.0).len();
             let bound = cache
                 .bind(dispatches, &buffer, |shader, source| vulkan::Pipeline::new(vulkan, shader, source))?;
+            if lock(&cache.0).len() > known {
+                vulkan.save();
+            }
             return vulkan::Recording::new(vulkan, &bound).map(Recording::Vulkan);
         }
         let bound = self.portable.bind(dispatches, &buffer, |shader, source| {

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use serde::Serialize;
-use weftline::Precision;
+use weftline::{CacheEncoding, Precision};
 
 use crate::load::{LoadFlags, ModelName};
 use crate::output;
@@ -37,7 +37,9 @@ struct Rows<'a> {
 
 impl Readout {
     pub fn run(self) -> Result<()> {
-        let model = self.model.open(self.load.apply(self.model.builder().precision(Precision::Exact))?)?;
+        // Nothing continues from this one pass, so a rounded cache would save nothing.
+        let unrounded = self.model.builder().precision(Precision::Exact).cache_type(CacheEncoding::F32);
+        let model = self.model.open(self.load.apply(unrounded)?)?;
         let positions = if self.at.is_empty() { vec![self.ids.len() as u32 - 1] } else { self.at };
         let readout = model.readout(&self.ids, &positions)?;
         output::json(&Rows { logits: &readout.logits, hidden: &readout.hidden })

@@ -62,7 +62,7 @@ impl Loaded {
     pub fn new(backend: &dyn Backend, checkpoint: &Checkpoint, options: BuildOptions) -> Self {
         let blueprint = Blueprint::new(checkpoint, &options).unwrap();
         let capacity = Capacity { rows: Self::ROWS, selected: 8, lanes: 1, repeats: 1 };
-        let mut runner = backend.compile(blueprint.program().clone(), capacity, Precision::Fast).unwrap();
+        let mut runner = backend.compile(blueprint.program().clone(), capacity, Precision::Exact).unwrap();
         block_on(blueprint.upload(checkpoint, &mut *runner, |_, _| ControlFlow::Continue(()))).unwrap();
         Self { blueprint, runner }
     }

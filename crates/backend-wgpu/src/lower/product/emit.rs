@@ -4,9 +4,9 @@ use weftline_kernels::{Result, Value};
 use weftline_shaders::{Params, params};
 
 use super::segments::{self, Segment};
+use super::tiling::{Product, Tiling};
 use super::{Ending, Fusion, Input};
 use crate::buffers::Resource;
-use crate::lower::tiling::{Product, Tiling};
 use crate::lower::{Dispatch, Lowering, activation_name};
 use crate::rules::Encoding;
 use crate::weights::{CHUNK, Constant, Constants, expert_count};

@@ -3,13 +3,14 @@
 
 mod emit;
 mod segments;
+mod tiling;
 
 use std::collections::HashMap;
 
-use weftline_kernels::{Activation, Op, Precision, Result, Value, WeightId};
+use weftline_kernels::{Activation, Op, Result, Value, WeightId};
 
 use super::Lowering;
-use crate::rules::{Kernel, Rule, Task};
+use crate::rules::{Kernel, Rule, Work};
 use crate::weights::{product, siblings};
 
 /// Products with one input, and the ops that their dispatch takes in.
@@ -54,13 +55,8 @@ impl Lowering<'_> {
         let mut made = Vec::new();
         for group in siblings(self.program, self.plan, ops.iter().copied()) {
             let Some((x, weight, route)) = product(self.plan.op(group[0])) else { continue };
-            let may_round =
-                self.target.precision == Precision::Fast && self.program[weight].format.coding().is_some();
-            let rule = self.target.rules.choose(Task::Product {
-                rows: self.rows(x),
-                may_round,
-                experts: route.is_some(),
-            })?;
+            let quantized = self.program[weight].format.coding().is_some();
+            let rule = self.choose(Work::Product { quantized, experts: route.is_some() }, self.rows(x))?;
             let mut members: Vec<_> = group.iter().filter_map(|&value| self.member(value)).collect();
             let ending = self.take_in_ending(&mut members, rule.kernel, route.is_some());
             let input = if made.contains(&x) { Input::Plain(x) } else { self.take_in_input(x) };

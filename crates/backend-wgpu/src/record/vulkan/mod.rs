@@ -2,10 +2,16 @@
 //! wgpu still owns the device, the buffers and the queue; its command buffers only call ours.
 #![allow(unsafe_code, reason = "Vulkan is a C API")]
 
+mod device;
+mod disk_cache;
 mod pipeline;
 mod recording;
 
+use std::path::Path;
+
 use ash::vk;
+pub use device::{free_memory, open_device};
+use disk_cache::DiskCache;
 pub use pipeline::Pipeline;
 pub use recording::Recording;
 use weftline_kernels::Error;
@@ -19,23 +25,49 @@ pub struct Vulkan {
     device: Device,
     raw: ash::Device,
     queue_family: u32,
+    /// Whether pipelines can do without the bounds checks that wgpu turns on for the whole device.
+    unchecked: bool,
+    cache: vk::PipelineCache,
+    disk: Option<DiskCache>,
 }
 
 impl Vulkan {
     /// `None` unless the device is Vulkan 1.3, whose core has all that naga's output needs.
-    pub fn new(device: &Device) -> Option<Self> {
+    pub fn new(device: &Device, cache_folder: Option<&Path>) -> Option<Self> {
         // SAFETY: the handle is only used while `self.device` keeps it alive, and is never destroyed here.
         let hal = unsafe { device.raw.as_hal::<Api>() }?;
         let instance = hal.shared_instance();
         // SAFETY: the physical device belongs to this instance.
         let properties =
             unsafe { instance.raw_instance().get_physical_device_properties(hal.raw_physical_device()) };
-        let recent = properties.api_version.min(instance.instance_api_version()) >= vk::API_VERSION_1_3;
-        recent.then(|| Self {
+        if properties.api_version.min(instance.instance_api_version()) < vk::API_VERSION_1_3 {
+            return None;
+        }
+        let (disk, data) =
+            cache_folder.map(|folder| DiskCache::open(folder, properties.pipeline_cache_uuid)).unzip();
+        let data = data.unwrap_or_default();
+        // SAFETY: the data is empty, or is what a driver gave, by its checksum.
+        let cache = unsafe {
+            hal.raw_device()
+                .create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(&data), None)
+        };
+        Some(Self {
             device: device.clone(),
             raw: hal.raw_device().clone(),
             queue_family: hal.queue_family_index(),
+            unchecked: hal.enabled_device_extensions().contains(&ash::ext::pipeline_robustness::NAME),
+            cache: cache.unwrap_or_default(),
+            disk: disk.filter(|_| cache.is_ok()),
         })
+    }
+
+    /// Keeps what has been compiled for the next run.
+    pub fn save(&self) {
+        let Some(disk) = &self.disk else { return };
+        // SAFETY: with a file there is a cache, and Vulkan synchronises its use.
+        if let Ok(data) = unsafe { self.raw.get_pipeline_cache_data(self.cache) } {
+            disk.save(&data);
+        }
     }
 
     fn error(&self, what: &str, code: vk::Result) -> Error {
@@ -49,40 +81,9 @@ impl Vulkan {
     }
 }
 
-/// The free bytes of the adapter's largest heap, if it is a Vulkan one.
-pub fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
-    // SAFETY: the handles are only used to query properties, while the guard lives.
-    let hal = unsafe { adapter.as_hal::<Api>() }?;
-    let has_budget = hal.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME);
-    if hal.shared_instance().instance_api_version() < vk::API_VERSION_1_1 {
-        return None;
+impl Drop for Vulkan {
+    fn drop(&mut self) {
+        // SAFETY: nothing else can be using the cache any more.
+        unsafe { self.raw.destroy_pipeline_cache(self.cache, None) };
     }
-    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-    let mut query = vk::PhysicalDeviceMemoryProperties2::default();
-    if has_budget {
-        query = query.push_next(&mut budget);
-    }
-    // SAFETY: the call is core in Vulkan 1.1, and the budget is chained only where its extension exists.
-    unsafe {
-        hal.shared_instance()
-            .raw_instance()
-            .get_physical_device_memory_properties2(hal.raw_physical_device(), &mut query)
-    };
-    let memory = query.memory_properties;
-    // An integrated GPU may have a small heap of its own, and use the host's as fast.
-    let discrete = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
-    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-    let usable =
-        heaps.filter(|(_, heap)| !discrete || heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    usable
-        .map(
-            |(i, heap)| {
-                if has_budget {
-                    budget.heap_budget[i].saturating_sub(budget.heap_usage[i])
-                } else {
-                    heap.size
-                }
-            },
-        )
-        .max()
 }

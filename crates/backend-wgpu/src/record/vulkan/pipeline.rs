@@ -70,8 +70,13 @@ impl Pipeline {
                 .stage(vk::ShaderStageFlags::COMPUTE)
                 .module(module)
                 .name(c"main");
-            let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(new.layout);
-            let pipelines = device.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
+            let mut info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(new.layout);
+            let mut no_checks = vk::PipelineRobustnessCreateInfoEXT::default()
+                .storage_buffers(vk::PipelineRobustnessBufferBehaviorEXT::DISABLED);
+            if vulkan.unchecked {
+                info = info.push_next(&mut no_checks);
+            }
+            let pipelines = device.create_compute_pipelines(vulkan.cache, &[info], None);
             device.destroy_shader_module(module, None);
             new.raw = pipelines.map_err(|(_, code)| code)?[0];
             Ok(())

@@ -1,21 +1,24 @@
 //! Attention and the cache. The split kernel takes in the norm and rotation of its queries, and in decoding
 //! also those of the keys and the write to the cache.
 
+mod tiling;
+
 use std::collections::HashMap;
 
 use weftline_kernels::{Attention, CacheEncoding, CacheId, Op, Pairing, Result, Rope, Value, WeightId};
 use weftline_shaders::{Params, params};
 
-use super::tiling::SplitTiling;
+use self::tiling::{Shape, Tiling};
 use super::{Dispatch, Lowering};
 use crate::buffers::Resource;
-use crate::rules::{Rule, Task};
+use crate::rules::{Kernel, Rule, Work};
 use crate::weights::{Constant, Constants};
 
 /// An attention op, with the ops that its dispatch takes in.
 pub struct Fusion<'a> {
     op: &'a Attention,
     rule: Rule,
+    tiling: Tiling,
     queries: Heads<'a>,
     /// The keys and values that it writes to the cache first.
     written: Option<[Heads<'a>; 2]>,
@@ -37,21 +40,36 @@ impl<'a> Lowering<'a> {
                     unread_writes.insert(cache, (value, [keys, values]));
                 }
                 Op::Attention(op) => {
-                    let head_size = self.program[op.cache].head_size;
-                    let rows = (self.bucket.rows / self.bucket.sequences).max(1);
-                    let rule = self.target.rules.choose(Task::Attention { rows, tiles: false })?;
-                    let write = unread_writes.remove(&op.cache).filter(|_| self.bucket.decodes);
-                    self.fused.extend(write.map(|(write, _)| write));
-                    let written = write.map(|(_, inputs)| inputs.map(|x| self.take_in(x, head_size)));
-                    fusions.insert(
-                        value,
-                        Fusion { op, rule, queries: self.take_in(op.queries, head_size), written },
-                    );
+                    let fusion = self.fuse(op, unread_writes.remove(&op.cache))?;
+                    fusions.insert(value, fusion);
                 }
                 _ => {}
             }
         }
         Ok(fusions)
+    }
+
+    /// `write` is the latest write to the op's cache, with its keys and values, if nothing has read it yet.
+    fn fuse(&mut self, op: &'a Attention, write: Option<(Value, [Value; 2])>) -> Result<Fusion<'a>> {
+        let (device, cache) = (&self.target.device, self.program[op.cache]);
+        let shape = Shape {
+            cache,
+            query_heads: self.plan.width(op.queries) / cache.head_size,
+            bucket: self.bucket,
+            depth: self.bucket.depth.min(op.window.unwrap_or(u32::MAX)),
+        };
+        let (rows, tiled) =
+            ((self.bucket.rows / self.bucket.sequences).max(1), Tiling::cooperative(device, &shape));
+        let rule = self.choose(Work::Attention { tiles: tiled.is_some() }, rows)?;
+        if let Some(tiling) = tiled.filter(|_| rule.kernel == Kernel::AttentionCoop) {
+            let queries = Heads { x: op.queries, norm: None, rope: None };
+            return Ok(Fusion { op, rule, tiling, queries, written: None });
+        }
+        let write = write.filter(|_| self.bucket.decodes);
+        self.fused.extend(write.map(|(write, _)| write));
+        let written = write.map(|(_, inputs)| inputs.map(|x| self.take_in(x, cache.head_size)));
+        let (tiling, queries) = (Tiling::split(device, &shape), self.take_in(op.queries, cache.head_size));
+        Ok(Fusion { op, rule, tiling, queries, written })
     }
 
     /// Takes in the rotation that makes `x`, and the norm before that, where nothing else needs them.
@@ -77,14 +95,12 @@ impl<'a> Lowering<'a> {
         let (op, rows, out) = (fusion.op, self.bucket.rows, self.home(value));
         let cache = self.program[op.cache];
         let query_heads = self.plan.width(value) / cache.head_size;
-        let depth = self.bucket.depth.min(op.window.unwrap_or(u32::MAX));
-        let SplitTiling { threads, heads, tile, across, splits } =
-            SplitTiling::new(&self.target.device, &cache, query_heads, rows, depth);
+        let Tiling { file, grid: grid @ [_, splits, _], .. } = fusion.tiling;
 
         let mut constants = Constants::default();
         let [key, value] = [0, 1].map(|index| fusion.written.as_ref().map(|written| &written[index]));
         let params = params! {
-            threads, heads, tile, across, query_heads, partial: splits > 1, scale: op.scale, window: op.window, causal: op.causal,
+            query_heads, partial: splits > 1, scale: op.scale, window: op.window, causal: op.causal,
             query: self.heads_params(Some(&fusion.queries), &mut constants),
             key: self.heads_params(key, &mut constants),
             value: self.heads_params(value, &mut constants),
@@ -93,11 +109,12 @@ impl<'a> Lowering<'a> {
         let label = format!("{} {query_heads}/{}x{}", fusion.rule.name, cache.heads, cache.head_size);
         let split = self
             .with_cache(
-                Dispatch::new("attention_split", params, [query_heads / heads, splits, rows]),
+                Dispatch::new(file, params, grid).with(fusion.tiling.params.clone()),
                 op.cache,
                 key.is_some(),
             )
             .labelled(if key.is_some() { label + " +cache_write" } else { label })
+            .reads("spans", (fusion.rule.kernel == Kernel::AttentionCoop).then_some(Resource::Spans))
             .reads("queries", self.home(fusion.queries.x))
             .reads("keys", key.map(|key| self.home(key.x)))
             .reads("values", value.map(|value| self.home(value.x)))

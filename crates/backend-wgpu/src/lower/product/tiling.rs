@@ -1,17 +1,10 @@
-//! How each kernel divides its work, from the shape and the device's limits alone.
+//! How each product's kernel divides its work, from the shape and the device's limits alone.
 
-use weftline_kernels::Cache;
 use weftline_shaders::{Params, params};
 
 use crate::capabilities::{Capabilities, Cooperative};
+use crate::lower::BUSY;
 use crate::rules::{Encoding, Kernel};
-
-/// About as many workgroups as the largest GPUs run at once. A small GPU loses little by having too many.
-const BUSY: u32 = 128;
-
-fn tune(name: &str, default: u32) -> u32 {
-    std::env::var(format!("T_{name}")).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}
 
 /// The shape of one dispatch of products.
 pub struct Product {
@@ -55,9 +48,23 @@ impl Tiling {
     fn matvec(device: &Capabilities, encoding: Encoding, product: &Product) -> Self {
         let &Product { chunks, outputs, matrices, bits, .. } = product;
         let rows = if product.chosen.is_some() { 1 } else { product.rows.min(8) };
-        let mut threads = tune("THREADS", if rows == 1 { 256 } else { 128 });
-        let mut per = tune("STREAMS", if rows == 1 { 2 } else { 4 }).max(matrices) / matrices;
-        let mut lanes = tune("LANES", chunks.next_power_of_two().clamp(8, 32)).max(rows * per).min(threads);
+        // A team of 32 reads two weight rows. A small matrix is spread thinner, so that enough loads are in flight.
+        let weight_rows = outputs.saturating_mul(matrices * product.chosen.unwrap_or(1));
+        let is_small = |lanes: u32| weight_rows / 2 < 768 * BUSY / lanes;
+        let mut lanes = chunks.next_power_of_two().clamp(8, if is_small(32) || rows > 1 { 64 } else { 32 });
+        let mut per = if matrices == 2 || (is_small(lanes) && rows == 1) { 1 } else { 2 };
+        // Each result of a tile needs a thread to finish it.
+        lanes = lanes.max(rows * per);
+        // A long input takes more threads to prepare.
+        let is_long = chunks > 128 || (chunks == 128 && is_small(32));
+        let mut threads = if rows > 1 {
+            128
+        } else if is_long {
+            device.threads.min(512)
+        } else {
+            256
+        };
+        // A grid has a limit too.
         while outputs.div_ceil(threads / lanes * per) > 32_768 && per < lanes / rows {
             per *= 2;
         }
@@ -66,7 +73,8 @@ impl Tiling {
             threads /= 2;
             lanes = lanes.min(threads);
         }
-        let unroll = (tune("INFLIGHT", 64) / (bits * matrices * per)).clamp(1, chunks.div_ceil(lanes));
+        // Up to 64 words of weights are in flight in each thread.
+        let unroll = (64 / (bits * matrices * per)).clamp(1, chunks.div_ceil(lanes));
         let tile = threads / lanes * per;
 
         // Eight quads of a chunk must fall in different banks.
@@ -79,21 +87,21 @@ impl Tiling {
         };
         let fits = sums(threads, lanes) + input + 4 * (threads + 16) + 64 <= device.workgroup_memory;
         let groups = outputs.div_ceil(tile) * product.chosen.unwrap_or(1);
-        let prepares_input = product.rows == 1 && fits && groups <= tune("INLINE", 16 * BUSY);
+        // Every workgroup would repeat the preparation, so with very many a dispatch of its own is cheaper.
+        let prepares_input = product.rows == 1 && fits && groups <= 16 * BUSY;
         let params = params! { threads, lanes, per, rows, matrices, unroll, pitch };
         Self { file: "matvec", params, rows, outputs: tile, prepares_input }
     }
 
     fn cooperative(
         device: &Capabilities,
-        Cooperative { side, subgroup }: Cooperative,
+        Cooperative { side, subgroup, wide }: Cooperative,
         product: &Product,
     ) -> Self {
         // Largest first: the subgroups along rows, results and columns, a subgroup's fragments, the chunks of a step.
-        const SHAPES: [[u32; 6]; 7] = [
+        const SHAPES: [[u32; 6]; 6] = [
             [2, 4, 1, 4, 2, 2],
-            [2, 2, 1, 4, 2, 2],
-            [2, 2, 1, 2, 2, 2],
+            [1, 2, 2, 4, 2, 2],
             [1, 2, 4, 2, 2, 4],
             [1, 1, 8, 2, 2, 8],
             [1, 1, 8, 2, 1, 8],
@@ -107,51 +115,13 @@ impl Tiling {
             let memory =
                 16 * (rows + outputs) * (4 * step + 1) + 4 * row_blocks * output_blocks * parts * side * side;
             let groups = product.rows.div_ceil(rows) * product.outputs.div_ceil(outputs);
-            memory <= device.workgroup_memory && rows <= product.rows && groups >= tune("BUSY", BUSY)
+            memory <= device.workgroup_memory && rows <= product.rows && groups >= BUSY
         };
-        let mut shape = SHAPES.into_iter().find(suits).unwrap_or(SHAPES[SHAPES.len() - 1]);
-        if let Ok(text) = std::env::var("T_COOP") {
-            shape = std::array::from_fn(|i| text.as_bytes()[i] as u32 - 48);
-        }
+        let shape = SHAPES.into_iter().find(suits).unwrap_or(SHAPES[SHAPES.len() - 1]);
         let ((rows, outputs), [row_blocks, output_blocks, parts, row_fragments, output_fragments, step]) =
             (tile(shape), shape);
         let threads = row_blocks * output_blocks * parts * subgroup;
-        let params = params! { threads, side, row_blocks, output_blocks, parts, row_fragments, output_fragments, step };
+        let params = params! { threads, side, wide, row_blocks, output_blocks, parts, row_fragments, output_fragments, step };
         Self { file: "matmul_coop", params, rows, outputs, prepares_input: false }
-    }
-}
-
-/// The parameters of `attention_split.wgsl`.
-pub struct SplitTiling {
-    pub threads: u32,
-    pub heads: u32,
-    pub tile: u32,
-    pub across: u32,
-    pub splits: u32,
-}
-
-impl SplitTiling {
-    pub fn new(device: &Capabilities, cache: &Cache, query_heads: u32, rows: u32, depth: u32) -> Self {
-        let threads = tune("ATHREADS", 256);
-        let across = (cache.head_size / 8).next_power_of_two().max(8);
-        let tile = 8 * threads / across;
-        let tiles = depth.div_ceil(tile);
-        // A second dispatch costs about as much as two tiles.
-        let most_splits = if tiles <= tune("SINGLE", 2) { 1 } else { tiles.next_power_of_two().min(64) };
-
-        // More heads in a workgroup read the cache less often, but leave fewer workgroups.
-        let fits = |heads: u32| {
-            4 * ((heads + 2) * cache.head_size + 8 * threads + (heads + 1) * threads / across) + 64
-                <= device.workgroup_memory
-        };
-        let busy = tune("ABUSY", 2 * BUSY);
-        let suits = |&heads: &u32| {
-            (query_heads / cache.heads).is_multiple_of(heads)
-                && fits(heads)
-                && rows * query_heads / heads * most_splits >= busy
-        };
-        let heads = (2..=tune("AHEADS", 4)).rev().find(suits).unwrap_or(1);
-        let splits = (busy / (rows * query_heads / heads)).next_power_of_two().min(most_splits);
-        Self { threads, heads, tile, across, splits }
     }
 }
