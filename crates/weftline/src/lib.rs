@@ -57,3 +57,7 @@ pub use weftline_tokenize::{Markers, Tokenizer};
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/library.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/decisions.md")]
+struct DecisionsGuide;

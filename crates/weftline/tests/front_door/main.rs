@@ -2,6 +2,7 @@
 #![cfg(all(feature = "cpu", feature = "hub"))]
 
 mod chat;
+mod decisions;
 mod faults;
 mod generation;
 #[cfg(feature = "gpu")]
