@@ -80,8 +80,7 @@ impl Embed {
                 outcome => Ok(outcome),
             }
         };
-        let outcomes =
-            std::pin::pin!(stream::iter(&documents).map(|document| embed(document)).buffered(BATCH));
+        let outcomes = std::pin::pin!(stream::iter(&documents).map(embed).buffered(BATCH));
         let (mut bar, mut failed, total) = (Bar::default(), 0, documents.len());
         let mut outcomes = outcomes.enumerate();
         while let Some((index, outcome)) = decide::wait(outcomes.next()) {
