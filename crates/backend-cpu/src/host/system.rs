@@ -36,9 +36,10 @@ fn machine_memory() -> Option<u64> {
     Some(system.available_memory()).filter(|&bytes| bytes > 0)
 }
 
+/// The 32-bit heap, less room for a tokenizer and the chunks of an upload.
 #[cfg(target_arch = "wasm32")]
 fn machine_memory() -> Option<u64> {
-    None
+    Some((4 << 30) - (512 << 20))
 }
 
 /// The least room under any limit of `groups` or their ancestors. Cached files count as room.
