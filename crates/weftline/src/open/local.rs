@@ -7,6 +7,13 @@ use crate::cancel::Flag;
 use crate::{Builder, CancelHandle, Model, ModelSource, Result};
 
 impl Builder {
+    /// Awaits a future from `pause` after each step. It should yield to the event loop, or on the CPU nothing
+    /// else runs until every request has ended.
+    pub fn between_steps(mut self, pause: impl FnMut() -> BoxFuture<'static, ()> + 'static) -> Self {
+        self.pause = Some(Box::new(pause));
+        self
+    }
+
     /// Gives a handle that cancels the opening, and a future of the model and its loop. Nothing runs
     /// unless the caller spawns that loop, which ends when the last handle to the model is dropped.
     pub fn open_local(

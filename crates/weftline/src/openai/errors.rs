@@ -25,10 +25,14 @@ impl From<Error> for ApiError {
             Error::Decide(Decide::TooLong { .. }) => (400, "context_length_exceeded"),
             Error::Decide(Decide::Template(_)) => (400, "template_error"),
             Error::Decide(_) => (400, "invalid_value"),
-            Error::Engine(Engine::SnapshotMismatch { .. } | Engine::ForeignSnapshot) => (400, "invalid_value"),
+            Error::Engine(Engine::SnapshotMismatch { .. } | Engine::ForeignSnapshot) => {
+                (400, "invalid_value")
+            }
             Error::Engine(Engine::QueueFull { .. }) => (429, "queue_full"),
             Error::Engine(Engine::OutOfMemory { .. }) => (503, "out_of_memory"),
             Error::DeviceLost(_) | Error::Engine(Engine::Stopped) => (503, "device_lost"),
+            Error::Device(weftline_kernels::Error::OutOfMemory(_)) => (503, "out_of_memory"),
+            Error::Device(_) => (500, "device_error"),
             _ => (500, "internal_error"),
         };
         let field = if let Error::Decide(cause) = &error { cause.field() } else { None };

@@ -16,12 +16,19 @@ use crate::{Error, Markers, Model};
 pub struct OpenAi {
     model: Model,
     name: String,
+    snapshot: Option<crate::Snapshot>,
 }
 
 impl OpenAi {
     /// Replies give `name` as their model, whichever the request named.
     pub fn new(model: Model, name: impl Into<String>) -> Self {
-        Self { model, name: name.into() }
+        Self { model, name: name.into(), snapshot: None }
+    }
+
+    /// Has every reply continue from `snapshot`, as [`Request::snapshot`](crate::Request::snapshot) does.
+    #[must_use]
+    pub fn snapshot(self, snapshot: &crate::Snapshot) -> Self {
+        Self { snapshot: Some(snapshot.clone()), ..self }
     }
 
     /// The model that answers.
@@ -77,6 +84,7 @@ impl OpenAi {
                     .sampling(|settings| settings.seed = settings.seed.wrapping_add(index.into()))
                     .end_tokens(request.stop_token_ids.clone())
                     .ignore_end_tokens(request.ignore_eos);
+                reply = self.snapshot.iter().fold(reply, crate::Request::snapshot);
                 reply = request.stop.iter().fold(reply, crate::Request::stop);
                 reply = request.max_tokens.into_iter().fold(reply, crate::Request::max_tokens);
                 replies.push(request.logprobs.into_iter().fold(reply, crate::Request::log_probs));
