@@ -7,15 +7,14 @@ use anyhow::{Result, bail, ensure};
 
 use crate::process::{self, cargo};
 
-const WASM: &str = "wasm32-unknown-unknown";
-const BROWSER_CRATES: [&str; 3] = ["weftline-engine", "weftline-backend-cpu", "weftline-backend-wgpu"];
+pub const WASM: &str = "wasm32-unknown-unknown";
 
 /// Runs every check, so that one run shows every fault.
 pub fn run() -> Result<()> {
     let results = [
         process::run(cargo().args(["fmt", "--all", "--check"])),
         process::run(cargo().args(["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"])),
-        check_wasm(),
+        crate::web::lint(),
         crate::python::lint(),
     ];
     let failures: Vec<_> =
@@ -24,13 +23,8 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn check_wasm() -> Result<()> {
-    let packages = BROWSER_CRATES.iter().flat_map(|name| ["--package", name]);
-    process::run(wasm_cargo()?.args(["check", "--target", WASM]).args(packages))
-}
-
 /// A cargo that can build for the browser: this one, with rustup's help if need be, or else conda-forge's.
-fn wasm_cargo() -> Result<Command> {
+pub fn wasm_cargo() -> Result<Command> {
     let has_target = || {
         let folder =
             process::output(Command::new("rustc").args(["--print", "target-libdir", "--target", WASM]));

@@ -7,6 +7,7 @@ mod python;
 mod synth;
 mod test;
 mod vulkan;
+mod web;
 
 use std::process::ExitCode;
 
@@ -18,12 +19,14 @@ use clap::Parser;
 enum Task {
     /// Run every test, after setting up a software GPU driver if there is no GPU
     Test(test::Options),
-    /// Check formatting, clippy, ruff, and that the engine and its backends compile for the browser
+    /// Check formatting, clippy (for the browser too), ruff, Biome and TypeScript
     Lint,
     /// Time Weftline, and llama.cpp beside it, and print a Markdown table
     Bench(Box<bench::Options>),
     /// Write a GGUF with a real model's shapes and random weights
     Synth(synth::Options),
+    /// Build the npm package and its demo
+    Web(web::Options),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run(),
         Task::Bench(options) => bench::run(&options),
         Task::Synth(options) => synth::run(&options),
+        Task::Web(options) => web::run(&options),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{process, python, vulkan};
+use crate::{process, python, vulkan, web};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,5 +26,8 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let rust = process::run(&mut cargo);
     // Arguments pick among the Rust tests.
-    if options.cargo_arguments.is_empty() { rust.and(python::test(options.full)) } else { rust }
+    if !options.cargo_arguments.is_empty() {
+        return rust;
+    }
+    rust.and(python::test(options.full)).and(web::test(options.full))
 }

@@ -1,0 +1,44 @@
+import type { Model } from "weftline";
+import { byId, explain, rate } from "./dom.js";
+
+const RUNS = 3;
+let running: AbortController | undefined;
+
+export function resetBenchmark(): void {
+  running?.abort();
+  for (const id of ["prefill", "decode"]) byId(id).textContent = "–";
+}
+
+export function setUpBenchmark(model: () => Model): void {
+  const [button, state] = [byId("run-benchmark"), byId("benchmark-state")];
+  button.onclick = async () => {
+    if (running) return running.abort();
+    running = new AbortController();
+    button.textContent = "Stop";
+    state.textContent = await measure(model(), running.signal).then(() => "Finished", explain);
+    running = undefined;
+    button.textContent = "Run";
+  };
+}
+
+async function measure(model: Model, signal: AbortSignal): Promise<void> {
+  const [read, written] = model.device.backend === "gpu" ? [512, 128] : [128, 32];
+  const parts = [
+    { id: "prefill", name: "Prompt", prompt: Math.min(read, model.context - 1), max_tokens: 1 },
+    { id: "decode", name: "Reply", prompt: 1, max_tokens: Math.min(written, model.context - 1) },
+  ];
+  for (const { id, name, prompt: length, max_tokens } of parts) {
+    const [tokens, speeds] = [Math.max(length, max_tokens), [] as number[]];
+    const prompt = Array.from({ length }, (_, index) => (index * 7919 + 100) % model.vocabulary);
+    const request = { prompt, max_tokens, ignore_eos: true, temperature: 0.7, top_k: 40, top_p: 0.9 };
+    byId(`${id}-label`).textContent = `${name} of ${tokens}, tokens/s`;
+    for (let run = 0; run <= RUNS; run++) {
+      byId("benchmark-state").textContent = `${name}: ${run ? `run ${run} of ${RUNS}` : "warming up"}…`;
+      await model.forget();
+      const start = performance.now();
+      await model.completions.create(request, { signal });
+      if (run > 0) speeds.push((1000 * tokens) / (performance.now() - start));
+    }
+    byId(id).textContent = rate(speeds.sort((a, b) => a - b)[RUNS >> 1] ?? 0);
+  }
+}

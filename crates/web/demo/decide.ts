@@ -1,0 +1,64 @@
+import type { Answer, Model, Question } from "weftline";
+import { byId, element, explain, fields, onSubmit } from "./dom.js";
+
+export function setUpDecide(model: () => Model): void {
+  const [form, result] = [byId<HTMLFormElement>("decide-form"), byId("decision")];
+  let deciding: AbortController | undefined;
+  form.onchange = () => {
+    byId("options").hidden = fields(form).type === "noul";
+  };
+  onSubmit(form, async ({ state, question: instructions, type, options = "" }) => {
+    const labels = options
+      .split(",")
+      .map((label) => label.trim())
+      .filter(Boolean);
+    const criteria = { choice: Object.fromEntries(labels.map((label) => [label, null])), score: labels }[
+      type ?? ""
+    ];
+    const question = { type, instructions, criteria } as Question;
+    deciding?.abort();
+    deciding = new AbortController();
+    const [{ signal }, start] = [deciding, performance.now()];
+    result.replaceChildren(element("p", { className: "lead" }, "Reading…"));
+    try {
+      const {
+        answers,
+        usage,
+        warnings = [],
+      } = await model().ask({ state, questions: { question } }, { signal });
+      const cost = element(
+        "small",
+        {},
+        `${usage.input_tokens} tokens in ${Math.round(performance.now() - start)} ms`,
+      );
+      const notes = warnings.map((warning) => element("p", { className: "notice" }, warning));
+      result.replaceChildren(
+        element("div", { className: "card" }, ...outcomes(answers.question).map(bar), cost),
+        ...notes,
+      );
+      result.scrollIntoView({ block: "nearest" });
+    } catch (error) {
+      if (!signal.aborted)
+        result.replaceChildren(element("p", { className: "error", role: "alert" }, explain(error)));
+    }
+  });
+}
+
+function outcomes(answer: Answer): [string, number][] {
+  if (answer.type === "noul") return Object.entries({ Yes: answer.noul, No: 1 - answer.noul });
+  const label = (key: string) => (answer.type === "score" ? String(answer.legend[key]) : key);
+  return Object.entries(answer.probabilities).map(([key, probability]) => [label(key), probability]);
+}
+
+function bar([label, probability]: [string, number]): HTMLElement {
+  const [percent, fill] = [`${(100 * probability).toFixed(1)}%`, element("div", { className: "fill" })];
+  fill.style.width = percent;
+  const track = element("div", { className: "track" }, fill);
+  return element(
+    "div",
+    { className: "bar" },
+    element("span", {}, label),
+    track,
+    element("output", {}, percent),
+  );
+}

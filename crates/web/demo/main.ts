@@ -1,0 +1,48 @@
+import type { Model } from "weftline";
+import { resetBenchmark, setUpBenchmark } from "./benchmark.js";
+import { resetChat, setUpChat } from "./chat.js";
+import { setUpDecide } from "./decide.js";
+import { byId } from "./dom.js";
+import { setUpPicker } from "./picker.js";
+import { setUpSettings } from "./settings.js";
+
+let current: Model | undefined;
+
+function model(): Model {
+  if (!current) throw new Error("no model is loaded");
+  return current;
+}
+
+function show(next?: Model, warning = ""): void {
+  resetChat();
+  resetBenchmark();
+  byId("decision").replaceChildren();
+  current?.dispose();
+  current = next;
+  byId("picker").hidden = Boolean(next);
+  byId("workspace").hidden = byId("current").hidden = !next;
+  if (!next) return void drawChoices();
+  const fallback = next.fallbackReason && `On the CPU, since ${next.fallbackReason}.`;
+  byId("current").textContent = `${next.name} ▾`;
+  byId("device").textContent = next.device.name;
+  byId("notice").textContent = [fallback, warning].filter(Boolean).join(" ");
+  byId("prompt").focus();
+}
+
+const drawChoices = setUpPicker(show);
+setUpSettings(drawChoices);
+setUpChat(model);
+setUpDecide(model);
+setUpBenchmark(model);
+byId("current").onclick = () => show();
+
+const tabs = [...document.querySelectorAll<HTMLElement>("[role=tab]")];
+for (const chosen of tabs) {
+  chosen.onclick = () => {
+    for (const tab of tabs) {
+      tab.ariaSelected = String(tab === chosen);
+      byId(tab.getAttribute("aria-controls") ?? "").hidden = tab !== chosen;
+    }
+  };
+}
+show();

@@ -1,0 +1,7 @@
+//! The engine as WebAssembly. Requests and replies cross as JSON text; the TypeScript in `ts/` does the rest.
+#![cfg(target_family = "wasm")]
+
+mod bridge;
+mod model;
+mod open;
+mod source;

@@ -1,0 +1,109 @@
+//! Opening and inspecting a model.
+
+use js_sys::{Function, Promise};
+use serde_json::{Value, json};
+use wasm_bindgen::prelude::*;
+use wasm_bindgen_futures::{JsFuture, spawn_local};
+use weftline::openai::{ApiError, Fields};
+use weftline::{BackendKind, Builder, CacheEncoding, Device, Format, GpuFeatures, LoadProgress, Precision};
+
+use crate::bridge::{Result, parse, spawn, text};
+use crate::model::Model;
+use crate::source::{Bytes, gguf};
+
+/// Resolves to a [`Model`]. `progress` is given bytes done and in all; `pause` yields to the event loop.
+#[wasm_bindgen]
+pub fn open(
+    files: Vec<Bytes>,
+    options: String,
+    progress: Function,
+    pause: Function,
+    stop: Promise,
+) -> Promise {
+    let report = move |step| {
+        if let LoadProgress::Upload { done, total, .. } = step {
+            let _ = progress.call2(&JsValue::NULL, &(done as f64).into(), &(total as f64).into());
+        }
+    };
+    spawn(stop, async move {
+        let builder = builder(&options)?.on_progress(report).between_steps(move || {
+            let turn = pause.call0(&JsValue::NULL).unwrap_or_default();
+            Box::pin(async { drop(JsFuture::from(turn.unchecked_into::<Promise>()).await) })
+        });
+        let (model, engine_loop) = builder.open_local(gguf(files).await?).1.await?;
+        spawn_local(engine_loop);
+        Ok(Model::new(model).into())
+    })
+}
+
+/// Resolves to what the headers tell, as JSON. A model that is not supported is an error.
+#[wasm_bindgen]
+pub fn inspect(files: Vec<Bytes>, options: String, stop: Promise) -> Promise {
+    spawn(stop, async move {
+        let mut inspection = builder(&options)?.inspect(gguf(files).await?)?;
+        let memory = inspection.check()?;
+        let key = |key| inspection.metadata().get::<&str>(key).ok().flatten();
+        let mut found = json!({
+            "name": key("general.name"),
+            "architecture": key("general.architecture"),
+            "memory": {"fixed": memory.weights + memory.working + memory.sequence, "perToken": memory.per_token},
+        });
+        match inspection.place(false).await {
+            Ok(place) => (found["device"], found["context"]) = (device(&place.device), place.context.into()),
+            Err(error) => {
+                found["error"] = JsValue::from(crate::bridge::Failure::from(error)).as_string().into()
+            }
+        }
+        text(&found)
+    })
+}
+
+/// Refuses wrong options before anything is downloaded.
+#[wasm_bindgen(js_name = checkOptions)]
+pub fn check_options(options: &str) -> Result<(), JsValue> {
+    Ok(builder(options).map(drop)?)
+}
+
+pub fn device(device: &Device) -> Value {
+    let is_gpu = device.backend == Some(BackendKind::Gpu);
+    let reason = device.reason.as_ref().filter(|_| !is_gpu);
+    json!({"backend": if is_gpu { "gpu" } else { "cpu" }, "name": device.name, "fallbackReason": reason})
+}
+
+fn builder(options: &str) -> Result<Builder> {
+    let mut fields = Fields::new(parse(options)?)?;
+    let mut builder = weftline::Model::builder();
+    macro_rules! set {
+        ($setter:ident, $value:expr) => {
+            builder = $value?.into_iter().fold(builder, Builder::$setter)
+        };
+    }
+    let backends = [
+        ("auto", BackendKind::Auto),
+        ("gpu", BackendKind::Gpu),
+        ("cpu", BackendKind::Cpu),
+        ("reference", BackendKind::Reference),
+    ];
+    let caches = [("f32", CacheEncoding::F32), ("f16", CacheEncoding::F16)];
+    let features = [("all", GpuFeatures::Native), ("minimal", GpuFeatures::Minimal)];
+    let precisions = [("fast", Precision::Fast), ("exact", Precision::Exact)];
+    set!(backend, one_of(&mut fields, "backend", &backends));
+    set!(gpu_features, one_of(&mut fields, "gpuFeatures", &features));
+    set!(cache_type, one_of(&mut fields, "cacheType", &caches));
+    set!(quantize, one_of(&mut fields, "quantize", &[("q8_0", Format::Q8_0), ("q4_0", Format::Q4_0)]));
+    set!(precision, one_of(&mut fields, "precision", &precisions));
+    set!(context, fields.within("context", 1..=u32::MAX));
+    set!(parallel, fields.within("parallel", 1..=u32::MAX));
+    set!(queue, fields.optional("queue"));
+    set!(cache_budget, fields.optional("cacheBudget"));
+    set!(chat_template, fields.optional::<String>("chatTemplate"));
+    fields.finish()?;
+    Ok(builder)
+}
+
+fn one_of<T: Copy>(fields: &mut Fields, field: &str, choices: &[(&str, T)]) -> Result<Option<T>, ApiError> {
+    let Some(wanted) = fields.optional::<String>(field)? else { return Ok(None) };
+    let found = choices.iter().find(|(name, _)| *name == wanted).map(|&(_, choice)| Some(choice));
+    let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+    found.ok_or_else(|| ApiError::invalid(field, format!("it must be one of {}", names.join(", "))))
+}

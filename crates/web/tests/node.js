@@ -1,0 +1,45 @@
+import assert from "node:assert/strict";
+import { execFile } from "node:child_process";
+import { join } from "node:path";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+import { promisify } from "node:util";
+import { APP, INSTALLED } from "./support/browser.js";
+import { assertReadout, expected, tiny, tinyPath } from "./support/models.js";
+import { serveModels } from "./support/server.js";
+
+const { Weftline } = await import(pathToFileURL(join(INSTALLED, "dist/index.js")));
+
+async function check(source, options) {
+  const [model, { ids, positions }] = [await Weftline.load(source, options), expected("llama")];
+  assertReadout("llama", await model.readout({ ids, positions }));
+  await model.dispose();
+  return model;
+}
+
+export default () => {
+  for (const worker of [true, false]) {
+    test(`a path loads on the CPU, ${worker ? "in a worker" : "on this thread"}`, async () => {
+      assert.match((await check(tinyPath("llama"), { worker })).fallbackReason, /no WebGPU/);
+      await assert.rejects(Weftline.load("no/such/file.gguf", { worker }), { code: "not_found" });
+    });
+  }
+
+  test("a download is cached on disk", async () => {
+    const [server, cacheDir] = [await serveModels({ "m.gguf": tiny("llama") }), join(APP, "cache")];
+    await check(`${server.url}/m.gguf`, { cacheDir });
+    server.isDown = true;
+    await check(`${server.url}/m.gguf`, { cacheDir });
+    assert.equal((await Weftline.cache.list({ cacheDir }))[0].stored, tiny("llama").length);
+    await Weftline.cache.clear({ cacheDir });
+    await assert.rejects(check(`${server.url}/m.gguf`, { cacheDir }), { code: "download_failed" });
+  });
+
+  test("a script that never disposes of its model still ends", async () => {
+    const script = `const model = await (await import("weftline")).Weftline.load(process.argv[1]);
+      console.log(await model.detokenize(await model.tokenize("hello")));`;
+    const command = ["--input-type=module", "--eval", script, tinyPath("llama")];
+    const { stdout } = await promisify(execFile)(process.execPath, command, { cwd: APP, timeout: 60_000 });
+    assert.equal(stdout, "hello\n");
+  });
+};

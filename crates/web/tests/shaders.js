@@ -1,0 +1,77 @@
+import assert from "node:assert/strict";
+import { readdirSync, readFileSync } from "node:fs";
+import { join } from "node:path";
+import { test } from "node:test";
+import { openPage, PACKAGE } from "./support/browser.js";
+import { blankLlama, FORMATS, TINY_MODELS, tiny, whole } from "./support/models.js";
+import { serveModels } from "./support/server.js";
+
+/** Cooperative matrices are not in WebGPU, and the package does not measure bandwidth. */
+const NOT_FOR_THE_WEB = /coop|bandwidth/;
+
+/**
+ * In a page: has the backend choose its kernels for each model, for few rows and many, and gives each distinct
+ * source to the browser's compiler. Pipelines get an empty shader, since SwiftShader takes seconds over each.
+ */
+async function compileAll(runs) {
+  const { createShaderModule } = GPUDevice.prototype;
+  const sources = new Map();
+  GPUDevice.prototype.createShaderModule = function ({ code, label }) {
+    sources.set(code, label);
+    return createShaderModule.call(this, { code: "@compute @workgroup_size(1) fn main() {}" });
+  };
+  GPUComputePassEncoder.prototype.dispatchWorkgroups = () => {};
+  for (const [url, options] of runs) {
+    const model = await Weftline.load(url, { ...options, backend: "gpu", worker: false, cache: false });
+    for (const rows of [2, 3, 8, 16, 32, 64]) {
+      await model.readout({ ids: Array(rows).fill(rows), positions: [rows - 1] });
+    }
+    // Attention over a deep cache is split between workgroups.
+    if (options.context) await textOf(model, 2, Array(options.context - 2).fill(5));
+    await model.dispose();
+  }
+  const [device, errors] = [await (await navigator.gpu.requestAdapter()).requestDevice(), []];
+  for (const [code, label] of sources) {
+    const { messages } = await createShaderModule.call(device, { code }).getCompilationInfo();
+    for (const { type, message, lineNum } of messages) {
+      if (type === "error") errors.push(`${label}: ${message}: ${code.split("\n")[lineNum - 1].trim()}`);
+    }
+  }
+  return { errors: [...new Set(errors)], labels: [...sources.values()] };
+}
+
+export default () => {
+  test("Chromium compiles the kernels of every architecture, format and rule", async (t) => {
+    const table = readFileSync(join(PACKAGE, "../gguf/src/format/mod.rs"), "utf8");
+    const formats = [...table.matchAll(/^ +(\w+) = \d+, \d+ \//gm)].map(([, name]) => name);
+    assert.deepEqual(Object.keys(FORMATS).sort(), formats.sort());
+
+    const files = Object.fromEntries(TINY_MODELS.map((name) => [name, tiny(name)]));
+    const runs = TINY_MODELS.map((name) => [name, {}]);
+    runs.push(
+      ["llama", { context: 2048 }],
+      ["llama", { cacheType: "f32", context: 2048 }],
+      ["qwen35", { cacheType: "f32", gpuFeatures: "minimal" }],
+    );
+    for (const format of formats) {
+      for (const experts of [0, 4]) {
+        const name = `${format}-${experts}`;
+        files[name] = whole(blankLlama({ format, experts })[0]);
+        runs.push([name, {}], [name, { gpuFeatures: "minimal" }]);
+      }
+    }
+    const [page, { url }] = [await openPage(t), await serveModels(files)];
+    const { errors, labels } = await page.evaluate(
+      compileAll,
+      runs.map(([name, options]) => [`${url}/${name}`, options]),
+    );
+    t.diagnostic(`${labels.length} variants`);
+    assert.deepEqual(errors, []);
+    const kernels = readdirSync(join(PACKAGE, "../../shaders/wgsl")).filter((name) => name.endsWith(".wgsl"));
+    const isSeen = (file) => labels.some((label) => [label, `${label}.wgsl`].includes(file));
+    assert.deepEqual(
+      kernels.filter((file) => !NOT_FOR_THE_WEB.test(file) && !isSeen(file)),
+      [],
+    );
+  });
+};

@@ -1,0 +1,132 @@
+import assert from "node:assert/strict";
+import { readdirSync, readFileSync } from "node:fs";
+import { fileURLToPath } from "node:url";
+
+const FOLDER = fileURLToPath(new URL("../../../engine/tests/data/tiny-models/", import.meta.url));
+
+export const TINY_MODELS = readdirSync(FOLDER);
+/** The tiny models have no template of their own. */
+export const TEMPLATE =
+  "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:";
+export const tinyPath = (name) => `${FOLDER}${name}/model.gguf`;
+export const tiny = (name) => readFileSync(tinyPath(name));
+export const expected = (name) => JSON.parse(readFileSync(`${FOLDER}${name}/expected.json`, "utf8"));
+
+/** The options of a test that runs only with `--full`. */
+export const SLOW = { skip: !process.env.WEFTLINE_TEST_FULL && "needs --full" };
+
+/** Holds logits and hidden states to transformers', in relative L2 error. */
+export function assertReadout(name, found) {
+  for (const key of ["logits", "hidden"]) {
+    const [wanted, values] = [expected(name)[key].flat(), found[key].flatMap((row) => [...row])];
+    assert.equal(values.length, wanted.length);
+    const error = Math.hypot(...values.map((value, index) => value - wanted[index])) / Math.hypot(...wanted);
+    assert.ok(error < 1e-2, `the ${key} of ${name} are off by ${error}`);
+  }
+}
+
+/** Each weight format's type id, and its weights and bytes in a block. */
+export const FORMATS = {
+  F32: [0, 1, 4],
+  F16: [1, 1, 2],
+  BF16: [30, 1, 2],
+  Q4_0: [2, 32, 18],
+  Q4_1: [3, 32, 20],
+  Q5_0: [6, 32, 22],
+  Q5_1: [7, 32, 24],
+  Q8_0: [8, 32, 34],
+  Q2_K: [10, 256, 84],
+  Q3_K: [11, 256, 110],
+  Q4_K: [12, 256, 144],
+  Q5_K: [13, 256, 176],
+  Q6_K: [14, 256, 210],
+  IQ4_NL: [20, 32, 18],
+  IQ4_XS: [23, 256, 136],
+  MXFP4: [39, 32, 17],
+};
+
+/** A llama whose weights are all zero. For each of its files it gives the header and the whole size. */
+export function blankLlama({
+  format = "Q8_0",
+  width = 256,
+  layers = 1,
+  experts = 0,
+  files = 1,
+  architecture = "llama",
+}) {
+  const bytes = Array.from(
+    { length: 256 },
+    (_, byte) => `<0x${byte.toString(16).padStart(2, "0").toUpperCase()}>`,
+  );
+  const tokens = ["<unk>", "<s>", "</s>", "▁", ...bytes];
+  const metadata = {
+    "general.architecture": architecture,
+    "llama.block_count": layers,
+    "llama.context_length": 2048,
+    "llama.embedding_length": width,
+    "llama.feed_forward_length": width,
+    "llama.attention.head_count": width / 128,
+    "llama.attention.layer_norm_rms_epsilon": 1e-5,
+    ...(experts && { "llama.expert_count": experts, "llama.expert_used_count": 2 }),
+    "tokenizer.ggml.model": "llama",
+    "tokenizer.ggml.tokens": tokens,
+    "tokenizer.ggml.scores": tokens.map(() => -0.5),
+    "tokenizer.ggml.token_type": [2, 3, 3, 1, ...bytes.map(() => 6)],
+    "tokenizer.ggml.bos_token_id": 1,
+    "tokenizer.ggml.eos_token_id": 2,
+  };
+  const tensors = [
+    ["token_embd", format, width, tokens.length],
+    ["output_norm", "F32", width],
+  ];
+  for (let layer = 0; layer < layers; layer++) {
+    const add = (names, ...shape) => tensors.push(...names.map((name) => [`blk.${layer}.${name}`, ...shape]));
+    add(["attn_norm", "ffn_norm"], "F32", width);
+    add(["attn_q", "attn_k", "attn_v", "attn_output"], format, width, width);
+    if (experts) {
+      add(["ffn_gate_inp"], "F32", width, experts);
+      add(["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"], format, width, width, experts);
+    } else {
+      add(["ffn_gate", "ffn_up", "ffn_down"], format, width, width);
+    }
+  }
+  return Array.from({ length: files }, (_, file) => {
+    const own = { ...(file === 0 && metadata), ...(files > 1 && { "split.no": file, "split.count": files }) };
+    return gguf(
+      own,
+      tensors.filter((_, index) => index % files === file),
+    );
+  });
+}
+
+export const whole = ({ header, size }) => Buffer.concat([header], size);
+
+const u32 = (value) => Buffer.from(Uint32Array.of(value).buffer);
+const u64 = (value) => Buffer.from(BigUint64Array.of(BigInt(value)).buffer);
+const string = (text) => Buffer.concat([u64(Buffer.byteLength(text)), Buffer.from(text)]);
+const align = (offset) => Math.ceil(offset / 32) * 32;
+
+/** A value's type id and bytes. */
+function encode(value) {
+  if (typeof value === "string") return [8, string(value)];
+  if (Number.isInteger(value)) return [4, u32(value)];
+  if (typeof value === "number") return [6, Buffer.from(Float32Array.of(value).buffer)];
+  return [
+    9,
+    Buffer.concat([u32(encode(value[0])[0]), u64(value.length), ...value.map((item) => encode(item)[1])]),
+  ];
+}
+
+function gguf(metadata, tensors) {
+  const pieces = [Buffer.from("GGUF"), u32(3), u64(tensors.length), u64(Object.keys(metadata).length)];
+  for (const [key, value] of Object.entries(metadata))
+    pieces.push(string(key), u32(encode(value)[0]), encode(value)[1]);
+  let offset = 0;
+  for (const [name, format, ...shape] of tensors) {
+    const [id, weights, bytes] = FORMATS[format];
+    pieces.push(string(`${name}.weight`), u32(shape.length), ...shape.map(u64), u32(id), u64(offset));
+    offset = align(offset + (shape.reduce((a, b) => a * b) / weights) * bytes);
+  }
+  const header = Buffer.concat(pieces);
+  return { header, size: align(header.length) + offset };
+}

@@ -1,0 +1,65 @@
+/** Why a call failed. The codes are stable; docs/web.md lists them. */
+export type ErrorCode =
+  | "aborted"
+  | "disposed"
+  | "not_found"
+  | "download_failed"
+  | "not_cached"
+  | "read_failed"
+  | "unsupported_model"
+  | "unsupported_environment"
+  | "out_of_memory"
+  | "device_error"
+  | "device_lost"
+  | "invalid_json"
+  | "invalid_value"
+  | "missing_required_parameter"
+  | "unsupported_parameter"
+  | "invalid_constraint"
+  | "context_length_exceeded"
+  | "no_chat_template"
+  | "template_error"
+  | "queue_full"
+  | "internal_error";
+
+/** An error as plain data, as it leaves Rust or a worker. */
+export interface Failure {
+  code: ErrorCode;
+  message: string;
+  param?: string | null;
+}
+
+/** Every failure of this package. The message names the cause and the remedy. */
+export class WeftlineError extends Error {
+  readonly code: ErrorCode;
+  /** The field that is at fault, if one is. */
+  readonly param: string | null;
+
+  constructor({ code, message, param }: Failure, options?: ErrorOptions) {
+    super(message, options);
+    this.name = code === "aborted" ? "AbortError" : "WeftlineError";
+    this.code = code;
+    this.param = param ?? null;
+  }
+}
+
+export function failure(code: ErrorCode, message: string, param?: string): WeftlineError {
+  return new WeftlineError({ code, message, param });
+}
+
+export function aborted(signal?: AbortSignal): WeftlineError {
+  return new WeftlineError({ code: "aborted", message: "the call was aborted" }, { cause: signal?.reason });
+}
+
+/** Rust throws its errors as JSON text. */
+export function toFailure(thrown: unknown): Failure {
+  if (typeof thrown === "string") return JSON.parse(thrown);
+  if (thrown instanceof WeftlineError)
+    return { code: thrown.code, message: thrown.message, param: thrown.param };
+  return { code: "internal_error", message: describe(thrown) };
+}
+
+export function describe(thrown: unknown): string {
+  if (!(thrown instanceof Error)) return String(thrown);
+  return thrown.cause instanceof Error ? `${thrown.message}: ${thrown.cause.message}` : thrown.message;
+}

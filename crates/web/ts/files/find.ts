@@ -1,0 +1,83 @@
+import { describe, failure, WeftlineError } from "../error.js";
+import type { FetchOptions } from "../types/options.js";
+import { type Bytes, ofBlob, ofPath } from "./bytes.js";
+import { Entry } from "./cache.js";
+import { openFolders } from "./folders.js";
+import { Http } from "./http.js";
+import { parseRepository, shards } from "./names.js";
+
+/** How long a cached model waits to hear whether the server has a newer one. */
+const REVALIDATE_MS = 4000;
+
+/** An absolute URL, a repository, a path, or a model's files. */
+export type Source = string | Blob[];
+
+/** A model that has been found. */
+export interface Found {
+  /** Good for reading the headers. */
+  files: Bytes[];
+  /** Makes the files good for reading whole. It is absent if they are here already. */
+  download?: (observer: Observer) => Promise<Bytes[]>;
+}
+
+export interface Observer {
+  progress(done: number, total: number): void;
+  warn(message: string): void;
+}
+
+export async function find(source: Source, options: FetchOptions, signal: AbortSignal): Promise<Found> {
+  if (typeof source !== "string") return { files: source.map(ofBlob) };
+  if (/^(blob|data):/.test(source)) return { files: [await new Http(options, signal).whole(source)] };
+  const isRemote = /^https?:\/\//.test(source) || (parseRepository(source) && !(await ofPath(source)));
+  if (isRemote) return findRemote(source, options, signal);
+  const open = async (path: string) =>
+    (await ofPath(path)) ?? Promise.reject(failure("not_found", `there is no file ${path}; check the name`));
+  return { files: await Promise.all(shards(source).map(open)) };
+}
+
+async function findRemote(source: string, options: FetchOptions, signal: AbortSignal): Promise<Found> {
+  const opening =
+    options.cache === false ? undefined : openFolders(options).then((all) => Entry.of(all, source));
+  const entry = await opening?.catch(() => undefined);
+  const cached = (await entry?.isComplete()) ? entry : undefined;
+  if (options.offline) {
+    if (cached) return { files: cached.files() };
+    throw failure("not_cached", `${source} is not in the cache; load it once without \`offline\``);
+  }
+
+  const http = new Http(options, signal);
+  const impatient = new Http(options, AbortSignal.any([signal, AbortSignal.timeout(REVALIDATE_MS)]));
+  const remotes = cached ? await impatient.locate(source).catch(() => []) : await http.locate(source);
+  if (cached && (remotes.length === 0 || cached.matches(remotes))) return { files: cached.files() };
+
+  const uncached = "so it runs uncached and will be downloaded again next time";
+  if (remotes.some((remote) => remote.size === 0)) {
+    const files = await Promise.all(remotes.map((remote) => http.whole(remote.url)));
+    const download = async ({ warn }: Observer) => {
+      if (opening) warn(`the server does not tell the model's size, ${uncached}`);
+      return files;
+    };
+    return { files, download };
+  }
+
+  const files = remotes.map((remote) => http.ranges(remote));
+  const total = remotes.reduce((sum, remote) => sum + remote.size, 0);
+  const download = async ({ progress, warn }: Observer) => {
+    try {
+      await (await opening)?.fill(remotes, http, signal, (left) => progress(total - left, total));
+      if (entry) return entry.files();
+    } catch (error) {
+      if (error instanceof WeftlineError || signal.aborted) throw error;
+      await entry?.remove().catch(() => {});
+      warn(`the model cannot be stored (${describe(error)}), ${uncached}`);
+    }
+    if (remotes.every((remote) => remote.hasRanges)) return files;
+    let done = 0;
+    const arrived = (count: number) => {
+      done += count;
+      progress(done, total);
+    };
+    return Promise.all(remotes.map((remote) => http.whole(remote.url, arrived)));
+  };
+  return { files, download };
+}

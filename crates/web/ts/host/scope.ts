@@ -1,0 +1,81 @@
+/** The parts of WebGPU that are touched here. */
+interface Gpu {
+  requestAdapter(options: unknown): Promise<Adapter | null>;
+  wgslLanguageFeatures?: ReadonlySet<string>;
+}
+
+interface Adapter {
+  info?: { vendor: string; architecture: string; description: string };
+  requestDevice(descriptor: unknown): Promise<{ destroy(): void }>;
+}
+
+let lent: Gpu | undefined;
+
+/**
+ * The global object as the generated bindings see it, under the name `self`. wgpu finds WebGPU only in a
+ * window's or worker's `navigator`, and this lends it any implementation without changing the real globals.
+ */
+export const scope = new Proxy(
+  { Window: undefined, WorkerGlobalScope: true, navigator: {} },
+  {
+    get: (own, key) =>
+      key === "navigator" ? { gpu: lent } : Reflect.get(key in own ? own : globalThis, key),
+  },
+);
+
+let queue: Promise<unknown> = Promise.resolve();
+
+/** One model's use of WebGPU. It knows what wgpu does not: the adapter's maker, and how to free it at once. */
+export class Loan {
+  name?: string;
+  private readonly devices: { destroy(): void }[] = [];
+  private readonly gpu?: Gpu;
+
+  constructor(given?: object) {
+    this.gpu = (given ?? (globalThis.navigator as { gpu?: object } | undefined)?.gpu) as Gpu | undefined;
+  }
+
+  /** Runs `open` with this implementation in the scope, once no other is. */
+  during<T>(open: () => Promise<T>): Promise<T> {
+    const turn = queue.then(async () => {
+      lent = this.gpu && this.watch(this.gpu);
+      return open().finally(() => {
+        lent = undefined;
+      });
+    });
+    queue = turn.catch(() => {});
+    return turn;
+  }
+
+  destroyDevices(): void {
+    for (const device of this.devices.splice(0)) device.destroy();
+  }
+
+  private watch(gpu: Gpu): Gpu {
+    const watched: Gpu = {
+      wgslLanguageFeatures: new Set(gpu.wgslLanguageFeatures?.keys()),
+      requestAdapter: async (options) => {
+        const adapter = await gpu.requestAdapter(options).catch(() => null);
+        if (!adapter) return null;
+        const { vendor = "", architecture = "", description = "" } = adapter.info ?? {};
+        this.name = description || `${vendor} ${architecture}`.trim() || undefined;
+        // Apple's GPUs emulate the packed dot product, and floats are faster there.
+        if (vendor === "apple") watched.wgslLanguageFeatures = new Set();
+        const requestDevice = adapter.requestDevice.bind(adapter);
+        adapter.requestDevice = async (descriptor) => {
+          const device = await requestDevice(descriptor);
+          this.devices.push(device);
+          return withSetOfFeatures(device);
+        };
+        return withSetOfFeatures(adapter);
+      },
+    };
+    return watched;
+  }
+}
+
+/** wgpu calls methods of a set that Dawn in Node leaves out. */
+function withSetOfFeatures<T extends object>(owner: T): T {
+  const { features } = owner as { features?: ReadonlySet<string> };
+  return Object.defineProperty(owner, "features", { value: new Set(features?.keys()), configurable: true });
+}

@@ -1,0 +1,181 @@
+import { describe, failure } from "./error.js";
+import type { Link } from "./link/link.js";
+import type { Call, Facts, Method } from "./link/protocol.js";
+import { stream } from "./link/stream.js";
+import type { AskRequest, AskResponse, Question, Scan, ScanRequest } from "./types/decisions.js";
+import type * as openai from "./types/openai.js";
+import type { CallOptions, Device, Stats } from "./types/options.js";
+
+/** Evaluated tokens, which any number of calls can continue from until it is disposed of. */
+export interface Snapshot {
+  readonly ids: readonly number[];
+  dispose(): Promise<void>;
+}
+
+export interface ContinueOptions extends CallOptions {
+  /** The prompt must begin with its tokens, and add at least one. */
+  snapshot?: Snapshot;
+}
+
+export interface Creator<Request, Reply, Chunk> {
+  create(request: Request & { stream: true }, options?: ContinueOptions): Promise<AsyncIterable<Chunk>>;
+  create(request: Request & { stream?: false }, options?: ContinueOptions): Promise<Reply>;
+  create(request: Request, options?: ContinueOptions): Promise<Reply | AsyncIterable<Chunk>>;
+}
+
+export interface ReadoutRequest {
+  ids: ArrayLike<number>;
+  positions: ArrayLike<number>;
+  /** Both are read unless turned off. */
+  logits?: boolean;
+  hidden?: boolean;
+}
+
+/** A row for each position. */
+export interface Readout {
+  logits: Float32Array[];
+  hidden: Float32Array[];
+  cachedTokens: number;
+}
+
+/** An open model. Calls made at the same time are batched together. */
+export class Model {
+  readonly name: string;
+  readonly device: Device;
+  /** Why the automatic choice was the CPU, or else `null`. */
+  readonly fallbackReason: string | null;
+  /** The most tokens in a prompt and its reply together. */
+  readonly context: number;
+  readonly vocabulary: number;
+  readonly hiddenSize: number;
+
+  readonly chat = {
+    completions: this.#creator<openai.ChatRequest, openai.ChatCompletion, openai.ChatCompletionChunk>("chat"),
+  };
+  readonly completions = this.#creator<openai.CompletionRequest, openai.Completion, openai.CompletionChunk>(
+    "complete",
+  );
+  readonly embeddings = {
+    create: (request: openai.EmbeddingRequest, options?: CallOptions): Promise<openai.Embeddings> =>
+      this.#call("embed", request, options),
+  };
+
+  readonly #link: Link;
+  readonly #snapshots = new WeakMap<Snapshot, number>();
+
+  /** Use `Weftline.load`. */
+  constructor(link: Link, facts: Facts) {
+    this.#link = link;
+    this.name = facts.name;
+    this.device = facts.device;
+    this.fallbackReason = facts.fallbackReason;
+    this.context = facts.context;
+    this.vocabulary = facts.vocabulary;
+    this.hiddenSize = facts.hiddenSize;
+  }
+
+  /** The ids of a text, or those that a chat request would give the model. */
+  tokenize(input: string | openai.ChatRequest, { bos = false, special = false } = {}): Promise<number[]> {
+    const isText = typeof input === "string";
+    return this.#call(
+      "tokenize",
+      isText ? { prompt: input, add_special: bos, parse_special: special } : input,
+    );
+  }
+
+  detokenize(ids: ArrayLike<number>): Promise<string> {
+    return this.#call("detokenize", { ids });
+  }
+
+  /** The logits and final-norm hidden states at some positions, from one pass. */
+  async readout(request: ReadoutRequest, options?: ContinueOptions): Promise<Readout> {
+    type Rows = Float32Array[];
+    const [logits, hidden, cachedTokens] = await this.#call<[Rows, Rows, number]>(
+      "readout",
+      request,
+      options,
+    );
+    return { logits, hidden, cachedTokens };
+  }
+
+  /** Evaluates `ids` once. */
+  async snapshot(ids: ArrayLike<number>, options?: ContinueOptions): Promise<Snapshot> {
+    const kept = Array.from(ids ?? []);
+    const handle = await this.#call<number>("snapshot", { ids: kept }, options);
+    const dispose = async () => {
+      if (this.#snapshots.delete(snapshot) && this.#link.isOpen) {
+        await this.#link.call({ method: "release", snapshot: handle });
+      }
+    };
+    const snapshot: Snapshot = { ids: kept, dispose };
+    this.#snapshots.set(snapshot, handle);
+    return snapshot;
+  }
+
+  /** Answers typed questions about a text, which is evaluated once. */
+  ask<const Questions extends Record<string, Question>>(
+    request: AskRequest<Questions>,
+    options?: CallOptions,
+  ): Promise<AskResponse<Questions>> {
+    return this.#call("ask", request, options);
+  }
+
+  /** Finds the windows of a long text that answer yes. Progress counts windows. */
+  async scan(
+    request: ScanRequest,
+    options: CallOptions & { onProgress?: (progress: { done: number; total: number }) => void } = {},
+  ): Promise<Scan> {
+    return this.#link.call(this.#prepare("scan", request, {}), options.signal, options.onProgress);
+  }
+
+  stats(): Promise<Stats> {
+    return this.#call("stats", {});
+  }
+
+  /** Forgets the earlier prompts and replies that are kept for reuse. Snapshots stay. */
+  async forget(): Promise<void> {
+    await this.#call("forget", {});
+  }
+
+  /** Waits for the calls in flight, and frees the model. Later calls fail with the code `disposed`. */
+  dispose(): Promise<void> {
+    return this.#link.close();
+  }
+
+  async #call<T>(method: Method, body: unknown, options: ContinueOptions = {}): Promise<T> {
+    return this.#link.call(this.#prepare(method, body, options), options.signal);
+  }
+
+  #creator<Request, Reply, Chunk>(method: Method): Creator<Request, Reply, Chunk> {
+    const create = async (request?: openai.GenerationRequest, options: ContinueOptions = {}) =>
+      request?.stream
+        ? stream(this.#link, this.#prepare(method, request, options), options.signal)
+        : this.#call(method, request, options);
+    return { create } as Creator<Request, Reply, Chunk>;
+  }
+
+  #prepare(method: Method, body: unknown, { snapshot }: ContinueOptions): Call {
+    if (snapshot && !this.#snapshots.has(snapshot)) {
+      throw failure(
+        "disposed",
+        "the snapshot was disposed of, or is another model's; take it again",
+        "snapshot",
+      );
+    }
+    return { method, body: toJson(body), snapshot: snapshot && this.#snapshots.get(snapshot) };
+  }
+}
+
+/** JSON has no typed arrays, would turn NaN into `null`, and Rust's strings hold no lone surrogate. */
+export function toJson(body: unknown): string {
+  const plain = (key: string, value: unknown) => {
+    if (typeof value === "number" && !Number.isFinite(value)) throw new Error(`\`${key}\` is ${value}`);
+    if (typeof value === "string") return value.replace(/\p{Surrogate}/gu, "\uFFFD");
+    return ArrayBuffer.isView(value) ? Array.from(value as Uint32Array) : value;
+  };
+  try {
+    return JSON.stringify(body ?? null, plain);
+  } catch (error) {
+    throw failure("invalid_value", `the request cannot be written as JSON: ${describe(error)}`);
+  }
+}

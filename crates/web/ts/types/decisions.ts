@@ -1,0 +1,79 @@
+export type Question = {
+  instructions?: unknown;
+  method?: "logits" | "head" | "both";
+  /** The name of a head given to `load`. */
+  head?: string;
+  cuts?: { head?: number[]; logits?: number[] };
+} & (
+  | { type: "noul"; criteria?: { true?: unknown; false?: unknown } }
+  | { type: "choice"; criteria: Record<string, unknown> }
+  | { type: "score"; criteria: readonly unknown[] }
+);
+
+interface Decisions {
+  /** The probability of yes. */
+  noul: { noul: number };
+  choice: { choice: string; probabilities: Record<string, number>; confidence: number };
+  /** `score` is the expected index from 0, and `level` counts from 1. */
+  score: {
+    score: number;
+    level: number;
+    legend: Record<string, unknown>;
+    probabilities: Record<string, number>;
+    confidence: number;
+  };
+}
+
+export type Answer<Type extends Question["type"] = Question["type"]> = {
+  [T in Type]: Decisions[T] & {
+    type: T;
+    method: "logits" | "head";
+    raw: number | Record<string, number>;
+    /** The probability that the model gave to any label at all. */
+    label_mass?: number;
+    /** With the method `both`, the answer by logits. */
+    logits?: Answer<T>;
+  };
+}[Type];
+
+export interface AskRequest<Questions extends Record<string, Question>> {
+  /** The text. Any other value is given to the model as JSON. */
+  state: unknown;
+  questions: Questions;
+  /** Cuts a long state to the context, or to this many tokens. Without it, one that is too long is refused. */
+  clip?: boolean | number;
+}
+
+interface Costs {
+  usage: { input_tokens: number; output_tokens: number };
+  warnings?: string[];
+}
+
+export interface AskResponse<Questions extends Record<string, Question>> extends Costs {
+  model: string;
+  answers: { [Id in keyof Questions]: Answer<Questions[Id]["type"]> };
+  clipped?: { tokens: number; start: number; end: number };
+}
+
+export interface ScanRequest {
+  state: string;
+  /** A yes/no question. */
+  question: string;
+  /** Tokens in a window, and how many it shares with the next. */
+  window?: number;
+  overlap?: number;
+  threshold?: number;
+}
+
+/** `start` and `end` count the bytes of the state in UTF-8. */
+export interface ScanWindow {
+  start: number;
+  end: number;
+  probability: number;
+}
+
+export interface Scan extends Costs {
+  windows: ScanWindow[];
+  max: number;
+  matches: ScanWindow[];
+}

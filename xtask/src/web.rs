@@ -1,0 +1,118 @@
+//! `cargo xtask web`: the npm package, its demo, and their checks.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::lint::{WASM, wasm_cargo};
+use crate::process;
+
+/// Lets the package lend wgpu a WebGPU implementation; `scope.ts` says how.
+const BINDINGS_PRELUDE: &str = "import { scope as self } from \"../host/scope.js\";\n";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Serve the demo on this machine
+    #[arg(long)]
+    serve: bool,
+    /// Run the package's tests in Node and Chromium
+    #[arg(long, conflicts_with = "serve")]
+    test: bool,
+    /// Also run the slow ones, and time the CPU beside wllama
+    #[arg(long, requires = "test")]
+    full: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if options.test {
+        return test(options.full);
+    }
+    build()?;
+    process::run(npm().args(["run", "demo"]))?;
+    eprintln!("The package is crates/web, ready for `npm pack`; the demo is crates/web/demo/dist.");
+    if options.serve { process::run(npm().args(["run", "serve"])) } else { Ok(()) }
+}
+
+/// The TypeScript is checked against the generated bindings, so this builds too.
+pub fn lint() -> Result<()> {
+    build()?;
+    process::run(cargo("clippy")?.args(["--", "-D", "warnings"]))?;
+    process::run(npm().args(["run", "lint"]))
+}
+
+pub fn test(full: bool) -> Result<()> {
+    build()?;
+    let mut tests = npm();
+    if full {
+        tests.env("WEFTLINE_TEST_FULL", "1");
+    }
+    process::run(tests.arg("test"))?;
+    if full { process::run(npm().args(["run", "bench"])) } else { Ok(()) }
+}
+
+/// Fills `crates/web/dist`.
+fn build() -> Result<()> {
+    install()?;
+    let (target, package) = (process::target_dir().join("web"), package());
+    process::run(&mut cargo("build")?)?;
+
+    let (types, dist) = (package.join("ts/generated"), package.join("dist"));
+    if dist.exists() {
+        fs::remove_dir_all(&dist)?;
+    }
+    let generated = dist.join("generated");
+    let mut bindgen = process::cargo();
+    bindgen.args([
+        "run",
+        "--quiet",
+        "--locked",
+        "--manifest-path",
+        "xtask/bindgen/Cargo.toml",
+        "--target-dir",
+    ]);
+    bindgen.arg(target.join("bindgen")).arg(target.join(WASM).join("web/weftline_web.wasm"));
+    process::run(bindgen.arg(&generated))?;
+    let bindings = generated.join("core.js");
+    fs::write(&bindings, BINDINGS_PRELUDE.to_owned() + &fs::read_to_string(&bindings)?)?;
+    fs::create_dir_all(&types)?;
+    fs::copy(generated.join("core.d.ts"), types.join("core.d.ts"))?;
+    for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
+        fs::copy(process::root().join(licence), dist.join(licence))?;
+    }
+    process::run(npm().args(["run", "compile"]))
+}
+
+/// Installs the pinned tools, unless they are there.
+fn install() -> Result<()> {
+    let version = process::output(Command::new("node").arg("--version"))
+        .context("the npm package needs Node.js 20.19 or later, from https://nodejs.org")?;
+    let numbers: Vec<u32> = version.trim().split(['v', '.']).filter_map(|part| part.parse().ok()).collect();
+    ensure!(numbers >= vec![20, 19], "Node.js is {}; install 20.19 or later", version.trim());
+
+    let (lock, stamp) =
+        (fs::read(package().join("package-lock.json"))?, package().join("node_modules/.installed"));
+    if fs::read(&stamp).is_ok_and(|installed| installed == lock) {
+        return Ok(());
+    }
+    process::run(npm().args(["ci", "--no-audit", "--no-fund"]))?;
+    Ok(fs::write(stamp, lock)?)
+}
+
+fn cargo(subcommand: &str) -> Result<Command> {
+    let mut cargo = wasm_cargo()?;
+    cargo.args([subcommand, "--package", "weftline-web", "--profile", "web", "--target", WASM]);
+    cargo.arg("--target-dir").arg(process::target_dir().join("web"));
+    Ok(cargo)
+}
+
+fn package() -> PathBuf {
+    process::root().join("crates/web")
+}
+
+fn npm() -> Command {
+    let mut npm = Command::new(if cfg!(windows) { "npm.cmd" } else { "npm" });
+    npm.current_dir(package());
+    npm
+}
