@@ -38,7 +38,8 @@ pub fn run(options: &Options) -> Result<()> {
 /// The TypeScript is checked against the generated bindings, so this builds too.
 pub fn lint() -> Result<()> {
     build()?;
-    process::run(cargo("clippy")?.args(["--", "-D", "warnings"]))?;
+    // What threads share natively is not `Send` in a browser, which has one thread.
+    process::run(cargo("clippy")?.args(["--", "-D", "warnings", "-A", "clippy::arc_with_non_send_sync"]))?;
     process::run(npm().args(["run", "lint"]))
 }
 
