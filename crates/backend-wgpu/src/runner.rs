@@ -12,7 +12,7 @@ use weftline_shaders::shared::{Lane, Sampler};
 
 use crate::buffers::{Buffers, GUARD_BYTES, POISON, Resource};
 use crate::context::Context;
-use crate::lower::{Bucket, Lowered, Lowerer};
+use crate::lower::{Bucket, KEPT_BUCKETS, Lowered, Lowerer};
 use crate::readback::{self, Staging};
 use crate::record::Recording;
 use crate::rules::Rules;
@@ -132,7 +132,8 @@ impl GpuRunner {
                 }
             }
         }
-        if self.buffers.take_replaced() {
+        let is_full = self.recordings.len() >= KEPT_BUCKETS && !self.recordings.contains_key(&bucket);
+        if self.buffers.take_replaced() || is_full {
             self.recordings.clear();
         }
         if !self.recordings.contains_key(&bucket) {

@@ -32,6 +32,9 @@ const MAX_GROUPS: u32 = 65_535;
 /// About as many workgroups as the largest GPUs have processors. A small GPU loses little by having too many.
 const BUSY: u32 = 128;
 
+/// A busy server meets hundreds of buckets in time, but few at once, and remaking one compiles nothing.
+pub const KEPT_BUCKETS: usize = 64;
+
 /// The dispatches of one bucket.
 pub struct Lowered {
     pub dispatches: Vec<Dispatch>,
@@ -77,6 +80,9 @@ impl Lowerer {
     pub fn lower(&mut self, bucket: Bucket) -> Result<Arc<Lowered>> {
         if let Some(lowered) = self.lowered.get(&bucket) {
             return Ok(lowered.clone());
+        }
+        if self.lowered.len() >= KEPT_BUCKETS {
+            self.lowered.clear();
         }
         let plan = &self.program[bucket.plan];
         let lowering = Lowering {

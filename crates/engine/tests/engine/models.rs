@@ -8,7 +8,7 @@ use futures_lite::future::block_on;
 use weftline_backend_cpu::{Cpu, CpuOptions, Reference};
 use weftline_backend_wgpu::{Features, Gpu, GpuOptions};
 use weftline_engine::{BuildOptions, Checkpoint, ModelError};
-use weftline_kernels::{Backend, CacheEncoding};
+use weftline_kernels::{Backend, CacheEncoding, Precision};
 
 use crate::models_support::{Answers, Loaded, reference, tiny};
 
@@ -27,7 +27,7 @@ fn models() -> Vec<PathBuf> {
 }
 
 /// Feeds the tokens at once, in chunks that straddle pages and windows, and one by one.
-fn check(backend: &dyn Backend, cache: CacheEncoding, tolerance: f64) {
+fn check(backend: &dyn Backend, cache: CacheEncoding, precision: Precision, tolerance: f64) {
     let (options, mut failures) = (BuildOptions::default().cache(cache), Vec::new());
     for path in models() {
         let checkpoint = Checkpoint::open(&path).unwrap();
@@ -37,7 +37,7 @@ fn check(backend: &dyn Backend, cache: CacheEncoding, tolerance: f64) {
         if cache != CacheEncoding::F32 {
             expected = reference(&checkpoint, options, &expected);
         }
-        let mut model = Loaded::new(backend, &checkpoint, options);
+        let mut model = Loaded::with_precision(backend, &checkpoint, options, precision);
         let errors = [Loaded::ROWS, 13, 1].map(|chunk| model.answer(&expected, chunk).error(&expected));
         let line = format!("{}: {:.1e} {:.1e} {:.1e}", path.display(), errors[0], errors[1], errors[2]);
         println!("{line}");
@@ -59,25 +59,26 @@ fn gpu(features: Features) -> Gpu {
 
 #[test]
 fn on_the_reference() {
-    check(&Reference::new(), CacheEncoding::F32, 1e-4);
+    check(&Reference::new(), CacheEncoding::F32, Precision::Fast, 1e-4);
 }
 
 #[test]
 fn on_the_cpu() {
-    check(&cpu(), CacheEncoding::F32, 1e-2);
+    check(&cpu(), CacheEncoding::F32, Precision::Fast, 1e-2);
 }
 
 #[test]
 fn on_the_cpu_with_an_f16_cache() {
-    check(&cpu(), CacheEncoding::F16, 1e-2);
+    check(&cpu(), CacheEncoding::F16, Precision::Fast, 1e-2);
 }
 
+/// As `readout` runs. Under `Fast`, cooperative matrices round to f16, which the parity suite bounds op by op.
 #[test]
 fn on_the_gpu() {
-    check(&gpu(Features::Native), CacheEncoding::F32, 1e-2);
+    check(&gpu(Features::Native), CacheEncoding::F32, Precision::Exact, 1e-2);
 }
 
 #[test]
 fn on_a_minimal_gpu_with_an_f16_cache() {
-    check(&gpu(Features::Minimal), CacheEncoding::F16, 1e-2);
+    check(&gpu(Features::Minimal), CacheEncoding::F16, Precision::Fast, 1e-2);
 }

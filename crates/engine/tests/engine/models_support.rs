@@ -60,9 +60,18 @@ impl Loaded {
     pub const ROWS: u32 = 128;
 
     pub fn new(backend: &dyn Backend, checkpoint: &Checkpoint, options: BuildOptions) -> Self {
+        Self::with_precision(backend, checkpoint, options, Precision::Fast)
+    }
+
+    pub fn with_precision(
+        backend: &dyn Backend,
+        checkpoint: &Checkpoint,
+        options: BuildOptions,
+        precision: Precision,
+    ) -> Self {
         let blueprint = Blueprint::new(checkpoint, &options).unwrap();
         let capacity = Capacity { rows: Self::ROWS, selected: 8, lanes: 1, repeats: 1 };
-        let mut runner = backend.compile(blueprint.program().clone(), capacity, Precision::Exact).unwrap();
+        let mut runner = backend.compile(blueprint.program().clone(), capacity, precision).unwrap();
         block_on(blueprint.upload(checkpoint, &mut *runner, |_, _| ControlFlow::Continue(()))).unwrap();
         Self { blueprint, runner }
     }
