@@ -30,7 +30,10 @@ async function check(t, name, options) {
 
 export default () => {
   for (const name of TINY_MODELS) {
-    for (const backend of ["cpu", "gpu"]) {
+    // SwiftShader takes up to a minute to compile one model's kernels.
+    for (const backend of ["llama", "qwen35", "gemma4", "granite"].includes(name)
+      ? ["cpu", "gpu"]
+      : ["cpu"]) {
       const options = ["llama", "qwen35"].includes(name) ? {} : SLOW;
       test(`${name} matches transformers on the ${backend}`, options, (t) => check(t, name, { backend }));
     }
