@@ -15,7 +15,7 @@ use crate::{input, output};
 pub struct ProfileFlag {
     /// How prompts for decisions are laid out: default, alias3, or a profile's JSON file
     #[arg(long, value_name = "NAME_OR_FILE", default_value = "default")]
-    profile: PathBuf,
+    pub profile: PathBuf,
 }
 
 impl ProfileFlag {
@@ -39,7 +39,7 @@ impl ProfileFlag {
 pub struct HeadFlag {
     /// A head file, or a folder of them; NAME.bin is the head NAME. May be repeated
     #[arg(long, visible_alias = "head", value_name = "PATH")]
-    heads: Vec<PathBuf>,
+    pub heads: Vec<PathBuf>,
 }
 
 impl HeadFlag {
@@ -93,7 +93,7 @@ impl Heads {
 pub struct ExactFlags {
     /// Use this Jinja template in place of the model's own
     #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    pub chat_template_file: Option<PathBuf>,
     #[command(flatten)]
     load: LoadFlags,
 }

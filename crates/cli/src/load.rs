@@ -15,7 +15,7 @@ use crate::progress::Bar;
 #[derive(clap::Args)]
 pub struct ModelName {
     /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
-    model: OsString,
+    pub model: OsString,
     /// Never touch the network
     #[arg(long)]
     offline: bool,

@@ -16,7 +16,7 @@ use crate::progress::Bar;
 Each example has its text and, for each question, a column or key named after the question's id. A quarter
 of them is held out, to compare the head with the logits method.
 
-Example:
+Examples:
   weftline fit model.gguf --questions questions.json examples.csv --output heads
   weftline ask model.gguf --questions questions.json new.csv --heads heads")]
 pub struct Fit {

@@ -13,7 +13,7 @@ use crate::{input, output};
 #[command(after_help = "\
 Prints each window at or over the threshold, with its bytes in the file. --json prints every window.
 
-Example:
+Examples:
   weftline scan model.gguf \"Does this part mention a refund?\" contract.txt")]
 pub struct Scan {
     #[command(flatten)]

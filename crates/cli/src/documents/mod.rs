@@ -102,7 +102,6 @@ impl DocumentFlags {
             _ => Some(Format::Text),
         });
         let text = input::file_text(path);
-        let is_json = |text: &String| text.trim_start().starts_with(['{', '[']);
         let format = format.unwrap_or(match &text {
             Ok(text) if is_json(text) => Format::Jsonl,
             _ if self.column.is_some() => Format::Csv,
@@ -136,7 +135,9 @@ impl DocumentFlags {
             Ok(_) => (Err("is neither a JSON object nor a string".into()), Map::new()),
             Err(fault) => (Err(fault), Map::new()),
         };
-        let id = field(&fields, self.id_column.as_deref().unwrap_or("id")).cloned();
+        let is_blank = |id: &Value| id.is_null() || id.as_str().is_some_and(|id| id.trim().is_empty());
+        let id =
+            field(&fields, self.id_column.as_deref().unwrap_or("id")).filter(|id| !is_blank(id)).cloned();
         let text = match (&id, &self.id_column) {
             (None, Some(column)) => text.and(Err(format!("has no `{column}`; check --id-column"))),
             _ => text,
@@ -147,7 +148,11 @@ impl DocumentFlags {
 
     fn text_of(&self, fields: &Map<String, Value>) -> Result<String, String> {
         let columns = self.text_columns();
-        match columns.iter().find_map(|column| field(fields, column)) {
+        let mut found = columns.iter().filter_map(|column| field(fields, column));
+        match found.next() {
+            Some(_) if found.next().is_some() => {
+                Err(format!("has both `{}`; name the text with --column", columns.join("` and `")))
+            }
             Some(Value::String(text)) => Ok(text.clone()),
             Some(Value::Null) => Ok(String::new()),
             Some(other) => Ok(other.to_string()),
@@ -160,6 +165,12 @@ impl DocumentFlags {
             }
         }
     }
+}
+
+/// Whether `text` begins as JSON does, unlike a log's `[INFO] ...`.
+fn is_json(text: &str) -> bool {
+    let Some(rest) = text.trim_start().strip_prefix(['{', '[']) else { return false };
+    rest.trim_start().starts_with(['"', '{', '}', ']'])
 }
 
 fn filled(text: String, place: &str) -> Result<String, String> {

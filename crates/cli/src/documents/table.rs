@@ -47,8 +47,9 @@ pub fn read(text: &str, name: &str, columns: &[&str], id_column: Option<&str>) -
     }
 
     let mut records = Vec::new();
-    // Exports that were joined repeat their header.
-    for row in rows(text, separator).skip(index + 1).filter(|row| row.cells != header.cells) {
+    // Exports that were joined repeat their header. With one column, such a row may as well be a text.
+    let is_record = |row: &Row| row.cells != header.cells || header.filled() == 1;
+    for row in rows(text, separator).skip(index + 1).filter(is_record) {
         let place = format!("line {} of {name}", row.line);
         if row.is_open {
             bail!("{place} opens a quote that is not closed; close it, and double any quote inside a cell");
@@ -76,10 +77,15 @@ fn find_header(text: &str, columns: &[&str]) -> Option<(u8, usize, Row)> {
         let naming = top.filter(|(_, row)| columns.iter().any(|column| row.count(column) > 0));
         found.extend(naming.map(|(index, row)| (separator, index, row)));
     }
-    // A title may be the column's very name, and then a fuller row follows it.
+    // A title may be the column's very name, and then a fuller row heads rows as wide as itself.
     let first = found.iter().map(|&(_, index, _)| index).min()?;
     let is_alone = found.iter().all(|(_, index, row)| *index > first || row.filled() == 1);
-    found.retain(|&(_, index, _)| index <= first + usize::from(is_alone));
+    let heads_a_table = |separator, index, header: &Row| {
+        rows(text, separator).nth(index + 1).is_some_and(|next| next.cells.len() >= header.filled())
+    };
+    found.retain(|(separator, index, row)| {
+        *index == first || (is_alone && heads_a_table(*separator, *index, row))
+    });
     found.into_iter().min_by_key(|(_, index, row)| (std::cmp::Reverse(row.filled()), *index))
 }
 

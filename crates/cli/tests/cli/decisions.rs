@@ -42,6 +42,7 @@ fn files_as_spreadsheets_save_them_give_the_same_lines() {
 
     let untidy = "Text;\nExported today, by hand;\n;\n\n ID ;Text\na;\"Café, \"\"shut\"\"\";\n;\nb;\"two\nlines; really\"";
     let others = [
+        untidy.into(),
         untidy.replace("Exported today, by hand;\n", ""),
         untidy.replace("Text;\nE", "sep=;\nE"),
         "id\ttext\na\tCafé, \"shut\"\nb\t\"two\nlines; really\"\n".into(),
@@ -54,6 +55,27 @@ fn files_as_spreadsheets_save_them_give_the_same_lines() {
         [json!({"id": "a", "body": "Café, \"shut\""}), json!({"id": "b", "body": "two\nlines; really"})];
     sandbox.write("saved.jsonl", &as_saved(&format!("{}\n\n{}", records[0], records[1]))[2]);
     assert_eq!(ask(&sandbox, "saved.jsonl --column body").text(), expected);
+}
+
+#[test]
+fn no_text_is_taken_for_something_else() {
+    let sandbox = sandbox();
+    let ids =
+        |outcome: Outcome| json!(lines(outcome.text()).iter().map(|line| &line["id"]).collect::<Vec<_>>());
+    sandbox.write("t.csv", "text\nI sent a, text\nhello\ntext\n");
+    assert_eq!(ids(ask(&sandbox, "t.csv")), json!([1, 2, 3]));
+    sandbox.write("t.csv", "id,text\na,one\n,two\n");
+    assert_eq!(ids(ask(&sandbox, "t.csv")), json!(["a", 2]));
+    let log = sandbox.call(&format!("ask {MODEL} --questions q.json"), &[], "[INFO] up\n[WARN] down\n");
+    assert!(log.json()["answers"].is_object());
+
+    sandbox.write("t.csv", "state,text\nCA,one\n");
+    let outcome = ask(&sandbox, "t.csv");
+    assert!(
+        outcome.status == 3 && outcome.stdout.contains("has both `state` and `text`"),
+        "{}",
+        outcome.stdout
+    );
 }
 
 #[test]
@@ -110,6 +132,17 @@ fn an_interrupted_output_is_resumed_and_a_foreign_one_is_not() {
     ask(&sandbox, "d.jsonl --output out.jsonl --resume").assert_fails(1, "line 1 was not written for these");
     assert_eq!(output(), whole);
     ask(&sandbox, "d.jsonl --output d.jsonl").assert_fails(1, "both an input and the output");
+    for source in ["q.json", "llama.gguf", "chat.jinja"] {
+        ask(&sandbox, &format!("d.jsonl --output {source}")).assert_fails(1, "both an input and the output");
+    }
+    sandbox.write("out.jsonl", r#"{"precious": 1}"#);
+    ask(&sandbox, "d.jsonl --output out.jsonl --resume").assert_fails(1, "line 1 was not written for these");
+    assert_eq!(output(), r#"{"precious": 1}"#);
+
+    sandbox.write("q.json", QUESTIONS);
+    sandbox.write("out.jsonl", &whole);
+    sandbox.write("chat.jinja", format!("Listen. {}", crate::support::TEMPLATE));
+    ask(&sandbox, "d.jsonl --output out.jsonl --resume").assert_fails(1, "line 1 was not written for these");
 }
 
 #[test]

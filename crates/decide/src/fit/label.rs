@@ -40,10 +40,28 @@ pub(super) fn outcome(id: &str, question: &Question, given: &Value) -> Result<Op
     }
 }
 
-/// The name that is `text`, or else the only one that is but for case.
+/// The name that is `text`, or else the only one that is but for case, or as a number.
 fn find(names: &[String], text: &str) -> Option<usize> {
-    let mut alike =
-        (0..names.len()).filter(|&index| names[index].trim().to_lowercase() == text.to_lowercase());
+    let number = |text: &str| text.trim().parse::<f64>().ok();
+    let is_alike = |name: &str| {
+        name.trim().to_lowercase() == text.to_lowercase()
+            || number(name).is_some_and(|own| Some(own) == number(text))
+    };
+    let mut alike = (0..names.len()).filter(|&index| is_alike(&names[index]));
     let exact = names.iter().position(|name| name.trim() == text);
     exact.or(alike.next().filter(|_| alike.next().is_none()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::find;
+
+    #[test]
+    fn a_number_names_the_same_level_however_it_is_written() {
+        let levels = ["3", "2", "1"].map(String::from);
+        assert_eq!(
+            ["1", "1.0", "3.00", "4"].map(|label| find(&levels, label)),
+            [Some(2), Some(2), Some(0), None]
+        );
+    }
 }

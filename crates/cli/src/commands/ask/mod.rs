@@ -100,7 +100,27 @@ impl Ask {
         output::json(&response)
     }
 
+    /// Refuses an output that would replace the model, or a file that says what to ask.
+    fn check_output(&self) -> Result<()> {
+        let Some(output) = self.output.as_ref().and_then(|path| path.canonicalize().ok()) else {
+            return Ok(());
+        };
+        let mut sources = weftline::gguf::shard_paths(self.model.model.as_ref());
+        sources.extend(
+            self.questions.iter().chain(&self.load.chat_template_file).chain(&self.heads.heads).cloned(),
+        );
+        sources.push(self.profile.profile.clone());
+        // In a folder of weights or heads, an earlier output may be replaced, and nothing else.
+        let is_lines = output.extension().is_some_and(|extension| extension == "jsonl");
+        let holds = |source: PathBuf| source == output || (!is_lines && output.parent() == Some(&source));
+        if sources.iter().filter_map(|source| source.canonicalize().ok()).any(holds) {
+            bail!("{} is both an input and the output; choose another --output", output.display());
+        }
+        Ok(())
+    }
+
     fn ask_documents(&self, questions: &Path, clip: Option<Clip>) -> Result<()> {
+        self.check_output()?;
         let (profile, heads, questions) =
             (self.profile.read()?, self.heads.read()?, deciding::questions(questions)?);
         let inputs = if self.input.is_empty() { &["-".into()] } else { &self.input[..] };
@@ -108,9 +128,9 @@ impl Ask {
         let decider = heads.add_to(self.load.open(&self.model)?.decider().profile(profile.clone()))?;
         let request = |text: &str| Request::new(text).questions(&questions).clip(clip);
         // A fault in the questions would fail every document.
-        decider.prompts(&request(""))?;
+        let prompts = json!(decider.prompts(&request(""))?);
 
-        let settings = format!("{:?} {profile:?} {questions:?} {clip:?}", decider.info());
+        let settings = format!("{:?} {profile:?} {questions:?} {clip:?} {prompts}", decider.info());
         let mut results = Results::new(&[settings.as_bytes(), &heads.bytes()].concat());
         let done = match &self.output {
             Some(path) if self.resume => results.resume(path, &documents)?,

@@ -41,7 +41,8 @@ impl Results {
 
         let (mut done, mut length) = (0, 0);
         for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-            if !line.ends_with(b"\n") && line.starts_with(b"{") {
+            let begins_like_ours = line.iter().zip(br#"{"id":"#).all(|(found, ours)| found == ours);
+            if !line.ends_with(b"\n") && begins_like_ours {
                 break;
             }
             let found: Value = serde_json::from_slice(line).unwrap_or_default();
