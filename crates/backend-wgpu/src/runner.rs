@@ -45,7 +45,10 @@ impl GpuRunner {
         let lowerer =
             Lowerer::new(program.clone(), context.capabilities.clone(), rules, precision, capacity)?;
         let mut buffers = Buffers::new(context.clone());
-        for (index, &(bytes, first)) in lowerer.placement.buffers.iter().enumerate() {
+        // Largest first, so that small buffers fill the gaps in the allocator's blocks.
+        let mut sizes: Vec<_> = lowerer.placement.buffers.iter().copied().enumerate().collect();
+        sizes.sort_by_key(|&(_, (bytes, _))| std::cmp::Reverse(bytes));
+        for (index, (bytes, first)) in sizes {
             buffers.add_fixed(Resource::Weights(index), &format!("`{}`", program[first].name), bytes)?;
         }
         let (lanes, rows) = (u64::from(capacity.lanes), u64::from(Bucket::round_rows(capacity.rows)));

@@ -47,21 +47,21 @@ impl Uploader {
                 u64::from(shard.layout.row_bytes()),
             );
             let Some(size) = wgpu::BufferSize::new(rows.len() as u64 * row_bytes) else { continue };
-            let staging = self.belt.allocate(size, wgpu::BufferSize::new(16).unwrap_or(size));
-            let mut view = staging
-                .get_mapped_range_mut()
-                .map_err(|_| Error::OutOfMemory("the upload of the weights".into()))?;
-            repack(
-                shard,
-                &bytes[(rows.start - first_row) as usize * stored_row..][..rows.len() * stored_row],
-                stored_row,
-                view.slice(..),
-            );
-            let (target, offset) = (
-                &buffers[Resource::Weights(shard.buffer)],
-                shard.offset + u64::from(rows.start - shard.first_row) * row_bytes,
-            );
-            encoder.copy_buffer_to_buffer(staging.buffer(), staging.offset(), target, offset, size.get());
+            let stored = &bytes[(rows.start - first_row) as usize * stored_row..][..rows.len() * stored_row];
+            let target = &buffers[Resource::Weights(shard.buffer)];
+            let offset = shard.offset + u64::from(rows.start - shard.first_row) * row_bytes;
+            let no_memory = || Error::OutOfMemory("the upload of the weights".into());
+            if cfg!(target_arch = "wasm32") {
+                // A browser has staging memory of its own, and a failure to map ours would be a panic.
+                let mut view =
+                    self.device.queue.write_buffer_with(target, offset, size).ok_or_else(no_memory)?;
+                repack(shard, stored, stored_row, view.slice(..));
+            } else {
+                let staging = self.belt.allocate(size, wgpu::BufferSize::new(16).unwrap_or(size));
+                let mut view = staging.get_mapped_range_mut().map_err(|_| no_memory())?;
+                repack(shard, stored, stored_row, view.slice(..));
+                encoder.copy_buffer_to_buffer(staging.buffer(), staging.offset(), target, offset, size.get());
+            }
         }
         self.belt.finish_and_recall_on_submit(&encoder);
         Ok(self.latest.replace(self.device.submit(vec![encoder.finish()])))
