@@ -90,7 +90,8 @@ fn install() -> Result<()> {
     let version = process::output(Command::new("node").arg("--version"))
         .context("the npm package needs Node.js 20.19 or later, from https://nodejs.org")?;
     let numbers: Vec<u32> = version.trim().split(['v', '.']).filter_map(|part| part.parse().ok()).collect();
-    ensure!(numbers >= vec![20, 19], "Node.js is {}; install 20.19 or later", version.trim());
+    let suits_vite = numbers >= vec![22, 12] || (vec![20, 19]..vec![21]).contains(&numbers);
+    ensure!(suits_vite, "Node.js is {}; install 22.12 or later", version.trim());
 
     let (lock, stamp) =
         (fs::read(package().join("package-lock.json"))?, package().join("node_modules/.installed"));
