@@ -1,30 +1,35 @@
 #![doc = include_str!("../README.md")]
 
+mod attention;
 mod backend;
+mod cache;
 mod checker;
 mod error;
 mod op;
 mod plan;
 mod program;
+mod rope;
 mod shapes;
 mod step;
 
+pub use attention::{Attention, Basis, BasisAttention, Sinks};
 pub use backend::{Backend, Capacity, Device, Pending, Pool, Precision, Runner};
+pub use cache::{Cache, CacheEncoding, Group};
 pub use checker::Checker;
 pub use error::{Error, Result};
-pub use op::{Activation, Attention, DeltaNet, Op, Pairing, PositionScale, Rope};
+pub use op::{Activation, DeltaNet, Op};
 pub use plan::{Outputs, Plan, Rows, Value};
-pub use program::{
-    BufferId, Cache, CacheEncoding, CacheId, Group, GroupId, PlanId, Program, StateId, Weight, WeightId,
-};
+pub use program::{Buffer, BufferId, CacheId, GroupId, PlanId, Program, StateId, Weight, WeightId};
+pub use rope::{Pairing, PositionScale, Rope, Rotation};
 pub use step::{Draw, Drawn, Input, Output, Phase, Sequence, Step, Transfer};
 pub use weftline_gguf::{BoxFuture, Format, MaybeSend, MaybeSync};
+pub use weftline_sampling::MAX_TOP_K;
 
 /// The tokens in one page of a key/value cache.
 pub const PAGE_TOKENS: u32 = 32;
 
-/// The most candidates that [`Op::Sample`] ranks. For more, read the logits and draw on the host.
-pub const MAX_TOP_K: u32 = 256;
+/// The most drafts that a sequence verifies in one step, and that a lane keeps for [`Input::Proposed`].
+pub const MAX_DRAFTS: u32 = 15;
 
 /// The most stop tokens that a lane watches for.
 pub const MAX_STOP_TOKENS: usize = 16;

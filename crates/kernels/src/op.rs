@@ -1,4 +1,4 @@
-use crate::{BufferId, CacheId, StateId, Value, WeightId};
+use crate::{Attention, Basis, BasisAttention, BufferId, CacheId, Rope, StateId, Value, WeightId};
 
 /// One part of a model. It maps rows of f32 to rows of f32, a row for each token.
 ///
@@ -25,10 +25,28 @@ pub enum Op {
     Slice { x: Value, start: u32, width: u32 },
     /// Turns pairs of values in each head by the row's position.
     Rope(Rope),
+    /// The orthonormal Walsh-Hadamard transform of each run of `size` values, which is its own inverse:
+    /// `y[i] = Σ_j (-1)^popcount(i & j) * x[j] / sqrt(size)`. `size` is a power of two from 8 to 512.
+    Hadamard { x: Value, size: u32 },
     /// Stores each row's keys and values at its position. It makes no value.
     CacheWrite { keys: Value, values: Value, cache: CacheId },
+    /// A row at position `p >= lag` reads position `p - lag` of `from`, which this step may have written, and
+    /// stores it at position `p` of `to`. `from` is `F16`, and its group's window is above `lag`; `to` is `Q8_0` or
+    /// `Q4_0`, with the same heads. It makes no value.
+    CacheAge { from: CacheId, to: CacheId, lag: u32 },
     /// Softmax attention over a cache.
     Attention(Attention),
+    /// Finds each row's token in its sequence's [`Basis`] tables of `rows` rows. In the order of positions, a token
+    /// that has no row yet takes the next free one. The result is two wide: the table row, or `rows` if the token has
+    /// none and none is free; then 1 if this row took it, and otherwise 0. `state` is `rows + 1` numbers, for the
+    /// tokens and their count.
+    BasisIndex { state: StateId, rows: u32 },
+    /// First, each row that took a table row in `index` stores its keys and values there, rounded to f16. Then every
+    /// row stores, at its position, its table row and its difference from that. The keys are not yet turned.
+    /// It makes no value.
+    BasisWrite { keys: Value, values: Value, index: Value, basis: Basis },
+    /// Softmax attention over a [`Basis`].
+    BasisAttention(BasisAttention),
     /// A causal convolution along the sequence, for each channel `c` apart:
     /// `activation(Σ_j weight[c][j] * x[t - (taps - 1) + j][c])`. `weight` is F32, a row of `taps` for each
     /// channel. `state` holds the `taps - 1` latest rows of `x`.
@@ -46,13 +64,15 @@ pub enum Op {
     ExpertSum { x: Value, route: Value, scales: Option<WeightId> },
     /// The rows of `x` that the step selects.
     Select { x: Value },
-    /// Writes row `i` of `x` into row `i` of `buffer` from `column` on, for a later step to load.
+    /// Writes row `i` of `x` into row `i` of `buffer` from `column` on, for a later op or step to load.
     /// It makes no value.
     Store { x: Value, buffer: BufferId, column: u32 },
-    /// The first rows of `buffer`, one for each token of this step. A buffer begins as zeros.
+    /// Row `i` is row `i` of `buffer`, unless its sequence has a [`buffer_row`](crate::Sequence::buffer_row).
+    /// It sees what earlier ops of the pass stored, and not what later ones store. A buffer begins as zeros.
     Load { buffer: BufferId },
     /// Draws a token from the last selected row of each sequence that asks for one, as
-    /// [`Sampler::draw`](weftline_sampling::Sampler::draw) does, and leaves it in the lane. It makes no value.
+    /// [`Sampler::draw`](weftline_sampling::Sampler::draw) does, and leaves it in the lane. A sequence
+    /// that [verifies](crate::Sequence::verify) draws from its rows in turn. It makes no value.
     Sample { logits: Value },
 }
 
@@ -67,57 +87,6 @@ pub enum Activation {
     Silu,
     /// The tanh form: `x * sigmoid(2 * sqrt(2 / π) * (x + 0.044715 * x³))`.
     Gelu,
-}
-
-/// Rotary position embedding: pair `i` of a head, `(a, b)`, becomes
-/// `magnitude * (a cos θ - b sin θ, a sin θ + b cos θ)` with `θ = position * frequencies[i]`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rope {
-    /// Whole heads, side by side.
-    pub x: Value,
-    /// The width of a head.
-    pub head_size: u32,
-    /// A vector of radians per position, one for each pair. Values beyond the pairs are not turned.
-    pub frequencies: WeightId,
-    /// Which values form a pair.
-    pub pairing: Pairing,
-    /// Scales the turned values.
-    pub magnitude: f32,
-    /// Scales the whole head, by more at later positions.
-    pub position_scale: Option<PositionScale>,
-}
-
-/// Which two values of a head are pair `i` of `n`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Pairing {
-    /// `2i` and `2i + 1`.
-    Adjacent,
-    /// `i` and `i + n`.
-    Halves,
-}
-
-/// The factor `1 + strength * ln(1 + floor(position / period))`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs, reason = "the formula documents them")]
-pub struct PositionScale {
-    pub strength: f32,
-    pub period: u32,
-}
-
-/// For each head of each row, `softmax(scale * query · keys) · values` over the positions that the row sees.
-/// With `g` query heads for each cached head, query head `h` reads cached head `h / g`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Attention {
-    /// Whole heads, side by side.
-    pub queries: Value,
-    /// It must hold every position that a row sees, this step's too.
-    pub cache: CacheId,
-    /// Multiplies the scores.
-    pub scale: f32,
-    /// A row at position `p` sees nothing before `p + 1 - window`.
-    pub window: Option<u32>,
-    /// Whether a row sees nothing after itself. If not, it sees all of its sequence's rows in the step.
-    pub causal: bool,
 }
 
 /// Row by row, for each value head `h` with its `head_size²` state `S` and key head `h % key_heads`:
@@ -164,7 +133,12 @@ impl Op {
             Self::Slice { .. } => "slice",
             Self::Rope(_) => "rope",
             Self::CacheWrite { .. } => "cache_write",
+            Self::Hadamard { .. } => "hadamard",
+            Self::CacheAge { .. } => "cache_age",
             Self::Attention(_) => "attention",
+            Self::BasisIndex { .. } => "basis_index",
+            Self::BasisWrite { .. } => "basis_write",
+            Self::BasisAttention(_) => "basis_attention",
             Self::Conv { .. } => "conv",
             Self::DeltaNet(_) => "delta_net",
             Self::Route { .. } => "route",
@@ -180,14 +154,18 @@ impl Op {
     /// The values that the op reads.
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed { .. } | Self::Load { .. } => vec![],
+            Self::Embed { .. } | Self::Load { .. } | Self::CacheAge { .. } | Self::BasisIndex { .. } => {
+                vec![]
+            }
             Self::Norm { x, .. }
             | Self::MatMul { x, .. }
             | Self::Scale { x, .. }
             | Self::SoftCap { x, .. }
             | Self::Slice { x, .. }
             | Self::Rope(Rope { x, .. })
-            | Self::Attention(Attention { queries: x, .. })
+            | Self::Hadamard { x, .. }
+            | Self::Attention(Attention { queries: x, sinks: None, .. })
+            | Self::BasisAttention(BasisAttention { queries: x, .. })
             | Self::Conv { x, .. }
             | Self::Route { logits: x, .. }
             | Self::Select { x }
@@ -198,12 +176,23 @@ impl Op {
             | Self::CacheWrite { keys: a, values: b, .. }
             | Self::ExpertMatMul { x: a, route: b, .. }
             | Self::ExpertSum { x: a, route: b, .. } => vec![a, b],
+            Self::Attention(Attention { queries, sinks: Some(sinks), .. }) => vec![queries, sinks.queries],
+            Self::BasisWrite { keys, values, index, .. } => vec![keys, values, index],
             Self::DeltaNet(DeltaNet { qkv, alpha, beta, .. }) => vec![qkv, alpha, beta],
         }
     }
 
     /// Whether the op changes a cache, a state or a buffer, and so runs even if nothing reads its value.
     pub fn has_effect(&self) -> bool {
-        matches!(self, Self::CacheWrite { .. } | Self::Conv { .. } | Self::DeltaNet(_) | Self::Store { .. })
+        matches!(
+            self,
+            Self::CacheWrite { .. }
+                | Self::CacheAge { .. }
+                | Self::BasisIndex { .. }
+                | Self::BasisWrite { .. }
+                | Self::Conv { .. }
+                | Self::DeltaNet(_)
+                | Self::Store { .. }
+        )
     }
 }

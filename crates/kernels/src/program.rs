@@ -1,7 +1,10 @@
 use std::ops::Index;
 
 use crate::error::ensure;
-use crate::{Format, MAX_HEAD_SIZE, MAX_SIZE, Op, PAGE_TOKENS, Plan, Pool, Result, Rows, Value, shapes};
+use crate::{
+    Attention, Cache, CacheEncoding, Format, Group, MAX_HEAD_SIZE, MAX_SIZE, Op, Plan, Pool, Result, Rows,
+    Value, shapes,
+};
 
 /// A matrix of a model's parameters.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,46 +32,14 @@ impl Weight {
     }
 }
 
-/// Caches that share a page table: page `n` of the group is page `n` of each of them.
+/// Rows of f32 that outlive the op that stored them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Group {
-    /// No attention over the group looks further back than this, so older pages can be reused.
-    pub window: Option<u32>,
-}
-
-/// The keys and values of one layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Cache {
-    /// Whose page table it follows.
-    pub group: GroupId,
-    /// The number of key heads, and of value heads.
-    pub heads: u32,
-    /// The width of a head: a multiple of 8.
-    pub head_size: u32,
-    /// How it is stored.
-    pub encoding: CacheEncoding,
-}
-
-impl Cache {
-    /// The size of one page of keys and one of values.
-    pub fn page_bytes(&self) -> u64 {
-        let bits = match self.encoding {
-            CacheEncoding::F32 => 32,
-            CacheEncoding::F16 => 16,
-        };
-        2 * u64::from(PAGE_TOKENS) * u64::from(self.heads * self.head_size) * bits / 8
-    }
-}
-
-/// How a cache stores its numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum CacheEncoding {
-    /// Exactly.
-    F32,
-    /// Rounded to half precision.
-    F16,
+pub struct Buffer {
+    /// The length of a row.
+    pub width: u32,
+    /// The number of rows, which may be fewer or more than a step can have.
+    pub rows: u32,
 }
 
 /// Everything that a backend compiles at once: plans, and the weights, caches, recurrent states and
@@ -79,7 +50,7 @@ pub struct Program {
     groups: Vec<Group>,
     caches: Vec<Cache>,
     states: Vec<u32>,
-    buffers: Vec<u32>,
+    buffers: Vec<Buffer>,
     plans: Vec<Plan>,
 }
 
@@ -122,8 +93,8 @@ ids! {
     CacheId => caches: Cache;
     /// Names a recurrent state, which is this many f32 in every slot.
     StateId => states: u32;
-    /// Names a buffer that passes rows of this width from one step to another.
-    BufferId => buffers: u32;
+    /// Names a [`Buffer`].
+    BufferId => buffers: Buffer;
     /// Names a [`Plan`].
     PlanId => plans: Plan;
 }
@@ -156,7 +127,7 @@ impl Program {
     /// Declares a group of caches. Every sequence of a step has a page table for each group.
     pub fn add_group(&mut self, window: Option<u32>) -> Result<GroupId> {
         sized("the attention window", window.unwrap_or(1))?;
-        Ok(GroupId(append(&mut self.groups, Group { window })))
+        Ok(GroupId(append(&mut self.groups, Group { window, keeps_first_page: false })))
     }
 
     /// Declares a key/value cache.
@@ -179,8 +150,10 @@ impl Program {
     }
 
     /// Declares a buffer for [`Op::Store`] and [`Op::Load`].
-    pub fn add_buffer(&mut self, width: u32) -> Result<BufferId> {
-        Ok(BufferId(append(&mut self.buffers, sized("the width of a buffer", width)?)))
+    pub fn add_buffer(&mut self, width: u32, rows: u32) -> Result<BufferId> {
+        sized("the width of a buffer", width)?;
+        sized("the row count of a buffer", rows)?;
+        Ok(BufferId(append(&mut self.buffers, Buffer { width, rows })))
     }
 
     /// Starts an empty plan.
@@ -191,6 +164,10 @@ impl Program {
     /// Appends `op` to `plan` if its shapes fit, and returns the value that it makes.
     pub fn push(&mut self, plan: PlanId, op: Op) -> Result<Value> {
         let shape = shapes::infer(self, self.plan(plan)?, &op)?;
+        if let Op::Attention(Attention { cache, sinks: Some(_), .. }) = op {
+            let group = self[cache].group;
+            self.groups[group.index()].keeps_first_page = true;
+        }
         let plan = &mut self.plans[plan.index()];
         plan.shapes.push(shape);
         Ok(Value(append(&mut plan.ops, op)))

@@ -34,7 +34,7 @@ impl Step {
 
     /// The number of tokens in one pass.
     pub fn rows(&self) -> u32 {
-        self.sequences.iter().map(|sequence| sequence.input.rows()).sum()
+        self.sequences.iter().map(|sequence| sequence.input.rows()).fold(0, u32::saturating_add)
     }
 
     /// The number of selected rows.
@@ -84,7 +84,8 @@ pub struct Sequence {
     /// Its new tokens.
     pub input: Input,
     /// For each cache group, the page of every [`PAGE_TOKENS`](crate::PAGE_TOKENS) positions up to the last
-    /// that the step can write. Pages wholly before a window are never read, and may be any valid page.
+    /// that the step can write. Pages wholly before a window are never read, and may be any valid page,
+    /// except the first in a group that [keeps it](crate::Group::keeps_first_page).
     /// What a page holds beyond the sequence's length is arbitrary, and must not affect a result.
     pub pages: Vec<Vec<u32>>,
     /// Its slot of recurrent state, if the program has any. At position 0 the state reads as zeros.
@@ -95,12 +96,33 @@ pub struct Sequence {
     pub draw: Option<Draw>,
     /// The tokens that this draw may give, as in [`Sampler::draw`]. Not with repeats.
     pub mask: Option<Arc<[u32]>>,
+    /// Whether its tokens after the first are drafts. It then draws from row 0, and from each further row while
+    /// the token just drawn is that row's input and has not finished the lane. The sampler observes each token, so
+    /// they are those of plain decoding. The lane's length becomes the input's position plus the number drawn, and
+    /// its token the last one drawn. Caches and states still take every row.
+    ///
+    /// It needs a draw without a mask in a [`Phase::Whole`] step, an input other than [`Input::Drawn`] with at most
+    /// [`MAX_DRAFTS`](crate::MAX_DRAFTS) + 1 rows, and every row selected.
+    pub verify: bool,
+    /// The row of a buffer that every [`Op::Load`](crate::Op::Load) gives its first row; its other rows get the
+    /// next ones, and each repeat begins one further on. [`Op::Store`](crate::Op::Store) ignores it.
+    pub buffer_row: Option<u32>,
 }
 
 impl Sequence {
     /// A sequence that selects and draws nothing, in slot 0.
     pub fn new(lane: u32, input: Input, pages: Vec<Vec<u32>>) -> Self {
-        Self { lane, input, pages, slot: 0, select: Vec::new(), draw: None, mask: None }
+        Self {
+            lane,
+            input,
+            pages,
+            slot: 0,
+            select: Vec::new(),
+            draw: None,
+            mask: None,
+            verify: false,
+            buffer_row: None,
+        }
     }
 }
 
@@ -117,6 +139,19 @@ pub enum Input {
     /// The token that the lane drew last, at the lane's length. A finished lane is left as it is: it writes
     /// to no cache or state and draws nothing, and its rows of any result are arbitrary.
     Drawn,
+    /// As `Tokens`, with `anchor` and then the first `count` tokens that another lane drew since its last
+    /// [`Draw::Start`]. If that lane finished with fewer, the rest are token 0.
+    Proposed {
+        /// The position of `anchor`.
+        position: u32,
+        /// The first token.
+        anchor: u32,
+        /// It has no part in this step. Its sampler started in a [`Phase::Whole`] step, and it has been asked for
+        /// at least `count` draws since, in earlier submissions or earlier in this one.
+        lane: u32,
+        /// At most [`MAX_DRAFTS`](crate::MAX_DRAFTS).
+        count: u32,
+    },
 }
 
 impl Input {
@@ -125,6 +160,15 @@ impl Input {
         match self {
             Self::Tokens { ids, .. } => ids.len() as u32,
             Self::Drawn => 1,
+            Self::Proposed { count, .. } => count.saturating_add(1),
+        }
+    }
+
+    /// The position of the first token, unless only the lane knows it.
+    pub fn position(&self) -> Option<u32> {
+        match *self {
+            Self::Tokens { position, .. } | Self::Proposed { position, .. } => Some(position),
+            Self::Drawn => None,
         }
     }
 }
@@ -157,7 +201,7 @@ pub struct Output {
 /// What one sequence drew in a step.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Drawn {
-    /// One for each repeat, until the lane finished. A stop token is included.
+    /// One for each repeat or verified row, until the lane finished. A stop token is included.
     pub tokens: Vec<u32>,
     /// Why the draw after those failed. That finishes the lane, and no other.
     pub fault: Option<weftline_sampling::Error>,

@@ -8,9 +8,12 @@ mod settings;
 pub use grammar::Grammar;
 #[cfg(feature = "grammar")]
 pub use grammar::{GrammarCompiler, Matcher, Spelling};
-pub use random::{Stream, uniform};
+pub use random::{gumbel, uniform};
 pub use sampler::{Adjustment, Sampler};
 pub use settings::Settings;
+
+/// The most candidates that a device ranks. For more, read the logits and draw on the host.
+pub const MAX_TOP_K: u32 = 256;
 
 /// Why no token could be drawn.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

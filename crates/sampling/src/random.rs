@@ -1,24 +1,19 @@
 //! Random numbers without state, in 32-bit arithmetic that WGSL can repeat.
 
-/// What a random number is for. Each purpose has its own independent numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Stream {
-    /// Drawing a token.
-    Sample,
-    /// Drawing a draft token.
-    Draft,
-    /// Accepting or rejecting a draft token.
-    Accept,
-    /// Drawing the replacement of a rejected draft token.
-    Residual,
+/// A number strictly between 0 and 1 that is a function of its arguments alone: `(hash + 0.5) / 2³²`.
+pub fn uniform(seed: u64, position: u32, token: u32) -> f64 {
+    let words = [seed as u32, (seed >> 32) as u32, position, token];
+    let hash = words.into_iter().fold(0_u32, |hash, word| mix(hash.wrapping_add(0x9e37_79b9) ^ word));
+    (f64::from(mix(hash)) + 0.5) / (1_u64 << 32) as f64
 }
 
-/// A number in `[0, 1)` that is a function of its arguments alone.
-pub fn uniform(seed: u64, position: u32, stream: Stream) -> f32 {
-    let words = [seed as u32, (seed >> 32) as u32, stream as u32, position];
-    let hash = words.into_iter().fold(0_u32, |hash, word| mix(hash.wrapping_add(0x9e37_79b9) ^ word));
-    (mix(hash) >> 8) as f32 / (1 << 24) as f32
+/// The noise of `token` in the draw at `position`: `-ln(-ln(u))` for its [`uniform`] `u`, from -3.2 to 22.9.
+///
+/// Winners have `u` near 1, where f32 and a device's logarithm are both coarse. From `u = 0.5` up, a device
+/// should take `v = 1 - u` from the inverted hash, and `-ln(u)` as `2 (s + s³/3 + … + s¹³/13)` with
+/// `s = v / (2 - v)`.
+pub fn gumbel(seed: u64, position: u32, token: u32) -> f64 {
+    -(-uniform(seed, position, token).ln()).ln()
 }
 
 /// A bijection in which every input bit affects every output bit, with MurmurHash3's multipliers.

@@ -1,7 +1,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use crate::{Error, Settings, Stream, uniform};
+use crate::{Error, MAX_TOP_K, Settings, gumbel};
 
 /// Everything that sets one token apart from the rest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -45,6 +45,15 @@ impl Sampler {
         Ok(Self { settings, vocabulary, position: prompt.len() as u32, adjustments })
     }
 
+    /// A sampler for drafts of this one's next tokens. It has the same noise, so from like logits it draws
+    /// the same token. It has no bans, bias or penalties, and ranks at most [`MAX_TOP_K`] candidates.
+    pub fn for_drafts(&self) -> Self {
+        let Settings { soft_cap, temperature, top_p, min_p, seed, .. } = self.settings;
+        let top_k = self.settings.candidates(self.vocabulary).min(MAX_TOP_K);
+        let settings = Settings { soft_cap, temperature, top_k, top_p, min_p, seed, ..Settings::default() };
+        Self { settings, adjustments: BTreeMap::new(), ..*self }
+    }
+
     /// The settings that it was made with.
     pub fn settings(&self) -> &Settings {
         &self.settings
@@ -75,16 +84,16 @@ impl Sampler {
         }
     }
 
-    /// Draws the next token, without observing it. A `mask` allows token `t` if bit `t % 32` of its word
-    /// `t / 32` is set.
+    /// Draws the next token, without observing it: of the [`distribution`](Self::distribution)'s tokens, the one
+    /// with the highest `(logit - highest logit) / temperature +` [`gumbel`], with ties going to the lower id.
+    /// A `mask` allows token `t` if bit `t % 32` of its word `t / 32` is set.
     pub fn draw(&self, logits: &[f32], mask: Option<&[u32]>) -> Result<u32, Error> {
-        let distribution = self.distribution(logits, mask)?;
-        let mut left = f64::from(uniform(self.settings.seed, self.position, Stream::Sample));
-        let drawn = distribution.iter().find(|(_, probability)| {
-            left -= probability;
-            left < 0.0
-        });
-        drawn.or(distribution.last()).map(|&(token, _)| token).ok_or(Error::NoCandidate)
+        let score = |(token, probability): (u32, f64)| {
+            (token, probability.ln() + gumbel(self.settings.seed, self.position, token))
+        };
+        let scores = self.distribution(logits, mask)?.into_iter().map(score);
+        let best = scores.max_by(|a, b| a.1.total_cmp(&b.1).then(b.0.cmp(&a.0)));
+        best.map(|(token, _)| token).ok_or(Error::NoCandidate)
     }
 
     /// The tokens that the next draw can give and their probabilities, likeliest first.

@@ -128,15 +128,17 @@ impl<S: Simd> Scope<'_, S> {
                 let write = match cache.encoding {
                     CacheEncoding::F32 => cache::write::<f32>,
                     CacheEncoding::F16 => cache::write::<f16>,
+                    _ => return Err(Error::Unsupported("not yet".into())),
                 };
                 write(pool, pass, cache, pages, self.table(keys), self.table(values));
             }
             Op::Attention(ref op) => {
-                let (cache, pages) = (self.program[op.cache], &memory.cache(op.cache));
+                let (cache, pages) = (self.program[op.cache], &*memory);
                 let layer = attention::Layer { pass, op, cache, pages, queries: self.table(op.queries) };
                 match cache.encoding {
                     CacheEncoding::F32 => workspaces.attention.attend::<S, f32>(s, pool, &layer, out),
                     CacheEncoding::F16 => workspaces.attention.attend::<S, f16>(s, pool, &layer, out),
+                    _ => return Err(Error::Unsupported("not yet".into())),
                 }
             }
             Op::Conv { x, weight, state, activation } => {
@@ -158,13 +160,18 @@ impl<S: Simd> Scope<'_, S> {
             }
             Op::Select { x } => by_row(&|r, out| out.copy_from_slice(self.row(x, pass.selected[r]))),
             Op::Store { x, buffer, column } => {
-                let (x, stride) = (self.table(x), self.program[buffer] as usize);
+                let (x, stride) = (self.table(x), self.program[buffer].width as usize);
                 let rows = memory.buffers[buffer.index()].view_mut().chunks_mut(stride);
                 for (to, from) in rows.zip(x.values.chunks(x.width)) {
                     to[column as usize..][..x.width].copy_from_slice(from);
                 }
             }
-            Op::Load { buffer } => out.copy_from_slice(&memory.buffers[buffer.index()].view()[..out.len()]),
+            Op::Load { buffer } => pass.load(self.program, memory, buffer, out),
+            Op::Hadamard { .. }
+            | Op::CacheAge { .. }
+            | Op::BasisIndex { .. }
+            | Op::BasisWrite { .. }
+            | Op::BasisAttention(_) => return Err(Error::Unsupported("not yet".into())),
             Op::MatMul { .. } | Op::ExpertMatMul { .. } | Op::Sample { .. } => {
                 unreachable!("products are kernels of their own, and the runner draws")
             }

@@ -18,7 +18,7 @@ fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, 
     let x = push(Op::Embed { table });
     let [queries, keys, values] = [q, k, v].map(|weight| push(product(x, weight)));
     push(Op::CacheWrite { keys, values, cache });
-    let mixed = push(Op::Attention(Attention { queries, cache, scale: 0.2, window: None, causal: true }));
+    let mixed = push(Op::Attention(Attention::new(queries, cache, 0.2)));
     let mixed = push(product(mixed, o));
     let x = push(Op::Add { a: x, b: mixed });
     let [gate, x] = [gate, up].map(|weight| push(product(x, weight)));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use weftline_kernels::{CacheId, Capacity, Pool, Program, Result, StateId, Transfer};
+use weftline_kernels::{CacheId, Pool, Program, Result, StateId, Transfer};
 
 use super::Buffer;
 
@@ -26,6 +26,12 @@ impl Store {
         start..end
     }
 
+    #[inline]
+    fn get<T: Pod>(&self, unit: usize, part: &Range<usize>) -> &[T] {
+        let (slab, start) = self.places[unit];
+        bytemuck::cast_slice(&self.slabs[slab].view::<u8>()[start..][part.clone()])
+    }
+
     /// With a power of two between them, the pages of one head would all want the same sets of a cache.
     fn stride(&self) -> u64 {
         const SKEW: u64 = 8 << 10;
@@ -41,12 +47,6 @@ pub struct Units<'a> {
 }
 
 impl Units<'_> {
-    #[inline]
-    pub fn get<T: Pod>(&self, unit: usize) -> &[T] {
-        let (slab, start) = self.store.places[unit];
-        bytemuck::cast_slice(&self.store.slabs[slab].view::<u8>()[start..][self.part.clone()])
-    }
-
     pub fn get_mut<T: Pod>(&mut self, unit: usize) -> &mut [T] {
         let (slab, start) = self.store.places[unit];
         bytemuck::cast_slice_mut(&mut self.store.slabs[slab].view_mut::<u8>()[start..][self.part.clone()])
@@ -72,15 +72,15 @@ fn store_of(pool: Pool) -> usize {
 }
 
 impl Memory {
-    pub fn new(program: &Program, capacity: Capacity) -> Result<Self> {
+    pub fn new(program: &Program) -> Result<Self> {
         let mut stores: Vec<_> = (0..=program.groups().len()).map(|_| Store::default()).collect();
         let states = program.states().map(|(_, &size)| stores[0].add_member(4 * u64::from(size))).collect();
         let caches = program.caches().map(|(_, cache)| {
             let store = store_of(Pool::Pages(cache.group));
             (store, stores[store].add_member(cache.page_bytes()))
         });
-        let buffer = |width: u32| Buffer::new(4 * u64::from(width) * u64::from(capacity.rows), "a buffer");
-        let buffers = program.buffers().map(|(_, &width)| buffer(width)).collect::<Result<_>>()?;
+        let bytes = program.buffers().map(|(_, buffer)| 4 * u64::from(buffer.width) * u64::from(buffer.rows));
+        let buffers = bytes.map(|bytes| Buffer::new(bytes, "a buffer")).collect::<Result<_>>()?;
         Ok(Self { caches: caches.collect(), states, buffers, stores })
     }
 
@@ -91,6 +91,18 @@ impl Memory {
 
     pub fn state(&mut self, id: StateId) -> Units<'_> {
         Units { store: &mut self.stores[0], part: self.states[id.index()].clone() }
+    }
+
+    /// One page of a cache, for an op that reads several caches.
+    #[inline]
+    pub fn page<T: Pod>(&self, id: CacheId, page: usize) -> &[T] {
+        let (store, part) = &self.caches[id.index()];
+        self.stores[*store].get(page, part)
+    }
+
+    /// One slot of a state, likewise.
+    pub fn slot<T: Pod>(&self, id: StateId, slot: usize) -> &[T] {
+        self.stores[0].get(slot, &self.states[id.index()])
     }
 
     /// Adds `count` units to `pool`.

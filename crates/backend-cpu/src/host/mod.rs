@@ -1,8 +1,10 @@
 //! What both backends share: everything about a step except its arithmetic.
 
+pub mod basis;
 mod buffer;
 mod lane;
 mod memory;
+pub mod quantize;
 mod runner;
 pub mod system;
 
@@ -13,7 +15,8 @@ pub use runner::HostRunner;
 use std::ops::Range;
 
 use weftline_kernels::{
-    Attention, GroupId, MaybeSend, Outputs, PAGE_TOKENS, PlanId, Result, Rows, Sequence, Value, WeightId,
+    BufferId, GroupId, MaybeSend, Outputs, PAGE_TOKENS, PlanId, Program, Result, Rows, Sequence, Value,
+    WeightId,
 };
 
 /// The tokens in a page.
@@ -50,6 +53,8 @@ pub struct Pass<'a> {
     pub selected: &'a [usize],
     /// The sequences that have not finished. Only these touch caches and states.
     pub spans: &'a [Span],
+    /// How many passes of the step came before it.
+    pub repeat: usize,
 }
 
 /// The rows of one sequence in a pass.
@@ -68,11 +73,11 @@ impl Span {
         self.position + row - self.rows.start
     }
 
-    /// The positions that one of its rows attends to.
-    pub fn seen_by(&self, row: usize, attention: &Attention) -> Range<usize> {
+    /// The positions that one of its rows attends to, but for sinks and an older cache.
+    pub fn seen_by(&self, row: usize, window: Option<u32>, causal: bool) -> Range<usize> {
         let next = self.position_of(row) + 1;
-        let start = attention.window.map_or(0, |window| next.saturating_sub(window as usize));
-        start..if attention.causal { next } else { self.position + self.rows.len() }
+        let start = window.map_or(0, |window| next.saturating_sub(window as usize));
+        start..if causal { next } else { self.position + self.rows.len() }
     }
 }
 
@@ -90,9 +95,26 @@ impl Pass<'_> {
         self.sequences[span.sequence].pages[group.index()][position / PAGE] as usize
     }
 
+    /// The slot of a sequence.
+    pub fn slot(&self, span: &Span) -> usize {
+        self.sequences[span.sequence].slot as usize
+    }
+
+    /// `Op::Load`.
+    pub fn load(&self, program: &Program, memory: &Memory, buffer: BufferId, out: &mut [f32]) {
+        let (width, stored) = (program[buffer].width as usize, memory.buffers[buffer.index()].view());
+        let mut own = 0;
+        for sequence in self.sequences {
+            let first = sequence.buffer_row.map_or(own, |row| row as usize + self.repeat);
+            let rows = sequence.input.rows() as usize;
+            out[own * width..][..rows * width].copy_from_slice(&stored[first * width..][..rows * width]);
+            own += rows;
+        }
+    }
+
     /// A sequence's recurrent state before this pass.
     pub fn state<'s>(&self, span: &Span, slots: &'s mut Units) -> &'s mut [f32] {
-        let state = slots.get_mut(self.sequences[span.sequence].slot as usize);
+        let state = slots.get_mut(self.slot(span));
         if span.position == 0 {
             state.fill(0.0);
         }

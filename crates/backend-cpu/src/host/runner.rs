@@ -43,7 +43,7 @@ impl<E: Executor + 'static> HostRunner<E> {
         Ok(Box::new(Self {
             checker,
             executor: executor(program.clone())?,
-            memory: Memory::new(&program, capacity)?,
+            memory: Memory::new(&program)?,
             lanes: vec![Lane::default(); capacity.lanes as usize],
             tokens: Vec::new(),
             positions: Vec::new(),
@@ -76,7 +76,7 @@ impl<E: Executor + 'static> HostRunner<E> {
     fn step(&mut self, step: &Step) -> Result<Output> {
         step.copies.iter().for_each(|&copy| self.memory.copy(copy));
         let mut output = Output { drawn: vec![Drawn::default(); step.sequences.len()], ..Output::default() };
-        for _ in 0..step.repeats {
+        for repeat in 0..step.repeats as usize {
             if step.phase != Phase::Sample {
                 self.consume(step);
                 if self.spans.is_empty() {
@@ -84,7 +84,7 @@ impl<E: Executor + 'static> HostRunner<E> {
                 }
                 let Self { tokens, positions, selected, spans, .. } = self;
                 let (plan, outputs, sequences) = (step.plan, computed(step), &step.sequences[..]);
-                let pass = Pass { plan, outputs, sequences, tokens, positions, selected, spans };
+                let pass = Pass { plan, outputs, sequences, tokens, positions, selected, spans, repeat };
                 self.executor.run(&pass, &mut self.memory)?;
             }
             self.draw(step, &mut output.drawn);
@@ -112,13 +112,18 @@ impl<E: Executor + 'static> HostRunner<E> {
         self.selected.clear();
         self.spans.clear();
         for (index, sequence) in step.sequences.iter().enumerate() {
-            let (lane, first) = (&mut self.lanes[sequence.lane as usize], self.tokens.len());
-            match &sequence.input {
-                Input::Tokens { position, ids } => {
-                    (lane.length, lane.finished) = (*position, false);
-                    self.tokens.extend(ids);
+            let (first, own) = (self.tokens.len(), &self.lanes[sequence.lane as usize]);
+            match sequence.input {
+                Input::Tokens { ref ids, .. } => self.tokens.extend(ids),
+                Input::Drawn => self.tokens.push(if own.finished { 0 } else { own.token }),
+                Input::Proposed { anchor, lane, count, .. } => {
+                    self.tokens.push(anchor);
+                    self.tokens.extend(self.lanes[lane as usize].proposal(count));
                 }
-                Input::Drawn => self.tokens.push(if lane.finished { 0 } else { lane.token }),
+            }
+            let lane = &mut self.lanes[sequence.lane as usize];
+            if let Some(position) = sequence.input.position() {
+                (lane.length, lane.finished) = (position, false);
             }
             let (position, end) = (lane.length, lane.length + sequence.input.rows());
             self.positions.extend(position..end);
@@ -134,12 +139,20 @@ impl<E: Executor + 'static> HostRunner<E> {
     fn draw(&mut self, step: &Step, drawn: &mut [Drawn]) {
         let plan = &self.program[step.plan];
         let Some(logits) = plan.logits() else { return };
-        let (width, mut rows) = (plan.width(logits) as usize, 0);
+        let (width, mut rows, mut selected) = (plan.width(logits) as usize, 0..0, 0..0);
         for (sequence, drawn) in step.sequences.iter().zip(drawn) {
-            rows += sequence.select.len();
+            rows = rows.end..rows.end + sequence.input.rows() as usize;
+            selected = selected.end..selected.end + sequence.select.len();
             let lane = &mut self.lanes[sequence.lane as usize];
-            if sequence.draw.is_some() && !lane.finished {
-                lane.draw(sequence, &self.executor.result(logits)[(rows - 1) * width..][..width], drawn);
+            if sequence.draw.is_none() || lane.finished {
+                continue;
+            }
+            let logits = &self.executor.result(logits)[selected.start * width..selected.end * width];
+            lane.start(sequence);
+            if sequence.verify {
+                lane.verify(logits.chunks(width), &self.tokens[rows.start + 1..rows.end], drawn);
+            } else {
+                lane.draw(&logits[logits.len() - width..], sequence.mask.as_deref(), drawn);
             }
         }
     }

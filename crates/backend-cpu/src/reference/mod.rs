@@ -1,7 +1,9 @@
 //! The oracle: each op as its formula, one at a time, with sums in f64.
 
+mod attention;
+mod cache;
+mod recurrent;
 mod rowwise;
-mod stateful;
 
 use std::sync::Arc;
 
@@ -9,7 +11,7 @@ use weftline_kernels::{
     Backend, Capacity, Device, Op, Outputs, PlanId, Precision, Program, Result, Runner, Value, WeightId,
 };
 
-use crate::host::{Buffer, Executor, HostRunner, Memory, Pass, system};
+use crate::host::{Buffer, Executor, HostRunner, Memory, Pass, basis, system};
 
 /// A slow backend that is plainly right, for other backends to be held against.
 #[derive(Clone, Debug)]
@@ -99,6 +101,11 @@ impl Scope<'_> {
         let count = self.pass.count(self.interpreter.program[self.pass.plan].rows(value));
         let width = self.width(value);
         let by_row = |row: &dyn Fn(usize) -> Vec<f32>| (0..count).flat_map(row).collect();
+        let filled = |fill: &mut dyn FnMut(&mut [f32])| {
+            let mut out = vec![0.0; count * width];
+            fill(&mut out);
+            out
+        };
         match *op {
             Op::Embed { table } => by_row(&|r| self.weight_row(table, self.pass.tokens[r] as usize)),
             Op::Norm { x, weight, size, eps } => {
@@ -121,18 +128,24 @@ impl Scope<'_> {
             }),
             Op::Slice { x, start, .. } => by_row(&|r| self.row(x, r)[start as usize..][..width].to_vec()),
             Op::Rope(ref rope) => by_row(&|r| {
-                rowwise::rope(
-                    rope,
-                    self.row(rope.x, r),
-                    self.floats(rope.frequencies),
-                    self.pass.positions[r],
-                )
+                let (x, frequencies) = (self.row(rope.x, r), self.floats(rope.frequencies));
+                rowwise::rope(rope, x, frequencies, rope.position(self.pass.positions[r]))
             }),
+            Op::Hadamard { x, size } => by_row(&|r| rowwise::hadamard(self.row(x, r), size as usize)),
             Op::CacheWrite { keys, values, cache } => {
-                self.cache_write(keys, values, cache, memory);
-                Vec::new()
+                filled(&mut |_| self.cache_write(keys, values, cache, memory))
             }
-            Op::Attention(ref attention) => self.attention(attention, &memory.cache(attention.cache)),
+            Op::CacheAge { from, to, lag } => filled(&mut |_| self.cache_age(from, to, lag as usize, memory)),
+            Op::Attention(ref attention) => filled(&mut |out| self.attention(attention, memory, out)),
+            Op::BasisIndex { state, .. } => {
+                filled(&mut |out| basis::index(self.pass, &mut memory.state(state), out))
+            }
+            Op::BasisWrite { keys, values, index, basis } => {
+                filled(&mut |_| self.basis_write(keys, values, index, basis, memory))
+            }
+            Op::BasisAttention(ref attention) => {
+                filled(&mut |out| self.basis_attention(attention, memory, out))
+            }
             Op::Conv { x, weight, state, activation } => {
                 self.conv(x, weight, activation, &mut memory.state(state))
             }
@@ -146,14 +159,16 @@ impl Scope<'_> {
             }),
             Op::Select { x } => by_row(&|r| self.row(x, self.pass.selected[r]).to_vec()),
             Op::Store { x, buffer, column } => {
-                let stride = self.interpreter.program[buffer] as usize;
+                let stride = self.interpreter.program[buffer].width as usize;
                 let rows = memory.buffers[buffer.index()].view_mut().chunks_mut(stride).take(count);
                 for (r, row) in rows.enumerate() {
                     row[column as usize..][..self.width(x)].copy_from_slice(self.row(x, r));
                 }
                 Vec::new()
             }
-            Op::Load { buffer } => memory.buffers[buffer.index()].view()[..count * width].to_vec(),
+            Op::Load { buffer } => {
+                filled(&mut |out| self.pass.load(&self.interpreter.program, memory, buffer, out))
+            }
             Op::Sample { .. } => Vec::new(),
         }
     }

@@ -1,6 +1,6 @@
 //! The ops that map one row to one row.
 
-use weftline_kernels::{Activation, Pairing, Rope};
+use weftline_kernels::{Activation, Pairing, Rope, Rotation};
 
 /// Eight running sums, because with one a real model waits on every addition.
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -51,24 +51,37 @@ pub fn norm(x: &[f32], weight: Option<&[f32]>, size: usize, eps: f32) -> Vec<f32
     out
 }
 
-pub fn rope(rope: &Rope, x: &[f32], frequencies: &[f32], position: u32) -> Vec<f32> {
+pub fn turn(rotation: Rotation, x: &[f32], head_size: u32, frequencies: &[f32], position: u32) -> Vec<f64> {
     let mut out: Vec<f64> = x.iter().map(|&x| x.into()).collect();
     for (i, frequency) in frequencies.iter().enumerate() {
         // The angle is an f32, as it was when the model was trained.
         let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-        let (first, second) = match rope.pairing {
+        let (first, second) = match rotation.pairing {
             Pairing::Adjacent => (2 * i, 2 * i + 1),
             Pairing::Halves => (i, i + frequencies.len()),
         };
-        for head in out.chunks_mut(rope.head_size as usize) {
-            let (a, b, magnitude) = (head[first], head[second], f64::from(rope.magnitude));
+        for head in out.chunks_mut(head_size as usize) {
+            let (a, b, magnitude) = (head[first], head[second], f64::from(rotation.magnitude));
             (head[first], head[second]) = (magnitude * (a * cos - b * sin), magnitude * (a * sin + b * cos));
         }
     }
+    out
+}
+
+pub fn rope(rope: &Rope, x: &[f32], frequencies: &[f32], position: u32) -> Vec<f32> {
     let scale = rope
         .position_scale
         .map_or(1.0, |scale| 1.0 + f64::from(scale.strength) * f64::from(position / scale.period).ln_1p());
-    out.iter().map(|x| (x * scale) as f32).collect()
+    let turned = turn(rope.rotation(), x, rope.head_size, frequencies, position);
+    turned.iter().map(|x| (x * scale) as f32).collect()
+}
+
+pub fn hadamard(x: &[f32], size: usize) -> Vec<f32> {
+    let entry = |run: &[f32], i: usize| {
+        let term = |j: usize| f64::from(if (i & j).count_ones() & 1 == 0 { run[j] } else { -run[j] });
+        ((0..size).map(term).sum::<f64>() / (size as f64).sqrt()) as f32
+    };
+    x.chunks(size).flat_map(|run| (0..size).map(move |i| entry(run, i))).collect()
 }
 
 pub fn route(logits: &[f32], count: usize) -> Vec<f32> {

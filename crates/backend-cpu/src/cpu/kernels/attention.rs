@@ -15,7 +15,7 @@ use super::float::{Lines, accumulate};
 use crate::cpu::pool::{Disjoint, Pool, SCRATCH};
 use crate::cpu::simd::Simd;
 use crate::cpu::simd::math::{exp, reduce};
-use crate::host::{PAGE, Pass, Span, Units};
+use crate::host::{Memory, PAGE, Pass, Span};
 
 /// The most queries in a task.
 const BLOCK: usize = 32;
@@ -55,7 +55,7 @@ pub struct Layer<'a> {
     pub pass: &'a Pass<'a>,
     pub op: &'a Attention,
     pub cache: Cache,
-    pub pages: &'a Units<'a>,
+    pub pages: &'a Memory,
     pub queries: Table<'a>,
 }
 
@@ -102,7 +102,9 @@ impl Workspace {
             for (head, queries) in
                 (0..layer.cache.heads as usize).flat_map(|h| blocks.clone().map(move |b| (h, b)))
             {
-                let seen_by = |query: usize| span.seen_by(span.rows.start + query / group, layer.op);
+                let seen_by = |query: usize| {
+                    span.seen_by(span.rows.start + query / group, layer.op.window, layer.op.causal)
+                };
                 let (start, end) = (seen_by(queries.start).start, seen_by(queries.end - 1).end);
                 let top = start / PAGE * PAGE;
                 let length = (end - top)
@@ -153,7 +155,11 @@ impl Layer<'_> {
 
     #[inline(always)]
     fn head<E: Cached>(&self, span: &Span, head: usize, position: usize) -> (&[E], &[E]) {
-        cache::head(self.pages.get(self.pass.page(span, self.cache.group, position)), head, self.size())
+        cache::head(
+            self.pages.page(self.op.cache, self.pass.page(span, self.cache.group, position)),
+            head,
+            self.size(),
+        )
     }
 
     /// Leaves in `sums`, for each query, the values weighted by `exp(score - most)`, padded to whole panels.
@@ -186,7 +192,7 @@ impl Layer<'_> {
             }
             vectorized!(s, {
                 for i in 0..count {
-                    let seen = span.seen_by(places[i].0, self.op);
+                    let seen = span.seen_by(places[i].0, self.op.window, self.op.causal);
                     let seen = seen.start.clamp(start, end) - top..seen.end.clamp(start, end) - top;
                     let scores = &mut scores[i * STRETCH..][..(end - top).next_multiple_of(S::LANES)];
                     softmaxes[i].absorb(s, scores, self.op.scale, seen, &mut sums[i * stride..][..stride]);

@@ -1,19 +1,18 @@
+mod sequence;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::error::ensure;
-use crate::{
-    Capacity, Draw, Input, MAX_SIZE, MAX_STOP_TOKENS, MAX_TOP_K, Op, PAGE_TOKENS, Phase, PlanId, Pool,
-    Program, Result, Sequence, Step, WeightId,
-};
+use crate::{Capacity, Input, Op, Phase, Plan, PlanId, Pool, Program, Result, Sequence, Step, WeightId};
+use sequence::Lane;
 
 /// Holds a runner's callers to the rules of the seam, so that its kernels need check no index.
 #[derive(Debug)]
 pub struct Checker {
     program: Arc<Program>,
     capacity: Capacity,
-    /// For each plan, the rows of its smallest embedding table, and whether it can draw.
-    plans: Vec<(u32, bool)>,
+    plans: Vec<Limits>,
     uploaded_rows: Vec<u32>,
     pools: HashMap<Pool, u32>,
     progress: Progress,
@@ -30,13 +29,32 @@ struct Progress {
 /// A lane and its selected rows.
 type Selection = (u32, Vec<u32>);
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Lane {
-    /// A bound, as the lane may have finished earlier.
-    length: u32,
-    /// That of its sampler; 0 without one.
-    vocabulary: u32,
-    has_token: bool,
+/// What a plan allows. Each count is the least over its ops.
+#[derive(Debug)]
+struct Limits {
+    /// The rows of an embedding table.
+    tokens: u32,
+    /// The rows of a buffer that it stores to.
+    stored: u32,
+    /// The rows of a buffer that it loads from.
+    loaded: u32,
+    draws: bool,
+}
+
+impl Limits {
+    fn of(program: &Program, plan: &Plan) -> Self {
+        let mut limits = Self { tokens: u32::MAX, stored: u32::MAX, loaded: u32::MAX, draws: false };
+        for op in &plan.ops {
+            match *op {
+                Op::Embed { table } => limits.tokens = limits.tokens.min(program[table].rows),
+                Op::Store { buffer, .. } => limits.stored = limits.stored.min(program[buffer].rows),
+                Op::Load { buffer } => limits.loaded = limits.loaded.min(program[buffer].rows),
+                Op::Sample { .. } => limits.draws = true,
+                _ => {}
+            }
+        }
+        limits
+    }
 }
 
 impl Checker {
@@ -45,14 +63,8 @@ impl Checker {
         let Capacity { rows, selected, lanes, repeats } = capacity;
         let sane = [rows, selected, lanes, repeats].iter().all(|count| (1..=32_768).contains(count));
         ensure!(sane, Shape, "every count of {capacity:?} must be from 1 to 32768");
-        let facts = |plan: &crate::Plan| {
-            let table_rows =
-                |op: &Op| if let Op::Embed { table } = op { program[*table].rows } else { u32::MAX };
-            let draws = plan.ops.iter().any(|op| matches!(op, Op::Sample { .. }));
-            (plan.ops.iter().map(table_rows).min().unwrap_or(u32::MAX), draws)
-        };
         let uploaded_rows = vec![0; program.weights().len()];
-        let plans = program.plans().map(|(_, plan)| facts(plan)).collect();
+        let plans = program.plans().map(|(_, plan)| Limits::of(&program, plan)).collect();
         Ok(Self {
             plans,
             uploaded_rows,
@@ -117,7 +129,7 @@ impl Checker {
         );
         ensure!(!outputs.hidden || plan.hidden.is_some(), Step, "the plan has no hidden states");
         ensure!(!outputs.logits || plan.logits.is_some(), Step, "the plan has no logits");
-        ensure!(!outputs.tokens || self.plans[step.plan.index()].1, Step, "the plan cannot draw");
+        ensure!(!outputs.tokens || self.plans[step.plan.index()].draws, Step, "the plan cannot draw");
         let reads = step.read_hidden || step.read_logits;
         let feeds_itself = |s: &Sequence| s.input == Input::Drawn && s.draw.is_some() && s.mask.is_none();
         let repeatable = step.phase == Phase::Whole && !reads && step.sequences.iter().all(feeds_itself);
@@ -152,6 +164,9 @@ impl Checker {
             let own_slot =
                 self.program.states().len() == 0 || (slot < self.size(Pool::Slots) && slots.insert(slot));
             ensure!(own_slot, Step, "slot {slot} is out of range or used twice");
+            if step.phase != Phase::Sample {
+                self.proposal(step, sequence, &progress.lanes)?;
+            }
             let lane = &mut progress.lanes[lane as usize];
             if step.phase != Phase::Sample {
                 self.input(step, sequence, lane)?;
@@ -159,79 +174,22 @@ impl Checker {
             self.draw(step, sequence, lane)?;
             depth = depth.max(lane.length);
         }
+        if step.phase != Phase::Sample {
+            self.buffers(step)?;
+        }
         Ok(depth)
     }
 
-    fn input(&self, step: &Step, sequence: &Sequence, lane: &mut Lane) -> Result<()> {
-        let table_rows = self.plans[step.plan.index()].0;
-        lane.length = match &sequence.input {
-            Input::Tokens { position, ids } => {
-                ensure!(!ids.is_empty(), Step, "lane {} has no tokens", sequence.lane);
-                let largest = ids.iter().max().copied().unwrap_or(0);
-                ensure!(
-                    largest < table_rows,
-                    Step,
-                    "token {largest} is outside the vocabulary of {table_rows}"
-                );
-                position.saturating_add(ids.len() as u32)
-            }
-            Input::Drawn => {
-                ensure!(lane.has_token, Step, "lane {} has drawn no token", sequence.lane);
-                ensure!(
-                    lane.vocabulary <= table_rows,
-                    Step,
-                    "a drawn token could be beyond the embedding table"
-                );
-                lane.length + step.repeats
-            }
-        };
-        lane.has_token = false;
-        ensure!(lane.length <= MAX_SIZE, Step, "a length of {} is over the limit of {MAX_SIZE}", lane.length);
-
-        let select = &sequence.select;
-        let ordered = select.is_sorted_by(|a, b| a < b) && select.last() < Some(&sequence.input.rows());
-        ensure!(ordered, Step, "the selected rows {select:?} are out of order or range");
-        ensure!(sequence.pages.len() == self.program.groups().len(), Step, "each group needs a page table");
-        for ((group, _), table) in self.program.groups().zip(&sequence.pages) {
-            let (needed, size) = (lane.length.div_ceil(PAGE_TOKENS) as usize, self.size(Pool::Pages(group)));
-            ensure!(table.len() >= needed, Step, "{} pages cannot hold {} tokens", table.len(), lane.length);
-            ensure!(table.iter().all(|&page| page < size), Step, "a page is beyond the pool of {size}");
+    fn buffers(&self, step: &Step) -> Result<()> {
+        let Limits { stored, loaded, .. } = self.plans[step.plan.index()];
+        ensure!(step.rows() <= stored, Step, "{} rows cannot be stored in a buffer of {stored}", step.rows());
+        let mut own_end = 0;
+        for sequence in &step.sequences {
+            own_end += sequence.input.rows();
+            let rows = sequence.input.rows() + step.repeats - 1;
+            let end = sequence.buffer_row.map_or(own_end, |first| first.saturating_add(rows));
+            ensure!(end <= loaded, Step, "row {} cannot be loaded from a buffer of {loaded}", end - 1);
         }
-        Ok(())
-    }
-
-    fn draw(&self, step: &Step, sequence: &Sequence, lane: &mut Lane) -> Result<()> {
-        let Some(draw) = &sequence.draw else { return Ok(()) };
-        let plan = &self.program[step.plan];
-        let vocabulary = plan.logits.map_or(0, |logits| plan.width(logits));
-        let last_row = sequence.input.rows().checked_sub(1);
-        ensure!(
-            last_row.is_some() && sequence.select.last().copied() == last_row,
-            Step,
-            "a draw needs the last row"
-        );
-        if let Draw::Start { sampler, stop } = draw {
-            let candidates = sampler.settings().candidates(vocabulary);
-            ensure!(
-                candidates <= MAX_TOP_K,
-                Step,
-                "a draw ranks at most {MAX_TOP_K} tokens, not {candidates}"
-            );
-            ensure!(stop.len() <= MAX_STOP_TOKENS, Step, "a lane has at most {MAX_STOP_TOKENS} stop tokens");
-            ensure!(
-                sequence.input != Input::Drawn || step.phase == Phase::Sample,
-                Step,
-                "a new sampler needs tokens"
-            );
-            lane.vocabulary = sampler.vocabulary();
-        }
-        ensure!(
-            lane.vocabulary == vocabulary,
-            Step,
-            "lane {} has no sampler for {vocabulary} tokens",
-            sequence.lane
-        );
-        lane.has_token = true;
         Ok(())
     }
 }

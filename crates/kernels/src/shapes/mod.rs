@@ -1,9 +1,11 @@
 //! The shape rule of every op. What passes here is all that a kernel has to handle.
 
+mod caches;
+
 use crate::error::ensure;
 use crate::{
-    Attention, BufferId, Cache, CacheId, DeltaNet, Error, Format, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_SIZE,
-    MAX_TAPS, Op, Plan, Program, Result, Rope, Rows, StateId, Value, Weight, WeightId,
+    BufferId, DeltaNet, Error, Format, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_SIZE, MAX_TAPS, Op, Plan, Program,
+    Result, Rope, Rotation, Rows, StateId, Value, Weight, WeightId,
 };
 
 pub fn head_size(size: u32) -> Result<()> {
@@ -59,7 +61,8 @@ impl Scope<'_> {
             ensure!(*rows.get_or_insert(found) == found, Shape, "it mixes selected rows with the others");
         }
         let rows = rows.unwrap_or(Rows::Tokens);
-        let positional = op.has_effect() || matches!(op, Op::Rope(_) | Op::Attention(_) | Op::Select { .. });
+        let positional = op.has_effect()
+            || matches!(op, Op::Rope(_) | Op::Attention(_) | Op::BasisAttention(_) | Op::Select { .. });
         ensure!(!positional || rows == Rows::Tokens, Shape, "it cannot follow a selection of rows");
         Ok(if matches!(op, Op::Select { .. }) { Rows::Selected } else { rows })
     }
@@ -97,12 +100,24 @@ impl Scope<'_> {
                 taken
             }
             Op::Rope(ref rope) => self.rope(rope)?,
-            Op::CacheWrite { keys, values, cache } => {
-                let Cache { heads, head_size, .. } = *self.cache(cache)?;
-                same("the width of the keys", width(keys), (heads * head_size).into())?;
-                same("the width of the values", width(values), (heads * head_size).into()).map(|()| 0)?
+            Op::Hadamard { x, size } => {
+                let fits = size.is_power_of_two() && (8..=MAX_HEAD_SIZE).contains(&size);
+                ensure!(fits, Shape, "its size of {size} is not a power of two from 8 to {MAX_HEAD_SIZE}");
+                parts(width(x), size).map(|_| width(x))?
             }
+            Op::CacheWrite { keys, values, cache } => {
+                self.entry(keys, values, self.plain(cache)?).map(|()| 0)?
+            }
+            Op::CacheAge { from, to, lag } => self.age(from, to, lag).map(|()| 0)?,
             Op::Attention(ref attention) => self.attention(attention)?,
+            Op::BasisIndex { state, rows } => {
+                positive("the number of rows", rows as f32)?;
+                self.state(state, u64::from(rows) + 1).map(|()| 2)?
+            }
+            Op::BasisWrite { keys, values, index, basis } => {
+                self.basis_write(keys, values, index, basis).map(|()| 0)?
+            }
+            Op::BasisAttention(ref attention) => self.basis_attention(attention)?,
             Op::Conv { x, weight, state, .. } => {
                 let Weight { ref name, format, columns: taps, rows } = *self.weight(weight)?;
                 ensure!(format == Format::F32, Shape, "`{name}` is {format}, but should be F32");
@@ -160,14 +175,7 @@ impl Scope<'_> {
     fn rope(&self, rope: &Rope) -> Result<u32> {
         head_size(rope.head_size)?;
         parts(self.plan.width(rope.x), rope.head_size)?;
-        let turned = 2 * self.vector(rope.frequencies)?;
-        ensure!(
-            turned <= rope.head_size,
-            Shape,
-            "it would turn {turned} values of heads of {}",
-            rope.head_size
-        );
-        finite("the magnitude", rope.magnitude)?;
+        self.rotation(rope.rotation(), rope.head_size)?;
         if let Some(scale) = rope.position_scale {
             finite("the position scale", scale.strength)?;
             positive("the period of the position scale", scale.period as f32)?;
@@ -175,18 +183,10 @@ impl Scope<'_> {
         Ok(self.plan.width(rope.x))
     }
 
-    fn attention(&self, attention: &Attention) -> Result<u32> {
-        let (cache, width) = (self.cache(attention.cache)?, self.plan.width(attention.queries));
-        parts(width, cache.heads * cache.head_size)?;
-        finite("the scale", attention.scale)?;
-        let kept = self.program[cache.group].window.unwrap_or(MAX_SIZE);
-        let window = attention.window.unwrap_or(MAX_SIZE);
-        ensure!(
-            (1..=kept).contains(&window),
-            Shape,
-            "its window of {window} is not within its group's {kept}"
-        );
-        Ok(width)
+    fn rotation(&self, rotation: Rotation, head_size: u32) -> Result<()> {
+        let turned = 2 * self.vector(rotation.frequencies)?;
+        ensure!(turned <= head_size, Shape, "it would turn {turned} values of heads of {head_size}");
+        finite("the magnitude", rotation.magnitude)
     }
 
     fn delta_net(&self, net: &DeltaNet) -> Result<u32> {
@@ -232,11 +232,6 @@ impl Scope<'_> {
         same(&format!("the length of `{}`", self.program[id].name), found, length.into())
     }
 
-    fn cache(&self, id: CacheId) -> Result<&Cache> {
-        ensure!(id.index() < self.program.caches().len(), Shape, "{id:?} belongs to another program");
-        Ok(&self.program[id])
-    }
-
     fn state(&self, id: StateId, size: u64) -> Result<()> {
         ensure!(id.index() < self.program.states().len(), Shape, "{id:?} belongs to another program");
         same("the size of its state", self.program[id], size)
@@ -244,6 +239,6 @@ impl Scope<'_> {
 
     fn buffer(&self, id: BufferId) -> Result<u32> {
         ensure!(id.index() < self.program.buffers().len(), Shape, "{id:?} belongs to another program");
-        Ok(self.program[id])
+        Ok(self.program[id].width)
     }
 }

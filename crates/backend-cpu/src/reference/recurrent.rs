@@ -1,0 +1,61 @@
+//! The ops that use recurrent states. Rows of finished lanes come out as zeros.
+
+use weftline_kernels::{Activation, DeltaNet, Value, WeightId};
+
+use super::Scope;
+use super::rowwise::{activate, dot};
+use crate::host::Units;
+
+impl Scope<'_> {
+    /// The state is the latest rows, oldest first.
+    pub fn conv(&self, x: Value, weight: WeightId, activation: Activation, slots: &mut Units) -> Vec<f32> {
+        let (width, taps) = (self.width(x), self.interpreter.program[weight].columns as usize);
+        let mut out = vec![0.0; self.pass.tokens.len() * width];
+        for span in self.pass.spans {
+            let state = self.pass.state(span, slots);
+            for row in span.rows.clone() {
+                let window = [state, self.row(x, row)].concat();
+                for (channel, weights) in self.floats(weight).chunks(taps).enumerate() {
+                    let term =
+                        |tap: usize| f64::from(weights[tap]) * f64::from(window[tap * width + channel]);
+                    out[row * width + channel] = activate(activation, (0..taps).map(term).sum()) as f32;
+                }
+                state.copy_from_slice(&window[width..]);
+            }
+        }
+        out
+    }
+
+    /// The state is `[head][value index][key index]`.
+    pub fn delta_net(&self, net: &DeltaNet, slots: &mut Units) -> Vec<f32> {
+        let (heads, key_heads, size) =
+            (self.width(net.alpha), net.key_heads as usize, net.head_size as usize);
+        let unit = |x: &[f32]| -> Vec<f32> {
+            let length = (dot(x, x) + f64::from(net.eps)).sqrt();
+            x.iter().map(|&x| (f64::from(x) / length) as f32).collect()
+        };
+        let softplus = |x: f64| x.max(0.0) + (-x.abs()).exp().ln_1p();
+        let mut out = vec![0.0; self.pass.tokens.len() * heads * size];
+        for span in self.pass.spans {
+            for (head, state) in self.pass.state(span, slots).chunks_mut(size * size).enumerate() {
+                for row in span.rows.clone() {
+                    let part = |index: usize| &self.row(net.qkv, row)[index * size..][..size];
+                    let (q, k) = (unit(part(head % key_heads)), unit(part(key_heads + head % key_heads)));
+                    let v = part(2 * key_heads + head);
+                    let alpha = f64::from(self.row(net.alpha, row)[head] + self.floats(net.alpha_bias)[head]);
+                    let decay = (f64::from(self.floats(net.decay)[head]) * softplus(alpha)).exp();
+                    let beta = activate(Activation::Sigmoid, self.row(net.beta, row)[head].into());
+                    for (i, column) in state.chunks_mut(size).enumerate() {
+                        let change = beta * (f64::from(v[i]) - decay * dot(column, &k));
+                        for (s, &k) in column.iter_mut().zip(&k) {
+                            *s = (f64::from(*s) * decay + f64::from(k) * change) as f32;
+                        }
+                        out[(row * heads + head) * size + i] =
+                            (dot(column, &q) / (size as f64).sqrt()) as f32;
+                    }
+                }
+            }
+        }
+        out
+    }
+}
