@@ -1,7 +1,9 @@
 //! The rules that let kernels trust their shapes and indices.
 
+mod caches;
 mod checker;
 mod shapes;
+mod speculation;
 
 #[track_caller]
 fn assert_refused<T>(result: weftline_kernels::Result<T>, part: &str) {

@@ -5,32 +5,32 @@ use weftline_kernels::{
 
 use crate::assert_refused;
 
-struct Draft {
-    program: Program,
-    plan: PlanId,
+pub struct Draft {
+    pub program: Program,
+    pub plan: PlanId,
 }
 
 impl Draft {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let mut program = Program::new();
         Self { plan: program.add_plan(), program }
     }
 
-    fn weight(&mut self, columns: u32, rows: u32) -> WeightId {
+    pub fn weight(&mut self, columns: u32, rows: u32) -> WeightId {
         self.program.add_weight("w", Format::F32, columns, rows).unwrap()
     }
 
-    fn push(&mut self, op: Op) -> Value {
+    pub fn push(&mut self, op: Op) -> Value {
         self.program.push(self.plan, op).unwrap()
     }
 
-    fn input(&mut self, width: u32) -> Value {
+    pub fn input(&mut self, width: u32) -> Value {
         let table = self.weight(width, 10);
         self.push(Op::Embed { table })
     }
 
     /// The width of what `op` makes.
-    fn width(&mut self, op: Op) -> Result<u32> {
+    pub fn width(&mut self, op: Op) -> Result<u32> {
         self.program.push(self.plan, op).map(|value| self.program[self.plan].width(value))
     }
 }
@@ -41,6 +41,7 @@ fn declarations_are_bounded() {
     assert_refused(program.add_weight("q", Format::Q4_K, 96, 1), "`q` has rows of 96");
     assert_refused(program.add_weight("q", Format::F32, 1, 0), "row count of `q` is 0");
     assert_refused(program.add_weight("q", Format::F32, MAX_SIZE + 1, 1), "row length of `q`");
+    assert_refused(program.add_buffer(1, 0), "row count of a buffer is 0");
     assert_refused(program.add_group(Some(0)), "window is 0");
     let group = program.add_group(None).unwrap();
     for size in [0, 12, 520] {
@@ -63,7 +64,12 @@ fn rowwise_ops() {
     assert_eq!(d.width(Op::Scale { x, factor: 2.0, weight: four }), Ok(12));
     assert_eq!(d.width(Op::Gate { gate: one, x, activation }), Ok(12));
     assert_eq!(d.width(Op::Slice { x, start: 9, width: 3 }), Ok(3));
+    let wide = d.input(48);
+    assert_eq!(d.width(Op::Hadamard { x: wide, size: 16 }), Ok(48));
     for (op, problem) in [
+        (Op::Hadamard { x: wide, size: 32 }, "48 is not a multiple of 32"),
+        (Op::Hadamard { x: wide, size: 24 }, "24 is not a power of two from 8 to 512"),
+        (Op::Hadamard { x: wide, size: 4 }, "4 is not a power of two from 8 to 512"),
         (Op::Norm { x, weight: None, size: 5, eps: 1e-5 }, "norm: 12 is not a multiple of 5"),
         (Op::Norm { x, weight: None, size: 0, eps: 1e-5 }, "not a multiple of 0"),
         (Op::Norm { x, weight: None, size: 4, eps: 0.0 }, "epsilon"),
@@ -89,7 +95,7 @@ fn rope_and_attention() {
     let mut d = Draft::new();
     let (keys, queries, odd) = (d.input(32), d.input(96), d.input(48));
     let (frequencies, pairing) = (d.weight(8, 1), Pairing::Halves);
-    let rope = Rope { x: keys, head_size: 16, frequencies, pairing, magnitude: 1.0, position_scale: None };
+    let rope = Rope::new(keys, 16, frequencies, pairing);
     assert_eq!(d.width(Op::Rope(rope.clone())), Ok(32));
     assert_refused(d.width(Op::Rope(Rope { head_size: 8, ..rope })), "turn 16 values of heads of 8");
     assert_refused(d.width(Op::Rope(Rope { head_size: 24, ..rope })), "32 is not a multiple of 24");
@@ -98,7 +104,7 @@ fn rope_and_attention() {
     let cache = d.program.add_cache(group, 2, 16, CacheEncoding::F16).unwrap();
     assert_eq!(d.width(Op::CacheWrite { keys, values: keys, cache }), Ok(0));
     assert_refused(d.width(Op::CacheWrite { keys, values: odd, cache }), "width of the values");
-    let attention = Attention { queries, cache, scale: 0.25, window: Some(100), causal: true };
+    let attention = Attention { window: Some(100), ..Attention::new(queries, cache, 0.25) };
     assert_eq!(d.width(Op::Attention(attention.clone())), Ok(96));
     assert_refused(
         d.width(Op::Attention(Attention { queries: odd, ..attention })),
@@ -153,7 +159,7 @@ fn expert_ops() {
 #[test]
 fn selected_rows_and_results() {
     let mut d = Draft::new();
-    let (x, buffer) = (d.input(8), d.program.add_buffer(10).unwrap());
+    let (x, buffer) = (d.input(8), d.program.add_buffer(10, 1).unwrap());
     let (selected, stored) = (d.push(Op::Select { x }), d.push(Op::Store { x, buffer, column: 2 }));
     assert_eq!(d.program[d.plan].rows(selected), Rows::Selected);
     for (op, problem) in [
@@ -178,7 +184,7 @@ fn selected_rows_and_results() {
 #[test]
 fn only_effects_and_what_is_asked_for_are_needed() {
     let mut d = Draft::new();
-    let (x, _unread, buffer) = (d.input(8), d.input(8), d.program.add_buffer(8).unwrap());
+    let (x, _unread, buffer) = (d.input(8), d.input(8), d.program.add_buffer(8, 1).unwrap());
     let (store, hidden) = (d.push(Op::Store { x, buffer, column: 0 }), d.push(Op::Select { x }));
     let logits = d.push(Op::Add { a: hidden, b: hidden });
     d.program.set_hidden(d.plan, hidden).unwrap();

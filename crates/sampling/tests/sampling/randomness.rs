@@ -1,11 +1,10 @@
 //! Chi-square tests. The seeds are fixed, so none is flaky.
 
-use weftline_sampling::{Stream, uniform};
+use weftline_sampling::{MAX_TOP_K, gumbel, uniform};
 
 use crate::sampler;
 
 const DRAWS: u32 = 100_000;
-const STREAMS: [Stream; 4] = [Stream::Sample, Stream::Draft, Stream::Accept, Stream::Residual];
 
 /// How many deviations the chi-square of `draw` is from its mean, by the Wilson-Hilferty approximation.
 fn deviations(shares: &[f64], mut draw: impl FnMut(u32) -> usize) -> f64 {
@@ -19,8 +18,8 @@ fn deviations(shares: &[f64], mut draw: impl FnMut(u32) -> usize) -> f64 {
 }
 
 /// Whether the pairs fill a 16 by 16 grid evenly, as independent uniform numbers do.
-fn independent(pair: impl Fn(u32) -> (f32, f32)) -> bool {
-    let cell = |(a, b): (f32, f32)| 16 * (16.0 * a) as usize + (16.0 * b) as usize;
+fn independent(pair: impl Fn(u32) -> (f64, f64)) -> bool {
+    let cell = |(a, b): (f64, f64)| 16 * (16.0 * a) as usize + (16.0 * b) as usize;
     deviations(&[1.0 / 256.0; 256], |index| cell(pair(index))) < 4.0
 }
 
@@ -42,19 +41,19 @@ fn draws_follow_the_distribution_over_positions_and_over_seeds() {
 }
 
 #[test]
-fn neighbouring_positions_seeds_and_streams_are_independent() {
-    let sample = |seed: u64, position| uniform(seed, position, Stream::Sample);
+fn neighbouring_positions_seeds_and_tokens_are_independent() {
+    let sample = |seed: u64, position| uniform(seed, position, 5);
     for seed in [0, 1, u64::MAX] {
         assert!(independent(|at| (sample(seed, 2 * at), sample(seed, 2 * at + 1))));
         assert!(independent(|at| (sample(seed, at), sample(seed ^ 1, at))));
         assert!(independent(|at| (sample(seed, at), sample(seed ^ 1 << 32, at))));
     }
     assert!(independent(|at| (sample(at.into(), 1), sample(u64::from(at) + 1, 0))));
-    for (index, &a) in STREAMS.iter().enumerate() {
-        for &b in &STREAMS[..index] {
-            assert!(independent(|at| (uniform(3, at, a), uniform(3, at, b))), "{a:?} and {b:?}");
-        }
+    for other in [1, 2, 1 << 17] {
+        assert!(independent(|at| (uniform(3, at, 0), uniform(3, at, other))), "token {other}");
     }
+    assert!(independent(|at| (uniform(3, 9, 2 * at), uniform(3, 9, 2 * at + 1))));
+    assert!(independent(|at| (uniform(3, at, 1), uniform(3, at + 1, 0))));
     assert!(!independent(|at| (sample(0, at), sample(0, at))));
 }
 
@@ -66,4 +65,60 @@ fn a_draw_depends_on_its_position_and_not_on_how_it_was_reached() {
     let prompted = sampler(1000, &[1, 2, 3], |s| s.seed = 9);
     assert_eq!(stepped.draw(&logits, None), prompted.draw(&logits, None));
     assert_ne!(stepped.draw(&logits, None), before);
+}
+
+#[test]
+fn a_draw_is_the_highest_noisy_logit_that_survives() {
+    let logits = [1.0, 3.0, -2.0, 2.5, 2.0];
+    for seed in 0..500 {
+        let score = |token: u32| f64::from(logits[token as usize]) / 2.0 + gumbel(seed, 2, token);
+        let best = [1, 3, 4].into_iter().max_by(|&a, &b| score(a).total_cmp(&score(b)));
+        let sampler = sampler(5, &[0, 0], |s| (s.seed, s.temperature, s.top_k) = (seed, 2.0, 3));
+        assert_eq!(sampler.draw(&logits, None).ok(), best);
+    }
+}
+
+#[test]
+fn a_long_tail_keeps_its_mass() {
+    // One token against 250,000 that together are as likely. Each of them needs noise of about 12 to win.
+    const TAIL: u32 = 250_000;
+    let tail_wins = |position: &u32| {
+        let luckiest = (1..=TAIL).map(|token| uniform(1, *position, token)).fold(0.0, f64::max);
+        -(-luckiest.ln()).ln() - f64::from(TAIL).ln() > gumbel(1, *position, 0)
+    };
+    // Four deviations either way.
+    assert!((160..=240).contains(&(0..400).filter(tail_wins).count()));
+}
+
+#[test]
+fn a_draft_shares_the_noise_of_its_target() {
+    let logits = |shares: [f32; 4]| shares.map(f32::ln);
+    let (target, draft) = (logits([0.4, 0.3, 0.2, 0.1]), logits([0.35, 0.35, 0.2, 0.1]));
+    let agreement = |seeds_apart: u64| {
+        let draws = |seed: &u64| {
+            let (real, guess) =
+                (sampler(4, &[1], |s| s.seed = *seed), sampler(4, &[1], |s| s.seed = seed + seeds_apart));
+            real.draw(&target, None) == guess.for_drafts().draw(&draft, None)
+        };
+        (0..20_000).filter(draws).count() as f64 / 20_000.0
+    };
+    // The distributions are d = 0.05 apart. Shared noise gives at least (1 - d) / (1 + d), and nothing beats 1 - d.
+    assert!((0.95 / 1.05..0.95).contains(&agreement(0)));
+    assert!((agreement(1) - 0.295).abs() < 0.015);
+}
+
+#[test]
+fn a_sampler_for_drafts_keeps_only_what_shapes_the_draw() {
+    let shape =
+        |s: &mut weftline_sampling::Settings| (s.seed, s.temperature, s.top_p, s.min_p) = (4, 0.5, 0.8, 0.1);
+    let mut target = sampler(1000, &[1], |s| {
+        shape(s);
+        (s.banned, s.bias, s.repeat_penalty, s.presence_penalty) = (vec![3], vec![(4, 1.0)], 1.5, 1.0);
+    });
+    target.observe(2);
+    let plain = sampler(1000, &[1, 2], |s| {
+        shape(s);
+        s.top_k = MAX_TOP_K;
+    });
+    assert_eq!(target.for_drafts(), plain);
 }

@@ -1,0 +1,111 @@
+use weftline_kernels::CacheEncoding::{self, F16, F32, Q4_0, Q8_0};
+use weftline_kernels::{Attention, Basis, BasisAttention, CacheId, Op, Outputs, Pairing, Rotation, Sinks};
+
+use crate::assert_refused;
+use crate::shapes::Draft;
+
+/// A cache in a group of its own.
+fn cache(d: &mut Draft, window: Option<u32>, heads: u32, size: u32, encoding: CacheEncoding) -> CacheId {
+    let group = d.program.add_group(window).unwrap();
+    d.program.add_cache(group, heads, size, encoding).unwrap()
+}
+
+#[test]
+fn a_page_has_room_for_codes_scales_and_table_rows() {
+    let mut d = Draft::new();
+    for (size, encoding, block, position_bytes) in [
+        (64, Q8_0, 32, 12 * 34),
+        (64, Q4_0, 32, 12 * 18),
+        (80, Q8_0, 16, 30 * 18),
+        (24, Q4_0, 8, 18 * 6),
+        (64, CacheEncoding::Basis, 32, 12 * 18 + 4),
+    ] {
+        let id = cache(&mut d, None, 3, size, encoding);
+        assert_eq!((d.program[id].block(), d.program[id].page_bytes()), (block, 32 * position_bytes));
+    }
+}
+
+#[test]
+fn sinks_need_a_causal_window_and_keep_the_first_page() {
+    let mut d = Draft::new();
+    let (queries, turned, narrow, cache) =
+        (d.input(32), d.input(32), d.input(16), cache(&mut d, Some(9), 1, 16, Q4_0));
+    let global = self::cache(&mut d, None, 1, 16, F16);
+    let sinks = |count, queries| Some(Sinks { count, queries });
+    let valid =
+        Attention { window: Some(9), sinks: sinks(32, turned), ..Attention::new(queries, cache, 1.0) };
+    for (attention, problem) in [
+        (Attention { causal: false, ..valid }, "need a causal window"),
+        (Attention { window: None, cache: global, ..valid }, "need a causal window"),
+        (Attention { sinks: sinks(33, turned), ..valid }, "33 sinks"),
+        (Attention { sinks: sinks(0, turned), ..valid }, "0 sinks"),
+        (Attention { sinks: sinks(4, narrow), ..valid }, "sinks' queries is 16"),
+    ] {
+        assert_refused(d.width(Op::Attention(attention)), problem);
+    }
+    let keeps = |d: &Draft| d.program.groups().map(|(_, group)| group.keeps_first_page).collect::<Vec<_>>();
+    assert_eq!(keeps(&d), [false, false]);
+    assert_eq!(Op::Attention(valid.clone()).inputs(), [queries, turned]);
+    assert_eq!(d.width(Op::Attention(valid)), Ok(32));
+    assert_eq!(keeps(&d), [true, false]);
+}
+
+#[test]
+fn tiers_must_match() {
+    let mut d = Draft::new();
+    let (queries, from, to) =
+        (d.input(32), cache(&mut d, Some(9), 2, 16, F16), cache(&mut d, None, 2, 16, Q8_0));
+    let valid = Attention { window: Some(8), older: Some(to), ..Attention::new(queries, from, 1.0) };
+    for (heads, size, encoding, problem) in [
+        (2, 16, F32, "not from F16 to F32"),
+        (1, 16, Q4_0, "older heads is 1"),
+        (2, 8, Q4_0, "older head is 8"),
+    ] {
+        let to = cache(&mut d, None, heads, size, encoding);
+        assert_refused(d.width(Op::CacheAge { from, to, lag: 8 }), problem);
+        assert_refused(d.width(Op::Attention(Attention { older: Some(to), ..valid })), problem);
+    }
+    let windowed = Some(cache(&mut d, Some(99), 2, 16, Q8_0));
+    let aged = d.push(Op::CacheAge { from, to, lag: 8 });
+    assert_eq!(d.program[d.plan].needed(Outputs::default()), [aged]);
+    for (op, problem) in [
+        (Op::CacheAge { from: to, to, lag: 8 }, "not from Q8_0 to Q8_0"),
+        (Op::CacheAge { from, to, lag: 9 }, "below its group's window of 9"),
+        (Op::CacheAge { from, to, lag: 0 }, "above 0"),
+        (Op::Attention(Attention { older: windowed, ..valid }), "cannot have a window"),
+        (Op::Attention(Attention { window: Some(7), ..valid }), "not the lag"),
+        (Op::Attention(Attention { causal: false, ..valid }), "need a causal window"),
+    ] {
+        assert_refused(d.width(op), problem);
+    }
+    assert_eq!(d.width(Op::Attention(valid)), Ok(32));
+}
+
+#[test]
+fn a_basis_table_fits_its_index_and_its_cache() {
+    let mut d = Draft::new();
+    let (x, pair, frequencies) = (d.input(16), d.input(2), d.weight(5, 1));
+    let (plain, cache) = (cache(&mut d, None, 2, 8, Q4_0), cache(&mut d, None, 2, 8, CacheEncoding::Basis));
+    let [state, table, short] = [11, 160, 144].map(|size| d.program.add_state(size).unwrap());
+    let (index, basis) = (d.push(Op::BasisIndex { state, rows: 10 }), Basis { cache, table });
+    let write = |index, basis| Op::BasisWrite { keys: x, values: x, index, basis };
+    let attend = |basis, rotation| {
+        Op::BasisAttention(BasisAttention { queries: x, basis, scale: 1.0, window: None, rotation })
+    };
+    assert_eq!(d.program[d.plan].width(index), 2);
+    assert_eq!([write(index, basis), attend(basis, None)].map(|op| d.width(op)), [Ok(0), Ok(16)]);
+    let rotation = Rotation { frequencies, pairing: Pairing::Halves, magnitude: 1.0 };
+    for (op, problem) in [
+        (Op::BasisIndex { state, rows: 11 }, "its state is 11, but should be 12"),
+        (Op::BasisIndex { state, rows: 0 }, "number of rows"),
+        (write(pair, basis), "does not come from a basis_index"),
+        (write(index, Basis { cache, table: short }), "its state is 144, but should be 160"),
+        (write(index, Basis { cache: plain, table }), "Q4_0, not Basis"),
+        (attend(Basis { cache, table: state }, None), "11 is not a multiple of 16"),
+        (attend(basis, Some(rotation)), "turn 10 values of heads of 8"),
+        (Op::CacheWrite { keys: x, values: x, cache }, "only the basis ops"),
+        (Op::Attention(Attention::new(x, cache, 1.0)), "only the basis ops"),
+    ] {
+        assert_refused(d.width(op), problem);
+    }
+}

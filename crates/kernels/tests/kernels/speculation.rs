@@ -1,0 +1,128 @@
+use std::sync::Arc;
+
+use weftline_kernels::{
+    Capacity, Checker, Draw, Format, Input, Op, Phase, PlanId, Program, Result, Sequence, Step,
+};
+use weftline_sampling::{Sampler, Settings};
+
+use crate::assert_refused;
+
+/// Plans that draw among 20 tokens: from a table of 20 rows, from one of 10, from a buffer of 6 rows, and while
+/// storing to that buffer.
+fn ready() -> Result<(Checker, [PlanId; 4])> {
+    let mut program = Program::new();
+    let (table, small) =
+        (program.add_weight("all", Format::F32, 20, 20)?, program.add_weight("few", Format::F32, 20, 10)?);
+    let (buffer, plans) = (program.add_buffer(20, 6)?, [(); 4].map(|()| program.add_plan()));
+    let inputs = [Op::Embed { table }, Op::Embed { table: small }, Op::Load { buffer }, Op::Embed { table }];
+    for (plan, input) in plans.into_iter().zip(inputs) {
+        let x = program.push(plan, input)?;
+        if plan == plans[3] {
+            program.push(plan, Op::Store { x, buffer, column: 0 })?;
+        }
+        let logits = program.push(plan, Op::Select { x })?;
+        program.set_logits(plan, logits)?;
+        program.push(plan, Op::Sample { logits })?;
+    }
+    let mut checker =
+        Checker::new(Arc::new(program), Capacity { rows: 40, selected: 40, lanes: 2, repeats: 20 })?;
+    checker.upload(table, 0, 1600)?;
+    checker.upload(small, 0, 800)?;
+    Ok((checker, plans))
+}
+
+/// A step of one sequence that selects every row and draws.
+fn step(plan: PlanId, lane: u32, input: Input) -> Step {
+    let sampler = Arc::new(Sampler::new(Settings::greedy(), 20, &[]).unwrap());
+    let mut sequence = Sequence::new(lane, input.clone(), Vec::new());
+    sequence.select = (0..input.rows()).collect();
+    sequence.draw =
+        Some(if input == Input::Drawn { Draw::Continue } else { Draw::Start { sampler, stop: Vec::new() } });
+    Step::new(plan, vec![sequence])
+}
+
+fn tokens(count: usize) -> Input {
+    Input::Tokens { position: 5, ids: vec![1; count] }
+}
+
+fn with(mut step: Step, change: impl FnOnce(&mut Step)) -> Step {
+    change(&mut step);
+    step
+}
+
+#[test]
+fn verifying_needs_every_row_and_a_plain_draw() {
+    let (mut checker, [plan, ..]) = ready().unwrap();
+    let verify = |input| with(step(plan, 0, input), |step| step.sequences[0].verify = true);
+    assert_eq!(checker.submit(&[verify(tokens(16)), step(plan, 0, Input::Drawn)]), Ok(vec![21, 22]));
+    assert_refused(checker.submit(&[verify(tokens(17))]), "at most 15 drafts, not 16");
+    assert_refused(checker.submit(&[verify(Input::Drawn)]), "no drafts to verify");
+    let mut refused = |problem, damage: fn(&mut Sequence)| {
+        assert_refused(
+            checker.submit(&[with(verify(tokens(3)), |step| damage(&mut step.sequences[0]))]),
+            problem,
+        );
+    };
+    refused("every row selected", |s| s.select = vec![0, 2]);
+    refused("needs a draw", |s| s.draw = None);
+    refused("without a mask", |s| s.mask = Some([1].into()));
+    assert_refused(checker.submit(&apart(verify(tokens(3)))), "in a whole step");
+}
+
+/// `step` as a forward step and a sample step.
+fn apart(step: Step) -> [Step; 2] {
+    let mut forward = with(step.clone(), |step| step.phase = Phase::Forward);
+    (forward.sequences[0].draw, forward.sequences[0].verify) = (None, false);
+    [forward, with(step, |step| step.phase = Phase::Sample)]
+}
+
+#[test]
+fn a_proposal_comes_from_another_lane_that_drew_enough() {
+    let (mut checker, [plan, small, ..]) = ready().unwrap();
+    let proposed =
+        |plan, anchor, lane, count| step(plan, 0, Input::Proposed { position: 5, anchor, lane, count });
+    let (first, more) =
+        (step(plan, 1, tokens(1)), with(step(plan, 1, Input::Drawn), |step| step.repeats = 15));
+    assert_refused(checker.submit(&[proposed(plan, 0, 1, 0)]), "lane 1 has not drawn");
+    assert_eq!(checker.submit(&[first.clone(), more, proposed(plan, 19, 1, 15)]), Ok(vec![6, 21, 21]));
+    for (step, problem) in [
+        (proposed(plan, 20, 1, 1), "token 20"),
+        (proposed(plan, 0, 1, 16), "at most 15 tokens"),
+        (proposed(plan, 0, 2, 1), "lane 2 is out of range"),
+        (proposed(plan, 0, 0, 1), "or in the step"),
+        (
+            with(proposed(plan, 0, 1, 1), |step| step.sequences.extend(first.sequences.clone())),
+            "or in the step",
+        ),
+        (proposed(small, 0, 1, 1), "beyond the embedding table"),
+        (with(proposed(plan, 0, 1, 1), |step| step.repeats = 2), "only plain decoding"),
+        (
+            with(proposed(plan, 0, 1, 1), |step| {
+                step.sequences[0].input = Input::Proposed { position: 0, anchor: 0, lane: 1, count: u32::MAX }
+            }),
+            "rows exceed",
+        ),
+    ] {
+        assert_refused(checker.submit(&[step]), problem);
+    }
+    assert_refused(checker.submit(&[first.clone(), proposed(plan, 0, 1, 2)]), "has not drawn 2");
+    checker.submit(&apart(first)).unwrap();
+    assert_refused(checker.submit(&[proposed(plan, 0, 1, 1)]), "has not drawn 1");
+}
+
+#[test]
+fn no_step_reaches_beyond_a_buffer() {
+    let (mut checker, [_, _, load, store]) = ready().unwrap();
+    let from = |row, input| with(step(load, 0, input), |step| step.sequences[0].buffer_row = Some(row));
+    let repeated = |repeats| with(from(1, Input::Drawn), |step| step.repeats = repeats);
+    let second = |first: Step, rows| {
+        with(first, |first| first.sequences.extend(step(load, 1, tokens(rows)).sequences))
+    };
+    let valid = [step(store, 0, tokens(6)), second(from(4, tokens(2)), 4), repeated(5)];
+    assert_eq!(checker.submit(&valid), Ok(vec![11, 9, 12]));
+    assert_refused(checker.submit(&[step(store, 0, tokens(7))]), "7 rows cannot be stored in a buffer of 6");
+    for step in [step(load, 0, tokens(7)), from(5, tokens(2)), second(from(0, tokens(2)), 5), repeated(6)] {
+        assert_refused(checker.submit(&[step]), "row 6 cannot be loaded from a buffer of 6");
+    }
+    assert_refused(checker.submit(&[from(u32::MAX, tokens(2))]), "cannot be loaded");
+}
