@@ -6,7 +6,7 @@ use weftline_kernels::{Capacity, Error, Outputs, PlanId, Precision, Program, Res
 
 use super::arena::Arena;
 use super::ops::{Scope, Workspaces};
-use super::pool::{Pool, SCRATCH};
+use super::pool::{Member, SCRATCH, Team};
 use super::schedule::{Kernel, MAX_TARGETS, Schedule, Target};
 use super::simd::Simd;
 use super::weights::Weights;
@@ -32,7 +32,7 @@ pub struct CpuExecutor<S> {
     latest: usize,
     arena: Arena,
     workspaces: Workspaces,
-    pool: Pool,
+    threads: Member,
 }
 
 fn schedule_index(plan: PlanId, outputs: Outputs) -> usize {
@@ -40,7 +40,7 @@ fn schedule_index(plan: PlanId, outputs: Outputs) -> usize {
 }
 
 impl<S: Simd> CpuExecutor<S> {
-    pub fn new(s: S, program: Arc<Program>, settings: Settings) -> Result<Self> {
+    pub fn new(s: S, program: Arc<Program>, settings: Settings, team: &Team) -> Result<Self> {
         let (mut schedules, mut sizes) = (Vec::new(), Vec::new());
         for (_, plan) in program.plans() {
             for (logits, hidden) in [(false, false), (false, true), (true, false), (true, true)] {
@@ -56,37 +56,16 @@ impl<S: Simd> CpuExecutor<S> {
             latest: 0,
             arena: Arena::new(&sizes)?,
             workspaces: Workspaces::default(),
-            pool: Pool::new(settings.threads)?,
+            threads: team.join(settings.threads)?,
             program,
         })
-    }
-
-    fn describe(&self, plan: PlanId, kernel: &Kernel) -> String {
-        let products = match kernel {
-            Kernel::Products(products) => products,
-            Kernel::Op(value) => return self.program[plan].op(*value).name().into(),
-        };
-        let weight = |id: WeightId| {
-            let weight = &self.program[id];
-            let int8 = self.settings.precision == Precision::Fast && weight.format.coding().is_some();
-            format!("{} ({} × {})", weight.name, weight.format, if int8 { "int8" } else { "f32" })
-        };
-        let target = |target: &Target| {
-            let weights: Vec<_> = target.weights().map(weight).collect();
-            weights.join(" gate ") + if target.residual.is_some() { " add" } else { "" }
-        };
-        let targets: Vec<_> = products.targets.iter().map(target).collect();
-        format!(
-            "{} {}",
-            if products.route.is_some() { "expert_matmul" } else { "matmul" },
-            targets.join(", ")
-        )
     }
 }
 
 impl<S: Simd> Executor for CpuExecutor<S> {
     fn upload(&mut self, weight: WeightId, first_row: usize, bytes: &[u8]) {
-        self.weights.upload::<S>(&mut self.pool, weight, &self.program[weight], first_row, bytes);
+        self.threads
+            .work(|pool| self.weights.upload::<S>(pool, weight, &self.program[weight], first_row, bytes));
     }
 
     fn run(&mut self, pass: &Pass, memory: &mut Memory) -> Result<()> {
@@ -95,39 +74,48 @@ impl<S: Simd> Executor for CpuExecutor<S> {
         let plan = &program[pass.plan];
         let length = |value: Value| pass.count(plan.rows(value)) * plan.width(value) as usize;
         self.workspaces.begin_pass();
-        for kernel in kernels {
-            let mut taken: [Buffer; MAX_TARGETS] = Default::default();
-            let mut outs: [&mut [f32]; MAX_TARGETS] = Default::default();
-            for ((value, taken), out) in kernel.outputs().zip(&mut taken).zip(&mut outs) {
-                if self.settings.guard_bytes {
-                    self.arena.poison(slots[value.index()], length(value));
+        self.threads.work(|pool| {
+            for kernel in kernels {
+                let mut taken: [Buffer; MAX_TARGETS] = Default::default();
+                let mut outs: [&mut [f32]; MAX_TARGETS] = Default::default();
+                for ((value, taken), out) in kernel.outputs().zip(&mut taken).zip(&mut outs) {
+                    if self.settings.guard_bytes {
+                        self.arena.poison(slots[value.index()], length(value));
+                    }
+                    *taken = self.arena.take(slots[value.index()]);
+                    *out = &mut taken.view_mut()[..length(value)];
                 }
-                *taken = self.arena.take(slots[value.index()]);
-                *out = &mut taken.view_mut()[..length(value)];
-            }
-            let scope =
-                Scope { s: self.s, program, plan, pass, weights: &self.weights, arena: &self.arena, slots };
-            let (pool, workspaces) = (&mut self.pool, &mut self.workspaces);
-            let outcome = match kernel {
-                Kernel::Products(products) => {
-                    scope.products(products, self.settings.precision, pool, workspaces, outs)
+                let scope = Scope {
+                    s: self.s,
+                    program,
+                    plan,
+                    pass,
+                    weights: &self.weights,
+                    arena: &self.arena,
+                    slots,
+                };
+                let workspaces = &mut self.workspaces;
+                let outcome = match kernel {
+                    Kernel::Products(products) => {
+                        scope.products(products, self.settings.precision, pool, workspaces, outs)
+                    }
+                    Kernel::Op(value) => scope.op(*value, pool, workspaces, memory, outs[0]),
+                };
+                kernel
+                    .outputs()
+                    .zip(taken)
+                    .for_each(|(value, buffer)| self.arena.put_back(slots[value.index()], buffer));
+                outcome?;
+                let intact = |value: Value| self.arena.is_intact(slots[value.index()], length(value));
+                if self.settings.guard_bytes && !kernel.outputs().all(intact) {
+                    return Err(Error::Device(format!(
+                        "`{}` wrote out of range",
+                        describe(program, self.settings.precision, pass.plan, kernel)
+                    )));
                 }
-                Kernel::Op(value) => scope.op(*value, pool, workspaces, memory, outs[0]),
-            };
-            kernel
-                .outputs()
-                .zip(taken)
-                .for_each(|(value, buffer)| self.arena.put_back(slots[value.index()], buffer));
-            outcome?;
-            let intact = |value: Value| self.arena.is_intact(slots[value.index()], length(value));
-            if self.settings.guard_bytes && !kernel.outputs().all(intact) {
-                return Err(Error::Device(format!(
-                    "`{}` wrote out of range",
-                    self.describe(pass.plan, kernel)
-                )));
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     fn result(&self, value: Value) -> &[f32] {
@@ -136,10 +124,28 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 
     fn explain(&mut self, plan: PlanId, outputs: Outputs) -> Vec<String> {
         let kernels = &self.schedules[schedule_index(plan, outputs)].kernels;
-        kernels.iter().map(|kernel| self.describe(plan, kernel)).collect()
+        kernels.iter().map(|kernel| describe(&self.program, self.settings.precision, plan, kernel)).collect()
     }
 
     fn bytes(&self) -> u64 {
-        self.weights.bytes() + self.arena.bytes() + (4 * SCRATCH * self.pool.threads()) as u64
+        self.weights.bytes() + self.arena.bytes() + (4 * SCRATCH * self.settings.threads) as u64
     }
+}
+
+fn describe(program: &Program, precision: Precision, plan: PlanId, kernel: &Kernel) -> String {
+    let products = match kernel {
+        Kernel::Products(products) => products,
+        Kernel::Op(value) => return program[plan].op(*value).name().into(),
+    };
+    let weight = |id: WeightId| {
+        let weight = &program[id];
+        let int8 = precision == Precision::Fast && weight.format.coding().is_some();
+        format!("{} ({} × {})", weight.name, weight.format, if int8 { "int8" } else { "f32" })
+    };
+    let target = |target: &Target| {
+        let weights: Vec<_> = target.weights().map(weight).collect();
+        weights.join(" gate ") + if target.residual.is_some() { " add" } else { "" }
+    };
+    let targets: Vec<_> = products.targets.iter().map(target).collect();
+    format!("{} {}", if products.route.is_some() { "expert_matmul" } else { "matmul" }, targets.join(", "))
 }

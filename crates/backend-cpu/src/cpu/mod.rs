@@ -24,7 +24,7 @@ use weftline_kernels::{Backend, Capacity, Device, Error, Precision, Program, Res
 use crate::host::{Buffer, HostRunner, system};
 use executor::{CpuExecutor, Settings};
 use isa::WithSimd;
-use pool::Pool;
+use pool::{Pool, Team};
 use simd::Simd;
 
 const MAX_THREADS: usize = 1024;
@@ -56,13 +56,14 @@ impl CpuOptions {
     }
 }
 
-/// The fast CPU backend. Each runner that it compiles has threads of its own.
+/// The fast CPU backend. Runners that it or its clones compile share threads while they take turns.
 #[derive(Clone, Debug)]
 pub struct Cpu {
     device: Device,
     isa: Isa,
     threads: usize,
     guard_bytes: bool,
+    team: Team,
 }
 
 impl Cpu {
@@ -89,7 +90,7 @@ impl Cpu {
         let plural = if threads == 1 { "" } else { "s" };
         let mut device = Device::new(format!("CPU ({isa}, {threads} thread{plural})"));
         device.memory = system::available_memory();
-        Ok(Self { device, isa, threads, guard_bytes: options.guard_bytes })
+        Ok(Self { device, isa, threads, guard_bytes: options.guard_bytes, team: Team::default() })
     }
 
     /// The instruction set that it uses.
@@ -121,18 +122,22 @@ impl Backend for Cpu {
         precision: Precision,
     ) -> Result<Box<dyn Runner>> {
         let settings = Settings { capacity, precision, threads: self.threads, guard_bytes: self.guard_bytes };
-        self.isa.with(Compile(program, settings)).unwrap_or_else(|| Err(Isa::refusal(&self.isa.to_string())))
+        self.isa
+            .with(Compile(program, settings, &self.team))
+            .unwrap_or_else(|| Err(Isa::refusal(&self.isa.to_string())))
     }
 }
 
-struct Compile(Arc<Program>, Settings);
+struct Compile<'a>(Arc<Program>, Settings, &'a Team);
 
-impl WithSimd for Compile {
+impl WithSimd for Compile<'_> {
     type Output = Result<Box<dyn Runner>>;
 
     fn call<S: Simd>(self, s: S) -> Self::Output {
-        let Self(program, settings) = self;
-        HostRunner::compile(program, settings.capacity, |program| CpuExecutor::new(s, program, settings))
+        let Self(program, settings, team) = self;
+        HostRunner::compile(program, settings.capacity, |program| {
+            CpuExecutor::new(s, program, settings, team)
+        })
     }
 }
 

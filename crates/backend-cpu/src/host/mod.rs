@@ -95,6 +95,13 @@ impl Pass<'_> {
         self.sequences[span.sequence].pages[group.index()][position / PAGE] as usize
     }
 
+    /// The span, row and position of each row that may write.
+    pub fn live_rows(&self) -> impl Iterator<Item = (&Span, usize, usize)> {
+        self.spans
+            .iter()
+            .flat_map(|span| span.rows.clone().map(move |row| (span, row, span.position_of(row))))
+    }
+
     /// The slot of a sequence.
     pub fn slot(&self, span: &Span) -> usize {
         self.sequences[span.sequence].slot as usize

@@ -52,21 +52,21 @@ fn decode(cache: Cache, bytes: &[u8]) -> Vec<f32> {
 
 impl Scope<'_> {
     pub fn cache_write(&self, keys: Value, values: Value, id: CacheId, memory: &mut Memory) {
-        for (span, row, position) in self.live_rows() {
+        for (span, row, position) in self.pass.live_rows() {
             let entry = [self.row(keys, row), self.row(values, row)].concat();
             self.store(id, span, position, &encode(self.cache(id), &entry), memory);
         }
     }
 
     pub fn cache_age(&self, from: CacheId, to: CacheId, lag: usize, memory: &mut Memory) {
-        for (span, _, position) in self.live_rows().filter(|&(_, _, position)| position >= lag) {
+        for (span, _, position) in self.pass.live_rows().filter(|&(_, _, position)| position >= lag) {
             let entry = self.entry(from, span, position - lag, memory);
             self.store(to, span, position, &encode(self.cache(to), &entry), memory);
         }
     }
 
     pub fn basis_write(&self, keys: Value, values: Value, index: Value, basis: Basis, memory: &mut Memory) {
-        for (span, row, position) in self.live_rows() {
+        for (span, row, position) in self.pass.live_rows() {
             let (mut entry, index) =
                 ([self.row(keys, row), self.row(values, row)].concat(), self.row(index, row));
             basis::subtract(memory.state(basis.table).get_mut(self.pass.slot(span)), index, &mut entry);
@@ -94,14 +94,6 @@ impl Scope<'_> {
 
     pub fn cache(&self, id: CacheId) -> Cache {
         self.interpreter.program[id]
-    }
-
-    /// The span, row and position of each row that may write.
-    fn live_rows(&self) -> impl Iterator<Item = (&Span, usize, usize)> {
-        self.pass
-            .spans
-            .iter()
-            .flat_map(|span| span.rows.clone().map(move |row| (span, row, span.position_of(row))))
     }
 
     fn store(&self, id: CacheId, span: &Span, position: usize, bytes: &[u8], memory: &mut Memory) {

@@ -21,6 +21,14 @@ impl<'a, E> Lines<'a, E> {
         let next = elements.as_ptr().cast::<u8>().wrapping_add(AHEAD);
         Self { elements, stride: S::PANEL, depth: elements.len() / S::PANEL, next }
     }
+
+    /// Some of the lines, from `column` on.
+    #[inline(always)]
+    pub fn part(&self, lines: std::ops::Range<usize>, column: usize) -> Self {
+        let offset = lines.start * self.stride + column;
+        let next = self.next.wrapping_add(offset * size_of::<E>());
+        Self { elements: &self.elements[offset..], stride: self.stride, depth: lines.len(), next }
+    }
 }
 
 /// For each `r` below `count`, adds `Σ_k row(r)[k] * lines[k]` to the sums at `r * stride`.

@@ -87,6 +87,26 @@ pub fn rope<S: Simd>(s: S, rope: &Rope, x: &[f32], turns: &[f32], position: u32,
     });
 }
 
+pub fn hadamard<S: Simd>(s: S, x: &[f32], size: usize, out: &mut [f32]) {
+    let factor = (size as f32).sqrt().recip();
+    vectorized!(s, {
+        for (x, out) in x.as_chunks::<8>().0.iter().zip(out.as_chunks_mut::<8>().0) {
+            *out = x.map(|x| x * factor);
+            for half in [1, 2, 4] {
+                *out = std::array::from_fn(|i| out[i ^ half] + if i & half == 0 { out[i] } else { -out[i] });
+            }
+        }
+        for half in (0..size.ilog2() - 3).map(|stage| 1 << stage) {
+            for pairs in out.as_chunks_mut::<8>().0.chunks_exact_mut(2 * half) {
+                let (low, high) = pairs.split_at_mut(half);
+                for (a, b) in low.iter_mut().zip(high) {
+                    (*a, *b) = (std::array::from_fn(|i| a[i] + b[i]), std::array::from_fn(|i| a[i] - b[i]));
+                }
+            }
+        }
+    });
+}
+
 pub fn route(logits: &[f32], out: &mut [f32]) {
     let (experts, shares) = out.split_at_mut(out.len() / 2);
     let mut ranked = [0_u16; weftline_kernels::MAX_EXPERTS as usize];

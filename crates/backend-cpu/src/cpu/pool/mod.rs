@@ -1,4 +1,4 @@
-//! The threads of one runner.
+//! The threads that a runner computes on.
 //!
 //! A job is a number of tasks. Each thread begins on its own contiguous share, so that it streams through
 //! memory, and then takes what is left of the others'. The caller works too, and waits only for tasks that
@@ -7,8 +7,10 @@
 
 mod disjoint;
 mod signal;
+mod team;
 
 pub use disjoint::Disjoint;
+pub use team::{Member, Team};
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

@@ -1,9 +1,10 @@
 //! Hands each op's values and weights to its kernel.
 
+mod caches;
+
 use std::collections::HashMap;
 
-use half::f16;
-use weftline_kernels::{CacheEncoding, Error, Op, Plan, Precision, Program, Result, Value, WeightId};
+use weftline_kernels::{Error, Op, Plan, Precision, Program, Result, Rope, Value, WeightId};
 
 use super::arena::Arena;
 use super::kernels::{Table, attention, cache, panel, products, recurrent, rowwise};
@@ -11,15 +12,20 @@ use super::pool::{Disjoint, Pool};
 use super::schedule::{Linear, MAX_TARGETS, Products};
 use super::simd::Simd;
 use super::weights::Weights;
-use crate::host::{Memory, Pass};
+use crate::host::{Memory, Pass, basis};
 
 /// What kernels keep between calls, so that steady decoding does not allocate.
 #[derive(Default)]
 pub struct Workspaces {
     products: products::Workspace,
     attention: attention::Workspace,
-    /// For each vector of frequencies, the cosines and sines of this pass's rows; empty until they are needed.
-    turns: HashMap<WeightId, Vec<f32>>,
+    /// For each vector of frequencies and last position, the cosines and sines of this pass's rows; empty until
+    /// they are needed.
+    turns: HashMap<(WeightId, Option<u32>), Vec<f32>>,
+    /// For each vector of frequencies, those of a basis cache's positions.
+    key_turns: HashMap<WeightId, cache::basis::Turns>,
+    /// Rows of keys and then values, on their way into a cache.
+    entries: Vec<f32>,
 }
 
 impl Workspaces {
@@ -118,29 +124,34 @@ impl<S: Simd> Scope<'_, S> {
                 by_row(&|r, out| out.copy_from_slice(&self.row(x, r)[start as usize..][..width]));
             }
             Op::Rope(ref rope) => {
-                let turns = self.turns(rope.frequencies, pool, workspaces)?;
+                let turns = self.turns(rope, pool, workspaces)?;
                 pool.rows(out, width, |r, out| {
-                    rowwise::rope(s, rope, self.row(rope.x, r), turns.row(r), pass.positions[r], out);
+                    rowwise::rope(
+                        s,
+                        rope,
+                        self.row(rope.x, r),
+                        turns.row(r),
+                        rope.position(pass.positions[r]),
+                        out,
+                    );
                 });
             }
+            Op::Hadamard { x, size } => {
+                by_row(&|r, out| rowwise::hadamard(s, self.row(x, r), size as usize, out))
+            }
             Op::CacheWrite { keys, values, cache: id } => {
-                let (cache, pages) = (self.program[id], &mut memory.cache(id));
-                let write = match cache.encoding {
-                    CacheEncoding::F32 => cache::write::<f32>,
-                    CacheEncoding::F16 => cache::write::<f16>,
-                    _ => return Err(Error::Unsupported("not yet".into())),
-                };
-                write(pool, pass, cache, pages, self.table(keys), self.table(values));
+                let entry = |r| (self.row(keys, r), self.row(values, r));
+                cache::write(s, pool, pass, self.program[id], &mut memory.cache(id), 0, &entry);
             }
-            Op::Attention(ref op) => {
-                let (cache, pages) = (self.program[op.cache], &*memory);
-                let layer = attention::Layer { pass, op, cache, pages, queries: self.table(op.queries) };
-                match cache.encoding {
-                    CacheEncoding::F32 => workspaces.attention.attend::<S, f32>(s, pool, &layer, out),
-                    CacheEncoding::F16 => workspaces.attention.attend::<S, f16>(s, pool, &layer, out),
-                    _ => return Err(Error::Unsupported("not yet".into())),
-                }
+            Op::CacheAge { from, to, lag } => {
+                self.cache_age((from, to), lag as usize, pool, workspaces, memory)?
             }
+            Op::Attention(ref op) => workspaces.attention.attend(s, pool, &self.layer(op, memory), out),
+            Op::BasisIndex { state, .. } => basis::index(pass, &mut memory.state(state), out),
+            Op::BasisWrite { keys, values, index, basis } => {
+                self.basis_write([keys, values, index], basis, pool, workspaces, memory)?
+            }
+            Op::BasisAttention(ref op) => self.basis_attention(op, pool, workspaces, memory, out)?,
             Op::Conv { x, weight, state, activation } => {
                 let conv =
                     recurrent::Conv { x: self.table(x), weight: self.weights.matrix(weight), activation };
@@ -167,11 +178,6 @@ impl<S: Simd> Scope<'_, S> {
                 }
             }
             Op::Load { buffer } => pass.load(self.program, memory, buffer, out),
-            Op::Hadamard { .. }
-            | Op::CacheAge { .. }
-            | Op::BasisIndex { .. }
-            | Op::BasisWrite { .. }
-            | Op::BasisAttention(_) => return Err(Error::Unsupported("not yet".into())),
             Op::MatMul { .. } | Op::ExpertMatMul { .. } | Op::Sample { .. } => {
                 unreachable!("products are kernels of their own, and the runner draws")
             }
@@ -180,16 +186,22 @@ impl<S: Simd> Scope<'_, S> {
     }
 
     /// Every layer turns a row by the same angles, so they are worked out once a pass.
-    fn turns<'w>(&self, id: WeightId, pool: &mut Pool, workspaces: &'w mut Workspaces) -> Result<Table<'w>> {
-        let (frequencies, positions) = (self.weights.vector(id), self.pass.positions);
-        let (turns, width) = (workspaces.turns.entry(id).or_default(), 2 * frequencies.len());
+    fn turns<'w>(&self, rope: &Rope, pool: &mut Pool, workspaces: &'w mut Workspaces) -> Result<Table<'w>> {
+        let (frequencies, positions) = (self.weights.vector(rope.frequencies), self.pass.positions);
+        let turns = workspaces.turns.entry((rope.frequencies, rope.last_position)).or_default();
+        let width = 2 * frequencies.len();
         if turns.is_empty() {
-            turns
-                .try_reserve(positions.len() * width)
-                .map_err(|_| Error::OutOfMemory("activations".into()))?;
-            turns.resize(positions.len() * width, 0.0);
-            pool.rows(turns, width, |r, out| rowwise::turns(frequencies, positions[r], out));
+            let turns = at_least(turns, positions.len() * width)?;
+            pool.rows(turns, width, |r, out| rowwise::turns(frequencies, rope.position(positions[r]), out));
         }
         Ok(Table { values: turns, width })
     }
+}
+
+/// The first `length` of `floats`, which grows if it must.
+fn at_least(floats: &mut Vec<f32>, length: usize) -> Result<&mut [f32]> {
+    let missing = length.saturating_sub(floats.len());
+    floats.try_reserve(missing).map_err(|_| Error::OutOfMemory("activations".into()))?;
+    floats.resize(floats.len() + missing, 0.0);
+    Ok(&mut floats[..length])
 }

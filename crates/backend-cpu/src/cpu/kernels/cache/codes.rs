@@ -1,0 +1,136 @@
+//! A quantized plane: its lines of codes, then its scales as `[block][token]`.
+//!
+//! A code is a signed byte. With four bits, two neighbouring lines share their bytes, the even one in the low half.
+
+use weftline_kernels::{Cache, CacheEncoding};
+
+use super::Plane;
+use crate::cpu::simd::Simd;
+use crate::host::{PAGE, quantize};
+
+/// The bytes of a plane's codes.
+#[inline(always)]
+pub fn bytes(cache: Cache) -> usize {
+    let count = PAGE * cache.head_size as usize;
+    if cache.encoding == CacheEncoding::Q8_0 { count } else { count / 2 }
+}
+
+/// Quantizes one token's `head` into `stored`.
+pub fn write<S: Simd>(s: S, cache: Cache, plane: Plane, token: usize, head: &[f32], stored: &mut [u8]) {
+    let (block, (lines, scales)) = (cache.block() as usize, stored.split_at_mut(bytes(cache)));
+    vectorized!(s, {
+        for (index, values) in head.chunks_exact(block).enumerate() {
+            let codes = &mut [0; 32][..block];
+            let scale = quantize::block(cache.encoding, values, codes);
+            scales[2 * (index * PAGE + token)..][..2].copy_from_slice(&scale.to_le_bytes());
+            for (&code, dimension) in codes.iter().zip(index * block..) {
+                let (line, column, width) = match plane {
+                    Plane::Values => (token, dimension, head.len()),
+                    Plane::Keys => (dimension, token, PAGE),
+                };
+                if cache.encoding == CacheEncoding::Q8_0 {
+                    lines[line * width + column] = code as u8;
+                } else {
+                    let (byte, shift) = (&mut lines[line / 2 * width + column], line % 2 * 4);
+                    *byte = *byte & !(15 << shift) | (code as u8 & 15) << shift;
+                }
+            }
+        }
+    });
+}
+
+/// Decodes a plane into lines of `stride` floats, and meanwhile fetches as many bytes from `next` on.
+pub fn unpack<S: Simd>(
+    s: S,
+    cache: Cache,
+    plane: Plane,
+    stored: &[u8],
+    next: *const u8,
+    out: &mut [f32],
+    stride: usize,
+) {
+    let unpack = match (plane, cache.encoding) {
+        (Plane::Keys, CacheEncoding::Q8_0) => keys::<S, 2>,
+        (Plane::Keys, _) => keys::<S, 1>,
+        (Plane::Values, CacheEncoding::Q8_0) => values::<S, 2>,
+        (Plane::Values, _) => values::<S, 1>,
+    };
+    unpack(s, cache, stored, next, out, stride);
+}
+
+/// `BYTES` are those of a column of two lines.
+fn keys<S: Simd, const BYTES: usize>(
+    s: S,
+    cache: Cache,
+    stored: &[u8],
+    next: *const u8,
+    out: &mut [f32],
+    _: usize,
+) {
+    vectorized!(s, {
+        let mut pairs = stored[..bytes(cache)].chunks_exact(BYTES * PAGE).zip(out.chunks_exact_mut(2 * PAGE));
+        for index in 0..cache.head_size / cache.block() {
+            let scales = scales(s, cache, stored, next, index as usize);
+            for (lines, out) in pairs.by_ref().take(cache.block() as usize / 2) {
+                s.prefetch(next.wrapping_add(lines.as_ptr().addr() - stored.as_ptr().addr()));
+                for token in (0..PAGE).step_by(S::LANES) {
+                    let ([even, odd], scales) =
+                        (levels::<S, BYTES>(s, &lines[token..], PAGE), s.load(&scales[token..]));
+                    s.store(&mut out[token..], s.mul(even, scales));
+                    s.store(&mut out[PAGE + token..], s.mul(odd, scales));
+                }
+            }
+        }
+    });
+}
+
+fn values<S: Simd, const BYTES: usize>(
+    s: S,
+    cache: Cache,
+    stored: &[u8],
+    next: *const u8,
+    out: &mut [f32],
+    stride: usize,
+) {
+    let (size, block) = (cache.head_size as usize, cache.block() as usize);
+    vectorized!(s, {
+        for (index, first) in (0..size).step_by(block).enumerate() {
+            let scales = scales(s, cache, stored, next, index);
+            for pair in 0..PAGE / 2 {
+                let (lines, out) =
+                    (&stored[pair * BYTES * size + first..], &mut out[2 * pair * stride + first..]);
+                s.prefetch(next.wrapping_add((index * PAGE / 2 + pair) * BYTES * block));
+                let scales = [s.splat(scales[2 * pair]), s.splat(scales[2 * pair + 1])];
+                // A vector that is wider than a block spills into the next one, which is decoded later.
+                for dimension in (0..32).step_by(S::LANES).take_while(|&dimension| dimension < block) {
+                    let [even, odd] = levels::<S, BYTES>(s, &lines[dimension..], size);
+                    s.store(&mut out[dimension..], s.mul(even, scales[0]));
+                    s.store(&mut out[stride + dimension..], s.mul(odd, scales[1]));
+                }
+            }
+        }
+    });
+}
+
+/// Every token's scale for one block.
+#[inline(always)]
+fn scales<S: Simd>(s: S, cache: Cache, stored: &[u8], next: *const u8, block: usize) -> [f32; PAGE] {
+    let (start, mut scales) = (bytes(cache) + 2 * PAGE * block, [0.0; PAGE]);
+    let halves = &stored[start..][..2 * PAGE];
+    s.prefetch(next.wrapping_add(start));
+    for token in (0..PAGE).step_by(S::LANES) {
+        s.store(&mut scales[token..], s.load_f16(&halves[2 * token..]));
+    }
+    scales
+}
+
+/// A vector of the codes of two neighbouring lines of `width`.
+#[inline(always)]
+fn levels<S: Simd, const BYTES: usize>(s: S, lines: &[u8], width: usize) -> [S::F; 2] {
+    let first = s.load_i8(lines);
+    let (even, odd) = match BYTES {
+        1 => (s.shift_right(s.shift_left(first, 28), 28), s.shift_right(first, 4)),
+        _ => (first, s.load_i8(&lines[width..])),
+    };
+    [s.convert(even), s.convert(odd)]
+}

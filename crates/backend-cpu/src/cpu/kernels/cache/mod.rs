@@ -1,0 +1,120 @@
+//! The layout of a cache page, and writing to it.
+//!
+//! A page is a list of heads. A head is two *planes*: its values as `[token][dimension]`, then its keys as
+//! `[dimension][token]`, so that both halves of attention multiply whole vectors by one broadcast number.
+//! The values come first because a panel's width may reach past the last of them. A basis page ends with each
+//! token's table row.
+
+pub mod basis;
+mod codes;
+mod source;
+
+pub use source::Source;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use weftline_kernels::{Cache, CacheEncoding, MAX_HEAD_SIZE};
+
+use crate::cpu::pool::Pool;
+use crate::cpu::simd::Simd;
+use crate::host::{PAGE, Pass, Units};
+
+/// Which half of a head.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Plane {
+    Values,
+    Keys,
+}
+
+/// The bytes of one plane of one head.
+#[inline(always)]
+fn plane_bytes(cache: Cache) -> usize {
+    let count = PAGE * cache.head_size as usize;
+    match cache.encoding {
+        CacheEncoding::F32 => 4 * count,
+        CacheEncoding::F16 => 2 * count,
+        _ => codes::bytes(cache) + 2 * (count >> cache.block().ilog2()),
+    }
+}
+
+/// The bytes of all heads.
+fn heads_bytes(cache: Cache) -> usize {
+    2 * cache.heads as usize * plane_bytes(cache)
+}
+
+/// Stores the keys and values that `entry` gives for each row, except rows at positions below `first`.
+pub fn write<'a, S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    pass: &Pass,
+    cache: Cache,
+    pages: &mut Units,
+    first: usize,
+    entry: &(dyn Fn(usize) -> (&'a [f32], &'a [f32]) + Sync),
+) {
+    let (size, plane) = (cache.head_size as usize, plane_bytes(cache));
+    for span in pass.spans {
+        let (start, end) = (span.position.max(first), span.position + span.rows.len());
+        for top in (start / PAGE * PAGE..end).step_by(PAGE) {
+            let positions = top.max(start)..end.min(top + PAGE);
+            let page = &mut pages.get_mut::<u8>(pass.page(span, cache.group, top))[..heads_bytes(cache)];
+            let heads_per_task = if positions.len() < PAGE / 2 { cache.heads as usize } else { 1 };
+            pool.chunks(page, heads_per_task * 2 * plane, |task, heads, scratch| {
+                for (both, head) in heads.chunks_mut(2 * plane).zip(task * heads_per_task..) {
+                    for position in positions.clone() {
+                        let (keys, values) = entry(span.rows.start + position - span.position);
+                        let [key, value] = [keys, values].map(|row| &row[head * size..][..size]);
+                        write_head(s, cache, both, position % PAGE, key, value, scratch);
+                    }
+                }
+            });
+        }
+    }
+}
+
+fn write_head<S: Simd>(
+    s: S,
+    cache: Cache,
+    both: &mut [u8],
+    token: usize,
+    key: &[f32],
+    value: &[f32],
+    scratch: &mut [f32],
+) {
+    fn scatter<E: Copy>(key: &[E], token: usize, keys: &mut [E]) {
+        keys.chunks_exact_mut(PAGE).zip(key).for_each(|(line, &key)| line[token] = key);
+    }
+    let ((values, keys), size) = (both.split_at_mut(both.len() / 2), key.len());
+    match cache.encoding {
+        CacheEncoding::F32 => {
+            cast_slice_mut(values)[token * size..][..size].copy_from_slice(value);
+            scatter(key, token, cast_slice_mut(keys));
+        }
+        CacheEncoding::F16 => {
+            cast_slice_mut::<_, f16>(values)[token * size..][..size].convert_from_f32_slice(value);
+            let halves = &mut cast_slice_mut::<_, f16>(scratch)[..size];
+            halves.convert_from_f32_slice(key);
+            scatter(halves, token, cast_slice_mut(keys));
+        }
+        _ => {
+            codes::write(s, cache, Plane::Values, token, value, values);
+            codes::write(s, cache, Plane::Keys, token, key, keys);
+        }
+    }
+}
+
+/// Reads the keys and then the values of one token of an F16 page.
+pub fn read(cache: Cache, page: &[u8], token: usize, entry: &mut [f32]) {
+    let (size, (keys, values)) = (cache.head_size as usize, entry.split_at_mut(entry.len() / 2));
+    let halves = &mut [f16::ZERO; MAX_HEAD_SIZE as usize][..size];
+    let heads = cast_slice::<_, f16>(page).chunks(2 * PAGE * size);
+    for ((both, key), value) in heads.zip(keys.chunks_mut(size)).zip(values.chunks_mut(size)) {
+        both[token * size..][..size].convert_to_f32_slice(value);
+        halves
+            .iter_mut()
+            .zip(both[PAGE * size..].chunks_exact(PAGE))
+            .for_each(|(half, line)| *half = line[token]);
+        halves.convert_to_f32_slice(key);
+    }
+}
