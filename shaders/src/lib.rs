@@ -14,10 +14,12 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files! {
-    "attention_coop" "attention_merge" "attention_split" "bandwidth" "begin" "cache_write" "conv" "delta_net"
-    "embed" "map" "matmul" "matmul_coop" "matvec" "norm" "rope" "route" "sample" "sample_peaks" "stage"
-    "parts/activation" "parts/cache" "parts/fragments" "parts/input" "parts/logits" "parts/output" "parts/reduce" "parts/rope"
-    "parts/staged" "parts/tiles" "parts/weights"
+    "attention_coop" "attention_merge" "attention_split" "bandwidth" "basis_attention" "basis_index"
+    "basis_write" "begin" "cache_age" "conv" "delta_net" "embed" "heads" "map" "matmul" "matmul_coop" "matvec"
+    "norm" "route" "sample" "sample_accept" "sample_peaks" "stage"
+    "parts/activation" "parts/basis" "parts/cache" "parts/cache_store" "parts/fragments" "parts/hadamard"
+    "parts/head" "parts/input" "parts/logits" "parts/noise" "parts/observe" "parts/output" "parts/prepare"
+    "parts/reach" "parts/reduce" "parts/rope" "parts/staged" "parts/tiles" "parts/weights"
 };
 
 static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {

@@ -63,6 +63,8 @@ shared! {
     const PAGE = 32;
     /// The most candidates of a draw. The vocabulary is also cut into this many groups.
     const TOP_K = 256;
+    /// The most drafts that a lane proposes, or that a sequence verifies.
+    const DRAFTS = 15;
     ---
     /// One row of a step. The host leaves a drawn row's position `NONE`, and `begin` fills it in.
     /// The rows that pad a step to its bucket are all zeros.
@@ -77,6 +79,13 @@ shared! {
         slot: u32,
         /// The rows that its sequence has in this step.
         count: u32,
+        /// If not 0, one more than the lane that proposed the token. The host's `token` is then an index into
+        /// that lane's drafts.
+        proposer: u32,
+        /// The row that it loads from a buffer.
+        source: u32,
+        /// For a drawn row, the number of passes over which `source` advances.
+        repeats: u32,
     }
     /// The rows of one sequence.
     struct Span {
@@ -88,19 +97,30 @@ shared! {
         length: u32,
         token: u32,
         finished: u32,
+        /// How far its row's `source` has advanced. Unless it has finished, it is 0 between steps.
+        repeat: u32,
     }
-    /// One sequence's request for a token.
+    /// A request for a token. A sequence that verifies has one for each of its rows, in order.
     struct Draw {
-        /// `NONE` if the sequence draws nothing.
+        /// `NONE` in the draws that pad a step to its bucket.
         lane: u32,
         /// Its row of the logits.
         row: u32,
         /// Where its mask begins, or `NONE`.
         mask: u32,
+        /// The place of its sequence in the step.
+        sequence: u32,
+        /// The draws of its sequence, and those of them that come before it.
+        count: u32,
+        ahead: u32,
+        /// Where its sequence's drafts begin among the step's rows.
+        drafts: u32,
     }
     /// A lane's sampler.
     struct Sampler {
         position: u32,
+        /// The position at which it started.
+        start: u32,
         seed_low: u32,
         seed_high: u32,
         candidates: u32,
@@ -117,6 +137,8 @@ shared! {
         min_p: f32,
         /// Padded with `NONE`.
         stop: [u32; 16],
+        /// The first tokens that it drew, then zeros.
+        drafts: [u32; DRAFTS as usize],
     }
     /// What sets one token apart in one lane.
     struct Adjustment {

@@ -9,7 +9,7 @@ const WIDTH = {{ width }}u;
 {% endfor %}
 {% if op == "select" %}
 {{ bound.selected }}: array<u32>;
-{% elif op == "store" %}
+{% elif op == "store" or op == "load" %}
 {{ bound.rows }}: array<Row>;
 {% endif %}
 
@@ -29,7 +29,11 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     out[at] = soft_cap(x[at], {{ cap }});
     {% elif op == "gate" %}
     out[at] = {{ activation }}(other[{{ "row" if whole_row else "at" }}]) * x[at];
-    {% elif op == "slice" or op == "load" %}
+    {% elif op == "load" %}
+    // Rows that no step could store are not kept.
+    let source = rows[row].source;
+    out[at] = select(0.0, x[min(source, {{ kept - 1 }}u) * WIDTH + column], source < {{ kept }});
+    {% elif op == "slice" %}
     out[at] = x[row * {{ x_width }} + {{ start }} + column];
     {% elif op == "select" %}
     out[at] = x[selected[row] * WIDTH + column];

@@ -1,4 +1,5 @@
-// The second half of a draw: finds the k best tokens exactly, draws one, and leaves it in the lane.
+// The second half of a draw: finds the k best tokens exactly, draws one, and leaves it in the lane. In a step
+// that verifies, it leaves it for `sample_accept` instead.
 //
 // The k best tokens lie in the k groups with the best peaks, and none is worse than the last of those peaks.
 // Few tokens reach that floor. If more do than fit, the k-th best of those that fit is a higher floor for
@@ -6,18 +7,19 @@
 
 const THREADS = TOP_K;
 const ROOM = 1024u;
-const REPEATS = {{ repeats }}u;
 
 {% include "shared" %}
 {% include "parts/logits" %}
+{% include "parts/noise" %}
 {{ bound.keys }}: array<vec4<u32>>;
 {{ bound.peaks }}: array<Candidate>;
 {{ bound.draws }}: array<Draw>;
 {{ bound.samplers }}: array<Sampler>;
-{{ bound.adjustments }}: array<Adjustment>;
-{{ bound.lanes }}: array<Lane>;
-// For each sequence, the number of passes ever made, then a ring of the latest results.
-{{ bound.drawn }}: array<u32>;
+{% if bound.results %}
+{{ bound.results }}: array<u32>;
+{% else %}
+{% include "parts/observe" %}
+{% endif %}
 
 var<workgroup> found: array<Candidate, ROOM>;
 var<workgroup> found_count: atomic<u32>;
@@ -25,7 +27,8 @@ var<workgroup> shared_count: u32;
 var<workgroup> ranked: array<Candidate, TOP_K>;
 var<workgroup> best_groups: array<u32, TOP_K>;
 var<workgroup> weights: array<f32, TOP_K>;
-var<workgroup> running_totals: array<f32, TOP_K>;
+var<workgroup> best_score: atomic<u32>;
+var<workgroup> winner: atomic<u32>;
 
 // Hands thread 0's `value` to all, as a value that barriers may depend on.
 fn broadcast(t: u32, value: u32) -> u32 {
@@ -92,81 +95,62 @@ fn rank_tokens(t: u32, index: u32, peak: Candidate, k: u32) -> u32 {
     return min(count, k);
 }
 
-// The sampling crate's `uniform`, on its first stream.
-fn random(settings: Sampler) -> f32 {
-    var hash = 0u;
-    {% for word in ["settings.seed_low", "settings.seed_high", "0u", "settings.position"] %}
-    hash = mix_bits((hash + 0x9e3779b9u) ^ {{ word }});
-    {% endfor %}
-    return f32(mix_bits(hash) >> 8) / 16777216.0;
-}
-
-fn mix_bits(input: u32) -> u32 {
-    var x = (input ^ (input >> 16)) * 0x85ebca6bu;
-    x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-    return x ^ (x >> 16);
-}
-
-// The first of `count` running totals that is above `bound`, or at least `bound` if `inclusive`; else the last.
-fn search(count: u32, bound: f32, inclusive: bool) -> u32 {
-    var low = 0u;
-    var high = count - 1;
-    while low < high {
-        let middle = (low + high) / 2;
-        if running_totals[middle] > bound || (inclusive && running_totals[middle] == bound) {
-            high = middle;
-        } else {
-            low = middle + 1;
+// Of the `count` ranked tokens that top-p and min-p keep, the one with the best score after its noise.
+fn choose(t: u32, count: u32, settings: Sampler, position: u32) -> u32 {
+    let token = ranked[t].y;
+    let gap = from_key(ranked[t].x) - from_key(ranked[0].x);
+    let temperature = max(settings.temperature, 1e-30);
+    let has_weight = t < count && gap > -100.0 * temperature;
+    let weight = select(0.0, exp(gap / temperature), has_weight);
+    weights[t] = weight;
+    if t == 0 {
+        atomicStore(&best_score, 0u);
+        atomicStore(&winner, NONE);
+    }
+    workgroupBarrier();
+    var score = 0u;
+    if has_weight {
+        // A token under min-p keeps its place in the total for top-p.
+        var total = 0.0;
+        var before = 0.0;
+        for (var i = 0u; i < count; i++) {
+            before = select(before, total, i == t);
+            total += weights[i];
+        }
+        if t == 0 || (before < settings.top_p * total && weight >= settings.min_p) {
+            score = to_key(gap / temperature + gumbel(settings.seed_low, settings.seed_high, position, token));
+            atomicMax(&best_score, score);
         }
     }
-    return low;
+    workgroupBarrier();
+    if score != 0 && score == atomicLoad(&best_score) { atomicMin(&winner, token); }
+    workgroupBarrier();
+    // Even a best logit that its penalties made infinite must give a real token.
+    return select(atomicLoad(&winner), ranked[0].y, atomicLoad(&best_score) == 0);
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
     let peak = peaks[group.x * TOP_K + t];
-    let lane = draws[group.x].lane;
-    if lane == NONE {
+    let draw = draws[group.x];
+    if draw.lane == NONE {
         return;
     }
-    let settings = samplers[lane];
-    let finished = lanes[lane].finished != 0;
-    let passes = drawn[group.x * (REPEATS + 1)];
+    let settings = samplers[draw.lane];
+    {% if not bound.results %}
+    let finished = lanes[draw.lane].finished != 0;
+    let filled = ring_filled(draw.sequence);
+    {% endif %}
     let count = rank_tokens(t, group.x, peak, broadcast(t, settings.candidates));
-
-    let gap = from_key(ranked[t].x) - from_key(ranked[0].x);
-    let temperature = max(settings.temperature, 1e-30);
-    weights[t] = select(0.0, exp(gap / temperature), t < count && gap > -100.0 * temperature);
-    workgroupBarrier();
-    if t < count {
-        // A token under min-p keeps its place in the total for top-p.
-        var total = 0.0;
-        for (var i = 0u; i <= t; i++) { total += weights[i]; }
-        running_totals[t] = total;
-        if weights[t] >= settings.min_p { atomicMax(&found_count, t); }
-    }
-    workgroupBarrier();
+    let token = choose(t, count, settings, settings.position + draw.ahead);
     if t != 0 {
         return;
     }
-
-    var result = NONE;
-    if !finished {
-        result = select(NON_FINITE, NO_CANDIDATE, count == 0);
-        var ends = true;
-        if count > 0 && ranked[0].x != NONE {
-            let last = min(search(count, settings.top_p * running_totals[count - 1], true), atomicLoad(&found_count));
-            result = ranked[search(last + 1, random(settings) * running_totals[last], false)].y;
-            ends = false{% for i in range(16) %} | (result == settings.stop[{{ i }}]){% endfor %};
-            lanes[lane].token = result;
-            samplers[lane].position = settings.position + 1;
-            if settings.adjusts != 0 {
-                adjustments[lane * VOCABULARY + result].count++;
-                adjustments[lane * VOCABULARY + result].seen_until = settings.position + 1;
-            }
-        }
-        lanes[lane].finished = u32(ends);
-    }
-    drawn[group.x * (REPEATS + 1) + 1 + passes % REPEATS] = result;
-    drawn[group.x * (REPEATS + 1)] = passes % REPEATS + 1;
+    let result = select(select(token, NON_FINITE, ranked[0].x == NONE), NO_CANDIDATE, count == 0);
+    {% if bound.results %}
+    results[group.x] = result;
+    {% else %}
+    if !finished { observe(draw.lane, settings, 0, result); }
+    record(draw.sequence, filled, select(result, NONE, finished));
+    {% endif %}
 }

@@ -10,6 +10,9 @@ const THREADS = 128u;
 {{ bound.samplers }}: array<Sampler>;
 {{ bound.adjustments }}: array<Adjustment>;
 {{ bound.masks }}: array<u32>;
+{% if bound.rows %}
+{{ bound.rows }}: array<Row>;
+{% endif %}
 // For each draw, the keys of each group in turn. A logit that is not finite has the key NONE, above all others.
 {{ bound.keys }}: array<u32>;
 {{ bound.peaks }}: array<Candidate>;
@@ -32,12 +35,20 @@ fn adjusted_key(draw: Draw, token: u32, raw: f32) -> u32 {
         logit = soft_cap(logit, (*settings).soft_cap);
     }
     if (*settings).adjusts != 0 {
-        let own = adjustments[draw.lane * VOCABULARY + token];
+        var own = adjustments[draw.lane * VOCABULARY + token];
         if own.bias == NONE {
             return 0;
         }
+        var position = (*settings).position;
+        {% if bound.rows %}
+        // This draw counts only if the drafts before it are accepted, so it can observe them now.
+        for (var i = 0u; i < draw.ahead; i++) {
+            position++;
+            if rows[draw.drafts + i].token == token { own = Adjustment(own.bias, own.count + 1, position); }
+        }
+        {% endif %}
         logit += bitcast<f32>(own.bias);
-        if own.seen_until > 0 && (*settings).position - own.seen_until < (*settings).repeat_last_n {
+        if own.seen_until > 0 && position - own.seen_until < (*settings).repeat_last_n {
             logit = select(logit * (*settings).repeat_penalty, logit / (*settings).repeat_penalty, logit > 0.0);
         }
         if own.count > 0 {

@@ -33,8 +33,9 @@ pub async fn measure(context: &Context) -> Result<f64> {
         .record(&[dispatch], |resource| if resource == Resource::Transit { &x } else { &out })?;
     let (mut best, mut passes) = (0.0_f64, 1);
     for _ in 0..8 {
-        let start = Instant::now();
-        device.submit(vec![recording.encode(device, passes)]).await?;
+        let (start, mut encoder) = (Instant::now(), device.encoder());
+        recording.encode(&mut encoder, passes);
+        device.submit(vec![encoder.finish()]).await?;
         let seconds = start.elapsed().as_secs_f64() / f64::from(passes);
         best = best.max(x.size() as f64 / seconds / 1e9);
         // Long enough to hide the cost of a submission.

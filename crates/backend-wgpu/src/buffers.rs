@@ -37,15 +37,22 @@ pub enum Resource {
     Selected,
     Draws,
     Masks,
+    /// What each sequence of a step drew.
+    Drawn,
     // Kernels keep these up to date.
     Rows,
     Lanes,
     Samplers,
     Adjustments,
-    Drawn,
 }
 
 impl Resource {
+    /// Whether each step of a submission needs its own.
+    pub fn belongs_to_step(self) -> bool {
+        use Resource::{Drawn, Draws, Masks, Requests, Selected, Spans, Tables};
+        matches!(self, Requests | Spans | Tables | Selected | Draws | Masks | Drawn)
+    }
+
     /// Whether its contents must survive growth.
     fn persists(self) -> bool {
         matches!(self, Self::Cache(_) | Self::State(_) | Self::Adjustments)

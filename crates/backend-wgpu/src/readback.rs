@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
-use weftline_kernels::{Drawn, Pending, Result};
+use weftline_kernels::{Capacity, Drawn, MAX_DRAFTS, Pending, Result};
 use weftline_shaders::shared::{NO_CANDIDATE, NON_FINITE, NONE};
 
 use crate::context::{Device, lock};
@@ -31,7 +31,7 @@ impl Staging {
             return Ok(Box::pin(async move { done.await.map(|()| vec![Vec::new(); lengths.len()]) }));
         }
         let (staging, mut encoder, mut offset) = (self.take(device, total)?, device.encoder(), 0);
-        for ((buffer, range), &length) in parts.iter().zip(&lengths) {
+        for ((buffer, range), &length) in parts.iter().zip(&lengths).filter(|(_, length)| **length > 0) {
             encoder.copy_buffer_to_buffer(buffer, range.start, &staging, offset, length);
             offset += length;
         }
@@ -76,10 +76,15 @@ impl Staging {
     }
 }
 
-/// The last `repeats` results in one sequence's `record`: how far its ring is filled, then the ring.
-pub fn drawn(record: &[u32], repeats: usize) -> Drawn {
+/// The most results that one step can give a sequence.
+pub fn ring_length(capacity: Capacity) -> u32 {
+    capacity.repeats.max(MAX_DRAFTS + 1)
+}
+
+/// The last `count` results in one sequence's `record`: how far its ring is filled, then the ring.
+pub fn drawn(record: &[u32], count: usize) -> Drawn {
     let (mut drawn, ring) = (Drawn::default(), &record[1..]);
-    for &result in ring.iter().cycle().skip(record[0] as usize + ring.len() - repeats).take(repeats) {
+    for &result in ring.iter().cycle().skip(record[0] as usize + ring.len() - count).take(count) {
         match result {
             NONE => {}
             NON_FINITE => drawn.fault = Some(weftline_sampling::Error::NonFinite),

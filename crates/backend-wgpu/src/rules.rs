@@ -63,7 +63,7 @@ const TABLE: &[Rule] = &[
     rule("matmul_coop", Kernel::MatMulCoop, 16),
     rule("matmul", Kernel::MatMul(Encoding::F32), 32),
     rule("matvec", Kernel::MatVec(Encoding::F32), 1),
-    rule("attention_coop", Kernel::AttentionCoop, 16),
+    rule("attention_coop", Kernel::AttentionCoop, 32),
     rule("attention_split", Kernel::AttentionSplit, 1),
 ];
 

@@ -7,33 +7,49 @@ use crate::buffers::{Buffers, Resource};
 use crate::lower::Bucket;
 
 const _: () = assert!(shared::PAGE == PAGE_TOKENS && shared::TOP_K == seam::MAX_TOP_K);
+const _: () = assert!(shared::DRAFTS == seam::MAX_DRAFTS);
 
-/// Queues the writes of everything that the dispatches of `bucket` need to know about `step`.
-pub fn write(queue: &wgpu::Queue, buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
+/// Queues the writes of everything that the dispatches of `bucket` need to know about `step`, but its samplers.
+pub fn write(tables: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
     if step.phase != Phase::Sample {
-        write_rows(buffers, step, bucket)?;
+        write_rows(tables, step, bucket)?;
     }
     if bucket.outputs.tokens {
-        write_draws(queue, buffers, step, bucket)?;
+        write_draws(tables, step, bucket)?;
     }
     Ok(())
 }
 
+/// The draws that one pass makes for `sequence`.
+pub fn draw_count(sequence: &Sequence) -> u32 {
+    if sequence.verify { sequence.input.rows() } else { sequence.draw.is_some().into() }
+}
+
 fn write_rows(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
     let (mut rows, mut spans, mut tables, mut selected) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for Sequence { lane, input, pages, slot, select, .. } in &step.sequences {
+    for Sequence { lane, input, pages, slot, select, buffer_row, .. } in &step.sequences {
         let (first, count) = (rows.len() as u32, input.rows());
-        let row = Row { table: tables.len() as u32, lane: *lane, slot: *slot, count, ..Row::default() };
-        match input {
-            Input::Drawn => rows.push(Row { position: NONE, ..row }),
-            Input::Tokens { position, ids } => {
-                let end = position + count;
-                rows.extend(ids.iter().zip(*position..).map(|(&token, position)| Row {
-                    token,
-                    position,
-                    end,
-                    ..row
-                }));
+        let (table, source) = (tables.len() as u32, buffer_row.unwrap_or(first));
+        let row = Row { table, lane: *lane, slot: *slot, count, source, ..Row::default() };
+        let known = |start: u32, index: u32, token: u32| Row {
+            token,
+            position: start + index,
+            end: start + count,
+            source: source + index,
+            ..row
+        };
+        match *input {
+            Input::Drawn => {
+                rows.push(Row { position: NONE, repeats: buffer_row.map_or(1, |_| step.repeats), ..row });
+            }
+            Input::Tokens { position, ref ids } => {
+                rows.extend(ids.iter().zip(0..).map(|(&token, index)| known(position, index, token)));
+            }
+            Input::Proposed { position, anchor, lane, count } => {
+                rows.push(known(position, 0, anchor));
+                rows.extend(
+                    (0..count).map(|draft| Row { proposer: lane + 1, ..known(position, draft + 1, draft) }),
+                );
             }
         }
         spans.push(Span { first, count });
@@ -50,28 +66,41 @@ fn write_rows(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()>
     buffers.write(Resource::Selected, &selected)
 }
 
-fn write_draws(queue: &wgpu::Queue, buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
-    let mut draws = vec![Draw { lane: NONE, row: 0, mask: NONE }; bucket.sequences as usize];
-    let (mut masks, mut selected) = (Vec::<u32>::new(), 0);
-    for (sequence, draw) in step.sequences.iter().zip(&mut draws) {
+fn write_draws(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
+    let (mut draws, mut masks, mut rows, mut selected) = (Vec::new(), Vec::<u32>::new(), 0, 0);
+    for (sequence, index) in step.sequences.iter().zip(0..) {
+        let (count, drafts) = (draw_count(sequence), rows + 1);
+        let mask = sequence.mask.as_ref().map_or(NONE, |mask| {
+            let start = masks.len();
+            masks.extend(mask.iter());
+            masks.resize(start + bucket.vocabulary.div_ceil(32) as usize, 0);
+            start as u32
+        });
+        rows += sequence.input.rows();
         selected += sequence.select.len() as u32;
-        let Some(request) = &sequence.draw else { continue };
-        (draw.lane, draw.row) = (sequence.lane, selected - 1);
-        if let Some(mask) = &sequence.mask {
-            draw.mask = masks.len() as u32;
-            masks.extend(
-                mask.iter()
-                    .copied()
-                    .chain(std::iter::repeat(0))
-                    .take(bucket.vocabulary.div_ceil(32) as usize),
-            );
-        }
-        if let seam::Draw::Start { sampler, stop } = request {
-            start_sampler(queue, buffers, sequence.lane.into(), sampler, stop)?;
-        }
+        draws.extend((0..count).map(|ahead| Draw {
+            lane: sequence.lane,
+            row: selected - count + ahead,
+            mask,
+            sequence: index,
+            count,
+            ahead,
+            drafts,
+        }));
     }
+    draws.resize(bucket.draws() as usize, Draw { lane: NONE, ..Draw::default() });
     buffers.write(Resource::Draws, &draws)?;
     buffers.write(Resource::Masks, &masks)
+}
+
+/// Queues the writes of the samplers that `step` starts.
+pub fn start_samplers(queue: &wgpu::Queue, buffers: &mut Buffers, step: &Step) -> Result<()> {
+    step.sequences.iter().try_for_each(|sequence| match &sequence.draw {
+        Some(seam::Draw::Start { sampler, stop }) => {
+            start_sampler(queue, buffers, sequence.lane.into(), sampler, stop)
+        }
+        _ => Ok(()),
+    })
 }
 
 fn start_sampler(
@@ -97,6 +126,7 @@ fn start_sampler(
     }
     let sampler = Sampler {
         position: host.position(),
+        start: host.position(),
         seed_low: settings.seed as u32,
         seed_high: (settings.seed >> 32) as u32,
         candidates: settings.candidates(host.vocabulary()),
@@ -112,6 +142,7 @@ fn start_sampler(
         stop: std::array::from_fn::<_, { seam::MAX_STOP_TOKENS }, _>(|index| {
             stop.get(index).copied().unwrap_or(NONE)
         }),
+        drafts: Default::default(),
     };
     queue.write_buffer(
         &buffers[Resource::Samplers],

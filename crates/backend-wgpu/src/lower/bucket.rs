@@ -17,6 +17,8 @@ pub struct Bucket {
     pub decodes: bool,
     /// Whether every row is selected.
     pub selects_all: bool,
+    /// Whether any sequence verifies drafts.
+    pub verifies: bool,
 }
 
 impl Bucket {
@@ -36,6 +38,7 @@ impl Bucket {
             depth: depth.max(256).next_power_of_two(),
             decodes: rows == sequences,
             selects_all: rows == step.selected(),
+            verifies: step.sequences.iter().any(|sequence| sequence.verify),
         }
     }
 
@@ -49,6 +52,11 @@ impl Bucket {
             Rows::Tokens => self.rows,
             Rows::Selected => self.selected,
         }
+    }
+
+    /// The length of the table of draws.
+    pub fn draws(&self) -> u32 {
+        if self.verifies { self.selected } else { self.sequences }
     }
 
     /// The length of the table of rows: whole workgroups of `begin`.

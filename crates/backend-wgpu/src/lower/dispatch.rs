@@ -39,15 +39,20 @@ impl Dispatch {
 
     /// Binds `resource`, if there is one, for reading.
     pub fn reads(self, name: &'static str, resource: impl Into<Option<Resource>>) -> Self {
-        self.bind(name, resource.into(), Access::Read)
+        self.binds(name, resource, Access::Read)
     }
 
     pub fn writes(self, name: &'static str, resource: Resource) -> Self {
-        self.bind(name, Some(resource), Access::Write)
+        self.binds(name, resource, Access::Write)
     }
 
-    fn bind(mut self, name: &'static str, resource: Option<Resource>, access: Access) -> Self {
-        if let Some(resource) = resource {
+    pub fn binds(
+        mut self,
+        name: &'static str,
+        resource: impl Into<Option<Resource>>,
+        access: Access,
+    ) -> Self {
+        if let Some(resource) = resource.into() {
             self.shader.bind(name, access);
             self.resources.push(resource);
         }

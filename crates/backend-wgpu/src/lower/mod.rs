@@ -7,6 +7,7 @@ mod attention;
 mod bucket;
 mod dispatch;
 mod product;
+mod sample;
 mod scratch;
 mod single;
 #[cfg(test)]
@@ -134,7 +135,7 @@ impl Lowering<'_> {
             if let Some(product) = products.get(&value) {
                 self.product(product)?;
             } else if let Some(attention) = attentions.get(&value) {
-                self.attention(value, attention);
+                self.attention(attention);
             } else if !self.fused.contains(&value) {
                 self.single(value);
             }
@@ -153,8 +154,9 @@ impl Lowering<'_> {
     fn begin(&mut self) {
         let rows = self.bucket.padded_rows();
         self.sizes.insert(Resource::Rows, u64::from(rows) * size_of::<Row>() as u64);
-        let begin =
-            Dispatch::new("begin", params! {}, [rows / 64, 1, 1]).reads("requests", Resource::Requests);
+        let begin = Dispatch::new("begin", params! {}, [rows / 64, 1, 1])
+            .reads("requests", Resource::Requests)
+            .reads("samplers", Resource::Samplers);
         self.dispatches.push(begin.writes("rows", Resource::Rows).writes("lanes", Resource::Lanes));
     }
 

@@ -1,7 +1,6 @@
 //! The ops that run as dispatches of their own.
 
 use weftline_kernels::{DeltaNet, Op, Value, WeightId};
-use weftline_shaders::shared::TOP_K;
 use weftline_shaders::{Params, params};
 
 use super::{Dispatch, Lowering, activation_name};
@@ -18,7 +17,14 @@ impl Lowering<'_> {
         let dispatch = match *plan.op(value) {
             Op::Embed { table } => return self.embed(value, table),
             Op::Sample { logits } => return self.sample(logits),
-            Op::CacheWrite { keys, values, cache } => return self.cache_write(keys, values, cache),
+            Op::Rope(ref rope) => return self.rope(value, rope),
+            Op::Hadamard { x, size } => return self.hadamard(value, x, size),
+            Op::CacheAge { from, to, lag } => return self.cache_age(from, to, lag),
+            Op::BasisIndex { state, rows } => return self.basis_index(value, state, rows),
+            Op::BasisWrite { keys, values, index, basis } => {
+                return self.basis_write(keys, values, index, basis);
+            }
+            Op::BasisAttention(ref op) => return self.basis_attention(value, op),
             Op::Select { x }
                 if self.bucket.selects_all && !self.is_result(value) && plan.logits() != Some(value) =>
             {
@@ -27,15 +33,17 @@ impl Lowering<'_> {
                 return;
             }
             Op::Store { x, buffer, column } => {
-                let store = self.map(value, x, params! { out_width: self.program[buffer], start: column });
+                let store =
+                    self.map(value, x, params! { out_width: self.program[buffer].width, start: column });
                 return self
                     .dispatches
                     .push(store.reads("rows", Resource::Rows).writes("out", Resource::Buffer(buffer)));
             }
             Op::Load { buffer } => {
-                let params = params! { op: "load", width, x_width: width, start: 0_u32 };
-                Dispatch::new("map", params, [width.div_ceil(256), rows, 1])
+                let kept = self.program[buffer].rows.min(self.target.capacity.rows);
+                Dispatch::new("map", params! { op: "load", width, kept }, [width.div_ceil(256), rows, 1])
                     .reads("x", Resource::Buffer(buffer))
+                    .reads("rows", Resource::Rows)
             }
             Op::Select { x } => self.map(value, x, params! {}).reads("selected", Resource::Selected),
             Op::Add { a, b } => self.map(value, a, params! {}).reads("other", self.home(b)),
@@ -63,13 +71,6 @@ impl Lowering<'_> {
                 let norm = Dispatch::new("norm", params, [width / size, rows, 1]).reads("x", self.home(x));
                 norm.reads("constants", self.constant(weight.map(Constant::Floats)))
             }
-            Op::Rope(ref rope) => {
-                let mut constants = Constants::default();
-                let params = params! { width, head_size: rope.head_size, rope: self.rope_params(rope, &mut constants) };
-                let turn = Dispatch::new("rope", params, [width.div_ceil(256), rows, 1])
-                    .reads("x", self.home(rope.x));
-                turn.reads("constants", self.constants(constants)).reads("rows", Resource::Rows)
-            }
             Op::Conv { x, weight, state, activation } => {
                 let params = params! {
                     channels: width, taps: self.program[weight].columns, tile_rows: CONV_TILE_ROWS, activation: activation_name(activation),
@@ -89,7 +90,7 @@ impl Lowering<'_> {
                 Dispatch::new("route", params, [rows, 1, 1]).reads("logits", self.home(logits))
             }
             // These always head a fusion, or belong to one.
-            Op::MatMul { .. } | Op::ExpertMatMul { .. } | Op::Attention(_) => return,
+            Op::MatMul { .. } | Op::ExpertMatMul { .. } | Op::CacheWrite { .. } | Op::Attention(_) => return,
         };
         let dispatch =
             dispatch.labelled(format!("{} {width}", plan.op(value).name())).writes("out", self.home(value));
@@ -136,33 +137,5 @@ impl Lowering<'_> {
             .reads("beta", self.home(net.beta))
             .reads("constants", self.constants(constants))
             .writes("state", Resource::State(net.state))
-    }
-
-    fn sample(&mut self, logits: Value) {
-        let (vocabulary, draws) = (self.bucket.vocabulary, self.bucket.sequences);
-        let (keys, peaks) =
-            (self.temporary(vocabulary.next_multiple_of(8 * TOP_K), draws), self.temporary(2 * TOP_K, draws));
-        let adjustments = self.sized(Resource::Adjustments, 0, 0);
-        let find_peaks = Dispatch::new("sample_peaks", params! { vocabulary }, [TOP_K, draws, 1])
-            .reads("logits", self.home(logits))
-            .reads("draws", Resource::Draws)
-            .reads("samplers", Resource::Samplers)
-            .reads("adjustments", adjustments)
-            .reads("masks", Resource::Masks)
-            .writes("keys", keys)
-            .writes("peaks", peaks);
-        let draw = Dispatch::new(
-            "sample",
-            params! { vocabulary, repeats: self.target.capacity.repeats },
-            [draws, 1, 1],
-        )
-        .reads("keys", keys)
-        .reads("peaks", peaks)
-        .reads("draws", Resource::Draws)
-        .writes("samplers", Resource::Samplers)
-        .writes("adjustments", adjustments)
-        .writes("lanes", Resource::Lanes)
-        .writes("drawn", Resource::Drawn);
-        self.dispatches.extend([find_peaks, draw]);
     }
 }

@@ -122,31 +122,29 @@ impl Pipelines {
 }
 
 impl Recording {
-    /// Commands that run the list `repeats` times.
-    pub fn encode(&self, device: &Device, repeats: u32) -> wgpu::CommandBuffer {
-        let mut encoder = device.encoder();
+    /// Runs the list `repeats` times. Only recordings of the same device may share `encoder`.
+    pub fn encode(&self, encoder: &mut wgpu::CommandEncoder, repeats: u32) {
         match self {
-            Self::Portable(recording) => recording.encode(&mut encoder, repeats),
+            Self::Portable(recording) => recording.encode(encoder, repeats),
             #[cfg(replay)]
-            Self::Vulkan(recording) => recording.encode(&mut encoder, repeats),
+            Self::Vulkan(recording) => recording.encode(encoder, repeats),
         }
-        encoder.finish()
     }
 
-    /// Adds those commands to `commands`. If the options ask for timings, it returns the buffer that will
-    /// hold the start and end of every dispatch.
+    /// The same. If the options ask for timings, it returns the buffer that will hold the start and end of
+    /// every dispatch.
     pub fn encode_step(
         &self,
         context: &Context,
+        encoder: &mut wgpu::CommandEncoder,
         repeats: u32,
-        commands: &mut Vec<wgpu::CommandBuffer>,
     ) -> Result<Option<wgpu::Buffer>> {
         match self {
             Self::Portable(recording) if context.options.timings => {
-                recording.encode_timed(&context.device, repeats, commands).map(Some)
+                recording.encode_timed(&context.device, encoder, repeats).map(Some)
             }
             _ => {
-                commands.push(self.encode(&context.device, repeats));
+                self.encode(encoder, repeats);
                 Ok(None)
             }
         }

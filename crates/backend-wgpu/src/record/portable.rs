@@ -110,13 +110,12 @@ impl Recording {
     pub(super) fn encode_timed(
         &self,
         device: &Device,
+        encoder: &mut wgpu::CommandEncoder,
         repeats: u32,
-        commands: &mut Vec<wgpu::CommandBuffer>,
     ) -> Result<wgpu::Buffer> {
         let all: Vec<_> = (0..repeats).flat_map(|_| &self.0).collect();
         let usage = wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC;
-        let (ticks, mut encoder) =
-            (device.buffer("timestamps", 16 * all.len() as u64, usage)?, device.encoder());
+        let ticks = device.buffer("timestamps", 16 * all.len() as u64, usage)?;
         let per_set = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
         for (batch, offset) in all.chunks(per_set).zip((0..).step_by(16 * per_set)) {
             let count = 2 * batch.len() as u32;
@@ -138,7 +137,6 @@ impl Recording {
             }
             encoder.resolve_query_set(query_set, 0..count, &ticks, offset);
         }
-        commands.push(encoder.finish());
         Ok(ticks)
     }
 }

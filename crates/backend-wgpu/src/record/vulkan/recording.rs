@@ -146,7 +146,7 @@ impl Recording {
         };
     }
 
-    /// Calls the recording `repeats` times from `encoder`, which must be used for nothing else.
+    /// Calls the recording `repeats` times from `encoder`, which must be used for nothing but recordings.
     pub(in crate::record) fn encode(&self, encoder: &mut wgpu::CommandEncoder, repeats: u32) {
         // SAFETY: wgpu hands over a recording primary buffer, which is neither ended nor destroyed here. wgpu does
         // not know what ours touches, so full barriers stand between it and wgpu's copies. Without a buffer the

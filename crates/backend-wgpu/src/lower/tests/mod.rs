@@ -1,0 +1,137 @@
+//! Lowers programs for devices that are not here. Every shader must fit the device, and translate for its API.
+
+mod attention;
+mod model;
+
+use std::collections::HashSet;
+
+use naga::back::{hlsl, msl, spv};
+use naga::valid::{ValidationFlags, Validator};
+use weftline_kernels::Format;
+use weftline_shaders::Shader;
+
+use self::model::Model;
+use crate::capabilities::{Capabilities, Cooperative};
+
+const MINIMAL: Capabilities = Capabilities {
+    workgroup_memory: 16 << 10,
+    threads: 256,
+    binding: 128 << 20,
+    shard: 128 << 20,
+    packed_dot: false,
+    cooperative: None,
+};
+
+const fn desktop(kibibytes: u32, packed_dot: bool, side: u32, subgroup: u32, wide: bool) -> Capabilities {
+    let cooperative = Some(Cooperative { side, subgroup, wide });
+    Capabilities { workgroup_memory: kibibytes << 10, threads: 1024, packed_dot, cooperative, ..MINIMAL }
+}
+
+const NVIDIA: Capabilities = desktop(48, true, 16, 32, true);
+
+/// The shaders of every format, and of every other op at small and large sizes.
+fn shaders(device: &Capabilities) -> HashSet<Shader> {
+    let mut lowered = attention::every_variant(device);
+    for &format in Format::ALL {
+        let mut model = Model::new(format);
+        let x = model.embed(1024);
+        lowered.extend([[1, 1, 256], [64, 64, 256]].map(model.finish(x, device)));
+    }
+    let mut model = Model::new(Format::Q4_K);
+    let mut x = model.embed(4096);
+    x = model.recur(x, 128);
+    x = model.recur(x, 512);
+    x = model.consult_experts(x);
+    x = model.feed_forward(x, 14_336);
+    lowered.extend([[1, 1, 256], [1, 1, 16_384], [8, 1, 256], [512, 1, 8192]].map(model.finish(x, device)));
+    lowered.iter().flat_map(|lowered| &lowered.dispatches).map(|dispatch| dispatch.shader.clone()).collect()
+}
+
+fn check(device: &Capabilities, apis: &[&str]) {
+    for shader in shaders(device) {
+        let source = shader.render().unwrap();
+        let module = naga::front::wgsl::parse_str(&source)
+            .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+        let allowed = if device.cooperative.is_some() {
+            naga::valid::Capabilities::all()
+        } else {
+            naga::valid::Capabilities::default()
+        };
+        let info = Validator::new(ValidationFlags::all(), allowed)
+            .validate(&module)
+            .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+
+        let used =
+            module.global_variables.iter().filter(|(handle, _)| !info.get_entry_point(0)[*handle].is_empty());
+        let shared = used.filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
+        let sizes: Vec<_> =
+            shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).collect();
+        let aligned = sizes.iter().all(|size| size.is_multiple_of(16));
+        assert!(
+            aligned || !shader.file().ends_with("_coop"),
+            "{sizes:?} can misalign the fragments of {shader:?}"
+        );
+        let bytes: u32 = sizes.iter().map(|size| size.next_multiple_of(16)).sum();
+        assert!(bytes <= device.workgroup_memory, "{bytes} bytes of workgroup memory in {shader:?}");
+        assert!(module.entry_points[0].workgroup_size[0] <= device.threads, "too many threads in {shader:?}");
+        assert!(shader.accesses().len() <= 8, "too many bindings in {shader:?}");
+
+        for &api in apis {
+            let failure = match api {
+                "SPIR-V" => spv::write_vec(
+                    &module,
+                    &info,
+                    &spv::Options { lang_version: (1, 6), ..Default::default() },
+                    None,
+                )
+                .err()
+                .map(|error| error.to_string()),
+                "MSL" => {
+                    let options = msl::Options { lang_version: (3, 0), ..Default::default() };
+                    msl::write_string(&module, &info, &options, &Default::default())
+                        .err()
+                        .map(|error| error.to_string())
+                }
+                _ => {
+                    let (options, pipeline) = (hlsl::Options::default(), hlsl::PipelineOptions::default());
+                    hlsl::Writer::new(String::new(), &options, &pipeline)
+                        .write(&module, &info, None)
+                        .err()
+                        .map(|error| error.to_string())
+                }
+            };
+            assert_eq!(failure, None, "{api} of {shader:?}");
+        }
+    }
+}
+
+#[test]
+fn default_limits() {
+    check(&MINIMAL, &["SPIR-V", "MSL", "HLSL"]);
+}
+
+#[test]
+fn a_phone_or_a_browser_with_packed_dots() {
+    check(&Capabilities { packed_dot: true, ..MINIMAL }, &["SPIR-V", "MSL", "HLSL"]);
+}
+
+#[test]
+fn apple() {
+    check(&desktop(32, false, 8, 64, false), &["MSL"]);
+}
+
+#[test]
+fn amd() {
+    check(&desktop(64, true, 16, 64, false), &["SPIR-V"]);
+}
+
+#[test]
+fn nvidia() {
+    check(&NVIDIA, &["SPIR-V"]);
+}
+
+#[test]
+fn the_smallest_and_largest_subgroups() {
+    check(&desktop(32, true, 8, 4, false), &["SPIR-V"]);
+    check(&desktop(32, true, 16, 128, false), &["SPIR-V"]);
+}

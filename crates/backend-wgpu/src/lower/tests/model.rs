@@ -1,0 +1,132 @@
+//! Builds the programs that the tests lower.
+
+use std::sync::Arc;
+
+use weftline_kernels::{
+    Activation, Capacity, DeltaNet, Format, MAX_DRAFTS, Op, Outputs, Phase, PlanId, Precision, Program,
+    Value, WeightId,
+};
+
+use crate::capabilities::Capabilities;
+use crate::lower::{Bucket, Lowered, Lowerer};
+use crate::rules::Rules;
+
+pub struct Model {
+    pub program: Program,
+    plan: PlanId,
+    format: Format,
+}
+
+impl Model {
+    pub fn new(format: Format) -> Self {
+        let mut program = Program::new();
+        Self { plan: program.add_plan(), program, format }
+    }
+
+    pub fn push(&mut self, op: Op) -> Value {
+        self.program.push(self.plan, op).unwrap()
+    }
+
+    pub fn width(&self, value: Value) -> u32 {
+        self.program[self.plan].width(value)
+    }
+
+    pub fn matrix(&mut self, columns: u32, rows: u32) -> WeightId {
+        self.program.add_weight("matrix", self.format, columns, rows).unwrap()
+    }
+
+    pub fn vector(&mut self, length: u32) -> WeightId {
+        self.program.add_weight("vector", Format::F32, length, 1).unwrap()
+    }
+
+    pub fn project(&mut self, x: Value, width: u32) -> Value {
+        let weight = self.matrix(self.width(x), width);
+        self.push(Op::MatMul { x, weight, bias: None })
+    }
+
+    pub fn norm(&mut self, x: Value, size: u32) -> Value {
+        let weight = Some(self.vector(size));
+        self.push(Op::Norm { x, weight, size, eps: 1e-6 })
+    }
+
+    pub fn embed(&mut self, width: u32) -> Value {
+        let table = self.matrix(width, 1000);
+        self.push(Op::Embed { table })
+    }
+
+    pub fn add_projection(&mut self, a: Value, x: Value) -> Value {
+        let b = self.project(x, self.width(a));
+        self.push(Op::Add { a, b })
+    }
+
+    pub fn feed_forward(&mut self, x: Value, width: u32) -> Value {
+        let normed = self.norm(x, self.width(x));
+        let (gate, up) = (self.project(normed, width), self.project(normed, width));
+        let gated = self.push(Op::Gate { gate, x: up, activation: Activation::Silu });
+        self.add_projection(x, gated)
+    }
+
+    pub fn recur(&mut self, x: Value, head_size: u32) -> Value {
+        let [qkv, alpha, beta] = [4 * head_size, 2, 2].map(|width| self.project(x, width));
+        let weight = self.program.add_weight("taps", Format::F32, 4, 4 * head_size).unwrap();
+        let [history, state] =
+            [12 * head_size, 2 * head_size * head_size].map(|size| self.program.add_state(size).unwrap());
+        let qkv = self.push(Op::Conv { x: qkv, weight, state: history, activation: Activation::Silu });
+        let (decay, alpha_bias) = (self.vector(2), self.vector(2));
+        let net = DeltaNet { qkv, alpha, beta, decay, alpha_bias, state, key_heads: 1, head_size, eps: 1e-6 };
+        let mixed = self.push(Op::DeltaNet(net));
+        self.add_projection(x, mixed)
+    }
+
+    pub fn consult_experts(&mut self, x: Value) -> Value {
+        let logits = self.project(x, 8);
+        let route = self.push(Op::Route { logits, count: 2 });
+        let [gate, up, down] = [(self.width(x), 256), (self.width(x), 256), (256, self.width(x))]
+            .map(|(columns, rows)| self.matrix(columns, 8 * rows));
+        let [gate, up] = [gate, up].map(|weight| self.push(Op::ExpertMatMul { x, weight, route }));
+        let x = self.push(Op::Gate { gate, x: up, activation: Activation::Gelu });
+        let x = self.push(Op::ExpertMatMul { x, weight: down, route });
+        let x = self.push(Op::ExpertSum { x, route, scales: None });
+        let x = self.push(Op::Scale { x, factor: 2.0, weight: None });
+        self.push(Op::SoftCap { x, cap: 30.0 })
+    }
+
+    /// Ends the plan, and lowers a step of so many rows, in so many sequences, to such a depth. A lone
+    /// sequence of a few rows verifies them.
+    pub fn finish(mut self, x: Value, device: &Capabilities) -> impl FnMut([u32; 3]) -> Arc<Lowered> + use<> {
+        let x = self.push(Op::Select { x });
+        let x = self.norm(x, self.width(x));
+        let logits = self.project(x, 1000);
+        self.program.set_logits(self.plan, logits).unwrap();
+        self.push(Op::Sample { logits });
+        let capacity = Capacity { rows: 512, selected: 64, lanes: 64, repeats: 4 };
+        let mut lowerer = Lowerer::new(
+            Arc::new(self.program),
+            device.clone(),
+            Rules::for_device(device),
+            Precision::Fast,
+            capacity,
+        )
+        .unwrap();
+        move |[rows, sequences, depth]| {
+            let (outputs, decodes) = (Outputs { tokens: true, ..Outputs::default() }, rows == sequences);
+            let verifies = sequences == 1 && (2..=MAX_DRAFTS + 1).contains(&rows);
+            let (plan, phase, selected) = (self.plan, Phase::Whole, if verifies { rows } else { sequences });
+            lowerer
+                .lower(Bucket {
+                    plan,
+                    phase,
+                    outputs,
+                    vocabulary: 1000,
+                    rows,
+                    selected,
+                    sequences,
+                    depth,
+                    decodes,
+                    selects_all: selected == rows,
+                    verifies,
+                })
+                .unwrap()
+        }
+    }
+}

@@ -1,0 +1,37 @@
+// What a draw leaves behind: in its lane, its sampler, and the record that the host reads.
+
+const RING = {{ ring }}u;
+
+{{ bound.adjustments }}: array<Adjustment>;
+{{ bound.lanes }}: array<Lane>;
+// For each sequence, how far its ring is filled, then a ring of its latest results.
+{{ bound.drawn }}: array<u32>;
+
+// Gives `lane` the result of the draw that is `ahead` of `settings`, and tells whether that finishes it.
+fn observe(lane: u32, settings: Sampler, ahead: u32, result: u32) -> bool {
+    var ends = true;
+    if result < NO_CANDIDATE {
+        let position = settings.position + ahead;
+        ends = false{% for i in range(16) %} | (result == settings.stop[{{ i }}]){% endfor %};
+        lanes[lane].token = result;
+        samplers[lane].position = position + 1;
+        if position - settings.start < DRAFTS {
+            samplers[lane].drafts[position - settings.start] = result;
+        }
+        if settings.adjusts != 0 {
+            adjustments[lane * {{ vocabulary }} + result].count++;
+            adjustments[lane * {{ vocabulary }} + result].seen_until = position + 1;
+        }
+    }
+    lanes[lane].finished = u32(ends);
+    return ends;
+}
+
+fn ring_filled(sequence: u32) -> u32 {
+    return drawn[sequence * (RING + 1)];
+}
+
+fn record(sequence: u32, filled: u32, result: u32) {
+    drawn[sequence * (RING + 1) + 1 + filled % RING] = result;
+    drawn[sequence * (RING + 1)] = filled % RING + 1;
+}
