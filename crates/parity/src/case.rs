@@ -9,16 +9,18 @@ use crate::trial::{Outcome, Trial};
 
 /// How thoroughly cases run, and what the backend is allowed.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Suite {
     pub(crate) seed: u64,
     rounds: Range<u32>,
-    pub(crate) half_products_from: u32,
+    pub(crate) uses_halves: fn(&str) -> bool,
+    pub(crate) light: bool,
 }
 
 impl Default for Suite {
     /// One round, with every product in f32.
     fn default() -> Self {
-        Self { seed: 0, rounds: 0..1, half_products_from: u32::MAX }
+        Self { seed: 0, rounds: 0..1, uses_halves: |_| false, light: false }
     }
 }
 
@@ -33,9 +35,21 @@ impl Suite {
         Self { rounds, ..self }
     }
 
-    /// Allows products in f16, with sums in f32, in steps of at least this many rows.
-    pub fn half_products_from(self, rows: u32) -> Self {
-        Self { half_products_from: rows, ..self }
+    /// Runs fewer row counts, one precision and shallower caches, for a device that compiles or computes slowly.
+    /// The tolerances stay the same.
+    pub fn light(self, light: bool) -> Self {
+        Self { light, ..self }
+    }
+
+    /// Says which lines of `Runner::explain` are kernels that multiply in f16. Under `Precision::Fast`, whatever
+    /// has passed through one is allowed its larger error.
+    pub fn half_kernels(self, uses_halves: fn(&str) -> bool) -> Self {
+        Self { uses_halves, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn half_products_from(self, _: u32) -> Self {
+        self.half_kernels(|line| line.contains("_coop") || line.contains("_f16"))
     }
 }
 

@@ -5,11 +5,12 @@ mod cases;
 mod model;
 mod noise;
 mod pair;
+mod storable;
 mod strand;
 mod tolerance;
 mod trial;
 mod weights;
 
 pub use case::{Case, Failure, Report, Suite};
-pub use cases::cases;
+pub use cases::{cases, quick_cases};
 pub use weights::{random_values, random_weights};

@@ -19,12 +19,14 @@ pub struct Pair {
     pub capacity: Capacity,
     pub tolerance: Tolerance,
     pub noise: Noise,
+    /// Random tokens equal their positions modulo this.
+    pub period: u32,
     pub runner: Box<dyn Runner>,
     /// The exact reference, then the one that rounds inputs if the backend may.
     references: Vec<Box<dyn Runner>>,
-    half_products_from: u32,
-    /// The most rows in a step so far. Their errors live on in caches, states and buffers.
-    most_rows: u32,
+    uses_halves: fn(&str) -> bool,
+    /// Whether a step so far has multiplied in f16. Its errors live on in caches, states and buffers.
+    used_halves: bool,
     log: Rc<RefCell<Log>>,
 }
 
@@ -57,10 +59,11 @@ impl Trial<'_> {
             capacity: model.capacity,
             tolerance,
             noise: self.noise.fork(),
+            period: 1,
             runner: load(self.backend, model, precision)?,
             references,
-            half_products_from: self.suite.half_products_from,
-            most_rows: 0,
+            uses_halves: if precision == Precision::Fast { self.suite.uses_halves } else { |_| false },
+            used_halves: false,
             log: self.log.clone(),
         })
     }
@@ -73,6 +76,12 @@ impl Trial<'_> {
             pair.check(&[step])?;
         }
         Ok(())
+    }
+
+    /// Does that for a product, in each precision.
+    pub fn check_product(&mut self, model: &Model) -> Outcome {
+        let precisions = self.precisions(Precision::Fast);
+        precisions.into_iter().try_for_each(|precision| self.check_rows(model, precision, Tolerance::PRODUCT))
     }
 }
 
@@ -105,21 +114,22 @@ impl Pair {
 
     /// Submits `steps` to both sides, and compares what they read back.
     pub fn check(&mut self, steps: &[Step]) -> Outcome<Vec<Output>> {
-        let (expected, most_rows) = (self.run_references(steps)?, self.most_rows);
+        let (expected, used_halves) = (self.run_references(steps)?, self.used_halves);
         let found = self.run(steps)?;
-        self.most_rows = most_rows;
+        self.used_halves = used_halves;
         for (index, step) in steps.iter().enumerate() {
             self.note(step)?;
-            self.compare(&found[index], &expected.iter().map(|outputs| &outputs[index]).collect::<Vec<_>>())?;
+            let allowed: Vec<_> = expected.iter().map(|outputs| &outputs[index]).collect();
+            self.compare(step.plan, &found[index], &allowed)?;
         }
         Ok(found)
     }
 
     /// Holds `found` against the nearest of `allowed`.
-    pub fn compare(&self, found: &Output, allowed: &[&Output]) -> Outcome {
+    pub fn compare(&self, plan: PlanId, found: &Output, allowed: &[&Output]) -> Outcome {
         let Tolerance { single, half } = self.tolerance;
-        let bound = if self.most_rows >= self.half_products_from { half } else { single };
-        let plan = &self.program[self.plan];
+        let bound = if self.used_halves { half } else { single };
+        let plan = &self.program[plan];
         let hidden: Vec<_> = allowed.iter().map(|output| &output.hidden[..]).collect();
         let logits: Vec<_> = allowed.iter().map(|output| &output.logits[..]).collect();
         for (what, value, found, allowed) in [
@@ -141,6 +151,7 @@ impl Pair {
     fn note(&mut self, step: &Step) -> Outcome {
         let sequences = step.sequences.iter().map(|sequence| match &sequence.input {
             Input::Tokens { position, ids } => format!("{} rows at {position}", ids.len()),
+            Input::Proposed { position, count, .. } => format!("{count} proposed tokens after {position}"),
             Input::Drawn => "the drawn token".into(),
         });
         let (sequences, selected) = (sequences.collect::<Vec<_>>().join(", "), step.selected());
@@ -151,12 +162,12 @@ impl Pair {
             let kernels = log.kernels.clone();
             log.report.kernels.extend(kernels);
         }
-        self.most_rows = self.most_rows.max(step.rows());
+        self.used_halves |= log.kernels.iter().any(|line| (self.uses_halves)(line));
         Ok(())
     }
 
     /// Forgets the steps so far, whose results no later step reads.
-    pub fn forget_rows(&mut self) {
-        self.most_rows = 0;
+    pub fn forget_steps(&mut self) {
+        self.used_halves = false;
     }
 }

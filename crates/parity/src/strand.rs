@@ -1,7 +1,7 @@
 //! Makes steps the way an engine would, only less kindly: lanes, slots and pages are shuffled, and all memory
 //! begins full of poison.
 
-use weftline_kernels::{Draw, Input, PAGE_TOKENS, Pool, Sequence, Step};
+use weftline_kernels::{Draw, Group, Input, Output, PAGE_TOKENS, Pool, Sequence, Step};
 
 use crate::model::{POISON, TOKENS};
 use crate::pair::Pair;
@@ -14,16 +14,18 @@ pub struct Strand {
     pub slot: u32,
     pub pages: Vec<Vec<u32>>,
     pub length: u32,
-    /// For each group, its window and a page of poison to stand in for those that the window has left.
-    windows: Vec<(Option<u32>, u32)>,
+    /// Each group, and a page of poison to stand in for those that its window has left.
+    groups: Vec<(Group, u32)>,
 }
 
 impl Strand {
-    fn sequence(&self, input: Input) -> Sequence {
+    /// Takes `input` at its length, with every row selected. The length is the caller's to update.
+    pub fn sequence(&self, input: Input) -> Sequence {
         let mut sequence = Sequence::new(self.lane, input, self.pages.clone());
-        for (table, &(window, spare)) in sequence.pages.iter_mut().zip(&self.windows) {
-            let first_seen = window.map_or(0, |window| (self.length + 1).saturating_sub(window));
-            table[..(first_seen / PAGE_TOKENS) as usize].fill(spare);
+        for (table, &(group, spare)) in sequence.pages.iter_mut().zip(&self.groups) {
+            let first_seen = group.window.map_or(0, |window| (self.length + 1).saturating_sub(window));
+            let passed = table.iter_mut().take((first_seen / PAGE_TOKENS) as usize);
+            passed.skip(group.keeps_first_page.into()).for_each(|page| *page = spare);
         }
         (sequence.slot, sequence.select) = (self.slot, (0..sequence.input.rows()).collect());
         sequence
@@ -36,6 +38,15 @@ impl Strand {
         sequence
     }
 
+    /// Moves all but its first page that many pages on, as if it had run that much longer. Its windows must
+    /// have passed the first page.
+    pub fn leap(&mut self, pages: u32) {
+        for (table, &(_, spare)) in self.pages.iter_mut().zip(&self.groups) {
+            table.splice(1..1, vec![spare; pages as usize]);
+        }
+        self.length += pages * PAGE_TOKENS;
+    }
+
     /// Continues from the lane's own token. The length is the caller's to update.
     pub fn decode(&self) -> Sequence {
         let mut sequence = self.sequence(Input::Drawn);
@@ -46,7 +57,14 @@ impl Strand {
 
 impl Pair {
     pub fn tokens(&mut self, count: u32) -> Vec<u32> {
-        (0..count).map(|_| self.noise.below(TOKENS)).collect()
+        self.tokens_at(0, count)
+    }
+
+    fn tokens_at(&mut self, position: u32, count: u32) -> Vec<u32> {
+        let period = self.period;
+        (position..position + count)
+            .map(|at| at % period + period * self.noise.below(TOKENS / period))
+            .collect()
     }
 
     /// A step that reads back all that the plan has.
@@ -83,12 +101,12 @@ impl Pair {
         self.poison(pages, N as u32)?;
         let (lanes, slots) = (self.noise.shuffled(self.capacity.lanes), self.noise.shuffled(N as u32));
         let mut free: Vec<_> = self.program.groups().map(|_| self.noise.shuffled(pages)).collect();
-        let windows: Vec<_> =
-            self.program.groups().zip(&free).map(|((_, group), free)| (group.window, free[0])).collect();
+        let groups: Vec<_> =
+            self.program.groups().zip(&free).map(|((_, group), free)| (*group, free[0])).collect();
         Ok(std::array::from_fn(|index| {
             let count = lengths[index].div_ceil(PAGE_TOKENS) as usize;
             let pages = free.iter_mut().map(|free| free.split_off(free.len() - count)).collect();
-            Strand { lane: lanes[index], slot: slots[index], pages, length: 0, windows: windows.clone() }
+            Strand { lane: lanes[index], slot: slots[index], pages, length: 0, groups: groups.clone() }
         }))
     }
 
@@ -108,13 +126,13 @@ impl Pair {
             chunks.map(|pages| sequence(pages, 0, pages.len() as u32 * PAGE_TOKENS)).collect();
         steps.extend((1..slots).map(|slot| sequence(&[0], slot, 1)));
         self.run(&steps)?;
-        self.forget_rows();
+        self.forget_steps();
         Ok(())
     }
 
     /// Appends `rows` random tokens without reading anything back.
     pub fn fill(&mut self, strand: &mut Strand, rows: u32) -> Outcome {
-        for ids in self.tokens(rows).chunks(self.capacity.rows as usize) {
+        for ids in self.tokens_at(strand.length, rows).chunks(self.capacity.rows as usize) {
             let mut sequence = strand.feed(ids);
             sequence.select.clear();
             self.check(&[Step::new(self.plan, vec![sequence])])?;
@@ -125,8 +143,26 @@ impl Pair {
     /// Checks one ragged step, with `rows` random tokens for each strand. A strand with none sits out.
     pub fn advance(&mut self, strands: &mut [Strand], rows: &[u32]) -> Outcome {
         let busy = strands.iter_mut().zip(rows).filter(|(_, rows)| **rows > 0);
-        let sequences = busy.map(|(strand, &rows)| strand.feed(&self.tokens(rows))).collect();
+        let sequences =
+            busy.map(|(strand, &rows)| strand.feed(&self.tokens_at(strand.length, rows))).collect();
         self.check(&[self.reading(sequences)]).map(drop)
+    }
+
+    /// Checks that the backend agrees with itself, wherever a prompt is cut.
+    pub fn cut_anywhere(&mut self) -> Outcome {
+        let chunks =
+            [1..4, 17..40, 1..2, 2..17, 33..100].map(|rows| rows.start + self.noise.below(rows.len() as u32));
+        let ids = self.tokens(chunks.iter().sum());
+        let [mut whole, mut cut] = self.strands([ids.len() as u32; 2])?;
+        let expected = self.check(&[self.reading(vec![whole.feed(&ids)])])?.remove(0);
+        let steps =
+            chunks.map(|rows| self.reading(vec![cut.feed(&ids[cut.length as usize..][..rows as usize])]));
+        let mut joined = Output { drawn: expected.drawn.clone(), ..Output::default() };
+        for output in self.run(&steps)? {
+            joined.hidden.extend(output.hidden);
+            joined.logits.extend(output.logits);
+        }
+        self.compare(self.plan, &joined, &[&expected])
     }
 
     /// Checks a short life of four sequences, the first of which begins `depth` deep. The last sits out from

@@ -42,12 +42,12 @@ impl Tolerance {
         Self::always(1e-5 + 2.0 * f32::EPSILON * position as f32)
     }
 
-    /// For a chain of products, with a cache on the way.
+    /// For a chain of products, with a cache of floats on the way.
     pub fn chain(precision: Precision, encoding: CacheEncoding) -> Self {
         match (precision, encoding) {
             (Precision::Fast, _) => Self::CHAIN_WITH_INT8,
             (Precision::Exact, CacheEncoding::F32) => Self::CHAIN,
-            (Precision::Exact, CacheEncoding::F16) => Self::CHAIN_WITH_HALF_CACHE,
+            (Precision::Exact, _) => Self::CHAIN_WITH_HALF_CACHE,
         }
     }
 }
@@ -68,7 +68,9 @@ pub fn compare(found: &[f32], allowed: &[&[f32]], width: usize, bound: f32) -> R
     };
     let worst = (0..found.len()).map(error).fold(0.0, f32::max);
     let mut wrong = (0..found.len()).filter(|&at| !exact[at].is_finite() || error(at) > bound);
-    let Some(first) = wrong.next() else { return Ok(if worst == 0.0 { 0.0 } else { worst / bound }) };
+    let Some(first) = wrong.next() else {
+        return Ok(if worst == 0.0 { 0.0 } else { worst / bound });
+    };
     Err(format!(
         "row {}, column {} is {}, not {}; {} of {} x {width} numbers are wrong, by up to {worst:.1e} where \
          {bound:.1e} is allowed",

@@ -24,8 +24,6 @@ macro_rules! require {
 }
 pub(crate) use require;
 
-pub const PRECISIONS: [Precision; 2] = [Precision::Exact, Precision::Fast];
-
 /// What a trial did last, in case it fails.
 #[derive(Default)]
 pub struct Log {
@@ -85,11 +83,24 @@ impl<'a> Trial<'a> {
         choices[self.turn % choices.len()]
     }
 
+    pub fn is_light(&self) -> bool {
+        self.suite.light
+    }
+
+    pub fn by_effort<T>(&self, light: T, thorough: T) -> T {
+        if self.suite.light { light } else { thorough }
+    }
+
     /// A row count on each side of the likely boundaries between kernels.
     pub fn row_counts(&mut self) -> [u32; 4] {
         let few = self.cycle(&[2, 16, 3, 8, 5, 4, 9, 7, 15]);
-        let some = self.cycle(&[17, 32, 33, 23, 31, 64, 65]);
-        [1, few, some, self.within(129..161)]
+        let some = self.by_effort(few, self.cycle(&[17, 32, 33, 23, 31, 64, 65]));
+        [1, few, some, self.within(self.by_effort(65..81, 129..161))]
+    }
+
+    /// Both, or in a light suite only `preferred`.
+    pub fn precisions(&self, preferred: Precision) -> Vec<Precision> {
+        self.by_effort(vec![preferred], vec![Precision::Exact, Precision::Fast])
     }
 
     /// A row length that `format` can store, from one block to several thousand weights.

@@ -25,14 +25,14 @@ fn start(t: &mut Trial) -> Outcome<(Pair, Vec<u32>, Arc<Sampler>)> {
     Ok((pair, prompt, sampler))
 }
 
-fn prompted(strand: &mut Strand, prompt: &[u32], sampler: &Arc<Sampler>, stop: Vec<u32>) -> Sequence {
+pub fn prompted(strand: &mut Strand, prompt: &[u32], sampler: &Arc<Sampler>, stop: Vec<u32>) -> Sequence {
     let mut sequence = strand.feed(prompt);
     sequence.select = vec![prompt.len() as u32 - 1];
     sequence.draw = Some(Draw::Start { sampler: sampler.clone(), stop });
     sequence
 }
 
-fn repeated(pair: &Pair, strands: &[&Strand], repeats: u32) -> Step {
+pub fn repeated(pair: &Pair, strands: &[&Strand], repeats: u32) -> Step {
     let mut step = Step::new(pair.plan, strands.iter().map(|strand| strand.decode()).collect());
     step.repeats = repeats;
     step

@@ -91,20 +91,33 @@ pub fn slice(t: &mut Trial) -> Outcome {
     check(t, model, Op::Slice { x, start, width }, Tolerance::EXACT)
 }
 
-pub fn rope(t: &mut Trial, pairing: Pairing) -> Outcome {
+pub fn hadamard(t: &mut Trial) -> Outcome {
+    let (size, runs) = (t.cycle(&[64, 8, 512, 16, 128, 32, 256]), t.within(1..10));
+    let (model, x) = with_input(t, size * runs)?;
+    check(t, model, Op::Hadamard { x, size }, Tolerance::FUNCTION)
+}
+
+pub fn rope(t: &mut Trial, pairing: Pairing, last_position: Option<u32>) -> Outcome {
     let (head_size, pairs) = t.cycle(&[(64, 32), (256, 32), (8, 4), (72, 7), (128, 64), (512, 256), (24, 1)]);
     let mut model = t.model();
     let x = model.input(head_size * t.within(1..6))?;
     let frequencies = frequencies(&mut model, pairs)?;
     let position_scale = t.flip().then(|| PositionScale { strength: 0.1, period: t.one_of(&[3, 41, 1000]) });
     let magnitude = t.one_of(&[1.0, 1.2]);
-    let turned =
-        model.push(Op::Rope(Rope { x, head_size, frequencies, pairing, magnitude, position_scale }))?;
+    let turned = model.push(Op::Rope(Rope {
+        x,
+        head_size,
+        frequencies,
+        pairing,
+        magnitude,
+        position_scale,
+        last_position,
+    }))?;
     model.read(turned)?;
     let mut pair = t.start(&model, Precision::Fast, Tolerance::EXACT)?;
     let [one, few, some, many] = t.row_counts();
     for (rows, position) in [(one, 0), (few, 1), (many, 0), (one, 3000), (some, 2990), (few, 100_000)] {
-        pair.tolerance = Tolerance::rotation(position + rows);
+        pair.tolerance = Tolerance::rotation((position + rows).min(last_position.unwrap_or(u32::MAX)));
         let mut step = pair.loose_rows(rows, position);
         if rows > 1 {
             let mut second = pair.loose_rows(1, position / 2).sequences.remove(0);
@@ -112,33 +125,6 @@ pub fn rope(t: &mut Trial, pairing: Pairing) -> Outcome {
             step.sequences.push(second);
         }
         pair.check(&[step])?;
-    }
-    Ok(())
-}
-
-/// One plan stores two values with a gap between them, and another loads the buffer.
-pub fn store_load(t: &mut Trial) -> Outcome {
-    let (first, gap, second) = (t.width(), t.within(0..4), t.within(1..70));
-    let (mut model, a) = with_input(t, first)?;
-    let (b, buffer) = (model.input(second)?, model.program.add_buffer(first + gap + second)?);
-    model.push(Op::Store { x: a, buffer, column: 0 })?;
-    model.push(Op::Store { x: b, buffer, column: first + gap })?;
-    let storing = model.next_plan();
-    let loaded = model.push(Op::Load { buffer })?;
-    // What was loaded must not change when the buffer does.
-    let doubled = model.push(Op::Add { a: loaded, b: loaded })?;
-    model.push(Op::Store { x: doubled, buffer, column: 0 })?;
-    model.read(loaded)?;
-
-    let mut pair = t.start(&model, Precision::Fast, Tolerance::EXACT)?;
-    let [one, few, some, many] = t.row_counts();
-    let untouched = pair.loose_rows(few, 0);
-    pair.check(&[untouched])?;
-    for (stored, loaded) in [(few, some), (many, one), (one, many)] {
-        let mut store = pair.loose_rows(stored, 0);
-        (store.plan, store.read_hidden) = (storing, false);
-        let load = pair.loose_rows(loaded, 0);
-        pair.check(&[store, load])?;
     }
     Ok(())
 }

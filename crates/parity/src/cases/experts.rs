@@ -4,7 +4,7 @@ use weftline_kernels::{Format, MAX_EXPERTS, Op, Precision};
 
 use crate::model::POISON;
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, PRECISIONS, Trial, require};
+use crate::trial::{Outcome, Trial, require};
 
 pub fn route(t: &mut Trial) -> Outcome {
     let (experts, count) =
@@ -53,7 +53,7 @@ pub fn matmul(t: &mut Trial, format: Format) -> Outcome {
     let weight = model.matrix(format, columns, experts * outputs)?;
     let y = model.push(Op::ExpertMatMul { x, weight, route })?;
     model.read(y)?;
-    PRECISIONS.into_iter().try_for_each(|precision| t.check_rows(&model, precision, Tolerance::PRODUCT))
+    t.check_product(&model)
 }
 
 pub fn sum(t: &mut Trial) -> Outcome {

@@ -4,7 +4,7 @@ use weftline_kernels::{Activation, CacheEncoding, Format, Op, Precision};
 
 use super::layers::{Heads, PAIRINGS};
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, PRECISIONS, Trial};
+use crate::trial::{Outcome, Trial};
 
 /// One norm feeds three products of mixed formats.
 pub fn projections(t: &mut Trial) -> Outcome {
@@ -22,7 +22,7 @@ pub fn projections(t: &mut Trial) -> Outcome {
     let weight = Some(model.floats(width, &weight)?);
     let normed = model.push(Op::Norm { x, weight, size: width, eps: 1e-5 })?;
     let outputs = t.cycle(&[[64, 32, 32], [37, 5, 18]]);
-    let buffer = model.program.add_buffer(outputs.iter().sum::<u32>() + width)?;
+    let buffer = model.program.add_buffer(outputs.iter().sum::<u32>() + width, model.capacity.rows)?;
     let mut results = Vec::new();
     for (format, outputs) in formats.into_iter().zip(outputs) {
         results.push(model.linear(normed, format, outputs, t.flip())?);
@@ -35,7 +35,7 @@ pub fn projections(t: &mut Trial) -> Outcome {
     }
     let all = model.push(Op::Load { buffer })?;
     model.read(all)?;
-    PRECISIONS.into_iter().try_for_each(|precision| t.check_rows(&model, precision, Tolerance::PRODUCT))
+    t.check_product(&model)
 }
 
 /// A product is added to a stream, which may be its own input and may be needed again.
@@ -51,7 +51,7 @@ pub fn residual(t: &mut Trial) -> Outcome {
     let total = model.push(Op::Add { a: sum, b: again })?;
     model.read(total)?;
     model.read_too(sum)?;
-    PRECISIONS.into_iter().try_for_each(|precision| t.check_rows(&model, precision, Tolerance::PRODUCT))
+    t.check_product(&model)
 }
 
 pub fn feed_forward(t: &mut Trial, tapped: bool) -> Outcome {
@@ -75,7 +75,7 @@ pub fn feed_forward(t: &mut Trial, tapped: bool) -> Outcome {
     if tapped {
         model.read_too(t.cycle(&[gate, normed, up, down, gated, x]))?;
     }
-    for precision in PRECISIONS {
+    for precision in t.precisions(t.cycle(&[Precision::Exact, Precision::Fast])) {
         t.check_rows(&model, precision, Tolerance::chain(precision, CacheEncoding::F32))?;
     }
     Ok(())

@@ -44,21 +44,14 @@ impl Heads {
         let frequencies = frequencies(model, self.pairs)?;
         let mut turn = |x| {
             let x = if self.normed { model.norm(x, head_size)? } else { x };
-            model.push(Op::Rope(Rope {
-                x,
-                head_size,
-                frequencies,
-                pairing,
-                magnitude: 1.0,
-                position_scale: None,
-            }))
+            model.push(Op::Rope(Rope::new(x, head_size, frequencies, pairing)))
         };
         let (queries, keys) = (turn(queries)?, turn(keys)?);
         let group = model.program.add_group(window)?;
         let cache = model.program.add_cache(group, self.cached, head_size, self.encoding)?;
         model.push(Op::CacheWrite { keys, values, cache })?;
         let scale = (head_size as f32).sqrt().recip();
-        Ok((model.push(Op::Attention(Attention { queries, cache, scale, window, causal: true }))?, keys))
+        Ok((model.push(Op::Attention(Attention { window, ..Attention::new(queries, cache, scale) }))?, keys))
     }
 }
 
@@ -177,8 +170,12 @@ pub fn varied(t: &mut Trial, kind: Kind, encoding: CacheEncoding) -> Outcome<Mod
 
 /// A model with pages and slots, for cases about neither kernels nor shapes. They all share its shaders.
 pub fn hybrid(t: &mut Trial) -> Outcome<Model> {
+    small(t, Kind::Hybrid)
+}
+
+pub fn small(t: &mut Trial, kind: Kind) -> Outcome<Model> {
     let (pairing, encoding) = (Pairing::Halves, CacheEncoding::F32);
     let heads =
         Heads { size: 16, cached: 2, sharing: 2, pairs: 8, pairing, normed: true, window: None, encoding };
-    Ok(Build { width: 64, main: Format::Q8_0, other: Format::Q8_0, heads }.model(t.model(), Kind::Hybrid)?)
+    Ok(Build { width: 64, main: Format::Q8_0, other: Format::Q8_0, heads }.model(t.model(), kind)?)
 }

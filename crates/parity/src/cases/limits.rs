@@ -4,7 +4,7 @@ use weftline_kernels::{Activation, Format, Op, Precision};
 
 use crate::model::Model;
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, PRECISIONS, Trial};
+use crate::trial::{Outcome, Trial};
 
 /// The square of 300 overflows f16, and so does a residual of 70,000 itself.
 pub fn large_norm(t: &mut Trial) -> Outcome {
@@ -31,7 +31,7 @@ pub fn large_product(t: &mut Trial) -> Outcome {
     let stream = model.push(Op::Add { a: x, b: quantized })?;
     model.read(stream)?;
     model.read_too(float)?;
-    PRECISIONS.into_iter().try_for_each(|precision| t.check_rows(&model, precision, Tolerance::PRODUCT))
+    t.check_product(&model)
 }
 
 /// In the `tall` cases each weight is about a megabyte, and no activation or expert is over 256 KiB. A backend

@@ -1,36 +1,24 @@
 //! Whole plans, and the life of their pages and slots.
 
 use futures_lite::future::block_on;
-use weftline_kernels::{CacheEncoding, Output, Pool, Precision, Step, Transfer};
+use weftline_kernels::{CacheEncoding, Pool, Precision, Step, Transfer};
 
 use super::layers::{Kind, hybrid, varied};
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, PRECISIONS, Trial, require};
+use crate::trial::{Outcome, Trial, require};
 
 pub fn whole(t: &mut Trial, kind: Kind) -> Outcome {
     let encoding = t.cycle(&[CacheEncoding::F32, CacheEncoding::F16]);
     let model = varied(t, kind, encoding)?;
-    for precision in PRECISIONS {
+    for precision in t.precisions(t.cycle(&[Precision::Exact, Precision::Fast])) {
         t.start(&model, precision, Tolerance::chain(precision, encoding))?.converse(0, t.row_counts())?;
     }
     Ok(())
 }
 
-/// The backend agrees with itself, wherever a prompt is cut.
 pub fn chunked_prefill(t: &mut Trial) -> Outcome {
     let model = hybrid(t)?;
-    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
-    let chunks = [t.within(1..4), t.within(17..40), 1, t.within(2..17), t.within(33..100)];
-    let ids = pair.tokens(chunks.iter().sum());
-    let [mut whole, mut cut] = pair.strands([ids.len() as u32; 2])?;
-    let expected = pair.check(&[pair.reading(vec![whole.feed(&ids)])])?.remove(0);
-    let steps = chunks.map(|rows| pair.reading(vec![cut.feed(&ids[cut.length as usize..][..rows as usize])]));
-    let mut joined = Output { drawn: expected.drawn.clone(), ..Output::default() };
-    for output in pair.run(&steps)? {
-        joined.hidden.extend(output.hidden);
-        joined.logits.extend(output.logits);
-    }
-    pair.compare(&joined, &[&expected])
+    t.start(&model, Precision::Exact, Tolerance::CHAIN)?.cut_anywhere()
 }
 
 /// A sequence forks into memory that did not exist when it began, by way of a second copy.
@@ -81,7 +69,7 @@ pub fn call_order(t: &mut Trial) -> Outcome {
     for (pending, expected) in pending.into_iter().rev() {
         let found = block_on(pending)?;
         require!(found.len() == 1, "one step gave {} outputs", found.len());
-        pair.compare(&found[0], &[expected])?;
+        pair.compare(pair.plan, &found[0], &[expected])?;
     }
     Ok(())
 }

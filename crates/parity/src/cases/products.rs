@@ -4,7 +4,7 @@ use weftline_kernels::{Format, Op, Precision};
 
 use crate::model::TOKENS;
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, PRECISIONS, Trial};
+use crate::trial::{Outcome, Trial};
 
 pub fn embed(t: &mut Trial, format: Format) -> Outcome {
     let mut model = t.model();
@@ -29,5 +29,5 @@ pub fn matmul(t: &mut Trial, format: Format) -> Outcome {
         let y = model.linear(x, format, outputs, t.flip())?;
         model.program.set_logits(model.plan, y)?;
     }
-    PRECISIONS.into_iter().try_for_each(|precision| t.check_rows(&model, precision, Tolerance::PRODUCT))
+    t.check_product(&model)
 }

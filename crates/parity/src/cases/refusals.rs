@@ -26,6 +26,11 @@ const DAMAGES: &[(&str, Damage)] = &[
     ("one lane twice", |step| step.sequences.push(step.sequences[0].clone())),
     ("a selected row that is not there", |step| step.sequences[0].select = vec![1]),
     ("a draw without a sampler", |step| step.sequences[0].draw = Some(Draw::Continue)),
+    ("drafts to verify but no draw", |step| step.sequences[0].verify = true),
+    ("a proposal from a lane that has not drawn", |step| {
+        let lane = (step.sequences[0].lane + 1) % 2;
+        step.sequences[0].input = Input::Proposed { position: 0, anchor: 0, lane, count: 1 }
+    }),
     ("repeats of a prompt", |step| step.repeats = 2),
     ("a sample step with no forward step", |step| step.phase = Phase::Sample),
     ("a copy beyond the pool", |step| step.copies.push(Transfer { pool: Pool::Slots, from: 0, to: 1 << 20 })),
@@ -45,7 +50,9 @@ pub fn steps(t: &mut Trial) -> Outcome {
         require!(matches!(result, Err(Error::Step(_))), "a step with {what} gave {result:?}");
     }
     for pool in pair.pools() {
-        let Some(beyond) = pair.runner.limit(pool).checked_add(1) else { continue };
+        let Some(beyond) = pair.runner.limit(pool).checked_add(1) else {
+            continue;
+        };
         require!(block_on(pair.runner.reserve(pool, beyond)).is_err(), "{pool:?} grew beyond its limit");
     }
     pair.advance(&mut strands, &[2])

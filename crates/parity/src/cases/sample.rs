@@ -3,23 +3,22 @@
 use std::sync::Arc;
 
 use weftline_kernels::{Draw, Drawn, Input, MAX_TOP_K, Op, Precision, Sequence, Step};
-use weftline_sampling::{Error, Sampler, Settings, Stream, uniform};
+use weftline_sampling::{Error, Sampler, Settings, gumbel};
 
 use crate::pair::Pair;
 use crate::tolerance::Tolerance;
 use crate::trial::{Outcome, Trial, require};
 
-/// A device sums probabilities in f32, so a draw this near the edge of a token's share may fall either way.
-const EDGE: f64 = 1e-5;
+/// A device scores candidates in f32, so of two that are this near either may win.
+const EDGE: f64 = 2e-5;
 
 /// Checks that the host could have drawn `token`, and adds it to the host's history.
 fn follow(host: &mut Sampler, logits: &[f32], mask: Option<&[u32]>, token: u32) -> Outcome {
-    let point = f64::from(uniform(host.settings().seed, host.position(), Stream::Sample));
-    let mut end = 0.0;
-    let fits = host.distribution(logits, mask)?.into_iter().any(|(candidate, share)| {
-        end += share;
-        candidate == token && (end - share - EDGE..end + EDGE).contains(&point)
-    });
+    let score =
+        |&(token, share): &(u32, f64)| share.ln() + gumbel(host.settings().seed, host.position(), token);
+    let candidates = host.distribution(logits, mask)?;
+    let best = candidates.iter().map(score).fold(f64::NEG_INFINITY, f64::max);
+    let fits = candidates.iter().any(|candidate| candidate.0 == token && score(candidate) > best - EDGE);
     require!(
         fits,
         "it drew {token} at position {}, not {}, with {:?} and {} mask",
@@ -33,7 +32,7 @@ fn follow(host: &mut Sampler, logits: &[f32], mask: Option<&[u32]>, token: u32) 
 }
 
 /// The logits are the row of `rows` that the token names.
-fn start(t: &mut Trial, rows: &[Vec<f32>]) -> Outcome<Pair> {
+pub fn start(t: &mut Trial, rows: &[Vec<f32>]) -> Outcome<Pair> {
     let mut model = t.model();
     model.limit_rows(16);
     let table = model.floats(rows[0].len() as u32, &rows.concat())?;
@@ -44,7 +43,7 @@ fn start(t: &mut Trial, rows: &[Vec<f32>]) -> Outcome<Pair> {
 }
 
 /// Selects every row of `ids`, and draws from the last.
-fn drawing(lane: u32, ids: Vec<u32>, host: &Sampler) -> Sequence {
+pub fn drawing(lane: u32, ids: Vec<u32>, host: &Sampler) -> Sequence {
     let mut sequence = Sequence::new(lane, Input::Tokens { position: 0, ids }, Vec::new());
     sequence.select = (0..sequence.input.rows()).collect();
     sequence.draw = Some(Draw::Start { sampler: Arc::new(host.clone()), stop: Vec::new() });
@@ -57,7 +56,7 @@ fn coarse(t: &mut Trial, vocabulary: u32, size: f32) -> Vec<f32> {
 }
 
 /// Any settings, aimed at `favourites` so that they matter. The odd numbers cannot make accidental ties.
-fn any_sampler(t: &mut Trial, vocabulary: u32, favourites: &[u32], penalised: bool) -> Outcome<Sampler> {
+pub fn any_sampler(t: &mut Trial, vocabulary: u32, favourites: &[u32], penalised: bool) -> Outcome<Sampler> {
     let mut settings = Settings::default();
     settings.seed = t.any(proptest::num::u64::ANY);
     settings.temperature = t.one_of(&[0.0, 0.05, 0.7, 1.0, 1.0, 5.0]);
@@ -96,7 +95,7 @@ pub fn settings(t: &mut Trial, vocabulary: u32) -> Outcome {
     rows[0][vocabulary as usize - 1] = 6.0;
     let mut pair = start(t, &rows)?;
     let every = Sampler::new(Settings::default(), vocabulary, &[])?;
-    for row in (0..rows.len()).cycle().take(3 * rows.len()) {
+    for row in (0..rows.len()).cycle().take(t.by_effort(1, 3) * rows.len()) {
         let logits = &rows[row];
         let favourites: Vec<_> =
             every.distribution(logits, None)?.iter().take(6).map(|&(token, _)| token).collect();

@@ -1,6 +1,7 @@
 //! Holds Weftline's own backends against the reference.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use weftline_kernels::Backend;
 use weftline_parity::{Case, Suite, cases};
@@ -9,9 +10,9 @@ use weftline_parity::{Case, Suite, cases};
 macro_rules! test_each_family {
     ($run:expr) => {
         test_each_family! {
-            $run; select norm add scale soft_cap slice store_load gate rope embed matmul expert_matmul
-            cache_write attention plan conv delta_net route expert_sum fusion state sample decode refusal range
-            tall huge
+            $run; select norm add scale soft_cap slice hadamard buffer gate rope embed matmul expert_matmul
+            cache_write attention sinks far tiered compact basis plan conv delta_net route expert_sum fusion
+            state sample decode verify proposed refusal range tall huge
         }
     };
     ($run:expr; $($family:ident)*) => {
@@ -30,19 +31,22 @@ macro_rules! test_each_family {
 }
 
 mod broken;
+mod closed_form;
 mod cpu;
 #[cfg(feature = "gpu")]
 mod gpu;
+#[cfg(feature = "gpu")]
+mod lost;
 
 fn full() -> bool {
     std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")
 }
 
-/// `rounds` rounds from `first` on, or more if the environment asks.
+/// `rounds` rounds from `first` on.
 fn suite(first: u32, rounds: u32) -> Suite {
     let seed =
         std::env::var("WEFTLINE_TEST_SEED").map_or(0, |seed| seed.parse().expect("the seed is a number"));
-    Suite::default().seed(seed).rounds(first..first + if full() { (4 * rounds).max(12) } else { rounds })
+    Suite::default().seed(seed).rounds(first..first + rounds)
 }
 
 fn family(name: &str) -> Vec<Case> {
@@ -51,13 +55,22 @@ fn family(name: &str) -> Vec<Case> {
     cases
 }
 
+fn named(name: &str) -> Case {
+    cases()
+        .into_iter()
+        .find(|case| case.name() == name)
+        .unwrap_or_else(|| panic!("there is no case `{name}`"))
+}
+
 /// Runs all of `cases` before it fails for any, and returns the kernels that ran.
 fn hold(backend: &dyn Backend, suite: &Suite, cases: &[Case]) -> BTreeSet<String> {
     let (mut kernels, mut failures) = (BTreeSet::new(), Vec::new());
     for case in cases {
+        let start = Instant::now();
         match case.run(backend, suite) {
             Ok(report) => {
-                println!("{}: {:.0}% of its tolerance", case.name(), 100.0 * report.worst_share);
+                let (share, seconds) = (100.0 * report.worst_share, start.elapsed().as_secs_f32());
+                println!("{}: {share:.0}% of its tolerance, in {seconds:.1} s", case.name());
                 kernels.extend(report.kernels);
             }
             Err(failure) => failures.push(failure.to_string()),

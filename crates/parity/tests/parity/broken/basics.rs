@@ -1,84 +1,6 @@
-//! The suite can fail: it passes the reference, and catches the reference with one thing done wrong.
+use weftline_kernels::{Draw, Input, Output, Sequence, Step};
 
-use std::sync::Arc;
-
-use weftline_backend_cpu::Reference;
-use weftline_kernels::{
-    Backend, BoxFuture, Capacity, Device, Draw, Input, Output, Pending, Pool, Precision, Program, Result,
-    Runner, Sequence, Step, WeightId,
-};
-use weftline_parity::{Suite, cases};
-
-/// Changes what goes into a reference and what comes out of it.
-#[derive(Clone, Copy)]
-struct Fault {
-    step: fn(&mut Step),
-    sequence: fn(&mut Sequence),
-    output: fn(&mut Output),
-    rounds_inputs: bool,
-}
-
-const NONE: Fault = Fault { step: |_| {}, sequence: |_| {}, output: |_| {}, rounds_inputs: false };
-
-struct Broken(Fault, Device);
-
-impl Backend for Broken {
-    fn device(&self) -> &Device {
-        &self.1
-    }
-
-    fn compile(&self, program: Arc<Program>, capacity: Capacity, _: Precision) -> Result<Box<dyn Runner>> {
-        let reference = if self.0.rounds_inputs { Reference::rounding_inputs() } else { Reference::new() };
-        Ok(Box::new(BrokenRunner(self.0, reference.compile(program, capacity, Precision::Fast)?)))
-    }
-}
-
-struct BrokenRunner(Fault, Box<dyn Runner>);
-
-impl Runner for BrokenRunner {
-    fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
-        self.1.upload(weight, first_row, bytes)
-    }
-
-    fn limit(&self, pool: Pool) -> u32 {
-        self.1.limit(pool)
-    }
-
-    fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>> {
-        self.1.reserve(pool, size)
-    }
-
-    fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
-        let (fault, mut steps) = (self.0, steps.to_vec());
-        for step in &mut steps {
-            (fault.step)(step);
-            step.sequences.iter_mut().for_each(fault.sequence);
-        }
-        let pending = self.1.submit(&steps);
-        Box::pin(async move {
-            let mut outputs = pending.await?;
-            outputs.iter_mut().for_each(fault.output);
-            Ok(outputs)
-        })
-    }
-
-    fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
-        self.1.explain(step)
-    }
-
-    fn memory_in_use(&self) -> u64 {
-        self.1.memory_in_use()
-    }
-}
-
-/// The failure of `case` on a backend with `fault`, which it passes without.
-#[track_caller]
-fn caught(case: &str, fault: Fault) -> String {
-    let case = cases().into_iter().find(|other| other.name() == case).unwrap();
-    let run = |fault| case.run(&Broken(fault, Device::new("broken")), &Suite::default().seed(5).rounds(0..2));
-    run(NONE).unwrap_or_else(|failure| panic!("{failure}"));
-    run(fault).expect_err("the fault went unnoticed").to_string()
-}
+use super::{Fault, NONE, caught};
 
 fn change_last(output: &mut Output, change: fn(f32) -> f32) {
     output.hidden.iter_mut().chain(&mut output.logits).last().into_iter().for_each(|x| *x = change(*x));
@@ -110,7 +32,9 @@ fn nans_missing_numbers_and_panics() {
 
 #[test]
 fn int8_inputs_under_exact_precision() {
-    assert!(caught("matmul/Q8_0", Fault { rounds_inputs: true, ..NONE }).contains("Exact precision"));
+    assert!(
+        caught("state/chunked_prefill", Fault { rounds_inputs: true, ..NONE }).contains("Exact precision")
+    );
 }
 
 #[test]
@@ -161,4 +85,21 @@ fn ignored_masks_stops_and_faults() {
 fn an_invalid_step_that_is_repaired_silently() {
     let failure = caught("refusal/steps", Fault { step: |step| step.repeats = 1, ..NONE });
     assert!(failure.contains("repeats of a prompt"), "{failure}");
+}
+
+#[test]
+fn the_quick_cases_run_every_op() {
+    let mut kernels = String::new();
+    for case in weftline_parity::quick_cases() {
+        let suite = weftline_parity::Suite::default().light(true);
+        let report = case
+            .run(&weftline_backend_cpu::Reference::new(), &suite)
+            .unwrap_or_else(|failure| panic!("{failure}"));
+        kernels.extend(report.kernels.iter().map(|line| format!("{line} ")));
+    }
+    let ops = "embed norm matmul add scale soft_cap gate slice rope hadamard cache_write cache_age attention basis_index \
+        basis_write basis_attention conv delta_net route expert_matmul expert_sum select store load sample";
+    for op in ops.split(' ') {
+        assert!(kernels.split(' ').any(|word| word == op), "`{op}` is not in: {kernels}");
+    }
 }

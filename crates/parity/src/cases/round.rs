@@ -1,0 +1,192 @@
+//! Whole rounds of a DSpark-shaped draft on a hybrid target, each one submission, for two sequences at once.
+
+use std::sync::Arc;
+
+use weftline_kernels::{
+    Activation, Attention, CacheEncoding, DeltaNet, Draw, Format, Input, Op, PlanId, Pool, Precision, Result,
+    Sequence, Step, Transfer, Value,
+};
+use weftline_sampling::{Sampler, Settings};
+
+use super::decoding::prompted;
+use super::verification::plain_replies;
+use crate::model::{Model, POISON, TOKENS};
+use crate::strand::Strand;
+use crate::tolerance::Tolerance;
+use crate::trial::{Outcome, Trial, require};
+
+const WIDTH: u32 = 64;
+const HEADS: u32 = 2;
+const ROWS: u32 = 64;
+const MASK: u32 = TOKENS - 1;
+
+/// The plans other than the target's, which is the model's last.
+struct Plans {
+    commit: PlanId,
+    block: PlanId,
+    markov: PlanId,
+}
+
+/// Both models have the same strong opinion of which token follows which, so most drafts are right.
+fn build(model: &mut Model) -> Result<Plans> {
+    let (head_size, channels) = (WIDTH / HEADS, 3 * WIDTH);
+    let mut buffer = |width| model.program.add_buffer(width, ROWS);
+    let (updates, taps, block_logits) = (buffer(channels + 2 * HEADS)?, buffer(WIDTH)?, buffer(TOKENS)?);
+    let mut cache = || {
+        let group = model.program.add_group(None)?;
+        model.program.add_cache(group, HEADS, head_size, CacheEncoding::F32)
+    };
+    let (own, context) = (cache()?, cache()?);
+    let project = |m: &mut Model, x| m.linear(x, Format::Q8_0, WIDTH, false);
+    let write = |m: &mut Model, x, cache| {
+        let (keys, values) = (project(m, x)?, project(m, x)?);
+        m.push(Op::CacheWrite { keys, values, cache })
+    };
+    let attend = |m: &mut Model, x, cache, causal| {
+        let queries = write(m, x, cache).and_then(|_| project(m, x))?;
+        let b = m.push(Op::Attention(Attention { causal, ..Attention::new(queries, cache, 0.2) }))?;
+        m.push(Op::Add { a: x, b })
+    };
+    let head = |m: &mut Model, x| {
+        let weight = m.table(Format::Q8_0, WIDTH, TOKENS, 0.04)?;
+        m.push(Op::MatMul { x, weight, bias: None })
+    };
+    let (table, weight) =
+        (model.table(Format::F32, 16, POISON[1] + 1, 2.0)?, model.matrix(Format::F32, 16, TOKENS)?);
+    let draw = |m: &mut Model, b| {
+        let x = m.push(Op::Embed { table })?;
+        let a = m.push(Op::MatMul { x, weight, bias: None })?;
+        let x = m.push(Op::Add { a, b })?;
+        let logits = m.push(Op::Select { x })?;
+        m.sample(logits)
+    };
+    let (filter, history) = (model.matrix(Format::F32, 4, channels)?, model.program.add_state(3 * channels)?);
+    let (decay, alpha_bias) = (model.vector(HEADS, -0.3, -0.01)?, model.vector(HEADS, -2.0, 1.0)?);
+    let state = model.program.add_state(WIDTH * head_size)?;
+    let recur = |m: &mut Model, x: Value| {
+        let mut slice = |start, width| m.push(Op::Slice { x, start, width });
+        let (x, alpha, beta) =
+            (slice(0, channels)?, slice(channels, HEADS)?, slice(channels + HEADS, HEADS)?);
+        let qkv = m.push(Op::Conv { x, weight: filter, state: history, activation: Activation::Silu })?;
+        let net =
+            DeltaNet { qkv, alpha, beta, decay, alpha_bias, state, key_heads: HEADS, head_size, eps: 1e-6 };
+        let x = m.push(Op::DeltaNet(net))?;
+        m.push(Op::Scale { x, factor: 8.0, weight: None })
+    };
+
+    let x = model.push(Op::Load { buffer: updates })?;
+    recur(model, x)?;
+    let commit = model.next_plan();
+
+    let x = model.input(WIDTH)?;
+    let hidden = attend(model, x, context, false)?;
+    let x = head(model, hidden)?;
+    model.push(Op::Store { x, buffer: block_logits, column: 0 })?;
+    model.read(hidden)?;
+    let block = model.next_plan();
+
+    let x = model.push(Op::Load { buffer: block_logits })?;
+    draw(model, x)?;
+    let markov = model.next_plan();
+
+    let (a, x) = (model.input(WIDTH)?, model.input(channels + 2 * HEADS)?);
+    model.push(Op::Store { x, buffer: updates, column: 0 })?;
+    let b = recur(model, x)?;
+    let x = model.push(Op::Add { a, b })?;
+    let x = attend(model, x, own, true)?;
+    model.push(Op::Store { x, buffer: taps, column: 0 })?;
+    let tapped = model.push(Op::Load { buffer: taps })?;
+    write(model, tapped, context)?;
+    let x = head(model, x)?;
+    draw(model, x)?;
+    Ok(Plans { commit, block, markov })
+}
+
+struct Speaker {
+    strand: Strand,
+    /// It lends its lane to the draft, and its slot to the verification.
+    spare: Strand,
+    host: Sampler,
+    reply: Vec<u32>,
+    /// The rows of the last round that its slot has yet to take.
+    uncommitted: u32,
+}
+
+impl Speaker {
+    /// Its part in the steps of a round, as the `index`th sequence: commit, block, first draft, the other drafts
+    /// and the verification.
+    fn parts(&self, index: u32, drafts: u32) -> [Sequence; 5] {
+        let (position, anchor) = (self.strand.length, self.reply[self.reply.len() - 1]);
+        let ids = vec![0; self.uncommitted as usize];
+        let mut commit = self.strand.sequence(Input::Tokens { position: position - self.uncommitted, ids });
+        (commit.select, commit.buffer_row) = (Vec::new(), Some(index * (drafts + 1)));
+
+        let mut drafter = self.strand.clone();
+        drafter.lane = self.spare.lane;
+        let block = drafter.clone().feed(&[vec![anchor], vec![MASK; drafts as usize - 1]].concat());
+        let mut first = prompted(&mut drafter, &[anchor], &Arc::new(self.host.for_drafts()), Vec::new());
+        let mut rest = drafter.decode();
+        (first.buffer_row, rest.buffer_row) = (Some(index * drafts), Some(index * drafts + 1));
+
+        let mut verify =
+            self.strand.sequence(Input::Proposed { position, anchor, lane: drafter.lane, count: drafts });
+        (verify.slot, verify.verify, verify.draw) = (self.spare.slot, true, Some(Draw::Continue));
+        [commit, block, first, rest, verify]
+    }
+}
+
+pub fn run(t: &mut Trial) -> Outcome {
+    const ROUNDS: usize = 4;
+    let (mut model, drafts) = (t.model(), t.cycle(&[7, 3, 7, 2]));
+    model.limit_rows(ROWS);
+    let plans = build(&mut model)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    let mut prompt = |length, temperature| -> Outcome<_> {
+        let (ids, mut settings) = (pair.tokens(length), Settings::default());
+        (settings.seed, settings.temperature, settings.frequency_penalty) =
+            (t.noise.bits(), temperature, 0.3571);
+        let sampler = Arc::new(Sampler::new(settings, TOKENS, &ids)?);
+        Ok((ids, sampler))
+    };
+    let prompts = [prompt(27, 0.8)?, prompt(5, 0.0)?];
+    let plain = plain_replies(&mut pair, &prompts, ROUNDS)?;
+
+    let ([first, second, spares @ ..], mut speakers) = (pair.strands([96; 4])?, Vec::new());
+    for ((mut strand, spare), (ids, sampler)) in [first, second].into_iter().zip(spares).zip(&prompts) {
+        let step = Step::new(pair.plan, vec![prompted(&mut strand, ids, sampler, Vec::new())]);
+        let (reply, mut host) =
+            (pair.check(&[step])?.remove(0).drawn.remove(0).tokens, Sampler::clone(sampler));
+        reply.iter().for_each(|&token| host.observe(token));
+        speakers.push(Speaker { strand, spare, host, reply, uncommitted: 0 });
+    }
+    for round in 0..ROUNDS {
+        let mut steps = [plans.commit, plans.block, plans.markov, plans.markov, pair.plan]
+            .map(|plan| Step::new(plan, vec![]));
+        (steps[1].read_hidden, steps[3].repeats, steps[4].read_logits) = (true, drafts - 1, true);
+        for (speaker, index) in speakers.iter().zip(0..) {
+            steps
+                .iter_mut()
+                .zip(speaker.parts(index, drafts))
+                .for_each(|(step, part)| step.sequences.push(part));
+            steps[4].copies.push(Transfer {
+                pool: Pool::Slots,
+                from: speaker.strand.slot,
+                to: speaker.spare.slot,
+            });
+        }
+        let mut outputs = pair.check(&steps[usize::from(round == 0)..])?;
+        let verified = outputs.pop().unwrap_or_default().drawn;
+        for ((speaker, drawn), plain) in speakers.iter_mut().zip(verified).zip(&plain) {
+            speaker.uncommitted = drawn.tokens.len() as u32;
+            speaker.strand.length += speaker.uncommitted;
+            drawn.tokens.iter().for_each(|&token| speaker.host.observe(token));
+            speaker.reply.extend(drawn.tokens);
+            require!(
+                plain.starts_with(&speaker.reply),
+                "it drew {:?}, but plain decoding {plain:?}",
+                speaker.reply
+            );
+        }
+    }
+    Ok(())
+}

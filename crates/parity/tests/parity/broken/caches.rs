@@ -1,0 +1,103 @@
+use weftline_kernels::{Attention, Cache, CacheEncoding, Input, Op, Pool, Rope, Sequence, Sinks, Step};
+
+use super::{Fault, NONE, all_catch};
+
+const WRONG: &str = "numbers are wrong";
+
+/// The difference is a fraction of one step of the codes, which a tolerance for rounding would excuse.
+#[test]
+fn a_cache_that_rounds_more_finely_than_it_should() {
+    let cache = |cache: &mut Cache| cache.encoding = CacheEncoding::F16;
+    all_catch(
+        "cache_write/Q8_0 attention/causal/Q8_0 attention/deep/Q8_0 compact/Q8_0",
+        WRONG,
+        Fault { cache, ..NONE },
+    );
+    let cache = |cache: &mut Cache| {
+        if cache.encoding == CacheEncoding::Q4_0 {
+            cache.encoding = CacheEncoding::Q8_0;
+        }
+    };
+    all_catch("attention/windowed/Q4_0 tiered/Q4_0 compact/tiered/Q4_0", WRONG, Fault { cache, ..NONE });
+}
+
+#[test]
+fn a_hadamard_transform_with_a_level_missing() {
+    let op = |op: &mut Op| {
+        if let Op::Hadamard { size: size @ 16.., .. } = op {
+            *size /= 2;
+        }
+    };
+    all_catch("hadamard compact/Q4_0", WRONG, Fault { op, ..NONE });
+}
+
+#[test]
+fn a_last_position_that_is_off_by_one() {
+    let op = |op: &mut Op| {
+        if let Op::Rope(Rope { last_position: Some(last), .. }) = op {
+            *last += 1;
+        }
+    };
+    all_catch("rope/last_position compact/endless/F16", WRONG, Fault { op, ..NONE });
+}
+
+#[test]
+fn a_sink_too_few_or_scored_with_the_wrong_queries() {
+    let op = |op: &mut Op| {
+        if let Op::Attention(Attention { sinks: Some(Sinks { count: count @ 2.., .. }), .. }) = op {
+            *count -= 1;
+        }
+    };
+    all_catch("sinks/F32 sinks/chunked/Q8_0 far/sinks/Q4_0 tiered/Q4_0", WRONG, Fault { op, ..NONE });
+    let op = |op: &mut Op| {
+        if let Op::Attention(Attention { queries, sinks: Some(sinks), .. }) = op {
+            sinks.queries = *queries;
+        }
+    };
+    all_catch("sinks/F16 compact/endless/Q8_0", WRONG, Fault { op, ..NONE });
+}
+
+#[test]
+fn positions_that_age_a_step_early_or_are_never_read() {
+    let op = |op: &mut Op| match op {
+        Op::CacheAge { lag: lag @ 2.., .. } | Op::Attention(Attention { window: Some(lag @ 2..), .. }) => {
+            *lag -= 1
+        }
+        _ => {}
+    };
+    all_catch("tiered/Q8_0 tiered/chunked/Q4_0", WRONG, Fault { op, ..NONE });
+    let op = |op: &mut Op| {
+        if let Op::Attention(attention) = op {
+            attention.older = None;
+        }
+    };
+    all_catch("tiered/deep/Q4_0", WRONG, Fault { op, ..NONE });
+}
+
+#[test]
+fn far_positions_that_wrap_or_sinks_read_from_a_freed_page() {
+    let sequence = |sequence: &mut Sequence| {
+        if let Input::Tokens { position, .. } = &mut sequence.input {
+            *position %= 1 << 16;
+        }
+    };
+    all_catch("far/windowed/F16", WRONG, Fault { sequence, ..NONE });
+    let sequence = |sequence: &mut Sequence| {
+        if sequence.pages[0].len() > 100 {
+            sequence.pages[0][0] = sequence.pages[0][1];
+        }
+    };
+    all_catch("far/sinks/F16", WRONG, Fault { sequence, ..NONE });
+}
+
+#[test]
+fn a_basis_that_is_not_turned_or_not_copied() {
+    let op = |op: &mut Op| {
+        if let Op::BasisAttention(attention) = op {
+            attention.rotation = None;
+        }
+    };
+    all_catch("basis/roomy", WRONG, Fault { op, ..NONE });
+    let step = |step: &mut Step| step.copies.retain(|copy| copy.pool != Pool::Slots);
+    all_catch("basis/roomy basis/full", WRONG, Fault { step, ..NONE });
+}

@@ -1,0 +1,58 @@
+use weftline_kernels::{Draw, Input, Output, Sequence};
+
+use super::{Fault, NONE, all_catch};
+
+#[test]
+fn drafts_that_are_accepted_unseen() {
+    let sequence = |sequence: &mut Sequence| sequence.verify = false;
+    all_catch(
+        "verify/acceptance verify/mixed verify/rollback verify/faults proposed/round",
+        "it drew",
+        Fault { sequence, ..NONE },
+    );
+}
+
+#[test]
+fn a_verification_that_forgets_penalties_or_stop_tokens() {
+    let sequence = |sequence: &mut Sequence| {
+        if let (true, Some(Draw::Start { sampler, .. })) = (sequence.verify, &mut sequence.draw) {
+            *sampler = sampler.for_drafts().into();
+        }
+    };
+    all_catch("verify/mixed", "it drew", Fault { sequence, ..NONE });
+    let sequence = |sequence: &mut Sequence| {
+        if let (true, Some(Draw::Start { stop, .. })) = (sequence.verify, &mut sequence.draw) {
+            stop.clear();
+        }
+    };
+    all_catch("verify/stops", "it drew", Fault { sequence, ..NONE });
+}
+
+#[test]
+fn a_full_acceptance_without_its_last_token() {
+    let output = |output: &mut Output| output.drawn.iter_mut().for_each(|drawn| drawn.tokens.truncate(15));
+    all_catch("verify/acceptance", "it drew", Fault { output, ..NONE });
+}
+
+#[test]
+fn proposals_that_never_arrive() {
+    let sequence = |sequence: &mut Sequence| {
+        if let Input::Proposed { position, anchor, count, .. } = sequence.input {
+            sequence.input = Input::Tokens { position, ids: vec![anchor; count as usize + 1] };
+        }
+    };
+    all_catch("proposed/inputs", "it consumed", Fault { sequence, ..NONE });
+    all_catch("proposed/round", "numbers are wrong", Fault { sequence, ..NONE });
+}
+
+#[test]
+fn buffer_rows_that_are_ignored() {
+    let sequence = |sequence: &mut Sequence| sequence.buffer_row = None;
+    all_catch("buffer/rows", "numbers are wrong", Fault { sequence, ..NONE });
+    all_catch("buffer/repeats proposed/round", "it drew", Fault { sequence, ..NONE });
+}
+
+#[test]
+fn a_scratch_slot_that_is_not_copied() {
+    all_catch("proposed/round", "numbers are wrong", Fault { step: |step| step.copies.clear(), ..NONE });
+}

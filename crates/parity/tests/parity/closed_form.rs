@@ -1,0 +1,219 @@
+//! The reference against answers worked out from the definitions, for the ops that no outside model has.
+
+use std::sync::Arc;
+
+use futures_lite::future::block_on;
+use weftline_backend_cpu::Reference;
+use weftline_kernels::{
+    Attention, Backend, Basis, BasisAttention, CacheEncoding, CacheId, Capacity, Format, Input, Op, Pairing,
+    PlanId, Pool, PositionScale, Precision, Program, Rope, Rotation, Sequence, Sinks, Step, Value, WeightId,
+};
+
+/// One plan, with the numbers of its weights.
+struct Sketch(Program, PlanId, Vec<Vec<f32>>);
+
+impl Sketch {
+    fn new() -> Self {
+        let mut program = Program::new();
+        let plan = program.add_plan();
+        Self(program, plan, Vec::new())
+    }
+
+    fn push(&mut self, op: Op) -> Value {
+        self.0.push(self.1, op).unwrap()
+    }
+
+    fn weight(&mut self, columns: u32, values: Vec<f32>) -> WeightId {
+        let id = self.0.add_weight("weight", Format::F32, columns, values.len() as u32 / columns);
+        self.2.push(values);
+        id.unwrap()
+    }
+
+    /// A value that is `at(token, column)`, for tokens below 128.
+    fn input(&mut self, width: u32, at: impl Fn(u32, u32) -> f32) -> Value {
+        let table =
+            self.weight(width, (0..128 * width).map(|index| at(index / width, index % width)).collect());
+        self.push(Op::Embed { table })
+    }
+
+    fn cache(&mut self, window: Option<u32>, head_size: u32, encoding: CacheEncoding) -> CacheId {
+        let group = self.0.add_group(window).unwrap();
+        self.0.add_cache(group, 1, head_size, encoding).unwrap()
+    }
+
+    /// The rows of `x` for `ids`, which are fed five at a time.
+    fn run(mut self, x: Value, ids: &[u32]) -> Vec<Vec<f32>> {
+        let selected = self.push(Op::Select { x });
+        let Self(mut program, plan, weights) = self;
+        program.set_hidden(plan, selected).unwrap();
+        let (program, capacity) =
+            (Arc::new(program), Capacity { rows: 5, selected: 5, lanes: 1, repeats: 1 });
+        let mut runner = Reference::new().compile(program.clone(), capacity, Precision::Exact).unwrap();
+        for ((id, _), values) in program.weights().zip(weights) {
+            block_on(runner.upload(id, 0, &Format::F32.encode(&values).unwrap())).unwrap();
+        }
+        for pool in program.groups().map(|(group, _)| Pool::Pages(group)).chain([Pool::Slots]) {
+            block_on(runner.reserve(pool, 4)).unwrap();
+        }
+        let step = |(ids, position): (&[u32], u32)| {
+            let pages = vec![vec![2, 0, 3, 1]; program.groups().len()];
+            let mut sequence = Sequence::new(0, Input::Tokens { position, ids: ids.to_vec() }, pages);
+            sequence.select = (0..ids.len() as u32).collect();
+            let mut step = Step::new(plan, vec![sequence]);
+            step.read_hidden = true;
+            step
+        };
+        let outputs =
+            block_on(runner.submit(&ids.chunks(5).zip((0..).step_by(5)).map(step).collect::<Vec<_>>()));
+        let numbers: Vec<_> = outputs.unwrap().into_iter().flat_map(|output| output.hidden).collect();
+        assert_eq!(numbers.len(), ids.len() * program[plan].width(x) as usize);
+        numbers.chunks(program[plan].width(x) as usize).map(<[f32]>::to_vec).collect()
+    }
+
+    /// Checks that row `p` of `x` is `expected(p, column)` for the tokens 0, 1, 2 and so on.
+    #[track_caller]
+    fn gives(self, x: Value, rows: u32, expected: impl Fn(u32, u32) -> f32) {
+        assert_near(&self.run(x, &(0..rows).collect::<Vec<_>>()), expected);
+    }
+}
+
+#[track_caller]
+fn assert_near(rows: &[Vec<f32>], expected: impl Fn(u32, u32) -> f32) {
+    for (row, position) in rows.iter().zip(0..) {
+        for (found, column) in row.iter().zip(0..) {
+            let expected = expected(position, column);
+            assert!(
+                (found - expected).abs() < 1e-5,
+                "row {position}, column {column} is {found}, not {expected}"
+            );
+        }
+    }
+}
+
+fn one_hot(token: u32, column: u32) -> f32 {
+    f32::from(token == column)
+}
+
+#[test]
+fn the_hadamard_transform_of_a_unit_vector_is_a_walsh_function() {
+    let mut sketch = Sketch::new();
+    let x = sketch.input(128, one_hot);
+    let y = sketch.push(Op::Hadamard { x, size: 64 });
+    sketch.gives(y, 128, |j, i| {
+        one_hot(j / 64, i / 64) * (-1.0_f32).powi((i & j & 63).count_ones() as i32) / 8.0
+    });
+}
+
+#[test]
+fn rope_stops_turning_and_scaling_at_its_last_position() {
+    let mut sketch = Sketch::new();
+    let (x, frequencies) = (sketch.input(8, |_, column| one_hot(0, column)), sketch.weight(1, vec![0.25]));
+    let (position_scale, last_position) = (Some(PositionScale { strength: 0.5, period: 4 }), Some(9));
+    let y = sketch.push(Op::Rope(Rope {
+        position_scale,
+        last_position,
+        ..Rope::new(x, 8, frequencies, Pairing::Adjacent)
+    }));
+    sketch.gives(y, 20, |position, column| {
+        let (sin, cos) = (0.25 * position.min(9) as f32).sin_cos();
+        (1.0 + 0.5 * ((position.min(9) / 4) as f32).ln_1p())
+            * (cos * one_hot(0, column) + sin * one_hot(1, column))
+    })
+}
+
+#[test]
+fn blocks_round_to_their_own_grids() {
+    // Heads of 24 have blocks of 8. Here the scales are 1, 2 and 0, and some values lie between two codes.
+    for (encoding, block, rounded) in [
+        (CacheEncoding::Q8_0, [-127.0, 0.5, 1.5, 2.5, -2.5, 126.6, 3.4, 0.0], [-127, 0, 2, 2, -2, 127, 3, 0]),
+        (CacheEncoding::Q4_0, [-8.0, 8.0, 0.5, 1.5, -2.5, 6.6, -7.6, 0.0], [-8, 7, 0, 2, -2, 7, -8, 0]),
+        (CacheEncoding::Q4_0, [8.0, -7.9, 0.5, 1.5, -2.5, 6.6, 7.6, 0.0], [8, -7, 0, 2, -2, 7, 8, 0]),
+    ] {
+        let (mut sketch, scale) = (Sketch::new(), |column: u32| [1.0, 2.0, 0.0][column as usize / 8]);
+        let x = sketch.input(24, |_, column| scale(column) * block[column as usize % 8]);
+        let cache = sketch.cache(None, 24, encoding);
+        sketch.push(Op::CacheWrite { keys: x, values: x, cache });
+        let y = sketch.push(Op::Attention(Attention { window: Some(1), ..Attention::new(x, cache, 1.0) }));
+        sketch.gives(y, 1, |_, column| scale(column) * rounded[column as usize % 8] as f32);
+    }
+}
+
+/// Position `j` has the value `1` in column `j`, so a result shows the share of each position. Plain queries score
+/// 0 and the sinks' ln 3. Column 127 is a thirty-second of that beside a peak, which `Q4_0` rounds to nothing.
+#[test]
+fn a_row_sees_its_window_the_sinks_and_the_older_positions_once_each() {
+    const WINDOW: u32 = 7;
+    for (count, is_tiered) in [(3, false), (3, true), (0, true), (32, true)] {
+        let mut sketch = Sketch::new();
+        let (queries, keys) =
+            (sketch.input(128, |_, _| 0.0), sketch.input(128, |_, column| one_hot(0, column)));
+        let for_sinks = sketch.input(128, |_, column| 3.0_f32.ln() * one_hot(0, column));
+        let values = sketch
+            .input(128, |j, column| one_hot(j, column) + one_hot(126, column) + one_hot(127, column) / 32.0);
+        let cache = sketch.cache(Some(WINDOW + 1), 128, CacheEncoding::F16);
+        sketch.push(Op::CacheWrite { keys, values, cache });
+        let older = is_tiered.then(|| sketch.cache(None, 128, CacheEncoding::Q4_0));
+        older.map(|to| sketch.push(Op::CacheAge { from: cache, to, lag: WINDOW }));
+        let (window, sinks) = (Some(WINDOW), (count > 0).then_some(Sinks { count, queries: for_sinks }));
+        let y = sketch.push(Op::Attention(Attention {
+            window,
+            sinks,
+            older,
+            ..Attention::new(queries, cache, 1.0)
+        }));
+        sketch.gives(y, 90, |p, column| {
+            let is_old = |j: u32| j >= count && j + WINDOW <= p;
+            let weight = |j: u32| match j {
+                _ if j > p => 0.0,
+                _ if is_old(j) => f32::from(is_tiered),
+                _ if j + WINDOW <= p => 3.0,
+                _ => 1.0,
+            };
+            let total: f32 = (0..=p).map(weight).sum();
+            match column {
+                126 => 1.0,
+                127 => (0..=p).filter(|&j| !is_old(j)).map(weight).sum::<f32>() / total / 32.0,
+                j => weight(j) / total,
+            }
+        });
+    }
+}
+
+/// The table has two rows. A token that has one comes back whole, and one that has none loses its small column.
+/// Keys are `(1, 0)` turned by the position, and every query is `(1, 0)`.
+#[test]
+fn a_basis_keeps_the_first_tokens_whole_and_turns_their_keys() {
+    let (ids, table_rows) = ([5, 5, 3, 5, 2, 3, 2, 4], [0, 0, 1, 0, 2, 1, 2, 2]);
+    let sketch = |reads_index: bool| {
+        let mut sketch = Sketch::new();
+        let keys = sketch.input(8, |_, column| one_hot(0, column));
+        let values = sketch.input(8, |token, column| one_hot(token, column) + one_hot(7, column) / 32.0);
+        let cache = sketch.cache(None, 8, CacheEncoding::Basis);
+        let (state, table) = (sketch.0.add_state(3).unwrap(), sketch.0.add_state(16).unwrap());
+        let (index, basis) = (sketch.push(Op::BasisIndex { state, rows: 2 }), Basis { cache, table });
+        sketch.push(Op::BasisWrite { keys, values, index, basis });
+        let rotation = Some(Rotation {
+            frequencies: sketch.weight(1, vec![0.5]),
+            pairing: Pairing::Halves,
+            magnitude: 1.0,
+        });
+        let y = sketch.push(Op::BasisAttention(BasisAttention {
+            queries: keys,
+            basis,
+            scale: 1.0,
+            window: None,
+            rotation,
+        }));
+        sketch.run(if reads_index { index } else { y }, &ids)
+    };
+    assert_near(&sketch(true), |p, column| {
+        [table_rows[p as usize] as f32, f32::from(p == 0 || p == 2)][column as usize]
+    });
+    assert_near(&sketch(false), |p, column| {
+        let weight = |j: usize| (0.5 * j as f32).cos().exp();
+        let value =
+            |j: usize| one_hot(ids[j], column) + one_hot(7, column) * f32::from(table_rows[j] < 2) / 32.0;
+        (0..=p as usize).map(|j| weight(j) * value(j)).sum::<f32>()
+            / (0..=p as usize).map(weight).sum::<f32>()
+    });
+}

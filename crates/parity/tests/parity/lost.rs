@@ -1,0 +1,59 @@
+//! A GPU that goes away in the middle of a reply.
+
+use std::sync::Arc;
+
+use futures_lite::future::block_on;
+use weftline_backend_wgpu::{Features, Gpu};
+use weftline_kernels::{
+    Backend, Capacity, Draw, Error, Format, Input, Op, Precision, Program, Result, Runner, Sequence, Step,
+};
+use weftline_sampling::{Sampler, Settings};
+
+use crate::gpu::{open, options};
+
+/// A model that counts: token `n` is followed by `n + 1`. It gives the step that starts it and one that goes on.
+fn counter(gpu: &Gpu) -> Result<(Box<dyn Runner>, [Step; 2])> {
+    const SIZE: u32 = 16;
+    let mut program = Program::new();
+    let (table, plan) = (program.add_weight("table", Format::F32, SIZE, SIZE)?, program.add_plan());
+    let x = program.push(plan, Op::Embed { table })?;
+    let logits = program.push(plan, Op::Select { x })?;
+    program.set_logits(plan, logits)?;
+    program.push(plan, Op::Sample { logits })?;
+    let capacity = Capacity { rows: 1, selected: 1, lanes: 1, repeats: 1 };
+    let mut runner = gpu.compile(Arc::new(program), capacity, Precision::Fast)?;
+    let values: Vec<_> = (0..SIZE * SIZE).map(|at| f32::from(at % SIZE == at / SIZE + 1)).collect();
+    block_on(runner.upload(table, 0, &Format::F32.encode(&values).unwrap()))?;
+
+    let step = |input, draw| {
+        let mut sequence = Sequence::new(0, input, Vec::new());
+        (sequence.select, sequence.draw) = (vec![0], Some(draw));
+        Step::new(plan, vec![sequence])
+    };
+    let sampler = Arc::new(Sampler::new(Settings::greedy(), SIZE, &[0]).unwrap());
+    let first = step(Input::Tokens { position: 0, ids: vec![0] }, Draw::Start { sampler, stop: Vec::new() });
+    Ok((runner, [first, step(Input::Drawn, Draw::Continue)]))
+}
+
+#[test]
+fn a_device_destroyed_at_token_three_is_an_error_and_can_be_opened_again() {
+    let token = |outputs: Vec<weftline_kernels::Output>| outputs[0].drawn[0].tokens.clone();
+    for _ in 0..2 {
+        let gpu = open(options(Features::Native));
+        let (mut runner, [first, next]) = counter(&gpu).unwrap();
+        let mut submit = |step: &Step| runner.submit(std::slice::from_ref(step));
+        let tokens = [&first, &next, &next].map(|step| block_on(submit(step)).map(token));
+        assert_eq!(tokens, [Ok(vec![1]), Ok(vec![2]), Ok(vec![3])]);
+
+        let pending = submit(&next);
+        gpu.destroy();
+        // It may have finished in time, but it must neither hang nor be wrong.
+        let pending = block_on(pending).map(token);
+        assert!(matches!(pending.as_deref(), Ok([4]) | Err(Error::DeviceLost(_))), "{pending:?}");
+        for later in
+            [block_on(submit(&next)).map(drop), block_on(submit(&first)).map(drop), counter(&gpu).map(drop)]
+        {
+            assert!(matches!(later, Err(Error::DeviceLost(_))), "{later:?}");
+        }
+    }
+}
