@@ -1,0 +1,60 @@
+//! An allocator that knows how much each thread holds.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+const CAP: isize = 1_000_000_000;
+/// A capped thread gets no more than this, so that a failing test cannot take the machine with it.
+const CEILING: isize = 4 * CAP;
+
+thread_local! {
+    /// Inside [`capped`], the bytes gained since it began, and the most so far.
+    static HELD: Cell<Option<(isize, isize)>> = const { Cell::new(None) };
+}
+
+/// Runs `work`, and asserts that this thread never held 1 GB more than before.
+#[track_caller]
+pub fn capped<T>(work: impl FnOnce() -> T) -> T {
+    let outer = HELD.replace(Some((0, 0)));
+    let result = work();
+    let (_, peak) = HELD.replace(outer).unwrap_or_default();
+    assert!(peak < CAP, "it held {peak} bytes at once");
+    result
+}
+
+/// Counts a change, unless it would pass the ceiling.
+fn grant(change: isize) -> bool {
+    let Some((held, peak)) = HELD.get() else { return true };
+    let wanted = held.saturating_add(change);
+    let is_granted = wanted < CEILING;
+    HELD.set(Some((if is_granted { wanted } else { 0 }, peak.max(wanted))));
+    is_granted
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[allow(unsafe_code, reason = "an allocator is the only way to see allocations")]
+// SAFETY: every call either fails with a null pointer or goes unchanged to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are the same.
+        if grant(layout.size() as isize) { unsafe { System.alloc(layout) } } else { std::ptr::null_mut() }
+    }
+
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        if !grant(size as isize - layout.size() as isize) {
+            return std::ptr::null_mut();
+        }
+        // SAFETY: the caller's promises are the same, and the pointer came from `System`.
+        unsafe { System.realloc(pointer, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        grant(-(layout.size() as isize));
+        // SAFETY: the pointer came from `System`.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
