@@ -9,6 +9,7 @@ const MAX_NESTING: u64 = 4;
 const MAX_HEADER_BYTES: u64 = 256 << 20;
 /// Over the whole header. An item in memory is larger than in the file, so bytes alone are no bound.
 const MAX_ARRAY_ITEMS: u64 = 1 << 23;
+const MAX_NAME_BYTES: u64 = 4096;
 const FIRST_FETCH: u64 = 1 << 20;
 
 pub(crate) struct Header {
@@ -29,7 +30,7 @@ impl Header {
             prefix.extend_from_slice(&read_exactly(source, missing).await?);
             match Self::parse(&prefix, source.size()) {
                 Err(Error::Truncated { needed, .. }) if needed <= source.size() => {
-                    wanted = needed.max(wanted * 3);
+                    wanted = needed.max(wanted * 3).min(MAX_HEADER_BYTES);
                 }
                 result => return result,
             }
@@ -54,7 +55,7 @@ impl Header {
 
         let mut metadata = Metadata::new();
         for _ in 0..key_count {
-            let (key, type_id) = (reader.string()?, reader.u32()?);
+            let (key, type_id) = (reader.name()?, reader.u32()?);
             if metadata.insert(key.as_str(), reader.value(type_id)?).is_some() {
                 return Err(Error::Malformed(format!("the key `{key}` appears twice")));
             }
@@ -64,12 +65,25 @@ impl Header {
         let data_start = (reader.at as u64).next_multiple_of(alignment(&metadata)?);
         for tensor in &mut tensors {
             tensor.offset = tensor.offset.saturating_add(data_start);
-            let needed = tensor.offset.saturating_add(tensor.bytes().unwrap_or(0));
+            let needed = tensor.offset.saturating_add(tensor.least_bytes());
             if needed > length {
                 return Err(Error::Truncated { what: format!("tensor `{}`", tensor.name), length, needed });
             }
         }
+        refuse_overlap(&tensors)?;
         Ok(Self { metadata, tensors })
+    }
+}
+
+/// Tensors that share their bytes would let a small file ask for any amount of memory.
+fn refuse_overlap(tensors: &[TensorInfo]) -> Result<()> {
+    let mut placed: Vec<_> = tensors.iter().filter(|tensor| tensor.least_bytes() > 0).collect();
+    placed.sort_by_key(|tensor| tensor.offset);
+    match placed.windows(2).find(|pair| pair[0].offset + pair[0].least_bytes() > pair[1].offset) {
+        Some(pair) => {
+            Err(Error::Malformed(format!("the tensors `{}` and `{}` overlap", pair[0].name, pair[1].name)))
+        }
+        None => Ok(()),
     }
 }
 
@@ -153,8 +167,17 @@ impl<'a> Reader<'a> {
         self.number(u64::from_le_bytes)
     }
 
+    fn name(&mut self) -> Result<String> {
+        let length = within("bytes in a name", self.u64()?, MAX_NAME_BYTES)?;
+        self.text(length)
+    }
+
     fn string(&mut self) -> Result<String> {
-        let (length, at) = (self.u64()?, self.at);
+        self.u64().and_then(|length| self.text(length))
+    }
+
+    fn text(&mut self, length: u64) -> Result<String> {
+        let at = self.at;
         let text = str::from_utf8(self.take(length)?);
         Ok(text.map_err(|_| Error::Malformed(format!("the string at byte {at} is not UTF-8")))?.into())
     }
@@ -200,7 +223,7 @@ impl<'a> Reader<'a> {
     }
 
     fn tensor(&mut self) -> Result<TensorInfo> {
-        let name = self.string()?;
+        let name = self.name()?;
         let rank = within("dimensions in a tensor", self.u32()?.into(), MAX_DIMS as u64)?;
         TensorInfo::new(name, self.numbers(rank, u64::from_le_bytes)?, self.u32()?, self.u64()?)
     }

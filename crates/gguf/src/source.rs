@@ -75,10 +75,12 @@ impl MappedFile {
     /// Maps the file at `path`.
     pub fn open(path: impl AsRef<std::path::Path>) -> crate::Result<Self> {
         let map = || {
-            let file = std::fs::File::open(&path)?;
-            if file.metadata()?.is_dir() {
-                return Err(io::ErrorKind::IsADirectory.into());
-            }
+            // Opening a pipe would wait for its writer.
+            let file = match std::fs::metadata(&path)? {
+                kind if kind.is_file() => std::fs::File::open(&path)?,
+                kind if kind.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+                _ => return Err(io::Error::other("it is a pipe or a device; save the model to a file")),
+            };
             // SAFETY: the map is read-only, and the type's contract forbids changing the file meanwhile.
             unsafe { memmap2::Mmap::map(&file) }
         };

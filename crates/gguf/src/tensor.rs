@@ -35,6 +35,11 @@ impl TensorInfo {
         Error::Tensor { tensor: self.name.clone(), problem }
     }
 
+    /// Its size, or for an unsupported type half a bit a weight, which none goes below.
+    pub(crate) fn least_bytes(&self) -> u64 {
+        self.bytes().unwrap_or(self.columns() * self.rows() / 16)
+    }
+
     /// The tensor's name, such as `blk.0.attn_q.weight`.
     pub fn name(&self) -> &str {
         &self.name

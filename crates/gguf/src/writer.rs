@@ -37,7 +37,9 @@ impl<W: Write> Writer<W> {
             table.extend(tensor.type_id.to_le_bytes());
             table.extend(tensor.offset.to_le_bytes());
             due.push_back(tensor.bytes()?);
-            offset += tensor.bytes()?.next_multiple_of(alignment);
+            let padded = tensor.bytes()?.checked_next_multiple_of(alignment);
+            let end = padded.and_then(|bytes| bytes.checked_add(offset));
+            offset = end.ok_or_else(|| tensor.error("ends beyond the largest file".into()))?;
         }
 
         let mut header = MAGIC.to_vec();

@@ -75,7 +75,7 @@ const UNSUPPORTED: &[(u32, &str)] = &[
 
 impl Format {
     /// The supported format with this GGUF type id.
-    pub fn from_id(id: u32) -> Option<Self> {
+    pub(crate) fn from_id(id: u32) -> Option<Self> {
         Self::ALL.iter().copied().find(|format| format.id() == id)
     }
 

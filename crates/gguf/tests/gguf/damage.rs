@@ -1,52 +1,28 @@
 //! Bad files give errors that say what they are: never a panic, and never a large allocation.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use futures_lite::future::block_on;
-use proptest::collection::vec;
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use weftline_gguf::{Error, Format, Gguf, Metadata};
+use weftline_testkit::{capped, fuzz, mutate};
 
+use crate::limits::Zeros;
 use crate::{FIXTURE, assert_refused, write};
 
 /// The fixture's header ends before this.
 const HEADER: usize = 1024;
 
-thread_local!(static LARGEST: Cell<usize> = const { Cell::new(0) });
-
-struct Watching;
-
-#[global_allocator]
-static ALLOCATOR: Watching = Watching;
-
-#[allow(unsafe_code, reason = "an allocator is the only way to see allocations")]
-// SAFETY: every call goes unchanged to the system's allocator.
-unsafe impl GlobalAlloc for Watching {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST.set(LARGEST.get().max(layout.size()));
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
+/// Whether `bytes` open. If they do, every tensor of a known format must be readable.
+fn survive(bytes: Vec<u8>) -> bool {
+    let length = bytes.len();
+    let Ok(file) = Gguf::from_bytes(bytes) else { return false };
+    let mut total = 0;
+    for tensor in file.tensors() {
+        let Ok(format) = tensor.format() else { continue };
+        let stored = block_on(file.read_rows(tensor, 0..tensor.rows())).unwrap();
+        assert_eq!(format.decode(&stored).unwrap().len() as u64, tensor.rows() * tensor.columns());
+        total += stored.len();
     }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the pointer came from `System.alloc` above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-/// Opens `bytes`. If that works, every tensor of a known format must be readable.
-fn survive(bytes: Vec<u8>) {
-    LARGEST.set(0);
-    if let Ok(file) = Gguf::from_bytes(bytes) {
-        for tensor in file.tensors() {
-            let Ok(format) = tensor.format() else { continue };
-            let stored = block_on(file.read_rows(tensor, 0..tensor.rows())).unwrap();
-            assert_eq!(format.decode(&stored).unwrap().len() as u64, tensor.rows() * tensor.columns());
-        }
-    }
-    assert!(LARGEST.get() < 32 * FIXTURE.len(), "it allocated {} bytes at once", LARGEST.get());
+    assert!(total < length);
+    true
 }
 
 #[test]
@@ -66,33 +42,21 @@ fn any_field_may_hold_an_extreme_number() {
         {
             let mut bytes = FIXTURE.to_vec();
             bytes[at..][..size].copy_from_slice(&number.to_le_bytes()[..size]);
-            survive(bytes);
+            capped(|| survive(bytes));
         }
     }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 5000,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn any_bytes_may_change(changes in vec((0..HEADER, any::<u8>()), 1..5)) {
-        let mut bytes = FIXTURE.to_vec();
-        changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        survive(bytes);
-    }
-}
-
 #[test]
-fn arrays_cannot_nest_without_end() {
-    let counts = [0_u64, 1, 1].map(u64::to_le_bytes).concat();
-    let level = [&9_u32.to_le_bytes()[..], &1_u64.to_le_bytes()].concat();
-    let bytes = [b"GGUF\x03\0\0\0", &counts[..], b"k\x09\0\0\0", &level.repeat(100_000)].concat();
-    assert_refused(Gguf::from_bytes(bytes), "levels of nested arrays");
+fn any_bytes_may_change() {
+    fuzz(20_000, |random| {
+        let mut bytes = FIXTURE.to_vec();
+        (0..random.u8(1..4)).for_each(|_| mutate::bytes(random, &mut bytes, HEADER));
+        let fetched = block_on(Gguf::from_sources(vec![Box::new(Zeros::after(bytes.clone(), 0))]));
+        let opens = survive(bytes);
+        assert_eq!(fetched.is_ok(), opens);
+        opens
+    });
 }
 
 #[test]
@@ -101,6 +65,12 @@ fn other_things_saved_as_gguf_are_named() {
     let path = folder.path().join("model.gguf");
     assert_refused(Gguf::open(&path), "model.gguf");
     assert_refused(Gguf::open(folder.path()), "directory");
+    #[cfg(unix)]
+    {
+        let pipe = folder.path().join("pipe.gguf");
+        assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+        assert_refused(Gguf::open(&pipe), "a pipe");
+    }
     let files: [(&[u8], &str); 8] = [
         (b"", "it is empty"),
         (b"\n<!DOCTYPE html><html>", "HTML page"),

@@ -3,6 +3,7 @@
 mod container;
 mod damage;
 mod formats;
+mod limits;
 mod shards;
 mod sources;
 
