@@ -39,6 +39,16 @@ pub enum Error {
         /// The parser's message.
         reason: String,
     },
+    /// The tokenizer is larger than any real one.
+    #[error("the tokenizer has {count} {what}, over the limit of {limit}")]
+    Limit {
+        /// What was counted.
+        what: &'static str,
+        /// How many there are.
+        count: usize,
+        /// How many there may be.
+        limit: usize,
+    },
     /// The vocabulary contradicts itself.
     #[error("the vocabulary is damaged: {0}; download or convert the model again")]
     Damaged(String),

@@ -5,11 +5,14 @@ use std::collections::HashMap;
 
 use weftline_gguf::Metadata;
 
+use crate::limits::{self, MAX_TOKENS};
 use crate::spec::{Merging, SPACE_MARK, SpacePrefix, Spec, Spelling, token_type};
 use crate::vocab::Vocab;
 use crate::{Error, Result, pre};
 
 pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) -> Result<()> {
+    limits::check(&spec)?;
+    limits::within("tokens", vocab_size, MAX_TOKENS)?;
     pad(&mut spec, vocab_size)?;
     let end_ids = unnamed_ends(&mut spec)?;
     match &spec.merging {
@@ -77,7 +80,7 @@ fn pad(spec: &mut Spec, vocab_size: usize) -> Result<()> {
 fn unnamed_ends(spec: &mut Spec) -> Result<Vec<u32>> {
     let mut ids = std::mem::take(&mut spec.other_ends);
     let vocab = Vocab::new(spec);
-    ids.retain(|id| !vocab.ends().contains(id));
+    ids.retain(|id| vocab.ends().binary_search(id).is_err());
     if ids.len() > 2 {
         return Err(Error::NotExportable(format!("more than two extra end-of-reply ids ({ids:?})")));
     }

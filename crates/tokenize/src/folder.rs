@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use weftline_gguf::Metadata;
 
-use crate::{Error, Result, export, from_json};
+use crate::{Error, Result, Tokenizer, export, from_json, limits};
 
 /// The texts of a Hugging Face folder's tokenizer files. Give every one that the folder has.
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +57,9 @@ impl<'a> TokenizerFiles<'a> {
     /// Adds this tokenizer's `tokenizer.ggml.*` keys to `metadata`, padding the vocabulary with
     /// unused tokens to the model's `vocab_size`.
     pub fn write_gguf(&self, vocab_size: usize, metadata: &mut Metadata) -> Result<()> {
-        export::write(from_json::read(self)?, vocab_size, metadata)
+        export::write(from_json::read(self)?, vocab_size, metadata)?;
+        // A fault must show now, and not when the file is opened.
+        Tokenizer::from_gguf(metadata).map(drop)
     }
 
     pub(crate) fn configs(&self) -> Result<Configs> {
@@ -90,5 +92,5 @@ impl Configs {
 }
 
 pub(crate) fn parse<'a, T: Deserialize<'a>>(file: &'static str, text: &'a str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| Error::Json { file, reason: error.to_string() })
+    limits::parse_json(file, text).map_err(|reason| Error::Json { file, reason })
 }

@@ -1,9 +1,11 @@
 //! Reads `tokenizer.ggml.*` metadata.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use weftline_gguf::Metadata;
 
+use crate::limits::{MAX_MERGES, MAX_TOKENS, within};
 use crate::spec::{Merging, SpacePrefix, Spec, Spelling, split_merge, token_type};
 use crate::{Error, Result, pre};
 
@@ -26,6 +28,7 @@ pub(crate) fn read(metadata: &Metadata) -> Result<Spec<'_>> {
 /// What all kinds share.
 fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) -> Result<Spec<'a>> {
     let tokens: &[String] = metadata.require("tokenizer.ggml.tokens")?;
+    within("tokens", tokens.len(), MAX_TOKENS)?;
     let types = metadata.get("tokenizer.ggml.token_type")?;
     let types: Vec<i32> = types.unwrap_or_else(|| vec![token_type::NORMAL; tokens.len()]);
     one_per_token("tokenizer.ggml.token_type", types.len(), tokens.len())?;
@@ -50,8 +53,8 @@ fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) 
         merging,
         splits: Vec::new(),
         nfc: false,
-        strip_before: Vec::new(),
-        strip_after: Vec::new(),
+        strip_before: HashSet::new(),
+        strip_after: HashSet::new(),
         bos: id("bos")?,
         adds_bos: true,
         eos: id("eos")?,
@@ -69,6 +72,7 @@ fn one_per_token(key: &str, entries: usize, tokens: usize) -> Result<()> {
 
 fn ranked(metadata: &Metadata, whole_pieces: bool) -> Result<Merging<'_>> {
     let merges: &[String] = metadata.require("tokenizer.ggml.merges")?;
+    within("merges", merges.len(), MAX_MERGES)?;
     let pairs =
         merges.iter().map(|merge| split_merge(merge).map(|(left, right)| (left.into(), right.into())));
     Ok(Merging::Ranked { merges: pairs.collect::<Result<_>>()?, whole_pieces })

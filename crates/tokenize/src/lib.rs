@@ -8,10 +8,12 @@ mod export;
 mod folder;
 mod from_gguf;
 mod from_json;
+mod limits;
 mod merge;
 mod pre;
 mod sentencepiece;
 mod spec;
+mod split;
 mod stop;
 mod text;
 mod tokenizer;
@@ -20,6 +22,9 @@ mod vocab;
 pub use decode::Decoder;
 pub use error::{Error, Result};
 pub use folder::TokenizerFiles;
+// For the engine, which reads the other files of the same folder.
+#[doc(hidden)]
+pub use limits::parse_json;
 pub use stop::StopMatcher;
 pub use tokenizer::{Encoding, Markers, Tokenizer};
 pub use vocab::TokenKind;

@@ -1,6 +1,7 @@
 //! A tokenizer described as plain data: what both file formats are read into.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 /// The values of `tokenizer.ggml.token_type`.
 pub(crate) mod token_type {
@@ -26,9 +27,9 @@ pub(crate) struct Spec<'a> {
     pub splits: Vec<String>,
     pub nfc: bool,
     /// Tokens that swallow the whitespace before them.
-    pub strip_before: Vec<u32>,
+    pub strip_before: HashSet<u32>,
     /// Tokens that swallow the whitespace after them.
-    pub strip_after: Vec<u32>,
+    pub strip_after: HashSet<u32>,
     pub bos: Option<u32>,
     pub adds_bos: bool,
     pub eos: Option<u32>,
@@ -80,5 +81,5 @@ pub(crate) fn split_merge(merge: &str) -> crate::Result<(&str, &str)> {
     let space = merge.bytes().skip(1).position(|byte| byte == b' ');
     space
         .map(|at| (&merge[..at + 1], &merge[at + 2..]))
-        .ok_or_else(|| crate::Error::Damaged(format!("the merge {merge:?} is not a pair")))
+        .ok_or_else(|| crate::Error::Damaged(format!("the merge `{merge:.60}` is not a pair")))
 }

@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use tokenizers::NormalizedString;
 use tokenizers::normalizer::Range::Normalized;
-use tokenizers::utils::SysRegex;
 
 use crate::merge::Merger;
 use crate::spec::{SPACE_MARK, SpacePrefix, Spec, Spelling};
+use crate::split::Split;
 use crate::vocab::Vocab;
-use crate::{Encoding, Error, Result, byte_level};
+use crate::{Encoding, Result, byte_level};
 
 pub(crate) struct TextEncoder {
     nfc: bool,
-    splits: Vec<SysRegex>,
+    splits: Vec<Split>,
     spelling: Spelling,
     /// For byte-level vocabularies. A few lack some control bytes, which their models never saw.
     byte_chars: [Option<char>; 256],
@@ -37,14 +37,10 @@ impl Spelled {
 
 impl TextEncoder {
     pub fn new(spec: &Spec, vocab: &Vocab) -> Result<Self> {
-        let compile = |split: &String| {
-            SysRegex::new(split)
-                .map_err(|error| Error::Unsupported(format!("the pattern {split:?} ({error})")))
-        };
         let merger = Merger::new(spec, vocab)?;
         Ok(Self {
             nfc: spec.nfc,
-            splits: spec.splits.iter().map(compile).collect::<Result<_>>()?,
+            splits: spec.splits.iter().map(|pattern| Split::new(pattern)).collect::<Result<_>>()?,
             spelling: spec.spelling,
             byte_chars: byte_level::CHARS.map(|character| merger.has(character).then_some(character)),
             merger,
@@ -91,12 +87,13 @@ impl TextEncoder {
         for split in &self.splits {
             let mut finer = Vec::with_capacity(pieces.len());
             for piece in pieces {
-                let cuts = split.find_iter(&text[piece.clone()]).flat_map(|(start, end)| [start, end]);
                 let mut from = piece.start;
-                for cut in cuts.map(|cut| piece.start + cut).chain([piece.end]) {
-                    finer.extend((from < cut).then_some(from..cut));
-                    from = cut;
-                }
+                let mut cut = |at: usize| {
+                    finer.extend((from < at).then_some(from..at));
+                    from = at;
+                };
+                split.for_each_cut(&text[piece.clone()], |at| cut(piece.start + at));
+                cut(piece.end);
             }
             pieces = finer;
         }

@@ -10,7 +10,7 @@ use crate::added::{AddedToken, AddedTokens};
 use crate::spec::{Spec, token_type};
 use crate::text::TextEncoder;
 use crate::vocab::{TokenKind, Vocab};
-use crate::{Decoder, Result, TokenizerFiles, from_gguf, from_json};
+use crate::{Decoder, Result, TokenizerFiles, from_gguf, from_json, limits};
 
 /// Turns text into token ids and back. Clones share one vocabulary.
 #[derive(Clone)]
@@ -71,6 +71,7 @@ impl Tokenizer {
     }
 
     fn new(spec: Spec) -> Result<Self> {
+        limits::check(&spec)?;
         let vocab = Vocab::new(&spec);
         let ids = 0..vocab.len() as u32;
         let markers =
@@ -200,7 +201,7 @@ impl Tokenizer {
 
     /// Whether `id` ends a reply.
     pub fn is_end(&self, id: u32) -> bool {
-        self.end_ids().contains(&id)
+        self.end_ids().binary_search(&id).is_ok()
     }
 
     /// Ids that the model's makers ban from being sampled.

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use self::pipeline::Pipeline;
 use crate::folder::parse;
+use crate::limits::{MAX_TOKENS, within};
 use crate::spec::{Merging, Spec, Spelling, fallback_byte, split_merge, token_type};
 use crate::{Error, Result, TokenizerFiles};
 
@@ -57,9 +58,11 @@ enum Merge {
 }
 
 pub(crate) fn read(files: &TokenizerFiles) -> Result<Spec<'static>> {
-    let configs = files.configs()?;
     let File { added_tokens, normalizer, pre_tokenizer, post_processor, model } = parse_bpe(files.tokenizer)?;
     let Pipeline { spelling, splits, nfc } = Pipeline::read(&normalizer, &pre_tokenizer)?;
+    let prepended = pipeline::prepended_token(&post_processor).map(str::to_owned);
+    drop((normalizer, pre_tokenizer, post_processor));
+    let configs = files.configs()?;
     refuse_unsupported(&model, &added_tokens, spelling)?;
     let (tokens, types) = list_tokens(model.vocab, &added_tokens, spelling)?;
 
@@ -68,7 +71,7 @@ pub(crate) fn read(files: &TokenizerFiles) -> Result<Spec<'static>> {
     };
     let id_of = |name: &str| tokens.iter().rposition(|token| token == name).map(|id| id as u32);
     let named = |key| configs.token_name(key).and_then(id_of);
-    let prepended = pipeline::prepended_token(&post_processor).and_then(id_of);
+    let prepended = prepended.as_deref().and_then(id_of);
     let other_ends = known_ids("eos_token_id");
     let added_where = |has: fn(&Added) -> bool| {
         added_tokens.iter().filter(|token| has(token)).map(|token| token.id).collect()
@@ -145,9 +148,14 @@ fn list_tokens(
     if len > 2 * entries + 65_536 {
         return Err(Error::Damaged(format!("tokenizer.json has {entries} tokens but an id of {}", len - 1)));
     }
+    within("tokens", len, MAX_TOKENS)?;
     let mut tokens = vec![String::new(); len];
     let mut types = vec![token_type::UNUSED; len];
     for (token, id) in vocab {
+        // Which of the two won would depend on the order of a hash table.
+        if types[id as usize] != token_type::UNUSED {
+            return Err(Error::Damaged(format!("tokenizer.json gives the id {id} to two tokens")));
+        }
         let is_byte = spelling != Spelling::ByteLevel && fallback_byte(&token).is_some();
         types[id as usize] = if is_byte { token_type::BYTE } else { token_type::NORMAL };
         tokens[id as usize] = token;

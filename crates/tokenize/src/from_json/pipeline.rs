@@ -24,13 +24,13 @@ impl Pipeline {
                 Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => {
                     spelling = Some(Spelling::SpaceMark(prefix));
                 }
-                _ => return Err(Error::Unsupported(format!("the normalizer {step}"))),
+                _ => return Err(Error::Unsupported(format!("the normalizer {:.300}", step.to_string()))),
             }
         }
 
         let mut splits = Vec::new();
         for step in steps(pre_tokenizer, "pretokenizers") {
-            let unsupported = || Error::Unsupported(format!("the pre-tokenizer {step}"));
+            let unsupported = || Error::Unsupported(format!("the pre-tokenizer {:.300}", step.to_string()));
             match (step["type"].as_str(), spelling) {
                 (Some("Split"), None) => splits.push(isolating_pattern(step).ok_or_else(unsupported)?),
                 (Some("Digits"), None) if step["individual_digits"] == true => splits.push(pre::DIGIT),

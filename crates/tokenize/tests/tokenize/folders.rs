@@ -10,7 +10,7 @@ fn vocab(bytes: impl Fn(u8) -> String, more: &[&str]) -> Map<String, Value> {
     (0..=255).map(bytes).chain(toy::strings(more)).zip((0..).map(Value::from)).collect()
 }
 
-fn byte_level() -> Value {
+pub fn byte_level() -> Value {
     json!({
         "added_tokens": [
             {"id": 258, "content": "<s>", "special": true},
@@ -30,7 +30,7 @@ fn byte_level() -> Value {
     })
 }
 
-fn sentencepiece(normalizer: Value, pre_tokenizer: Value) -> String {
+pub fn sentencepiece(normalizer: Value, pre_tokenizer: Value) -> String {
     let vocab = vocab(|byte| format!("<0x{byte:02X}>"), &["▁", "a", "b", "▁a", "ab"]);
     let file = json!({
         "added_tokens": [{"id": 261, "content": "<s>", "special": true}],

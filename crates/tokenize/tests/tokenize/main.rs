@@ -2,6 +2,8 @@
 
 mod bad_input;
 mod folders;
+mod fuzz;
+mod limits;
 mod markers;
 mod published;
 mod sentencepiece;

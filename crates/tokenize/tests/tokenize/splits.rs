@@ -75,8 +75,13 @@ fn qwen_composes_characters_and_offsets_point_into_the_original() {
 }
 
 #[test]
-fn a_very_long_run_of_spaces_loses_nothing() {
-    let tokenizer = toy::load(&toy::byte_level("llama-bpe", &[], &[]));
-    let text = " ".repeat(1_100_000) + "end";
-    assert!(tokenizer.decode(&tokenizer.encode(&text)) == text);
+fn a_very_long_run_is_cut_like_a_short_one() {
+    // Where a cut is missed, `b1` merges, and the last space stays with the others.
+    let (tokens, merges) = (toy::normal("ĠĠ Ġb b1"), ["b 1", "Ġ Ġ", "Ġ b"]);
+    for pre in ["gpt-2", "qwen2", "tekken"] {
+        let tokenizer = toy::load(&toy::byte_level(pre, &tokens, &merges));
+        let expected = [vec![256; 599_999], vec![0x20, 257, 0x31]].concat();
+        assert!(tokenizer.encode(&(" ".repeat(1_200_000) + "b1")) == expected, "{pre}");
+        assert!(tokenizer.encode(&("b".repeat(1_200_000) + "1")).ends_with(&[0x62, 0x31]), "{pre}");
+    }
 }
