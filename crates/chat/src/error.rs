@@ -13,9 +13,6 @@ pub enum Error {
     /// The template's GGUF key has the wrong type.
     #[error(transparent)]
     Metadata(#[from] weftline_gguf::Error),
-    /// `tokenizer_config.json` does not parse.
-    #[error("tokenizer_config.json is not valid: {0}; download the model again")]
-    Config(String),
     /// The template does not parse.
     #[error("the chat template is not valid Jinja: {0}; supply another template")]
     Syntax(String),
@@ -30,6 +27,16 @@ pub enum Error {
         "the chat template passed its limit of {0} steps; shorten the conversation or supply another template"
     )]
     TooMuchWork(u64),
+    /// The template, or what it made of this request, is longer than any real one.
+    #[error("the chat template {what} {bytes} bytes, over the limit of {limit}; supply another template")]
+    Limit {
+        /// `has` or `printed`.
+        what: &'static str,
+        /// The length.
+        bytes: usize,
+        /// The most that it may be.
+        limit: usize,
+    },
     /// The request is not one that any template could render.
     #[error("invalid chat request: {0}")]
     Request(String),

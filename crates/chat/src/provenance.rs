@@ -18,6 +18,9 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Prompt, Result, jinja};
 
+/// Each costs a rendering or two to sort out. Published templates have under a hundred.
+const MAX_LITERALS: usize = 512;
+
 /// The parts of the prompt in which markers are the template's. `markers` are all that it spells.
 pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Result<Vec<Range<usize>>> {
     let guards = markers.iter().filter_map(|marker| guard(&prompt.text[marker.clone()]));
@@ -38,7 +41,9 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
 
     let mut literals = prompt.program.literals();
     literals.retain(|literal| source[literal.clone()].contains(disguise.guards.as_slice()));
-    attempt(&literals).ok_or(Error::QuotedMarker)?;
+    if literals.len() > MAX_LITERALS || attempt(&literals).is_none() {
+        return Err(Error::QuotedMarker);
+    }
     let searched = fewest(literals.clone(), |fewer| attempt(fewer).is_some());
     // Splitting at a marker and joining with it again puts back the request's own.
     let rejoins = |literal: &Range<usize>| {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
-use serde_json::Value;
 use weftline_gguf::Metadata;
 use weftline_tokenize::Tokenizer;
 
@@ -35,17 +34,6 @@ impl Template {
             metadata.get("tokenizer.chat_template")?,
             metadata.get("tokenizer.chat_template.tool_use")?,
         )
-    }
-
-    /// The template in the text of `tokenizer_config.json`, or [`Error::NoTemplate`]. Where a folder
-    /// has `chat_template.jinja`, give that to [`new`](Self::new) instead.
-    pub fn from_tokenizer_config(text: &str) -> Result<Self> {
-        let config: Value = serde_json::from_str(text).map_err(|error| Error::Config(error.to_string()))?;
-        let templates = &config["chat_template"];
-        let named = |name: &str| {
-            templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
-        };
-        Self::from_sources(templates.as_str().or(named("default")), named("tool_use"))
     }
 
     fn from_sources(default: Option<&str>, tool_use: Option<&str>) -> Result<Self> {

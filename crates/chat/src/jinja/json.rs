@@ -4,11 +4,12 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
 use super::invalid;
+use super::text::{self, MAX_BYTES};
 
 /// Deeper than any request that parses; it stops a value that contains itself.
 const MAX_DEPTH: usize = 160;
-const MAX_INDENT: usize = 64;
-const MAX_BYTES: usize = 1 << 28;
+/// Of an indent or a separator.
+const MAX_SPACING: usize = 64;
 
 struct Writer {
     out: String,
@@ -25,14 +26,14 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
         |name| options.get::<Option<Value>>(name).map(|value| value.filter(|value| !value.is_none()));
     let indent = match option("indent")? {
         Some(indent) => Some(match (indent.as_str(), indent.as_usize()) {
-            (Some(text), _) => text.to_owned(),
-            (_, Some(width @ ..=MAX_INDENT)) => " ".repeat(width),
-            _ => return Err(invalid(format!("tojson: indent must be text or at most {MAX_INDENT}"))),
+            (Some(_), _) => spacing(&indent)?,
+            (_, Some(width @ ..=MAX_SPACING)) => " ".repeat(width),
+            _ => return Err(invalid(format!("tojson: indent must be text or at most {MAX_SPACING}"))),
         }),
         None => None,
     };
     let (item_separator, key_separator) = match option("separators")? {
-        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
+        Some(pair) => (spacing(&pair.get_item_by_index(0)?)?, spacing(&pair.get_item_by_index(1)?)?),
         None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
     };
     let mut writer = Writer {
@@ -48,18 +49,24 @@ pub(super) fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs
     Ok(writer.out)
 }
 
+fn spacing(value: &Value) -> Result<String, Error> {
+    let text = value.as_str().filter(|text| text.len() <= MAX_SPACING).map(str::to_owned);
+    text.ok_or_else(|| {
+        invalid(format!("tojson: an indent or separator is text of at most {MAX_SPACING} bytes"))
+    })
+}
+
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > MAX_DEPTH || self.out.len() > MAX_BYTES {
-            return Err(invalid(format!(
-                "tojson: the value is over {MAX_DEPTH} levels deep or {MAX_BYTES} bytes long"
-            )));
+        if depth > MAX_DEPTH {
+            return Err(invalid(format!("tojson: the value is over {MAX_DEPTH} levels deep")));
         }
+        self.make_room(0)?;
         match value.kind() {
             ValueKind::None => self.out += "null",
             ValueKind::Bool => self.out += if value.is_true() { "true" } else { "false" },
             ValueKind::Number => self.out += &as_float(value).map_or_else(|| value.to_string(), float),
-            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default())?,
             ValueKind::Seq | ValueKind::Iterable => {
                 self.list(['[', ']'], value.try_iter()?, depth, |writer, item| {
                     writer.value(&item, depth + 1)
@@ -71,7 +78,7 @@ impl Writer {
                     keys.sort();
                 }
                 self.list(['{', '}'], keys.into_iter(), depth, |writer, key| {
-                    writer.string(&key.to_string());
+                    writer.string(&text::string(&key)?)?;
                     writer.out += &writer.key_separator;
                     writer.value(&value.get_item(&key)?, depth + 1)
                 })?;
@@ -112,7 +119,13 @@ impl Writer {
         }
     }
 
-    fn string(&mut self, text: &str) {
+    fn make_room(&self, bytes: usize) -> Result<(), Error> {
+        if self.out.len() + bytes > MAX_BYTES { Err(text::too_long("tojson")) } else { Ok(()) }
+    }
+
+    fn string(&mut self, text: &str) -> Result<(), Error> {
+        // An escape takes up to six bytes for one.
+        self.make_room(6 * text.len())?;
         for character in serde_json::Value::from(text).to_string().chars() {
             if self.ensure_ascii && character > '~' {
                 for unit in character.encode_utf16(&mut [0; 2]) {
@@ -122,6 +135,7 @@ impl Writer {
                 self.out.push(character);
             }
         }
+        Ok(())
     }
 }
 

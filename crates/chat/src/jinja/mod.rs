@@ -2,12 +2,13 @@
 
 mod json;
 mod source;
+mod text;
 
 use std::ops::Range;
 
 use jiff::Zoned;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde, StringInput, ValueKind};
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use crate::{Error, Result};
@@ -15,7 +16,11 @@ use crate::{Error, Result};
 const NAME: &str = "chat template";
 
 /// The most instructions that one rendering may take. Creating 64 bytes of text counts as one.
-const FUEL: u64 = 10_000_000;
+const FUEL: u64 = 4_000_000;
+const MAX_SOURCE_BYTES: usize = 256 << 10;
+/// A prompt may be this long, plus [`MAX_GROWTH`] times the request's JSON.
+const FREE_BYTES: usize = 1 << 20;
+const MAX_GROWTH: usize = 8;
 
 /// A compiled template.
 #[derive(Debug)]
@@ -39,7 +44,10 @@ struct Raised(String);
 
 impl Program {
     pub fn compile(source: &str) -> Result<Self> {
-        let source = source::prepare(source);
+        if source.len() > MAX_SOURCE_BYTES {
+            return Err(Error::Limit { what: "has", bytes: source.len(), limit: MAX_SOURCE_BYTES });
+        }
+        let source = source::prepare(source).map_err(Error::Syntax)?;
         let syntax_error = |error: minijinja::Error| Error::Syntax(error.to_string());
         let mut environment = environment().map_err(syntax_error)?;
         environment.add_template_owned(NAME, source.clone()).map_err(syntax_error)?;
@@ -61,7 +69,14 @@ impl Program {
         globals: &Globals,
     ) -> Result<String> {
         let template = self.environment.get_template(NAME).map_err(explain)?;
-        template.render(context(variables, globals)).map_err(explain)
+        let text = template.render(context(variables, globals)).map_err(explain)?;
+        if text.len() > FREE_BYTES {
+            let limit = FREE_BYTES + MAX_GROWTH * serde_json::json!(variables).to_string().len();
+            if text.len() > limit {
+                return Err(Error::Limit { what: "printed", bytes: text.len(), limit });
+            }
+        }
+        Ok(text)
     }
 
     /// Renders an edited copy of the source.
@@ -90,7 +105,7 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", json::tojson);
     environment.add_function("raise_exception", |message: Value| -> Result<Value, _> {
-        Err(invalid("refused".to_owned()).with_source(Raised(message.to_string())))
+        Err(invalid("refused".to_owned()).with_source(Raised(text::string(&message)?)))
     });
 
     // Where minijinja's answers differ from Python's.
@@ -99,27 +114,15 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
         use ValueKind::{Iterable, Map, Seq, String, Undefined};
         matches!(value.kind(), Seq | Iterable | Map | String | Undefined)
     });
-    environment.add_filter("string", |value: &Value| {
-        json::as_float(value).map_or_else(|| value.to_string(), json::float)
-    });
-    environment.add_filter("indent", indent);
-    environment.set_formatter(|out, state, value| match json::as_float(value) {
-        Some(number) => Ok(out.write_str(&json::float(number))?),
-        None => minijinja::escape_formatter(out, state, value),
+    environment.add_filter("string", text::string);
+    environment.add_filter("indent", text::indent);
+    environment.set_formatter(|out, state, value| match value.kind() {
+        ValueKind::Number | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
+            Ok(out.write_str(&text::string(value)?)?)
+        }
+        _ => minijinja::escape_formatter(out, state, value),
     });
     Ok(environment)
-}
-
-/// minijinja's own `indent`, but keeping a final newline.
-fn indent(
-    text: StringInput,
-    width: Option<usize>,
-    first: Option<bool>,
-    blank: Option<bool>,
-    options: Kwargs,
-) -> Result<String, minijinja::Error> {
-    let end = if text.as_str().ends_with('\n') { "\n" } else { "" };
-    Ok(minijinja::filters::indent(text, width, first, blank, options)?.to_string() + end)
 }
 
 fn invalid(message: String) -> minijinja::Error {

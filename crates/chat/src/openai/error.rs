@@ -1,3 +1,5 @@
+//! Failures.
+
 use serde_json::{Value, json};
 
 /// A failure in OpenAI's shape.

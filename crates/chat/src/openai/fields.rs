@@ -1,3 +1,5 @@
+//! Reading a request field by field.
+
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 

@@ -1,3 +1,5 @@
+//! The messages of a chat request.
+
 use serde_json::{Map, Value};
 
 use super::{ApiError, Fields};

@@ -5,8 +5,10 @@ mod fields;
 mod messages;
 mod request;
 mod response;
+mod sampling;
 
 pub use error::ApiError;
 pub use fields::Fields;
-pub use request::{Input, Request, Sampling, TextOrIds};
+pub use request::{Input, Request, TextOrIds};
 pub use response::{Ending, Responder, TokenLogProbs, Usage};
+pub use sampling::Sampling;

@@ -1,10 +1,10 @@
-use std::collections::BTreeMap;
+//! Chat and completion requests.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use weftline_sampling::{Grammar, Settings};
+use weftline_sampling::Grammar;
 
-use super::{ApiError, Fields, messages};
+use super::{ApiError, Fields, Sampling, messages};
 use crate::ChatRequest;
 use crate::request::THINKING;
 
@@ -204,57 +204,5 @@ fn answer(fields: &mut Fields) -> Result<Option<Grammar>, ApiError> {
             "response_format",
             "give only one of it, `json_schema`, `regex` and `grammar`",
         )),
-    }
-}
-
-/// The sampling settings that a request names.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Sampling {
-    temperature: Option<f32>,
-    top_k: Option<u32>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repeat_penalty: Option<f32>,
-    repeat_last_n: Option<u32>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    bias: Vec<(u32, f32)>,
-    seed: Option<u64>,
-}
-
-impl Sampling {
-    fn read(fields: &mut Fields) -> Result<Self, ApiError> {
-        let bias: BTreeMap<u32, f32> = fields.optional("logit_bias")?.unwrap_or_default();
-        if bias.values().any(|bias| bias.abs() > 100.0) {
-            return Err(ApiError::invalid("logit_bias", "each bias must be from -100 to 100"));
-        }
-        let penalty = fields.within("repetition_penalty", 0.01..=100.0)?;
-        Ok(Self {
-            temperature: fields.within("temperature", 0.0..=2.0)?,
-            // Other servers write -1 for the whole vocabulary.
-            top_k: fields.within("top_k", -1..=i64::from(u32::MAX))?.map(|top_k| top_k.max(0) as u32),
-            top_p: fields.within("top_p", 0.0..=1.0)?,
-            min_p: fields.within("min_p", 0.0..=1.0)?,
-            repeat_penalty: fields.within("repeat_penalty", 0.01..=100.0)?.or(penalty),
-            repeat_last_n: fields.optional("repeat_last_n")?,
-            presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?,
-            frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?,
-            bias: bias.into_iter().collect(),
-            seed: fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.map(|seed| seed as u64),
-        })
-    }
-
-    /// Changes what the request named, and leaves the rest.
-    pub fn apply(&self, settings: &mut Settings) {
-        settings.temperature = self.temperature.unwrap_or(settings.temperature);
-        settings.top_k = self.top_k.unwrap_or(settings.top_k);
-        settings.top_p = self.top_p.unwrap_or(settings.top_p);
-        settings.min_p = self.min_p.unwrap_or(settings.min_p);
-        settings.repeat_penalty = self.repeat_penalty.unwrap_or(settings.repeat_penalty);
-        settings.repeat_last_n = self.repeat_last_n.unwrap_or(settings.repeat_last_n);
-        settings.presence_penalty = self.presence_penalty.unwrap_or(settings.presence_penalty);
-        settings.frequency_penalty = self.frequency_penalty.unwrap_or(settings.frequency_penalty);
-        settings.bias.extend(&self.bias);
-        settings.seed = self.seed.unwrap_or(settings.seed);
     }
 }

@@ -1,3 +1,5 @@
+//! Responses, whole and in chunks.
+
 use serde_json::{Map, Value, json};
 
 use super::{Input, Request};

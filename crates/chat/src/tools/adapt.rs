@@ -23,8 +23,9 @@ pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) 
     let mut messages: Vec<Message> = Vec::new();
     for mut message in std::mem::take(&mut request.messages) {
         if form == Some(Form::Llama) && message.tool_calls.len() > 1 {
-            let calls = std::mem::take(&mut message.tool_calls);
-            messages.extend(calls.into_iter().map(|call| message.clone().tool_call(call)));
+            let (role, later) = (message.role, message.tool_calls.split_off(1));
+            messages.push(message);
+            messages.extend(later.into_iter().map(|call| Message::new(role, "").tool_call(call)));
             continue;
         }
         if !message.tool_calls.is_empty() && (form.is_none() || !source.contains("tool_calls")) {

@@ -4,17 +4,23 @@ use serde_json::Value;
 use weftline_sampling::Grammar;
 use weftline_tokenize::Tokenizer;
 
+use crate::{Error, Result};
+
 const ANY_TEXT: &str = "/(?s:.*)/";
+/// Each argument that refers to a definition carries a copy of it, so a grammar can outgrow its request.
+const MAX_BYTES: usize = 2 << 20;
 
 pub(crate) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     definitions: Vec<String>,
     parts: Vec<Grammar>,
+    /// The size of the definitions and schemas so far.
+    bytes: usize,
 }
 
 impl<'a> Lark<'a> {
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, definitions: Vec::new(), parts: Vec::new() }
+        Self { tokenizer, definitions: Vec::new(), parts: Vec::new(), bytes: 0 }
     }
 
     /// Exactly `text`, with the tokens that a template would get for it.
@@ -56,6 +62,22 @@ impl<'a> Lark<'a> {
         format!("@part_{}", self.parts.len() - 1)
     }
 
+    /// JSON that follows `schema`.
+    pub fn json(&mut self, schema: Value) -> String {
+        self.bytes += schema.to_string().len();
+        self.part(Grammar::JsonSchema(schema))
+    }
+
+    /// Refuses to go on with a grammar that has grown too large.
+    pub fn check_size(&self) -> Result<()> {
+        if self.bytes <= MAX_BYTES {
+            return Ok(());
+        }
+        Err(Error::Request(format!(
+            "the grammar of the `tools` is over {MAX_BYTES} bytes; offer fewer or simpler ones"
+        )))
+    }
+
     /// A name for `expression`, so that it can be used twice without being spelled twice.
     pub fn rule(&mut self, expression: &str) -> String {
         self.define("rule", "", expression)
@@ -63,6 +85,7 @@ impl<'a> Lark<'a> {
 
     fn define(&mut self, kind: &str, options: &str, expression: &str) -> String {
         let name = format!("{kind}_{}", self.definitions.len());
+        self.bytes += expression.len();
         self.definitions.push(format!("{name}{options}: {expression}\n"));
         name
     }

@@ -1,7 +1,8 @@
 //! The grammar of valid calls in each form.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
-use weftline_sampling::Grammar;
 
 use super::form::GEMMA_QUOTE;
 use super::schema::{Bare, NOTES, Parameter, items};
@@ -11,6 +12,8 @@ use crate::{Error, Result};
 /// All that a schema may say about the arguments as a whole, where they are written one by one.
 const LIST_KEYWORDS: &[&str] =
     &["type", "properties", "required", "additionalProperties", "$defs", "definitions", "strict"];
+
+const MAX_ARGUMENTS: usize = 1000;
 
 impl Toolset {
     /// One or more calls, after the first one's opener.
@@ -49,8 +52,9 @@ impl Toolset {
             Form::Qwen | Form::MiniCpm => self.one_by_one(name, &schema, "", lark)?,
             Form::Gemma => self.one_by_one(name, &schema, ",", lark)?,
             Form::Lfm => self.one_by_one(name, &schema, ", ", lark)?,
-            _ => lark.part(Grammar::JsonSchema(schema)),
+            _ => lark.json(schema),
         };
+        lark.check_size()?;
         Ok(format!("{} {arguments} {}", lark.literal(&start), lark.literal(end)))
     }
 
@@ -65,10 +69,15 @@ impl Toolset {
                  `{function}`; move it into a property"
             )));
         }
-        let required: Vec<&str> = items(&root["required"]).iter().filter_map(Value::as_str).collect();
-        let mut names: Vec<String> = keys(&root["properties"]);
-        let undeclared = required.iter().filter(|&name| root["properties"].get(name).is_none());
-        names.extend(undeclared.map(|&name| name.to_owned()));
+        let (mut names, mut required): (Vec<String>, _) = (keys(&root["properties"]), HashSet::new());
+        for name in items(&root["required"]).iter().filter_map(Value::as_str) {
+            if required.insert(name) && root["properties"].get(name).is_none() {
+                names.push(name.to_owned());
+            }
+        }
+        if names.len() > MAX_ARGUMENTS {
+            return Err(Error::Request(format!("`{function}` has over {MAX_ARGUMENTS} parameters")));
+        }
         if self.form == Form::Gemma {
             names.sort_by_key(|name| name.to_lowercase());
         }
@@ -79,7 +88,8 @@ impl Toolset {
         for name in names.iter().rev() {
             let argument = self.one_argument(name, Parameter::of(root, name), lark);
             let argument = lark.rule(&argument);
-            let (or_skip, maybe) = if required.contains(&name.as_str()) {
+            lark.check_size()?;
+            let (or_skip, maybe) = if required.contains(name.as_str()) {
                 (String::new(), "")
             } else {
                 (format!("| {first}"), "?")
@@ -101,7 +111,7 @@ impl Toolset {
         let value = match (parameter.bare().filter(|_| self.form != Form::Lfm), self.form) {
             (None, _) => {
                 let schema = if parameter.schema.is_null() { json!({}) } else { parameter.standalone() };
-                format!("{} {}", lark.part(Grammar::JsonSchema(schema)), lark.literal(end))
+                format!("{} {}", lark.json(schema), lark.literal(end))
             }
             (Some(Bare::OneOf(choices)), _) => {
                 let choice = |choice: &&str| lark.literal(&format!("{quote}{choice}{quote}{end}"));

@@ -1,5 +1,7 @@
 //! What a tool's JSON Schema says about one argument.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use super::literal;
@@ -7,9 +9,6 @@ use super::literal;
 /// Keywords that only describe.
 pub(super) const NOTES: &[&str] =
     &["title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment"];
-
-/// How many references and unions are followed; schemas may be circular.
-const MAX_VISITS: usize = 256;
 
 /// The schema of one argument, within the schema of all of them.
 #[derive(Clone, Copy)]
@@ -39,10 +38,13 @@ impl<'a> Parameter<'a> {
         literal::parse(text).filter(is_wanted).unwrap_or_else(|| text.into())
     }
 
+    /// The types that it names, through any unions and references, which may be circular.
     fn types(self) -> Vec<&'a str> {
-        let (mut types, mut pending) = (Vec::new(), vec![self.schema]);
-        for _ in 0..MAX_VISITS {
-            let Some(schema) = pending.pop() else { break };
+        let (mut types, mut pending, mut seen) = (Vec::new(), vec![self.schema], HashSet::new());
+        while let Some(schema) = pending.pop() {
+            if !seen.insert(std::ptr::from_ref(schema)) {
+                continue;
+            }
             let named = one_or_many(&schema["type"]).iter().filter_map(Value::as_str);
             types.extend(named.map(|name| if name == "integer" { "number" } else { name }));
             types.extend(items(&schema["enum"]).iter().chain(schema.get("const")).map(type_of));

@@ -9,7 +9,7 @@ use crate::families::{FAMILIES, request};
 use crate::replies::Parsed;
 use crate::{hello, tokenizer};
 
-fn compile(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Matcher, weftline_sampling::Error> {
+pub fn compile(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Matcher, weftline_sampling::Error> {
     let spell = |id| match tokenizer.token_kind(id) {
         TokenKind::Text => Spelling::Text(tokenizer.token_bytes(id)),
         _ => Spelling::Control(tokenizer.token_bytes(id)),

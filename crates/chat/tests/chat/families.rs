@@ -10,7 +10,7 @@ use crate::tokenizer;
 
 pub struct Family {
     /// What its template spells.
-    sign: &'static str,
+    pub sign: &'static str,
     /// Those of its delimiters that its vocabularies have as tokens.
     pub markers: &'static [&'static str],
     /// A call of `edit` with the path `0042` and the line 7.

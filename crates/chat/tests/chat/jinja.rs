@@ -43,14 +43,6 @@ fn a_refusal_carries_the_templates_message() {
 }
 
 #[test]
-fn work_is_bounded() {
-    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-    assert!(matches!(render(endless, &hello()), Err(Error::TooMuchWork(_))));
-    let recursive = "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}";
-    assert!(matches!(render(recursive, &hello()), Err(Error::Render(_))));
-}
-
-#[test]
 fn broken_templates_and_dates_are_errors() {
     for source in ["{% if %}", "{{ 'open", "{{ 'é\\", "{% generation %}", "{%"] {
         assert!(matches!(Template::new(source), Err(Error::Syntax(_))), "{source}");
@@ -65,17 +57,14 @@ fn without_a_date_the_clock_is_read() {
 }
 
 #[test]
-fn both_containers_give_the_default_and_the_tool_template() {
+fn metadata_gives_the_default_and_the_tool_template() {
     let mut metadata = Metadata::new();
     assert!(matches!(Template::from_gguf(&metadata), Err(Error::NoTemplate)));
     metadata.insert("tokenizer.chat_template", "plain");
     metadata.insert("tokenizer.chat_template.tool_use", "tools");
-    let config = json!({"chat_template": [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]});
     let with_tool =
         ChatRequest::new([Message::user("?")]).tool(weftline_chat::Tool::function("f", "", json!({})));
-    for template in [Template::from_gguf(&metadata), Template::from_tokenizer_config(&config.to_string())] {
-        let template = template.unwrap();
-        assert_eq!(template.render(&hello()).unwrap().text(), "plain");
-        assert_eq!(template.render(&with_tool).unwrap().text(), "tools");
-    }
+    let template = Template::from_gguf(&metadata).unwrap();
+    assert_eq!(template.render(&hello()).unwrap().text(), "plain");
+    assert_eq!(template.render(&with_tool).unwrap().text(), "tools");
 }

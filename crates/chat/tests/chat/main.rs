@@ -2,7 +2,9 @@
 
 mod constraints;
 mod families;
+mod fuzz;
 mod jinja;
+mod limits;
 mod markers;
 mod openai;
 mod published;

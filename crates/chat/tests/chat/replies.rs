@@ -98,24 +98,3 @@ fn only_well_formed_calls_that_were_allowed_are_calls() {
     let llama = parser("{# tools Environment: ipython #}", &request());
     assert_eq!(parse(&llama, answer), Parsed::new("", answer));
 }
-
-#[test]
-fn damaged_replies_parse_the_same_however_they_are_cut() {
-    let mut random = fastrand::Rng::with_seed(1);
-    for family in FAMILIES {
-        let parser = family.template().turn(&request(), None, &tokenizer(&[], false)).unwrap().parser;
-        for _ in 0..60 {
-            let mut reply: Vec<char> = format!("<think>é</think> {0} {0}", family.call).chars().collect();
-            for _ in 0..random.usize(1..4) {
-                let at = random.usize(..reply.len());
-                reply.splice(
-                    at..at + random.usize(..2),
-                    random.choice("\"'\\<>{}[](),:= \né".chars().collect::<Vec<_>>()),
-                );
-            }
-            parse(&parser, &String::from_iter(reply));
-        }
-        let deep = format!("{}{}", &family.call[..family.call.find('7').unwrap()], "[".repeat(100_000));
-        assert_eq!(Parsed::of(&parser, [&*deep]), Parsed::new("", &deep));
-    }
-}
