@@ -37,11 +37,6 @@ impl Hub {
         Self(Settings::new(cache.into()))
     }
 
-    /// Keeps models in another folder.
-    pub fn with_cache(self, cache: impl Into<PathBuf>) -> Self {
-        Self(Settings { cache: cache.into(), ..self.0 })
-    }
-
     /// Uses another hub, such as a mirror.
     pub fn with_endpoint(self, url: impl Into<String>) -> Self {
         Self(Settings { endpoint: url.into(), ..self.0 })
@@ -90,14 +85,6 @@ impl Hub {
         }
     }
 
-    /// Finds a model's newest revision without downloading it. Offline, the newest is the one in the cache.
-    pub fn locate_latest(&self, reference: &Reference) -> Result<Location> {
-        match &reference.0 {
-            Kind::Remote(source) if !self.0.offline => self.ask_patiently(source),
-            _ => self.locate(reference),
-        }
-    }
-
     /// [`locate`](Self::locate), then [`RemoteModel::download`] if need be: the GGUF's first shard, or the folder.
     pub fn resolve(
         &self,
@@ -107,13 +94,16 @@ impl Hub {
         self.locate(reference)?.into_path(progress)
     }
 
-    /// Like [`resolve`](Self::resolve), for the newest revision.
+    /// Like [`resolve`](Self::resolve), for the newest revision. Offline, the newest is the one in the cache.
     pub fn pull(
         &self,
         reference: &Reference,
         progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<PathBuf> {
-        self.locate_latest(reference)?.into_path(progress)
+        match &reference.0 {
+            Kind::Remote(source) if !self.0.offline => self.ask_patiently(source)?.into_path(progress),
+            _ => self.resolve(reference, progress),
+        }
     }
 
     /// The whole GGUF and safetensors models in the cache, whoever downloaded them, sorted by name.
@@ -145,7 +135,7 @@ impl Hub {
 
 impl Location {
     /// The path on disk, after a download if the model is remote.
-    pub fn into_path(self, progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<PathBuf> {
+    fn into_path(self, progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<PathBuf> {
         match self {
             Self::Local(path) => Ok(path),
             Self::Remote(model) => model.download(progress),

@@ -1,5 +1,7 @@
 //! Asking the hub, or a plain web server, which files there are.
 
+use std::collections::HashMap;
+
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -16,6 +18,9 @@ const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 /// The hub sends 1,000 entries a page and allows 100,000 files.
 const MAX_PAGES: usize = 1000;
+const MAX_FILES: usize = 200_000;
+/// Of the names and hashes of all files.
+const MAX_LISTED_BYTES: usize = 64 << 20;
 
 /// The files of one commit. A plain URL is given a commit and blob names made from its versions.
 #[derive(Serialize, Deserialize)]
@@ -63,7 +68,8 @@ impl Listing {
         let wanted =
             if let Source::Url(_) = source { names.first().map(String::as_str) } else { source.wanted() };
         let selection = select::select(source.name(), &names, wanted)?;
-        let find = |name: &String| self.files.iter().find(|entry| entry.path == *name).cloned();
+        let by_path: HashMap<_, _> = self.files.iter().map(|entry| (&entry.path, entry)).collect();
+        let find = |name: &String| by_path.get(name).copied().cloned();
         let entries: Vec<_> = selection.files.iter().filter_map(find).collect();
         for Entry { path, blob, check, .. } in &entries {
             if !names::is_safe_path(path) {
@@ -132,6 +138,11 @@ fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
             Some(lfs) => Entry { path: node.path, size: lfs.size, blob: lfs.oid, check: Check::Sha256 },
             None => Entry { path: node.path, size: node.size, blob: node.oid, check: Check::GitSha1 },
         }));
+        let bytes: usize = files.iter().map(|entry: &Entry| entry.path.len() + entry.blob.len()).sum();
+        if files.len() > MAX_FILES || bytes > MAX_LISTED_BYTES {
+            let reason = format!("the file list runs past {MAX_FILES} files or {MAX_LISTED_BYTES} bytes");
+            return Err(Error::bad_response(&url, reason));
+        }
         // Mirrors pass on links to the hub behind them, so only the link's cursor is used.
         match next.as_deref().and_then(|next| next.split_once('?')) {
             Some((_, query)) => url = format!("{}?{query}", without_query(&url)),

@@ -1,5 +1,8 @@
 //! What a name says (shard number, quantization tag), and whether it may become part of a path.
 
+const MAX_SHARDS: usize = 4096;
+const MAX_PATH_BYTES: usize = 1024;
+
 /// Whether `id` is `owner/repo` by the hub's rules. `--` is out because the cache spells `/` that way.
 pub(crate) fn is_repo_id(id: &str) -> bool {
     let is_part = |part: &str| {
@@ -14,12 +17,21 @@ pub(crate) fn is_repo_id(id: &str) -> bool {
 
 /// Whether `path`, joined to a folder, names a plain file inside it on every platform.
 pub(crate) fn is_safe_path(path: &str) -> bool {
-    path.split('/').all(|part| {
-        // Windows drops trailing dots and spaces, which also rules out `.` and `..`.
+    // Windows drops trailing dots and spaces, which also rules out `.` and `..`.
+    let is_safe = |part: &str| {
         !part.is_empty()
             && !part.ends_with(['.', ' '])
             && !part.contains(|c: char| c.is_control() || c == '\\' || c == ':')
-    })
+            && !is_device(part)
+    };
+    path.len() <= MAX_PATH_BYTES && path.split('/').all(is_safe)
+}
+
+/// Whether Windows takes the name for a device, whatever its folder and extension.
+fn is_device(name: &str) -> bool {
+    let stem = name.split('.').next().unwrap_or(name).trim_end().to_ascii_uppercase();
+    let port = stem.strip_prefix("COM").or(stem.strip_prefix("LPT"));
+    ["CON", "PRN", "AUX", "NUL"].contains(&&*stem) || matches!(port.map(str::as_bytes), Some([b'0'..=b'9']))
 }
 
 pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
@@ -42,7 +54,7 @@ pub(crate) struct Shard<'a> {
     pub stem: &'a str,
     pub count: usize,
     digits: usize,
-    suffix: &'a str,
+    pub suffix: &'a str,
 }
 
 impl<'a> Shard<'a> {
@@ -50,12 +62,8 @@ impl<'a> Shard<'a> {
         let (front, back) = path.rsplit_once("-of-")?;
         let ((stem, index), (count, _)) = (front.rsplit_once('-')?, back.split_once('.')?);
         let count = usize::from(count.parse::<u16>().ok()?);
-        (count > 0 && usize::from(index.parse::<u16>().ok()?) <= count).then(|| Self {
-            stem,
-            count,
-            digits: index.len(),
-            suffix: &path[front.len()..],
-        })
+        ((1..=MAX_SHARDS).contains(&count) && usize::from(index.parse::<u16>().ok()?) <= count)
+            .then(|| Self { stem, count, digits: index.len(), suffix: &path[front.len()..] })
     }
 
     /// The names of all the parts, in order.

@@ -1,6 +1,6 @@
 //! Choosing a model's files from a repository's file names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use crate::names::{Shard, base_name, quant_tag, strip_extension};
@@ -11,6 +11,9 @@ const DEFAULT_TAGS: [&str; 14] = [
     "Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q4_K_XL", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "IQ4_XS", "BF16",
     "F16", "FP16", "F32",
 ];
+
+/// How many models an error offers by name.
+const MAX_OFFERED: usize = 64;
 
 /// What a safetensors folder needs beside its weights. Only the first is required.
 const FOLDER_FILES: [&str; 8] = [
@@ -78,16 +81,36 @@ impl Gguf {
 }
 
 pub(crate) fn ggufs(names: &[String]) -> Vec<Gguf> {
-    let mut models = BTreeMap::new();
+    let (mut models, mut split) = (BTreeMap::new(), BTreeMap::new());
     for name in names {
         let Some(whole) = strip_extension(name, "gguf") else { continue };
         match Shard::parse(name) {
-            // Where a model is published both whole and split, the whole file wins.
             None => drop(models.insert(whole, vec![name.clone()])),
-            Some(shard) => drop(models.entry(shard.stem).or_insert_with(|| shard.siblings().collect())),
+            Some(shard) => {
+                let (_, present) = split.entry(shard.stem).or_insert((shard, BTreeSet::new()));
+                present.insert(name);
+            }
         }
     }
+    // Where a model is published both whole and split, the whole file wins.
+    for (stem, (shard, present)) in split {
+        models.entry(stem).or_insert_with(|| parts(&shard, present));
+    }
     models.into_iter().map(|(stem, files)| Gguf { files, stem: stem.into(), tag: quant_tag(stem) }).collect()
+}
+
+/// The parts in order up to the first missing one, and then only those present: a name may promise thousands.
+fn parts(shard: &Shard, mut present: BTreeSet<&String>) -> Vec<String> {
+    let mut files = Vec::new();
+    for name in shard.siblings() {
+        let is_missing = !present.remove(&name);
+        files.push(name);
+        if is_missing {
+            files.extend(present.into_iter().filter(|name| name.ends_with(shard.suffix)).cloned());
+            break;
+        }
+    }
+    files
 }
 
 /// The models that fit `wanted` by the strictest rule that any of them meets.
@@ -108,7 +131,10 @@ pub(crate) fn matching<'a>(all: &'a [Gguf], wanted: &str) -> Vec<&'a Gguf> {
 pub(crate) fn select(repo: &str, names: &[String], wanted: Option<&str>) -> Result<Selection> {
     let all = ggufs(names);
     let models: Vec<_> = all.iter().filter(|model| !model.is_companion()).collect();
-    let labels = |models: &[&Gguf]| models.iter().map(|model| model.label(&all).to_owned()).collect();
+    let labels = |models: &[&Gguf]| {
+        let more = (models.len() > MAX_OFFERED).then(|| format!("and {} more", models.len() - MAX_OFFERED));
+        models.iter().take(MAX_OFFERED).map(|model| model.label(&all).to_owned()).chain(more).collect()
+    };
     let fits = match wanted {
         Some(wanted) => matching(&all, wanted),
         None if models.is_empty() => return folder(repo, names),
@@ -118,6 +144,7 @@ pub(crate) fn select(repo: &str, names: &[String], wanted: Option<&str>) -> Resu
         }
     };
     let repo = repo.to_owned();
+    let names: BTreeSet<_> = names.iter().collect();
     match fits[..] {
         [] => Err(Error::NoSuchQuant {
             repo,

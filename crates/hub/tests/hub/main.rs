@@ -3,7 +3,9 @@
 mod cache;
 mod choice;
 mod download;
+mod listings;
 mod mock;
+mod processes;
 mod references;
 mod safety;
 mod urls;

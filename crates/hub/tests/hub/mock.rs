@@ -46,6 +46,8 @@ pub struct State {
     pub commit: Option<String>,
     pub hash: Option<String>,
     pub no_etag: bool,
+    /// Replaces every page of the file list, and says whether another follows it.
+    pub page: Option<(String, bool)>,
 }
 
 pub struct Mock {
@@ -168,6 +170,13 @@ impl State {
     }
 
     fn tree(&self, query: &str) -> Vec<u8> {
+        if let Some((page, goes_on)) = &self.page {
+            return response(
+                200,
+                if *goes_on { "Link: </tree?more>; rel=\"next\"\r\n" } else { "" },
+                page.as_bytes(),
+            );
+        }
         let first = query.split_once("cursor=").map_or(0, |(_, cursor)| cursor.parse().unwrap());
         let nodes = self.files.iter().skip(first).take(PAGE).map(|(name, bytes)| {
             let git =

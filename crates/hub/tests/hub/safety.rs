@@ -38,8 +38,10 @@ fn a_refusal_after_a_redirect_earns_the_token_only_on_the_hub() {
 fn names_that_would_leave_the_cache_are_refused() {
     let outside = tempfile::tempdir().unwrap();
     let absolute = format!("{}/m.gguf", outside.path().display());
-    for name in ["../../../../m.gguf", "a/../../m.gguf", &absolute, r"..\..\m.gguf", "C:m.gguf", ".. /m.gguf"]
-    {
+    let (long, climbing) =
+        ("a/".repeat(600) + "m.gguf", ["../../../../m.gguf", "a/../../m.gguf", ".. /m.gguf"]);
+    let on_windows = [r"..\..\m.gguf", "C:m.gguf", "nul.gguf", "COM1/m.gguf"];
+    for name in climbing.into_iter().chain(on_windows).chain([&*absolute, &long]) {
         let mock = Mock::new(&[name]);
         assert!(matches!(resolve(&mock.hub(), "o/r"), Err(Error::UnsafeName { .. })), "{name}");
         assert_eq!(mock.home.path().read_dir().unwrap().count(), 0);
