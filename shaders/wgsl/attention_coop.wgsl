@@ -12,13 +12,13 @@ enable wgpu_cooperative_matrix;
 
 {% include "shared" %}
 {% include "parts/cache" %}
+{% include "parts/reach" %}
 {% include "parts/tiles" %}
 
 const THREADS = {{ threads }}u;
 const SUBGROUPS = {{ subgroups }}u;
 const TILE_ROWS = SUBGROUPS * SIDE;
 const KEYS = {{ keys }}u;
-const QUERY_HEADS = {{ query_heads }}u;
 // The threads that share a row, and the quads of scores that each has.
 const SHARERS = THREADS / TILE_ROWS;
 const OWN = KEYS / 4 / SHARERS;
@@ -45,18 +45,23 @@ const HEADROOM = 8.0;
 var<workgroup> totals: array<f32, THREADS + 4>;
 const RESCALE_AT = THREADS;
 
-fn first_seen(position: u32) -> u32 {
-    return {{ "max(position + 1, " ~ window ~ "u) - " ~ window if window else "0u" }};
+fn as_halves(piece: CachePiece, part: u32) -> vec4<u32> {
+    {% if cache.bits == 16 %}
+    return piece;
+    {% else %}
+    let values = cache_decode(piece, part);
+    return to_halves(values[0], values[1]);
+    {% endif %}
 }
 
 {# Positions are clamped into the tile's range, so nothing stale is ever read. #}
 {% macro load(base) %}
 {
-    let page = find_page(sequence.table, {{ base }}, cache_head);
+    let page = cache_page(sequence.table, {{ base }}, cache_head);
     {% for n in loads %}
     let at{{ n }} = ({{ n }} * THREADS + t) % (KEYS * PIECES);
-    key{{ n }} = cache[key_index(page, clamp({{ base }} + at{{ n }} % KEYS, first, last), at{{ n }} / KEYS)];
-    value{{ n }} = cache[value_index(page, clamp({{ base }} + at{{ n }} / PIECES, first, last), at{{ n }} % PIECES)];
+    key{{ n }} = cache_load(page, clamp({{ base }} + at{{ n }} % KEYS, first, end - 1), at{{ n }} / KEYS, KEY);
+    value{{ n }} = cache_load(page, clamp({{ base }} + at{{ n }} / PIECES, first, end - 1), at{{ n }} % PIECES, VALUE);
     {% endfor %}
 }
 {% endmacro %}
@@ -97,19 +102,18 @@ fn main(
     let cache_head = group.x / (QUERY_HEADS / CACHE_HEADS);
     let row = t % TILE_ROWS;
     let own_quads = row * SCORE_PITCH + t / TILE_ROWS * OWN;
-    // The tile sees positions `first` to `last`, and this thread's row `from_own` to `to_own`.
-    let position = sequence.position + min(row, tile.count - 1);
-    let first = first_seen(sequence.position);
-    let last = {{ "sequence.position + tile.count - 1" if causal else "sequence.end - 1" }};
-    let from_own = first_seen(position);
-    let to_own = {{ "position" if causal else "last" }};
-    var base = (first / KEYS + group.y) * KEYS;
+    // The tile sees positions from `first` up to `end`, and this thread's row those in `own`.
+    let turn = find_turn(group.y, grid.y);
+    let own = reach(sequence.position + min(row, tile.count - 1), sequence.end, turn.is_sink);
+    let first = reach(sequence.position, sequence.end, turn.is_sink).first;
+    let end = reach(sequence.position + tile.count - 1, sequence.end, turn.is_sink).end;
+    var base = (first / KEYS + turn.offset) * KEYS;
 
     {% for n in loads %}
-    var key{{ n }}: Piece;
-    var value{{ n }}: Piece;
+    var key{{ n }}: CachePiece;
+    var value{{ n }}: CachePiece;
     {% endfor %}
-    if base <= last {{ load("base") | indent(4) }}
+    if base < end {{ load("base") | indent(4) }}
     if t == 0 { totals[RESCALE_AT] = -1.0; }
     {% for d in across %}
     var query{{ d }}: Left;
@@ -119,7 +123,7 @@ fn main(
     {% for fragments in across | batch([2 * keys * (head_size // 8 + 1) // (subgroups * side) * 8 // side, 1] | max) %}
     {% set pieces = (fragments | length) * side // 8 %}
     for (var at = t; at < TILE_ROWS * {{ pieces }}; at += THREADS) {
-        let head = (first_row + min(at / {{ pieces }}, tile.count - 1)) * QUERY_HEADS + group.x;
+        let head = query_head(first_row + min(at / {{ pieces }}, tile.count - 1), group.x, turn.is_sink);
         let query = queries[head * PIECES + {{ fragments[0] * side // 8 }} + at % {{ pieces }}] * {{ scale }};
         set_heads(at, to_halves(query[0], query[1]));
     }
@@ -132,15 +136,15 @@ fn main(
 
     var reference = LOWEST;
     var total = 0.0;
-    while base <= last {
+    while base < end {
         {% for n in loads %}
         let at{{ n }} = ({{ n }} * THREADS + t) % (KEYS * PIECES);
-        set_heads(at{{ n }} % KEYS * HEAD_PITCH + at{{ n }} / KEYS, key{{ n }});
-        set_heads((KEYS + at{{ n }} / PIECES) * HEAD_PITCH + at{{ n }} % PIECES, value{{ n }});
+        set_heads(at{{ n }} % KEYS * HEAD_PITCH + at{{ n }} / KEYS, as_halves(key{{ n }}, KEY));
+        set_heads((KEYS + at{{ n }} / PIECES) * HEAD_PITCH + at{{ n }} % PIECES, as_halves(value{{ n }}, VALUE));
         {% endfor %}
         workgroupBarrier();
-        let next = base + grid.y * KEYS;
-        if next <= last {{ load("next") | indent(8) }}
+        let next = base + turn.stride * KEYS;
+        if next < end {{ load("next") | indent(8) }}
 
         {% for j in along %}
         var product{{ j }} = Sums();
@@ -161,9 +165,10 @@ fn main(
         let quad{{ quad }} = (t / TILE_ROWS * OWN + {{ quad }}) % (KEYS / 4);
         var score{{ quad }} = get_scores(row * SCORE_PITCH + quad{{ quad }});
         {% endfor %}
-        if base < from_own || base + KEYS - 1 > to_own {
+        if base < own.first || base + KEYS > own.end {
+            let count = max(own.end, own.first) - own.first;
             {% for quad in range(keys // 4) %}
-            score{{ quad }} = select(score{{ quad }}, vec4(2 * LOWEST), base + 4 * quad{{ quad }} + vec4(0u, 1u, 2u, 3u) - from_own > vec4(to_own - from_own));
+            score{{ quad }} = select(score{{ quad }}, vec4(2 * LOWEST), base + 4 * quad{{ quad }} + vec4(0u, 1u, 2u, 3u) - own.first >= vec4(count));
             {% endfor %}
         }
         {% for quad in range(keys // 4) %}

@@ -1,12 +1,13 @@
 // Merges the splits of attention. A workgroup takes 32 values of one head, and its eight teams share the splits.
 
 const HEAD_SIZE = {{ head_size }}u;
-const SPLITS = {{ splits }}u;
 const TEAMS = 8u;
 
-// For each head of each row, and each split: the sums, then their maximum and total.
-{{ bound.partials }}: array<f32>;
-{{ bound.out }}: array<f32>;
+// For each head of each row, and each split: the sums, then their maximum and total. `older` has those over the
+// attention's older cache.
+{% for name in ["partials", "older", "out"] if bound[name] %}
+{{ bound[name] }}: array<f32>;
+{% endfor %}
 
 // A sum, its maximum and its total.
 var<workgroup> merged: array<vec3<f32>, TEAMS * 32>;
@@ -22,17 +23,21 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
     let head = group.z * {{ query_heads }} + group.y;
     let column = min(group.x * 32 + t % 32, HEAD_SIZE - 1);
     var result = vec3(0.0, -1e30, 0.0);
-    {% for n in range((splits + 7) // 8) %}
-    let at{{ n }} = (head * SPLITS + min({{ n }} * TEAMS + t / 32, SPLITS - 1)) * (HEAD_SIZE + 2);
-    let split{{ n }} = vec3(partials[at{{ n }} + column], partials[at{{ n }} + HEAD_SIZE], partials[at{{ n }} + HEAD_SIZE + 1]);
-    {% endfor %}
-    {% for n in range((splits + 7) // 8) %}
-    if {{ n }} * TEAMS + t / 32 < SPLITS { result = merge(result, split{{ n }}); }
+    {% for name, count in [("partials", splits), ("older", older_splits)] if count %}
+    {
+        {% for n in range((count + 7) // 8) %}
+        let at{{ n }} = (head * {{ count }} + min({{ n }} * TEAMS + t / 32, {{ count - 1 }})) * (HEAD_SIZE + 2);
+        let split{{ n }} = vec3({{ name }}[at{{ n }} + column], {{ name }}[at{{ n }} + HEAD_SIZE], {{ name }}[at{{ n }} + HEAD_SIZE + 1]);
+        {% endfor %}
+        {% for n in range((count + 7) // 8) %}
+        if {{ n }} * TEAMS + t / 32 < {{ count }} { result = merge(result, split{{ n }}); }
+        {% endfor %}
+    }
     {% endfor %}
     merged[t] = result;
     workgroupBarrier();
     if t < 32 {
-        {% for team in range(1, [splits, 8] | min) %}
+        {% for team in range(1, [[splits, older_splits] | max, 8] | min) %}
         result = merge(result, merged[t + {{ team }} * 32]);
         {% endfor %}
         out[head * HEAD_SIZE + column] = result.x / result.z;

@@ -6,14 +6,16 @@
 //
 // In decoding, the kernel also applies the queries' and keys' norms and rotations, and writes the new position
 // to the cache. No workgroup can rely on another's write, so each keeps its own copy of that position.
+//
+// A Hadamard transform of the output is linear, so each split can apply it to its own sums.
 
 {% include "shared" %}
 {% include "parts/cache" %}
-{% from "parts/rope" import declare %}
+{% include "parts/reach" %}
+{% from "parts/hadamard" import declare_hadamard %}
 
 const THREADS = {{ threads }}u;
 const HEADS = {{ heads }}u;
-const QUERY_HEADS = {{ query_heads }}u;
 const TILE = {{ tile }}u;
 // The threads that share the key of one position.
 const SLICES = THREADS / TILE;
@@ -22,10 +24,10 @@ const ACROSS = {{ across }}u;
 const STREAMS = THREADS / ACROSS;
 // Below every real score, yet finite.
 const LOWEST = -1e30;
+// A result for `attention_merge` has the sums, then their maximum and total.
+const RESULT_SIZE = HEAD_SIZE{{ " + 2" if partial else "" }};
 {% set loads = range(tile * across // threads) %}
 {% set writes = bound.keys is defined %}
-// The queries, and then the new key and value.
-const PREPARED = HEADS{{ " + 2" if writes else "" }};
 
 {% for name in ["queries", "keys", "values", "out"] if bound[name] %}
 {{ bound[name] }}: array<f32>;
@@ -34,81 +36,25 @@ const PREPARED = HEADS{{ " + 2" if writes else "" }};
 {{ bound.constants }}: array<u32>;
 {% endif %}
 
-var<workgroup> prepared: array<vec4<f32>, PREPARED * HEAD_SIZE / 4>;
 // Holds the scores of a tile, and at the end each stream's sums.
 var<workgroup> scratch: array<f32, 8 * THREADS>;
 var<workgroup> maxima: array<f32, HEADS * STREAMS>;
 var<workgroup> totals: array<f32, STREAMS>;
 
-{% for name, head in [("queries", query), ("keys", key), ("values", value)] if bound[name] %}
-{% if head.rope %}
-{{ declare(name, head.rope) }}
+{% include "parts/prepare" %}
+{% if hadamard %}
+
+var<workgroup> results: array<f32, HEADS * HEAD_SIZE>;
+{{ declare_hadamard("mix_results", "results", 0, "HEADS * HEAD_SIZE", hadamard) }}
 {% endif %}
-// Quad `quad` of the head at `start`, without the factor of its norm, and the sum of its squares before.
-fn prepare_{{ name }}(start: u32, quad: u32, position: u32, squares: ptr<function, f32>) -> vec4<f32> {
-    var result: vec4<f32>;
-    {% for c in range(4) %}
-    {
-        let i = quad * 4 + {{ c }};
-        let raw = {{ name }}[start + i];
-        *squares += raw * raw;
-        {% set weighted = head.norm and head.norm.weight is not none %}
-        var own = raw{{ " * bitcast<f32>(constants[" ~ head.norm.weight ~ " + i])" if weighted else "" }};
-        {% if head.rope %}
-        let j = partner_{{ name }}(i);
-        let partner = {{ name }}[start + j]{{ " * bitcast<f32>(constants[" ~ head.norm.weight ~ " + j])" if weighted else "" }};
-        own = turn_{{ name }}(i, position, own, partner);
-        {% endif %}
-        result[{{ c }}] = own;
-    }
-    {% endfor %}
-    return result;
-}
-
-{% endfor %}
-fn prepare(t: u32, row: u32, position: u32, first_head: u32, cache_head: u32) {
-    const QUADS = HEAD_SIZE / 4;
-    let new_start = (row * CACHE_HEADS + cache_head) * HEAD_SIZE;
-    for (var at = t; at < PREPARED * QUADS; at += THREADS) {
-        let head = at / QUADS;
-        var squares = 0.0;
-        if head < HEADS {
-            let start = (row * QUERY_HEADS + first_head + head) * HEAD_SIZE;
-            prepared[at] = prepare_queries(start, at % QUADS, position, &squares) * {{ scale }};
-        }
-        {% if writes %}
-        if head == HEADS { prepared[at] = prepare_keys(new_start, at % QUADS, position, &squares); }
-        if head > HEADS { prepared[at] = prepare_values(new_start, at % QUADS, position, &squares); }
-        {% endif %}
-        {% if query.norm or key.norm or value.norm %}
-        scratch[at] = squares;
-    }
-    workgroupBarrier();
-    for (var at = t; at < PREPARED * QUADS; at += THREADS) {
-        let head = at / QUADS;
-        var squares = vec2<f32>();
-        for (var quad = 0u; quad < QUADS; quad += 2) {
-            squares += vec2(scratch[head * QUADS + quad], scratch[head * QUADS + quad + 1]);
-        }
-        {% for test, head in [("<", query), ("==", key), (">", value)] if head.norm %}
-        if head {{ test }} HEADS { prepared[at] *= inverseSqrt((squares.x + squares.y) / f32(HEAD_SIZE) + {{ head.norm.eps }}); }
-        {% endfor %}
-        {% endif %}
-    }
-    workgroupBarrier();
-}
-
-fn prepared_piece(head: u32, piece: u32) -> Eight {
-    return Eight(prepared[2 * (head * PIECES + piece)], prepared[2 * (head * PIECES + piece) + 1]);
-}
 
 {# Positions are clamped into the range, so nothing stale is ever read; their scores are masked below. #}
 {% macro load_keys(base) %}
 {
     let position = clamp({{ base }} + t % TILE, first, last);
-    let page = find_page(row.table, position, cache_head);
+    let page = cache_page(row.table, position, cache_head);
     {% for n in loads %}
-    key{{ n }} = cache[key_index(page, position, min({{ n }} * SLICES + t / TILE, PIECES - 1))];
+    key{{ n }} = cache_load(page, position, min({{ n }} * SLICES + t / TILE, PIECES - 1), KEY);
     {% endfor %}
 }
 {% endmacro %}
@@ -116,9 +62,9 @@ fn prepared_piece(head: u32, piece: u32) -> Eight {
 {
     // A stream's positions are neighbours, so they share a page.
     let own = {{ base }} + stream * {{ loads | length }};
-    let page = find_page(row.table, clamp(own, first, last), cache_head);
+    let page = cache_page(row.table, clamp(own, first, last), cache_head);
     {% for n in loads %}
-    value{{ n }} = cache[value_index(page, clamp(own + {{ n }}, first, last), piece)];
+    value{{ n }} = cache_load(page, clamp(own + {{ n }}, first, last), piece, VALUE);
     {% endfor %}
 }
 {% endmacro %}
@@ -137,24 +83,37 @@ fn main(
     let cache_head = first_head / (QUERY_HEADS / CACHE_HEADS);
     let piece = min(t % ACROSS, PIECES - 1);
     let stream = t / ACROSS;
-    // The row sees positions `first` to `last`. The splits take turns at its tiles.
-    let first = {{ "max(row.position + 1, " ~ window ~ "u) - " ~ window if window else "0u" }};
-    let last = {{ "row.position" if causal else "row.end - 1" }};
-    var base = (first / TILE + group.y) * TILE;
+    let turn = find_turn(group.y, grid.y);
+    let seen = reach(row.position, row.end, turn.is_sink);
+    // Where this split's result for the first head goes.
+    let result = (group.z * QUERY_HEADS + first_head) * grid.y + group.y;
+    {% if sinks or older_from is not none %}
+    if seen.end == 0 {
+        for (var at = t; at < HEADS * RESULT_SIZE; at += THREADS) {
+            let column = at % RESULT_SIZE;
+            out[(result + at / RESULT_SIZE * grid.y) * RESULT_SIZE + column] = select(0.0, LOWEST, column == HEAD_SIZE);
+        }
+        return;
+    }
+    {% endif %}
+    // The row sees positions `first` to `last`.
+    let first = seen.first;
+    let last = seen.end - 1;
+    var base = (first / TILE + turn.offset) * TILE;
 
     {% for n in loads %}
-    var key{{ n }}: Piece;
-    var value{{ n }}: Piece;
+    var key{{ n }}: CachePiece;
+    var value{{ n }}: CachePiece;
     {% endfor %}
     {{ load_keys("base") | indent(4) }}
     {{ load_values("base") | indent(4) }}
-    prepare(t, group.z, row.position, first_head, cache_head);
+    prepare(t, group.z, row.position, query_head(group.z, first_head, turn.is_sink), cache_head);
     {% if writes %}
-    let new_value = encode(prepared_piece(HEADS + 1, piece));
+    let new_value = cache_encode(prepared_piece(HEADS + 1, piece));
     if t < PIECES && group.y == 0 && first_head % (QUERY_HEADS / CACHE_HEADS) == 0 {
-        let page = find_page(row.table, last, cache_head);
-        cache[key_index(page, last, t)] = encode(prepared_piece(HEADS, t));
-        cache[value_index(page, last, t)] = new_value;
+        let page = cache_page(row.table, last, cache_head);
+        cache[cache_index(page, last, t, KEY)] = cache_encode(prepared_piece(HEADS, t));
+        cache[cache_index(page, last, t, VALUE)] = new_value;
     }
     {% endif %}
 
@@ -171,9 +130,9 @@ fn main(
         if {{ n + 1 }} * SLICES <= PIECES || {{ n }} * SLICES + t / TILE < PIECES {
             let own = {{ n }} * SLICES + t / TILE;
             {% if writes %}
-            if base + t % TILE == last { key{{ n }} = encode(prepared_piece(HEADS, own)); }
+            if base + t % TILE == last { key{{ n }} = cache_encode(prepared_piece(HEADS, own)); }
             {% endif %}
-            let key = decode(key{{ n }});
+            let key = cache_decode(key{{ n }}, KEY);
             {% for h in range(heads) %}
             let query{{ h }} = prepared_piece({{ h }}, own);
             score{{ h }} = fma(key[1], query{{ h }}[1], fma(key[0], query{{ h }}[0], score{{ h }}));
@@ -183,7 +142,7 @@ fn main(
         {% for h in range(heads) %}
         scratch[{{ h }} * THREADS + t] = dot(score{{ h }}, vec4(1.0));
         {% endfor %}
-        let next = base + grid.y * TILE;
+        let next = base + turn.stride * TILE;
         if next <= last {{ load_keys("next") | indent(8) }}
         workgroupBarrier();
 
@@ -193,7 +152,7 @@ fn main(
         {% if writes %}
         if clamp(base + offset + {{ n }}, first, last) == last { value{{ n }} = new_value; }
         {% endif %}
-        let decoded{{ n }} = decode(value{{ n }});
+        let decoded{{ n }} = cache_decode(value{{ n }}, VALUE);
         {% endfor %}
         if next <= last {{ load_values("next") | indent(8) }}
         {% for h in range(heads) %}
@@ -225,8 +184,14 @@ fn main(
         {% endfor %}
     }
     {% for h in range(heads) %}
-    merge(t, {{ h }}, ((group.z * QUERY_HEADS + first_head + {{ h }}) * grid.y + group.y), total{{ h }}, sums{{ h }});
+    merge(t, {{ h }}, result + {{ h }} * grid.y, total{{ h }}, sums{{ h }});
     {% endfor %}
+    {% if hadamard %}
+    mix_results(t);
+    for (var at = t; at < HEADS * HEAD_SIZE; at += THREADS) {
+        out[(result + at / HEAD_SIZE * grid.y) * RESULT_SIZE + at % HEAD_SIZE] = results[at];
+    }
+    {% endif %}
 }
 
 // Merges the streams of one head into result `index`.
@@ -250,12 +215,10 @@ fn merge(t: u32, head: u32, index: u32, total: f32, sums: Eight) {
         {% for stream in range(threads // across) %}
         sum += vec2(scratch[within * THREADS + {{ stream }} * ACROSS + piece], totals[{{ stream }}]);
         {% endfor %}
+        {% set target = "results[head * HEAD_SIZE" if hadamard else "out[index * RESULT_SIZE" %}
+        {{ target }} + piece * 8 + within] = {{ "sum.x" if partial else "sum.x / sum.y" }};
         {% if partial %}
-        // For `attention_merge`: the sums, then their maximum and total.
-        out[index * (HEAD_SIZE + 2) + piece * 8 + within] = sum.x;
-        if at < 2 { out[index * (HEAD_SIZE + 2) + HEAD_SIZE + at] = select(maximum, sum.y, at == 1); }
-        {% else %}
-        out[index * HEAD_SIZE + piece * 8 + within] = sum.x / sum.y;
+        if at < 2 { out[index * RESULT_SIZE + HEAD_SIZE + at] = select(maximum, sum.y, at == 1); }
         {% endif %}
     }
 }

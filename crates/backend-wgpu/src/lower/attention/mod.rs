@@ -1,175 +1,181 @@
-//! Attention and the cache. The split kernel takes in the norm and rotation of its queries, and in decoding
-//! also those of the keys and the write to the cache.
+//! Attention, its caches, and the ops on heads around them.
+//!
+//! In plain decoding, the split kernel takes in the norms and rotations of the queries and keys, and the write to
+//! the cache. Otherwise one dispatch before it does all of those, with any Hadamard transforms: see `preparation`.
 
+mod basis;
+mod cache;
+mod emit;
+mod heads;
+mod preparation;
 mod tiling;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use weftline_kernels::{Attention, CacheEncoding, CacheId, Op, Pairing, Result, Rope, Value, WeightId};
-use weftline_shaders::{Params, params};
+use weftline_kernels::{Attention, CacheId, Op, Result, Value};
 
+use self::heads::Heads;
+use self::preparation::{Entry, Preparation, Queries};
 use self::tiling::{Shape, Tiling};
-use super::{Dispatch, Lowering};
+use super::Lowering;
 use crate::buffers::Resource;
 use crate::rules::{Kernel, Rule, Work};
-use crate::weights::{Constant, Constants};
 
-/// An attention op, with the ops that its dispatch takes in.
+/// What is dispatched at the place of one op.
+#[derive(Default)]
 pub struct Fusion<'a> {
+    preparations: Vec<Preparation<'a>>,
+    reading: Option<Reading<'a>>,
+}
+
+/// An attention op, with the ops that its kernel takes in.
+struct Reading<'a> {
     op: &'a Attention,
     rule: Rule,
     tiling: Tiling,
-    queries: Heads<'a>,
-    /// The keys and values that it writes to the cache first.
-    written: Option<[Heads<'a>; 2]>,
+    /// For the older cache.
+    older: Option<Tiling>,
+    queries: Source<'a>,
+    /// What it writes to the cache first.
+    written: Option<Entry<'a>>,
+    /// The size of the Hadamard transform that it ends with.
+    hadamard: Option<u32>,
+    out: Value,
 }
 
-/// Heads that are still to be normed and turned.
-struct Heads<'a> {
-    x: Value,
-    norm: Option<(Option<WeightId>, f32)>,
-    rope: Option<&'a Rope>,
+/// Where an attention kernel finds its queries.
+enum Source<'a> {
+    Inline(Heads<'a>),
+    /// Each row has so many sets of heads; a second one is for the sinks.
+    Prepared(Resource, u32),
+}
+
+/// The fusions so far, and the writes that a later attention may join.
+#[derive(Default)]
+struct Search<'a> {
+    fusions: HashMap<Value, Fusion<'a>>,
+    latest_writes: HashMap<CacheId, Value>,
+    /// The caches that nothing has used since their latest write, which can therefore be put off.
+    unread: HashSet<CacheId>,
+}
+
+impl<'a> Search<'a> {
+    fn latest_write(&mut self, cache: CacheId) -> Option<(Value, &mut Preparation<'a>)> {
+        let write = *self.latest_writes.get(&cache)?;
+        Some((write, self.fusions.get_mut(&write)?.preparations.first_mut()?))
+    }
+
+    /// Takes the latest write to `cache` from its place, if the split kernel can do it instead.
+    fn take_write(&mut self, cache: CacheId) -> Option<Entry<'a>> {
+        let is_unread = self.unread.contains(&cache);
+        let (_, write) = self.latest_write(cache).filter(|_| is_unread)?;
+        let entry = write.entry.take_if(|entry| entry.heads.iter().all(|heads| heads.hadamard.is_none()))?;
+        self.fusions.insert(self.latest_writes.remove(&cache)?, Fusion::default());
+        Some(entry)
+    }
 }
 
 impl<'a> Lowering<'a> {
+    /// Finds a fusion for every cache write and attention.
     pub(super) fn fuse_attention(&mut self, ops: &[Value]) -> Result<HashMap<Value, Fusion<'a>>> {
-        let (plan, mut fusions, mut unread_writes) = (self.plan, HashMap::new(), HashMap::new());
+        let (plan, mut search) = (self.plan, Search::default());
         for &value in ops {
-            match plan.op(value) {
-                &Op::CacheWrite { keys, values, cache } => {
-                    unread_writes.insert(cache, (value, [keys, values]));
+            match *plan.op(value) {
+                Op::CacheWrite { keys, values, cache } => {
+                    let head_size = self.program[cache].head_size;
+                    let heads = [keys, values].map(|x| self.take_in(&[x], value, head_size)[0]);
+                    let write = Preparation { head_size, queries: None, entry: Some(Entry { cache, heads }) };
+                    search.fusions.insert(value, Fusion { preparations: vec![write], reading: None });
+                    search.latest_writes.insert(cache, value);
+                    search.unread.insert(cache);
                 }
-                Op::Attention(op) => {
-                    let fusion = self.fuse(op, unread_writes.remove(&op.cache))?;
-                    fusions.insert(value, fusion);
+                Op::CacheAge { from, to, .. } => search.unread.retain(|&cache| cache != from && cache != to),
+                Op::Attention(ref op) => {
+                    let fusion = self.fuse(value, op, &mut search)?;
+                    search.fusions.insert(value, fusion);
+                    search.unread.remove(&op.cache);
                 }
                 _ => {}
             }
         }
-        Ok(fusions)
+        Ok(search.fusions)
     }
 
-    /// `write` is the latest write to the op's cache, with its keys and values, if nothing has read it yet.
-    fn fuse(&mut self, op: &'a Attention, write: Option<(Value, [Value; 2])>) -> Result<Fusion<'a>> {
-        let (device, cache) = (&self.target.device, self.program[op.cache]);
-        let shape = Shape {
-            cache,
-            query_heads: self.plan.width(op.queries) / cache.head_size,
-            bucket: self.bucket,
-            depth: self.bucket.depth.min(op.window.unwrap_or(u32::MAX)),
-        };
-        let (rows, tiled) =
-            ((self.bucket.rows / self.bucket.sequences).max(1), Tiling::cooperative(device, &shape));
-        let rule = self.choose(Work::Attention { tiles: tiled.is_some() }, rows)?;
-        if let Some(tiling) = tiled.filter(|_| rule.kernel == Kernel::AttentionCoop) {
-            let queries = Heads { x: op.queries, norm: None, rope: None };
-            return Ok(Fusion { op, rule, tiling, queries, written: None });
-        }
-        let write = write.filter(|_| self.bucket.decodes);
-        self.fused.extend(write.map(|(write, _)| write));
-        let written = write.map(|(_, inputs)| inputs.map(|x| self.take_in(x, cache.head_size)));
-        let (tiling, queries) = (Tiling::split(device, &shape), self.take_in(op.queries, cache.head_size));
-        Ok(Fusion { op, rule, tiling, queries, written })
-    }
-
-    /// Takes in the rotation that makes `x`, and the norm before that, where nothing else needs them.
-    fn take_in(&mut self, x: Value, head_size: u32) -> Heads<'a> {
-        let mut heads = Heads { x, norm: None, rope: None };
-        if let (Op::Rope(rope), Some(_)) = (self.plan.op(heads.x), self.only_reader(heads.x))
-            && rope.head_size == head_size
-        {
-            self.fused.insert(heads.x);
-            (heads.x, heads.rope) = (rope.x, Some(rope));
-        }
-        if let (&Op::Norm { x, weight, size, eps }, Some(_)) =
-            (self.plan.op(heads.x), self.only_reader(heads.x))
-            && size == head_size
-        {
-            self.fused.insert(heads.x);
-            (heads.x, heads.norm) = (x, Some((weight, eps)));
-        }
-        heads
-    }
-
-    pub(super) fn attention(&mut self, value: Value, fusion: &Fusion<'_>) {
-        let (op, rows, out) = (fusion.op, self.bucket.rows, self.home(value));
+    fn fuse(&mut self, value: Value, op: &'a Attention, search: &mut Search<'a>) -> Result<Fusion<'a>> {
         let cache = self.program[op.cache];
-        let query_heads = self.plan.width(value) / cache.head_size;
-        let Tiling { file, grid: grid @ [_, splits, _], .. } = fusion.tiling;
-
-        let mut constants = Constants::default();
-        let [key, value] = [0, 1].map(|index| fusion.written.as_ref().map(|written| &written[index]));
-        let params = params! {
-            query_heads, partial: splits > 1, scale: op.scale, window: op.window, causal: op.causal,
-            query: self.heads_params(Some(&fusion.queries), &mut constants),
-            key: self.heads_params(key, &mut constants),
-            value: self.heads_params(value, &mut constants),
-        };
-        let partials = (splits > 1).then(|| self.temporary(cache.head_size + 2, rows * query_heads * splits));
-        let label = format!("{} {query_heads}/{}x{}", fusion.rule.name, cache.heads, cache.head_size);
-        let split = self
-            .with_cache(
-                Dispatch::new(file, params, grid).with(fusion.tiling.params.clone()),
-                op.cache,
-                key.is_some(),
-            )
-            .labelled(if key.is_some() { label + " +cache_write" } else { label })
-            .reads("spans", (fusion.rule.kernel == Kernel::AttentionCoop).then_some(Resource::Spans))
-            .reads("queries", self.home(fusion.queries.x))
-            .reads("keys", key.map(|key| self.home(key.x)))
-            .reads("values", value.map(|value| self.home(value.x)))
-            .reads("constants", self.constants(constants))
-            .writes("out", partials.unwrap_or(out));
-        self.dispatches.push(split);
-        if let Some(partials) = partials {
-            let params = params! { head_size: cache.head_size, query_heads, splits };
-            let merge =
-                Dispatch::new("attention_merge", params, [cache.head_size.div_ceil(32), query_heads, rows]);
-            self.dispatches.push(merge.reads("partials", partials).writes("out", out));
-        }
-    }
-
-    pub(super) fn cache_write(&mut self, keys: Value, values: Value, cache: CacheId) {
-        let grid = [(self.plan.width(keys) / 8).div_ceil(64), self.bucket.rows, 1];
-        let write = self.with_cache(Dispatch::new("cache_write", params! {}, grid), cache, true);
-        let write = write.reads("keys", self.home(keys)).reads("values", self.home(values));
-        self.dispatches.push(write);
-    }
-
-    /// Gives `dispatch` what `parts/cache.wgsl` needs.
-    fn with_cache(&self, dispatch: Dispatch, id: CacheId, writes: bool) -> Dispatch {
-        let cache = self.program[id];
-        let encoding = match cache.encoding {
-            CacheEncoding::F32 => "f32",
-            CacheEncoding::F16 => "f16",
-        };
-        let dispatch =
-            dispatch.reads("rows", Resource::Rows).reads("tables", Resource::Tables).with(params! {
-                encoding, head_size: cache.head_size, cache_heads: cache.heads,
-                group: cache.group.index() as u32, groups: self.program.groups().len() as u32,
-            });
-        if writes {
-            dispatch.writes("cache", Resource::Cache(id))
-        } else {
-            dispatch.reads("cache", Resource::Cache(id))
-        }
-    }
-
-    fn heads_params(&self, heads: Option<&Heads<'_>>, constants: &mut Constants) -> Params {
-        let norm = heads.and_then(|heads| heads.norm).map(|(weight, eps)| {
-            params! { eps, weight: weight.map(|weight| constants.add(self.program, Constant::Floats(weight))) }
+        let ending = self.only_reader(value).and_then(|reader| match *self.plan.op(reader) {
+            Op::Hadamard { size, .. } if cache.head_size.is_multiple_of(size) => Some((reader, size)),
+            _ => None,
         });
-        params! { norm, rope: heads.and_then(|heads| heads.rope).map(|rope| self.rope_params(rope, constants)) }
+        let (rule, tiling, older) = self.tile(op, ending.is_some())?;
+        let is_split = rule.kernel == Kernel::AttentionSplit;
+        let ending = ending.filter(|_| is_split);
+        self.fused.extend(ending.map(|(reader, _)| reader));
+
+        let mut inputs = self.plan.op(value).inputs();
+        inputs.dedup();
+        let sets = self.take_in(&inputs, value, cache.head_size);
+        let can_inline = is_split && matches!(sets[..], [Heads { hadamard: None, .. }]);
+        let is_plain = op.sinks.is_none() && op.older.is_none() && ending.is_none();
+        let can_write = can_inline && is_plain && self.bucket.decodes && !cache.encoding.is_quantized();
+        let written = if can_write { search.take_write(op.cache) } else { None };
+
+        // The queries can share the dispatch of a write that comes after their source.
+        let shared =
+            search.latest_write(op.cache).filter(|(at, write)| sets[0].x < *at && write.queries.is_none());
+        let mut preparations = Vec::new();
+        let queries = if matches!(sets[..], [heads] if heads.is_ready()) || (can_inline && shared.is_none()) {
+            Source::Inline(sets[0])
+        } else {
+            let count = sets.len() as u32;
+            let out = self.temporary(count * self.plan.width(value), self.bucket.rows);
+            // A dispatch has room to bind only one source of queries.
+            let mut parts = sets
+                .chunk_by(|a, b| a.x == b.x)
+                .zip(0..)
+                .map(|(ways, first_set)| Some(Queries { ways: ways.to_vec(), out, sets: count, first_set }));
+            if let Some((_, write)) = shared {
+                write.queries = parts.next().flatten();
+            }
+            preparations.extend(parts.map(|queries| Preparation {
+                head_size: cache.head_size,
+                queries,
+                entry: None,
+            }));
+            Source::Prepared(out, count)
+        };
+        let (hadamard, out) = (ending.map(|(_, size)| size), ending.map_or(value, |(reader, _)| reader));
+        let reading = Reading { op, rule, tiling, older, queries, written, hadamard, out };
+        Ok(Fusion { preparations, reading: Some(reading) })
     }
 
-    pub(super) fn rope_params(&self, rope: &Rope, constants: &mut Constants) -> Params {
-        params! {
-            pairs: self.program[rope.frequencies].columns,
-            frequencies: constants.add(self.program, Constant::Turns(rope.frequencies)),
-            adjacent: rope.pairing == Pairing::Adjacent,
-            magnitude: rope.magnitude,
-            period: rope.position_scale.map(|scale| scale.period),
-            strength: rope.position_scale.map(|scale| scale.strength),
+    /// The rule, and its tilings for the attention's cache and for its older one.
+    fn tile(&self, op: &Attention, mixes: bool) -> Result<(Rule, Tiling, Option<Tiling>)> {
+        let (device, bucket) = (&self.target.device, self.bucket);
+        let recent = Shape { mixes, ..self.shape(op.queries, op.cache, op.window) };
+        let depth = (bucket.depth - recent.depth).max(1);
+        let older = op.older.map(|older| Shape { cache: self.program[older], depth, ..recent });
+
+        let tiled = Tiling::cooperative(device, &recent);
+        let rows = (bucket.rows / bucket.sequences).max(1);
+        let rule = self.choose(Work::Attention { tiles: tiled.is_some() }, rows)?;
+        Ok(match tiled.filter(|_| rule.kernel == Kernel::AttentionCoop) {
+            // The older cache has the same heads, so it fits too.
+            Some(tiling) => (rule, tiling, older.and_then(|older| Tiling::cooperative(device, &older))),
+            None => (rule, Tiling::split(device, &recent), older.map(|older| Tiling::split(device, &older))),
+        })
+    }
+
+    fn shape(&self, queries: Value, cache: CacheId, window: Option<u32>) -> Shape {
+        let (cache, bucket) = (self.program[cache], self.bucket);
+        let (query_heads, depth) = (self.plan.width(queries) / cache.head_size, window.unwrap_or(u32::MAX));
+        Shape { cache, query_heads, bucket, depth: depth.min(bucket.depth), mixes: false }
+    }
+
+    pub(super) fn attention(&mut self, fusion: &Fusion<'_>) {
+        fusion.preparations.iter().for_each(|preparation| self.prepare(preparation));
+        if let Some(reading) = &fusion.reading {
+            self.read(reading);
         }
     }
 }

@@ -4,26 +4,33 @@ use weftline_kernels::{Cache, CacheEncoding};
 use weftline_shaders::{Params, params};
 
 use crate::capabilities::{Capabilities, Cooperative};
-use crate::lower::{BUSY, Bucket};
+use crate::lower::{BUSY, Bucket, Dispatch};
 
+#[derive(Clone, Copy)]
 pub struct Shape {
     pub cache: Cache,
     pub query_heads: u32,
     pub bucket: Bucket,
     /// The most positions that a row sees.
     pub depth: u32,
+    /// Whether the split kernel would end with a Hadamard transform.
+    pub mixes: bool,
 }
 
 pub struct Tiling {
-    pub file: &'static str,
-    pub params: Params,
+    file: &'static str,
+    params: Params,
     /// Heads, splits of the positions, rows. With several splits, `attention_merge` must follow.
-    pub grid: [u32; 3],
+    grid: [u32; 3],
 }
 
 impl Tiling {
+    pub fn dispatch(&self) -> Dispatch {
+        Dispatch::new(self.file, self.params.clone(), self.grid)
+    }
+
     pub fn split(device: &Capabilities, shape: &Shape) -> Self {
-        let &Shape { cache, query_heads, bucket: Bucket { rows, .. }, depth } = shape;
+        let &Shape { cache, query_heads, bucket: Bucket { rows, .. }, depth, mixes } = shape;
         let across = (cache.head_size / 8).next_power_of_two().max(8);
         // A thread takes eight pieces of a tile. A second dispatch costs about as much as two tiles, and once there
         // are splits, smaller workgroups spread them better.
@@ -34,7 +41,8 @@ impl Tiling {
 
         // More heads in a workgroup read the cache less often, but leave fewer workgroups.
         let memory = |heads: u32| {
-            4 * ((heads + 2) * cache.head_size + 8 * threads + (heads + 1) * threads / across) + 64
+            let held = heads + if mixes { heads } else { 2 };
+            4 * (held * cache.head_size + 8 * threads + (heads + 1) * threads / across) + 64
         };
         let busy = 2 * BUSY;
         let suits = |&heads: &u32| {
@@ -51,14 +59,25 @@ impl Tiling {
         }
     }
 
+    pub fn basis(shape: &Shape) -> Self {
+        let &Shape { query_heads, bucket: Bucket { rows, .. }, depth, .. } = shape;
+        // Its workgroups are small and slow, so there should be many. A tile is 64 positions.
+        let splits = (8 * BUSY / (rows * query_heads)).clamp(1, 64).min(depth.div_ceil(64));
+        Self {
+            file: "basis_attention",
+            params: params! {},
+            grid: [query_heads, splits.next_power_of_two(), rows],
+        }
+    }
+
     /// `None` if the device has no cooperative matrices, or they do not fit the heads.
     pub fn cooperative(device: &Capabilities, shape: &Shape) -> Option<Self> {
-        let (&Shape { cache, query_heads, bucket, depth }, Cooperative { side, subgroup, wide }) =
+        let (&Shape { cache, query_heads, bucket, depth, .. }, Cooperative { side, subgroup, wide }) =
             (shape, device.cooperative?);
         // A subgroup holds a head's queries and sums in registers, and an exact cache must not be rounded.
         if !cache.head_size.is_multiple_of(side)
             || cache.head_size > 16 * side
-            || cache.encoding != CacheEncoding::F16
+            || cache.encoding == CacheEncoding::F32
         {
             return None;
         }
