@@ -10,15 +10,17 @@ pub struct Lines<'a, E> {
     pub elements: &'a [E],
     pub stride: usize,
     pub depth: usize,
-    /// Memory that is wanted soon. It is fetched at the pace at which the lines are read.
+    /// Memory that is wanted soon. As much is fetched as the lines span, evenly over all the tiles.
     pub next: *const u8,
 }
 
 impl<'a, E> Lines<'a, E> {
-    /// All of a panel, which more panels follow.
+    /// All of a panel, which more panels follow. A lone tile of `rows` fetches just ahead of itself, and several
+    /// fetch the next panel.
     #[inline(always)]
-    pub fn of_panel<S: Simd>(elements: &'a [E]) -> Self {
-        let next = elements.as_ptr().cast::<u8>().wrapping_add(AHEAD);
+    pub fn of_panel<S: Simd>(elements: &'a [E], rows: usize) -> Self {
+        let ahead = if rows <= S::TILE.max(4) { AHEAD } else { size_of_val(elements) };
+        let next = elements.as_ptr().cast::<u8>().wrapping_add(ahead);
         Self { elements, stride: S::PANEL, depth: elements.len() / S::PANEL, next }
     }
 
@@ -41,25 +43,28 @@ pub fn accumulate<'a, S: Simd, E: Element>(
     sums: &mut [f32],
     stride: usize,
 ) {
-    let mut first = 0;
+    let (mut lines, mut first) = (lines, 0);
+    let pace = (lines.stride * size_of::<E>()).div_ceil(count.div_ceil(S::TILE.max(4)).max(1));
     while first < count {
         let (row, sums) = (|t| row(first + t), &mut sums[first * stride..]);
         first += match count - first {
             8.. if const { S::TILE == 8 } => {
-                tile::<S, E, 8>(s, lines, std::array::from_fn(row), sums, stride)
+                tile::<S, E, 8>(s, lines, pace, std::array::from_fn(row), sums, stride)
             }
-            4.. => tile::<S, E, 4>(s, lines, std::array::from_fn(row), sums, stride),
-            3 => tile::<S, E, 3>(s, lines, std::array::from_fn(row), sums, stride),
-            2 => tile::<S, E, 2>(s, lines, std::array::from_fn(row), sums, stride),
-            _ => tile::<S, E, 1>(s, lines, std::array::from_fn(row), sums, stride),
+            4.. => tile::<S, E, 4>(s, lines, pace, std::array::from_fn(row), sums, stride),
+            3 => tile::<S, E, 3>(s, lines, pace, std::array::from_fn(row), sums, stride),
+            2 => tile::<S, E, 2>(s, lines, pace, std::array::from_fn(row), sums, stride),
+            _ => tile::<S, E, 1>(s, lines, pace, std::array::from_fn(row), sums, stride),
         };
+        lines.next = lines.next.wrapping_add(lines.depth * pace);
     }
 }
 
-/// Returns `T`.
+/// Fetches `pace` bytes a line, and returns `T`.
 fn tile<S: Simd, E: Element, const T: usize>(
     s: S,
     lines: Lines<E>,
+    pace: usize,
     rows: [&[f32]; T],
     out: &mut [f32],
     stride: usize,
@@ -71,7 +76,7 @@ fn tile<S: Simd, E: Element, const T: usize>(
         }
         for k in 0..lines.depth {
             for offset in (0..S::PANEL * size_of::<E>()).step_by(64) {
-                s.prefetch(lines.next.wrapping_add(k * lines.stride * size_of::<E>() + offset));
+                s.prefetch(lines.next.wrapping_add(k * pace + offset));
             }
             let line = &lines.elements[k * lines.stride..][..S::PANEL];
             let weights = [E::load(s, line), E::load(s, &line[S::LANES..])];

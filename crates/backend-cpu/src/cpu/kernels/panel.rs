@@ -14,6 +14,10 @@ use crate::cpu::weights::Matrix;
 /// The columns that are decoded to f32 at a time, which stay in the first-level cache.
 const DEPTH: usize = 128;
 
+/// Up to this many rows, as in a batch or a run of drafts, converting float weights in registers for each tile
+/// is cheaper than storing them.
+const FEW: usize = 16;
+
 /// The floats of scratch space that decoding needs.
 pub const DECODED: usize = DEPTH * 2 * MAX_LANES;
 
@@ -43,21 +47,41 @@ pub fn multiply<S: Simd>(
     }
     sums[..rows.len() * S::PANEL].fill(0.0);
     let (count, row) = (rows.len(), |r: usize| inputs.exact.row(rows[r] as usize));
-    // With few rows, converting 16-bit weights in registers is cheaper than storing them.
     match matrix.format {
-        Format::F16 if count <= S::TILE => {
-            float::accumulate(s, Lines::<f16>::of_panel::<S>(cast_slice(panel)), count, row, sums, S::PANEL);
+        Format::F16 if count <= FEW => {
+            float::accumulate(
+                s,
+                Lines::<f16>::of_panel::<S>(cast_slice(panel), count),
+                count,
+                row,
+                sums,
+                S::PANEL,
+            );
         }
-        Format::BF16 if count <= S::TILE => {
-            float::accumulate(s, Lines::<bf16>::of_panel::<S>(cast_slice(panel)), count, row, sums, S::PANEL);
+        Format::BF16 if count <= FEW => {
+            float::accumulate(
+                s,
+                Lines::<bf16>::of_panel::<S>(cast_slice(panel), count),
+                count,
+                row,
+                sums,
+                S::PANEL,
+            );
         }
-        Format::F32 if count <= S::TILE => {
-            float::accumulate(s, Lines::<f32>::of_panel::<S>(cast_slice(panel)), count, row, sums, S::PANEL);
+        Format::F32 if count <= FEW => {
+            float::accumulate(
+                s,
+                Lines::<f32>::of_panel::<S>(cast_slice(panel), count),
+                count,
+                row,
+                sums,
+                S::PANEL,
+            );
         }
         _ => {
             for start in (0..matrix.columns).step_by(DEPTH) {
                 let decoded = decode(s, matrix, index, start, decoded);
-                let lines = Lines { next: decoded.as_ptr().cast(), ..Lines::of_panel::<S>(decoded) };
+                let lines = Lines { next: decoded.as_ptr().cast(), ..Lines::of_panel::<S>(decoded, count) };
                 float::accumulate(s, lines, count, |r| &row(r)[start..], sums, S::PANEL);
             }
         }
@@ -84,7 +108,10 @@ fn multiply_rounded<S: Simd, const F: usize>(
             5.. if const { S::TILE >= 8 } => {
                 int8::multiply::<S, F, 8>(s, panel, std::array::from_fn(row), fetch, sums)
             }
-            2.. if const { S::TILE >= 4 } => {
+            2 if const { S::TILE >= 4 } => {
+                int8::multiply::<S, F, 2>(s, panel, std::array::from_fn(row), fetch, sums)
+            }
+            3.. if const { S::TILE >= 4 } => {
                 int8::multiply::<S, F, 4>(s, panel, std::array::from_fn(row), fetch, sums)
             }
             _ => int8::multiply::<S, F, 1>(s, panel, std::array::from_fn(row), fetch, sums),

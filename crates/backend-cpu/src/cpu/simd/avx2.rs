@@ -1,3 +1,4 @@
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Bytes, Simd};
@@ -19,6 +20,15 @@ impl Avx2 {
 #[inline(never)]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
     body()
+}
+
+/// `x`, computed here and now. Left free, the compiler regroups a tile's additions and runs out of registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned(mut x: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) x, options(nomem, nostack, preserves_flags)) };
+    x
 }
 
 impl Simd for Avx2 {
@@ -69,11 +79,11 @@ impl Simd for Avx2 {
                 Bytes::Full => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)),
                 _ => _mm256_maddubs_epi16(weights, inputs),
             };
-            match bytes {
+            pinned(match bytes {
                 // 8 × 2 × 15 × 127 fits 16 bits, so widening can wait.
                 Bytes::Nibbles => _mm256_add_epi16(sums, pairs),
                 _ => _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
-            }
+            })
         };
         finish_dot(bytes: Bytes, sums: __m256i) -> __m256i = match bytes {
             Bytes::Nibbles => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
