@@ -77,13 +77,7 @@ pub fn attention(criterion: &mut Criterion, devices: &[Device]) {
         for _ in 0..LAYERS {
             let cache = work.program.add_cache(group, CACHED, HEAD_SIZE, CacheEncoding::F16)?;
             work.push(Op::CacheWrite { keys, values: keys, cache })?;
-            queries = work.push(Op::Attention(Attention {
-                queries,
-                cache,
-                scale: 0.1,
-                window: None,
-                causal: true,
-            }))?;
+            queries = work.push(Op::Attention(Attention::new(queries, cache, 0.1)))?;
         }
         work.reading(queries)
     };
