@@ -3,11 +3,11 @@
 mod model;
 mod runtime;
 
-pub use model::{Blueprint, BuildOptions, Checkpoint, ModelError, Tensor};
+pub use model::{Blueprint, BuildOptions, CacheType, Checkpoint, Draft, ModelError, Tensor};
 #[cfg(feature = "convert")]
 pub use model::{Quantization, convert};
 pub use runtime::{
     CancelHandle, Constraint, Engine, EngineBuilder, Error, Event, Finish, Generation, LogProbs,
-    MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Result, Snapshot, Stats, Task,
+    MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Result, Runners, Snapshot, Speculate, Speculation, Stats, Task,
     Token, Usage,
 };

@@ -1,51 +1,13 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use weftline_kernels::{CacheEncoding, Format, PlanId, Program, Runner};
+use weftline_kernels::{Backend, Capacity, Device, Op, PlanId, Precision, Program, Runner};
 
 use super::builder::Builder;
-use super::recipe::{Recipe, chunks};
-use super::{Checkpoint, ModelError, Result, Tensor, architectures};
-
-/// The choices that change a model's program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BuildOptions {
-    /// How keys and values are cached. F16 by default.
-    pub cache: CacheEncoding,
-    /// Q8_0 or Q4_0, to encode float matrices while loading. The head gets Q8_0 either way. Routers and
-    /// other small, sensitive matrices stay as stored, and so do rows that are not whole blocks.
-    pub quantize: Option<Format>,
-    /// The longest sequence that will be run; by default the model's own limit. It chooses between the
-    /// long and the short RoPE factors of models that have both.
-    pub context: Option<u32>,
-}
-
-impl Default for BuildOptions {
-    fn default() -> Self {
-        Self { cache: CacheEncoding::F16, quantize: None, context: None }
-    }
-}
-
-impl BuildOptions {
-    /// Sets [`cache`](Self#structfield.cache).
-    #[must_use]
-    pub fn cache(self, cache: CacheEncoding) -> Self {
-        Self { cache, ..self }
-    }
-
-    /// Sets [`quantize`](Self#structfield.quantize).
-    #[must_use]
-    pub fn quantize(self, format: impl Into<Option<Format>>) -> Self {
-        Self { quantize: format.into(), ..self }
-    }
-
-    /// Sets [`context`](Self#structfield.context).
-    #[must_use]
-    pub fn context(self, tokens: impl Into<Option<u32>>) -> Self {
-        Self { context: tokens.into(), ..self }
-    }
-}
+use super::draft::{self, Draft, Drafter, Drafting, Rollback};
+use super::weights::Weights;
+use super::{BuildOptions, Checkpoint, ModelError, Result, architectures};
+use crate::{EngineBuilder, Runners};
 
 /// A model's program, and where each of its weights comes from. Making one reads no weight, so it also
 /// tells whether a model is supported and how much memory it needs.
@@ -53,32 +15,58 @@ impl BuildOptions {
 pub struct Blueprint {
     program: Arc<Program>,
     plan: PlanId,
-    /// One for each weight of the program.
-    recipes: Vec<Recipe>,
-    /// What the recipes refer to.
-    tensors: Vec<Tensor>,
+    weights: Weights,
     vocabulary: u32,
     hidden_size: u32,
     context_length: u32,
+    /// The tokens that attention sees, in endless mode.
+    pub(crate) kept: Option<u32>,
+    pub(crate) drafting: Option<Arc<Drafting>>,
 }
 
 impl Blueprint {
     /// Plans the model, or says by name what about it is not supported.
     pub fn new(checkpoint: &Checkpoint, options: &BuildOptions) -> Result<Self> {
-        if let Some(format) = options.quantize.filter(|f| !matches!(f, Format::Q8_0 | Format::Q4_0)) {
-            return Err(ModelError::Quantize(format));
-        }
-        let architecture = checkpoint.metadata().require("general.architecture")?;
-        let describe = architectures::find(architecture)?;
-        let mut net = Builder::new(checkpoint, architecture, *options)?;
-        describe(&mut net)?;
-        let (vocabulary, hidden_size, context_length) = (net.vocabulary, net.hidden, net.context_length);
-        let (program, plan, recipes) = net.finish()?;
-        let (program, tensors) = (Arc::new(program), checkpoint.tensors().into());
-        Ok(Self { program, plan, recipes, tensors, vocabulary, hidden_size, context_length })
+        Self::plan_with(checkpoint, None, options)
     }
 
-    /// What a backend compiles.
+    /// Plans the model with a source of drafts, or says why the two do not fit.
+    pub fn with_draft(checkpoint: &Checkpoint, draft: Draft, options: &BuildOptions) -> Result<Self> {
+        Self::plan_with(checkpoint, Some(draft), options)
+    }
+
+    fn plan_with(checkpoint: &Checkpoint, draft: Option<Draft>, options: &BuildOptions) -> Result<Self> {
+        options.check(draft.is_some())?;
+        let architecture = checkpoint.metadata().require("general.architecture")?;
+        let describe = architectures::find(architecture)?;
+        let mut program = Program::new();
+        let plan = program.add_plan();
+
+        let mut net = Builder::new(checkpoint, architecture, *options, &mut program, plan)?;
+        net.begin_decoder()?;
+        describe(&mut net)?;
+        let (vocabulary, hidden_size, context_length) = (net.vocabulary, net.hidden, net.context_length);
+        let (context, ends) = (net.context(), net.ends());
+        let weights = net.finish()?;
+
+        let options = options.context(options.context.or(options.endless.then_some(context)));
+        let drafter = draft.map(|draft| draft::plan(draft, &ends, options, &mut program)).transpose()?;
+        let rollback =
+            if drafter.is_some() { Rollback::plan(&mut program, plan, ends.logits)? } else { None };
+        program.push(plan, Op::Sample { logits: ends.logits })?;
+        Ok(Self {
+            program: Arc::new(program),
+            plan,
+            weights,
+            vocabulary,
+            hidden_size,
+            context_length,
+            kept: options.endless.then_some(context),
+            drafting: drafter.map(|drafter| Arc::new(Drafting { drafter, rollback })),
+        })
+    }
+
+    /// What a backend compiles. A small draft model is a program of its own.
     pub fn program(&self) -> &Arc<Program> {
         &self.program
     }
@@ -103,36 +91,52 @@ impl Blueprint {
         self.context_length
     }
 
-    /// The size of all weights as they are uploaded.
+    /// The size of all weights as they are uploaded, a draft's too.
     pub fn weight_bytes(&self) -> u64 {
-        self.program.weights().map(|(_, weight)| weight.bytes()).sum()
+        let own: u64 = self.program.weights().map(|(_, weight)| weight.bytes()).sum();
+        own + self.small_model().map_or(0, Self::weight_bytes)
     }
 
-    /// Hands every weight to `runner`, a bounded chunk at a time. `progress` gets the bytes done and
-    /// their total, at the start and after each chunk, and may cancel.
-    pub async fn upload(
+    /// Prepares an engine for the model on `device`.
+    pub fn engine(&self, device: &Device) -> EngineBuilder {
+        EngineBuilder::from_blueprint(self, device)
+    }
+
+    /// Compiles the model for an engine's [`capacity`](EngineBuilder::capacity), and uploads its weights and
+    /// those of the `draft` that it was planned with. `progress` gets the bytes done and their total, at the
+    /// start and after each chunk, and may cancel.
+    pub async fn load(
         &self,
         checkpoint: &Checkpoint,
-        runner: &mut dyn Runner,
+        draft: Option<&Checkpoint>,
+        backend: &dyn Backend,
+        capacity: Capacity,
+        precision: Precision,
         mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
-    ) -> Result<()> {
-        if checkpoint.tensors() != self.tensors {
-            return Err(ModelError::OtherCheckpoint);
-        }
+    ) -> Result<Runners> {
+        let compile = |model: &Self| backend.compile(model.program.clone(), capacity, precision);
+        let mut runners =
+            Runners { target: compile(self)?, draft: self.small_model().map(compile).transpose()? };
         let (mut done, total) = (0, self.weight_bytes());
-        let mut report = |done| progress(done, total).continue_value().ok_or(ModelError::Cancelled);
-        report(done)?;
-        let weights: Vec<_> = self.program.weights().collect();
-        for ((id, weight), recipe) in weights.into_iter().zip(&self.recipes) {
-            let row_bytes = recipe.source_row_bytes(checkpoint).max(weight.row_bytes() as u64);
-            for rows in chunks(weight.rows.into(), row_bytes) {
-                let bytes = recipe.make(checkpoint, rows.clone(), weight.format).await?;
-                runner.upload(id, rows.start as u32, &bytes).await?;
-                done += bytes.len() as u64;
-                recipe.release(checkpoint, rows);
-                report(done)?;
-            }
+        let mut advance = |bytes| {
+            done += bytes;
+            progress(done, total)
+        };
+        self.weights.upload(checkpoint, &self.program, &mut *runners.target, &mut advance).await?;
+        let drafter = self.drafting.as_ref().map(|drafting| &drafting.drafter);
+        let (weights, program, runner): (_, _, &mut Box<dyn Runner>) = match (drafter, &mut runners.draft) {
+            (Some(Drafter::DSpark(_, weights)), _) => (weights, &self.program, &mut runners.target),
+            (Some(Drafter::Model(model)), Some(runner)) => (&model.weights, &model.program, runner),
+            _ => return Ok(runners),
+        };
+        weights.upload(draft.ok_or(ModelError::OtherCheckpoint)?, program, &mut **runner, advance).await?;
+        Ok(runners)
+    }
+
+    pub(crate) fn small_model(&self) -> Option<&Self> {
+        match &self.drafting.as_ref()?.drafter {
+            Drafter::Model(model) => Some(model),
+            _ => None,
         }
-        Ok(())
     }
 }

@@ -32,6 +32,12 @@ pub enum ModelError {
     Folder { file: String, problem: String },
     #[error("weights cannot be quantized to {0} while loading; use Q8_0 or Q4_0, or convert the model")]
     Quantize(Format),
+    #[error("{0}")]
+    Options(String),
+    #[error("the draft does not fit the model: {0}; use a draft that was made for it")]
+    Draft(String),
+    #[error("in the draft: {0}")]
+    InDraft(Box<ModelError>),
     #[error("the weights were given by another checkpoint than the one that was planned")]
     OtherCheckpoint,
     #[error("cannot write {}: {cause}", path.display())]

@@ -11,7 +11,7 @@ use super::{Checkpoint, Result};
 const CHUNK_BYTES: u64 = 16 << 20;
 
 /// `count` indices from `start`, in runs of `run` that begin `stride` apart.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Picks {
     pub start: u64,
     pub count: u64,
@@ -30,7 +30,7 @@ impl Picks {
 }
 
 /// Tensors are named by their place in the checkpoint.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Recipe {
     /// Some rows of a matrix.
     Rows { tensor: usize, picks: Picks },

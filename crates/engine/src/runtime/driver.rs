@@ -4,12 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures_channel::oneshot;
+use web_time::Instant;
 use weftline_kernels::{self as kernels, Output, Pending, Phase, Runner, Step};
 
 use super::api::Pause;
 use super::inbox::{Command, Inbox};
 use super::memory::Growth;
+use super::queue::Queue;
 use super::schedule::{Batch, Entry, Next, Scheduler};
+use super::speculate::{Round, SmallModel, Speculator};
 use crate::{Error, Result, Stats};
 
 /// A step that has been submitted.
@@ -18,14 +21,19 @@ struct Flight {
     output: Pending<Vec<Output>>,
     /// Its draws, if they were submitted apart.
     draws: Option<Pending<Vec<Output>>>,
+    /// The tokens that it decodes, if it has one row.
+    solo: Option<u32>,
 }
 
 pub(super) struct Driver {
     flights: VecDeque<Flight>,
     /// How many steps may be in flight. With two, the device never waits for the host.
     depth: usize,
-    runner: Box<dyn Runner>,
+    /// When the device could begin on the oldest of them.
+    busy_since: Instant,
+    queue: Queue,
     scheduler: Scheduler,
+    speculator: Option<Speculator>,
     inbox: Arc<Inbox>,
     pause: Option<Box<dyn Pause>>,
     /// Callers who wait for the next report.
@@ -37,13 +45,24 @@ impl Driver {
     pub fn new(
         runner: Box<dyn Runner>,
         scheduler: Scheduler,
+        speculator: Option<Speculator>,
         inbox: Arc<Inbox>,
         overlaps: bool,
         pause: Option<Box<dyn Pause>>,
     ) -> Self {
-        let (depth, device_bytes) = (if overlaps { 2 } else { 1 }, runner.memory_in_use());
-        let (flights, listeners) = (VecDeque::new(), Vec::new());
-        let mut driver = Self { flights, depth, runner, scheduler, inbox, pause, listeners, device_bytes };
+        let mut driver = Self {
+            flights: VecDeque::new(),
+            depth: if overlaps { 2 } else { 1 },
+            busy_since: Instant::now(),
+            queue: Queue::new(runner),
+            scheduler,
+            speculator,
+            inbox,
+            pause,
+            listeners: Vec::new(),
+            device_bytes: 0,
+        };
+        driver.measure_memory();
         driver.report();
         driver
     }
@@ -71,6 +90,10 @@ impl Driver {
                 Command::Unpin(id) => self.scheduler.memory.unpin(id),
                 Command::ClearCache(listener) => {
                     self.scheduler.memory.clear_cache();
+                    self.speculator
+                        .iter_mut()
+                        .filter_map(Speculator::small_model)
+                        .for_each(SmallModel::clear_cache);
                     self.listeners.push(listener);
                 }
                 Command::Exit => return false,
@@ -81,6 +104,9 @@ impl Driver {
 
     /// Submits a step if one more may fly, or else waits for an output, or else for a command.
     async fn advance(&mut self) -> Result<()> {
+        if self.speculate().await? {
+            return Ok(());
+        }
         let next = if self.flights.len() < self.depth { self.scheduler.next() } else { Next::Wait };
         self.report();
         match next {
@@ -89,7 +115,7 @@ impl Driver {
             Next::Wait if !self.flights.is_empty() => self.land().await,
             Next::Wait => {
                 self.scheduler.memory.restore_ceilings();
-                self.device_bytes = self.runner.memory_in_use();
+                self.measure_memory();
                 self.report();
                 self.inbox.wait().await;
                 Ok(())
@@ -97,16 +123,40 @@ impl Driver {
         }
     }
 
+    /// Works towards a round of speculation, and returns whether one is due.
+    async fn speculate(&mut self) -> Result<bool> {
+        let Some(speculator) = &mut self.speculator else { return Ok(false) };
+        let Some(count) = speculator.wish(&mut self.scheduler) else { return Ok(false) };
+        if !self.flights.is_empty() {
+            return self.land().await.map(|()| true);
+        }
+        match speculator.round(count, &mut self.scheduler, &mut self.queue).await? {
+            Round::Advanced => self.end_step().await,
+            Round::Grow(growth) => self.grow(growth).await?,
+            Round::Declined => return Ok(false),
+        }
+        Ok(true)
+    }
+
     async fn launch(&mut self, Batch { mut step, entries }: Batch) -> Result<()> {
+        let solo = (step.rows() == 1 && step.selected() == 1).then_some(step.repeats);
+        if self.flights.is_empty() {
+            self.busy_since = Instant::now();
+        }
         if !entries.iter().any(|entry| entry.masked) {
-            self.flights.push_back(Flight { entries, output: self.runner.submit(&[step]), draws: None });
+            self.flights.push_back(Flight {
+                entries,
+                output: self.queue.submit(vec![step]),
+                draws: None,
+                solo,
+            });
             return Ok(());
         }
         // The forward pass needs no mask, so it runs while the host learns the last token and makes one.
         let mut sample = Step::new(step.plan, step.sequences.clone());
         (step.phase, sample.phase) = (Phase::Forward, Phase::Sample);
         step.sequences.iter_mut().for_each(|sequence| sequence.draw = None);
-        let output = self.runner.submit(&[step]);
+        let output = self.queue.submit(vec![step]);
         while !self.flights.is_empty() {
             self.land().await?;
         }
@@ -116,7 +166,12 @@ impl Driver {
                 None => sequence.draw = None,
             }
         }
-        self.flights.push_back(Flight { entries, output, draws: Some(self.runner.submit(&[sample])) });
+        self.flights.push_back(Flight {
+            entries,
+            output,
+            draws: Some(self.queue.submit(vec![sample])),
+            solo,
+        });
         Ok(())
     }
 
@@ -127,21 +182,35 @@ impl Driver {
             output.drawn = draws.await?.pop().unwrap_or_default().drawn;
         }
         self.scheduler.land(&flight.entries, &output);
+        let since = std::mem::replace(&mut self.busy_since, Instant::now());
+        if let (Some(speculator), Some(tokens)) = (&mut self.speculator, flight.solo) {
+            speculator.stepped(tokens, self.busy_since - since);
+        }
+        self.end_step().await;
+        Ok(())
+    }
+
+    async fn end_step(&mut self) {
         self.report();
         if let Some(pause) = &mut self.pause {
             pause().await;
         }
-        Ok(())
     }
 
     async fn grow(&mut self, growth: Growth) -> Result<()> {
-        match self.runner.reserve(growth.pool, growth.size).await {
+        match self.queue.runner.reserve(growth.pool, growth.size).await {
             Ok(()) => self.scheduler.memory.grown(growth),
             Err(kernels::Error::OutOfMemory(_)) => self.scheduler.memory.refused(growth),
             Err(error) => return Err(error.into()),
         }
-        self.device_bytes = self.runner.memory_in_use();
+        self.measure_memory();
         Ok(())
+    }
+
+    fn measure_memory(&mut self) {
+        let draft = self.speculator.as_mut().and_then(Speculator::small_model);
+        let draft_bytes = draft.map_or(0, |model| model.engine.stats().device_bytes);
+        self.device_bytes = self.queue.runner.memory_in_use() + draft_bytes;
     }
 
     /// Publishes the statistics before any answer, so that a caller who has one sees its memory freed.

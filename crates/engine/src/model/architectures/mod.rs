@@ -36,6 +36,11 @@ const ARCHITECTURES: &[(&str, Describe)] = &[
 ];
 
 pub fn find(name: &str) -> Result<Describe> {
+    if name == super::draft::ARCHITECTURE {
+        let fault =
+            "this file is a draft, which cannot run alone; give it as the draft of its model (--draft)";
+        return Err(ModelError::Options(fault.into()));
+    }
     let found = ARCHITECTURES.iter().find(|(known, _)| *known == name).map(|&(_, describe)| describe);
     found.ok_or_else(|| ModelError::Architecture {
         name: name.into(),

@@ -1,10 +1,11 @@
 //! Grouped-query attention, with the options by which the families differ.
 
-use weftline_kernels::{Activation, CacheId, MAX_HEAD_SIZE, Op, PositionScale, Value};
+use weftline_kernels::{Activation, MAX_HEAD_SIZE, Op, PositionScale, Value};
 
+use super::cache::{Cache, Queries};
 use super::rope::Rope;
 use crate::model::builder::{Builder, Part};
-use crate::model::{ModelError, Result};
+use crate::model::{CacheType, ModelError, Result};
 
 /// One layer's attention. Start from [`Attention::new`] and change what differs.
 #[derive(Clone, Copy)]
@@ -25,6 +26,9 @@ pub struct Attention {
     pub gated: bool,
     /// Grows the queries with their position.
     pub query_scale: Option<PositionScale>,
+    /// Whether a row sees nothing after itself.
+    pub causal: bool,
+    pub cache_type: CacheType,
 }
 
 /// The width of a head, by the keys that end in `suffix` if there are any.
@@ -68,6 +72,8 @@ impl Attention {
             value_norm: false,
             gated: false,
             query_scale: None,
+            causal: true,
+            cache_type: net.options.cache,
         })
     }
 
@@ -76,33 +82,41 @@ impl Attention {
         self.write_and_read(net, x, cache)
     }
 
-    pub fn cache(&self, net: &mut Builder) -> Result<CacheId> {
-        net.cache(self.kv_heads, self.head_size, self.window)
+    pub fn cache(&self, net: &mut Builder) -> Result<Cache> {
+        Cache::new(net, self)
     }
 
     /// Adds this layer's keys and values to `cache`, and attends over it.
-    pub fn write_and_read(&self, net: &mut Builder, x: Value, cache: CacheId) -> Result<Value> {
-        let [query_part, key_part, value_part] = self.parts(net);
-        let (queries, gate) = self.project_queries(net, x, &query_part)?;
-        let keys = net.project(x, &key_part)?;
-        let from_keys = self.value_norm && !net.has("attn_v.weight") && !net.has("attn_qkv.weight");
-        let mut values = if from_keys { keys } else { net.project(x, &value_part)? };
-
-        let queries = self.place(net, queries, "attn_q_norm", self.query_scale)?;
-        let keys = self.place(net, keys, "attn_k_norm", None)?;
-        if self.value_norm {
-            values = net.push(Op::Norm { x: values, weight: None, size: self.head_size, eps: net.eps })?;
-        }
-        net.push(Op::CacheWrite { keys, values, cache })?;
+    pub fn write_and_read(&self, net: &mut Builder, x: Value, cache: Cache) -> Result<Value> {
+        let (queries, gate) = self.project_queries(net, x)?;
+        let entry = self.project_entry(net, x)?;
+        let queries = self.place_queries(net, queries, cache)?;
+        self.write(net, entry, cache)?;
         self.attend(net, queries, gate, cache)
     }
 
     /// Attends over a cache that an earlier layer filled.
-    pub fn read(&self, net: &mut Builder, x: Value, cache: CacheId) -> Result<Value> {
-        let [query_part, ..] = self.parts(net);
-        let (queries, gate) = self.project_queries(net, x, &query_part)?;
-        let queries = self.place(net, queries, "attn_q_norm", self.query_scale)?;
+    pub fn read(&self, net: &mut Builder, x: Value, cache: Cache) -> Result<Value> {
+        let (queries, gate) = self.project_queries(net, x)?;
+        let queries = self.place_queries(net, queries, cache)?;
         self.attend(net, queries, gate, cache)
+    }
+
+    /// The keys and the values of `x`, as [`write`](Self::write) takes them.
+    pub fn project_entry(&self, net: &mut Builder, x: Value) -> Result<(Value, Value)> {
+        let [_, key_part, value_part] = self.parts(net);
+        let keys = net.project(x, &key_part)?;
+        let from_keys = self.value_norm && !net.has("attn_v.weight") && !net.has("attn_qkv.weight");
+        Ok((keys, if from_keys { keys } else { net.project(x, &value_part)? }))
+    }
+
+    pub fn write(&self, net: &mut Builder, (keys, mut values): (Value, Value), cache: Cache) -> Result<()> {
+        let keys = self.norm(net, keys, "attn_k_norm")?;
+        let keys = cache.keys(net, keys)?;
+        if self.value_norm {
+            values = net.push(Op::Norm { x: values, weight: None, size: self.head_size, eps: net.eps })?;
+        }
+        cache.write(net, keys, values)
     }
 
     fn parts(&self, net: &Builder) -> [Part; 3] {
@@ -111,31 +125,33 @@ impl Attention {
         net.parts("attn_qkv", [("attn_q", queries), ("attn_k", keys), ("attn_v", keys)])
     }
 
-    fn project_queries(&self, net: &mut Builder, x: Value, part: &Part) -> Result<(Value, Option<Value>)> {
+    fn project_queries(&self, net: &mut Builder, x: Value) -> Result<(Value, Option<Value>)> {
+        let [part, ..] = self.parts(net);
         if !self.gated {
-            return Ok((net.project(x, part)?, None));
+            return Ok((net.project(x, &part)?, None));
         }
         let [queries, gate] = part.alternating(self.head_size);
         Ok((net.project(x, &queries)?, Some(net.project(x, &gate)?)))
     }
 
-    /// Norms queries or keys, and turns them by their position.
-    fn place(&self, net: &mut Builder, x: Value, norm: &str, scale: Option<PositionScale>) -> Result<Value> {
-        let x = if self.qk_norm { net.head_norm(x, norm, self.head_size)? } else { x };
-        self.rope.map_or(Ok(x), |rope| rope.apply(net, x, self.head_size, scale))
+    fn place_queries(&self, net: &mut Builder, x: Value, cache: Cache) -> Result<Queries> {
+        let x = self.norm(net, x, "attn_q_norm")?;
+        cache.queries(net, x, self.query_scale)
+    }
+
+    fn norm(&self, net: &mut Builder, x: Value, name: &str) -> Result<Value> {
+        if self.qk_norm { net.head_norm(x, name, self.head_size) } else { Ok(x) }
     }
 
     fn attend(
         &self,
         net: &mut Builder,
-        queries: Value,
+        queries: Queries,
         gate: Option<Value>,
-        cache: CacheId,
+        cache: Cache,
     ) -> Result<Value> {
         let scale = self.scale.unwrap_or((self.head_size as f32).sqrt().recip());
-        let attention =
-            weftline_kernels::Attention { queries, cache, scale, window: self.window, causal: true };
-        let mut mixed = net.push(Op::Attention(attention))?;
+        let mut mixed = cache.attend(net, queries, scale, self.causal)?;
         if let Some(gate) = gate {
             mixed = net.gate(Activation::Sigmoid, gate, mixed)?;
         }

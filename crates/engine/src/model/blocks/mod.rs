@@ -2,6 +2,7 @@
 //! consumers, because that is what backends fuse.
 
 pub mod attention;
+pub mod cache;
 pub mod convolution;
 pub mod feed_forward;
 pub mod rope;

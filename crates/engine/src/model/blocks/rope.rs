@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use weftline_kernels::{Op, Pairing, PositionScale, Value, WeightId};
+use weftline_kernels::{Pairing, Rotation, Value};
 
 use super::attention::head_size;
 use crate::model::builder::Builder;
@@ -10,11 +10,7 @@ use crate::model::{ModelError, Result};
 
 /// One set of frequencies, which many layers share.
 #[derive(Clone, Copy)]
-pub struct Rope {
-    frequencies: WeightId,
-    pairing: Pairing,
-    magnitude: f32,
-}
+pub struct Rope(pub Rotation);
 
 impl Rope {
     /// The rotation of layers that see the whole context, with whatever scaling the model names.
@@ -40,27 +36,24 @@ impl Rope {
         } else {
             Some("rope_freqs.weight").filter(|name| net.has(name))
         };
-        Ok(Self { frequencies: net.computed("rope", narrow(frequencies), divisors)?, pairing, magnitude })
+        let frequencies = net.computed("rope", narrow(frequencies), divisors)?;
+        Ok(Self(Rotation { frequencies, pairing, magnitude }))
     }
 
     /// The rotation of windowed layers, which have a base of their own and are never stretched.
     pub fn windowed(net: &mut Builder, pairing: Pairing) -> Result<Self> {
         let width = rotated_width(net, "rope.dimension_count_swa", head_size(net, "_swa")?)?;
         let values = narrow(frequencies(net.positive("rope.freq_base_swa", Some(10_000.0))?, width));
-        Ok(Self { frequencies: net.computed("rope_swa", values, None)?, pairing, magnitude: 1.0 })
+        Ok(Self(Rotation { frequencies: net.computed("rope_swa", values, None)?, pairing, magnitude: 1.0 }))
     }
 
-    pub fn apply(
-        self,
-        net: &mut Builder,
-        x: Value,
-        head_size: u32,
-        scale: Option<PositionScale>,
-    ) -> Result<Value> {
-        let Self { frequencies, pairing, magnitude } = self;
-        let rope =
-            weftline_kernels::Rope { x, head_size, frequencies, pairing, magnitude, position_scale: scale };
-        net.push(Op::Rope(rope))
+    /// The op that turns the heads of `x`.
+    pub fn of(self, x: Value, head_size: u32) -> weftline_kernels::Rope {
+        let Rotation { frequencies, pairing, magnitude } = self.0;
+        weftline_kernels::Rope {
+            magnitude,
+            ..weftline_kernels::Rope::new(x, head_size, frequencies, pairing)
+        }
     }
 }
 

@@ -33,6 +33,6 @@ impl Head {
         if let Some(cap) = net.setting("final_logit_softcapping")? {
             logits = net.push(Op::SoftCap { x: logits, cap })?;
         }
-        net.output(hidden, logits)
+        net.output(hidden, logits, self.embedding, weight)
     }
 }

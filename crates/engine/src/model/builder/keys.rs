@@ -92,22 +92,21 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn refuse_unsupported_keys(&self) -> Result<()> {
-        let refuse = |key, value: &dyn Display| {
-            Err(ModelError::Unsupported(format!("`{}` = {value}", self.full_key(key))))
-        };
         for (key, harmless) in UNSUPPORTED {
             if let Some(value) = self.get::<f32>(key)?.filter(|value| !harmless.contains(value)) {
-                return refuse(*key, &value);
+                return Err(ModelError::Unsupported(format!("`{}` = {value}", self.full_key(key))));
             }
         }
         if self.checkpoint.metadata().iter().any(|(key, _)| key.starts_with("prism.hadamard.")) {
             return Err(ModelError::Unsupported("rotated weights (`prism.hadamard`)".into()));
         }
-        for key in ["attention.causal", "expert_weights_norm"] {
-            if self.get(key)? == Some(false) {
-                return refuse(key, &false);
-            }
+        self.refuse_if_false("expert_weights_norm")
+    }
+
+    pub fn refuse_if_false(&self, key: &str) -> Result<()> {
+        match self.get(key)? {
+            Some(false) => Err(ModelError::Unsupported(format!("`{}` = false", self.full_key(key)))),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }

@@ -6,22 +6,42 @@
 mod keys;
 mod weights;
 
-use weftline_kernels::{Activation, CacheId, GroupId, MAX_SIZE, Op, PlanId, Program, StateId, Value};
+use std::collections::HashMap;
+
+use weftline_kernels::{Activation, MAX_SIZE, Op, PlanId, Program, StateId, Value, WeightId};
 
 pub use weights::Part;
 
 use super::recipe::Recipe;
+use super::weights::Weights;
 use super::{BuildOptions, Checkpoint, ModelError, Result};
+
+/// Where a draft can attach to a model.
+pub struct Ends {
+    pub plan: PlanId,
+    pub embedding: WeightId,
+    pub head: WeightId,
+    /// The residual stream before each layer, and after the last.
+    pub residuals: Vec<Value>,
+    pub logits: Value,
+}
 
 pub struct Builder<'a> {
     checkpoint: &'a Checkpoint,
     architecture: &'a str,
-    options: BuildOptions,
-    program: Program,
-    plan: PlanId,
-    recipes: Vec<Recipe>,
+    pub options: BuildOptions,
+    pub program: &'a mut Program,
+    /// The plan that ops are added to.
+    pub plan: PlanId,
+    recipes: Vec<(WeightId, Recipe)>,
+    /// The place of each recipe by its weight's name, so that two plans share a weight.
+    declared: HashMap<String, usize>,
     /// For each tensor of the checkpoint, whether the model has accounted for it.
     used: Vec<bool>,
+    residuals: Vec<Value>,
+    ends: Option<Ends>,
+    /// Each token's row in the tables of basis caches, which all layers share.
+    pub basis_index: Option<Value>,
     /// The layer that is being described.
     layer: Option<u32>,
     /// The number of layers that plain decoding runs.
@@ -35,16 +55,25 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, architecture: &'a str, options: BuildOptions) -> Result<Self> {
-        let mut program = Program::new();
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        architecture: &'a str,
+        options: BuildOptions,
+        program: &'a mut Program,
+        plan: PlanId,
+    ) -> Result<Self> {
         let mut net = Self {
             checkpoint,
             architecture,
             options,
-            plan: program.add_plan(),
             program,
+            plan,
             recipes: Vec::new(),
+            declared: HashMap::new(),
             used: vec![false; checkpoint.tensors().len()],
+            residuals: Vec::new(),
+            ends: None,
+            basis_index: None,
             layer: None,
             layer_count: 0,
             hidden: 0,
@@ -56,7 +85,6 @@ impl<'a> Builder<'a> {
         net.hidden = net.length("embedding_length")?;
         net.context_length = net.within("context_length", None, 1..=u32::MAX)?.min(MAX_SIZE);
         net.eps = net.positive("attention.layer_norm_rms_epsilon", None)?;
-        net.vocabulary = net.shape("token_embd.weight")?.1;
 
         // Trailing blocks predict further tokens, which plain decoding has no use for.
         let blocks = net.count("block_count")?;
@@ -65,10 +93,17 @@ impl<'a> Builder<'a> {
         Ok(net)
     }
 
+    /// What a whole model has and a draft may lack: causal attention, and a vocabulary of its own.
+    pub fn begin_decoder(&mut self) -> Result<()> {
+        self.refuse_if_false("attention.causal")?;
+        self.vocabulary = self.shape("token_embd.weight")?.1;
+        Ok(())
+    }
+
     /// Refuses a model with tensors left over: running it without them would give wrong answers.
-    pub fn finish(self) -> Result<(Program, PlanId, Vec<Recipe>)> {
+    pub fn finish(self) -> Result<Weights> {
         match self.used.iter().position(|used| !used) {
-            None => Ok((self.program, self.plan, self.recipes)),
+            None => Ok(Weights { recipes: self.recipes, tensors: self.checkpoint.tensors().into() }),
             Some(index) => Err(ModelError::UnusedTensor {
                 tensor: self.checkpoint.tensors()[index].name.clone(),
                 architecture: self.architecture.into(),
@@ -76,9 +111,9 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// The longest sequence that will be run.
+    /// The most tokens that attention sees.
     pub fn context(&self) -> u32 {
-        self.options.context.unwrap_or(self.context_length)
+        self.options.context_for(self.context_length)
     }
 
     /// Passes the residual stream through every layer, which `layer` describes given its index.
@@ -87,9 +122,11 @@ impl<'a> Builder<'a> {
         mut x: Value,
         mut layer: impl FnMut(&mut Self, u32, Value) -> Result<Value>,
     ) -> Result<Value> {
+        self.residuals = vec![x];
         for index in 0..self.layer_count {
             self.layer = Some(index);
             x = layer(self, index, x)?;
+            self.residuals.push(x);
         }
         self.layer = None;
         Ok(x)
@@ -103,18 +140,22 @@ impl<'a> Builder<'a> {
         self.program[self.plan].width(x)
     }
 
-    /// Names the plan's results, and draws from the logits.
-    pub fn output(&mut self, hidden: Value, logits: Value) -> Result<()> {
-        self.program.set_hidden(self.plan, hidden)?;
-        self.program.set_logits(self.plan, logits)?;
-        self.push(Op::Sample { logits }).map(drop)
+    /// Names the plan's results, and the matrices at its two ends.
+    pub fn output(
+        &mut self,
+        hidden: Value,
+        logits: Value,
+        embedding: WeightId,
+        head: WeightId,
+    ) -> Result<()> {
+        let (plan, residuals) = (self.plan, std::mem::take(&mut self.residuals));
+        self.ends = Some(Ends { plan, embedding, head, residuals, logits });
+        self.program.set_hidden(plan, hidden)?;
+        Ok(self.program.set_logits(plan, logits)?)
     }
 
-    /// A key/value cache. Those with the same window share a group.
-    pub fn cache(&mut self, heads: u32, head_size: u32, window: Option<u32>) -> Result<CacheId> {
-        let existing = self.program.groups().find(|(_, group)| group.window == window).map(|(id, _)| id);
-        let group: GroupId = existing.map_or_else(|| self.program.add_group(window), Ok)?;
-        Ok(self.program.add_cache(group, heads, head_size, self.options.cache)?)
+    pub fn ends(&mut self) -> Ends {
+        self.ends.take().expect("every architecture ends with its head")
     }
 
     /// A recurrent state of this shape.

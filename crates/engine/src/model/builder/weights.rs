@@ -7,7 +7,7 @@ use crate::model::recipe::{Picks, Recipe};
 use crate::model::{ModelError, Result, Tensor};
 
 /// Matrices that are never quantized here: they are small, and their errors steer everything after them.
-const SENSITIVE: &[&str] = &["ffn_gate_inp", "ssm_alpha", "ssm_beta", "per_layer_model_proj"];
+const SENSITIVE: &[&str] = &["ffn_gate_inp", "ssm_alpha", "ssm_beta", "per_layer_model_proj", "conf_proj"];
 
 /// Some of the outputs of a linear layer: rows of `NAME.weight`, and of `NAME.bias` if there is one.
 #[derive(Clone, Debug)]
@@ -85,8 +85,14 @@ impl<'a> Builder<'a> {
     }
 
     fn declare(&mut self, name: &str, format: Format, shape: (u32, u32), recipe: Recipe) -> Result<WeightId> {
-        let weight = self.program.add_weight(&self.full_name(name), format, shape.0, shape.1)?;
-        self.recipes.push(recipe);
+        let name = self.full_name(name);
+        let earlier = self.declared.get(&name).map(|&index| &self.recipes[index]);
+        if let Some((weight, _)) = earlier.filter(|(_, earlier)| *earlier == recipe) {
+            return Ok(*weight);
+        }
+        let weight = self.program.add_weight(&name, format, shape.0, shape.1)?;
+        self.declared.insert(name, self.recipes.len());
+        self.recipes.push((weight, recipe));
         Ok(weight)
     }
 

@@ -33,6 +33,7 @@ impl Drop for Link {
 
 impl Engine {
     /// Prepares an engine for `plan` of `program`, whose model has `context_length` positions, on `device`.
+    /// This is for a program of your own making; [`Blueprint::engine`](crate::Blueprint::engine) is for a model's.
     pub fn builder(
         program: Arc<Program>,
         plan: PlanId,
@@ -96,6 +97,11 @@ impl Engine {
     /// The most tokens in a prompt and its reply together.
     pub fn context(&self) -> u32 {
         self.0.model.context
+    }
+
+    /// In endless mode, how many of a sequence's tokens attention sees.
+    pub fn kept(&self) -> Option<u32> {
+        self.0.model.kept
     }
 
     /// Its load and memory.

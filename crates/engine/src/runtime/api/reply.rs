@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use crate::Speculation;
+
 /// What a [`Generation`](crate::Generation) yields.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -95,6 +97,8 @@ pub struct Usage {
     pub prefill: Duration,
     /// From the first token to the last.
     pub decode: Duration,
+    /// What drafting added to the reply.
+    pub speculation: Speculation,
 }
 
 impl Usage {

@@ -1,3 +1,5 @@
+use crate::Speculation;
+
 /// The engine's load and memory, as of its last step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -28,6 +30,8 @@ pub struct Stats {
     pub generated_tokens: u64,
     /// How often a request gave up its place and memory for others, to go on later.
     pub preemptions: u64,
+    /// Drafting so far.
+    pub speculation: Speculation,
 }
 
 /// The memory that a model needs, worked out from its program alone.

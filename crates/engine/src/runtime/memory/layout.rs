@@ -1,6 +1,6 @@
 //! The pools that a program needs, and how much of a device's memory each may take.
 
-use weftline_kernels::{Capacity, PAGE_TOKENS, Pool, Program, Rows};
+use weftline_kernels::{Capacity, Op, PAGE_TOKENS, Plan, Pool, Program, Rows};
 
 use crate::{Error, MemoryEstimate, Result};
 
@@ -13,6 +13,8 @@ pub(super) struct Shape {
     pub pool: Pool,
     pub unit_bytes: u64,
     pub window: Option<u32>,
+    /// Whether a sequence keeps its first page after the window has passed it.
+    pub keeps_first: bool,
 }
 
 impl Shape {
@@ -30,32 +32,53 @@ pub(crate) struct Layout {
     working: u64,
     /// The most positions that one step adds to a sequence.
     stride: u32,
+    /// That of a small draft model, which shares the device.
+    draft: Option<Box<Layout>>,
 }
 
 impl Layout {
     pub fn new(program: &Program, capacity: Capacity) -> Self {
-        let shape = |pool, window| Shape { pool, unit_bytes: program.unit_bytes(pool), window };
-        let groups = program.groups().map(|(id, group)| shape(Pool::Pages(id), group.window));
-        let slots = (program.states().len() > 0).then(|| shape(Pool::Slots, None));
-        let widest = |rows: Rows| {
-            let values =
-                program.plans().flat_map(|(_, plan)| plan.ops().map(move |(value, _)| (plan, value)));
-            let widths = values.filter(|(plan, v)| plan.rows(*v) == rows).map(|(plan, v)| plan.width(v));
-            4 * u64::from(widths.max().unwrap_or(0))
+        let shape = |pool, window, keeps_first| Shape {
+            pool,
+            unit_bytes: program.unit_bytes(pool),
+            window,
+            keeps_first,
         };
-        let activations = LIVE_VALUES * widest(Rows::Tokens) * u64::from(capacity.rows);
-        // The logits, and the copy that is read back.
-        let logits = 2 * widest(Rows::Selected) * u64::from(capacity.selected);
+        let groups =
+            program.groups().map(|(id, group)| shape(Pool::Pages(id), group.window, group.keeps_first_page));
+        let slots = (program.states().len() > 0).then(|| shape(Pool::Slots, None, false));
+        let working = program.plans().map(|(_, plan)| {
+            let widest = |rows: Rows| {
+                let widths =
+                    plan.ops().filter(|&(value, _)| plan.rows(value) == rows).map(|(v, _)| plan.width(v));
+                4 * u64::from(widths.max().unwrap_or(0))
+            };
+            let activations =
+                LIVE_VALUES * widest(Rows::Tokens) * u64::from(most_rows(program, plan, capacity));
+            // The logits, and the copy that is read back.
+            activations + 2 * widest(Rows::Selected) * u64::from(capacity.selected)
+        });
+        let buffers =
+            program.buffers().map(|(_, b)| 4 * u64::from(b.width) * u64::from(b.rows.min(capacity.rows)));
         Self {
             shapes: groups.chain(slots).collect(),
             weights: program.weights().map(|(_, weight)| weight.bytes()).sum(),
-            working: activations + logits,
+            working: working.max().unwrap_or(0) + buffers.sum::<u64>(),
             stride: capacity.rows.max(capacity.repeats),
+            draft: None,
         }
     }
 
+    /// Sets memory aside for a small draft model.
+    pub fn beside(self, draft: Option<Self>) -> Self {
+        let Some(draft) = draft else { return self };
+        let (weights, working) = (self.weights + draft.weights, self.working + draft.working);
+        Self { weights, working, draft: Some(Box::new(draft)), ..self }
+    }
+
     pub fn estimate(&self, context: u32) -> MemoryEstimate {
-        let page: u64 = self.shapes.iter().filter(|shape| shape.is_global()).map(|s| s.unit_bytes).sum();
+        let shapes = self.shapes.iter().chain(self.draft.iter().flat_map(|draft| &draft.shapes));
+        let page: u64 = shapes.filter(|shape| shape.is_global()).map(|shape| shape.unit_bytes).sum();
         let (sequence, per_token) = (self.sequence_bytes(context), page / u64::from(PAGE_TOKENS));
         MemoryEstimate { weights: self.weights, working: self.working, sequence, per_token, context }
     }
@@ -105,7 +128,9 @@ impl Layout {
     }
 
     fn sequence_bytes(&self, length: u32) -> u64 {
-        self.shapes.iter().map(|shape| shape.unit_bytes * u64::from(self.units(shape, length))).sum()
+        let own = self.shapes.iter().map(|shape| shape.unit_bytes * u64::from(self.units(shape, length)));
+        // A draft model's cache may hold twice its sequence.
+        own.sum::<u64>() + self.draft.as_ref().map_or(0, |draft| 2 * draft.sequence_bytes(length))
     }
 
     /// The most units that a sequence holds on its way to `length`.
@@ -115,7 +140,18 @@ impl Layout {
             (Pool::Slots, _) => 1,
             (_, None) => pages,
             // A window and a step need not begin on a page's edge.
-            (_, Some(window)) => pages.min((window + self.stride).div_ceil(PAGE_TOKENS) + 1),
+            (_, Some(window)) => {
+                pages.min((window + self.stride).div_ceil(PAGE_TOKENS) + 1 + u32::from(shape.keeps_first))
+            }
         }
     }
+}
+
+/// The most rows in a step of `plan`.
+fn most_rows(program: &Program, plan: &Plan, capacity: Capacity) -> u32 {
+    let buffers = plan.ops().filter_map(|(_, op)| match *op {
+        Op::Store { buffer, .. } | Op::Load { buffer } => Some(program[buffer].rows),
+        _ => None,
+    });
+    buffers.fold(capacity.rows, u32::min)
 }

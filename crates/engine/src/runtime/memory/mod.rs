@@ -25,7 +25,14 @@ use crate::Stats;
 /// The sizes that pools begin with. They double from there.
 const FIRST_PAGES: u32 = 64;
 const FIRST_SLOTS: u32 = 4;
-const DEFAULT_BUDGET: u64 = 1 << 30;
+
+/// The most bytes that the prefix cache holds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Budget {
+    Fixed(u64),
+    /// Or twice the largest sequence so far, if that is more.
+    AtLeast(u64),
+}
 
 /// A pool that should grow before the next step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,13 +60,13 @@ pub(crate) struct Memory {
     /// The size that each pool may reach, as planned and as the device has allowed lately.
     planned: Vec<u32>,
     ceilings: Vec<u32>,
-    budget: Option<u64>,
+    budget: Budget,
     /// The bytes of the largest sequence that was cached.
     largest: u64,
 }
 
 impl Memory {
-    pub fn new(layout: &Layout, ceilings: &[u32], budget: Option<u64>) -> Self {
+    pub fn new(layout: &Layout, ceilings: &[u32], budget: Budget) -> Self {
         let (pools, cache) = (Pools::new(layout.shapes.clone()), PrefixCache::new());
         let (planned, ceilings) = (ceilings.to_vec(), ceilings.to_vec());
         Self { pools, cache, pins: BTreeMap::new(), planned, ceilings, budget, largest: 0 }
@@ -85,6 +92,11 @@ impl Memory {
             (start.state, start.length) = (state.duplicate(), *length);
         }
         start
+    }
+
+    /// A state that holds nothing.
+    pub fn empty_state(&self) -> State {
+        self.pools.empty_state()
     }
 
     /// Evicts from the cache until each state can write its range of positions, unless a pool can grow.
@@ -153,10 +165,12 @@ impl Memory {
     pub fn share(&mut self, tokens: &[u32], state: &State, checkpoint: bool) {
         let checkpoint = checkpoint && self.needs_checkpoints();
         self.cache.insert(&mut self.pools, tokens, state, checkpoint);
-        let sizes =
-            state.tables.iter().zip(&self.pools.shapes).map(|(t, s)| t.units.len() as u64 * s.unit_bytes);
-        self.largest = self.largest.max(sizes.sum());
-        let budget = self.budget.unwrap_or(DEFAULT_BUDGET.max(2 * self.largest));
+        let sizes = state.units().map(|(pool, _)| self.pools.shapes[pool].unit_bytes);
+        self.largest = self.largest.max(sizes.sum::<u64>() + prefix::host_bytes(tokens.len()));
+        let budget = match self.budget {
+            Budget::Fixed(bytes) => bytes,
+            Budget::AtLeast(bytes) => bytes.max(2 * self.largest),
+        };
         while self.cache.bytes(&self.pools) > budget && self.cache.evict(&mut self.pools) {}
     }
 

@@ -25,12 +25,15 @@ pub(crate) struct State {
 pub(super) struct Table {
     /// How many pages before the window have been given up.
     skipped: u32,
+    /// The first of those, if its group keeps it.
+    first: Option<u32>,
     pub units: VecDeque<u32>,
 }
 
 impl State {
     pub(super) fn units(&self) -> impl Iterator<Item = Unit> {
-        self.tables.iter().enumerate().flat_map(|(pool, table)| table.units.iter().map(move |&u| (pool, u)))
+        let tables = self.tables.iter().enumerate();
+        tables.flat_map(|(pool, table)| table.first.iter().chain(&table.units).map(move |&unit| (pool, unit)))
     }
 
     /// The same units, with no references taken yet.
@@ -105,7 +108,10 @@ impl Pools {
         for ((table, shape), allocator) in state.tables.iter_mut().zip(&self.shapes).zip(&mut self.allocators)
         {
             let first = first_visible(shape, position);
-            let unseen = table.units.drain(..first.saturating_sub(table.skipped) as usize);
+            let mut unseen = table.units.drain(..first.saturating_sub(table.skipped) as usize);
+            if shape.keeps_first && table.skipped == 0 {
+                table.first = unseen.next();
+            }
             unseen.for_each(|page| allocator.release(page, Holder::Sequence));
             table.skipped = table.skipped.max(first);
         }
@@ -120,7 +126,9 @@ impl Pools {
                 let (skipped, end) = (first_visible(shape, length), length.div_ceil(PAGE_TOKENS));
                 let pages =
                     table.units.range((skipped - table.skipped) as usize..(end - table.skipped) as usize);
-                Table { skipped, units: pages.copied().collect() }
+                let first =
+                    (shape.keeps_first && skipped > 0).then(|| table.first.unwrap_or_else(|| table.units[0]));
+                Table { skipped, first, units: pages.copied().collect() }
             }
         };
         State { tables: state.tables.iter().zip(&self.shapes).map(part).collect(), appends: false }
@@ -133,9 +141,8 @@ impl Pools {
             match shape.pool {
                 Pool::Slots => slot = table.units[0],
                 Pool::Pages(_) => {
-                    pages.push(
-                        repeat_n(0, table.skipped as usize).chain(table.units.iter().copied()).collect(),
-                    );
+                    let passed = repeat_n(table.first.unwrap_or(0), table.skipped as usize);
+                    pages.push(passed.chain(table.units.iter().copied()).collect());
                 }
             }
         }

@@ -57,6 +57,11 @@ pub(super) struct PrefixCache {
     clock: u64,
 }
 
+/// What the nodes of one sequence take.
+pub(super) fn host_bytes(tokens: usize) -> u64 {
+    tokens.div_ceil(PAGE_TOKENS as usize) as u64 * NODE_BYTES
+}
+
 pub(crate) fn common_prefix(a: &[u32], b: &[u32]) -> u32 {
     a.iter().zip(b).take_while(|(a, b)| a == b).count() as u32
 }

@@ -11,7 +11,7 @@ fn memory(window: Option<u32>, recurrent: bool, pages: u32) -> Memory {
         program.add_state(8).unwrap();
     }
     let layout = Layout::new(&program, Capacity { rows: 64, selected: 1, lanes: 1, repeats: 1 });
-    Memory::new(&layout, &[pages, 8][..layout.shapes.len()], None)
+    Memory::new(&layout, &[pages, 8][..layout.shapes.len()], Budget::AtLeast(1 << 30))
 }
 
 /// Writes the positions `at`, and returns the page table and the copies that it took.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weftline_kernels::{Capacity, Input, PlanId, Step};
+use weftline_kernels::{Input, PlanId, Step};
 
 use super::job::Phase;
 use super::running::{Running, Want};
@@ -15,9 +15,11 @@ use crate::runtime::work::Work;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub plan: PlanId,
-    pub capacity: Capacity,
+    pub lanes: u32,
     /// The rows that a step with prompts in it should have.
     pub chunk: u32,
+    pub selected: u32,
+    pub repeats: u32,
     pub vocabulary: u32,
     pub hidden_size: u32,
 }
@@ -46,7 +48,7 @@ pub(super) struct Choice {
 
 /// Every job that wants a single row gets it, so replies keep flowing. Prompts fill the rest, oldest first.
 pub(super) fn choose(running: &BTreeMap<JobId, Running>, limits: &Limits) -> Choice {
-    let (mut counts, mut prompts, mut repeats) = (Vec::new(), Vec::new(), limits.capacity.repeats);
+    let (mut counts, mut prompts, mut repeats) = (Vec::new(), Vec::new(), limits.repeats);
     for (&id, job) in running {
         let want = job.want();
         match want {
@@ -65,7 +67,7 @@ pub(super) fn choose(running: &BTreeMap<JobId, Running>, limits: &Limits) -> Cho
 
     let singles = counts.len() as u32;
     let mut rows_left = limits.chunk.saturating_sub(singles).max(limits.chunk.div_ceil(2));
-    let mut selected_left = limits.capacity.selected - singles;
+    let mut selected_left = limits.selected - singles;
     for (id, job, wanted) in prompts {
         if rows_left == 0 {
             break;

@@ -3,9 +3,11 @@
 mod batch;
 mod job;
 mod marks;
+mod round;
 mod running;
 mod scheduler;
 
 pub(super) use batch::{Batch, Entry, Limits};
 pub(super) use job::Job;
+pub(super) use round::Stage;
 pub(super) use scheduler::{Next, Scheduler};

@@ -8,7 +8,7 @@ use super::job::{Job, Phase};
 use super::marks::marks;
 use crate::runtime::inbox::JobId;
 use crate::runtime::memory::{Memory, Start, State};
-use crate::runtime::work::Work;
+use crate::runtime::work::{Work, Writer};
 use crate::{LogProbs, Result, Snapshot};
 
 pub(super) struct Running {
@@ -89,8 +89,7 @@ impl Running {
 
     /// Whether each of its tokens needs the host, so that repeats for others would starve it.
     pub fn is_stepwise(&self) -> bool {
-        self.job.writer().is_some_and(|writer| writer.on_host || writer.is_constrained())
-            && !self.job.is_paused()
+        self.job.writer().is_some_and(Writer::needs_host) && !self.job.is_paused()
     }
 
     /// How many of the next `rows` tokens it can feed with at most `room` selected, and how many those select.
@@ -175,6 +174,27 @@ impl Running {
             _ => {}
         }
         Ok(is_fed)
+    }
+
+    /// Takes the output of a step that verified `drafts`: what the lane drew, or else each row's logits.
+    /// Returns whether the job is complete.
+    pub fn land_round<'a>(
+        &mut self,
+        drafts: &[u32],
+        drawn: &Drawn,
+        logits: impl Iterator<Item = &'a [f32]>,
+    ) -> Result<bool> {
+        let mut is_complete = self.write(drawn.tokens.iter().map(|&id| (id, None)), drawn)?;
+        for (row, logits) in logits.enumerate() {
+            let Job { work: Work::Write(writer, _), tokens, .. } = &mut self.job else { break };
+            let (token, log_probs) = writer.draw(tokens, logits)?;
+            is_complete = self.write([(token, log_probs)].into_iter(), drawn)?;
+            if is_complete || drafts.get(row) != Some(&token) {
+                break;
+            }
+        }
+        (self.fed, self.lane_status) = (self.job.length() - 1, Lane::Fed);
+        Ok(is_complete)
     }
 
     fn write(

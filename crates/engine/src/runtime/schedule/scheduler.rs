@@ -20,11 +20,11 @@ pub(crate) enum Next {
 }
 
 pub(crate) struct Scheduler {
-    limits: Limits,
+    pub(super) limits: Limits,
     pub memory: Memory,
     /// Ids are in order of age, so a job that gave way returns to the front.
     waiting: BTreeMap<JobId, Job>,
-    running: BTreeMap<JobId, Running>,
+    pub(super) running: BTreeMap<JobId, Running>,
     /// Jobs that gave way while they waited for their readers.
     parked: HashMap<JobId, Job>,
     /// Jobs that have yet to be answered.
@@ -32,7 +32,7 @@ pub(crate) struct Scheduler {
     free_lanes: Vec<u32>,
     /// Whether memory ran short since a job last ended. Admitting more would only push them out again.
     crowded: bool,
-    stats: Stats,
+    pub(super) stats: Stats,
 }
 
 impl Scheduler {
@@ -44,7 +44,7 @@ impl Scheduler {
             running: BTreeMap::new(),
             parked: HashMap::new(),
             ended: Vec::new(),
-            free_lanes: (0..limits.capacity.lanes).rev().collect(),
+            free_lanes: (0..limits.lanes).rev().collect(),
             crowded: false,
             stats: Stats::default(),
         }
@@ -131,16 +131,22 @@ impl Scheduler {
         for (index, entry) in entries.iter().enumerate() {
             let selected = next_row..next_row + entry.selected;
             next_row = selected.end;
-            let Some(running) = self.running.get_mut(&entry.id) else { continue };
             let rows = selected
                 .map(|at| (row(&output.logits, at, vocabulary), row(&output.hidden, at, hidden_size)));
-            let before = running.job.usage.generated_tokens;
-            let outcome = running.land(entry.end, output.drawn.get(index).unwrap_or(&nothing), rows);
-            self.stats.generated_tokens += u64::from(running.job.usage.generated_tokens - before);
-            match outcome {
-                Ok(false) => running.slide(&mut self.memory),
-                outcome => self.end(entry.id, outcome.map(drop)),
-            }
+            let drawn = output.drawn.get(index).unwrap_or(&nothing);
+            self.deliver(entry.id, |running| running.land(entry.end, drawn, rows));
+        }
+    }
+
+    /// Lets a job that is still running take an output, and ends it if that completes or fails it.
+    pub(super) fn deliver(&mut self, id: JobId, take: impl FnOnce(&mut Running) -> Result<bool>) {
+        let Some(running) = self.running.get_mut(&id) else { return };
+        let before = running.job.usage.generated_tokens;
+        let outcome = take(running);
+        self.stats.generated_tokens += u64::from(running.job.usage.generated_tokens - before);
+        match outcome {
+            Ok(false) => running.slide(&mut self.memory),
+            outcome => self.end(id, outcome.map(drop)),
         }
     }
 
@@ -149,7 +155,7 @@ impl Scheduler {
     }
 
     /// Starts the jobs whose leaders are far enough, and gives lanes to those that wait.
-    fn admit(&mut self) {
+    pub(super) fn admit(&mut self) {
         while let Some(id) = self.ready_follower() {
             self.start(id);
         }

@@ -71,9 +71,19 @@ impl Writer {
         Draw::Start { sampler: Arc::new(self.sampler.clone()), stop: self.lane_stops().to_vec() }
     }
 
+    /// What a draft should draw with, so that it draws what this will.
+    pub fn draft_sampler(&self) -> Sampler {
+        self.sampler.for_drafts()
+    }
+
     /// The end tokens at which the lane stops by itself. It runs past the others, and past stop strings.
     pub fn lane_stops(&self) -> &[u32] {
         &self.ends[..self.ends.len().min(MAX_STOP_TOKENS)]
+    }
+
+    /// Whether each draw waits for the host.
+    pub fn needs_host(&self) -> bool {
+        self.on_host || self.is_constrained()
     }
 
     pub fn is_constrained(&self) -> bool {

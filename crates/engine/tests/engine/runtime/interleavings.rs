@@ -4,13 +4,16 @@ use futures_lite::future::{block_on, poll_once};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
+use weftline_backend_cpu::Reference;
+use weftline_engine::CacheType::{Basis, F16, Q4_0, Q8_0, Tiered};
 use weftline_engine::{
     Error, Event, Finish, Generation, Prompt, Readout, ReadoutRequest, Request, Snapshot, Task,
 };
 
-use super::programs::{KINDS, PAGE_BYTES, tokens};
+use super::programs::{KINDS, Kind, PAGE_BYTES, tokens};
 use super::rig::{Rig, Setup, lively};
 use super::sampling::Alternate;
+use super::tiny::{Drafts, Tiny, dspark};
 
 const CONTEXT: u32 = 256;
 
@@ -99,6 +102,14 @@ struct World {
 }
 
 impl World {
+    fn run(rig: Rig, cold: Rig, actions: &[Action]) {
+        let mut world = Self { rig, cold, sources: vec![(tokens(99, 90), None)], open: Vec::new() };
+        actions.iter().for_each(|action| world.act(action));
+        (0..world.open.len()).rev().for_each(|index| world.finish(index));
+        world.sources.clear();
+        world.rig.assert_no_leak();
+    }
+
     fn prompt(&mut self, fork: &Fork) -> Prompt {
         // Recent sources are the likeliest to be under way or cached.
         let (source, snapshot) = fork.from.get(&self.sources[self.sources.len().saturating_sub(6)..]).clone();
@@ -229,11 +240,37 @@ proptest! {
         let mut setup = Setup { limits: (pages, slots), ..plain.clone() };
         (setup.device.overlaps, setup.device.repeats, setup.device.prefill_rows) = (overlaps, repeats, chunk);
         let rig = setup.start_with(|builder| builder.context(CONTEXT).sequences(lanes).cache_budget(budget));
-        let sources = vec![(tokens(99, 90), None)];
-        let mut world = World { rig: rig.unwrap(), cold: plain.start(), sources, open: Vec::new() };
-        actions.iter().for_each(|action| world.act(action));
-        (0..world.open.len()).rev().for_each(|index| world.finish(index));
-        world.sources.clear();
-        world.rig.assert_no_leak();
+        World::run(rig.unwrap(), plain.start(), &actions);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: if std::env::var_os("WEFTLINE_TEST_FULL").is_some() { 200 } else { 40 },
+        rng_seed: RngSeed::Fixed(5),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn so_it_is_with_every_cache_type_and_draft(
+        name in select(vec!["llama", "gemma3", "qwen35"]),
+        (cache, endless) in select(vec![(F16, true), (Q4_0, true), (Q8_0, false), (Tiered, false), (Basis, false)]),
+        draft in 0..3,
+        (overlaps, repeats, chunk) in (any::<bool>(), 1..7_u32, select(vec![7, 50])),
+        (lanes, pages, slots) in (1..4_u32, select(vec![12, u32::MAX]), select(vec![2, u32::MAX])),
+        actions in prop::collection::vec(action(), 1..25),
+    ) {
+        let plain = Tiny::new(name).options(|options| options.cache(cache).endless(endless).context(endless.then_some(40)));
+        let drafts = match draft {
+            _ if cache == Basis => Drafts::None,
+            0 => Drafts::Lookup,
+            1 => plain.sibling(),
+            _ => Drafts::Model(dspark()),
+        };
+        let mut setup = Setup { limits: (pages, slots), ..Setup::new(Kind::Dense) };
+        (setup.device.overlaps, setup.device.repeats, setup.device.prefill_rows) = (overlaps, repeats, chunk);
+        let rig = plain.drafts(drafts).start_with(&setup, &Reference::new(), |builder| builder.sequences(lanes));
+        World::run(rig, plain.start(), &actions);
     }
 }

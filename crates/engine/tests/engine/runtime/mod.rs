@@ -1,7 +1,10 @@
-//! Tests of the loop, on a scripted backend and on small random programs.
+//! Tests of the loop, on a scripted backend, small random programs and the tiny models.
 
 mod batching;
+mod caches;
 mod checkpoints;
+mod dspark;
+mod endless;
 mod failures;
 mod interleavings;
 mod memory;
@@ -10,4 +13,6 @@ mod reuse;
 mod rig;
 mod sampling;
 mod script;
+mod speculation;
 mod text;
+mod tiny;

@@ -8,7 +8,7 @@ use weftline_kernels::{
     Activation, Attention, Backend, CacheEncoding, Capacity, DeltaNet, Format, Op, Pairing, PlanId,
     Precision, Program, Result, Rope, Runner, Value, WeightId,
 };
-use weftline_sampling::{Stream, uniform};
+use weftline_sampling::uniform;
 
 pub const VOCABULARY: u32 = 24;
 pub const WINDOW: u32 = 40;
@@ -57,13 +57,10 @@ impl Layers {
         let cache = self.program.add_cache(group, 1, WIDTH, CacheEncoding::F32)?;
         let (queries, keys, values) =
             (self.project(x, WIDTH)?, self.project(x, WIDTH)?, self.project(x, WIDTH)?);
-        let (frequencies, pairing) = (self.weight("frequencies", WIDTH / 2, 1)?, Pairing::Halves);
-        let rope =
-            Rope { x: keys, head_size: WIDTH, frequencies, pairing, magnitude: 1.0, position_scale: None };
-        let keys = self.push(Op::Rope(rope))?;
+        let frequencies = self.weight("frequencies", WIDTH / 2, 1)?;
+        let keys = self.push(Op::Rope(Rope::new(keys, WIDTH, frequencies, Pairing::Halves)))?;
         self.push(Op::CacheWrite { keys, values, cache })?;
-        let mixed =
-            self.push(Op::Attention(Attention { queries, cache, scale: 0.5, window, causal: true }))?;
+        let mixed = self.push(Op::Attention(Attention { window, ..Attention::new(queries, cache, 0.5) }))?;
         self.residual(x, mixed)
     }
 
@@ -120,7 +117,7 @@ pub fn reference(program: &Arc<Program>, capacity: Capacity) -> Box<dyn Runner> 
     for (id, weight) in program.weights() {
         let value = |at| match weight.name.as_str() {
             "decay" => -0.01,
-            _ => 2.0 * uniform(id.index() as u64, at, Stream::Sample) - 1.0,
+            _ => 2.0 * uniform(id.index() as u64, at, 0) as f32 - 1.0,
         };
         let bytes: Vec<u8> =
             (0..weight.columns * weight.rows).map(value).flat_map(f32::to_le_bytes).collect();
@@ -131,5 +128,5 @@ pub fn reference(program: &Arc<Program>, capacity: Capacity) -> Box<dyn Runner> 
 
 /// Random tokens, the same for the same `seed`.
 pub fn tokens(seed: u64, count: u32) -> Vec<u32> {
-    (0..count).map(|at| (uniform(seed, at, Stream::Draft) * VOCABULARY as f32) as u32).collect()
+    (0..count).map(|at| (uniform(seed, at, 1) * f64::from(VOCABULARY)) as u32).collect()
 }

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_lite::future::{block_on, poll_once, yield_now};
-use weftline_engine::{Engine, EngineBuilder, Event, Generation, Reply, Request, Result};
+use weftline_engine::{
+    Engine, EngineBuilder, Event, Generation, ReadoutRequest, Reply, Request, Result, Runners,
+};
 use weftline_kernels::{
     self as kernels, BoxFuture, Device, Input, Output, Pending, Pool, Runner, Step, WeightId,
 };
@@ -18,6 +20,12 @@ pub struct Log {
     /// For each step whose output was awaited, how many steps had been submitted by then.
     pub awaited: Vec<usize>,
     pub reserves: usize,
+    /// The number of steps in each submission.
+    pub submissions: Vec<usize>,
+    /// For each round that the device judged, how many drafts it had and accepted.
+    pub rounds: Vec<(u32, u32)>,
+    /// Whether to break the rule of acceptance, by taking every draft that the host gave.
+    pub accepts_all: bool,
     /// What steps from now on fail with.
     pub failure: Option<kernels::Error>,
 }
@@ -83,9 +91,13 @@ impl Setup {
             Some(tokens) => Box::new(Script::new(&program, builder.capacity(), self.vocabulary, tokens)),
             None => reference(&program, builder.capacity()),
         };
+        self.rig(builder, inner.into())
+    }
+
+    pub fn rig(&self, builder: EngineBuilder, mut runners: Runners) -> Result<Rig> {
         let log = Arc::<Mutex<Log>>::default();
-        let probe = Probe { inner, log: log.clone(), setup: self.clone() };
-        let (engine, work) = builder.between_steps(|| Box::pin(yield_now())).start(Box::new(probe))?;
+        runners.target = Box::new(Probe { inner: runners.target, log: log.clone(), setup: self.clone() });
+        let (engine, work) = builder.between_steps(|| Box::pin(yield_now())).start(runners)?;
         Ok(Rig { engine, work: Some(work), log })
     }
 }
@@ -126,6 +138,12 @@ impl Rig {
     pub fn reply(&mut self, request: Request) -> Result<Reply> {
         let generation = self.engine.generate(request)?;
         self.finish(generation.reply())
+    }
+
+    /// The logits at the positions `at`.
+    pub fn logits(&mut self, ids: &[u32], at: impl IntoIterator<Item = u32>) -> Vec<Vec<f32>> {
+        let task = self.engine.readout(ReadoutRequest::new(ids, at)).unwrap();
+        self.finish(task).unwrap().logits
     }
 
     pub fn events(&mut self, mut generation: Generation) -> Vec<Result<Event>> {
@@ -179,11 +197,21 @@ impl Runner for Probe {
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         let log = self.log.clone();
         log.lock().unwrap().steps.extend_from_slice(steps);
+        log.lock().unwrap().submissions.push(steps.len());
+        let round =
+            steps.last().and_then(|step| step.sequences.first()).filter(|first| first.verify).cloned();
         let outputs = self.inner.submit(steps);
         Box::pin(async move {
-            let outputs = outputs.await.expect("the engine submits only valid steps");
+            let mut outputs = outputs.await.expect("the engine submits only valid steps");
             let log = &mut *log.lock().unwrap();
             log.awaited.push(log.steps.len());
+            if let Some(round) = round {
+                let drawn = &mut outputs.last_mut().unwrap().drawn[0].tokens;
+                log.rounds.push((round.input.rows() - 1, drawn.len().saturating_sub(1) as u32));
+                if let (true, Input::Tokens { ids, .. }) = (log.accepts_all, &round.input) {
+                    *drawn = [&ids[1..], &drawn[drawn.len() - 1..]].concat();
+                }
+            }
             log.failure.clone().map_or(Ok(outputs), Err)
         })
     }

@@ -51,6 +51,7 @@ impl Script {
                 (lane.length, lane.finished) = (position + ids.len() as u32, false)
             }
             Input::Drawn => lane.length += u32::from(!lane.finished),
+            Input::Proposed { .. } => unreachable!("a scripted model has no draft"),
         }
         let first = lane.length - sequence.input.rows();
         logits.extend(

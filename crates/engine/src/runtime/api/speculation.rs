@@ -1,0 +1,44 @@
+use std::ops::AddAssign;
+
+/// When a model that has a [`Draft`](crate::Draft) uses it. Only a reply that runs alone ever does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculate {
+    /// While that is measured to be faster than plain decoding, with the length of draft that is fastest.
+    #[default]
+    Auto,
+    /// Always, with the longest draft.
+    On,
+    /// Never.
+    Off,
+}
+
+/// What drafting has achieved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Speculation {
+    /// Passes of the model that verified drafts. Each gives one more token than it accepts.
+    pub rounds: u64,
+    /// The drafts that they verified.
+    pub drafted: u64,
+    /// The drafts that were right.
+    pub accepted: u64,
+    /// How often drafting stopped because it lost time or lacked memory, or the draft model failed.
+    pub fallbacks: u64,
+}
+
+impl Speculation {
+    /// The share of drafts that were right; 0 if there were none.
+    pub fn acceptance(&self) -> f64 {
+        self.accepted as f64 / self.drafted.max(1) as f64
+    }
+}
+
+impl AddAssign for Speculation {
+    fn add_assign(&mut self, other: Self) {
+        self.rounds += other.rounds;
+        self.drafted += other.drafted;
+        self.accepted += other.accepted;
+        self.fallbacks += other.fallbacks;
+    }
+}

@@ -1,0 +1,174 @@
+//! Speculative decoding. A round drafts some tokens, and the model then takes them all in one pass.
+//!
+//! From each row it draws just what plain decoding would, and it goes on to the next row only if that
+//! was the draft. So a reply is the same with any draft or none. Drafts draw with the same noise, which
+//! makes them right as often as their logits allow.
+
+mod lookup;
+mod small_model;
+mod steps;
+mod tuner;
+
+use std::time::Duration;
+
+use web_time::Instant;
+use weftline_kernels::{Capacity, MAX_DRAFTS, Output, Step};
+
+pub(super) use self::small_model::SmallModel;
+use self::steps::Steps;
+use self::tuner::Tuner;
+use super::inbox::JobId;
+use super::memory::{Growth, Room};
+use super::queue::Queue;
+use super::schedule::{Limits, Scheduler, Stage};
+use crate::model::{DSpark, Drafter, Drafting};
+use crate::{Error, Result, Speculate};
+
+/// The most tokens that a small model drafts: each costs it a step.
+const SMALL_MODEL_DRAFTS: u32 = 7;
+
+enum Source {
+    Lookup,
+    Model(SmallModel),
+    DSpark(DSpark),
+}
+
+/// What came of the wish for a round.
+pub(super) enum Round {
+    /// It ran, or got nearer to running.
+    Advanced,
+    /// It needs more memory first.
+    Grow(Growth),
+    /// The reply should take a plain step.
+    Declined,
+}
+
+pub(super) struct Speculator {
+    source: Source,
+    steps: Steps,
+    longest: u32,
+    /// `None` if it always drafts the longest.
+    tuner: Option<Tuner>,
+    /// The reply whose fallback has been counted, until its next round.
+    fallen: Option<JobId>,
+}
+
+impl Speculator {
+    /// What a runner needs for rounds, beyond the `plain` steps.
+    pub fn capacity(drafting: &Drafting, plain: Capacity) -> Capacity {
+        let block = if let Drafter::DSpark(plans, _) = &drafting.drafter { plans.size } else { 1 };
+        Capacity {
+            rows: plain.rows.max(block).max(MAX_DRAFTS + 1),
+            selected: plain.selected.max(MAX_DRAFTS + 1),
+            lanes: plain.lanes + 1,
+            repeats: plain.repeats.max(block.min(MAX_DRAFTS) - 1),
+        }
+    }
+
+    pub fn new(
+        drafting: &Drafting,
+        small_model: Option<SmallModel>,
+        when: Speculate,
+        limits: &Limits,
+        overlaps: bool,
+    ) -> Result<Self> {
+        let (source, longest) = match (&drafting.drafter, small_model) {
+            (Drafter::Lookup, _) => (Source::Lookup, MAX_DRAFTS),
+            (Drafter::DSpark(plans, _), _) => (Source::DSpark(*plans), plans.size.min(MAX_DRAFTS)),
+            (Drafter::Model(_), Some(model)) => (Source::Model(model), SMALL_MODEL_DRAFTS),
+            (Drafter::Model(_), None) => {
+                return Err(Error::Invalid("the draft model has not been loaded".into()));
+            }
+        };
+        let steps = Steps { model: limits.plan, rollback: drafting.rollback, lane: limits.lanes };
+        let tuner = (when == Speculate::Auto).then(|| Tuner::new(longest, overlaps));
+        Ok(Self { source, steps, longest, tuner, fallen: None })
+    }
+
+    /// How many tokens the next round should draft, if there should be one.
+    pub fn wish(&mut self, scheduler: &mut Scheduler) -> Option<u32> {
+        let soloist = scheduler.soloist()?;
+        let lag = if let Source::Model(model) = &self.source { model.lag(soloist.tokens) } else { 0 };
+        let count = self.tuner.as_ref().map_or(self.longest, |tuner| tuner.length(lag)).min(soloist.room);
+        if count == 0 && self.tuner.as_ref().is_some_and(Tuner::is_losing) {
+            let id = soloist.id;
+            self.fall_back(scheduler, id);
+            return None;
+        }
+        let is_empty = count == 0
+            || matches!(self.source, Source::Lookup if lookup::draft(soloist.tokens, 1).is_empty());
+        (!is_empty).then_some(count)
+    }
+
+    /// Runs the round that [`wish`](Self::wish) asked for. No step may be in flight.
+    pub async fn round(&mut self, count: u32, scheduler: &mut Scheduler, queue: &mut Queue) -> Result<Round> {
+        let start = Instant::now();
+        let Some(soloist) = scheduler.soloist() else { return Ok(Round::Declined) };
+        let (id, tokens, sampler) = (soloist.id, soloist.tokens, soloist.sampler);
+        let (mut drafts, rows) = match &mut self.source {
+            Source::Lookup => (lookup::draft(tokens, count), 0),
+            Source::DSpark(plans) => (vec![plans.mask; count as usize], plans.size),
+            Source::Model(model) if model.lag(tokens) > 2 * MAX_DRAFTS => {
+                let Some((evaluated, time)) = model.catch_up(tokens).await else {
+                    return Ok(self.fall_back(scheduler, id));
+                };
+                self.tuner.iter_mut().for_each(|tuner| tuner.caught_up(evaluated, time.as_secs_f64()));
+                return Ok(Round::Advanced);
+            }
+            Source::Model(model) => (model.draft(tokens, sampler.settings().clone(), count).await, 0),
+        };
+        if drafts.is_empty() {
+            return Ok(self.fall_back(scheduler, id));
+        }
+        let mut stage = match scheduler.stage(id, rows.max(drafts.len() as u32 + 1)) {
+            Ok(stage) => stage,
+            Err(Room::Grow(growth)) => return Ok(Round::Grow(growth)),
+            Err(_) => return Ok(self.fall_back(scheduler, id)),
+        };
+
+        let (plans, count) = (self.steps, drafts.len() as u32);
+        let verify = match &self.source {
+            Source::DSpark(dspark) if stage.draw.is_some() => {
+                let mut steps = plans.draft(dspark, &stage, sampler, count);
+                steps.push(plans.verify(&stage, plans.proposed(&stage, count)));
+                steps
+            }
+            Source::DSpark(dspark) => {
+                let mut steps = plans.draft(dspark, &stage, sampler, count);
+                steps.extend(dspark.confidence.map(|plan| plans.confidence(plan, &stage, count)));
+                drafts = steps::drafts(&run(queue, &mut stage, steps).await?, count);
+                vec![plans.verify(&stage, stage.input(drafts.clone()))]
+            }
+            _ => vec![plans.verify(&stage, stage.input(drafts.clone()))],
+        };
+        let output = run(queue, &mut stage, verify).await?.pop().unwrap_or_default();
+        let gained = scheduler.land_round(id, &drafts, &output);
+        queue.defer(plans.commit(&stage, gained));
+
+        self.fallen = None;
+        self.tuner.iter_mut().for_each(|tuner| tuner.verified(count, gained, start.elapsed().as_secs_f64()));
+        Ok(Round::Advanced)
+    }
+
+    /// Takes the time of a step in which one reply decoded `tokens` plainly.
+    pub fn stepped(&mut self, tokens: u32, time: Duration) {
+        self.tuner.iter_mut().for_each(|tuner| tuner.stepped(tokens, time.as_secs_f64()));
+    }
+
+    pub fn small_model(&mut self) -> Option<&mut SmallModel> {
+        if let Source::Model(model) = &mut self.source { Some(model) } else { None }
+    }
+
+    fn fall_back(&mut self, scheduler: &mut Scheduler, id: JobId) -> Round {
+        if self.fallen.replace(id) != Some(id) {
+            scheduler.fall_back(id);
+        }
+        Round::Declined
+    }
+}
+
+/// Submits `steps` at once, after the stage's copies if those are still to be made.
+async fn run(queue: &mut Queue, stage: &mut Stage, mut steps: Vec<Step>) -> Result<Vec<Output>> {
+    steps[0].copies = std::mem::take(&mut stage.copies);
+    Ok(queue.submit(steps).await?)
+}
