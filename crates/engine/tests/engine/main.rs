@@ -5,5 +5,7 @@ mod models;
 mod models_convert;
 mod models_files;
 mod models_folders;
+mod models_fuzz;
+mod models_limits;
 mod models_support;
 mod runtime;

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use futures_lite::future::block_on;
 use weftline_backend_cpu::{Cpu, CpuOptions, Reference};
 use weftline_backend_wgpu::{Features, Gpu, GpuOptions};
-use weftline_engine::{BuildOptions, Checkpoint, ModelError};
-use weftline_kernels::{Backend, CacheEncoding, Precision};
+use weftline_engine::{BuildOptions, CacheType, Checkpoint, ModelError};
+use weftline_kernels::{Backend, Precision};
 
 use crate::models_support::{Answers, Loaded, reference, tiny};
 
@@ -27,14 +27,14 @@ fn models() -> Vec<PathBuf> {
 }
 
 /// Feeds the tokens at once, in chunks that straddle pages and windows, and one by one.
-fn check(backend: &dyn Backend, cache: CacheEncoding, precision: Precision, tolerance: f64) {
+fn check(backend: &dyn Backend, cache: CacheType, precision: Precision, tolerance: f64) {
     let (options, mut failures) = (BuildOptions::default().cache(cache), Vec::new());
     for path in models() {
         let checkpoint = Checkpoint::open(&path).unwrap();
         let mut expected = Answers::read(path.with_file_name("expected.json"));
         // Rounding the keys can change which expert a random model picks, in `transformers` too. So with a
         // rounding cache, a backend is held to the reference that rounds alike.
-        if cache != CacheEncoding::F32 {
+        if cache != CacheType::F32 {
             expected = reference(&checkpoint, options, &expected);
         }
         let mut model = Loaded::with_precision(backend, &checkpoint, options, precision);
@@ -59,26 +59,26 @@ fn gpu(features: Features) -> Gpu {
 
 #[test]
 fn on_the_reference() {
-    check(&Reference::new(), CacheEncoding::F32, Precision::Fast, 1e-4);
+    check(&Reference::new(), CacheType::F32, Precision::Fast, 1e-4);
 }
 
 #[test]
 fn on_the_cpu() {
-    check(&cpu(), CacheEncoding::F32, Precision::Fast, 1e-2);
+    check(&cpu(), CacheType::F32, Precision::Fast, 1e-2);
 }
 
 #[test]
 fn on_the_cpu_with_an_f16_cache() {
-    check(&cpu(), CacheEncoding::F16, Precision::Fast, 1e-2);
+    check(&cpu(), CacheType::F16, Precision::Fast, 1e-2);
 }
 
 /// As `readout` runs. Under `Fast`, cooperative matrices round to f16, which the parity suite bounds op by op.
 #[test]
 fn on_the_gpu() {
-    check(&gpu(Features::Native), CacheEncoding::F32, Precision::Exact, 1e-2);
+    check(&gpu(Features::Native), CacheType::F32, Precision::Exact, 1e-2);
 }
 
 #[test]
 fn on_a_minimal_gpu_with_an_f16_cache() {
-    check(&gpu(Features::Minimal), CacheEncoding::F16, Precision::Fast, 1e-2);
+    check(&gpu(Features::Minimal), CacheType::F16, Precision::Fast, 1e-2);
 }

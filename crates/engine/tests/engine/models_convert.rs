@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 
 use weftline_engine::{Checkpoint, ModelError, Quantization, convert};
 use weftline_gguf::Format;
+use weftline_testkit::child;
 
 use crate::models_support::{Answers, Edit, Stored, error_against, exact, reference, tiny};
 
@@ -110,4 +111,49 @@ fn a_failure_leaves_the_old_file_and_nothing_else() {
 
     assert_eq!(std::fs::read(&path).unwrap(), b"old");
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}
+
+fn convert_llama(path: impl AsRef<std::path::Path>, halfway: fn()) -> Result<(), ModelError> {
+    convert(&Edit::of("llama").checkpoint(), path, Quantization::F16, |done, total| {
+        (done > total / 2).then(halfway);
+        ControlFlow::Continue(())
+    })
+}
+
+#[test]
+fn the_next_conversion_clears_up_after_a_killed_one_but_not_a_live_one() {
+    if let Some(path) = child::argument() {
+        return convert_llama(path, || child::await_death()).unwrap();
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let (path, files) = (folder.path().join("é out.gguf"), || folder.path().read_dir().unwrap().count());
+    child::kill_midway(path.to_str().unwrap(), || {
+        assert!(!path.exists());
+        convert_llama(&path, || ()).unwrap();
+        assert_eq!(files(), 2);
+    });
+    convert_llama(&path, || ()).unwrap();
+    assert_eq!(files(), 1);
+    assert!(error_against("llama", &Checkpoint::open(&path).unwrap()) < 1e-4);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_full_disk_is_named_and_leaves_nothing() {
+    if let Some(path) = child::argument() {
+        let message = convert_llama(&path, || ()).unwrap_err().to_string();
+        return assert!(message.contains(&format!("cannot write {path}")), "{message}");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    child::with_full_disk(folder.path().join("out.gguf").to_str().unwrap(), 50_000);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn neither_empty_rows_nor_the_alignment_make_work() {
+    let model = Edit::of("llama").set("llama.block_count", 3_u32).set("llama.nextn_predict_layers", 1_u32);
+    let mut model = model.set("general.alignment", 4096_u32);
+    model.tensors.push(Stored::floats("blk.2.unused.weight", &[0, 1 << 60], &[]));
+    let file = converted(&model.checkpoint(), Quantization::F16);
+    assert_eq!(file.metadata.get::<u32>("general.alignment").unwrap(), None);
 }

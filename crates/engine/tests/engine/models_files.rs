@@ -6,7 +6,7 @@ use futures_lite::future::block_on;
 use weftline_backend_cpu::Reference;
 use weftline_engine::{Blueprint, Checkpoint, ModelError};
 use weftline_gguf::{Format, Gguf, Metadata, Value};
-use weftline_kernels::{Backend, Capacity, Op, Precision};
+use weftline_kernels::{Capacity, Op, Precision};
 
 use crate::models_support::{Answers, Edit, Stored, error_against, exact, reference, refusal, tiny};
 
@@ -157,13 +157,12 @@ fn uploads_are_bounded_report_progress_and_can_be_cancelled() {
     let blueprint = Blueprint::new(&checkpoint, &exact()).unwrap();
     let upload = |from: &Checkpoint, stop_at: usize| {
         let capacity = Capacity { rows: 1, selected: 1, lanes: 1, repeats: 1 };
-        let mut runner =
-            Reference::new().compile(blueprint.program().clone(), capacity, Precision::Exact).unwrap();
-        let mut reports = Vec::new();
-        let result = block_on(blueprint.upload(from, &mut *runner, |done, total| {
-            reports.push((done, total));
-            if reports.len() == stop_at { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        }));
+        let (backend, mut reports) = (Reference::new(), Vec::new());
+        let result =
+            block_on(blueprint.load(from, None, &backend, capacity, Precision::Exact, |done, total| {
+                reports.push((done, total));
+                if reports.len() == stop_at { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            }));
         (result, reports)
     };
     let (total, (result, reports)) = (blueprint.weight_bytes(), upload(&checkpoint, usize::MAX));
@@ -208,27 +207,6 @@ fn what_is_not_supported_is_refused_by_name() {
     bytes[at + name.len() + 20] = 16;
     let message = refusal(&Checkpoint::from_gguf(Gguf::from_bytes(bytes).unwrap()));
     assert!(message.contains("`blk.0.ffn_up.weight` has the unsupported type IQ2_XXS"), "{message}");
-}
-
-/// A model that still plans is fine, since many keys are only informative or take any value.
-#[test]
-fn no_value_of_any_key_makes_planning_panic() {
-    let integers = [0, 1, 3, 4096, 1 << 24, u32::MAX].map(Value::from);
-    let others =
-        [f32::NAN.into(), (-1_f32).into(), "text".into(), Vec::<u32>::new().into(), vec![0_u32; 9].into()];
-    for name in ["llama", "qwen35moe", "gemma4", "gemma4-published", "lfm2", "mistral3", "phi3-published"] {
-        let model = Edit::of(name);
-        let keys = model.metadata.iter().map(|(key, _)| key);
-        for key in keys.filter(|key| !key.starts_with("general.") && !key.starts_with("tokenizer.")) {
-            for value in integers.iter().chain(&others) {
-                let planned = Blueprint::new(&model.clone().set(key, value.clone()).checkpoint(), &exact());
-                let shapes =
-                    ["block_count", ".embedding_length", "head_count", "head_count_kv", "state_size"];
-                let is_absurd = *value == Value::U32(u32::MAX) && shapes.iter().any(|end| key.ends_with(end));
-                assert!(!is_absurd || planned.is_err_and(|error| error.to_string().contains(key)), "{key}");
-            }
-        }
-    }
 }
 
 #[test]

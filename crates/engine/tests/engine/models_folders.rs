@@ -12,7 +12,7 @@ use weftline_gguf::Source;
 use crate::models_support::{Answers, Edit, error_against, exact, reference, tiny};
 
 /// A copy of a tiny model's folder, with its configuration changed.
-fn copy(name: &str, change: impl FnOnce(&mut Value)) -> TempDir {
+pub fn copy(name: &str, change: impl FnOnce(&mut Value)) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for file in tiny(name).join("hf").read_dir().unwrap().map(Result::unwrap) {
         std::fs::write(folder.path().join(file.file_name()), std::fs::read(file.path()).unwrap()).unwrap();
@@ -24,7 +24,7 @@ fn copy(name: &str, change: impl FnOnce(&mut Value)) -> TempDir {
     folder
 }
 
-fn write(folder: &TempDir, name: &str, text: impl ToString) {
+pub fn write(folder: &TempDir, name: &str, text: impl ToString) {
     std::fs::write(folder.path().join(name), text.to_string()).unwrap();
 }
 

@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 use futures_lite::future::block_on;
 use serde::Deserialize;
 use weftline_backend_cpu::Reference;
-use weftline_engine::{Blueprint, BuildOptions, Checkpoint};
+use weftline_engine::{Blueprint, BuildOptions, CacheType, Checkpoint};
 use weftline_gguf::{Format, Gguf, Metadata, Writer};
-use weftline_kernels::{
-    Backend, CacheEncoding, Capacity, Input, PAGE_TOKENS, Pool, Precision, Runner, Sequence, Step,
-};
+use weftline_kernels::{Backend, Capacity, Input, PAGE_TOKENS, Pool, Precision, Runner, Sequence, Step};
 
 /// The folder of one tiny model.
 pub fn tiny(name: &str) -> PathBuf {
@@ -71,9 +69,9 @@ impl Loaded {
     ) -> Self {
         let blueprint = Blueprint::new(checkpoint, &options).unwrap();
         let capacity = Capacity { rows: Self::ROWS, selected: 8, lanes: 1, repeats: 1 };
-        let mut runner = backend.compile(blueprint.program().clone(), capacity, precision).unwrap();
-        block_on(blueprint.upload(checkpoint, &mut *runner, |_, _| ControlFlow::Continue(()))).unwrap();
-        Self { blueprint, runner }
+        let proceed = |_, _| ControlFlow::Continue(());
+        let runners = block_on(blueprint.load(checkpoint, None, backend, capacity, precision, proceed));
+        Self { blueprint, runner: runners.unwrap().target }
     }
 
     /// Answers the question that `asked` answers, feeding `chunk` tokens a step.
@@ -102,7 +100,7 @@ impl Loaded {
 
 /// Options under which nothing is rounded.
 pub fn exact() -> BuildOptions {
-    BuildOptions::default().cache(CacheEncoding::F32)
+    BuildOptions::default().cache(CacheType::F32)
 }
 
 /// The reference backend's answers.

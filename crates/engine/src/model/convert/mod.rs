@@ -1,9 +1,9 @@
 //! Writes a checkpoint as one GGUF file.
 
 mod mix;
+mod partial;
 
 use std::borrow::Cow;
-use std::fs::File;
 use std::io::{self, BufWriter};
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -42,15 +42,13 @@ pub fn convert(
     let formats = quantization.formats(checkpoint)?;
     let tensors = || checkpoint.tensors().iter().zip(formats.iter().copied());
 
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let partial = tempfile::Builder::new().suffix(".partial").make_in(folder, |path| File::create_new(path));
-    let partial = partial.map_err(unwritable)?;
+    let partial = partial::beside(path).map_err(unwritable)?;
     let table = tensors().map(|(tensor, format)| (tensor.name.as_str(), format, tensor.dims.clone()));
     let mut writer = Writer::new(BufWriter::new(partial.as_file()), &metadata, table).map_err(writing)?;
 
     let total = tensors().map(|(tensor, format)| format.bytes_for(tensor.columns()) * tensor.rows()).sum();
     let mut done = 0;
-    for (index, (tensor, format)) in tensors().enumerate() {
+    for (index, (tensor, format)) in tensors().enumerate().filter(|(_, (tensor, _))| tensor.bytes > 0) {
         let stored = tensor.supported_format()?;
         for rows in chunks(tensor.rows(), Format::F32.bytes_for(tensor.columns())) {
             progress(done, total).continue_value().ok_or(ModelError::Cancelled)?;
@@ -73,7 +71,9 @@ fn metadata(checkpoint: &Checkpoint, quantization: Quantization) -> Result<Metad
     // Planning refuses what could not be run, and so could not be checked.
     let vocabulary = Blueprint::new(checkpoint, &BuildOptions::default())?.vocabulary();
     let mut metadata = Metadata::new();
-    let kept = checkpoint.metadata().iter().filter(|(key, _)| !key.starts_with("split."));
+    // The new file is whole and has the usual alignment.
+    let is_kept = |key: &str| !key.starts_with("split.") && key != "general.alignment";
+    let kept = checkpoint.metadata().iter().filter(|(key, _)| is_kept(key));
     metadata.extend(kept.map(|(key, value)| (key.into(), value.clone())));
     if let Some(folder) = checkpoint.folder() {
         folder.tokenizer_files()?.write_gguf(vocabulary as usize, &mut metadata)?;

@@ -10,8 +10,9 @@ use weftline_gguf::Source;
 use crate::model::{ModelError, Result};
 
 const INDEX: &str = "model.safetensors.index.json";
-/// Bounds a text file or a header. The largest tokenizers are a tenth of this.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
+const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
+/// Bounds any other text file, and a header.
+const MAX_TEXT_BYTES: u64 = 16 << 20;
 
 /// Gives the named file, if the folder has it.
 pub trait Open: FnMut(&str) -> Result<Option<Box<dyn Source>>> {}
@@ -42,15 +43,19 @@ pub async fn read(source: &dyn Source, range: Range<u64>) -> Result<Cow<'_, [u8]
 
 pub async fn read_text(open: &mut impl Open, name: &str) -> Result<Option<String>> {
     let Some(source) = open(name)? else { return Ok(None) };
-    if source.size() > MAX_TEXT_BYTES {
-        return Err(damaged(name, format!("is over the limit of {MAX_TEXT_BYTES} bytes")));
+    let limit = if name == "tokenizer.json" { MAX_TOKENIZER_BYTES } else { MAX_TEXT_BYTES };
+    if source.size() > limit {
+        return Err(damaged(name, format!("is over the limit of {limit} bytes")));
     }
-    let bytes = read(&*source, 0..source.size()).await?.into_owned();
-    String::from_utf8(bytes).map(Some).map_err(|_| damaged(name, "is not UTF-8"))
+    let bytes = read(&*source, 0..source.size()).await?;
+    let text = str::from_utf8(&bytes).map_err(|_| damaged(name, "is not UTF-8"))?;
+    // Some editors begin a file with a byte order mark, which would end up in every prompt.
+    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
 }
 
 pub fn parse<'a, T: Deserialize<'a>>(name: &str, text: &'a str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| damaged(name, format!("is not valid ({error})")))
+    weftline_tokenize::parse_json(name, text)
+        .map_err(|error| damaged(name, format!("is not valid ({error})")))
 }
 
 /// The files that the index names, or else `model.safetensors`.
@@ -63,13 +68,21 @@ pub async fn read_shards(open: &mut impl Open) -> Result<Vec<Shard>> {
         Some(text) => parse::<Index>(INDEX, &text)?.weight_map.into_values().collect(),
         None => ["model.safetensors".into()].into(),
     };
-    let mut shards = Vec::new();
+    let (mut shards, mut header_bytes) = (Vec::new(), 0);
     for name in names {
         if name.contains(['/', '\\', ':']) {
             return Err(damaged(INDEX, format!("names `{name}`, which is not in the folder")));
         }
         let source = open(&name)?.ok_or_else(|| ModelError::MissingFile(name.clone()))?;
-        shards.push(read_shard(&name, source).await?);
+        let shard = read_shard(&name, source).await?;
+        header_bytes += shard.data_start;
+        if header_bytes > MAX_TEXT_BYTES {
+            return Err(damaged(
+                &name,
+                format!("takes the headers over the limit of {MAX_TEXT_BYTES} bytes"),
+            ));
+        }
+        shards.push(shard);
     }
     Ok(shards)
 }
