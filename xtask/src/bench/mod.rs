@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: each engine on each model in turn, so that both meet the same conditions.
 
+mod draft;
 mod engines;
 mod http;
 mod options;
@@ -14,8 +15,8 @@ use rayon::prelude::*;
 
 use self::engines::{Speeds, Weftline};
 pub use self::options::Options;
-use self::options::{Model, Workload};
-use self::table::{Row, Table};
+use self::options::{Backend, Model, Workload};
+use self::table::{Peers, Row, Table};
 use crate::{process, synth};
 
 /// A model that is ready to time.
@@ -36,7 +37,9 @@ pub fn run(options: &Options) -> Result<()> {
         return pack::write(&weftline_program(options)?, folder);
     }
     if options.make_only {
-        prepare(options)?.iter().for_each(|subject| println!("{}", subject.path.display()));
+        let (subjects, draft) = prepare(options)?;
+        let paths = subjects.into_iter().map(|subject| subject.path).chain(draft);
+        paths.for_each(|path| println!("{}", path.display()));
         return Ok(());
     }
     let workloads = options.workloads();
@@ -44,9 +47,17 @@ pub fn run(options: &Options) -> Result<()> {
         workloads.iter().all(|work| work.prompt > 0 || work.generate > 0),
         "-p and -n leave nothing to time"
     );
+    ensure!(
+        options.candle.is_none() || options.backend == Backend::Cpu,
+        "candle is timed only on the CPU; add --backend cpu"
+    );
+    ensure!(!options.memory || process::is_installed("time"), "--memory needs GNU time; install it");
     let weftline = Weftline { program: weftline_program(options)?, arguments: &options.weftline_arguments };
-    let subjects = prepare(options)?;
+    let (subjects, draft) = prepare(options)?;
 
+    if let Some(draft) = draft {
+        return workloads.iter().try_for_each(|work| draft::print_table(&weftline, &subjects, &draft, work));
+    }
     if options.http {
         return http::print_table(&weftline, &subjects, &workloads[0]);
     }
@@ -73,34 +84,37 @@ fn weftline_program(options: &Options) -> Result<PathBuf> {
     Ok(process::target_dir().join(format!("release/weftline{}", std::env::consts::EXE_SUFFIX)))
 }
 
-/// Makes all the models at once, and before any timing.
-fn prepare(options: &Options) -> Result<Vec<Subject>> {
+/// Makes all the models and the draft, before any timing.
+fn prepare(options: &Options) -> Result<(Vec<Subject>, Option<PathBuf>)> {
     let folder = options.models_dir.clone().unwrap_or_else(|| process::target_dir().join("bench-models"));
+    let file = |model: &Model| match model {
+        Model::Random(shape, mix) => synth::ensure(shape, *mix, &folder),
+        Model::File(path) => Ok(path.clone()),
+    };
     let subject = |model: &Model| {
-        let path = match model {
-            Model::Random(shape, mix) => synth::ensure(shape, *mix, &folder)?,
-            Model::File(path) => path.clone(),
-        };
+        let path = file(model)?;
         Ok(Subject { label: model.label(), bytes_per_token: traffic::of_file(&path)?, path })
     };
-    options.models()?.par_iter().map(subject).collect()
+    let subjects = options.models()?.par_iter().map(subject).collect::<Result<_>>()?;
+    Ok((subjects, options.draft.as_ref().map(file).transpose()?))
 }
 
 impl Bench<'_> {
     fn print_table(&mut self, subjects: &[Subject], work: &Workload, bandwidth: Option<f64>) {
-        let llama_bench = self.options.llama_bench.as_deref();
-        let table = Table::new(work, llama_bench.is_some(), bandwidth);
+        let (llama, candle) = (self.options.llama_bench.as_deref(), self.options.candle.as_deref());
+        let table = Table::new(work, Peers { llama: llama.is_some(), candle: candle.is_some() }, bandwidth);
         println!("{}\n\n{}", caption(work), table.head());
         let mut rows = Vec::new();
         for Subject { label, path, bytes_per_token } in subjects {
             let ours = self.tolerate(self.weftline.time(path, work)).unwrap_or_default();
-            let peer =
-                llama_bench.and_then(|program| self.tolerate(engines::time_llama(program, path, work)));
+            let llama = llama.and_then(|program| self.tolerate(engines::llama::time(program, path, work)));
+            let candle = candle.and_then(|program| engines::candle::time(program, path, work).transpose());
             let row = Row {
                 label: label.clone(),
                 bytes_per_token: *bytes_per_token,
                 ours,
-                peer: peer.unwrap_or_default(),
+                llama: llama.unwrap_or_default(),
+                candle: candle.map(|result| self.tolerate(result).unwrap_or_default()),
             };
             println!("{}", table.row(&row));
             rows.push(row);
@@ -110,7 +124,7 @@ impl Bench<'_> {
         }
         println!();
         print_device("Weftline", rows.iter().map(|row| &row.ours));
-        print_device("llama.cpp", rows.iter().map(|row| &row.peer));
+        print_device("llama.cpp", rows.iter().map(|row| &row.llama));
         println!();
     }
 

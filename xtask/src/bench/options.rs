@@ -9,7 +9,8 @@ use crate::synth::{Mix, Shape};
 
 const EXAMPLES: &str = "Examples:
   cargo xtask bench --llama-bench llama.cpp/build/bin/llama-bench
-  cargo xtask bench --backend cpu -t 4
+  cargo xtask bench --backend cpu -t 4 --memory --candle benches/candle/target/release/candle-bench
+  cargo xtask bench -m minicpm5-2b:q8_0 --draft minicpm5-2b-dspark:bf16
   cargo xtask bench --http -m minicpm5-2b:q8_0
   cargo xtask bench -m minicpm5-2b:q8_0 -d 16384 -r 3
   cargo xtask bench -m minicpm5-2b:q8_0 --parallel 8,32 -d 128 -n 64
@@ -18,7 +19,7 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = format!("Random-weight models: {}\n\n{EXAMPLES}", Shape::names().join(", ")))]
 pub struct Options {
-    /// GGUF files, or random-weight models as NAME[:q4_k_m|q4_0|q8_0] [default: the backend's suite]
+    /// GGUF files, or random-weight models as NAME[:q4_k_m|q4_0|q8_0|bf16] [default: the backend's suite]
     #[arg(short, long, alias = "model", value_delimiter = ',', value_parser = Model::parse)]
     models: Vec<Model>,
     #[arg(long, default_value = "gpu")]
@@ -44,6 +45,15 @@ pub struct Options {
     /// Also time this llama-bench; --parallel uses the llama-batched-bench beside it
     #[arg(long, value_name = "PATH")]
     pub llama_bench: Option<PathBuf>,
+    /// Also time candle's quantized Llama on the CPU, with the program that benches/candle builds
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["parallel", "depth"])]
+    pub candle: Option<PathBuf>,
+    /// Also give each process's peak resident memory, which needs GNU time
+    #[arg(long)]
+    pub memory: bool,
+    /// Time rounds of speculation with this draft, named as a model is, against plain decode steps
+    #[arg(long, value_parser = Model::parse, conflicts_with_all = ["llama_bench", "candle", "memory", "parallel", "prompt"])]
+    pub draft: Option<Model>,
     /// The weftline binary [default: a release build of this checkout]
     #[arg(long, value_name = "PATH", env = "WEFTLINE_BENCH_BINARY")]
     pub weftline: Option<PathBuf>,
@@ -51,7 +61,7 @@ pub struct Options {
     #[arg(long, value_name = "DIR", env = "WEFTLINE_BENCH_MODELS")]
     pub models_dir: Option<PathBuf>,
     /// Time decoding over HTTP, without and with a JSON Schema, against plain decoding
-    #[arg(long, conflicts_with_all = ["llama_bench", "parallel", "depth", "prompt"])]
+    #[arg(long, conflicts_with_all = ["llama_bench", "candle", "memory", "draft", "parallel", "depth", "prompt"])]
     pub http: bool,
     /// Make the models, print their paths, and time nothing
     #[arg(long)]
@@ -86,6 +96,8 @@ pub struct Workload {
     pub depth: u32,
     pub parallel: u32,
     pub repetitions: u32,
+    /// Whether to measure peak resident memory.
+    pub memory: bool,
 }
 
 impl Backend {
@@ -114,7 +126,8 @@ impl Model {
             return Ok(Self::File(text.into()));
         }
         let (name, mix) = text.split_once(':').unwrap_or((text, "q4_k_m"));
-        let mix = Mix::from_str(mix, true).map_err(|_| anyhow!("the mix must be q4_k_m, q4_0 or q8_0"))?;
+        let mix =
+            Mix::from_str(mix, true).map_err(|_| anyhow!("the mix must be q4_k_m, q4_0, q8_0 or bf16"))?;
         Ok(Self::Random(Shape::named(name)?, mix))
     }
 
@@ -149,6 +162,7 @@ impl Options {
             depth,
             parallel,
             repetitions: self.repetitions.unwrap_or(repetitions),
+            memory: self.memory,
         };
         let at_depth = |&depth| self.parallel.iter().map(move |&parallel| workload(depth, parallel));
         self.depth.iter().flat_map(at_depth).collect()

@@ -17,6 +17,7 @@ pub enum Mix {
     Q8_0,
     #[value(name = "q4_k_m")]
     Q4KM,
+    Bf16,
 }
 
 impl fmt::Display for Mix {
@@ -68,6 +69,7 @@ impl Blueprint {
             Mix::Q4_0 => 2,
             Mix::Q8_0 => 7,
             Mix::Q4KM => 15,
+            Mix::Bf16 => 32,
         };
         metadata.insert("general.file_type", file_type);
         let mut blueprint = Self { shape, mix, metadata, tensors: Vec::new(), prefix: String::new() };
@@ -115,6 +117,7 @@ impl Blueprint {
         };
         let fits_k_blocks = dims[0].is_multiple_of(256);
         let format = match (self.mix, more_bits, fits_k_blocks) {
+            (Mix::Bf16, ..) => Format::BF16,
             (Mix::Q8_0, ..) | (_, true, false) => Format::Q8_0,
             (_, true, true) => Format::Q6_K,
             (Mix::Q4_0, false, _) => Format::Q4_0,

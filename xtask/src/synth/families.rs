@@ -20,16 +20,25 @@ pub fn describe(model: &mut Blueprint) {
     model.key("rope.dimension_count", shape.head_size);
     model.key("rope.freq_base", shape.rope_base);
 
-    model.matrix("token_embd", &[shape.hidden, shape.vocabulary], if shape.tied { Output } else { Plain });
-    model.norm("output_norm", shape.hidden);
-    if !shape.tied {
-        model.matrix("output", &[shape.hidden, shape.vocabulary], Output);
+    // A draft borrows its target's embeddings and head.
+    if !matches!(shape.family, Family::DSpark { .. }) {
+        embeddings_and_head(model);
     }
+    model.norm("output_norm", shape.hidden);
     match shape.family {
         Family::Llama => llama(model),
         Family::Qwen35 { value_heads } => qwen35(model, value_heads),
         Family::Qwen3Moe { experts, used, width } => qwen3moe(model, experts, used, width),
         Family::Gemma4 { shared_layers } => gemma4(model, shared_layers),
+        Family::DSpark { block, taps, markov_rank } => dspark(model, block, taps, markov_rank),
+    }
+}
+
+fn embeddings_and_head(model: &mut Blueprint) {
+    let Shape { hidden, vocabulary, tied, .. } = *model.shape;
+    model.matrix("token_embd", &[hidden, vocabulary], if tied { Output } else { Plain });
+    if !tied {
+        model.matrix("output", &[hidden, vocabulary], Output);
     }
 }
 
@@ -162,5 +171,27 @@ fn gemma4(model: &mut Blueprint, shared_layers: u32) {
         model.matrix("proj", &[LAYER_INPUT, hidden], Plain);
         model.norm("post_norm", hidden);
         model.constant("layer_output_scale.weight", &[1], 1.0);
+    });
+}
+
+fn dspark(model: &mut Blueprint, block: u32, taps: &[i32], markov_rank: u32) {
+    let Shape { hidden, vocabulary, .. } = *model.shape;
+    model.key("block_size", block);
+    model.key("target_layers", taps.iter().map(|tap| tap + 1).collect::<Vec<_>>());
+    model.key("sample_from_anchor", true);
+    model.key("has_confidence_head", true);
+    model.metadata.insert("tokenizer.ggml.mask_token_id", vocabulary - 1);
+
+    model.matrix("fc", &[taps.len() as u32 * hidden, hidden], Plain);
+    model.norm("enc.output_norm", hidden);
+    model.matrix("markov_w1", &[markov_rank, vocabulary], Plain);
+    model.matrix("markov_w2", &[markov_rank, vocabulary], Plain);
+    model.matrix("conf_proj", &[hidden + markov_rank, 1], Plain);
+    // So sure of itself that no block is cut short, and every round costs the most that one can.
+    model.constant("conf_proj.bias", &[1], 20.0);
+    model.layers(|model, layer| {
+        model.norm("attn_norm", hidden);
+        normed_attention(model, layer, false);
+        feed_forward(model, layer, "ffn_norm");
     });
 }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use half::f16;
+use half::{bf16, f16};
 use weftline_gguf::Format;
 
 use super::blueprint::Tensor;
@@ -38,9 +38,13 @@ impl Piece<'_> {
         let (mut random, deviation) = (fastrand::Rng::with_seed(self.seed), (dims[0] as f32).sqrt().recip());
         bytes.resize(self.blocks.len() * format.block_bytes(), 0);
         let Some((scale_at, code_deviation)) = block_layout(*format) else {
-            for (index, value) in self.blocks.clone().zip(bytes.as_chunks_mut().0) {
+            for (index, stored) in self.blocks.clone().zip(bytes.chunks_exact_mut(format.block_bytes())) {
                 let uniform = || (random.f32() - 0.5) * 12_f32.sqrt() * deviation;
-                *value = values.as_ref().map_or_else(uniform, |values| values[index]).to_le_bytes();
+                let value = values.as_ref().map_or_else(uniform, |values| values[index]);
+                match format {
+                    Format::BF16 => stored.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+                    _ => stored.copy_from_slice(&value.to_le_bytes()),
+                }
             }
             return;
         };
@@ -60,7 +64,7 @@ impl Piece<'_> {
 }
 
 /// Where a block keeps its f16 scale, and the standard deviation of its weights when that is 1 and all
-/// else is random. `None` for F32.
+/// else is random. `None` for floats.
 fn block_layout(format: Format) -> Option<(usize, f32)> {
     match format {
         Format::Q4_0 => Some((0, 4.64)),
@@ -78,7 +82,8 @@ mod tests {
 
     #[test]
     fn weights_have_mean_zero_and_variance_one_over_columns() {
-        for format in [Format::F32, Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4_K, Format::Q6_K] {
+        let quantized = [Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4_K, Format::Q6_K];
+        for format in [Format::F32, Format::BF16].into_iter().chain(quantized) {
             let tensor = [Tensor { name: String::new(), dims: vec![2048, 1024], format, values: None }];
             let (mut weights, mut bytes) = (Vec::new(), Vec::new());
             for piece in pieces(&tensor) {

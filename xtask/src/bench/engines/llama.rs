@@ -1,58 +1,17 @@
-//! Timing Weftline and llama.cpp through their own benchmark programs.
+//! llama.cpp's `llama-bench` and `llama-batched-bench`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::options::{Backend, Workload};
-use crate::process;
-
-/// Tokens per second, where measured.
-#[derive(Default, Deserialize)]
-pub struct Speeds {
-    pub device: String,
-    pub prefill_tps: Option<f64>,
-    pub decode_tps: Option<f64>,
-}
-
-pub struct Weftline<'a> {
-    pub program: PathBuf,
-    pub arguments: &'a [String],
-}
-
-impl Weftline<'_> {
-    pub fn time(&self, model: &Path, work: &Workload) -> Result<Speeds> {
-        let mut command = Command::new(&self.program);
-        command.arg("bench").arg(model).args(["--parallel", &work.parallel.to_string()]);
-        let speeds: Speeds = self.answer(command.args(sizes(work)), work)?;
-        let asked = |speed: Option<f64>, tokens| speed.filter(|_| tokens > 0);
-        let (prefill, decode) =
-            (asked(speeds.prefill_tps, work.prompt), asked(speeds.decode_tps, work.generate));
-        Speeds { prefill_tps: prefill, decode_tps: decode, ..speeds }.covering(work)
-    }
-
-    /// The device's memory bandwidth in GB/s.
-    pub fn bandwidth(&self, work: &Workload) -> Result<f64> {
-        #[derive(Deserialize)]
-        struct Answer {
-            bandwidth_gbps: f64,
-        }
-        let answer: Answer = self.answer(Command::new(&self.program).args(["bench", "--bandwidth"]), work)?;
-        Ok(answer.bandwidth_gbps)
-    }
-
-    fn answer<T: DeserializeOwned>(&self, command: &mut Command, work: &Workload) -> Result<T> {
-        command.args(["--json", "--backend", work.backend.name()]).args(threads(work)).args(self.arguments);
-        let text = process::output(command)?;
-        serde_json::from_str(&text).with_context(|| format!("weftline printed {text:?}"))
-    }
-}
+use super::{Speeds, measure, median, sizes, threads};
+use crate::bench::options::{Backend, Workload};
 
 /// Times llama.cpp with flash attention on.
-pub fn time_llama(llama_bench: &Path, model: &Path, work: &Workload) -> Result<Speeds> {
+pub fn time(llama_bench: &Path, model: &Path, work: &Workload) -> Result<Speeds> {
     let name = format!("llama-batched-bench{}", std::env::consts::EXE_SUFFIX);
     let mut command =
         Command::new(if work.parallel > 1 { llama_bench.with_file_name(name) } else { llama_bench.into() });
@@ -63,8 +22,8 @@ pub fn time_llama(llama_bench: &Path, model: &Path, work: &Workload) -> Result<S
         Backend::Cpu => command.args(["-ngl", "0", "-dev", "none"]),
     };
     if work.parallel == 1 {
-        let lines = process::output(command.args(sizes(work)).args(["-o", "jsonl"]))?;
-        return read_llama_bench(&lines, work.backend)?.covering(work);
+        command.args(sizes(work)).args(["-o", "jsonl"]);
+        return measure(&mut command, work, |lines| read_llama_bench(lines, work.backend));
     }
     // Its prompt stands in for the depth. It has no repetitions, but takes a list of batch sizes.
     let depth = work.depth.max(1);
@@ -72,18 +31,7 @@ pub fn time_llama(llama_bench: &Path, model: &Path, work: &Workload) -> Result<S
     let context =
         u64::from(work.parallel) * (u64::from(depth) + u64::from(work.generate)).next_multiple_of(256);
     command.args(["-npp", &depth.to_string(), "-ntg", &work.generate.to_string(), "-npl", &runs]);
-    let lines = process::output(command.args(["-c", &context.to_string(), "--output-format", "jsonl"]))?;
-    read_batched_bench(&lines)?.covering(work)
-}
-
-/// The flags that `weftline bench` and `llama-bench` share.
-fn sizes(work: &Workload) -> impl Iterator<Item = String> {
-    let flags = [("-p", work.prompt), ("-n", work.generate), ("-d", work.depth), ("-r", work.repetitions)];
-    flags.into_iter().flat_map(|(flag, value)| [flag.into(), value.to_string()])
-}
-
-fn threads(work: &Workload) -> impl Iterator<Item = String> {
-    work.threads.into_iter().flat_map(|count| ["-t".into(), count.to_string()])
+    measure(command.args(["-c", &context.to_string(), "--output-format", "jsonl"]), work, read_batched_bench)
 }
 
 fn read_llama_bench(lines: &str, backend: Backend) -> Result<Speeds> {
@@ -115,8 +63,8 @@ fn read_batched_bench(lines: &str) -> Result<Speeds> {
     let after_warm_up = json_lines::<Run>(lines)?.iter().skip(1).map(|run| run.speed_tg).collect();
     Ok(Speeds {
         device: "the device that llama-batched-bench chose".into(),
-        prefill_tps: None,
         decode_tps: median(after_warm_up),
+        ..Speeds::default()
     })
 }
 
@@ -125,24 +73,6 @@ fn json_lines<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
     lines
         .map(|line| serde_json::from_str(line).with_context(|| format!("llama.cpp printed {line:?}")))
         .collect()
-}
-
-fn median(mut samples: Vec<f64>) -> Option<f64> {
-    samples.sort_by(f64::total_cmp);
-    let upper = *samples.get(samples.len() / 2)?;
-    Some(upper.midpoint(samples[(samples.len() - 1) / 2]))
-}
-
-impl Speeds {
-    /// Fails unless every part that was asked for has a speed.
-    fn covering(self, work: &Workload) -> Result<Self> {
-        for (part, tokens, speed) in
-            [("prefill", work.prompt, self.prefill_tps), ("decode", work.generate, self.decode_tps)]
-        {
-            ensure!(tokens == 0 || speed.is_some_and(|speed| speed > 0.0), "no {part} speed was reported");
-        }
-        Ok(self)
-    }
 }
 
 #[cfg(test)]

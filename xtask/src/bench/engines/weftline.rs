@@ -1,0 +1,62 @@
+//! `weftline bench`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::{Speeds, measure, sizes, threads};
+use crate::bench::options::Workload;
+use crate::process;
+
+pub struct Weftline<'a> {
+    pub program: PathBuf,
+    pub arguments: &'a [String],
+}
+
+/// What speculation costs and gives.
+#[derive(Deserialize)]
+pub struct Rounds {
+    pub device: String,
+    /// One plain decode step.
+    pub step_ms: f64,
+    /// One round: draft, verify and accept.
+    pub round_ms: f64,
+    pub tokens_per_round: f64,
+}
+
+impl Weftline<'_> {
+    pub fn time(&self, model: &Path, work: &Workload) -> Result<Speeds> {
+        let mut command = self.bench(work);
+        command.arg(model).args(sizes(work)).args(["--parallel", &work.parallel.to_string()]);
+        measure(&mut command, work, read)
+    }
+
+    pub fn time_rounds(&self, model: &Path, draft: &Path, work: &Workload) -> Result<Rounds> {
+        let mut command = self.bench(work);
+        command.arg(model).args(sizes(work)).args(["--speculate", "on", "--draft"]).arg(draft);
+        read(&process::output(&mut command)?)
+    }
+
+    /// The device's memory bandwidth in GB/s.
+    pub fn bandwidth(&self, work: &Workload) -> Result<f64> {
+        #[derive(Deserialize)]
+        struct Answer {
+            bandwidth_gbps: f64,
+        }
+        Ok(read::<Answer>(&process::output(self.bench(work).arg("--bandwidth"))?)?.bandwidth_gbps)
+    }
+
+    fn bench(&self, work: &Workload) -> Command {
+        let mut command = Command::new(&self.program);
+        command.arg("bench").args(self.arguments);
+        command.args(["--json", "--backend", work.backend.name()]).args(threads(work));
+        command
+    }
+}
+
+fn read<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).with_context(|| format!("weftline printed {text:?}"))
+}
