@@ -46,11 +46,6 @@ impl Suite {
     pub fn half_kernels(self, uses_halves: fn(&str) -> bool) -> Self {
         Self { uses_halves, ..self }
     }
-
-    #[doc(hidden)]
-    pub fn half_products_from(self, _: u32) -> Self {
-        self.half_kernels(|line| line.contains("_coop") || line.contains("_f16"))
-    }
 }
 
 type Body = Box<dyn Fn(&mut Trial) -> Outcome + Send + Sync>;

@@ -50,7 +50,8 @@ impl Trial<'_> {
     pub fn start(&mut self, model: &Model, precision: Precision, tolerance: Tolerance) -> Outcome<Pair> {
         self.log.borrow_mut().program = [vec![format!("{precision:?} precision")], model.describe()].concat();
         let mut references = vec![load(&Reference::new(), model, Precision::Exact)?];
-        if precision == Precision::Fast {
+        let is_quantized = model.program.weights().any(|(_, weight)| weight.format.coding().is_some());
+        if precision == Precision::Fast && is_quantized {
             references.push(load(&Reference::rounding_inputs(), model, precision)?);
         }
         Ok(Pair {

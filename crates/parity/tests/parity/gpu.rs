@@ -55,28 +55,53 @@ fn hold(gpu: &Gpu, suite: Suite, cases: &[Case], threads: usize) -> BTreeSet<Str
     })
 }
 
-/// The two sets of features take different rounds. In a short run on a software driver they also share out the
-/// cases, apart from the plain products, whose kernels differ between them.
-fn run(features: Features, name: &str) {
-    with_device(features, |gpu| {
-        let (side, is_short) = (usize::from(features == Features::Minimal), is_software(gpu) && !full());
-        let takes = |index: usize| !is_short || name == "matmul" || index.count_ones() as usize % 2 == side;
-        let cases: Vec<_> =
-            (0..).zip(family(name)).filter(|(index, _)| takes(*index)).map(|(_, case)| case).collect();
-        let rounds = if full() && !is_software(gpu) { 4 } else { 1 };
-        let light = is_software(gpu) && !full() || (side == 1 && (is_software(gpu) || !full()));
-        hold(gpu, suite(side as u32 * rounds, rounds).light(light), &cases, 3);
-    });
+/// In a short run, the families of which a software driver takes only the cases listed below.
+const COSTLY: &str = "cache_write attention sinks far tiered compact fusion plan tall huge";
+const COSTLY_ON_NATIVE: &str = "cache_write/Q8_0 attention/causal/F32 attention/deep/Q8_0 attention/non_causal/F16 \
+    sinks/Q4_0 far/sinks/F16 tiered/Q4_0 compact/Q4_0 fusion/projections fusion/feed_forward fusion/attention \
+    tall/gated huge/vocabulary";
+/// In a short run, all that it takes without features.
+const ON_MINIMAL: &str = "norm/heads hadamard matmul/F16 matmul/Q8_0 matmul/Q4_K matmul/Q6_K expert_matmul/Q4_0 \
+    attention/windowed/F16 compact/tiered/Q4_0 basis/full delta_net fusion/residual plan/Experts sample/large \
+    verify/faults huge/table";
+
+fn listed(list: &str, name: &str) -> bool {
+    list.split(' ').any(|word| word == name)
 }
 
-mod native {
-    test_each_family!(|name| super::run(super::Features::Native, name));
+fn is_in_short_run(case: &Case, features: Features) -> bool {
+    match features {
+        Features::Native => !listed(COSTLY, case.family()) || listed(COSTLY_ON_NATIVE, case.name()),
+        _ => listed(ON_MINIMAL, case.name()),
+    }
 }
 
-/// Without f16, every product is held to f32.
-mod minimal {
-    test_each_family!(|name| super::run(super::Features::Minimal, name));
+#[test]
+fn a_short_run_has_every_family() {
+    let short: Vec<_> = COSTLY_ON_NATIVE.split(' ').chain(ON_MINIMAL.split(' ')).map(named).collect();
+    for family in COSTLY.split(' ') {
+        assert!(short.iter().any(|case| case.family() == family), "`{family}` is left out");
+    }
 }
+
+/// The device with all of its features, and then with none, which takes other rounds and has no f16 products.
+fn both(name: &str) {
+    for (features, first) in [(Features::Native, 0), (Features::Minimal, 5)] {
+        with_device(features, |gpu| {
+            let mut cases = family(name);
+            cases.retain(|case| !is_software(gpu) || full() || is_in_short_run(case, features));
+            let suite = match (is_software(gpu), full()) {
+                (true, _) => suite(first, 1).light(true),
+                (false, false) => suite(first, 1).light(features == Features::Minimal),
+                (false, true) => suite(first, 4),
+            };
+            println!("{features:?}");
+            hold(gpu, suite, &cases, 4);
+        });
+    }
+}
+
+test_each_family!(both);
 
 /// Whether `line` has `rule` in it, and not just as part of a longer name.
 fn names(line: &str, rule: &str) -> bool {
@@ -90,7 +115,7 @@ fn cases_for(rule: &str, many: bool, few: usize) -> Vec<Case> {
     let (families, sorts) = if rule.contains("attention") {
         (
             "attention sinks far tiered compact",
-            "attention/deep/F16 tiered/Q4_0 attention/windowed/F16 sinks/Q8_0",
+            "attention/windowed/F16 tiered/Q4_0 attention/deep/F16 sinks/Q8_0",
         )
     } else {
         (
@@ -99,10 +124,7 @@ fn cases_for(rule: &str, many: bool, few: usize) -> Vec<Case> {
         )
     };
     if many {
-        return cases()
-            .into_iter()
-            .filter(|case| families.split(' ').any(|name| name == case.family()))
-            .collect();
+        return cases().into_iter().filter(|case| listed(families, case.family())).collect();
     }
     sorts.split(' ').take(few).map(named).collect()
 }
@@ -129,7 +151,7 @@ fn every_rule() {
 #[test]
 fn weights_beyond_the_binding_limit_are_sharded() {
     let sharded = open(options(Features::Native).binding_limit(320 << 10));
-    let light = is_software(&sharded) && !full();
+    let light = is_software(&sharded);
     let kernels = |gpu: &Gpu, cases: &[Case]| hold(gpu, suite(0, 1).light(light), cases, 3);
     kernels(&sharded, &family("tall"));
     let tied = [named("tall/tied")];

@@ -42,11 +42,15 @@ fn full() -> bool {
     std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")
 }
 
-/// `rounds` rounds from `first` on.
+fn number(variable: &str) -> u32 {
+    std::env::var(variable)
+        .map_or(0, |text| text.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
+}
+
+/// `rounds` rounds from `first` on, or later ones if the environment asks.
 fn suite(first: u32, rounds: u32) -> Suite {
-    let seed =
-        std::env::var("WEFTLINE_TEST_SEED").map_or(0, |seed| seed.parse().expect("the seed is a number"));
-    Suite::default().seed(seed).rounds(first..first + rounds)
+    let first = first + number("WEFTLINE_TEST_ROUND");
+    Suite::default().seed(number("WEFTLINE_TEST_SEED").into()).rounds(first..first + rounds)
 }
 
 fn family(name: &str) -> Vec<Case> {
