@@ -11,7 +11,7 @@ use weftline::decide::{self, EmbedRequest};
 use weftline::openai::ApiError;
 
 use crate::app::App;
-use crate::json::{Failure, Json, receive};
+use crate::json::{Failure, Json, receive, text};
 
 pub(crate) async fn ask(State(app): State<Arc<App>>, body: Body) -> Result<Json, Failure> {
     let limit = app.body_limit;
@@ -97,7 +97,6 @@ impl Body {
                 return Err(ApiError::new(413, "body_too_large", message));
             }
         }
-        String::from_utf8(if self.is_zstd { bytes } else { self.bytes })
-            .map_err(|error| invalid(format!("UTF-8: {error}")))
+        text(if self.is_zstd { &bytes } else { &self.bytes }).map(str::to_owned)
     }
 }

@@ -25,13 +25,24 @@ impl FromRequest<Arc<App>> for Json {
         let bytes = receive(request, app.body_limit).await?;
         let invalid =
             |error| ApiError::new(400, "invalid_json", format!("the body is not valid JSON: {error}"));
-        let body = serde_json::from_slice(&bytes).map_err(invalid)?;
+        let body = serde_json::from_str(text(&bytes)?).map_err(invalid)?;
         if nesting(&body) > MAX_NESTING {
             let message = format!("the body is nested more than {MAX_NESTING} deep; flatten it");
             return Err(ApiError::new(400, "invalid_json", message).into());
         }
         Ok(Self(body))
     }
+}
+
+/// A body as text. JSON is UTF-8, and a parser may skip the byte order mark that Windows puts first.
+pub(crate) fn text(bytes: &[u8]) -> Result<&str, ApiError> {
+    let refuse = |cause| ApiError::new(400, "invalid_json", format!("the body is {cause}; send it as UTF-8"));
+    if let [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [_, 0, ..] | [0, _, ..] = bytes {
+        return Err(refuse("UTF-16".into()));
+    }
+    let text = str::from_utf8(bytes)
+        .map_err(|error| refuse(format!("not UTF-8 at byte {}", error.valid_up_to())))?;
+    Ok(text.trim_start_matches('\u{FEFF}'))
 }
 
 /// A request's bytes, within the limits on size and time.

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod app;
+mod connections;
 mod decisions;
 mod guard;
 mod json;

@@ -26,6 +26,7 @@ pub(crate) async fn count(State(app): State<Arc<App>>, response: Response) -> Re
 
 pub(crate) async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
     let stats = app.api.model().stats();
+    let drafts = stats.speculation;
     let usage = stats.used_bytes as f64 / stats.pool_limit_bytes.max(1) as f64;
     let series = [
         ("vllm:num_requests_running", "Requests in the batch.", stats.running as f64),
@@ -35,6 +36,10 @@ pub(crate) async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
         ("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.", stats.cached_tokens as f64),
         ("vllm:generation_tokens_total", "Tokens generated.", stats.generated_tokens as f64),
         ("vllm:num_preemptions_total", "Times that a request gave way to others.", stats.preemptions as f64),
+        ("vllm:spec_decode_num_drafts_total", "Rounds of speculation.", drafts.rounds as f64),
+        ("vllm:spec_decode_num_draft_tokens_total", "Tokens drafted.", drafts.drafted as f64),
+        ("vllm:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted.", drafts.accepted as f64),
+        ("weftline_speculation_fallbacks_total", "Times that drafting gave way.", drafts.fallbacks as f64),
         ("weftline_device_bytes", "Memory that the backend holds.", stats.device_bytes as f64),
         (
             "weftline_prefix_cache_bytes",

@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::{Method, Uri};
 use axum::response::sse::{Event, KeepAlive, Sse};
@@ -65,7 +66,13 @@ async fn models(State(app): Shared) -> Json {
     Json(json!({"object": "list", "data": [description(&app)], "models": [decisions::listing(&app)]}))
 }
 
-async fn model(State(app): Shared, Path(name): Path<String>) -> Result<Json, Failure> {
+async fn model(
+    State(app): Shared,
+    uri: Uri,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json, Failure> {
+    let unreadable = |_| ApiError::invalid("model", format!("{} is not UTF-8 once decoded", uri.path()));
+    let Path(name) = name.map_err(unreadable)?;
     if name != app.api.name() {
         let message = format!("there is no model `{name}`; this server has `{}`", app.api.name());
         return Err(ApiError::new(404, "model_not_found", message).into());

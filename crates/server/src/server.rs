@@ -5,7 +5,6 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 use weftline::Model;
 use weftline::decide::Decider;
@@ -13,7 +12,7 @@ use weftline::openai::OpenAi;
 
 use crate::app::App;
 use crate::guard::Guard;
-use crate::routes;
+use crate::{connections, routes};
 
 /// A server for one model. By default it answers only requests that name this machine and come from
 /// no web page but its own. The model's builder sets the batch size and the queue's length.
@@ -24,6 +23,7 @@ pub struct Server {
     decider: Decider,
     guard: Guard,
     body_limit: usize,
+    header_timeout: Duration,
     drain_timeout: Duration,
 }
 
@@ -31,7 +31,8 @@ impl Server {
     /// Serves `model` under `name`.
     pub fn new(model: Model, name: impl Into<String>) -> Self {
         let (decider, api, guard) = (model.decider(), OpenAi::new(model, name), Guard::default());
-        Self { api, decider, guard, body_limit: 8 << 20, drain_timeout: Duration::from_secs(300) }
+        let (header_timeout, drain_timeout) = (Duration::from_secs(60), Duration::from_secs(300));
+        Self { api, decider, guard, body_limit: 8 << 20, header_timeout, drain_timeout }
     }
 
     /// Answers `/v1/systemone` with the profile and heads of `decider`.
@@ -64,6 +65,14 @@ impl Server {
         self
     }
 
+    /// How long a connection may take over its next request's headers before it is closed; a minute by
+    /// default. Idle time counts.
+    pub fn header_timeout(mut self, timeout: Duration) -> Self {
+        // The timer adds it to the present, which must not overflow.
+        self.header_timeout = timeout.min(Duration::from_secs(u32::MAX.into()));
+        self
+    }
+
     /// How long open requests may take once the server is told to stop; five minutes by default.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.drain_timeout = timeout;
@@ -93,14 +102,15 @@ impl Server {
     pub async fn serve(mut self, listener: TcpListener, stop: impl Future<Output = ()>) -> io::Result<()> {
         self.guard.is_public = !listener.local_addr()?.ip().is_loopback();
         listener.set_nonblocking(true)?;
-        // A token must not wait for the next to fill a packet.
-        let listener =
-            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let listener = tokio::net::TcpListener::from_std(listener)?;
         let router = routes::router(Arc::new(App::new(self.api, self.decider, self.guard, self.body_limit)));
 
         let (drain, draining) = oneshot::channel::<()>();
-        let serving =
-            axum::serve(listener, router).with_graceful_shutdown(async { draining.await.unwrap_or(()) });
+        let serving = async {
+            connections::serve(listener, router, self.header_timeout, async { draining.await.unwrap_or(()) })
+                .await;
+            Ok(())
+        };
         let deadline = async {
             stop.await;
             drop(drain);
@@ -109,7 +119,7 @@ impl Server {
                 format!("requests were still open after {:?}; raise the drain timeout", self.drain_timeout);
             Err(io::Error::new(io::ErrorKind::TimedOut, message))
         };
-        futures_lite::future::or(serving.into_future(), deadline).await
+        futures_lite::future::or(serving, deadline).await
     }
 }
 

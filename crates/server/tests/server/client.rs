@@ -50,16 +50,17 @@ impl Response {
 
 impl Rig {
     /// `route` is a method and a path.
-    pub fn send(&self, route: &str, headers: &[&str], body: &str) -> TcpStream {
+    pub fn send(&self, route: &str, headers: &[&str], body: impl AsRef<[u8]>) -> TcpStream {
+        let body = body.as_ref();
         let mut connection = TcpStream::connect(self.address).unwrap();
         let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
-        let request = format!("{route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
-        connection.write_all(request.as_bytes()).unwrap();
+        let head = format!("{route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len());
+        connection.write_all(&[head.as_bytes(), body].concat()).unwrap();
         connection
     }
 
     pub fn ask(&self, route: &str, body: &Value) -> Response {
-        Response::read(self.send(route, &[], &body.to_string()))
+        Response::read(self.send(route, &[], body.to_string()))
     }
 
     pub fn get(&self, path: &str, headers: &[&str]) -> Response {

@@ -32,15 +32,37 @@ fn bad_requests_get_a_status_and_a_code() {
     }
     assert_eq!(rig.get("/v2", &[]).failure(), "404 not_found");
     assert_eq!(rig.get("/v1/models/other", &[]).failure(), "404 model_not_found");
+    assert_eq!(rig.get("/v1/models/%ff", &[]).failure(), "400 invalid_value");
     assert_eq!(rig.get("/v1/completions", &[]).failure(), "405 method_not_allowed");
     assert_eq!(rig.model.stats().prompt_tokens, 0);
+}
+
+#[test]
+fn a_body_may_have_a_byte_order_mark_and_crlf_but_no_other_encoding() {
+    let rig = Rig::new();
+    let question = r#""questions": {"q": {"type": "noul", "instructions": "Hot?"}}"#;
+    for (route, fields) in [
+        ("POST /tokenize", r#""prompt": "é""#.into()),
+        ("POST /v1/systemone", format!(r#""state": "é", {question}"#)),
+    ] {
+        let send = |body: &[u8]| Response::read(rig.send(route, &[], body));
+        let (plain, windows) = (format!("{{{fields}}}"), format!("\u{FEFF}{{\r\n{fields}\r\n}}\r\n"));
+        let [wanted, found] = [&plain, &windows].map(|text| send(text.as_bytes()));
+        assert_eq!((wanted.status, found.status), (200, 200), "{}", found.body);
+        assert!(["tokens", "answers"].iter().all(|&key| found.json()[key] == wanted.json()[key]));
+        for (text, bytes) in [(plain, u16::to_be_bytes as fn(u16) -> [u8; 2]), (windows, u16::to_le_bytes)] {
+            let refusal = send(&text.encode_utf16().flat_map(bytes).collect::<Vec<_>>());
+            assert!(refusal.failure() == "400 invalid_json" && refusal.body.contains("is UTF-16"));
+        }
+        assert!(send(b"\"caf\xE9\"").body.contains("not UTF-8 at byte 4"));
+    }
 }
 
 #[test]
 fn the_body_limit_is_exact() {
     let rig = Rig::with(1, |server| server.body_limit(100));
     let of = |length: usize| {
-        Response::read(rig.send("POST /tokenize", &[], &format!("{:length$}", r#"{"prompt": "a"}"#)))
+        Response::read(rig.send("POST /tokenize", &[], format!("{:length$}", r#"{"prompt": "a"}"#)))
     };
     assert_eq!(of(100).json()["count"], 1);
     assert_eq!(of(101).failure(), "413 body_too_large");

@@ -1,5 +1,6 @@
 //! Full queues, clients that leave, draining and a lost device.
 
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::rig::{Rig, wait_until};
 /// Starts a reply that would take many minutes, until the delay is taken away.
 fn start_slow(rig: &Rig, stream: bool, tokens: u32) -> TcpStream {
     rig.controls().delay = Duration::from_millis(200);
-    rig.send(CHAT, &[], &chat(json!({"stream": stream, "max_tokens": tokens})).to_string())
+    rig.send(CHAT, &[], chat(json!({"stream": stream, "max_tokens": tokens})).to_string())
 }
 
 fn wait_for_load(rig: &Rig, running: f64, waiting: f64) {
@@ -44,6 +45,35 @@ fn a_full_queue_refuses_and_leaving_frees_it() {
     rig.controls().delay = Duration::ZERO;
     rig.script("Whole");
     assert_eq!(rig.ask(CHAT, &chat(json!({}))).json()["choices"][0]["message"]["content"], "Whole");
+}
+
+#[test]
+fn leaving_during_the_prompt_frees_its_place_before_any_token() {
+    let rig = Rig::new();
+    rig.controls().delay = Duration::from_secs(1);
+    let request = chat(json!({"messages": [{"role": "user", "content": "7".repeat(4000)}]}));
+    let reading = rig.send(CHAT, &[], request.to_string());
+    wait_for_load(&rig, 1.0, 0.0);
+    drop(reading);
+    wait_for_load(&rig, 0.0, 0.0);
+    assert_eq!(rig.metric("vllm:generation_tokens_total"), 0.0);
+    rig.controls().delay = Duration::ZERO;
+    rig.script("Whole");
+    assert_eq!(rig.ask(CHAT, &chat(json!({}))).json()["choices"][0]["message"]["content"], "Whole");
+}
+
+#[test]
+fn headers_that_never_end_lose_their_connection_but_a_slow_reply_does_not() {
+    let rig = Rig::with(1, |server| server.header_timeout(Duration::from_secs(1)));
+    let reply = start_slow(&rig, false, 400);
+    for sent in ["", "GET /health HTTP/1.1\r\nHost: local"] {
+        let mut connection = TcpStream::connect(rig.address).unwrap();
+        connection.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        connection.write_all(sent.as_bytes()).unwrap();
+        assert_eq!(connection.read(&mut [0]).unwrap(), 0);
+    }
+    rig.controls().delay = Duration::ZERO;
+    assert_eq!(Response::read(reply).json()["usage"]["completion_tokens"], 400);
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! What replies hold, streamed and whole.
 
 use serde_json::{Value, json};
-use weftline::{Grammar, Tool, ToolChoice};
+use weftline::{CacheType, Grammar, Speculate, Tool, ToolChoice};
 
 use crate::client::{CHAT, chat};
-use crate::rig::Rig;
+use crate::rig::{Rig, wait_until};
 
 fn joined(chunks: &[Value], index: usize, pointer: &str) -> String {
     let choices = chunks.iter().map(|chunk| &chunk["choices"][0]).filter(|choice| choice["index"] == index);
@@ -56,6 +56,14 @@ fn a_stop_string_ends_the_text() {
     rig.script("a##ENDb");
     let choice = &rig.ask(CHAT, &chat(json!({"stop": "##END"}))).json()["choices"][0];
     assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["a", "stop"]);
+}
+
+#[test]
+fn text_held_back_for_a_stop_string_is_streamed_once() {
+    let rig = Rig::new();
+    rig.script("one pear");
+    let chunks = rig.ask(CHAT, &chat(json!({"stop": "pear tree", "stream": true}))).chunks();
+    assert_eq!(joined(&chunks, 0, "/delta/content"), "one pear");
 }
 
 #[test]
@@ -140,4 +148,25 @@ fn a_named_call_is_made_although_its_delimiters_are_control_tokens() {
         call.function.name == "lamp"
             && [r#"{"on":true}"#, r#"{"on":false}"#].contains(&&*call.function.arguments)
     );
+}
+
+#[test]
+fn an_endless_model_takes_a_prompt_beyond_its_context() {
+    let rig =
+        Rig::of(|builder| builder.context(32).endless(true).cache_type(CacheType::Q8_0), |server| server);
+    let request = chat(json!({"messages": [{"role": "user", "content": "7".repeat(50)}], "max_tokens": 40}));
+    let usage = &rig.ask(CHAT, &request).json()["usage"];
+    assert!(usage["prompt_tokens"].as_u64() > Some(50) && usage["completion_tokens"] == 40, "{usage}");
+}
+
+#[test]
+fn metrics_count_drafts() {
+    let rig = Rig::of(|builder| builder.draft_lookup().speculate(Speculate::On), |server| server);
+    let request = json!({"prompt": "hhhhhhhh", "max_tokens": 40, "logit_bias": {"73": 100}});
+    assert_eq!(rig.ask("POST /v1/completions", &request).json()["choices"][0]["text"], "h".repeat(40));
+    wait_until(|| rig.metric("vllm:generation_tokens_total") == 40.0);
+    let [rounds, drafted, accepted] = ["drafts", "draft_tokens", "accepted_tokens"]
+        .map(|name| rig.metric(&format!("vllm:spec_decode_num_{name}_total")));
+    assert!(0.0 < rounds && rounds < accepted && accepted <= drafted, "{rounds} {drafted} {accepted}");
+    assert_eq!(rig.metric("weftline_speculation_fallbacks_total"), 0.0);
 }

@@ -14,7 +14,7 @@ use weftline::kernels::{
     self, Backend, BoxFuture, Capacity, Device, Output, Pending, Pool, Precision, Program, Runner, Step,
     WeightId,
 };
-use weftline::{Markers, Model};
+use weftline::{Builder, Markers, Model};
 use weftline_backend_cpu::Reference;
 use weftline_server::Server;
 
@@ -53,10 +53,14 @@ impl Rig {
 
     /// At most `open` replies may run or wait.
     pub fn with(open: u32, configure: impl FnOnce(Server) -> Server) -> Self {
+        Self::of(|builder| builder.queue(open as usize - 1), configure)
+    }
+
+    pub fn of(load: impl FnOnce(Builder) -> Builder, configure: impl FnOnce(Server) -> Server) -> Self {
         let (folder, controls) = (tempfile::tempdir().unwrap(), Arc::default());
         write_model(folder.path());
         let builder = Model::builder().custom_backend(Puppet(Reference::new(), Arc::clone(&controls)));
-        let builder = builder.chat_template(TEMPLATE).context(CONTEXT).parallel(1).queue(open as usize - 1);
+        let builder = load(builder.chat_template(TEMPLATE).context(CONTEXT).parallel(1));
         let model = builder.open(folder.path()).unwrap();
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
