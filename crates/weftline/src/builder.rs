@@ -2,23 +2,36 @@
 
 use std::fmt;
 
-use weftline_engine::{Blueprint, BuildOptions, Checkpoint, Engine, EngineBuilder};
 use weftline_kernels::MaybeSend;
 
 use crate::device::{DeviceOptions, Site};
-use crate::{Backend, BackendKind, CacheEncoding, Device, Format, GpuFeatures, Precision, Result};
+use crate::options::ModelOptions;
+use crate::{
+    Backend, BackendKind, CacheType, Device, Format, GpuFeatures, ModelSource, Precision, Result, Speculate,
+};
 
 /// How far opening a model has come, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the fields say it")]
 pub enum LoadProgress {
-    /// Its files are being fetched, or with `waiting`, someone else is fetching them.
+    /// Its files are being fetched. A draft's come after, and are counted from zero.
     #[non_exhaustive]
-    Download { done: u64, total: u64, waiting: bool },
+    Download {
+        /// Bytes on disk, those of an earlier try included.
+        done: u64,
+        /// Bytes in all its files.
+        total: u64,
+        /// Whether another process is fetching them, and this one waits for it.
+        waiting: bool,
+    },
     /// Its weights are going to the device.
     #[non_exhaustive]
-    Upload { done: u64, total: u64 },
+    Upload {
+        /// Bytes on the device.
+        done: u64,
+        /// Bytes of all the weights.
+        total: u64,
+    },
 }
 
 pub(crate) trait Observer: FnMut(LoadProgress) + MaybeSend {}
@@ -31,23 +44,12 @@ impl<F: FnMut(LoadProgress) + MaybeSend> Observer for F {}
 pub struct Builder {
     pub(crate) device: DeviceOptions,
     pub(crate) options: ModelOptions,
+    pub(crate) draft: Option<ModelSource>,
     pub(crate) template: Option<String>,
     pub(crate) finder: crate::source::Finder,
     pub(crate) observer: Option<Box<dyn Observer>>,
     #[cfg(target_family = "wasm")]
     pub(crate) pause: Option<Box<dyn FnMut() -> weftline_kernels::BoxFuture<'static, ()>>>,
-}
-
-/// The options that shape the program and the engine.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ModelOptions {
-    pub context: Option<u32>,
-    pub precision: Precision,
-    cache: Option<CacheEncoding>,
-    pub quantize: Option<Format>,
-    sequences: Option<u32>,
-    queue: Option<usize>,
-    cache_budget: Option<u64>,
 }
 
 impl Builder {
@@ -76,8 +78,8 @@ impl Builder {
     }
 
     /// Whether to time each GPU kernel, for `Model::take_timings`. That slows the model down.
-    pub fn profile(mut self, profile: bool) -> Self {
-        self.device.profile = profile;
+    pub fn time_kernels(mut self, enabled: bool) -> Self {
+        self.device.times_kernels = enabled;
         self
     }
 
@@ -106,9 +108,35 @@ impl Builder {
         self
     }
 
+    /// Lets prompts and replies run past the [`context`](Self::context), in constant memory. The model then
+    /// sees the first four tokens and the latest, and the context is at most 8,192 unless it is given.
+    pub fn endless(mut self, endless: bool) -> Self {
+        self.options.endless = endless;
+        self
+    }
+
+    /// Speeds replies up, without changing them, by verifying the guesses of a DSpark draft or of a smaller
+    /// model with the same tokens. It replaces any other source of drafts.
+    pub fn draft_model(mut self, source: impl Into<ModelSource>) -> Self {
+        (self.draft, self.options.looks_up) = (Some(source.into()), false);
+        self
+    }
+
+    /// The same with guesses that are looked up in the prompt and the reply, which suits editing and quoting.
+    pub fn draft_lookup(mut self) -> Self {
+        (self.draft, self.options.looks_up) = (None, true);
+        self
+    }
+
+    /// When to use the draft; by default while that is faster.
+    pub fn speculate(mut self, when: Speculate) -> Self {
+        self.options.speculate = when;
+        self
+    }
+
     /// How keys and values are stored; F16 by default, or F32 on [`BackendKind::Reference`].
-    pub fn cache_type(mut self, encoding: CacheEncoding) -> Self {
-        self.options.cache = Some(encoding);
+    pub fn cache_type(mut self, cache: CacheType) -> Self {
+        self.options.cache = Some(cache);
         self
     }
 
@@ -144,7 +172,8 @@ impl Builder {
 
     /// A Jinja chat template to use in place of the model's own.
     pub fn chat_template(mut self, source: impl Into<String>) -> Self {
-        self.template = Some(source.into());
+        // `read_to_string` keeps a byte order mark, which would open every prompt.
+        self.template = Some(source.into().trim_start_matches('\u{FEFF}').to_owned());
         self
     }
 
@@ -173,36 +202,6 @@ impl Builder {
         let site = self.device.open().await?;
         let bandwidth = site.measure_bandwidth().await?;
         Ok((site.device, bandwidth))
-    }
-
-    pub(crate) fn blueprint(&self, checkpoint: &Checkpoint) -> Result<Blueprint> {
-        let ModelOptions { cache, quantize, context, .. } = self.options;
-        let exact = self.device.kind == BackendKind::Reference;
-        let cache = cache.unwrap_or(if exact { CacheEncoding::F32 } else { CacheEncoding::F16 });
-        Ok(Blueprint::new(
-            checkpoint,
-            &BuildOptions::default().cache(cache).quantize(quantize).context(context),
-        )?)
-    }
-}
-
-impl ModelOptions {
-    pub fn engine(&self, blueprint: &Blueprint, device: &weftline_kernels::Device) -> EngineBuilder {
-        let (program, length) = (blueprint.program().clone(), blueprint.context_length());
-        let mut engine = Engine::builder(program, blueprint.plan(), length, device);
-        if let Some(tokens) = self.context {
-            engine = engine.context(tokens);
-        }
-        if let Some(count) = self.sequences {
-            engine = engine.sequences(count);
-        }
-        if let Some(count) = self.queue {
-            engine = engine.queue(count);
-        }
-        if let Some(bytes) = self.cache_budget {
-            engine = engine.cache_budget(bytes);
-        }
-        engine
     }
 }
 

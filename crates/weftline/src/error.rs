@@ -10,7 +10,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a model could not be opened, or a request was refused or failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message shows what its fields are")]
 pub enum Error {
     /// The model could not be found or downloaded.
     #[cfg(feature = "hub")]
@@ -32,7 +31,16 @@ pub enum Error {
         needed.div_ceil(1_000_000),
         free / 1_000_000
     )]
-    DoesNotFit { device: String, context: u32, needed: u64, free: u64 },
+    DoesNotFit {
+        /// The device's name.
+        device: String,
+        /// The tokens that were asked for, or else the fewest that would be of use.
+        context: u32,
+        /// The bytes that the model would take.
+        needed: u64,
+        /// The bytes that the device has free.
+        free: u64,
+    },
     /// The backend that was asked for is not compiled in.
     #[error("this build has no {0} backend; turn on the feature `{0}`, or choose another backend")]
     MissingFeature(&'static str),
@@ -55,7 +63,12 @@ pub enum Error {
     #[error(
         "the prompt has {tokens} tokens, but the context holds {context}; shorten it or raise the context"
     )]
-    ContextExceeded { tokens: usize, context: u32 },
+    ContextExceeded {
+        /// The length of the prompt.
+        tokens: usize,
+        /// The most tokens that the model takes.
+        context: u32,
+    },
     /// A request or an option was refused, or a request failed.
     #[error(transparent)]
     Engine(weftline_engine::Error),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use weftline_engine::Checkpoint;
+use weftline_engine::{Blueprint, Checkpoint};
 use weftline_gguf::Metadata;
 use weftline_kernels::{Draw, Input, PAGE_TOKENS, Sequence, Step};
 
@@ -13,11 +13,12 @@ use crate::{Builder, Device, MemoryEstimate, ModelSource, Result, Template, Tens
 /// A model of which only the header has been read, with the options that it would be opened with.
 pub struct Inspection {
     checkpoint: Checkpoint,
+    draft: Option<Checkpoint>,
     builder: Builder,
     download_bytes: Option<u64>,
 }
 
-/// Where and how a model would run.
+/// Where a model would run.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Placement {
@@ -25,21 +26,26 @@ pub struct Placement {
     pub device: Device,
     /// The context that it has room for.
     pub context: u32,
-    /// The kernels of a step that decodes one token, a line each, if they were asked for.
-    pub decode_kernels: Vec<String>,
-    /// The kernels of a step that reads a chunk of a prompt, likewise.
-    pub prefill_kernels: Vec<String>,
+}
+
+/// The kernels that a backend would run, a line each. The lines are for people to read.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelList {
+    /// For a step that decodes one token.
+    pub decode: Vec<String>,
+    /// For a step that reads a chunk of a prompt.
+    pub prefill: Vec<String>,
 }
 
 impl Builder {
     /// Reads a model's header. Of a remote model only the header is fetched, and nothing is stored.
-    pub fn inspect(self, source: impl Into<ModelSource>) -> Result<Inspection> {
-        let (checkpoint, download_bytes) = match self.finder.find(source.into())? {
-            Found::Local(checkpoint) => (*checkpoint, None),
-            #[cfg(feature = "hub")]
-            Found::Remote(model) => (crate::open::remote::read_headers(&model)?, Some(model.size())),
-        };
-        Ok(Inspection { checkpoint, builder: self, download_bytes })
+    pub fn inspect(mut self, source: impl Into<ModelSource>) -> Result<Inspection> {
+        let (model, draft) = (self.finder.find(source.into())?, self.find_draft()?);
+        let download_bytes =
+            draft.iter().chain([&model]).filter_map(Found::download_bytes).reduce(u64::saturating_add);
+        let (checkpoint, draft) = (model.headers?, draft.map(|draft| draft.headers).transpose()?);
+        Ok(Inspection { checkpoint, draft, builder: self, download_bytes })
     }
 }
 
@@ -54,7 +60,7 @@ impl Inspection {
         self.checkpoint.tensors()
     }
 
-    /// The size of the model's files, if they have yet to be downloaded.
+    /// The size of the model's files and its draft's that have yet to be downloaded, if any have.
     pub fn download_bytes(&self) -> Option<u64> {
         self.download_bytes
     }
@@ -66,39 +72,48 @@ impl Inspection {
 
     /// Builds the chat template, likewise.
     pub fn template(&self) -> Result<Template> {
-        Text::read(&self.checkpoint, self.builder.template.as_deref())?.template().cloned()
+        Text::read(&self.checkpoint, None, self.builder.template.as_deref())?.template().cloned()
     }
 
-    /// The memory that the model needs, or an error that names what about it is not supported.
-    pub fn check(&self) -> Result<MemoryEstimate> {
-        let blueprint = self.builder.blueprint(&self.checkpoint)?;
-        self.tokenizer()?;
+    /// The memory that the model and its draft need, or an error that names what about it is not supported.
+    pub fn memory(&self) -> Result<MemoryEstimate> {
+        let blueprint = self.blueprint()?;
+        crate::draft::check_tokens(self.draft.as_ref(), &self.tokenizer()?)?;
         Ok(self.builder.options.engine(&blueprint, &weftline_kernels::Device::new("any")).estimate())
     }
 
-    /// Opens the device that the model would run on, and checks that it fits. With `list_kernels` the
-    /// program is compiled too, which may take its weights' room for a moment.
-    pub async fn place(&mut self, list_kernels: bool) -> Result<Placement> {
-        let (blueprint, options) = (self.builder.blueprint(&self.checkpoint)?, self.builder.options);
-        let (site, context) = self.builder.device.place(&blueprint, &options).await?;
-        let (mut decode_kernels, mut prefill_kernels) = (Vec::new(), Vec::new());
-        if list_kernels {
-            let (program, device) = (blueprint.program(), site.backend().device());
-            let capacity = options.engine(&blueprint, device).capacity();
-            let mut runner = site.backend().compile(program.clone(), capacity, options.precision)?;
-            let step = |input: Input| {
-                let pages = vec![0; input.rows().div_ceil(PAGE_TOKENS) as usize];
-                let mut sequence = Sequence::new(0, input, vec![pages; program.groups().len()]);
-                (sequence.select, sequence.draw) = (vec![sequence.input.rows() - 1], Some(Draw::Continue));
-                Step::new(blueprint.plan(), vec![sequence])
-            };
-            let ids = vec![0; device.prefill_rows.clamp(1, context) as usize];
-            decode_kernels = runner.explain(&step(Input::Drawn))?;
-            prefill_kernels = runner.explain(&step(Input::Tokens { position: 0, ids }))?;
-        }
+    /// Opens the device that the model would run on, and checks that it fits.
+    pub async fn place(&mut self) -> Result<Placement> {
+        let blueprint = self.blueprint()?;
+        let (site, context) = self.builder.device.place(&blueprint, &self.builder.options).await?;
         let device = site.device.clone();
         self.builder.device.given = Some(site);
-        Ok(Placement { device, context, decode_kernels, prefill_kernels })
+        Ok(Placement { device, context })
+    }
+
+    /// Compiles the model for that device, which may take its weights' room for a moment.
+    pub async fn kernels(&mut self) -> Result<KernelList> {
+        let (blueprint, options) = (self.blueprint()?, self.builder.options);
+        let (site, context) = self.builder.device.place(&blueprint, &options).await?;
+        let backend = self.builder.device.given.insert(site).backend();
+        let (program, device) = (blueprint.program(), backend.device());
+        let capacity = options.engine(&blueprint, device).capacity();
+        let mut runner = backend.compile(program.clone(), capacity, options.precision)?;
+        let mut explain = |input: Input| {
+            let pages = vec![0; input.rows().div_ceil(PAGE_TOKENS) as usize];
+            let mut sequence = Sequence::new(0, input, vec![pages; program.groups().len()]);
+            (sequence.select, sequence.draw) = (vec![sequence.input.rows() - 1], Some(Draw::Continue));
+            runner.explain(&Step::new(blueprint.plan(), vec![sequence]))
+        };
+        let ids = vec![0; device.prefill_rows.clamp(1, context) as usize];
+        Ok(KernelList {
+            decode: explain(Input::Drawn)?,
+            prefill: explain(Input::Tokens { position: 0, ids })?,
+        })
+    }
+
+    fn blueprint(&self) -> Result<Blueprint> {
+        self.builder.blueprint(&self.checkpoint, self.draft.as_ref())
     }
 }
 

@@ -9,6 +9,7 @@ mod constraint;
 mod conversation;
 mod decisions;
 mod device;
+mod draft;
 mod error;
 mod generation;
 mod input;
@@ -16,6 +17,7 @@ mod inspection;
 mod model;
 mod open;
 pub mod openai;
+mod options;
 mod parts;
 mod request;
 mod source;
@@ -27,7 +29,7 @@ pub use conversation::Conversation;
 pub use device::{BackendKind, Device, GpuFeatures};
 pub use error::{Error, Result};
 pub use generation::Generation;
-pub use inspection::{Inspection, Placement};
+pub use inspection::{Inspection, KernelList, Placement};
 pub use model::Model;
 #[cfg(not(target_family = "wasm"))]
 pub use open::Opening;
@@ -43,21 +45,12 @@ pub use weftline_chat::{
 };
 pub use weftline_decide as decide;
 pub use weftline_engine::{
-    self as engine, Event, Finish, LogProbs, MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest,
-    Reply, Snapshot, Stats, Tensor, Token, Usage,
+    self as engine, CacheType, Event, Finish, LogProbs, MemoryEstimate, Progress, Prompt, Readout,
+    ReadoutRequest, Reply, Snapshot, Speculate, Speculation, Stats, Tensor, Token, Usage,
 };
 pub use weftline_gguf::{self as gguf, Format};
 #[cfg(feature = "hub")]
 pub use weftline_hub as hub;
-pub use weftline_kernels::{self as kernels, Backend, CacheEncoding, Precision};
+pub use weftline_kernels::{self as kernels, Backend, Precision};
 pub use weftline_sampling::Settings;
 pub use weftline_tokenize::{Markers, Tokenizer};
-
-/// Compiles the examples of the guide.
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/library.md")]
-struct Guide;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/decisions.md")]
-struct DecisionsGuide;

@@ -113,9 +113,14 @@ impl Model {
         &self.0.loaded.device
     }
 
-    /// The most tokens in a prompt and its reply together.
+    /// The most tokens in a prompt and its reply together, or if it is endless, how many of them it sees.
     pub fn context(&self) -> u32 {
-        self.engine().context()
+        self.engine().kept().unwrap_or(self.engine().context())
+    }
+
+    /// Whether prompts and replies may run past the context; see [`Builder::endless`].
+    pub fn is_endless(&self) -> bool {
+        self.engine().kept().is_some()
     }
 
     /// The longest context that it was made for.
@@ -143,7 +148,7 @@ impl Model {
         Ok(self.engine().health()?)
     }
 
-    /// The time of each GPU kernel since the last call. Empty without [`Builder::profile`].
+    /// The time of each GPU kernel since the last call. Empty without [`Builder::time_kernels`].
     #[cfg(feature = "gpu")]
     pub fn take_timings(&self) -> Vec<crate::Timing> {
         self.0.loaded.gpu.as_ref().map(|gpu| gpu.take_timings()).unwrap_or_default()

@@ -86,6 +86,7 @@ impl Request {
     /// Leaves out the oldest turns when there would be less than `room` tokens for the reply. Enough then go
     /// to free half the context, so that the next turns can reuse the cache. The opening system messages
     /// and the last turn always stay. Without this, a history that outgrows the context is an error.
+    /// An [endless](crate::Builder::endless) model needs none of it.
     pub fn drop_oldest_turns(self, room: u32) -> Self {
         self.conversation(|conversation| conversation.room = Some(room))
     }

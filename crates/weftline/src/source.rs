@@ -66,14 +66,26 @@ pub(crate) struct Finder {
     pub offline: bool,
 }
 
-pub(crate) enum Found {
-    Local(Box<Checkpoint>),
+/// A model of which at most the headers have been fetched.
+pub(crate) struct Found {
+    /// An error only if the server would not give them apart from the rest.
+    pub headers: Result<Checkpoint>,
+    /// Present if it has yet to be downloaded.
     #[cfg(feature = "hub")]
-    Remote(Box<weftline_hub::RemoteModel>),
+    pub remote: Option<weftline_hub::RemoteModel>,
+}
+
+impl Found {
+    pub fn download_bytes(&self) -> Option<u64> {
+        #[cfg(feature = "hub")]
+        return self.remote.as_ref().map(weftline_hub::RemoteModel::size);
+        #[cfg(not(feature = "hub"))]
+        None
+    }
 }
 
 impl Finder {
-    /// Downloads nothing.
+    /// Stores nothing.
     pub fn find(&self, source: ModelSource) -> Result<Found> {
         let checkpoint = match source.0 {
             #[cfg(feature = "hub")]
@@ -82,7 +94,7 @@ impl Finder {
                 let hub = self.hub.clone().unwrap_or_else(Hub::from_env).with_offline(self.offline);
                 match hub.locate(&Reference::parse(name)?)? {
                     Location::Local(path) => Checkpoint::open(path)?,
-                    Location::Remote(model) => return Ok(Found::Remote(Box::new(model))),
+                    Location::Remote(model) => return crate::open::remote::find(model),
                 }
             }
             #[cfg(not(any(feature = "hub", target_family = "wasm")))]
@@ -91,6 +103,10 @@ impl Finder {
             Kind::Path(path) => Checkpoint::open(path)?,
             Kind::Read(checkpoint) => (*checkpoint)?,
         };
-        Ok(Found::Local(Box::new(checkpoint)))
+        Ok(Found {
+            headers: Ok(checkpoint),
+            #[cfg(feature = "hub")]
+            remote: None,
+        })
     }
 }

@@ -9,8 +9,8 @@ mod text;
 
 use std::ops::ControlFlow;
 
-use weftline_engine::{Blueprint, Checkpoint, Engine, EngineBuilder, ModelError};
-use weftline_kernels::{BoxFuture, Runner};
+use weftline_engine::{Blueprint, Checkpoint, Engine, EngineBuilder, ModelError, Runners};
+use weftline_kernels::BoxFuture;
 
 #[cfg(not(target_family = "wasm"))]
 pub use self::platform::Opening;
@@ -41,23 +41,20 @@ async fn load(
     source: ModelSource,
     stop: &Flag,
 ) -> Result<(Loaded, BoxFuture<'static, ()>)> {
-    let checkpoint = match builder.finder.find(source)? {
-        Found::Local(checkpoint) => *checkpoint,
-        #[cfg(feature = "hub")]
-        Found::Remote(model) => builder.download(&model, stop).await?,
-    };
-    let blueprint = builder.blueprint(&checkpoint)?;
+    let (checkpoint, draft) = builder.fetch(source, stop).await?;
+    let draft = draft.as_ref();
+    let blueprint = builder.blueprint(&checkpoint, draft)?;
 
     // A large tokenizer takes as long to build as the weights take to upload.
     let template = builder.template.take();
-    let read_text = || Text::read(&checkpoint, template.as_deref()).inspect_err(|_| stop.raise());
+    let read_text = || Text::read(&checkpoint, draft, template.as_deref()).inspect_err(|_| stop.raise());
     let (text, installed) =
-        platform::beside(read_text, builder.install(&checkpoint, &blueprint, stop)).await?;
-    let (text, (site, engine, runner)) = (text?, installed?);
+        platform::beside(read_text, builder.install(&checkpoint, draft, &blueprint, stop)).await?;
+    let (text, (site, engine, runners)) = (text?, installed?);
 
     #[cfg(target_family = "wasm")]
     let engine = builder.pause.take().into_iter().fold(engine, EngineBuilder::between_steps);
-    let (engine, engine_loop) = engine.tokenizer(text.tokenizer.clone()).start(runner)?;
+    let (engine, engine_loop) = engine.tokenizer(text.tokenizer.clone()).start(runners)?;
     let loaded = Loaded {
         engine,
         text,
@@ -74,48 +71,53 @@ async fn load(
 }
 
 impl Builder {
-    /// Downloads a model, unless its header already shows that it could not run here.
-    #[cfg(feature = "hub")]
-    async fn download(&mut self, model: &weftline_hub::RemoteModel, stop: &Flag) -> Result<Checkpoint> {
-        match remote::read_headers(model) {
-            // A server that cannot give ranges may still give the whole; if not, the download says why.
-            Err(Error::Hub(_)) => {}
-            headers => {
-                let headers = headers?;
-                let blueprint = self.blueprint(&headers)?;
-                Text::read(&headers, self.template.as_deref())?;
-                self.device.given = Some(self.device.place(&blueprint, &self.options).await?.0);
-            }
+    /// Gives the model's files and its draft's. Neither is downloaded if the headers show that they could
+    /// not run here.
+    async fn fetch(&mut self, source: ModelSource, stop: &Flag) -> Result<(Checkpoint, Option<Checkpoint>)> {
+        let (model, draft) = (self.finder.find(source)?, self.find_draft()?);
+        if draft.iter().chain([&model]).any(|found| found.download_bytes().is_some())
+            && let Ok(headers) = &model.headers
+            && let Ok(draft) = draft.as_ref().map(|draft| draft.headers.as_ref()).transpose()
+        {
+            let blueprint = self.blueprint(headers, draft)?;
+            Text::read(headers, draft, self.template.as_deref())?;
+            self.device.given = Some(self.device.place(&blueprint, &self.options).await?.0);
         }
-        let path = model.download(|weftline_hub::Progress { done, total, waiting, .. }| {
-            self.report(LoadProgress::Download { done, total, waiting }, stop)
-        })?;
-        Ok(Checkpoint::open(path)?)
+        Ok((self.download(model, stop)?, draft.map(|draft| self.download(draft, stop)).transpose()?))
+    }
+
+    #[cfg_attr(not(feature = "hub"), allow(unused_variables, reason = "every model is local"))]
+    fn download(&mut self, found: Found, stop: &Flag) -> Result<Checkpoint> {
+        #[cfg(feature = "hub")]
+        if let Some(model) = found.remote {
+            let path = model.download(|weftline_hub::Progress { done, total, waiting, .. }| {
+                self.report(LoadProgress::Download { done, total, waiting }, stop)
+            })?;
+            return Ok(Checkpoint::open(path)?);
+        }
+        found.headers
     }
 
     /// Finds a device for the model, and puts the weights on it.
     async fn install(
         &mut self,
         checkpoint: &Checkpoint,
+        draft: Option<&Checkpoint>,
         blueprint: &Blueprint,
         stop: &Flag,
-    ) -> Result<(Site, EngineBuilder, Box<dyn Runner>)> {
+    ) -> Result<(Site, EngineBuilder, Runners)> {
         loop {
             let (site, _) = self.device.place(blueprint, &self.options).await?;
             let engine = self.options.engine(blueprint, site.backend().device());
-            let upload = async {
-                let program = blueprint.program().clone();
-                let mut runner =
-                    site.backend().compile(program, engine.capacity(), self.options.precision)?;
-                let report = |done, total| self.report(LoadProgress::Upload { done, total }, stop);
-                match blueprint.upload(checkpoint, &mut *runner, report).await {
-                    Ok(()) => Ok(runner),
-                    Err(ModelError::Backend(error)) => Err(Error::from(error)),
-                    Err(error) => Err(error.into()),
-                }
+            let (capacity, precision) = (engine.capacity(), self.options.precision);
+            let report = |done, total| self.report(LoadProgress::Upload { done, total }, stop);
+            let loaded = blueprint.load(checkpoint, draft, site.backend(), capacity, precision, report).await;
+            let of_the_device = |error| match error {
+                ModelError::Backend(error) => Error::from(error),
+                other => other.into(),
             };
-            match upload.await {
-                Ok(runner) => return Ok((site, engine, runner)),
+            match loaded.map_err(of_the_device) {
+                Ok(runners) => return Ok((site, engine, runners)),
                 // Not every GPU tells how much memory it has.
                 Err(error) => self.device.given = Some(self.device.fall_back(site, error)?),
             }

@@ -9,10 +9,20 @@ use weftline_engine::{Checkpoint, ModelError};
 use weftline_gguf::{BoxFuture, Gguf, Source};
 use weftline_hub::{Format, RemoteFile, RemoteModel};
 
+use crate::source::Found;
 use crate::{Error, Result};
 
+pub(crate) fn find(model: RemoteModel) -> Result<Found> {
+    let headers = match read_headers(&model) {
+        // A server that cannot give ranges may still give the whole; if not, the download says why.
+        Err(error @ Error::Hub(_)) => Err(error),
+        headers => Ok(headers?),
+    };
+    Ok(Found { headers, remote: Some(model) })
+}
+
 /// A checkpoint over byte ranges of the remote files. A failure to fetch them is [`Error::Hub`].
-pub(crate) fn read_headers(model: &RemoteModel) -> Result<Checkpoint> {
+fn read_headers(model: &RemoteModel) -> Result<Checkpoint> {
     let source = |file: &RemoteFile| Box::new(Ranges(file.clone())) as Box<dyn Source>;
     let files = model.files().iter();
     let checkpoint = if model.format() == Format::Gguf {

@@ -13,9 +13,10 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    /// `template` takes the place of the model's own.
-    pub fn read(checkpoint: &Checkpoint, template: Option<&str>) -> Result<Self> {
+    /// `template` takes the place of the model's own. A `draft` must have the same tokens.
+    pub fn read(checkpoint: &Checkpoint, draft: Option<&Checkpoint>, template: Option<&str>) -> Result<Self> {
         let tokenizer = checkpoint.tokenizer()?;
+        crate::draft::check_tokens(draft, &tokenizer)?;
         let template = match template {
             Some(source) => Ok(Template::new(source)?),
             None => Template::from_gguf(checkpoint.metadata()),

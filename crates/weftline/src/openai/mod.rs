@@ -4,14 +4,23 @@ mod completion;
 mod errors;
 
 use serde_json::{Value, json};
-pub use weftline_chat::openai::{ApiError, Fields};
-use weftline_chat::openai::{Input as Asked, Request, TextOrIds};
+pub use weftline_chat::openai::ApiError;
+use weftline_chat::openai::{Fields, Input as Asked, Request, TextOrIds};
 
 pub use self::completion::Completion;
 use crate::input::Input;
 use crate::{Error, Markers, Model};
 
 /// Answers OpenAI's requests with one model. Each call checks its whole request before anything runs.
+///
+/// ```no_run
+/// # async fn answer(model: weftline::Model) -> Result<(), weftline::openai::ApiError> {
+/// let api = weftline::openai::OpenAi::new(model, "local");
+/// let request = serde_json::json!({"messages": [{"role": "user", "content": "Name a river."}]});
+/// let response = api.chat(request)?.response().await?;
+/// println!("{}", response["choices"][0]["message"]["content"]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct OpenAi {
     model: Model,

@@ -98,3 +98,19 @@ fn a_hybrid_model_resumes_at_messages_although_the_template_rewrites_the_last_tu
     model.clear_cache();
     assert_eq!(ask(&next_turn).ids, warm.ids);
 }
+
+#[test]
+fn a_templates_byte_order_mark_is_no_part_of_the_prompt() {
+    let model =
+        on_reference().chat_template("\u{FEFF}{{ messages[0].content }}").open(tiny_path("llama")).unwrap();
+    assert_eq!(prompt_ids(model.chat("hi")), ids_of(&model, "hi"));
+}
+
+#[test]
+fn a_template_that_prints_bos_gives_exactly_one() {
+    for adds_bos in [true, false] {
+        let file = edited_llama(|metadata| drop(metadata.insert("tokenizer.ggml.add_bos_token", adds_bos)));
+        let model = on_reference().chat_template("{{ bos_token }}hi").open(file).unwrap();
+        assert_eq!(prompt_ids(model.chat("")), ids_of(&model, "<s>hi"));
+    }
+}

@@ -64,7 +64,7 @@ fn a_model_that_does_not_fit_is_refused_before_any_upload() {
         "{refused:?}"
     );
 
-    let estimate = Model::builder().inspect(tiny_path("llama")).unwrap().check().unwrap();
+    let estimate = Model::builder().inspect(tiny_path("llama")).unwrap().memory().unwrap();
     let short = estimate.total() - estimate.sequence / 2;
     assert!(builder(short).open(tiny_path("llama")).unwrap().context() <= 128);
     assert!(matches!(

@@ -2,7 +2,9 @@
 #![cfg(all(feature = "cpu", feature = "hub"))]
 
 mod chat;
+mod contexts;
 mod decisions;
+mod drafts;
 mod faults;
 mod generation;
 #[cfg(feature = "gpu")]

@@ -2,7 +2,7 @@ use std::sync::mpsc;
 
 use futures_lite::future::block_on;
 use weftline::{
-    BackendKind, Builder, CacheEncoding, Error, Format, Generation, LoadProgress, Model, Opening, Request,
+    BackendKind, Builder, CacheType, Error, Format, Generation, LoadProgress, Model, Opening, Request,
 };
 
 use crate::support::{edited_llama, on_reference, tiny_path};
@@ -25,7 +25,7 @@ fn opening_is_a_future_that_reports_every_byte_of_the_estimate() {
         .open_async(tiny_path("llama"));
     assert_eq!(block_on(opening).unwrap().device().backend, Some(BackendKind::Reference));
 
-    let weights = on_reference().inspect(tiny_path("llama")).unwrap().check().unwrap().weights;
+    let weights = on_reference().inspect(tiny_path("llama")).unwrap().memory().unwrap().weights;
     let done = reports.iter().map(|progress| match progress {
         LoadProgress::Upload { done, total, .. } if total == weights => done,
         other => panic!("{other:?}"),
@@ -58,11 +58,11 @@ fn a_handle_or_a_drop_cancels_an_opening_at_the_next_chunk() {
 
 #[test]
 fn the_estimate_follows_the_options() {
-    let estimate = |builder: Builder| builder.inspect(tiny_path("llama")).unwrap().check().unwrap();
+    let estimate = |builder: Builder| builder.inspect(tiny_path("llama")).unwrap().memory().unwrap();
     // Two layers of keys and values, each two heads of 16.
     assert_eq!(estimate(Model::builder()).per_token, 2 * 2 * 32 * 2);
     assert_eq!(estimate(on_reference()).per_token, 2 * 2 * 32 * 4);
-    assert_eq!(estimate(on_reference().cache_type(CacheEncoding::F16).context(64)).sequence, 64 * 256);
+    assert_eq!(estimate(on_reference().cache_type(CacheType::F16).context(64)).sequence, 64 * 256);
     assert!(
         estimate(Model::builder().quantize(Format::Q8_0)).weights
             < estimate(Model::builder()).weights * 6 / 10
@@ -73,7 +73,7 @@ fn the_estimate_follows_the_options() {
 fn an_unsupported_model_can_still_be_inspected_and_tokenize() {
     let file = edited_llama(|metadata| drop(metadata.insert("general.architecture", "mamba9")));
     let inspection = Model::builder().inspect(file).unwrap();
-    assert!(inspection.check().unwrap_err().to_string().contains("mamba9"));
+    assert!(inspection.memory().unwrap_err().to_string().contains("mamba9"));
     assert_eq!(
         (inspection.tensors().len(), inspection.tokenizer().unwrap().encode("hi")),
         (22, vec![73, 74])

@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use weftline::hub::Hub;
 use weftline::{Error, LoadProgress, Model};
 
-use crate::support::{Frail, edited_llama, greedy, on_reference};
+use crate::support::{Frail, edited_llama, greedy, on_reference, tiny_path};
 
 const FILE_BYTES: usize = 8 << 20;
 
@@ -52,7 +52,7 @@ fn a_remote_model_is_inspected_from_its_header_then_downloaded_once() {
 
     let inspection = builder().inspect(&url).unwrap();
     assert_eq!(
-        (inspection.download_bytes(), inspection.check().unwrap().context),
+        (inspection.download_bytes(), inspection.memory().unwrap().context),
         (Some(FILE_BYTES as u64), 256)
     );
     assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);
@@ -83,4 +83,18 @@ fn a_model_that_could_not_run_is_refused_before_the_download() {
         assert!(error.to_string().contains(cause), "{error}");
         assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);
     }
+}
+
+#[test]
+fn a_remote_draft_is_downloaded_and_a_bad_draft_stops_the_models_download() {
+    let ((url, sent), cache) = (serve("llama"), tempfile::tempdir().unwrap());
+    let builder = || on_reference().hub(Hub::new(cache.path()));
+    let unsupported = edited_llama(|metadata| drop(metadata.insert("general.architecture", "mamba9")));
+    assert!(builder().draft_model(unsupported).open(&url).unwrap_err().to_string().contains("mamba9"));
+    assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);
+
+    let to_download = || builder().draft_model(&url).inspect(tiny_path("llama")).unwrap().download_bytes();
+    assert_eq!(to_download(), Some(FILE_BYTES as u64));
+    builder().draft_model(&url).open(tiny_path("llama")).unwrap();
+    assert_eq!(to_download(), None);
 }

@@ -1,61 +1,17 @@
 //! Choosing where a model runs.
 
-use std::fmt;
+mod choice;
+#[cfg(all(test, feature = "cpu"))]
+mod tests;
 
 use weftline_engine::Blueprint;
 
-use crate::builder::ModelOptions;
+pub use self::choice::{BackendKind, Device, GpuFeatures};
+use crate::options::ModelOptions;
 use crate::{Backend, Error, Result};
 
 /// A GPU with room for a shorter context than this is of less use than the CPU.
 const USEFUL_CONTEXT: u32 = 2048;
-
-/// A way to run a model.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BackendKind {
-    /// A hardware GPU that the model fits, else the CPU. [`Device::reason`] says why.
-    #[default]
-    Auto,
-    /// A GPU, even one in software. It never falls back.
-    Gpu,
-    /// The CPU.
-    Cpu,
-    /// The plain, slow code that the others are tested against.
-    Reference,
-}
-
-/// How much of a GPU may be used.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum GpuFeatures {
-    /// All that it has.
-    #[default]
-    Native,
-    /// Only what a browser offers.
-    Browser,
-    /// WebGPU's default limits, and no optional feature.
-    Minimal,
-}
-
-/// Where a model runs. It displays as its name and the reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Device {
-    /// For people to read.
-    pub name: String,
-    /// Never [`BackendKind::Auto`], and `None` for a custom backend.
-    pub backend: Option<BackendKind>,
-    /// Why [`BackendKind::Auto`] chose it.
-    pub reason: Option<String>,
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)?;
-        self.reason.as_ref().map_or(Ok(()), |reason| write!(f, ", since {reason}"))
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct DeviceOptions {
@@ -63,7 +19,7 @@ pub(crate) struct DeviceOptions {
     pub adapter: Option<String>,
     pub threads: Option<usize>,
     pub features: GpuFeatures,
-    pub profile: bool,
+    pub times_kernels: bool,
     /// The application's own device or backend.
     pub given: Option<Site>,
 }
@@ -136,7 +92,7 @@ impl DeviceOptions {
         if let Some(folder) = kernel_cache() {
             options = options.kernel_cache(folder);
         }
-        Ok(Site::on_gpu(Gpu::open(options.timings(self.profile)).await?))
+        Ok(Site::on_gpu(Gpu::open(options.timings(self.times_kernels)).await?))
     }
 
     #[cfg(not(feature = "gpu"))]
@@ -231,8 +187,13 @@ impl Site {
         if fitted >= context {
             return Ok(fitted);
         }
-        let (needed, free) = (engine.context(context).estimate().total(), device.memory.unwrap_or(0));
-        Err(Error::DoesNotFit { device: device.name.clone(), context, needed, free })
+        let (estimate, free) = (engine.context(context).estimate(), device.memory.unwrap_or(0));
+        Err(Error::DoesNotFit {
+            device: device.name.clone(),
+            context: estimate.context,
+            needed: estimate.total(),
+            free,
+        })
     }
 
     pub async fn measure_bandwidth(&self) -> Result<f64> {
@@ -259,49 +220,4 @@ fn kernel_cache() -> Option<std::path::PathBuf> {
         .or_else(|| variable("LOCALAPPDATA"))
         .or_else(|| Some(variable("HOME")?.join(".cache")));
     variable("WEFTLINE_KERNEL_CACHE").or_else(|| Some(user?.join("weftline")))
-}
-
-#[cfg(all(test, feature = "cpu"))]
-mod tests {
-    use std::sync::Arc;
-
-    use weftline_kernels::{self as kernels, Capacity, Precision, Program, Runner};
-
-    use super::*;
-    use crate::Model;
-
-    /// A GPU that can allocate nothing, whatever memory it claims to have.
-    struct Full(kernels::Device);
-
-    impl Backend for Full {
-        fn device(&self) -> &kernels::Device {
-            &self.0
-        }
-
-        fn compile(&self, _: Arc<Program>, _: Capacity, _: Precision) -> kernels::Result<Box<dyn Runner>> {
-            Err(kernels::Error::OutOfMemory("the weights".into()))
-        }
-    }
-
-    fn open_on_full_gpu(memory: Option<u64>, automatic: bool) -> Result<Model> {
-        let mut device = kernels::Device::new("a small GPU");
-        device.memory = memory;
-        let site = Site::new(Some(BackendKind::Gpu), Kind::Other(Box::new(Full(device))));
-        let mut builder = Model::builder();
-        builder.device.given = Some(if automatic { site.because("it is there".into()) } else { site });
-        builder
-            .open(concat!(env!("CARGO_MANIFEST_DIR"), "/../engine/tests/data/tiny-models/llama/model.gguf"))
-    }
-
-    #[test]
-    fn only_a_gpu_that_was_not_asked_for_gives_way_to_the_cpu() {
-        for (memory, cause) in
-            [(Some(1000), "a small GPU has 0 MB free"), (None, "out of memory for the weights")]
-        {
-            let device = open_on_full_gpu(memory, true).unwrap().device().clone();
-            assert_eq!(device.backend, Some(BackendKind::Cpu));
-            assert!(device.to_string().ends_with(cause), "{device}");
-            assert!(open_on_full_gpu(memory, false).unwrap_err().to_string().contains(cause));
-        }
-    }
 }
