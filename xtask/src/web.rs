@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::lint::{WASM, wasm_cargo};
 use crate::process;
+use crate::toolchain::{WASM, cargo_for};
 
 /// Lets the package lend wgpu a WebGPU implementation; `scope.ts` says how.
 const BINDINGS_PRELUDE: &str = "import { scope as self } from \"../host/scope.js\";\n";
@@ -103,7 +103,7 @@ fn install() -> Result<()> {
 }
 
 fn cargo(subcommand: &str) -> Result<Command> {
-    let mut cargo = wasm_cargo()?;
+    let mut cargo = cargo_for(WASM)?;
     cargo.args([subcommand, "--package", "weftline-web", "--profile", "web", "--target", WASM]);
     cargo.arg("--target-dir").arg(process::target_dir().join("web"));
     Ok(cargo)

@@ -95,7 +95,7 @@ pub struct ExactFlags {
     #[arg(long, value_name = "FILE")]
     pub chat_template_file: Option<PathBuf>,
     #[command(flatten)]
-    load: LoadFlags,
+    pub load: LoadFlags,
 }
 
 impl ExactFlags {

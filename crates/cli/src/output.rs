@@ -1,11 +1,15 @@
 //! Results go to standard output, and everything else to standard error.
 
 use std::fmt::Display;
+use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
 use serde::Serialize;
+use serde_json::{Value, json};
+use weftline::Speculation;
 
 /// The reader of standard output has gone, so the command ends without a word.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +34,14 @@ pub fn line(line: impl Display) -> Result<()> {
 /// Writes a result as one line of JSON.
 pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string(value)?)
+}
+
+/// Writes a result to a file, which is replaced only once the new one is whole.
+pub fn file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let partial = path.with_added_extension("partial");
+    fs::write(&partial, bytes)
+        .and_then(|()| fs::rename(&partial, path))
+        .inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
 /// Writes rows in aligned columns.
@@ -67,4 +79,10 @@ pub fn one_line(text: &str) -> String {
 /// A size, for people.
 pub fn size(bytes: u64) -> String {
     DecimalBytes(bytes).to_string()
+}
+
+/// The counts of drafting, for scripts.
+pub fn speculation(counts: Speculation) -> Value {
+    let Speculation { rounds, drafted, accepted, fallbacks, .. } = counts;
+    json!({"rounds": rounds, "drafted": drafted, "accepted": accepted, "fallbacks": fallbacks})
 }

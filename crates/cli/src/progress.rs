@@ -82,6 +82,7 @@ impl Bar {
                 bar.reset_eta();
                 bar
             });
+            bar.set_length(total);
             bar.set_position(done);
         }
     }

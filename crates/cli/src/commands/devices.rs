@@ -47,7 +47,7 @@ fn kind(adapter: &Adapter) -> String {
     format!("{:?}", adapter.kind).to_lowercase()
 }
 
-fn as_json(adapter: &Adapter) -> Value {
+pub fn as_json(adapter: &Adapter) -> Value {
     json!({
         "index": adapter.index,
         "name": adapter.name,

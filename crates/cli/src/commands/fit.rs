@@ -80,7 +80,7 @@ impl Fit {
 
         for (id, fitted) in fitted.iter() {
             let path = self.output.join(format!("{id}.bin"));
-            std::fs::write(&path, fitted.head.to_bytes())
+            output::file(&path, &fitted.head.to_bytes())
                 .with_context(|| format!("cannot write {}", path.display()))?;
             output::note(format_args!("wrote {}", path.display()));
             let FitReport { head, logits, majority, .. } = &fitted.report;

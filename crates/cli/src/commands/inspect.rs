@@ -4,9 +4,9 @@ use anyhow::Result;
 use futures_lite::future::block_on;
 use serde_json::{Map, Value as Json, json};
 use weftline::gguf::Value;
-use weftline::{Inspection, MemoryEstimate, Placement, Tensor};
+use weftline::{Inspection, KernelList, MemoryEstimate, Placement, Tensor};
 
-use crate::load::{LoadFlags, ModelName};
+use crate::load::{DraftFlags, LoadFlags, ModelName};
 use crate::output::{self, size};
 
 /// Show a model's metadata and tensors, whether it is supported, and the memory that it needs
@@ -17,6 +17,7 @@ Only the header is read, so a remote model is not downloaded.
 Examples:
   weftline inspect model.gguf
   weftline inspect owner/repo:Q8_0 -c 8192 --json
+  weftline inspect model.gguf --draft draft.gguf --cache-type q8_0
   weftline inspect model.gguf --plan --backend gpu")]
 pub struct Inspect {
     #[command(flatten)]
@@ -28,6 +29,8 @@ pub struct Inspect {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    draft: DraftFlags,
+    #[command(flatten)]
     load: LoadFlags,
 }
 
@@ -36,26 +39,23 @@ struct Verdict {
     support: weftline::Result<MemoryEstimate>,
     /// Only for a model that is supported.
     placement: Option<weftline::Result<Placement>>,
+    /// Only with `--plan`.
+    kernels: Option<KernelList>,
 }
 
 impl Inspect {
     pub fn run(self) -> Result<()> {
-        let mut inspection = self.model.inspect(self.load.apply(self.model.builder())?)?;
-        let verdict = if self.plan {
-            Verdict {
-                support: Ok(inspection.check()?),
-                placement: Some(Ok(block_on(inspection.place(true))?)),
-            }
-        } else {
-            let support = inspection.check();
-            Verdict { placement: support.is_ok().then(|| block_on(inspection.place(false))), support }
-        };
+        let mut inspection = self.model.inspect(self.draft.apply(self.load.apply(self.model.builder())?)?)?;
+        let kernels = self.plan.then(|| block_on(inspection.kernels())).transpose()?;
+        let support = inspection.memory();
+        let verdict =
+            Verdict { placement: support.is_ok().then(|| block_on(inspection.place())), support, kernels };
         if self.json {
             return output::json(&self.as_json(&inspection, &verdict));
         }
-        match &verdict.placement {
-            Some(Ok(placement)) if self.plan => print_plan(placement)?,
-            _ => print_contents(&inspection)?,
+        match &verdict.kernels {
+            Some(kernels) => print_plan(kernels)?,
+            None => print_contents(&inspection)?,
         }
         print_summary(&inspection, &verdict)
     }
@@ -86,9 +86,8 @@ impl Inspect {
             "metadata": metadata.collect::<Map<_, _>>(),
             "tensors": inspection.tensors().iter().map(tensor).collect::<Json>(),
         });
-        if let Some(placement) = placement.filter(|_| self.plan) {
-            result["plan"] =
-                json!({"decode": placement.decode_kernels, "prefill": placement.prefill_kernels});
+        if let Some(kernels) = &verdict.kernels {
+            result["plan"] = json!({"decode": kernels.decode, "prefill": kernels.prefill});
         }
         result
     }
@@ -107,8 +106,8 @@ fn print_contents(inspection: &Inspection) -> Result<()> {
     output::line("")
 }
 
-fn print_plan(placement: &Placement) -> Result<()> {
-    for (step, kernels) in [("decode", &placement.decode_kernels), ("prefill", &placement.prefill_kernels)] {
+fn print_plan(list: &KernelList) -> Result<()> {
+    for (step, kernels) in [("decode", &list.decode), ("prefill", &list.prefill)] {
         output::line(format_args!("{step}: {} kernels", kernels.len()))?;
         kernels.iter().try_for_each(|kernel| output::line(format_args!("  {kernel}")))?;
         output::line("")?;

@@ -2,6 +2,8 @@
 
 mod ask;
 mod bench;
+mod check;
+mod completions;
 mod convert;
 mod devices;
 mod embed;
@@ -40,10 +42,12 @@ pub enum Command {
     Bench(bench::Bench),
     Inspect(inspect::Inspect),
     Devices(devices::Devices),
+    Check(check::Check),
     Pull(pull::Pull),
     List(list::List),
     Rm(rm::Rm),
     Convert(convert::Convert),
+    Completions(completions::Completions),
 }
 
 impl Command {
@@ -62,10 +66,12 @@ impl Command {
             Self::Bench(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Devices(command) => command.run(),
+            Self::Check(command) => command.run(),
             Self::Pull(command) => command.run(),
             Self::List(command) => command.run(),
             Self::Rm(command) => command.run(),
             Self::Convert(command) => command.run(),
+            Self::Completions(command) => command.run(),
         }
     }
 }

@@ -18,7 +18,8 @@ second half of each is scored.
 
 Examples:
   weftline perplexity model.gguf wiki.test.raw
-  weftline perplexity model.gguf book.txt -c 512 --chunks 6 --decode --json")]
+  weftline perplexity model.gguf book.txt -c 512 --chunks 6 --decode --json
+  weftline perplexity model.gguf book.txt -c 5120 --endless --keep 512")]
 pub struct Perplexity {
     #[command(flatten)]
     model: ModelName,
@@ -27,6 +28,9 @@ pub struct Perplexity {
     /// Score only the first N chunks
     #[arg(long, value_name = "N")]
     chunks: Option<NonZero<usize>>,
+    /// With --endless, the context that is kept while each chunk is read
+    #[arg(long, value_name = "N", requires = "endless", required_if_eq("endless", "true"))]
+    keep: Option<NonZero<u32>>,
     /// Feed one token a step, through the kernels of decoding
     #[arg(long)]
     decode: bool,
@@ -44,7 +48,8 @@ impl Perplexity {
             bail!(Usage(format!("a chunk of {length} tokens has none to score; use -c 3 or more")));
         }
         let text = input::file_text(&self.file)?;
-        let model = self.model.open(self.load.apply(self.model.builder().context(length))?)?;
+        let context = self.keep.map_or(length, NonZero::get);
+        let model = self.model.open(self.load.apply(self.model.builder())?.context(context))?;
         let tokenizer = model.tokenizer();
         let ids = tokenizer.with_bos(tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text)));
 

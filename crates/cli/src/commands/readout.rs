@@ -1,6 +1,6 @@
 use anyhow::Result;
 use serde::Serialize;
-use weftline::{CacheEncoding, Precision};
+use weftline::{CacheType, Precision};
 
 use crate::load::{LoadFlags, ModelName};
 use crate::output;
@@ -38,7 +38,7 @@ struct Rows<'a> {
 impl Readout {
     pub fn run(self) -> Result<()> {
         // Nothing continues from this one pass, so a rounded cache would save nothing.
-        let unrounded = self.model.builder().precision(Precision::Exact).cache_type(CacheEncoding::F32);
+        let unrounded = self.model.builder().precision(Precision::Exact).cache_type(CacheType::F32);
         let model = self.model.open(self.load.apply(unrounded)?)?;
         let positions = if self.at.is_empty() { vec![self.ids.len() as u32 - 1] } else { self.at };
         let readout = model.readout(&self.ids, &positions)?;

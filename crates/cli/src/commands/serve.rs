@@ -8,7 +8,7 @@ use clap::builder::NonEmptyStringValueParser;
 use weftline_server::Server;
 
 use crate::deciding::{HeadFlag, ProfileFlag};
-use crate::load::{LoadFlags, ModelName};
+use crate::load::{DraftFlags, LoadFlags, ModelName};
 use crate::{input, output};
 
 /// Serve a model through OpenAI's HTTP API
@@ -47,6 +47,9 @@ pub struct Serve {
     /// The most bytes in a request's body
     #[arg(long, value_name = "BYTES", default_value_t = 8 << 20)]
     body_limit: usize,
+    /// How long a connection may be idle, or take over a request's headers
+    #[arg(long, value_name = "SECONDS", default_value = "60")]
+    header_timeout: NonZero<u64>,
     /// How long open requests may take after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     drain_timeout: u64,
@@ -58,13 +61,18 @@ pub struct Serve {
     #[command(flatten)]
     heads: HeadFlag,
     #[command(flatten)]
+    draft: DraftFlags,
+    #[command(flatten)]
     load: LoadFlags,
 }
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let mut builder =
-            self.load.apply(self.model.builder())?.parallel(self.parallel.get()).queue(self.queue);
+        let mut builder = self
+            .draft
+            .apply(self.load.apply(self.model.builder())?)?
+            .parallel(self.parallel.get())
+            .queue(self.queue);
         if let Some(path) = &self.chat_template_file {
             builder = builder.chat_template(input::template(path)?);
         }
@@ -82,6 +90,7 @@ impl Serve {
         let mut server = Server::new(model, self.name.unwrap_or_else(|| self.model.short_name()))
             .decider(decider)
             .body_limit(self.body_limit)
+            .header_timeout(Duration::from_secs(self.header_timeout.get()))
             .drain_timeout(Duration::from_secs(self.drain_timeout))
             .allow_host(&self.host);
         server = self.allow_host.iter().fold(server, |server, host| server.allow_host(host));

@@ -146,6 +146,22 @@ fn an_interrupted_output_is_resumed_and_a_foreign_one_is_not() {
 }
 
 #[test]
+fn an_output_is_resumed_only_by_the_same_weights_run_the_same_way() {
+    let sandbox = sandbox();
+    let resume = |flags: &str| ask(&sandbox, &format!("d.jsonl --output out.jsonl --resume {flags}"));
+    sandbox.write("d.jsonl", "\"one\"\n");
+    assert_eq!(resume("").status, 0);
+    assert!(resume("--precision exact -t 1").stderr.contains("resuming after 1 of 1"));
+    resume("--precision fast").assert_fails(1, "line 1 was not written for these");
+
+    let mut tuned = std::fs::read(sandbox.0.path().join("llama.gguf")).unwrap();
+    let weight = tuned.len() - 1000;
+    tuned[weight] ^= 1;
+    sandbox.write("llama.gguf", tuned);
+    resume("").assert_fails(1, "line 1 was not written for these");
+}
+
+#[test]
 fn a_fitted_head_is_found_by_its_questions_id() {
     let sandbox = sandbox();
     let rows: String = (0..40).map(|n| format!("{n} is {}\n", ["broken;TRUE", "fine;no"][n % 2])).collect();

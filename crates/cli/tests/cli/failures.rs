@@ -52,9 +52,12 @@ fn any_other_failure_is_one_line_and_status_1() {
 #[test]
 fn a_closed_pipe_ends_quietly() {
     let sandbox = Sandbox::new();
-    for line in
-        ["run llama.gguf --backend cpu --raw hi --bias 73=100", "inspect llama.gguf", "tokenize llama.gguf"]
-    {
+    for line in [
+        "run llama.gguf --backend cpu --raw hi --bias 73=100",
+        "inspect llama.gguf",
+        "tokenize llama.gguf",
+        "completions bash",
+    ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let output = sandbox.command(line, &[]).stdout(writer).output().unwrap();

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::support::{Sandbox, relative_error, rows, tiny};
+use crate::support::{Sandbox, tiny};
 
 #[test]
 fn inspect_gives_contents_support_and_memory() {
@@ -36,33 +36,6 @@ fn inspect_names_what_is_not_supported() {
     assert_eq!(found["supported"], false);
     assert!(found["reason"].as_str().unwrap().contains("`xlama`"));
     sandbox.run("inspect odd.gguf --plan").assert_fails(1, "`xlama`");
-}
-
-#[test]
-fn convert_writes_a_file_that_answers_as_its_folder_does() {
-    let (sandbox, folder) = (Sandbox::new(), tiny("llama/hf"));
-    let readout = |model: &str| sandbox.call("readout --backend reference --ids 5,9,2", &[model], "").json();
-    assert_eq!(sandbox.call("convert --quant f16", &[&folder, "f16.gguf"], "").text(), "");
-    // The folder is BF16, whose smallest values F16 rounds.
-    let error = relative_error(&rows(&readout("f16.gguf")["logits"]), &rows(&readout(&folder)["logits"]));
-    assert!(error < 1e-5, "{error}");
-
-    assert_eq!(sandbox.run("convert llama.gguf q8.gguf --quant q8_0").text(), "");
-    assert_eq!(sandbox.run("inspect q8.gguf --backend cpu --json").json()["tensors"][1]["type"], "Q8_0");
-    sandbox.run("convert llama.gguf ./llama.gguf").assert_fails(1, "the model itself");
-    sandbox.run("convert llama.gguf nowhere/out.gguf").assert_fails(1, "nowhere/out.gguf");
-}
-
-#[test]
-fn convert_may_write_into_its_folder_but_not_over_the_model() {
-    let sandbox = Sandbox::new();
-    for file in std::fs::read_dir(tiny("llama/hf")).unwrap().flatten() {
-        sandbox.write(&format!("hf/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
-    }
-    sandbox.run("convert hf hf/model.safetensors").assert_fails(1, "the model itself");
-    for _ in 0..2 {
-        assert_eq!(sandbox.run("convert hf hf/model.gguf").text(), "");
-    }
 }
 
 #[test]

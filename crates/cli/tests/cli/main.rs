@@ -1,6 +1,10 @@
 //! The command as scripts call it.
 
+mod contexts;
+mod conversion;
 mod decisions;
+mod drafts;
+mod environment;
 mod failures;
 mod files;
 mod measure;

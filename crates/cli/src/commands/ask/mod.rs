@@ -1,4 +1,5 @@
 mod results;
+mod weights;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -130,8 +131,12 @@ impl Ask {
         // A fault in the questions would fail every document.
         let prompts = json!(decider.prompts(&request(""))?);
 
-        let settings = format!("{:?} {profile:?} {questions:?} {clip:?} {prompts}", decider.info());
-        let mut results = Results::new(&[settings.as_bytes(), &heads.bytes()].concat());
+        let (info, numerics) = (decider.info(), self.load.load.numerics());
+        let settings = format!("{info:?} {numerics} {profile:?} {questions:?} {clip:?} {prompts}");
+        // Only the lines of a file have digests.
+        let weights =
+            if self.output.is_some() { weights::digest(&self.model.local_path()?)? } else { Vec::new() };
+        let mut results = Results::new(&[settings.as_bytes(), &weights, &heads.bytes()].concat());
         let done = match &self.output {
             Some(path) if self.resume => results.resume(path, &documents)?,
             Some(path) => results.create(path).map(|()| 0)?,

@@ -1,21 +1,22 @@
+mod part;
 mod profile;
 mod workload;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::num::NonZero;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use futures_lite::future::block_on;
-use serde_json::json;
-use weftline::{BackendKind, Model};
+use serde_json::{Value, json};
+use weftline::{BackendKind, Builder, Model};
 
+use self::part::Part;
 use self::profile::Profile;
 use self::workload::{Sizes, Workload};
 use super::Usage;
-use crate::load::{self, LoadFlags};
+use crate::load::{self, DraftFlags, LoadFlags};
 use crate::output;
-use crate::progress::Bar;
 
 /// Measure prefill and decode speed
 #[derive(clap::Args)]
@@ -28,6 +29,7 @@ Examples:
   weftline bench model.gguf -p 0 -d 16384 -r 3 --json
   weftline bench model.gguf -p 0 -n 64 --parallel 32
   weftline bench model.gguf --backend gpu --profile
+  weftline bench model.gguf -p 0 --draft draft.gguf --speculate on
   weftline bench --bandwidth")]
 pub struct Bench {
     /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
@@ -54,15 +56,21 @@ pub struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    draft: DraftFlags,
+    #[command(flatten)]
     load: LoadFlags,
 }
 
-/// The timed runs of prefill or of decode.
-#[derive(Default)]
-struct Part {
-    /// Tokens per second, in the order of the runs.
-    samples: Vec<f64>,
-    timings: Vec<weftline::Timing>,
+/// What a run found.
+struct Findings {
+    device: String,
+    memory_bytes: u64,
+    load_seconds: f64,
+    prefill: Part,
+    decode: Part,
+    /// With a draft, decoding without it.
+    plain: Option<Part>,
+    profile: Option<Profile>,
 }
 
 impl Bench {
@@ -71,85 +79,57 @@ impl Bench {
         if self.sizes.prompt == 0 && self.sizes.generate == 0 {
             bail!(Usage("-p 0 and -n 0 leave nothing to measure; raise one of them".into()));
         }
-        let context = self.sizes.context();
-        if let Some(given) = self.load.ctx_size.filter(|given| given.get() < context) {
+        let mut found = self.measure(name, self.draft.apply(self.builder()?)?, self.sizes)?;
+        if self.draft.is_given() && self.sizes.generate > 0 {
+            // A second load, since a draft can add to every step of the model that it is loaded with.
+            found.plain = Some(self.measure(name, self.builder()?, self.sizes.without_prefill())?.decode);
+        }
+        found.profile = self.profile.then(|| self.profile(&found)).transpose()?;
+        if self.json { output::json(&found.as_json()) } else { found.print() }
+    }
+
+    fn builder(&self) -> Result<Builder> {
+        let (context, parallel) = (self.sizes.context(), self.sizes.parallel.get());
+        if let Some(given) = self.load.ctx_size.filter(|given| given.get() < context && !self.load.endless) {
             bail!(Usage(format!("this run needs a context of {context} tokens, not {given}; leave out -c")));
         }
-        let mut builder = load::builder(self.offline).context(context).profile(self.profile);
-        if self.sizes.parallel.get() > 32 {
-            builder = builder.parallel(self.sizes.parallel.get());
-        }
+        let builder = load::builder(self.offline).time_kernels(self.profile).parallel(parallel.max(32));
+        Ok(self.load.apply(if self.load.endless { builder } else { builder.context(context) })?)
+    }
+
+    fn measure(&self, name: &OsStr, builder: Builder, sizes: Sizes) -> Result<Findings> {
         let began = Instant::now();
-        let model = load::open(self.load.apply(builder)?, name)?;
+        let model = load::open(builder, name)?;
         let load_seconds = began.elapsed().as_secs_f64();
         if self.profile && model.device().backend != Some(BackendKind::Gpu) {
             bail!("--profile times GPU kernels, and this model is not on a GPU; use --backend gpu");
         }
 
-        let workload = Workload::new(&model, self.sizes)?;
+        let (workload, runs) = (Workload::new(&model, sizes)?, self.repetitions.get() as usize);
         let (mut prefill, mut decode) = (Part::default(), Part::default());
-        if self.sizes.prompt > 0 {
-            prefill = self.measure(&model, "prefill", || workload.prefill())?;
+        if sizes.prompt > 0 {
+            prefill = Part::measure(&model, "prefill", runs, || workload.prefill())?;
         }
-        if self.sizes.generate > 0 {
+        if sizes.generate > 0 {
             let prompts = workload.decode_prompts()?;
-            decode = self.measure(&model, "decode", || workload.decode(&prompts))?;
+            decode = Part::measure(&model, "decode", runs, || workload.decode(&prompts))?;
         }
-        let (device, memory) = (model.device().name.clone(), model.stats().device_bytes);
-        drop(workload);
-        drop(model);
-        let profile = self.profile.then(|| self.profile(&prefill, &decode)).transpose()?;
-
-        if self.json {
-            let mut result = json!({
-                "device": device,
-                "prefill_tps": prefill.median(),
-                "decode_tps": decode.median(),
-                "prefill_samples": prefill.samples,
-                "decode_samples": decode.samples,
-                "memory_bytes": memory,
-                "load_seconds": load_seconds,
-            });
-            if let Some(profile) = profile {
-                result["profile"] = json!(profile);
-            }
-            return output::json(&result);
-        }
-        let speeds =
-            [("prefill", &prefill), ("decode", &decode)].map(|(label, part)| Some((label, part.describe()?)));
-        let costs = [("memory", output::size(memory)), ("load", format!("{load_seconds:.2} s"))];
-        let rows = speeds.into_iter().flatten().chain(costs);
-        output::table(rows.map(|(label, value)| [label.into(), value]))?;
-        profile.map_or(Ok(()), |profile| profile.print())
+        let (device, memory_bytes) = (model.device().name.clone(), model.stats().device_bytes);
+        Ok(Findings { device, memory_bytes, load_seconds, prefill, decode, plain: None, profile: None })
     }
 
-    fn measure(
-        &self,
-        model: &Model,
-        label: &'static str,
-        mut run: impl FnMut() -> Result<f64>,
-    ) -> Result<Part> {
-        let (mut bar, runs) = (Bar::default(), self.repetitions.get() as usize);
-        bar.count(label, 0, runs);
-        // The warm-up compiles shaders and grows the cache.
-        run()?;
-        model.take_timings();
-        let timed = |done| {
-            bar.count(label, done, runs);
-            run()
-        };
-        Ok(Part { samples: (0..runs).map(timed).collect::<Result<_>>()?, timings: model.take_timings() })
-    }
-
-    fn profile(&self, prefill: &Part, decode: &Part) -> Result<Profile> {
+    fn profile(&self, Findings { prefill, decode, .. }: &Findings) -> Result<Profile> {
         if prefill.timings.is_empty() && decode.timings.is_empty() {
             bail!("this GPU gave no timings, which need timestamp queries; leave out --profile");
         }
         let (_, bandwidth) = block_on(self.load.apply(Model::builder())?.measure_bandwidth())?;
         let runs = f64::from(self.repetitions.get());
-        let steps = runs * f64::from(self.sizes.generate);
+        let (unit, count) = match decode.speculation().rounds {
+            0 => ("step", runs * f64::from(self.sizes.generate)),
+            rounds => ("round", rounds as f64),
+        };
         let peak = self.peak_tflops.map(|peak| f64::from(peak.get()));
-        Ok(Profile::new((&prefill.timings, runs), (&decode.timings, steps), bandwidth, peak))
+        Ok(Profile::new((&prefill.timings, runs), (&decode.timings, count), unit, bandwidth, peak))
     }
 
     fn bandwidth(&self) -> Result<()> {
@@ -162,34 +142,40 @@ impl Bench {
     }
 }
 
-impl Part {
-    fn sorted(&self) -> Vec<f64> {
-        let mut sorted = self.samples.clone();
-        sorted.sort_by(f64::total_cmp);
-        sorted
+impl Findings {
+    fn as_json(&self) -> Value {
+        let mut result = json!({
+            "device": self.device,
+            "prefill_tps": self.prefill.speed(),
+            "decode_tps": self.decode.speed(),
+            "prefill_samples": self.prefill.speeds(),
+            "decode_samples": self.decode.speeds(),
+            "memory_bytes": self.memory_bytes,
+            "load_seconds": self.load_seconds,
+        });
+        if let Some(plain) = &self.plain {
+            result["round_ms"] = json!(self.decode.round_ms());
+            result["tokens_per_round"] = json!(self.decode.tokens_per_round());
+            result["step_ms"] = json!(plain.step_ms());
+            result["speculation"] = output::speculation(self.decode.speculation());
+        }
+        if let Some(profile) = &self.profile {
+            result["profile"] = json!(profile);
+        }
+        result
     }
 
-    /// `None` for a part that was skipped.
-    fn median(&self) -> Option<f64> {
-        let sorted = self.sorted();
-        Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
-    }
-
-    fn describe(&self) -> Option<String> {
-        let sorted = self.sorted();
-        Some(format!("{:.1} tokens/s (from {:.1} to {:.1})", self.median()?, sorted.first()?, sorted.last()?))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Part;
-
-    #[test]
-    fn the_median_is_the_middle_sample_or_between_the_two() {
-        let median = |samples: &[f64]| Part { samples: samples.into(), ..Part::default() }.median();
-        assert_eq!(median(&[9.0, 1.0, 2.0]), Some(2.0));
-        assert_eq!(median(&[9.0, 1.0, 2.0, 3.0]), Some(2.5));
-        assert_eq!(median(&[]), None);
+    fn print(&self) -> Result<()> {
+        let round = self.decode.round_ms().zip(self.decode.tokens_per_round());
+        let rows = [
+            ("prefill", self.prefill.describe()),
+            ("decode", self.decode.describe()),
+            ("round", round.map(|(ms, tokens)| format!("{ms:.3} ms for {tokens:.2} tokens"))),
+            ("plain step", self.plain.as_ref().and_then(Part::step_ms).map(|ms| format!("{ms:.3} ms"))),
+            ("memory", Some(output::size(self.memory_bytes))),
+            ("load", Some(format!("{:.2} s", self.load_seconds))),
+        ];
+        output::table(rows.into_iter().filter_map(|(label, value)| Some([label.into(), value?])))?;
+        self.profile.iter().try_for_each(Profile::print)
     }
 }

@@ -12,8 +12,10 @@ pub struct Profile {
     peak_tflops: f64,
     /// For one prompt.
     prefill: Vec<Kernel>,
-    /// For one step.
+    /// For one unit.
     decode: Vec<Kernel>,
+    /// `step`, or `round` if there were drafts.
+    decode_unit: &'static str,
 }
 
 #[derive(Serialize)]
@@ -28,10 +30,11 @@ struct Kernel {
 }
 
 impl Profile {
-    /// Each part is its timings, and the number of prompts or steps that they cover.
+    /// Each part is its timings, and the number of prompts or units that they cover.
     pub fn new(
         prefill: (&[Timing], f64),
         decode: (&[Timing], f64),
+        decode_unit: &'static str,
         bandwidth_gbps: f64,
         peak: Option<f64>,
     ) -> Self {
@@ -56,11 +59,12 @@ impl Profile {
             kernels.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
             kernels
         };
-        Self { bandwidth_gbps, peak_tflops, prefill: kernels(prefill), decode: kernels(decode) }
+        Self { bandwidth_gbps, peak_tflops, prefill: kernels(prefill), decode: kernels(decode), decode_unit }
     }
 
     pub fn print(&self) -> Result<()> {
-        for (title, kernels) in [("one prompt", &self.prefill), ("one decode step", &self.decode)] {
+        let unit = format!("one decode {}", self.decode_unit);
+        for (title, kernels) in [("one prompt", &self.prefill), (&unit, &self.decode)] {
             if !kernels.is_empty() {
                 output::line("")?;
                 print_part(title, kernels)?;

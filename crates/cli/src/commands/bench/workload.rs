@@ -10,6 +10,8 @@ use futures_lite::StreamExt;
 use futures_lite::future::{block_on, poll_fn};
 use weftline::{Event, Generation, Model, Prompt, Settings, Snapshot, Usage};
 
+use super::part::Sample;
+
 /// The length of each sequence's own prompt when several decode together.
 const PARALLEL_PROMPT: u32 = 128;
 
@@ -36,6 +38,10 @@ impl Sizes {
         self.prompt.saturating_add(1).max(decode).saturating_add(self.depth)
     }
 
+    pub fn without_prefill(self) -> Self {
+        Self { prompt: 0, ..self }
+    }
+
     fn decode_prompt(&self) -> u32 {
         if self.parallel.get() > 1 { PARALLEL_PROMPT } else { 1 }
     }
@@ -56,9 +62,9 @@ impl<'a> Workload<'a> {
     }
 
     /// Tokens per second, from the request to its first token.
-    pub fn prefill(&self) -> Result<f64> {
+    pub fn prefill(&self) -> Result<Sample> {
         let prompt = self.fresh_after(self.prefix.as_ref(), self.sizes.prompt);
-        Ok(f64::from(self.sizes.prompt) / self.time(vec![prompt], self.sizes.prompt, 1)?)
+        self.time(vec![prompt], self.sizes.prompt, 1, f64::from(self.sizes.prompt))
     }
 
     /// Each sequence's prompt, evaluated but for its last token. Every token of a reply then costs one row
@@ -69,13 +75,13 @@ impl<'a> Workload<'a> {
     }
 
     /// Tokens per second over all sequences, from the requests to the last token.
-    pub fn decode(&self, prompts: &[Prompt]) -> Result<f64> {
+    pub fn decode(&self, prompts: &[Prompt]) -> Result<Sample> {
         let tokens = f64::from(self.sizes.generate) * prompts.len() as f64;
-        Ok(tokens / self.time(prompts.to_vec(), 1, self.sizes.generate)?)
+        self.time(prompts.to_vec(), 1, self.sizes.generate, tokens)
     }
 
-    /// The seconds that replies to `prompts` take, each of which must do exactly the work given.
-    fn time(&self, prompts: Vec<Prompt>, evaluated: u32, generated: u32) -> Result<f64> {
+    /// Times replies to `prompts`, each of which must do exactly the work given. Together they count as `tokens`.
+    fn time(&self, prompts: Vec<Prompt>, evaluated: u32, generated: u32, tokens: f64) -> Result<Sample> {
         let request = |prompt| {
             let request = self.model.generate(prompt).max_tokens(generated).ignore_end_tokens(true);
             // The usual settings, whatever the model's own are.
@@ -85,7 +91,7 @@ impl<'a> Workload<'a> {
         let began = Instant::now();
         let usages = read_all(self.model.stream_all(requests)?)?;
         let seconds = began.elapsed().as_secs_f64();
-        for usage in usages {
+        for usage in &usages {
             let done = (usage.prompt_tokens - usage.cached_tokens, usage.generated_tokens);
             ensure!(
                 done == (evaluated, generated),
@@ -95,7 +101,7 @@ impl<'a> Workload<'a> {
                 done.1
             );
         }
-        Ok(seconds)
+        Ok(Sample { tokens_per_second: tokens / seconds, usages })
     }
 
     /// The prefix, and then `count` more tokens.

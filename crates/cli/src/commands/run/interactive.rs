@@ -96,7 +96,7 @@ fn take_turn(
         history.drain(..dropped);
     }
     let (answer, reply) = reply::follow(&mut generation, true)?;
-    reply::report(&reply, model.context());
+    reply::report(&reply, model);
     output::note("");
     if reply.text.is_empty() {
         history.pop();

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use weftline::{Error, Model, Request};
 
 use super::Usage;
-use crate::load::{LoadFlags, ModelName};
+use crate::load::{DraftFlags, LoadFlags, ModelName};
 use crate::sampling::SamplingFlags;
 use crate::{input, output};
 
@@ -21,6 +21,8 @@ Examples:
   weftline run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"
   weftline run model.gguf --system \"Answer in French.\"
   git diff | weftline run model.gguf \"Describe this change.\"
+  weftline run model.gguf -f essay.txt \"Fix the spelling.\" --draft lookup
+  weftline run model.gguf --endless -c 4096 --cache-type q8_0
   weftline run model.gguf --raw \"Once upon a time\" -n 64 --temp 0 --json")]
 pub struct Run {
     #[command(flatten)]
@@ -63,6 +65,8 @@ pub struct Run {
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
+    draft: DraftFlags,
+    #[command(flatten)]
     load: LoadFlags,
 }
 
@@ -83,7 +87,7 @@ impl Run {
         let request = if self.raw { model.complete(prompt) } else { model.chat(prompt) };
         let mut generation = self.configure(request).stream()?;
         let (message, reply) = reply::follow(&mut generation, !self.json)?;
-        reply::report(&reply, model.context());
+        reply::report(&reply, &model);
         if self.json {
             output::json(&reply::as_json(&message, &reply, &generation))?;
         }
@@ -112,7 +116,7 @@ impl Run {
     }
 
     fn open(&self) -> Result<Model> {
-        let mut builder = self.load.apply(self.model.builder())?;
+        let mut builder = self.draft.apply(self.load.apply(self.model.builder())?)?;
         if let Some(path) = &self.chat_template_file {
             builder = builder.chat_template(input::template(path)?);
         }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
-use weftline::{Event, Finish, Generation, Message, Part, Reply};
+use weftline::{Event, Finish, Generation, Message, Model, Part, Reply, Speculation};
 
 use crate::output;
 use crate::progress::Bar;
@@ -57,19 +57,29 @@ pub fn follow(generation: &mut Generation, print: bool) -> Result<(Message, Repl
 }
 
 /// Says what the reply cost, and if the context cut it short.
-pub fn report(reply: &Reply, context: u32) {
-    let usage = &reply.usage;
-    if reply.finish == Finish::Length && usage.prompt_tokens + usage.generated_tokens >= context {
+pub fn report(reply: &Reply, model: &Model) {
+    let (usage, context) = (&reply.usage, model.context());
+    let is_full = !model.is_endless() && usage.prompt_tokens + usage.generated_tokens >= context;
+    if reply.finish == Finish::Length && is_full {
         output::note(format_args!("the reply ends here, since the context of {context} tokens is full"));
     }
     output::note(format_args!(
-        "prompt: {} tokens ({} cached), {:.1} tokens/s; reply: {} tokens, {:.1} tokens/s",
+        "prompt: {} tokens ({} cached), {:.1} tokens/s; reply: {} tokens, {:.1} tokens/s{}",
         usage.prompt_tokens,
         usage.cached_tokens,
         usage.prefill_tps(),
         usage.generated_tokens,
         usage.decode_tps(),
+        drafting(usage.speculation).unwrap_or_default(),
     ));
+}
+
+/// `None` if no draft was tried.
+fn drafting(speculation: Speculation) -> Option<String> {
+    let Speculation { rounds, drafted, accepted, fallbacks, .. } = speculation;
+    (rounds + fallbacks > 0).then(|| {
+        format!("; drafts: {rounds} rounds, {accepted} of {drafted} accepted, {fallbacks} fallbacks")
+    })
 }
 
 pub fn as_json(message: &Message, reply: &Reply, generation: &Generation) -> Value {
@@ -89,6 +99,7 @@ pub fn as_json(message: &Message, reply: &Reply, generation: &Generation) -> Val
             "prefill_tps": usage.prefill_tps(),
             "decode_tps": usage.decode_tps(),
             "seed": generation.seed(),
+            "speculation": output::speculation(usage.speculation),
         },
     })
 }

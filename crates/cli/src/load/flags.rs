@@ -1,68 +1,9 @@
-//! The arguments that name a model and say how to load it.
-
-use std::ffi::{OsStr, OsString};
 use std::num::NonZero;
 
-use anyhow::Result;
 use clap::ValueEnum;
-use weftline::{BackendKind, Builder, CacheEncoding, Format, GpuFeatures, Inspection, Model, Precision};
+use weftline::{BackendKind, Builder, CacheType, Format, GpuFeatures, Precision};
 
 use crate::commands::Usage;
-use crate::output;
-use crate::progress::Bar;
-
-/// Which model a command is about.
-#[derive(clap::Args)]
-pub struct ModelName {
-    /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
-    pub model: OsString,
-    /// Never touch the network
-    #[arg(long)]
-    offline: bool,
-}
-
-impl ModelName {
-    /// A builder that shows its progress.
-    pub fn builder(&self) -> Builder {
-        builder(self.offline)
-    }
-
-    /// Opens the model and says where it runs.
-    pub fn open(&self, builder: Builder) -> Result<Model> {
-        open(builder, &self.model)
-    }
-
-    /// The name as it was given, but for a file or folder only its last part.
-    pub fn short_name(&self) -> String {
-        let path = std::path::Path::new(&self.model);
-        let last = path.file_name().filter(|_| path.exists());
-        last.unwrap_or(&self.model).to_string_lossy().into_owned()
-    }
-
-    /// Reads only the model's header.
-    pub fn inspect(&self, builder: Builder) -> Result<Inspection> {
-        Ok(builder.inspect(&*self.model)?)
-    }
-}
-
-/// A builder that shows its progress.
-pub fn builder(offline: bool) -> Builder {
-    let mut bar = Bar::default();
-    Model::builder().offline(offline).on_progress(move |progress| bar.opening(progress))
-}
-
-/// Opens a model and says where it runs.
-pub fn open(builder: Builder, name: &OsStr) -> Result<Model> {
-    let model = builder.open(name)?;
-    output::note(format_args!("device: {}", model.device()));
-    let (context, trained) = (model.context(), model.trained_context());
-    if context > trained {
-        output::note(format_args!(
-            "the context of {context} tokens is beyond the {trained} that the model was made for"
-        ));
-    }
-    Ok(model)
-}
 
 /// How a model is held and run.
 #[derive(clap::Args)]
@@ -83,8 +24,11 @@ pub struct LoadFlags {
     /// Context limit in tokens [default: the model's, cut to what memory allows]
     #[arg(short, long, value_name = "N")]
     pub ctx_size: Option<NonZero<u32>>,
+    /// Run past the context in constant memory, keeping its first tokens and the latest [default -c: at most 8192]
+    #[arg(long)]
+    pub endless: bool,
     /// Key/value cache encoding [default: f16, or f32 on reference and for readout]
-    #[arg(long, value_enum, value_name = "TYPE")]
+    #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
     cache_type: Option<Cache>,
     /// Quantize float weights while loading
     #[arg(long, value_enum, value_name = "TYPE", ignore_case = true)]
@@ -106,8 +50,8 @@ enum Backend {
     Reference,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Features {
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Features {
     /// All that it has
     Native,
     /// Only what a browser offers
@@ -116,10 +60,29 @@ enum Features {
     Minimal,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Debug, ValueEnum)]
 enum Cache {
     F32,
     F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+    Tiered,
+    Basis,
+}
+
+impl From<Cache> for CacheType {
+    fn from(cache: Cache) -> Self {
+        match cache {
+            Cache::F32 => Self::F32,
+            Cache::F16 => Self::F16,
+            Cache::Q8_0 => Self::Q8_0,
+            Cache::Q4_0 => Self::Q4_0,
+            Cache::Tiered => Self::Tiered,
+            Cache::Basis => Self::Basis,
+        }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -130,13 +93,19 @@ enum Quant {
     Q4_0,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Debug, ValueEnum)]
 enum Rounding {
     Fast,
     Exact,
 }
 
 impl LoadFlags {
+    /// The flags that change a model's answers by more than another device would.
+    pub fn numerics(&self) -> String {
+        let kept = self.endless.then_some(self.ctx_size);
+        format!("{:?} {kept:?} {:?}", self.cache_type, self.precision.unwrap_or(Rounding::Exact))
+    }
+
     /// Writes the flags that were given over the options of `builder`.
     pub fn apply(&self, builder: Builder) -> Result<Builder, Usage> {
         let backend = match self.backend {
@@ -162,11 +131,11 @@ impl LoadFlags {
         if let Some(tokens) = self.ctx_size {
             builder = builder.context(tokens.get());
         }
-        builder = match self.cache_type {
-            Some(Cache::F32) => builder.cache_type(CacheEncoding::F32),
-            Some(Cache::F16) => builder.cache_type(CacheEncoding::F16),
-            None => builder,
-        };
+        builder = self
+            .cache_type
+            .map(CacheType::from)
+            .into_iter()
+            .fold(builder.endless(self.endless), Builder::cache_type);
         builder = match self.quant {
             Some(Quant::Q8_0) => builder.quantize(Format::Q8_0),
             Some(Quant::Q4_0) => builder.quantize(Format::Q4_0),

@@ -1,0 +1,34 @@
+//! Tells one model from another of the same name and format.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+/// A hash of the bytes of the model at `path`, wherever it is kept.
+pub fn digest(path: &Path) -> Result<Vec<u8>> {
+    let cannot = |path: &Path| format!("cannot read {}", path.display());
+    let mut hash = Sha256::new();
+    for file in files(path).with_context(|| cannot(path))? {
+        File::open(&file)
+            .and_then(|mut bytes| io::copy(&mut bytes, &mut hash))
+            .with_context(|| cannot(&file))?;
+    }
+    Ok(hash.finalize().to_vec())
+}
+
+/// A folder may hold the user's own files too.
+fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(weftline::gguf::shard_paths(path));
+    }
+    let mut files = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.extension().is_some_and(|extension| extension == "safetensors")
+            || ["config.json", "tokenizer.json"].iter().any(|name| file.ends_with(name))
+    });
+    files.sort();
+    Ok(files)
+}

@@ -1,0 +1,120 @@
+//! The timed runs of prefill or of decode.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use weftline::{Model, Speculation, Timing, Usage};
+
+use crate::progress::Bar;
+
+/// One timed run.
+pub struct Sample {
+    pub tokens_per_second: f64,
+    /// Of each sequence.
+    pub usages: Vec<Usage>,
+}
+
+/// It is empty if it was skipped.
+#[derive(Default)]
+pub struct Part {
+    samples: Vec<Sample>,
+    pub timings: Vec<Timing>,
+}
+
+impl Part {
+    pub fn measure(
+        model: &Model,
+        label: &'static str,
+        runs: usize,
+        mut run: impl FnMut() -> Result<Sample>,
+    ) -> Result<Self> {
+        let mut bar = Bar::default();
+        bar.count(label, 0, runs);
+        // The warm-up compiles shaders and grows the cache.
+        run()?;
+        model.take_timings();
+        let timed = |done| {
+            bar.count(label, done, runs);
+            run()
+        };
+        Ok(Self { samples: (0..runs).map(timed).collect::<Result<_>>()?, timings: model.take_timings() })
+    }
+
+    /// Tokens per second, in the order of the runs.
+    pub fn speeds(&self) -> Vec<f64> {
+        self.samples.iter().map(|sample| sample.tokens_per_second).collect()
+    }
+
+    pub fn speed(&self) -> Option<f64> {
+        median(self.speeds())
+    }
+
+    pub fn describe(&self) -> Option<String> {
+        let [least, most] = [f64::min, f64::max].map(|pick| self.speeds().into_iter().reduce(pick));
+        Some(format!("{:.1} tokens/s (from {:.1} to {:.1})", self.speed()?, least?, most?))
+    }
+
+    /// The counts of all runs together.
+    pub fn speculation(&self) -> Speculation {
+        let mut total = Speculation::default();
+        for usage in self.samples.iter().flat_map(|sample| &sample.usages) {
+            total += usage.speculation;
+        }
+        total
+    }
+
+    /// The time after the first token, for each later one.
+    pub fn step_ms(&self) -> Option<f64> {
+        self.milliseconds_for_each(|usage| u64::from(usage.generated_tokens) - 1)
+    }
+
+    /// The same time, for each round.
+    pub fn round_ms(&self) -> Option<f64> {
+        self.milliseconds_for_each(|usage| usage.speculation.rounds)
+    }
+
+    /// The accepted drafts, and the token that the model adds.
+    pub fn tokens_per_round(&self) -> Option<f64> {
+        let Speculation { rounds, accepted, .. } = self.speculation();
+        (rounds > 0).then(|| 1.0 + accepted as f64 / rounds as f64)
+    }
+
+    fn milliseconds_for_each(&self, count: impl Fn(&Usage) -> u64) -> Option<f64> {
+        let of_run = |Sample { usages, .. }: &Sample| {
+            let time: Duration = usages.iter().map(|usage| usage.decode).sum();
+            let count: u64 = usages.iter().map(&count).sum();
+            (count > 0).then(|| 1000.0 * time.as_secs_f64() / count as f64)
+        };
+        median(self.samples.iter().filter_map(of_run).collect())
+    }
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_is_the_middle_sample_or_between_the_two() {
+        assert_eq!(median(vec![9.0, 1.0, 2.0]), Some(2.0));
+        assert_eq!(median(vec![9.0, 1.0, 2.0, 3.0]), Some(2.5));
+        assert_eq!(median(Vec::new()), None);
+    }
+
+    #[test]
+    fn rounds_and_steps_share_out_the_time_after_the_first_token() {
+        let mut usage = Usage::default();
+        (usage.decode, usage.generated_tokens) = (Duration::from_secs(3), 13);
+        let part = |usage| Part {
+            samples: vec![Sample { tokens_per_second: 0.0, usages: vec![usage] }],
+            timings: Vec::new(),
+        };
+        assert_eq!((part(usage).step_ms(), part(usage).round_ms()), (Some(250.0), None));
+        (usage.speculation.rounds, usage.speculation.accepted) = (4, 8);
+        assert_eq!((part(usage).round_ms(), part(usage).tokens_per_round()), (Some(750.0), Some(3.0)));
+    }
+}

@@ -1,0 +1,50 @@
+use std::ffi::OsString;
+
+use clap::ValueEnum;
+use weftline::{Builder, Speculate};
+
+use crate::commands::Usage;
+
+/// Where guesses at the next tokens come from.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculation (it changes the speed of a reply, never its text)")]
+pub struct DraftFlags {
+    /// A DSpark draft or a small model with the same tokens, named as MODEL is; or lookup, to draft from the text so far
+    #[arg(long, value_name = "MODEL|lookup")]
+    draft: Option<OsString>,
+    /// When to use the draft
+    #[arg(long, value_enum, value_name = "WHEN", default_value_t = When::Auto)]
+    speculate: When,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum When {
+    /// While that is faster
+    Auto,
+    /// Whenever a reply runs alone
+    On,
+    /// Never
+    Off,
+}
+
+impl DraftFlags {
+    pub fn is_given(&self) -> bool {
+        self.draft.is_some()
+    }
+
+    pub fn apply(&self, builder: Builder) -> Result<Builder, Usage> {
+        let builder = builder.speculate(match self.speculate {
+            When::Auto => Speculate::Auto,
+            When::On => Speculate::On,
+            When::Off => Speculate::Off,
+        });
+        match self.draft.as_deref() {
+            Some(name) if name == "lookup" => Ok(builder.draft_lookup()),
+            Some(name) => Ok(builder.draft_model(name)),
+            None if self.speculate == When::On => {
+                Err(Usage("--speculate on needs a draft; add --draft".into()))
+            }
+            None => Ok(builder),
+        }
+    }
+}

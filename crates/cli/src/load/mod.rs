@@ -1,0 +1,76 @@
+//! The arguments that name a model and say how to load it.
+
+mod draft;
+mod flags;
+
+use std::ffi::{OsStr, OsString};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use weftline::hub::{Hub, Reference};
+use weftline::{Builder, Inspection, Model};
+
+pub use self::draft::DraftFlags;
+pub use self::flags::{Features, LoadFlags};
+use crate::output;
+use crate::progress::Bar;
+
+/// Which model a command is about.
+#[derive(clap::Args)]
+pub struct ModelName {
+    /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
+    pub model: OsString,
+    /// Never touch the network
+    #[arg(long)]
+    offline: bool,
+}
+
+impl ModelName {
+    /// A builder that shows its progress.
+    pub fn builder(&self) -> Builder {
+        builder(self.offline)
+    }
+
+    /// Opens the model and says where it runs.
+    pub fn open(&self, builder: Builder) -> Result<Model> {
+        open(builder, &self.model)
+    }
+
+    /// The name as it was given, but for a file or folder only its last part.
+    pub fn short_name(&self) -> String {
+        let path = std::path::Path::new(&self.model);
+        let last = path.file_name().filter(|_| path.exists());
+        last.unwrap_or(&self.model).to_string_lossy().into_owned()
+    }
+
+    /// Where the model is on this machine, once it has been opened.
+    pub fn local_path(&self) -> Result<PathBuf> {
+        let hub = Hub::from_env().with_offline(true);
+        Ok(hub.resolve(&Reference::parse(&self.model)?, |_| ControlFlow::Continue(()))?)
+    }
+
+    /// Reads only the model's header.
+    pub fn inspect(&self, builder: Builder) -> Result<Inspection> {
+        Ok(builder.inspect(&*self.model)?)
+    }
+}
+
+/// A builder that shows its progress.
+pub fn builder(offline: bool) -> Builder {
+    let mut bar = Bar::default();
+    Model::builder().offline(offline).on_progress(move |progress| bar.opening(progress))
+}
+
+/// Opens a model and says where it runs.
+pub fn open(builder: Builder, name: &OsStr) -> Result<Model> {
+    let model = builder.open(name)?;
+    output::note(format_args!("device: {}", model.device()));
+    let (context, trained) = (model.context(), model.trained_context());
+    if context > trained {
+        output::note(format_args!(
+            "the context of {context} tokens is beyond the {trained} that the model was made for"
+        ));
+    }
+    Ok(model)
+}

@@ -1,0 +1,59 @@
+//! The user's GPU, shell and file names.
+
+use crate::support::{Sandbox, TEMPLATE, as_saved, tiny};
+
+#[test]
+fn check_gives_a_report_and_a_verdict() {
+    let sandbox = Sandbox::new();
+    let name = sandbox.run("devices --json").json()[0]["name"].as_str().unwrap().to_owned();
+    let human = sandbox.run("check --device 0 --only norm");
+    assert!(human.text().starts_with("```text\nweftline "), "{}", human.stdout);
+    assert!(
+        human.text().ends_with(&format!("PASS: {name} agrees with the reference.\n")),
+        "{}",
+        human.stdout
+    );
+
+    let report = sandbox.run("check --only norm --gpu-features minimal --seed 7 --json").json();
+    assert!(
+        report["passed"] == true && report["seed"] == 7 && report["gpu_features"] == "minimal",
+        "{report}"
+    );
+    assert!(report["cases"][0]["tolerance_used"].as_f64().unwrap() <= 1.0);
+    sandbox.run("check --only nrom").assert_fails(2, "norm");
+    sandbox.run("check --device no-such-card").assert_fails(1, "no-such-card");
+}
+
+#[test]
+fn completions_know_the_commands_and_flags() {
+    let sandbox = Sandbox::new();
+    for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {
+        let script = sandbox.call("completions", &[shell], "");
+        assert!(script.text().contains("perplexity") && script.text().contains("cache-type"), "{shell}");
+    }
+    sandbox.run("completions tcsh").assert_fails(2, "bash");
+}
+
+#[test]
+fn files_may_have_spaces_and_accents_in_their_paths_and_be_saved_any_way() {
+    const MODEL: &str = "Mes modèles/é 1.gguf";
+    let sandbox = Sandbox::new();
+    for file in std::fs::read_dir(tiny("llama/hf")).unwrap().flatten() {
+        sandbox.write(
+            &format!("Mes modèles/{}", file.file_name().display()),
+            std::fs::read(file.path()).unwrap(),
+        );
+    }
+    assert_eq!(sandbox.call("convert", &["Mes modèles", MODEL], "").text(), "");
+
+    let prompt = sandbox.call("tokenize", &[MODEL], "user: hi\n>").json();
+    for (schema, template) in as_saved("{\n\"const\": \"Café\"\n}\n").into_iter().zip(as_saved(TEMPLATE)) {
+        sandbox.write("le schéma.json", schema);
+        sandbox.write("mon modèle.jinja", template);
+        let files =
+            [MODEL, "hi", "--json-schema", "le schéma.json", "--chat-template-file", "mon modèle.jinja"];
+        let reply = sandbox.call("run --backend reference --json", &files, "").json();
+        assert_eq!(reply["prompt_ids"], prompt);
+        assert_eq!(serde_json::from_str::<String>(reply["text"].as_str().unwrap()).unwrap(), "Café");
+    }
+}
