@@ -77,11 +77,8 @@ impl Layout {
         let group_scales = if coding.has_min { 4 } else { 2 };
         let group_mins = group_scales + groups;
         let codes = group_mins + if coding.has_min && !shared_byte { groups } else { 0 };
-        let (bytes, zero) = match bits {
-            _ if bits == 8 || coding.table.is_some() => (Bytes::Full, S::FULL_ZERO),
-            ..=4 => (Bytes::Nibbles, coding.zero),
-            _ => (Bytes::Positive, coding.zero),
-        };
+        let is_full = bits == 8 || coding.table.is_some();
+        let (bytes, zero) = if is_full { (Bytes::Full, S::FULL_ZERO) } else { (Bytes::Narrow, coding.zero) };
         let (mut table, mut code) = ([0; 16], 0);
         while code < 16 {
             table[code] = (coding.level(code as u8) as u8).wrapping_add(zero);
@@ -103,6 +100,17 @@ impl Layout {
             zero,
             table,
         }
+    }
+
+    /// Whether `quad` is the last of a group, which shares a scale.
+    pub const fn ends_group(&self, quad: usize) -> bool {
+        (4 * quad + 4).is_multiple_of(self.coding.group)
+    }
+
+    /// Whether the sums of [`Simd::dot`] must be finished after `quad`.
+    pub const fn ends_dots<S: Simd>(&self, quad: usize) -> bool {
+        let are_short = S::SHORT_SUMS && matches!(self.bytes, Bytes::Narrow);
+        self.ends_group(quad) || are_short && (quad + 1).is_multiple_of(128 >> self.coding.bits)
     }
 
     /// Writes `block` as row `row` of a panel's block.

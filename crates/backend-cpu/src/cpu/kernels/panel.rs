@@ -4,9 +4,9 @@ use bytemuck::cast_slice;
 use half::{bf16, f16};
 use weftline_kernels::Format;
 
+use super::Table;
 use super::float::{self, Lines};
 use super::int8::{self, Rounded};
-use super::{AHEAD, Table};
 use crate::cpu::layout::{RUN, specialize};
 use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::cpu::weights::Matrix;
@@ -41,11 +41,11 @@ pub fn multiply<S: Simd>(
     decoded: &mut [f32],
 ) {
     let panel = matrix.panel(index);
-    if let Some(rounded) = inputs.rounded.filter(|_| matrix.format.coding().is_some()) {
-        let runs = matrix.columns / RUN;
-        return specialize!(matrix.format, F => multiply_rounded::<S, F>(s, panel, rounded, runs, rows, sums));
-    }
     sums[..rows.len() * S::PANEL].fill(0.0);
+    if let Some(rounded) = inputs.rounded.filter(|_| matrix.format.coding().is_some()) {
+        let rows = int8::Rows { rounded, runs: matrix.columns / RUN, indices: rows };
+        return specialize!(matrix.format, F => int8::accumulate::<S, F>(s, panel, rows, sums, decoded));
+    }
     let (count, row) = (rows.len(), |r: usize| inputs.exact.row(rows[r] as usize));
     match matrix.format {
         Format::F16 if count <= FEW => {
@@ -84,37 +84,6 @@ pub fn multiply<S: Simd>(
                 let lines = Lines { next: decoded.as_ptr().cast(), ..Lines::of_panel::<S>(decoded, count) };
                 float::accumulate(s, lines, count, |r| &row(r)[start..], sums, S::PANEL);
             }
-        }
-    }
-}
-
-fn multiply_rounded<S: Simd, const F: usize>(
-    s: S,
-    panel: &[u8],
-    rounded: &[Rounded],
-    runs: usize,
-    rows: &[u32],
-    sums: &mut [f32],
-) {
-    // A lone tile fetches just ahead of itself. Several take turns at fetching the next panel.
-    let tiles = rows.len().div_ceil(S::TILE);
-    let lines = panel.len().div_ceil(64 * runs * tiles);
-    let next = panel.as_ptr().wrapping_add(if tiles == 1 { AHEAD } else { panel.len() });
-    for (tile, (rows, sums)) in rows.chunks(S::TILE).zip(sums.chunks_mut(S::TILE * S::PANEL)).enumerate() {
-        let fetch = (next.wrapping_add((tile * runs * lines * 64).min(panel.len())), lines);
-        // A tile that is not full repeats its last row.
-        let row = |t: usize| &rounded[rows[t.min(rows.len() - 1)] as usize * runs..];
-        match rows.len() {
-            5.. if const { S::TILE >= 8 } => {
-                int8::multiply::<S, F, 8>(s, panel, std::array::from_fn(row), fetch, sums)
-            }
-            2 if const { S::TILE >= 4 } => {
-                int8::multiply::<S, F, 2>(s, panel, std::array::from_fn(row), fetch, sums)
-            }
-            3.. if const { S::TILE >= 4 } => {
-                int8::multiply::<S, F, 4>(s, panel, std::array::from_fn(row), fetch, sums)
-            }
-            _ => int8::multiply::<S, F, 1>(s, panel, std::array::from_fn(row), fetch, sums),
         }
     }
 }

@@ -37,6 +37,8 @@ impl Simd for Avx2 {
 
     const LANES: usize = 8;
     const TILE: usize = 4;
+    const SHORT_SUMS: bool = true;
+    const UNPACKS_AHEAD: bool = true;
 
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {
@@ -74,20 +76,16 @@ impl Simd for Avx2 {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), x);
 
         // `maddubs` takes unsigned times signed bytes, and adds pairs into 16 bits.
-        dot(bytes: Bytes, sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = {
-            let pairs = match bytes {
-                Bytes::Full => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)),
-                _ => _mm256_maddubs_epi16(weights, inputs),
-            };
-            pinned(match bytes {
-                // 8 × 2 × 15 × 127 fits 16 bits, so widening can wait.
-                Bytes::Nibbles => _mm256_add_epi16(sums, pairs),
-                _ => _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
-            })
-        };
+        dot(bytes: Bytes, sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = pinned(match bytes {
+            Bytes::Narrow => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs)),
+            Bytes::Full => {
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+                _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            }
+        });
         finish_dot(bytes: Bytes, sums: __m256i) -> __m256i = match bytes {
-            Bytes::Nibbles => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
-            _ => sums,
+            Bytes::Narrow => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
+            Bytes::Full => sums,
         };
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }

@@ -38,13 +38,11 @@ use half::{bf16, f16};
 /// The lanes of the widest vector.
 pub const MAX_LANES: usize = 16;
 
-/// What the weight bytes of a [`Simd::dot`] can be. Narrower ones are cheaper without a dot instruction.
+/// What the weight bytes of a [`Simd::dot`] can be. Narrow ones are cheaper without a dot instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bytes {
-    /// Below 16, with at most eight dots into one sum.
-    Nibbles,
-    /// Below 128.
-    Positive,
+    /// Codes of up to seven bits, without a sign.
+    Narrow,
     /// Any `i8`, plus [`Simd::FULL_ZERO`].
     Full,
 }
@@ -66,6 +64,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TILE: usize;
     /// What is added to full bytes, for an instruction that takes them unsigned.
     const FULL_ZERO: u8 = 0;
+    /// Whether dots of narrow bytes are summed in 16 bits, which hold only `128 >> bits` of them.
+    const SHORT_SUMS: bool = false;
+    /// Whether it pays to unpack narrow codes once for many rows, in place of once for each tile.
+    const UNPACKS_AHEAD: bool = false;
 
     /// Calls `body`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn run<R>(self, body: impl FnOnce() -> R) -> R;

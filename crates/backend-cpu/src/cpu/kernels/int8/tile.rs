@@ -1,0 +1,68 @@
+//! The products of a panel with as many rows as the registers hold sums for.
+
+use super::Rounded;
+use super::run::Run;
+use crate::cpu::layout::{Layout, QUANTIZED, RUN};
+use crate::cpu::simd::Simd;
+
+/// Adds the products of the first `runs` runs of `weights` and of each of `rows` to `out`.
+#[inline(always)]
+pub fn accumulate<S: Simd, const F: usize, const T: usize, R: Run>(
+    s: S,
+    runs: usize,
+    weights: impl Fn(usize) -> R,
+    mut rows: [&[Rounded]; T],
+    out: &mut [f32],
+) {
+    let (layout, zero) = (const { &Layout::of::<S>(QUANTIZED[F]) }, s.splat_int(0));
+    let (out, mut sums) = (&mut out[..T * S::PANEL], [[s.splat(0.0); 2]; T]);
+    for t in 0..T {
+        rows[t] = &rows[t][..runs];
+        sums[t] = [s.load(&out[t * S::PANEL..]), s.load(&out[t * S::PANEL + S::LANES..])];
+    }
+    for index in 0..runs {
+        let run = weights(index);
+        let (mut dots, mut finished) = ([[zero; 2]; T], [[zero; 2]; T]);
+        for_each_quad!(QUAD => {
+            let weights = [run.quad(s, layout, QUAD, 0), run.quad(s, layout, QUAD, 1)];
+            for t in 0..T {
+                let inputs = s.splat_int(rows[t][index].quads[QUAD]);
+                for half in 0..2 {
+                    dots[t][half] = s.dot(layout.bytes, dots[t][half], weights[half], inputs);
+                    if const { Layout::of::<S>(QUANTIZED[F]).ends_dots::<S>(QUAD) } {
+                        let dot = s.finish_dot(layout.bytes, std::mem::replace(&mut dots[t][half], zero));
+                        finished[t][half] = s.add_int(finished[t][half], dot);
+                    }
+                }
+            }
+            if const { Layout::of::<S>(QUANTIZED[F]).ends_group(QUAD) } {
+                let (group, sum) = if layout.coding.group < RUN { (QUAD / 4, QUAD / 4) } else { (0, 2) };
+                let factors = [run.factors(s, layout, group, 0), run.factors(s, layout, group, 1)];
+                for t in 0..T {
+                    let Rounded { scale, ref negated_sums, .. } = rows[t][index];
+                    for half in 0..2 {
+                        let dot = std::mem::replace(&mut finished[t][half], zero);
+                        let product = weigh(s, layout, dot, factors[half], s.splat(negated_sums[sum]));
+                        sums[t][half] = s.mul_add(product, s.splat(scale), sums[t][half]);
+                    }
+                }
+            }
+        });
+    }
+    for t in 0..T {
+        s.store(&mut out[t * S::PANEL..], sums[t][0]);
+        s.store(&mut out[t * S::PANEL + S::LANES..], sums[t][1]);
+    }
+}
+
+/// Turns a group's `Σ byte × input` into `Σ (scale × (byte - zero) - min) × input`.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, layout: &Layout, dot: S::I, (scale, min): (S::F, S::F), negated_sum: S::F) -> S::F {
+    let mut dot = s.convert(dot);
+    if layout.zero > 0 {
+        // These are whole numbers below 2²⁴, so nothing is rounded.
+        dot = s.mul_add(negated_sum, s.splat(f32::from(layout.zero)), dot);
+    }
+    let product = s.mul(dot, scale);
+    if layout.coding.has_min { s.mul_add(min, negated_sum, product) } else { product }
+}
