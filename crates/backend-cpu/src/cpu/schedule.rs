@@ -94,11 +94,12 @@ impl Schedule {
         }
         plan.results(outputs).for_each(|value| last_use[value.index()] = kernels.len());
 
+        let most = most_rows(program, plan, capacity);
         // For each slot, the first kernel that may write to it.
         let (mut free_from, mut slots) = (vec![0; sizes.len()], vec![0; plan.ops().len()]);
         for (index, kernel) in kernels.iter().enumerate() {
             for value in kernel.outputs() {
-                let rows = if plan.rows(value) == Rows::Tokens { capacity.rows } else { capacity.selected };
+                let rows = if plan.rows(value) == Rows::Tokens { most } else { most.min(capacity.selected) };
                 let size = u64::from(rows) * u64::from(plan.width(value));
                 let free = (0..sizes.len()).find(|&slot| sizes[slot] == size && free_from[slot] <= index);
                 let slot = free.unwrap_or_else(|| {
@@ -111,6 +112,16 @@ impl Schedule {
         }
         Self { kernels, slots }
     }
+}
+
+/// The most rows that a step of `plan` can have: they must fit its buffers too.
+fn most_rows(program: &Program, plan: &Plan, capacity: Capacity) -> u32 {
+    let bound = |(_, op): (Value, &Op)| match *op {
+        Op::Store { buffer, .. } => program[buffer].rows,
+        Op::Load { buffer } => program[buffer].rows.saturating_mul(capacity.lanes),
+        _ => u32::MAX,
+    };
+    plan.ops().map(bound).fold(capacity.rows, u32::min)
 }
 
 struct Fuser<'a> {

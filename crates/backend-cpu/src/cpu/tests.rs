@@ -89,6 +89,21 @@ fn memory_that_is_not_there_is_an_error() {
 }
 
 #[test]
+fn memory_follows_the_fewer_of_a_buffers_rows_and_a_steps() {
+    let bytes = |buffer_rows, rows| {
+        let mut program = Program::new();
+        let (plan, buffer) = (program.add_plan(), program.add_buffer(1000, buffer_rows)?);
+        let x = program.push(plan, Op::Load { buffer })?;
+        program.push(plan, Op::Store { x, buffer, column: 0 })?;
+        let capacity = Capacity { rows, selected: 1, lanes: 4, repeats: 1 };
+        let runner = Cpu::new(CpuOptions::default())?.compile(Arc::new(program), capacity, Precision::Fast);
+        runner.map(|runner| runner.memory_in_use())
+    };
+    let small = bytes(16, 16).unwrap();
+    assert_eq!([bytes(1 << 24, 16), bytes(16, 512), bytes(17, 17)], [Ok(small), Ok(small), Ok(small + 8000)]);
+}
+
+#[test]
 fn impossible_options_are_refused_with_the_choices() {
     let foreign = if cfg!(target_arch = "aarch64") { Isa::Avx2 } else { Isa::Neon };
     let refusal = |options| Cpu::new(options).unwrap_err().to_string();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use weftline_kernels::{CacheId, Pool, Program, Result, StateId, Transfer};
+use weftline_kernels::{CacheId, Capacity, Pool, Program, Result, StateId, Transfer};
 
 use super::Buffer;
 
@@ -60,7 +60,7 @@ pub struct Memory {
     /// The store of each cache, and its part of a unit.
     caches: Vec<(usize, Range<usize>)>,
     states: Vec<Range<usize>>,
-    /// Indexed by `BufferId`.
+    /// Indexed by `BufferId`. Each has only the rows that a step can store to.
     pub buffers: Vec<Buffer>,
 }
 
@@ -72,14 +72,16 @@ fn store_of(pool: Pool) -> usize {
 }
 
 impl Memory {
-    pub fn new(program: &Program) -> Result<Self> {
+    pub fn new(program: &Program, capacity: Capacity) -> Result<Self> {
         let mut stores: Vec<_> = (0..=program.groups().len()).map(|_| Store::default()).collect();
         let states = program.states().map(|(_, &size)| stores[0].add_member(4 * u64::from(size))).collect();
         let caches = program.caches().map(|(_, cache)| {
             let store = store_of(Pool::Pages(cache.group));
             (store, stores[store].add_member(cache.page_bytes()))
         });
-        let bytes = program.buffers().map(|(_, buffer)| 4 * u64::from(buffer.width) * u64::from(buffer.rows));
+        let bytes = program
+            .buffers()
+            .map(|(_, buffer)| 4 * u64::from(buffer.width) * u64::from(buffer.rows.min(capacity.rows)));
         let buffers = bytes.map(|bytes| Buffer::new(bytes, "a buffer")).collect::<Result<_>>()?;
         Ok(Self { caches: caches.collect(), states, buffers, stores })
     }

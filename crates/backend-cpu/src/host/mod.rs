@@ -114,7 +114,12 @@ impl Pass<'_> {
         for sequence in self.sequences {
             let first = sequence.buffer_row.map_or(own, |row| row as usize + self.repeat);
             let rows = sequence.input.rows() as usize;
-            out[own * width..][..rows * width].copy_from_slice(&stored[first * width..][..rows * width]);
+            for (out, row) in out[own * width..].chunks_mut(width).zip(first..first + rows) {
+                match stored.chunks(width).nth(row) {
+                    Some(stored) => out.copy_from_slice(stored),
+                    None => out.fill(0.0),
+                }
+            }
             own += rows;
         }
     }

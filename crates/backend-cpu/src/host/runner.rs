@@ -43,7 +43,7 @@ impl<E: Executor + 'static> HostRunner<E> {
         Ok(Box::new(Self {
             checker,
             executor: executor(program.clone())?,
-            memory: Memory::new(&program)?,
+            memory: Memory::new(&program, capacity)?,
             lanes: vec![Lane::default(); capacity.lanes as usize],
             tokens: Vec::new(),
             positions: Vec::new(),
