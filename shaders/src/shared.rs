@@ -20,6 +20,12 @@ impl Field for f32 {
     }
 }
 
+impl Field for Adjustment {
+    fn wgsl() -> String {
+        "Adjustment".into()
+    }
+}
+
 impl<const N: usize> Field for [u32; N] {
     fn wgsl() -> String {
         format!("array<u32, {N}>")
@@ -146,5 +152,17 @@ shared! {
         bias: u32,
         count: u32,
         seen_until: u32,
+    }
+    /// An adjustment that a new sampler begins with.
+    struct Listed {
+        token: u32,
+        adjustment: Adjustment,
+    }
+    /// A new sampler that adjusts, and its part of the list, which is sorted by token.
+    struct Start {
+        /// `NONE` in the starts that pad a step to its bucket.
+        lane: u32,
+        first: u32,
+        end: u32,
     }
 }

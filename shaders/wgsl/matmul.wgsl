@@ -1,10 +1,14 @@
 // The product of many rows with one or more matrices, on plain arithmetic. A workgroup computes a tile of
 // 32 rows by 64 results, 4 by 4 in each thread's registers, from STEP chunks at a time in workgroup memory.
+// Tiles of f16 halve the traffic to that memory; the arithmetic stays f32.
 
+{% if encoding == "f16" %}
+enable f16;
+{% endif %}
 const THREADS = 128u;
 const TILE_ROWS = 32u;
 const TILE_OUTPUTS = 64u;
-const STEP = {{ 2 if encoding == "int8" else 1 }}u;
+const STEP = {{ 1 if encoding == "f32" else 2 }}u;
 
 {% if bound.constants %}
 {{ bound.constants }}: array<vec4<f32>>;
@@ -18,8 +22,8 @@ var<workgroup> w_tile: array<Levels, STEP * TILE_OUTPUTS>;
 var<workgroup> x_tile: array<Inputs, STEP * TILE_ROWS>;
 {% else %}
 // The first quad of every row, then the second, and so on.
-var<workgroup> w_tile: array<vec4<f32>, 8 * TILE_OUTPUTS>;
-var<workgroup> x_tile: array<vec4<f32>, 8 * TILE_ROWS>;
+var<workgroup> w_tile: array<vec4<{{ encoding }}>, 8 * STEP * TILE_OUTPUTS>;
+var<workgroup> x_tile: array<vec4<{{ encoding }}>, 8 * STEP * TILE_ROWS>;
 {% endif %}
 
 {% for segment in segments %}
@@ -52,6 +56,19 @@ fn segment{{ index }}(t: u32, first: u32, first_row: u32) {
             {% endfor %}
         }
         {% else %}
+        {% if encoding == "f16" %}
+        let chunk = min(base + t / TILE_OUTPUTS, CHUNKS - 1);
+        let w = values_{{ format }}(load_{{ format }}(start, chunk), chunk);
+        {% for quad in range(8) %}
+        w_tile[(t / TILE_OUTPUTS * 8 + {{ quad }}) * TILE_OUTPUTS + t % TILE_OUTPUTS] = vec4<f16>(w[{{ quad }}]);
+        {% endfor %}
+        for (var index = t / TILE_ROWS; index < 4 * STEP; index += THREADS / TILE_ROWS) {
+            let x = input_halves(first_row + t % TILE_ROWS, min(4 * base + index, 4 * CHUNKS - 1));
+            {% for pair in ["xy", "zw"] %}
+            x_tile[(2 * index + {{ loop.index0 }}) * TILE_ROWS + t % TILE_ROWS] = vec4<f16>(vec4(unpack2x16float(x.{{ pair }}.x), unpack2x16float(x.{{ pair }}.y)));
+            {% endfor %}
+        }
+        {% else %}
         if t < TILE_OUTPUTS {
             let w = values_{{ format }}(load_{{ format }}(start, base), base);
             {% for quad in range(8) %}
@@ -63,11 +80,12 @@ fn segment{{ index }}(t: u32, first: u32, first_row: u32) {
             x_tile[{{ quad }} * TILE_ROWS + t - TILE_OUTPUTS] = x[{{ quad }}];
             {% endfor %}
         }
+        {% endif %}
         workgroupBarrier();
-        for (var quad = 0u; quad < 8; quad++) {
-            let w = mat4x4({% for i in range(4) %}w_tile[quad * TILE_OUTPUTS + output + {{ 16 * i }}], {% endfor %});
+        for (var quad = 0u; quad < 8 * {{ "min(STEP, CHUNKS - base)" if encoding == "f16" and chunks % 2 else "STEP" }}; quad++) {
+            let w = mat4x4({% for i in range(4) %}vec4<f32>(w_tile[quad * TILE_OUTPUTS + output + {{ 16 * i }}]), {% endfor %});
             {% for j in range(4) %}
-            sums{{ j }} += x_tile[quad * TILE_ROWS + row + {{ 8 * j }}] * w;
+            sums{{ j }} += vec4<f32>(x_tile[quad * TILE_ROWS + row + {{ 8 * j }}]) * w;
             {% endfor %}
         }
         {% endif %}
@@ -75,6 +93,9 @@ fn segment{{ index }}(t: u32, first: u32, first_row: u32) {
     }
 
     {% for j in range(4) %}
+    {% if encoding == "f16" %}
+    sums{{ j }} *= input_factor(first_row + row + {{ 8 * j }});
+    {% endif %}
     for (var i = 0u; i < 4; i++) {
         let at = vec2(first_row + row + {{ 8 * j }}, first + output + 16 * i);
         store{{ index }}(at.x, at.y, sums{{ j }}[i] + addend{{ index }}(at.x, at.y));

@@ -2,8 +2,11 @@
 //
 // A team of LANES threads shares PER weight rows, a chunk of 32 columns for each thread at a time. A thread
 // starts its weight loads before anything else, so they are in flight while the workgroup prepares the input.
-// Sums meet in workgroup memory, which is as fast as subgroup operations and needs no subgroup size.
 
+{% if subgroups and browser %}
+// Browsers need this line, and naga refuses it.
+enable subgroups;
+{% endif %}
 const THREADS = {{ threads }}u;
 const LANES = {{ lanes }}u;
 const PER = {{ per }}u;
@@ -22,92 +25,18 @@ const MATRICES = {{ matrices }}u;
 {% include "parts/weights" %}
 {% include "parts/staged" %}
 {% include "parts/output" %}
-
-// Padded, so that the threads that add them up read from different banks.
-var<workgroup> sums: array<f32, ROWS * MATRICES * OUTPUTS * (LANES + 1)>;
-
+{% include "parts/rounding" %}
+{% include "parts/team" %}
 {% if not bound.staged %}
-// With one row, each workgroup prepares the input itself, which saves a dispatch.
-{% include "parts/input" %}
-{% set passes = (chunks * 8 + threads - 1) // threads %}
-
-// Quad q of chunk c is at q * PITCH + c, which spreads both writes and reads over the banks.
-const PITCH = {{ pitch }}u;
-{% if encoding == "int8" %}
-var<workgroup> quads: array<u32, 8 * PITCH>;
-var<workgroup> peaks: array<u32, {{ passes }} * THREADS>;
-var<workgroup> scales: array<f32, CHUNKS>;
-{% else %}
-var<workgroup> quads: array<vec4<f32>, 8 * PITCH>;
+{% include "parts/one_row" if rows == 1 else "parts/few_rows" %}
 {% endif %}
-{% if norm %}
-// A norm's factor is applied to the results, so nothing waits for it.
-var<workgroup> squares: array<f32, THREADS + 16>;
+{% if bound.restaged or deferred %}
+{% include "parts/chain" %}
 {% endif %}
 
-fn prepare(t: u32, row: u32) {
-    {% for p in range(passes) %}
-    let quad{{ p }} = {{ p }} * THREADS + t;
-    let raw{{ p }} = input(row, quad{{ p }});
-    let values{{ p }} = raw{{ p }} * norm_weight(quad{{ p }});
-    {% endfor %}
-    {% if norm %}
-    squares[t] = 0.0{% for p in range(passes) %} + dot(raw{{ p }}, raw{{ p }}){% endfor %};
-    {% endif %}
-    {% if encoding == "int8" %}
-    {% for p in range(passes) %}
-    peaks[quad{{ p }}] = peak_bits(values{{ p }});
-    {% endfor %}
-    workgroupBarrier();
-    {% endif %}
-    {% for p in range(passes) %}
-    if quad{{ p }} < QUADS {
-        let chunk = quad{{ p }} / 8;
-        {% if encoding == "int8" %}
-        var peak = 0u;
-        {% for i in range(8) %}
-        peak = max(peak, peaks[chunk * 8 + {{ i }}]);
-        {% endfor %}
-        quads[t % 8 * PITCH + chunk] = round_to_bytes(values{{ p }}, bitcast<f32>(peak));
-        if t % 8 == 0 { scales[chunk] = bitcast<f32>(peak) * (1.0 / 127.0); }
-        {% else %}
-        quads[t % 8 * PITCH + chunk] = values{{ p }};
-        {% endif %}
-    }
-    {% endfor %}
-    workgroupBarrier();
-    {% if norm %}
-    if t < 16 {
-        squares[THREADS + t] = 0.0{% for i in range(threads // 16) %} + squares[t + {{ 16 * i }}]{% endfor %};
-    }
-    {% endif %}
-}
-
-fn inputs(row: u32, chunk: u32) -> Inputs {
-    {% for i in range(8) %}
-    let q{{ i }} = quads[{{ i }} * PITCH + chunk];
-    {% endfor %}
-    {% if encoding == "int8" %}
-    return Inputs(vec4(q0, q1, q2, q3), vec4(q4, q5, q6, q7), scales[chunk]);
-    {% else %}
-    return array(q0, q1, q2, q3, q4, q5, q6, q7);
-    {% endif %}
-}
-{% endif %}
-
-// The total of one weight row's sums.
-fn total(index: u32) -> f32 {
-    var parts = vec4<f32>();
-    {% for lane in range(lanes) %}
-    parts[{{ lane % 4 }}] += sums[index * (LANES + 1) + {{ lane }}];
-    {% endfor %}
-    let sum = parts.x + parts.y + parts.z + parts.w;
-    {% if norm and not bound.staged %}
-    let all_squares = 0.0{% for i in range(16) %} + squares[THREADS + {{ i }}]{% endfor %};
-    return sum * inverseSqrt(all_squares / f32(COLUMNS) + {{ norm.eps }});
-    {% else %}
-    return sum;
-    {% endif %}
+// Staggered teams start at different chunks, so that all of the input is on its way to the cache at once.
+fn chunk_at(turn: u32, index: u32) -> u32 {
+    return {{ "(turn + index) % CHUNKS" if staggered else "index" }};
 }
 
 {% set streams = range(matrices * per) %}
@@ -117,10 +46,11 @@ fn total(index: u32) -> f32 {
 fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u32) {
     let lane = t % LANES;
     let own = t / LANES * PER;
+    let turn = (first + own) / PER * LANES;
     {% for s in streams %}
     let start{{ s }} = {{ segment.offsets[s // per] }} + (skip + min(first + own + {{ s % per }}, {{ segment.count - 1 }}u)) * {{ segment.stride }};
     {% for u in range(unroll) %}
-    var raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, min(lane + {{ u }} * LANES, CHUNKS - 1));
+    var raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk_at(turn, min(lane + {{ u }} * LANES, CHUNKS - 1)));
     {% endfor %}
     {% for r in range(rows) %}
     var sum{{ s }}_{{ r }} = 0.0;
@@ -130,6 +60,13 @@ fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u3
     let finishes = t < ROWS * OUTPUTS;
     var addend = 0.0;
     if finishes { addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS); }
+    var factor = 1.0;
+    {% if deferred %}
+    if finishes { factor = deferred_factor(x_row + t / OUTPUTS); }
+    {% endif %}
+    {% if bound.restaged %}
+    let next_weight = next_norm_weight(first + t % OUTPUTS);
+    {% endif %}
     {% if not bound.staged %}
     prepare(t, x_row);
     {% endif %}
@@ -137,37 +74,62 @@ fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u3
     for (var base = 0u; base < CHUNKS; base += {{ unroll }} * LANES) {
         {% for u in range(unroll) %}
         if {{ "true" if chunks % (unroll * lanes) == 0 else "base + lane + " ~ u ~ " * LANES < CHUNKS" }} {
-            let chunk = base + lane + {{ u }} * LANES;
+            let index = base + lane + {{ u }} * LANES;
+            let chunk = chunk_at(turn, index);
             {% for s in streams %}
             let w{{ s }} = {{ "levels" if encoding == "int8" else "values" }}_{{ format }}(raw{{ s }}_{{ u }}, chunk);
             {% endfor %}
             {% if chunks > unroll * lanes %}
-            if chunk + {{ unroll }} * LANES < CHUNKS {
+            if index + {{ unroll }} * LANES < CHUNKS {
                 {% for s in streams %}
-                raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk + {{ unroll }} * LANES);
+                raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk_at(turn, index + {{ unroll }} * LANES));
                 {% endfor %}
             }
             {% endif %}
+            {% if by_quads %}
+            // A quad at a time, so that few weights are ever unpacked in registers.
+            {% for q in range(8) %}
+            {% for r in range(rows) %}
+            let x{{ r }}_{{ q }} = input_quad(x_row + {{ r }}, chunk, {{ q }});
+            {% for s in streams %}
+            sum{{ s }}_{{ r }} = add_dot(sum{{ s }}_{{ r }}, w{{ s }}[{{ q }}], x{{ r }}_{{ q }});
+            {% endfor %}
+            {% endfor %}
+            {% endfor %}
+            {% else %}
             {% for r in range(rows) %}
             let x{{ r }} = inputs(x_row + {{ r }}, chunk);
             {% for s in streams %}
             sum{{ s }}_{{ r }} += dot_{{ format }}(w{{ s }}, x{{ r }});
             {% endfor %}
             {% endfor %}
+            {% endif %}
         }
         {% endfor %}
     }
 
+    let pools = join_team(t);
     {% for s in streams %}
     {% for r in range(rows) %}
-    sums[(({{ s // per }} * ROWS + {{ r }}) * OUTPUTS + own + {{ s % per }}) * (LANES + 1) + lane] = sum{{ s }}_{{ r }};
+    contribute(({{ s // per }} * ROWS + {{ r }}) * OUTPUTS + own + {{ s % per }}, lane, pools, sum{{ s }}_{{ r }});
     {% endfor %}
     {% endfor %}
     workgroupBarrier();
+    var result = 0.0;
     if finishes {
-        let result = {{ activation ~ "(total(t)) * total(ROWS * OUTPUTS + t)" if matrices == 2 else "total(t)" }};
-        store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result + addend);
+        {% if norm %}
+        factor = norm_factor(t / OUTPUTS);
+        {% endif %}
+        result = total(t) * factor;
+        {% if matrices == 2 %}
+        result = {{ activation }}(result) * (total(ROWS * OUTPUTS + t) * factor);
+        {% endif %}
+        result += addend;
+        store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);
     }
+    {% if bound.restaged %}
+    restage(t, y_row, first / 32, result, next_weight);
+    {% endif %}
 }
 
 {% endfor %}

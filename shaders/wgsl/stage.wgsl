@@ -1,4 +1,5 @@
-// Prepares the input of a product, a workgroup for each row. In quads of words, a staged row is
+// Prepares the input of a product, a workgroup for each row or for each of its `pieces`. In quads of words, a
+// staged row is
 //   int8  the low half of every chunk, the high half of every chunk, then a scale for each
 //   f32   the first four values of every chunk, then the second four, and so on
 //   f16   the values in order, scaled to fill the range of f16, then the factor that undoes that
@@ -14,6 +15,7 @@ const STRIDE = {{ staged_quads }}u;
 {% include "parts/activation" %}
 {% include "parts/input" %}
 {% include "parts/reduce" %}
+{% include "parts/rounding" %}
 
 var<workgroup> peaks: array<u32, {{ "2 * THREADS" if encoding == "int8" else 1 }}>;
 
@@ -45,7 +47,7 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
     {% endif %}
     {% endif %}
 
-    for (var first = 0u; first < QUADS; first += {{ unroll }} * THREADS) {
+    for (var first = group.y * {{ unroll }} * THREADS; first < QUADS; first += {{ pieces * unroll }} * THREADS) {
         {% for u in range(unroll) %}
         let quad{{ u }} = first + {{ u }} * THREADS + t;
         let values{{ u }} = input(row, quad{{ u }}) * norm_weight(quad{{ u }}) * factor;

@@ -37,6 +37,8 @@ pub enum Resource {
     Selected,
     Draws,
     Masks,
+    Starts,
+    Listed,
     /// What each sequence of a step drew.
     Drawn,
     // Kernels keep these up to date.
@@ -49,8 +51,8 @@ pub enum Resource {
 impl Resource {
     /// Whether each step of a submission needs its own.
     pub fn belongs_to_step(self) -> bool {
-        use Resource::{Drawn, Draws, Masks, Requests, Selected, Spans, Tables};
-        matches!(self, Requests | Spans | Tables | Selected | Draws | Masks | Drawn)
+        use Resource::{Drawn, Draws, Listed, Masks, Requests, Selected, Spans, Starts, Tables};
+        matches!(self, Requests | Spans | Tables | Selected | Draws | Masks | Starts | Listed | Drawn)
     }
 
     /// Whether its contents must survive growth.

@@ -16,6 +16,10 @@ pub struct Capabilities {
     pub shard: u64,
     /// Whether `dot4I8Packed` exists and is worth using.
     pub packed_dot: bool,
+    /// Whether kernels can use the type f16.
+    pub halves: bool,
+    /// With subgroup operations, the most threads that a subgroup may have.
+    pub subgroup: Option<u32>,
     pub cooperative: Option<Cooperative>,
 }
 
@@ -30,10 +34,11 @@ pub struct Cooperative {
 }
 
 impl Capabilities {
+    /// The optional features that a browser may have.
+    pub const STANDARD: wgpu::Features = wgpu::Features::SHADER_F16.union(wgpu::Features::SUBGROUP);
     /// The features that cooperative matrices need.
-    pub const COOPERATIVE: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
-        .union(wgpu::Features::SHADER_F16)
-        .union(wgpu::Features::SUBGROUP);
+    pub const COOPERATIVE: wgpu::Features =
+        wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Self::STANDARD);
 
     pub fn of(
         adapter: &wgpu::Adapter,
@@ -70,6 +75,8 @@ impl Capabilities {
                 && options.features != Features::Minimal
                 && info.vendor != APPLE
                 && info.backend != wgpu::Backend::Metal,
+            halves: device.features().contains(wgpu::Features::SHADER_F16),
+            subgroup: device.features().contains(wgpu::Features::SUBGROUP).then_some(info.subgroup_max_size),
             cooperative: side.map(|side| Cooperative {
                 side,
                 subgroup: info.subgroup_max_size,

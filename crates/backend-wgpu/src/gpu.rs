@@ -7,6 +7,7 @@ use crate::context::{Context, Device};
 use crate::record::Pipelines;
 use crate::rules::Rules;
 use crate::runner::GpuRunner;
+use crate::tune::tuned;
 use crate::{Adapter, AdapterKind, Features, GpuOptions, Timing, adapter, bandwidth};
 
 /// An open GPU. Clones share the device and its compiled kernels.
@@ -21,6 +22,7 @@ pub struct Gpu {
 impl Gpu {
     /// Chooses an adapter and opens it.
     pub async fn open(options: GpuOptions) -> Result<Self> {
+        crate::tune::check()?;
         let instance = adapter::instance();
         let (description, adapter) = adapter::choose(&instance, &options).await?;
         if options.timings && !adapter.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
@@ -32,6 +34,9 @@ impl Gpu {
             required_features |= Capabilities::COOPERATIVE;
         }
         let minimal = options.features == Features::Minimal;
+        if !minimal {
+            required_features |= adapter.features() & Capabilities::STANDARD;
+        }
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("weftline"),
             required_features,
@@ -88,10 +93,11 @@ impl Gpu {
             AdapterKind::Integrated | AdapterKind::Other => (256, 2),
             AdapterKind::Software => (64, 2),
         };
-        let (rules, pipelines) = (
-            Rules::for_device(&capabilities),
-            Pipelines::new(&device, replay, options.kernel_cache.as_deref()),
-        );
+        let mut rules = Rules::for_device(&capabilities);
+        if options.features == Features::Native && cfg!(not(target_arch = "wasm32")) && !tuned("subgroups") {
+            rules.put_subgroups_last();
+        }
+        let pipelines = Pipelines::new(&device, replay, options.kernel_cache.as_deref());
         let context =
             Arc::new(Context { device, capabilities, options, pipelines, timings: Default::default() });
         Self { context, adapter, description, rules }

@@ -16,8 +16,10 @@ mod readback;
 mod record;
 mod rules;
 mod runner;
+mod samplers;
 mod step_tables;
 mod timing;
+mod tune;
 mod weights;
 
 pub use adapter::{Adapter, AdapterKind, adapters};

@@ -7,7 +7,7 @@ pub enum Features {
     /// All that help.
     #[default]
     Native,
-    /// Only what a browser offers: no replay, f16 or cooperative matrices.
+    /// Only what a browser offers: no replay or cooperative matrices.
     Browser,
     /// Only WebGPU's default limits, and no optional feature.
     Minimal,

@@ -16,6 +16,8 @@ pub enum Encoding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {
     MatVec(Encoding),
+    /// The same, with its sums pooled by subgroups.
+    MatVecSubgroup(Encoding),
     MatMul(Encoding),
     MatMulCoop,
     AttentionSplit,
@@ -37,6 +39,8 @@ pub enum Work {
         quantized: bool,
         /// Whether each row chooses its own matrices.
         experts: bool,
+        /// Whether a row of weights has work for every thread of a subgroup.
+        fills_subgroup: bool,
     },
     Attention {
         /// Whether the cooperative kernel has tiles for this cache.
@@ -58,10 +62,13 @@ const fn rule(name: &'static str, kernel: Kernel, least_rows: u32) -> Rule {
 const TABLE: &[Rule] = &[
     rule("matmul_coop", Kernel::MatMulCoop, 64),
     rule("matmul_int8", Kernel::MatMul(Encoding::Int8), 64),
+    rule("matvec_int8_subgroup", Kernel::MatVecSubgroup(Encoding::Int8), 1),
     rule("matvec_int8", Kernel::MatVec(Encoding::Int8), 1),
     // Float weights have no int8 rule, so tiles pay sooner.
     rule("matmul_coop", Kernel::MatMulCoop, 16),
+    rule("matmul_f16", Kernel::MatMul(Encoding::F16), 32),
     rule("matmul", Kernel::MatMul(Encoding::F32), 32),
+    rule("matvec_subgroup", Kernel::MatVecSubgroup(Encoding::F32), 1),
     rule("matvec", Kernel::MatVec(Encoding::F32), 1),
     rule("attention_coop", Kernel::AttentionCoop, 32),
     rule("attention_split", Kernel::AttentionSplit, 1),
@@ -69,9 +76,15 @@ const TABLE: &[Rule] = &[
 
 impl Kernel {
     fn runs_on(self, device: &Capabilities) -> bool {
+        let has_types = match self.encoding() {
+            Encoding::F32 => true,
+            Encoding::F16 => device.halves,
+            Encoding::Int8 => device.packed_dot,
+        };
         match self {
             Self::MatMulCoop | Self::AttentionCoop => device.cooperative.is_some(),
-            _ => self.encoding() != Encoding::Int8 || device.packed_dot,
+            Self::MatVecSubgroup(_) => has_types && device.subgroup.is_some(),
+            _ => has_types,
         }
     }
 
@@ -81,20 +94,24 @@ impl Kernel {
             && match (self, task.work) {
                 (Self::AttentionSplit, Work::Attention { .. }) => true,
                 (Self::AttentionCoop, Work::Attention { tiles }) => tiles,
-                (
-                    Self::MatVec(_) | Self::MatMul(_) | Self::MatMulCoop,
-                    Work::Product { quantized, experts },
-                ) => {
+                (Self::AttentionSplit | Self::AttentionCoop, _) | (_, Work::Attention { .. }) => false,
+                (_, Work::Product { quantized, experts, fills_subgroup }) => {
+                    // With several rows in a tile, a thread has too many sums to pool each on its own.
+                    let pools = fills_subgroup && (experts || task.rows == 1);
                     (quantized || self.encoding() != Encoding::Int8)
-                        && (!experts || matches!(self, Self::MatVec(_)))
+                        && (!experts || self.is_matvec())
+                        && (pools || !matches!(self, Self::MatVecSubgroup(_)))
                 }
-                _ => false,
             }
+    }
+
+    pub fn is_matvec(self) -> bool {
+        matches!(self, Self::MatVec(_) | Self::MatVecSubgroup(_))
     }
 
     pub fn encoding(self) -> Encoding {
         match self {
-            Self::MatVec(encoding) | Self::MatMul(encoding) => encoding,
+            Self::MatVec(encoding) | Self::MatVecSubgroup(encoding) | Self::MatMul(encoding) => encoding,
             Self::MatMulCoop | Self::AttentionCoop => Encoding::F16,
             Self::AttentionSplit => Encoding::F32,
         }
@@ -108,6 +125,11 @@ pub struct Rules(Vec<Rule>);
 impl Rules {
     pub fn for_device(device: &Capabilities) -> Self {
         Self(TABLE.iter().copied().filter(|rule| rule.kernel.runs_on(device)).collect())
+    }
+
+    /// Leaves the rules with subgroup sums to be chosen only by name.
+    pub fn put_subgroups_last(&mut self) {
+        self.0.sort_by_key(|rule| matches!(rule.kernel, Kernel::MatVecSubgroup(_)));
     }
 
     pub fn names(&self) -> Vec<&'static str> {

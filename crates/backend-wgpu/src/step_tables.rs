@@ -1,7 +1,7 @@
 //! Turns a step into the tables that kernels read.
 
 use weftline_kernels::{self as seam, Input, PAGE_TOKENS, Phase, Result, Sequence, Step};
-use weftline_shaders::shared::{self, Adjustment, Draw, NONE, Row, Sampler, Span};
+use weftline_shaders::shared::{self, Draw, NONE, Row, Span};
 
 use crate::buffers::{Buffers, Resource};
 use crate::lower::Bucket;
@@ -91,63 +91,4 @@ fn write_draws(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()
     draws.resize(bucket.draws() as usize, Draw { lane: NONE, ..Draw::default() });
     buffers.write(Resource::Draws, &draws)?;
     buffers.write(Resource::Masks, &masks)
-}
-
-/// Queues the writes of the samplers that `step` starts.
-pub fn start_samplers(queue: &wgpu::Queue, buffers: &mut Buffers, step: &Step) -> Result<()> {
-    step.sequences.iter().try_for_each(|sequence| match &sequence.draw {
-        Some(seam::Draw::Start { sampler, stop }) => {
-            start_sampler(queue, buffers, sequence.lane.into(), sampler, stop)
-        }
-        _ => Ok(()),
-    })
-}
-
-fn start_sampler(
-    queue: &wgpu::Queue,
-    buffers: &mut Buffers,
-    lane: u64,
-    host: &weftline_sampling::Sampler,
-    stop: &[u32],
-) -> Result<()> {
-    let settings = host.settings();
-    let adjusts = settings.has_penalties() || host.adjustments().len() > 0;
-    if adjusts {
-        let mut table = vec![Adjustment::default(); host.vocabulary() as usize];
-        for (token, own) in host.adjustments() {
-            let bias = if own.bias.is_finite() { own.bias.to_bits() } else { NONE };
-            table[token as usize] = Adjustment { bias, count: own.count, seen_until: own.seen_until };
-        }
-        let table: &[u8] = bytemuck::cast_slice(&table);
-        let (start, length) = (lane * table.len() as u64, table.len() as u64);
-        let roomy = ((lane + 1).next_power_of_two() * length).min(buffers.limit());
-        buffers.ensure(Resource::Adjustments, roomy.max(start + length))?;
-        queue.write_buffer(&buffers[Resource::Adjustments], start, table);
-    }
-    let sampler = Sampler {
-        position: host.position(),
-        start: host.position(),
-        seed_low: settings.seed as u32,
-        seed_high: (settings.seed >> 32) as u32,
-        candidates: settings.candidates(host.vocabulary()),
-        soft_cap: settings.soft_cap.unwrap_or(0.0),
-        adjusts: adjusts.into(),
-        repeat_penalty: settings.repeat_penalty,
-        repeat_last_n: settings.repeat_last_n,
-        presence_penalty: settings.presence_penalty,
-        frequency_penalty: settings.frequency_penalty,
-        temperature: settings.temperature,
-        top_p: settings.top_p,
-        min_p: settings.min_p,
-        stop: std::array::from_fn::<_, { seam::MAX_STOP_TOKENS }, _>(|index| {
-            stop.get(index).copied().unwrap_or(NONE)
-        }),
-        drafts: Default::default(),
-    };
-    queue.write_buffer(
-        &buffers[Resource::Samplers],
-        lane * size_of::<Sampler>() as u64,
-        bytemuck::bytes_of(&sampler),
-    );
-    Ok(())
 }

@@ -32,6 +32,10 @@ fn dot_{{ f.name }}(w: Levels, x: Inputs) -> f32 {
 {% else %}
 alias Inputs = array<vec4<f32>, 8>;
 
+fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
 {% for f in formats %}
 fn dot_{{ f.name }}(w: array<vec4<f32>, 8>, x: Inputs) -> f32 {
     return {% for i in range(8) %}dot(w[{{ i }}], x[{{ i }}]){{ ";" if loop.last else " + " }}{% endfor +%}
@@ -43,13 +47,28 @@ fn dot_{{ f.name }}(w: array<vec4<f32>, 8>, x: Inputs) -> f32 {
 {{ bound.staged }}: array<vec4<u32>>;
 
 // The `stage` kernel describes the layout.
+{% if encoding == "int8" %}
 fn inputs(row: u32, chunk: u32) -> Inputs {
     let start = row * {{ staged_quads }};
-    {% if encoding == "int8" %}
     let scale = bitcast<f32>(staged[start + 2 * CHUNKS + chunk / 4][chunk % 4]);
     return Inputs(staged[start + chunk], staged[start + CHUNKS + chunk], scale);
-    {% else %}
-    return array({% for i in range(8) %}bitcast<vec4<f32>>(staged[start + {{ i }} * CHUNKS + chunk]), {% endfor %});
-    {% endif %}
 }
+{% elif encoding == "f32" %}
+fn input_quad(row: u32, chunk: u32, quad: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(staged[row * {{ staged_quads }} + quad * CHUNKS + chunk]);
+}
+
+fn inputs(row: u32, chunk: u32) -> Inputs {
+    return array({% for i in range(8) %}input_quad(row, chunk, {{ i }}), {% endfor %});
+}
+{% else %}
+// Values `8 * index` to `8 * index + 7` of the row.
+fn input_halves(row: u32, index: u32) -> vec4<u32> {
+    return staged[row * {{ staged_quads }} + index];
+}
+
+fn input_factor(row: u32) -> f32 {
+    return bitcast<f32>(input_halves(row, 4 * CHUNKS).x);
+}
+{% endif %}
 {% endif %}

@@ -1,5 +1,7 @@
 use weftline_kernels::{Outputs, Phase, PlanId, Program, Rows, Step};
 
+use crate::samplers::{adjusts, new_samplers};
+
 /// All that the dispatches of a step depend on. Sizes are rounded up, so that a few recordings serve every
 /// step; the exact ones are in the step's tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +21,8 @@ pub struct Bucket {
     pub selects_all: bool,
     /// Whether any sequence verifies drafts.
     pub verifies: bool,
+    /// Whether any sequence starts a sampler with penalties or biases.
+    pub adjusts: bool,
 }
 
 impl Bucket {
@@ -39,6 +43,7 @@ impl Bucket {
             decodes: rows == sequences,
             selects_all: rows == step.selected(),
             verifies: step.sequences.iter().any(|sequence| sequence.verify),
+            adjusts: new_samplers(step).any(|(_, sampler, _)| adjusts(sampler)),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The draw: two dispatches, and a third that accepts drafts in a step that verifies.
+//! The draw: two dispatches, one before them for new penalties, and one after them to accept drafts.
 
 use weftline_kernels::Value;
 use weftline_shaders::params;
@@ -15,6 +15,13 @@ impl Lowering<'_> {
         let (keys, peaks) =
             (self.temporary(vocabulary.next_multiple_of(8 * TOP_K), draws), self.temporary(2 * TOP_K, draws));
         let adjustments = self.sized(Resource::Adjustments, 0, 0);
+        if self.bucket.adjusts {
+            let grid = [vocabulary.div_ceil(256), self.bucket.sequences, 1];
+            let start = Dispatch::new("sample_start", params! { vocabulary }, grid)
+                .reads("starts", Resource::Starts)
+                .reads("listed", Resource::Listed);
+            self.dispatches.push(start.writes("adjustments", adjustments));
+        }
         let find_peaks = Dispatch::new("sample_peaks", params! { vocabulary }, [TOP_K, draws, 1])
             .reads("logits", self.home(logits))
             .reads("draws", Resource::Draws)

@@ -13,7 +13,7 @@ use super::answers::Answers;
 use crate::buffers::{Buffers, Resource};
 use crate::lower::{Bucket, KEPT_BUCKETS, Lowered};
 use crate::readback::ring_length;
-use crate::step_tables;
+use crate::{samplers, step_tables};
 
 /// The most steps in one submission.
 const PLACES: usize = 8;
@@ -92,7 +92,10 @@ impl GpuRunner {
         let bucket = Bucket::of(&self.program, step, depth);
         let lowered = self.lowerer.lower(bucket)?;
         step_tables::write(&mut self.places[place], step, &bucket)?;
-        step_tables::start_samplers(&self.context.device.queue, &mut self.buffers, step)?;
+        samplers::write_settings(&self.context.device.queue, &self.buffers, step);
+        if bucket.adjusts {
+            samplers::write_adjustments(&mut self.buffers, &mut self.places[place], step, &bucket)?;
+        }
         if !self.recordings.contains_key(&(place, bucket)) {
             self.provide(&lowered)?;
         }

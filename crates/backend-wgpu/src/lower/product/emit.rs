@@ -14,7 +14,7 @@ use crate::weights::{CHUNK, Constant, Constants, expert_count};
 const OUTPUT_NAMES: [&str; 4] = ["out0", "out1", "out2", "out3"];
 
 /// The length of a staged row, in quads of words. `stage.wgsl` has the layouts.
-fn staged_quads(encoding: Encoding, chunks: u32) -> u32 {
+pub fn staged_quads(encoding: Encoding, chunks: u32) -> u32 {
     match encoding {
         Encoding::Int8 => 2 * chunks + chunks.div_ceil(4),
         Encoding::F32 => 8 * chunks,
@@ -34,11 +34,12 @@ impl Lowering<'_> {
     pub(in crate::lower) fn product(&mut self, fusion: &Fusion) -> Result<()> {
         let (x, columns) = (fusion.input.x(), self.program[fusion.members[0].weight].columns);
         let (chunks, encoding) = (columns.div_ceil(CHUNK), fusion.rule.kernel.encoding());
-        let shape = params! { columns, chunks, encoding: format!("{encoding:?}").to_lowercase(), staged_quads: staged_quads(encoding, chunks) };
+        let quads = fusion.chained_quads(chunks).unwrap_or(staged_quads(encoding, chunks));
+        let shape = params! { columns, chunks, encoding: format!("{encoding:?}").to_lowercase(), staged_quads: quads };
         let chosen = fusion.route.map_or(1, |route| self.plan.width(route) / 2);
         let rows = self.rows(x);
 
-        let mut staged = None;
+        let mut staged = fusion.links.staged;
         for (buffer, segments) in segments::of(fusion, self.placement) {
             let count = |segment: &Segment| {
                 if segment.experts {
@@ -55,6 +56,8 @@ impl Lowering<'_> {
                 matrices: segments[0].offsets.len() as u32,
                 bits: segments.iter().map(|segment| segment.layout.bits()).max().unwrap_or(8),
                 chosen: fusion.route.map(|_| chosen),
+                is_staged: fusion.links.staged.is_some(),
+                restages: fusion.links.restaged.is_some(),
             };
             let tiling = Tiling::new(&self.target.device, fusion.rule.kernel, &product);
             let groups: Vec<_> = counts.iter().map(|count| count.div_ceil(tiling.outputs)).collect();
@@ -68,18 +71,11 @@ impl Lowering<'_> {
                 self.with_input(dispatch, fusion.input, &mut constants)
             } else {
                 let input_rows = rows * (self.plan.width(x) / columns);
-                let staged = *staged.get_or_insert_with(|| {
-                    self.stage(fusion.input, &shape, input_rows, staged_quads(encoding, chunks), chunks)
-                });
+                let staged =
+                    *staged.get_or_insert_with(|| self.stage(fusion, &shape, input_rows, quads, chunks));
                 // A tile may be taller than a small step.
-                dispatch.reads(
-                    "staged",
-                    self.sized(
-                        staged,
-                        4 * staged_quads(encoding, chunks),
-                        input_rows.next_multiple_of(tiling.rows),
-                    ),
-                )
+                dispatch
+                    .reads("staged", self.sized(staged, 4 * quads, input_rows.next_multiple_of(tiling.rows)))
             };
             dispatch = self.with_outputs(
                 dispatch,
@@ -88,6 +84,7 @@ impl Lowering<'_> {
                 rows.next_multiple_of(tiling.rows),
                 &mut constants,
             );
+            dispatch = self.with_links(dispatch, fusion, &mut constants);
             dispatch = match fusion.ending {
                 Ending::Plain => dispatch,
                 Ending::Gate(activation) => {
@@ -125,11 +122,15 @@ impl Lowering<'_> {
     }
 
     /// Prepares the input in a dispatch of its own.
-    fn stage(&mut self, input: Input, shape: &Params, rows: u32, quads: u32, chunks: u32) -> Resource {
+    fn stage(&mut self, fusion: &Fusion, shape: &Params, rows: u32, quads: u32, chunks: u32) -> Resource {
         let (staged, mut constants) = (self.temporary(4 * quads, rows), Constants::default());
         let threads = (8 * chunks).next_power_of_two().clamp(32, 256);
-        let params = params! { threads, unroll: (8 * chunks).div_ceil(threads).min(8) };
-        let stage = Dispatch::new("stage", shape.clone(), [rows, 1, 1])
+        let (input, passes) = (fusion.input, (8 * chunks).div_ceil(threads));
+        // A few rows leave the GPU idle, so each is cut up, unless a norm needs it whole.
+        let is_cut = fusion.rule.kernel.is_matvec() && !matches!(input, Input::Normed { .. });
+        let pieces = if is_cut { passes } else { 1 };
+        let params = params! { threads, pieces, unroll: (passes / pieces).min(8) };
+        let stage = Dispatch::new("stage", shape.clone(), [rows, pieces, 1])
             .with(params)
             .labelled(format!("stage {}", chunks * CHUNK));
         let stage =

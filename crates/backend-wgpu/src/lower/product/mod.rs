@@ -1,7 +1,9 @@
 //! Matrix products. One dispatch multiplies an input with all the matrices that read it. It takes in the norm
 //! or gate before them, and the gate or residual sum after.
 
+mod chain;
 mod emit;
+mod matvec;
 mod segments;
 mod tiling;
 
@@ -11,7 +13,7 @@ use weftline_kernels::{Activation, Op, Result, Value, WeightId};
 
 use super::Lowering;
 use crate::rules::{Kernel, Rule, Work};
-use crate::weights::{product, siblings};
+use crate::weights::{CHUNK, product, siblings};
 
 /// Products with one input, and the ops that their dispatch takes in.
 pub struct Fusion {
@@ -21,6 +23,7 @@ pub struct Fusion {
     /// For experts.
     route: Option<Value>,
     ending: Ending,
+    links: chain::Links,
 }
 
 /// One matrix, and the value that its results go to.
@@ -56,14 +59,19 @@ impl Lowering<'_> {
         for group in siblings(self.program, self.plan, ops.iter().copied()) {
             let Some((x, weight, route)) = product(self.plan.op(group[0])) else { continue };
             let quantized = self.program[weight].format.coding().is_some();
-            let rule = self.choose(Work::Product { quantized, experts: route.is_some() }, self.rows(x))?;
+            let chunks = self.program[weight].columns.div_ceil(CHUNK);
+            let fills_subgroup = self.target.device.subgroup.is_some_and(|threads| chunks >= threads);
+            let work = Work::Product { quantized, experts: route.is_some(), fills_subgroup };
+            let rule = self.choose(work, self.rows(x))?;
             let mut members: Vec<_> = group.iter().filter_map(|&value| self.member(value)).collect();
             let ending = self.take_in_ending(&mut members, rule.kernel, route.is_some());
             let input = if made.contains(&x) { Input::Plain(x) } else { self.take_in_input(x) };
             made.extend(members.iter().map(|member| member.out));
             self.fused.extend(members.iter().map(|member| member.out));
-            fusions.insert(group[0], Fusion { rule, input, members, route, ending });
+            fusions
+                .insert(group[0], Fusion { rule, input, members, route, ending, links: Default::default() });
         }
+        self.chain(&mut fusions);
         Ok(fusions)
     }
 
@@ -110,7 +118,7 @@ impl Lowering<'_> {
         let ending = match (self.plan.op(reader), &*members) {
             (&Op::Add { a, b }, [member]) if a.max(b) == member.out && !experts => Ending::Residual(a.min(b)),
             (&Op::Gate { gate, activation, .. }, [first, second])
-                if matches!(kernel, Kernel::MatVec(_)) && self.are_twins(first, second) =>
+                if kernel.is_matvec() && self.are_twins(first, second) =>
             {
                 if second.out == gate {
                     members.swap(0, 1);

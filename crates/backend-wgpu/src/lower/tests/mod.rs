@@ -6,7 +6,7 @@ mod model;
 use std::collections::HashSet;
 
 use naga::back::{hlsl, msl, spv};
-use naga::valid::{ValidationFlags, Validator};
+use naga::valid::{Capabilities as Allowed, ValidationFlags, Validator};
 use weftline_kernels::Format;
 use weftline_shaders::Shader;
 
@@ -19,12 +19,17 @@ const MINIMAL: Capabilities = Capabilities {
     binding: 128 << 20,
     shard: 128 << 20,
     packed_dot: false,
+    halves: false,
+    subgroup: None,
     cooperative: None,
 };
 
+const BROWSER: Capabilities = Capabilities { packed_dot: true, halves: true, subgroup: Some(32), ..MINIMAL };
+
 const fn desktop(kibibytes: u32, packed_dot: bool, side: u32, subgroup: u32, wide: bool) -> Capabilities {
     let cooperative = Some(Cooperative { side, subgroup, wide });
-    Capabilities { workgroup_memory: kibibytes << 10, threads: 1024, packed_dot, cooperative, ..MINIMAL }
+    let (workgroup_memory, subgroup) = (kibibytes << 10, Some(subgroup));
+    Capabilities { workgroup_memory, threads: 1024, packed_dot, subgroup, cooperative, ..BROWSER }
 }
 
 const NVIDIA: Capabilities = desktop(48, true, 16, 32, true);
@@ -44,6 +49,13 @@ fn shaders(device: &Capabilities) -> HashSet<Shader> {
     x = model.consult_experts(x);
     x = model.feed_forward(x, 14_336);
     lowered.extend([[1, 1, 256], [1, 1, 16_384], [8, 1, 256], [512, 1, 8192]].map(model.finish(x, device)));
+    for format in [Format::Q8_0, Format::BF16] {
+        let mut model = Model::new(format);
+        let mut x = model.embed(2048);
+        x = model.add_projection(x, x);
+        x = model.feed_forward(x, 6144);
+        lowered.push(model.finish(x, device)([8, 1, 256]));
+    }
     lowered.iter().flat_map(|lowered| &lowered.dispatches).map(|dispatch| dispatch.shader.clone()).collect()
 }
 
@@ -52,11 +64,10 @@ fn check(device: &Capabilities, apis: &[&str]) {
         let source = shader.render().unwrap();
         let module = naga::front::wgsl::parse_str(&source)
             .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-        let allowed = if device.cooperative.is_some() {
-            naga::valid::Capabilities::all()
-        } else {
-            naga::valid::Capabilities::default()
-        };
+        let mut allowed = Allowed::default();
+        allowed.set(Allowed::SHADER_FLOAT16, device.halves);
+        allowed.set(Allowed::SUBGROUP, device.subgroup.is_some());
+        allowed.set(Allowed::COOPERATIVE_MATRIX, device.cooperative.is_some());
         let info = Validator::new(ValidationFlags::all(), allowed)
             .validate(&module)
             .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
@@ -113,6 +124,20 @@ fn default_limits() {
 #[test]
 fn a_phone_or_a_browser_with_packed_dots() {
     check(&Capabilities { packed_dot: true, ..MINIMAL }, &["SPIR-V", "MSL", "HLSL"]);
+}
+
+#[test]
+fn a_browser_uses_the_subgroups_and_f16_that_it_has() {
+    check(&BROWSER, &["SPIR-V", "MSL", "HLSL"]);
+    let rule = |format, rows| {
+        let mut model = Model::new(format);
+        let x = model.embed(1024);
+        let lowered = model.finish(x, &BROWSER)([rows, rows, 256]);
+        let mut rules = lowered.dispatches.iter().filter_map(|dispatch| dispatch.label.split(' ').next());
+        rules.find(|rule| rule.starts_with("mat")).map(String::from).unwrap()
+    };
+    let chosen = [rule(Format::Q8_0, 1), rule(Format::F16, 1), rule(Format::F16, 64)];
+    assert_eq!(chosen, ["matvec_int8_subgroup", "matvec_subgroup", "matmul_f16"]);
 }
 
 #[test]

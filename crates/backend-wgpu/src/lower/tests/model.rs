@@ -125,6 +125,7 @@ impl Model {
                     decodes,
                     selects_all: selected == rows,
                     verifies,
+                    adjusts: verifies,
                 })
                 .unwrap()
         }

@@ -1,0 +1,101 @@
+//! Products divide their work by their size, and the parity cases are small. This runs a layer of a real size.
+
+use std::sync::Arc;
+
+use futures_lite::future::block_on;
+use weftline_backend_wgpu::{AdapterKind, Gpu, GpuOptions};
+use weftline_kernels::{
+    Activation, Backend, Capacity, Format, Input, Op, PlanId, Precision, Program, Result, Sequence, Step,
+    Value, Weight,
+};
+
+const ROWS: u32 = 8;
+const WIDTH: u32 = 2048;
+
+/// Every product of a layer, with what a dispatch can take in around it.
+fn layer(format: Format) -> Result<(Program, PlanId)> {
+    let mut program = Program::new();
+    let plan = program.add_plan();
+    let project = |program: &mut Program, x: Value, width| {
+        let weight = program.add_weight("matrix", format, program[plan].width(x), width)?;
+        program.push(plan, Op::MatMul { x, weight, bias: None })
+    };
+    let norm = |program: &mut Program, x| {
+        let weight = Some(program.add_weight("norm", Format::F32, WIDTH, 1)?);
+        program.push(plan, Op::Norm { x, weight, size: WIDTH, eps: 1e-6 })
+    };
+    let table = program.add_weight("table", Format::F32, WIDTH, ROWS)?;
+    let x = program.push(plan, Op::Embed { table })?;
+    let attended = project(&mut program, x, WIDTH)?;
+    let x = program.push(plan, Op::Add { a: x, b: attended })?;
+    let normed = norm(&mut program, x)?;
+    let (gate, up) = (project(&mut program, normed, 6144)?, project(&mut program, normed, 6144)?);
+    let gated = program.push(plan, Op::Gate { gate, x: up, activation: Activation::Silu })?;
+    let down = project(&mut program, gated, WIDTH)?;
+    let x = program.push(plan, Op::Add { a: x, b: down })?;
+    let normed = norm(&mut program, x)?;
+    let (keys, values) = (project(&mut program, normed, 256)?, project(&mut program, normed, 256)?);
+    let x = program.push(plan, Op::Add { a: keys, b: values })?;
+    let hidden = program.push(plan, Op::Select { x })?;
+    program.set_hidden(plan, hidden)?;
+    Ok((program, plan))
+}
+
+/// The weight's rows repeat after a prime number of them, and differ in size.
+fn contents(weight: &Weight, seed: &mut u32) -> Vec<u8> {
+    let size = if weight.name == "matrix" { 0.01 } else { 1.0 };
+    let mut value = |at: u32| {
+        *seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        size * (1 + at / weight.columns % 8) as f32 * (*seed as f32 / u32::MAX as f32 - 0.5)
+    };
+    let values: Vec<_> = (0..weight.columns * weight.rows.min(67)).map(&mut value).collect();
+    let mut bytes = weight.format.encode(&values).unwrap().repeat(weight.rows.div_ceil(67) as usize);
+    bytes.truncate(weight.rows as usize * weight.row_bytes());
+    bytes
+}
+
+fn compare(format: Format, tolerance: f32) -> Result<()> {
+    let gpu = block_on(Gpu::open(GpuOptions::default().allow_software(true).guard_bytes(true)))?;
+    let is_full = std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1");
+    if gpu.adapter().kind == AdapterKind::Software && !is_full {
+        println!("skipped: a software GPU takes a minute, so it needs WEFTLINE_TEST_FULL=1");
+        return Ok(());
+    }
+    let (program, plan) = layer(format).map(|(program, plan)| (Arc::new(program), plan))?;
+    let capacity = Capacity { rows: ROWS, selected: ROWS, lanes: 1, repeats: 1 };
+    let (mut runner, mut seed) = (gpu.compile(program.clone(), capacity, Precision::Fast)?, 1);
+    for (id, weight) in program.weights() {
+        block_on(runner.upload(id, 0, &contents(weight, &mut seed)))?;
+    }
+    let step = |ids: Vec<u32>| {
+        let select = (0..ids.len() as u32).collect();
+        let mut sequence = Sequence::new(0, Input::Tokens { position: 0, ids }, Vec::new());
+        sequence.select = select;
+        let mut step = Step::new(plan, vec![sequence]);
+        step.read_hidden = true;
+        step
+    };
+    let all = step((0..ROWS).collect());
+    println!("{:#?}", runner.explain(&all)?);
+    let together = block_on(runner.submit(&[all]))?.remove(0).hidden;
+    let alone = block_on(runner.submit(&(0..ROWS).map(|id| step(vec![id])).collect::<Vec<_>>()))?;
+    for (row, (found, alone)) in together.chunks(256).zip(alone).enumerate() {
+        let size = alone.hidden.iter().fold(0.0, |most, x| x.abs().max(most));
+        let error =
+            found.iter().zip(&alone.hidden).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
+        println!("row {row} is off by {:.1e}", error / size);
+        assert!(error < tolerance * size, "row {row} is off by {error} in {size}");
+    }
+    Ok(())
+}
+
+/// An input that differs in its last bit can round to the next integer.
+#[test]
+fn eight_quantized_rows_give_what_each_gives_alone() -> Result<()> {
+    compare(Format::Q8_0, 1e-2)
+}
+
+#[test]
+fn eight_float_rows_give_what_each_gives_alone() -> Result<()> {
+    compare(Format::BF16, 1e-4)
+}
