@@ -17,6 +17,9 @@ const NAME: &str = "chat template";
 
 /// The most instructions that one rendering may take. Creating 64 bytes of text counts as one.
 const FUEL: u64 = 4_000_000;
+/// Some templates look back over the conversation from every message, so a long one gets more.
+const FUEL_PER_MESSAGE: u64 = 8_000;
+const MAX_FUEL: u64 = 20_000_000;
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// A prompt may be this long, plus [`MAX_GROWTH`] times the request's JSON.
 const FREE_BYTES: usize = 1 << 20;
@@ -68,8 +71,9 @@ impl Program {
         variables: &serde_json::Map<String, serde_json::Value>,
         globals: &Globals,
     ) -> Result<String> {
-        let template = self.environment.get_template(NAME).map_err(explain)?;
-        let text = template.render(context(variables, globals)).map_err(explain)?;
+        let context = context(variables, globals);
+        let text =
+            self.run(&context, |environment| environment.get_template(NAME)?.render(context.clone()))?;
         if text.len() > FREE_BYTES {
             let limit = FREE_BYTES + MAX_GROWTH * serde_json::json!(variables).to_string().len();
             if text.len() > limit {
@@ -81,7 +85,19 @@ impl Program {
 
     /// Renders an edited copy of the source.
     pub fn render_edited(&self, source: &str, context: &Value) -> Result<String> {
-        self.environment.render_named_str(NAME, source, context.clone()).map_err(explain)
+        self.run(context, |environment| environment.render_named_str(NAME, source, context.clone()))
+    }
+
+    fn run(
+        &self,
+        context: &Value,
+        render: impl FnOnce(&Environment) -> Result<String, minijinja::Error>,
+    ) -> Result<String> {
+        let messages = context.get_attr("messages").ok().and_then(|messages| messages.len()).unwrap_or(0);
+        let fuel = (FUEL_PER_MESSAGE * messages as u64).clamp(FUEL, MAX_FUEL);
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(fuel));
+        render(&environment).map_err(|error| explain(error, fuel))
     }
 }
 
@@ -101,7 +117,6 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_debug(false);
-    environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", json::tojson);
     environment.add_function("raise_exception", |message: Value| -> Result<Value, _> {
@@ -129,14 +144,14 @@ fn invalid(message: String) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, message)
 }
 
-fn explain(error: minijinja::Error) -> Error {
+fn explain(error: minijinja::Error, fuel: u64) -> Error {
     let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
     for cause in causes {
         if let Some(Raised(message)) = cause.downcast_ref() {
             return Error::Refused(message.clone());
         }
         if cause.downcast_ref().is_some_and(|cause: &minijinja::Error| cause.kind() == ErrorKind::OutOfFuel) {
-            return Error::TooMuchWork(FUEL);
+            return Error::TooMuchWork(fuel);
         }
     }
     Error::Render(error.to_string())

@@ -54,6 +54,14 @@ fn no_chain_overflows_the_stack() {
 }
 
 #[test]
+fn a_long_conversation_gets_more_steps_but_not_without_end() {
+    let source = "{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}";
+    let of_length = |count| render(source, &ChatRequest::new(vec![Message::user(""); count]));
+    of_length(2100).unwrap();
+    assert_refused("limit of 20000000 steps", || of_length(10_000));
+}
+
+#[test]
 fn a_long_request_may_make_a_long_prompt() {
     let request = ChatRequest::new([Message::user("a".repeat(8 << 20))]);
     let printed = capped(|| render("{{ messages[0].content | trim | tojson | string }}", &request));

@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 use weftline_chat::Template;
-use weftline_chat::openai::{ApiError, Input, Request, TextOrIds};
+use weftline_chat::openai::{ApiError, Ending, Input, Request, Responder, TextOrIds};
 use weftline_sampling::Settings;
+
+use crate::families::{FAMILIES, request};
 
 fn chat(mut fields: Value) -> Result<Request, ApiError> {
     fields["messages"] = json!([{"role": "user", "content": "Hi"}]);
@@ -108,4 +110,22 @@ fn either_switch_for_reasoning_reaches_either_kind_of_template() {
         assert_eq!(prompt("{{ enable_thinking }} {{ thinking }}", fields).unwrap(), expected);
     }
     assert!(prompt("<think>\n", json!({"reasoning_effort": "none"})).unwrap_err().contains("always reasons"));
+}
+
+#[test]
+fn two_streamed_calls_are_numbered_and_end_the_reply_as_calls() {
+    let turn = FAMILIES[0].template().turn(&request(), None, &crate::tokenizer(&[], false)).unwrap();
+    let (mut parser, mut responder) = (turn.parser, Responder::new(&chat(json!({})).unwrap(), "m"));
+    let mut chunks = Vec::new();
+    for piece in FAMILIES[0].call.repeat(2).split_inclusive(' ') {
+        responder.push(0, parser.push(piece), None);
+        chunks.extend(responder.chunks(0));
+    }
+    responder.end(0, Ending::Stop);
+    assert_eq!(responder.chunks(0)[0]["choices"][0]["finish_reason"], "tool_calls");
+
+    let calls = chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/delta/tool_calls/0"));
+    let [first, second] = calls.collect::<Vec<_>>()[..] else { panic!("{chunks:?}") };
+    assert!(first["index"] == 0 && second["index"] == 1 && first["id"] != second["id"]);
+    assert_eq!(second["function"], json!({"name": "edit", "arguments": r#"{"path":"0042","line":7}"#}));
 }
