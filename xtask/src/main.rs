@@ -1,11 +1,14 @@
 //! Automation for this repository: `cargo xtask --help`.
 
+mod arm;
 mod bench;
 mod lint;
 mod process;
 mod python;
+mod stages;
 mod synth;
 mod test;
+mod toolchain;
 mod vulkan;
 mod web;
 
@@ -17,7 +20,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every test, after setting up a software GPU driver if there is no GPU
+    /// Run every test, after setting up a software GPU driver and an Arm emulator if need be
     Test(test::Options),
     /// Check formatting, clippy (for the browser too), ruff, Biome and TypeScript
     Lint,

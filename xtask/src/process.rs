@@ -63,6 +63,16 @@ pub fn is_installed(program: &str) -> bool {
     output(Command::new(program).arg("--version")).is_ok()
 }
 
+/// Installs Debian packages, where that needs no password.
+pub fn apt_install(packages: &[&str]) -> Result<()> {
+    let is_root = output(Command::new("id").arg("-u")).is_ok_and(|id| id.trim() == "0");
+    ensure!(is_root && is_installed("apt-get"), "installing it needs root and apt-get");
+    run(Command::new("apt-get").args(["update", "-qq"]))?;
+    let mut install = Command::new("apt-get");
+    install.env("DEBIAN_FRONTEND", "noninteractive");
+    run(install.args(["install", "-y", "-qq", "--no-install-recommends"]).args(packages))
+}
+
 fn command_line(command: &Command) -> String {
     let program = Path::new(command.get_program()).file_name().unwrap_or_default();
     let words: Vec<_> = [program].into_iter().chain(command.get_args()).map(OsStr::to_string_lossy).collect();

@@ -2,19 +2,36 @@
 
 use anyhow::Result;
 
-use crate::{process, python, vulkan, web};
+use crate::{arm, process, python, stages, vulkan, web};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Also run the slow checks, and more cases of the parity suite
     #[arg(long)]
     full: bool,
-    /// More arguments for `cargo test`, such as part of a test's name
-    #[arg(last = true)]
+    /// Run only these stages. `python` needs the binary that `rust` builds
+    #[arg(long, value_delimiter = ',', value_parser = ["rust", "arm", "python", "web"])]
+    only: Vec<String>,
+    /// More arguments for `cargo test`, such as part of a test's name. They imply `--only rust`
+    #[arg(last = true, conflicts_with = "only")]
     cargo_arguments: Vec<String>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if !options.cargo_arguments.is_empty() {
+        return rust(options);
+    }
+    let all: [(_, stages::Work); 4] = [
+        ("rust", &|| rust(options)),
+        ("arm", &|| arm::test(options.full)),
+        ("python", &|| python::test(options.full)),
+        ("web", &|| web::test(options.full)),
+    ];
+    let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|only| only == name);
+    stages::run(all.into_iter().filter(|(name, _)| wanted(name)))
+}
+
+fn rust(options: &Options) -> Result<()> {
     // Metal and DirectX 12 come with their systems, the latter with a software device.
     if cfg!(target_os = "linux") {
         eprintln!("Vulkan devices: {}", vulkan::ensure_device()?.join(", "));
@@ -24,10 +41,5 @@ pub fn run(options: &Options) -> Result<()> {
     if options.full {
         cargo.env("WEFTLINE_TEST_FULL", "1");
     }
-    let rust = process::run(&mut cargo);
-    // Arguments pick among the Rust tests.
-    if !options.cargo_arguments.is_empty() {
-        return rust;
-    }
-    rust.and(python::test(options.full)).and(web::test(options.full))
+    process::run(&mut cargo)
 }

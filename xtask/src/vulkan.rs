@@ -1,7 +1,5 @@
 //! Making sure that the GPU tests have a Vulkan device.
 
-use std::process::Command;
-
 use anyhow::{Context, Result, bail};
 use ash::vk;
 
@@ -25,17 +23,9 @@ pub fn ensure_device() -> Result<Vec<String>> {
     if let Some(variable) = choice.filter(|_| !cause.is::<ash::LoadingError>()) {
         bail!("{variable} names no working Vulkan driver ({cause:#}); correct it or unset it");
     }
-    let is_root = process::output(Command::new("id").arg("-u")).is_ok_and(|id| id.trim() == "0");
-    if !is_root || !process::is_installed("apt-get") {
-        bail!("{cause:#}\n{ADVICE}");
-    }
-    let mut install = Command::new("apt-get");
-    install.env("DEBIAN_FRONTEND", "noninteractive");
-    install.args(["install", "-y", "-qq", "--no-install-recommends"]).args(DEBIAN_PACKAGES);
-    process::run(Command::new("apt-get").args(["update", "-qq"]))
-        .and_then(|()| process::run(&mut install))
+    process::apt_install(&DEBIAN_PACKAGES)
         .and_then(|()| devices())
-        .or_else(|cause| bail!("{cause:#}\n{ADVICE}"))
+        .or_else(|later| bail!("{cause:#}; {later:#}\n{ADVICE}"))
 }
 
 /// Asks the Vulkan loader, as the tests will.
