@@ -18,6 +18,9 @@ use crate::{
 /// Below this, the model would have replied with something else nearly every time.
 pub(crate) const LOW_LABEL_MASS: f64 = 0.05;
 
+/// Of all the prompts of a request, each of which holds the state.
+const MAX_PROMPT_BYTES: usize = 64 << 20;
+
 /// How one question is answered.
 pub(crate) struct Plan<'a> {
     pub id: &'a str,
@@ -122,7 +125,7 @@ impl Decider {
         cut: Option<Clip>,
         plans: &[Plan],
     ) -> Result<(Vec<Probe>, Option<Dropped>)> {
-        let context = self.engine.context();
+        let context = self.context();
         let mut budget = cut.map(|cut| match cut {
             Clip::Tokens(tokens) => tokens,
             Clip::ToContext => context as usize,
@@ -130,7 +133,7 @@ impl Decider {
         loop {
             let (text, dropped) =
                 budget.map_or((Cow::from(state), None), |n| clip(state, n, &self.tokenizer));
-            let probes: Result<_> = plans.iter().map(|plan| self.probe(plan, &text)).collect();
+            let probes = self.probe_all(plans, &text);
             let (Err(Error::TooLong { tokens, .. }), Some(Clip::ToContext)) = (&probes, cut) else {
                 return Ok((probes?, dropped));
             };
@@ -141,6 +144,22 @@ impl Decider {
                 fewer => budget = Some(fewer),
             }
         }
+    }
+
+    fn probe_all(&self, plans: &[Plan], state: &str) -> Result<Vec<Probe>> {
+        let (mut probes, mut bytes) = (Vec::new(), 0);
+        for (later, plan) in (0..plans.len()).rev().zip(plans) {
+            let probe = self.probe(plan, state)?;
+            bytes += probe.prompt.text.len();
+            if state.len().saturating_mul(later).saturating_add(bytes) > MAX_PROMPT_BYTES {
+                return refuse(
+                    "questions",
+                    format!("make over {MAX_PROMPT_BYTES} bytes of prompts; ask fewer"),
+                );
+            }
+            probes.push(probe);
+        }
+        Ok(probes)
     }
 
     pub(crate) fn probe(&self, plan: &Plan, state: &str) -> Result<Probe> {
@@ -182,7 +201,7 @@ impl Decider {
                 _ => vec![a, prompt.ids.len().saturating_sub(1) as u32],
             }
         });
-        let (probe, context) = (Probe { prompt, marks, spellings }, self.engine.context());
+        let (probe, context) = (Probe { prompt, marks, spellings }, self.context());
         match probe.length() {
             tokens if tokens > context as usize => {
                 Err(Error::TooLong { field: "state".into(), tokens, context })

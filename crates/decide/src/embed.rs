@@ -11,6 +11,9 @@ use crate::json::{Fields, from_json};
 use crate::math::{add_scaled, dot, widen};
 use crate::{Decider, Error, Result};
 
+/// In a request that comes as JSON. It is OpenAI's limit too.
+const MAX_INPUTS: usize = 2048;
+
 /// How a text's hidden states become one vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -84,6 +87,9 @@ impl EmbedRequest {
         let mut fields = Fields::new(value, "", &known)?;
         Ok(Self {
             inputs: match fields.required("input", "a text, a list of token ids, or a list of either")? {
+                Inputs::Many(inputs) if inputs.len() > MAX_INPUTS => {
+                    return refuse("input", format!("may hold {MAX_INPUTS} texts, not {}", inputs.len()));
+                }
                 Inputs::Many(inputs) => inputs,
                 Inputs::One(input) => vec![input],
             },
@@ -163,7 +169,7 @@ impl Decider {
                 self.tokenizer.with_bos(self.tokenizer.encode(text)).into_iter().chain(eos).collect()
             }
         };
-        let (context, vocabulary) = (self.engine.context(), self.tokenizer.vocab_size());
+        let (context, vocabulary) = (self.context(), self.tokenizer.vocab_size());
         match ids.iter().find(|&&id| id as usize >= vocabulary) {
             _ if ids.is_empty() => refuse(field, "is empty; give some text"),
             _ if ids.len() > context as usize => Err(Error::TooLong { field, tokens: ids.len(), context }),

@@ -9,6 +9,10 @@ use serde_json::{Map, Value};
 use crate::math::{dot, widen};
 use crate::{Error, Result};
 
+const MAX_HEADER_BYTES: usize = 1 << 20;
+/// Of each of the two matrices.
+const MAX_WEIGHTS: u64 = 1 << 24;
+
 /// The token at which a head reads its query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -61,6 +65,9 @@ impl Head {
                 format!("is {length}, but {} bytes follow; it is cut short or not a head", rest.len());
             return damaged("length", problem);
         };
+        if length > MAX_HEADER_BYTES {
+            return damaged("header", format!("has {length} bytes, over the limit of {MAX_HEADER_BYTES}"));
+        }
         let mut origin: Map<String, Value> = serde_json::from_slice(json)
             .or_else(|error| damaged("header", format!("is not a JSON object ({error})")))?;
 
@@ -69,6 +76,9 @@ impl Head {
             _ => damaged(field, "must be a whole number from 1 to 16777215"),
         };
         let (rows, width) = (size("headDim")?, size("hiddenSize")?);
+        if rows * width > MAX_WEIGHTS {
+            return damaged("headDim", format!("times `hiddenSize` is over the limit of {MAX_WEIGHTS}"));
+        }
         let temperature = origin.shift_remove("temperature").and_then(|value| value.as_f64());
         let Some(temperature) = temperature.filter(|&temperature| temperature >= 1e-30) else {
             return damaged("temperature", "must be a number above 0");

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// Parses `text`, refusing repeated keys: a plain parser would drop a question or option in silence.
 pub(crate) fn parse(text: &str) -> Result<Value> {
     let mut parser = serde_json::Deserializer::from_str(text);
-    let value = Unique("").deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
+    let value = Unique::Root.deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
     value.map_err(|error| Error::Json(error.to_string()))
 }
 
@@ -79,7 +79,8 @@ macro_rules! from_json {
 
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                let value = serde::de::DeserializeSeed::deserialize($crate::json::Unique(""), deserializer)?;
+                let value =
+                    serde::de::DeserializeSeed::deserialize($crate::json::Unique::Root, deserializer)?;
                 Self::from_value(value).map_err(serde::de::Error::custom)
             }
         }
@@ -87,8 +88,18 @@ macro_rules! from_json {
 }
 pub(crate) use from_json;
 
-/// Reads the value at a path, with no key repeated in any object.
-pub(crate) struct Unique<'a>(pub &'a str);
+/// Reads the value at a path, with no key repeated in any object. The path is spelled only for an error.
+#[derive(Clone, Copy)]
+pub(crate) enum Unique<'a> {
+    Root,
+    Field(&'a Unique<'a>, &'a str),
+}
+
+impl Unique<'_> {
+    fn path(self) -> String {
+        if let Self::Field(parent, key) = self { join(&parent.path(), key) } else { String::new() }
+    }
+}
 
 impl<'de> DeserializeSeed<'de> for Unique<'_> {
     type Value = Value;
@@ -120,16 +131,18 @@ impl<'de> Visitor<'de> for Unique<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| items.next_element_seed(Unique(self.0)).transpose()).collect()
+        std::iter::from_fn(|| items.next_element_seed(self).transpose()).collect()
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let mut map = Map::new();
         while let Some(key) = entries.next_key::<String>()? {
-            let path = join(self.0, &key);
-            if map.insert(key, entries.next_value_seed(Unique(&path))?).is_some() {
-                return Err(de::Error::custom(format!("`{path}` is repeated")));
+            let field = Unique::Field(&self, &key);
+            if map.contains_key(&key) {
+                return Err(de::Error::custom(format!("`{}` is repeated", field.path())));
             }
+            let value = entries.next_value_seed(field)?;
+            map.insert(key, value);
         }
         Ok(map.into())
     }

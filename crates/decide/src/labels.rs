@@ -53,7 +53,8 @@ pub(crate) fn spell<'a>(
         let capitalised = first.to_uppercase() + rest;
         let cases = [text, &capitalised, &text.to_lowercase(), &text.to_uppercase()];
         let cheap = cases.iter().flat_map(|case| [exactly(case), exactly(&format!(" {case}"))]);
-        for ids in cheap.filter(|ids| ids.len() == 1).chain([naturally(&capitalised)]) {
+        let whole = Some(naturally(&capitalised)).filter(|ids| !ids.is_empty());
+        for ids in cheap.filter(|ids| ids.len() == 1).chain(whole) {
             let variant = Spelling { label, ids };
             variants.extend((!variants.contains(&variant)).then_some(variant));
         }

@@ -10,8 +10,11 @@ pub(crate) fn log_sum_exp(values: impl Iterator<Item = f64> + Clone) -> f64 {
 }
 
 pub(crate) fn softmax(values: &[f64]) -> Vec<f64> {
-    let total = log_sum_exp(values.iter().copied());
-    values.iter().map(|value| (value - total).exp()).collect()
+    // Beside very large values the logarithm of the sum would be rounded away, so this divides.
+    let max = values.iter().copied().fold(f64::MIN, f64::max);
+    let shares = values.iter().map(|value| (value - max).exp());
+    let total: f64 = shares.clone().sum();
+    shares.map(|share| share / total).collect()
 }
 
 /// The index of the largest value; the first, in a tie.

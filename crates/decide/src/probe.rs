@@ -2,6 +2,7 @@
 
 use weftline_engine::{self as engine, Engine, ReadoutRequest};
 
+use crate::error::refuse;
 use crate::labels::Spelling;
 use crate::math::log_sum_exp;
 use crate::{Prompt, Result};
@@ -46,6 +47,9 @@ impl Probe {
 
 /// The reading of each probe, and the number of tokens evaluated for their prompts.
 pub(crate) async fn read(engine: &Engine, probes: &[Probe]) -> Result<(Vec<Reading>, usize)> {
+    if probes.iter().any(|probe| probe.prompt.ids.is_empty()) {
+        return refuse("state", "has no tokens, and the profile adds none; give some text");
+    }
     let mut passes = Vec::new();
     for (index, probe) in probes.iter().enumerate() {
         passes.extend(probe.passes().map(|spelling| (index, spelling)));

@@ -9,6 +9,12 @@ const BUILT_IN: [(&str, &str); 2] = [
     ("alias3", include_str!("../profiles/alias3.json")),
 ];
 
+const MAX_BYTES: usize = 64 << 10;
+/// An option's pattern is printed up to a thousand times.
+const MAX_OPTION_BYTES: usize = 1 << 10;
+/// How often a pattern may repeat a part of the request.
+const MAX_USES: usize = 4;
+
 /// The layout of prompts, the places of their marks, and the default method for each type of question.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile(pub(crate) Rules);
@@ -70,12 +76,16 @@ impl Profile {
 
     /// Parses and checks a profile's JSON text.
     pub fn from_json(text: &str) -> Result<Self> {
+        if text.len() > MAX_BYTES {
+            return Err(Error::Profile(format!(
+                "it has {} bytes, over the limit of {MAX_BYTES}",
+                text.len()
+            )));
+        }
         let rules: Rules = serde_json::from_str(text).map_err(|error| Error::Profile(error.to_string()))?;
         let Rules { noul, choice, score, .. } = &rules;
         for (name, layout) in [("noul", noul), ("choice", choice), ("score", score), ("scan", rules.scan())] {
-            if layout.prompt.matches("{state}").count() != 1 {
-                return Err(Error::Profile(format!("`{name}.prompt` must hold {{state}} once")));
-            }
+            layout.check(name).map_err(Error::Profile)?;
         }
         let lists_labels = choice.option.as_ref().is_some_and(|option| option.contains("{label}"));
         if choice.prompt.matches("{options}").count() != 1 || !lists_labels {
@@ -97,6 +107,24 @@ impl Profile {
 impl Default for Profile {
     fn default() -> Self {
         Self::built_in("default").expect("it is built in")
+    }
+}
+
+impl Layout {
+    fn check(&self, name: &str) -> Result<(), String> {
+        if self.prompt.matches("{state}").count() != 1 {
+            return Err(format!("`{name}.prompt` must hold {{state}} once"));
+        }
+        let options = self.option.iter().chain(&self.described);
+        if options.clone().any(|pattern| pattern.len() > MAX_OPTION_BYTES) {
+            return Err(format!("`{name}` has a pattern for options of over {MAX_OPTION_BYTES} bytes"));
+        }
+        let patterns = options.chain([&self.prompt]);
+        let is_overused = |part: &&str| patterns.clone().any(|text| text.matches(part).count() > MAX_USES);
+        match ["{instructions}", "{options}", "{label}", "{description}"].into_iter().find(is_overused) {
+            Some(part) => Err(format!("`{name}` holds {part} more than {MAX_USES} times")),
+            None => Ok(()),
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! One typed question.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -165,11 +167,12 @@ impl Question {
             }
             _ => {}
         }
-        for (index, label) in self.labels().map(str::trim).enumerate() {
+        let mut seen = HashSet::new();
+        for label in self.labels().map(str::trim) {
             if label.is_empty() {
                 return refuse(criteria, "has an empty option; name every option");
             }
-            if self.labels().take(index).any(|earlier| earlier.trim() == label) {
+            if !seen.insert(label) {
                 return refuse(criteria, format!("repeats the option {label:?}"));
             }
         }

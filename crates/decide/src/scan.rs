@@ -104,7 +104,7 @@ impl Decider {
         }
         let question = &Question::yes_no(&*request.question);
         let plan = &Plan { id: "scan", question, layout: self.profile.0.scan(), logits: true, head: None };
-        let room = (self.engine.context() as usize).saturating_sub(self.probe(plan, "")?.length() + SLACK);
+        let room = (self.context() as usize).saturating_sub(self.probe(plan, "")?.length() + SLACK);
         let ranges = self.windows(request, room)?;
 
         let (total, mut scan, mut label_mass) = (ranges.len(), Scan::default(), 0.0);
