@@ -130,6 +130,7 @@ impl Lowering<'_> {
         } else {
             self.begin();
         }
+        self.fuse_selections(&ops);
         let (products, attentions) = (self.fuse_products(&ops)?, self.fuse_attention(&ops)?);
         for value in ops {
             if let Some(product) = products.get(&value) {
@@ -173,6 +174,11 @@ impl Lowering<'_> {
         self.plan.results(self.bucket.outputs).any(|result| result == value)
     }
 
+    /// Whether `value` has a buffer of its own, which logits always do.
+    fn outlives_step(&self, value: Value) -> bool {
+        self.is_result(value) || self.plan.logits() == Some(value)
+    }
+
     /// The one op that needs `value`, if only one does.
     fn only_reader(&self, value: Value) -> Option<Value> {
         match self.readers[value.index()][..] {
@@ -187,7 +193,7 @@ impl Lowering<'_> {
             return home;
         }
         let (width, rows) = (self.plan.width(value), self.rows(value));
-        let home = if self.is_result(value) || self.plan.logits() == Some(value) {
+        let home = if self.outlives_step(value) {
             self.sized(Resource::Result(self.bucket.plan, value), width, rows)
         } else {
             self.temporary(width, rows)

@@ -25,9 +25,7 @@ impl Lowering<'_> {
                 return self.basis_write(keys, values, index, basis);
             }
             Op::BasisAttention(ref op) => return self.basis_attention(value, op),
-            Op::Select { x }
-                if self.bucket.selects_all && !self.is_result(value) && plan.logits() != Some(value) =>
-            {
+            Op::Select { x } if self.bucket.selects_all && !self.outlives_step(value) => {
                 let home = self.home(x);
                 self.homes.insert(value, home);
                 return;
@@ -95,6 +93,21 @@ impl Lowering<'_> {
         let dispatch =
             dispatch.labelled(format!("{} {width}", plan.op(value).name())).writes("out", self.home(value));
         self.dispatches.push(dispatch);
+    }
+
+    /// If every row is selected, a result that is only a selection needs no copy: its input is made in its place.
+    pub(super) fn fuse_selections(&mut self, ops: &[Value]) {
+        for &value in ops {
+            if let Op::Select { x } = *self.plan.op(value)
+                && self.bucket.selects_all
+                && self.outlives_step(value)
+                && self.only_reader(x) == Some(value)
+            {
+                let home = self.home(value);
+                self.homes.insert(x, home);
+                self.fused.insert(value);
+            }
+        }
     }
 
     /// A thread for each value that the op makes, or else for each of `x`.
