@@ -69,10 +69,12 @@ fn listed(list: &str, name: &str) -> bool {
     list.split(' ').any(|word| word == name)
 }
 
-fn is_in_short_run(case: &Case, features: Features) -> bool {
+/// A full run adds the other costly cases with features, and the other cheap ones without.
+fn suits_software(case: &Case, features: Features) -> bool {
+    let is_cheap = !listed(COSTLY, case.family());
     match features {
-        Features::Native => !listed(COSTLY, case.family()) || listed(COSTLY_ON_NATIVE, case.name()),
-        _ => listed(ON_MINIMAL, case.name()),
+        Features::Native => is_cheap || full() || listed(COSTLY_ON_NATIVE, case.name()),
+        _ => (is_cheap && full()) || listed(ON_MINIMAL, case.name()),
     }
 }
 
@@ -89,7 +91,7 @@ fn both(name: &str) {
     for (features, first) in [(Features::Native, 0), (Features::Minimal, 5)] {
         with_device(features, |gpu| {
             let mut cases = family(name);
-            cases.retain(|case| !is_software(gpu) || full() || is_in_short_run(case, features));
+            cases.retain(|case| !is_software(gpu) || suits_software(case, features));
             let suite = match (is_software(gpu), full()) {
                 (true, _) => suite(first, 1).light(true),
                 (false, false) => suite(first, 1).light(features == Features::Minimal),

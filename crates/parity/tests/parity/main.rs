@@ -42,15 +42,15 @@ fn full() -> bool {
     std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")
 }
 
-fn number(variable: &str) -> u32 {
+fn number(variable: &str) -> u64 {
     std::env::var(variable)
         .map_or(0, |text| text.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
 }
 
 /// `rounds` rounds from `first` on, or later ones if the environment asks.
 fn suite(first: u32, rounds: u32) -> Suite {
-    let first = first + number("WEFTLINE_TEST_ROUND");
-    Suite::default().seed(number("WEFTLINE_TEST_SEED").into()).rounds(first..first + rounds)
+    let first = first + number("WEFTLINE_TEST_ROUND") as u32;
+    Suite::default().seed(number("WEFTLINE_TEST_SEED")).rounds(first..first + rounds)
 }
 
 fn family(name: &str) -> Vec<Case> {
