@@ -89,12 +89,16 @@ impl EngineBuilder {
     }
 
     pub(crate) fn from_blueprint(model: &Blueprint, device: &Device) -> Self {
-        // Each round leaves a rejected branch in a draft model's cache, which is of no further use.
-        let small = |model| Self { cache_budget: Budget::AtLeast(0), ..Self::from_blueprint(model, device) };
+        let small = |model| {
+            // Each round leaves a rejected branch in a draft model's cache, so that cache is kept small.
+            let builder = Self::from_blueprint(model, device).sequences(1);
+            let checkpoint = builder.layout().estimate(2 * PAGE_TOKENS).sequence;
+            Box::new(Self { cache_budget: Budget::AtLeast(4 * checkpoint), ..builder })
+        };
         Self {
             kept: model.kept,
             drafting: model.drafting.clone(),
-            small_model: model.small_model().map(|model| Box::new(small(model).sequences(1))),
+            small_model: model.small_model().map(small),
             ..Self::new(model.program().clone(), model.plan(), model.context_length(), device.clone())
         }
     }
@@ -180,8 +184,8 @@ impl EngineBuilder {
         let scheduler = Scheduler::new(limits, Memory::new(&layout, &ceilings, self.cache_budget));
 
         let small_model = self.small_model.take().zip(draft).map(|(mut builder, runner)| {
-            // The layout has set its memory aside.
-            builder.device.memory = None;
+            // The layout has set its memory aside. Beyond its own context it only drafts less well.
+            (builder.device.memory, builder.context_length) = (None, context);
             builder.start(runner).map(|(engine, work)| SmallModel::new(engine, work, &limits))
         });
         let (when, small_model) = (self.speculate, small_model.transpose()?);

@@ -57,9 +57,9 @@ pub(super) struct PrefixCache {
     clock: u64,
 }
 
-/// What the nodes of one sequence take.
+/// The most that the nodes of one sequence take.
 pub(super) fn host_bytes(tokens: usize) -> u64 {
-    tokens.div_ceil(PAGE_TOKENS as usize) as u64 * NODE_BYTES
+    tokens as u64 * NODE_BYTES
 }
 
 pub(crate) fn common_prefix(a: &[u32], b: &[u32]) -> u32 {
@@ -113,7 +113,8 @@ impl PrefixCache {
             let page = start / PAGE_TOKENS;
             let end = length.min((page + 1) * PAGE_TOKENS);
             let global = (0..pools.shapes.len()).filter(|&pool| pools.shapes[pool].is_global());
-            let pages = global.map(|pool| (pool, state.tables[pool].units[page as usize])).collect();
+            let pages: Vec<_> = global.map(|pool| (pool, state.tables[pool].units[page as usize])).collect();
+            self.move_to(pools, last, page, &pages);
             let tokens = tokens[start as usize..end as usize].to_vec();
             last = self.add(pools, Node { parent: last, start, tokens, pages, ..Node::default() });
             start = end;
@@ -167,6 +168,17 @@ impl PrefixCache {
             matched += common_prefix(&node.tokens, &tokens[matched as usize..]);
         }
         (path, matched)
+    }
+
+    /// Points node `id` and those before it in `page` at `pages`, a longer copy of theirs. Without this, a
+    /// sequence that is resumed often would hold one copy of a page for each time.
+    fn move_to(&mut self, pools: &mut Pools, mut id: NodeId, page: u32, pages: &[Unit]) {
+        while id != ROOT && self.nodes[&id].start / PAGE_TOKENS == page {
+            let node = self.node(id);
+            pools.retain(pages.iter().copied(), Holder::Cache);
+            pools.release(std::mem::replace(&mut node.pages, pages.to_vec()), Holder::Cache);
+            id = node.parent;
+        }
     }
 
     /// Moves the tokens of node `id` before `position` to a new parent, which it returns.

@@ -89,9 +89,11 @@ impl Scheduler {
         let mut round = Speculation { rounds: 1, drafted: drafts.len() as u64, ..Speculation::default() };
         self.deliver(id, |running| {
             let (before, drawn) = (running.job.length(), output.drawn.first().unwrap_or(&nothing));
+            let written = running.job.usage.generated_tokens;
             let outcome = running.land_round(drafts, drawn, output.logits.chunks(vocabulary));
             gained = running.job.length() - before;
-            round.accepted = gained.saturating_sub(1).into();
+            // Tokens past a stop string are consumed, but not part of the reply.
+            round.accepted = (running.job.usage.generated_tokens - written).saturating_sub(1).into();
             running.job.usage.speculation += round;
             outcome
         });

@@ -26,6 +26,8 @@ use crate::{Error, Result, Speculate};
 
 /// The most tokens that a small model drafts: each costs it a step.
 const SMALL_MODEL_DRAFTS: u32 = 7;
+/// The tokens that are decoded plainly after a round could not run.
+const REST: usize = 64;
 
 enum Source {
     Lookup,
@@ -49,8 +51,17 @@ pub(super) struct Speculator {
     longest: u32,
     /// `None` if it always drafts the longest.
     tuner: Option<Tuner>,
-    /// The reply whose fallback has been counted, until its next round.
-    fallen: Option<JobId>,
+    standing: Standing,
+}
+
+/// How the latest soloist is faring.
+#[derive(Default)]
+struct Standing {
+    id: Option<JobId>,
+    /// Whether a fallback has been counted since its last round.
+    has_fallen_back: bool,
+    /// The length before which no round is tried.
+    resumes: usize,
 }
 
 impl Speculator {
@@ -82,22 +93,28 @@ impl Speculator {
         };
         let steps = Steps { model: limits.plan, rollback: drafting.rollback, lane: limits.lanes };
         let tuner = (when == Speculate::Auto).then(|| Tuner::new(longest, overlaps));
-        Ok(Self { source, steps, longest, tuner, fallen: None })
+        Ok(Self { source, steps, longest, tuner, standing: Standing::default() })
     }
 
     /// How many tokens the next round should draft, if there should be one.
     pub fn wish(&mut self, scheduler: &mut Scheduler) -> Option<u32> {
         let soloist = scheduler.soloist()?;
-        let lag = if let Source::Model(model) = &self.source { model.lag(soloist.tokens) } else { 0 };
-        let count = self.tuner.as_ref().map_or(self.longest, |tuner| tuner.length(lag)).min(soloist.room);
-        if count == 0 && self.tuner.as_ref().is_some_and(Tuner::is_losing) {
-            let id = soloist.id;
-            self.fall_back(scheduler, id);
-            return None;
+        if self.standing.id != Some(soloist.id) {
+            self.standing = Standing { id: Some(soloist.id), ..Standing::default() };
+            self.tuner.iter_mut().for_each(Tuner::restart);
         }
-        let is_empty = count == 0
-            || matches!(self.source, Source::Lookup if lookup::draft(soloist.tokens, 1).is_empty());
-        (!is_empty).then_some(count)
+        let (tokens, room) = (soloist.tokens, soloist.room);
+        let lag = match &self.source {
+            _ if tokens.len() < self.standing.resumes => return None,
+            Source::Lookup if lookup::draft(tokens, 1).is_empty() => return None,
+            Source::Model(model) => model.lag(tokens),
+            _ => 0,
+        };
+        let count = self.tuner.as_ref().map_or(Some(self.longest), |tuner| tuner.length(lag, room))?;
+        if count == 0 {
+            self.fall_back(scheduler, 0);
+        }
+        (count > 0).then(|| count.min(room))
     }
 
     /// Runs the round that [`wish`](Self::wish) asked for. No step may be in flight.
@@ -110,20 +127,21 @@ impl Speculator {
             Source::DSpark(plans) => (vec![plans.mask; count as usize], plans.size),
             Source::Model(model) if model.lag(tokens) > 2 * MAX_DRAFTS => {
                 let Some((evaluated, time)) = model.catch_up(tokens).await else {
-                    return Ok(self.fall_back(scheduler, id));
+                    return Ok(self.fall_back(scheduler, usize::MAX));
                 };
                 self.tuner.iter_mut().for_each(|tuner| tuner.caught_up(evaluated, time.as_secs_f64()));
                 return Ok(Round::Advanced);
             }
             Source::Model(model) => (model.draft(tokens, sampler.settings().clone(), count).await, 0),
         };
+        let later = tokens.len() + REST;
         if drafts.is_empty() {
-            return Ok(self.fall_back(scheduler, id));
+            return Ok(self.fall_back(scheduler, later));
         }
         let mut stage = match scheduler.stage(id, rows.max(drafts.len() as u32 + 1)) {
             Ok(stage) => stage,
             Err(Room::Grow(growth)) => return Ok(Round::Grow(growth)),
-            Err(_) => return Ok(self.fall_back(scheduler, id)),
+            Err(_) => return Ok(self.fall_back(scheduler, later)),
         };
 
         let (plans, count) = (self.steps, drafts.len() as u32);
@@ -143,10 +161,11 @@ impl Speculator {
         };
         let output = run(queue, &mut stage, verify).await?.pop().unwrap_or_default();
         let gained = scheduler.land_round(id, &drafts, &output);
+        let (drafted, time) = (drafts.len() as u32, start.elapsed().as_secs_f64());
         queue.defer(plans.commit(&stage, gained));
 
-        self.fallen = None;
-        self.tuner.iter_mut().for_each(|tuner| tuner.verified(count, gained, start.elapsed().as_secs_f64()));
+        self.standing.has_fallen_back = false;
+        self.tuner.iter_mut().for_each(|tuner| tuner.verified(drafted, gained, time));
         Ok(Round::Advanced)
     }
 
@@ -159,10 +178,11 @@ impl Speculator {
         if let Source::Model(model) = &mut self.source { Some(model) } else { None }
     }
 
-    fn fall_back(&mut self, scheduler: &mut Scheduler, id: JobId) -> Round {
-        if self.fallen.replace(id) != Some(id) {
+    fn fall_back(&mut self, scheduler: &mut Scheduler, resumes: usize) -> Round {
+        if let Standing { id: Some(id), has_fallen_back: false, .. } = self.standing {
             scheduler.fall_back(id);
         }
+        (self.standing.has_fallen_back, self.standing.resumes) = (true, resumes);
         Round::Declined
     }
 }

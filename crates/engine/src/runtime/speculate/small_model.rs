@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_lite::future;
-use weftline_kernels::BoxFuture;
+use weftline_kernels::{BoxFuture, PAGE_TOKENS};
 use weftline_sampling::Settings;
 
 use crate::runtime::memory::common_prefix;
@@ -39,7 +39,10 @@ impl SmallModel {
 
     /// Evaluates one more chunk of `tokens`. It gives how many were new and their time, or `None` if it failed.
     pub async fn catch_up(&mut self, tokens: &[u32]) -> Option<(u32, Duration)> {
-        let end = tokens.len() - self.lag(tokens).saturating_sub(self.chunk) as usize;
+        // The first chunks are short, so that their price is known before much is spent.
+        let lag = self.lag(tokens);
+        let chunk = (tokens.len() as u32 - lag).max(PAGE_TOKENS).min(self.chunk);
+        let end = tokens.len() - lag.saturating_sub(chunk) as usize;
         let usage = self.run(&tokens[..end], Settings::greedy(), 0).await?.usage;
         Some((usage.prompt_tokens - usage.cached_tokens, usage.prefill))
     }

@@ -167,7 +167,7 @@ fn token_by_token_feeds_single_rows() {
 
 #[test]
 fn threads_share_an_engine_whose_loop_ends_with_its_last_user() {
-    let Rig { engine, work, log } = scripted().start();
+    let Rig { engine, work, log, .. } = scripted().start();
     let driver = std::thread::spawn(|| futures_lite::future::block_on(work.unwrap()));
     let generations: Vec<_> =
         (0..4).map(|seed| engine.generate(greedy(tokens(seed, 3), 600).buffer(4))).collect();

@@ -3,6 +3,7 @@
 mod batching;
 mod caches;
 mod checkpoints;
+mod drafting;
 mod dspark;
 mod endless;
 mod failures;

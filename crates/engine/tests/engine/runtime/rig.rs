@@ -24,6 +24,8 @@ pub struct Log {
     pub submissions: Vec<usize>,
     /// For each round that the device judged, how many drafts it had and accepted.
     pub rounds: Vec<(u32, u32)>,
+    /// The position of each DSpark round, and what it drafted.
+    pub proposals: Vec<(u32, Vec<u32>)>,
     /// Whether to break the rule of acceptance, by taking every draft that the host gave.
     pub accepts_all: bool,
     /// What steps from now on fail with.
@@ -95,10 +97,12 @@ impl Setup {
     }
 
     pub fn rig(&self, builder: EngineBuilder, mut runners: Runners) -> Result<Rig> {
-        let log = Arc::<Mutex<Log>>::default();
+        let [log, draft_log] = [(); 2].map(|()| Arc::<Mutex<Log>>::default());
         runners.target = Box::new(Probe { inner: runners.target, log: log.clone(), setup: self.clone() });
+        let probe = |inner| Box::new(Probe { inner, log: draft_log.clone(), setup: self.clone() }) as _;
+        runners.draft = runners.draft.map(probe);
         let (engine, work) = builder.between_steps(|| Box::pin(yield_now())).start(runners)?;
-        Ok(Rig { engine, work: Some(work), log })
+        Ok(Rig { engine, work: Some(work), log, draft_log })
     }
 }
 
@@ -107,6 +111,8 @@ pub struct Rig {
     /// `None` once it has ended.
     pub work: Option<BoxFuture<'static, ()>>,
     pub log: Arc<Mutex<Log>>,
+    /// That of a small draft model.
+    pub draft_log: Arc<Mutex<Log>>,
 }
 
 impl Rig {
@@ -206,6 +212,11 @@ impl Runner for Probe {
             let log = &mut *log.lock().unwrap();
             log.awaited.push(log.steps.len());
             if let Some(round) = round {
+                if let Input::Proposed { position, count, .. } = round.input {
+                    let drawn =
+                        outputs.iter().flat_map(|output| &output.drawn).flat_map(|drawn| &drawn.tokens);
+                    log.proposals.push((position, drawn.take(count as usize).copied().collect()));
+                }
                 let drawn = &mut outputs.last_mut().unwrap().drawn[0].tokens;
                 log.rounds.push((round.input.rows() - 1, drawn.len().saturating_sub(1) as u32));
                 if let (true, Input::Tokens { ids, .. }) = (log.accepts_all, &round.input) {

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use weftline_backend_cpu::Reference;
-use weftline_engine::{CacheType, Prompt, Request, Speculate, Speculation};
+use weftline_engine::{CacheType, Prompt, Request};
 use weftline_kernels::Backend;
 use weftline_sampling::Settings;
 
-use super::programs::{Kind, tokens};
-use super::rig::{Rig, Setup, greedy, lively};
+use super::programs::tokens;
+use super::rig::{Rig, greedy, lively};
 use super::sampling::Alternate;
 use super::tiny::{Drafts, Tiny, cpu, dspark, gpu};
 use crate::models_support::Stored;
@@ -21,7 +21,7 @@ fn narrow(seed: u64) -> Request {
 }
 
 /// A DSpark draft whose Markov head knows what follows each of the first 32 distinct tokens of `reply`.
-fn knowing(reply: &[u32]) -> Drafts {
+pub fn knowing(reply: &[u32]) -> Drafts {
     let (mut draft, mut from, mut to, mut known) =
         (dspark(), vec![0.0; 32 * 288], vec![0.0; 32 * 288], BTreeSet::new());
     for (rank, pair) in reply.windows(2).filter(|pair| known.insert(pair[0])).take(32).enumerate() {
@@ -35,7 +35,7 @@ fn knowing(reply: &[u32]) -> Drafts {
 }
 
 /// Which of no, some and all drafts the rounds so far have accepted.
-fn outcomes(rig: &Rig) -> BTreeSet<&'static str> {
+pub fn outcomes(rig: &Rig) -> BTreeSet<&'static str> {
     let outcome = |&(drafts, accepted): &(u32, u32)| match accepted {
         0 => "none",
         _ if accepted < drafts => "some",
@@ -44,10 +44,10 @@ fn outcomes(rig: &Rig) -> BTreeSet<&'static str> {
     rig.log().rounds.iter().filter(|round| round.0 > 1).map(outcome).collect()
 }
 
-fn greedy_replies_are_the_models_own(backend: &dyn Backend, name: &str, seeds: u64) {
+fn greedy_replies_are_the_models_own(backend: &dyn Backend, name: &str) {
     let model = Tiny::new(name);
     let mut plain = model.start_on(backend);
-    let expected: Vec<_> = (0..seeds).map(|seed| plain.reply(narrow(seed)).unwrap().ids).collect();
+    let expected: Vec<_> = (0..10).map(|seed| plain.reply(narrow(seed)).unwrap().ids).collect();
     for (kind, drafts) in
         [("lookup", Drafts::Lookup), ("a model", model.sibling()), ("DSpark", knowing(&expected[0]))]
     {
@@ -69,20 +69,28 @@ fn greedy_replies_are_the_models_own(backend: &dyn Backend, name: &str, seeds: u
 #[test]
 fn greedy_replies_on_the_reference() {
     for name in ["llama", "qwen35"] {
-        greedy_replies_are_the_models_own(&Reference::new(), name, 10);
+        greedy_replies_are_the_models_own(&Reference::new(), name);
     }
 }
 
 #[test]
 fn greedy_replies_on_the_cpu() {
     for name in ["llama", "gemma3", "lfm2", "qwen35"] {
-        greedy_replies_are_the_models_own(&cpu(), name, 10);
+        greedy_replies_are_the_models_own(&cpu(), name);
     }
 }
 
+/// One reply, as a software GPU is slow. It has every kind of step: drafting, verifying and committing.
 #[test]
-fn greedy_replies_on_the_gpu() {
-    greedy_replies_are_the_models_own(&gpu(), "qwen35", 10);
+fn a_greedy_reply_on_the_gpu() {
+    let (model, request) = (Tiny::new("qwen35"), || greedy(tokens(0, 8), 30));
+    let expected = model.start().reply(request()).unwrap().ids;
+    let model = model.drafts(knowing(&expected[..20]));
+    let (mut rig, mut reference) = (model.start_on(&gpu()), model.start());
+    assert_eq!(rig.reply(request()).unwrap().ids, expected);
+    reference.reply(request()).unwrap();
+    assert_eq!(rig.log().proposals, reference.log().proposals);
+    assert!(outcomes(&rig).len() > 1);
 }
 
 #[test]
@@ -180,28 +188,5 @@ fn every_cache_type_rolls_back_and_prefixes_are_still_reused() {
             assert_eq!((&reply.ids, reply.usage.cached_tokens), (&second, 159), "{name}, {cache:?}");
             assert!(outcomes(&rig).len() > 1);
         }
-    }
-}
-
-#[test]
-fn without_room_for_a_round_it_decodes_plainly_and_says_so() {
-    let (model, request) = (Tiny::new("qwen35"), || greedy(tokens(1, 9), 20));
-    let one_slot = Setup { limits: (u32::MAX, 1), ..Setup::new(Kind::Hybrid) };
-    let mut rig = model.drafts(model.sibling()).start_with(&one_slot, &Reference::new(), |builder| builder);
-    let reply = rig.reply(request()).unwrap();
-    assert_eq!(reply.ids, model.start().reply(request()).unwrap().ids);
-    assert_eq!((reply.usage.speculation.rounds, reply.usage.speculation.fallbacks), (0, 1));
-}
-
-#[test]
-fn auto_tries_the_draft_and_off_does_not() {
-    let (model, setup) = (Tiny::new("llama"), Setup::overlapping(Kind::Dense));
-    let expected = model.start().reply(greedy(tokens(1, 9), 60)).unwrap().ids;
-    for when in [Speculate::Auto, Speculate::Off] {
-        let mut rig =
-            model.drafts(model.sibling()).start_with(&setup, &Reference::new(), |b| b.speculate(when));
-        let reply = rig.reply(greedy(tokens(1, 9), 60)).unwrap();
-        assert_eq!(reply.ids, expected);
-        assert_eq!(reply.usage.speculation == Speculation::default(), when == Speculate::Off);
     }
 }

@@ -1,0 +1,105 @@
+//! What drafting costs, and how it gives way.
+
+use weftline_backend_cpu::Reference;
+use weftline_engine::{Prompt, Speculate, Speculation};
+
+use super::programs::{Kind, tokens};
+use super::rig::{Rig, Setup, greedy};
+use super::speculation::{knowing, outcomes};
+use super::tiny::{Drafts, Tiny, cpu};
+use crate::models_support::Edit;
+
+/// A wrong context would only lower the acceptance, so this compares the drafts themselves.
+#[test]
+fn dspark_drafts_the_same_however_its_context_was_written() {
+    for name in ["llama", "qwen35"] {
+        let model = Tiny::new(name);
+        let first = model.start().reply(greedy(tokens(0, 8), 50)).unwrap().ids;
+        let model = model.drafts(knowing(&first[20..32]));
+        let mut rig =
+            model.start_with(&Setup::overlapping(Kind::Dense), &Reference::new(), |builder| builder);
+        // While the other runs, the context comes from plain steps. The second turn finds it in the cache.
+        let other = rig.engine.generate(greedy(tokens(5, 8), 10)).unwrap();
+        assert_eq!(rig.reply(greedy(tokens(0, 8), 50)).unwrap().ids, first);
+        let mut text = [tokens(0, 8), first, tokens(6, 3)].concat();
+        text.extend(rig.reply(greedy(&text[..], 12)).unwrap().ids);
+        drop(other);
+
+        let (proposals, mut cold) = (rig.log().proposals.clone(), model.start());
+        assert!(proposals.len() > 10 && outcomes(&rig).len() > 1, "{name}");
+        for (position, drafts) in proposals {
+            cold.log().proposals.clear();
+            let prompt = Prompt::new(&text[..position as usize]).cached(false);
+            cold.reply(greedy(prompt, drafts.len() as u32 + 2)).unwrap();
+            assert_eq!(cold.log().proposals[0], (position, drafts), "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_draft_model_evaluates_each_token_a_few_times_at_most() {
+    for name in ["qwen3", "gemma3", "qwen35"] {
+        let model = Tiny::new("llama").drafts(Drafts::Model(Edit::of(name)));
+        let mut rig = model.start_with(&Setup::new(Kind::Dense), &cpu(), |builder| builder.context(400));
+        let speculation = rig.reply(greedy(tokens(1, 50), 300)).unwrap().usage.speculation;
+        let fed = rig.draft_log.lock().unwrap().fed();
+        assert!(
+            speculation.rounds > 100 && speculation.fallbacks == 0 && fed < 2 * 350,
+            "{name}: {fed}, {speculation:?}"
+        );
+    }
+}
+
+#[test]
+fn a_round_that_runs_past_the_end_or_fails_leaves_a_sound_cache() {
+    let (model, prompt) = (Tiny::new("qwen35"), tokens(0, 8));
+    let mut plain = model.start();
+    let whole = plain.reply(greedy(&prompt[..], 30)).unwrap().ids;
+    let mut rig = model.drafts(Drafts::Model(model.model.clone())).start();
+    // A lane watches for only 16 end tokens, so it runs past another as it does past a stop string.
+    let ends = (0..288).filter(|token| !whole.contains(token)).take(16).chain([whole[4]]);
+    let cut = rig.reply(greedy(&prompt[..], 30).end_tokens(ends)).unwrap();
+    assert!(cut.ids.len() <= 5 && cut.usage.speculation.accepted < 4 && rig.log().rounds == [(7, 7)]);
+
+    let mut goes_on = |rig: &mut Rig, kept: usize| {
+        let text = [&prompt, &whole[..kept], &[1, 2][..]].concat();
+        let cold = plain.reply(greedy(Prompt::new(&text[..]).cached(false), 12)).unwrap();
+        let reply = rig.reply(greedy(text, 12)).unwrap();
+        assert_eq!(reply.ids, cold.ids);
+        reply.usage.cached_tokens
+    };
+    assert_eq!(goes_on(&mut rig, 9), 16);
+    goes_on(&mut rig, 5);
+
+    let generation = rig.engine.generate(greedy(tokens(3, 8), 40)).unwrap();
+    rig.ticks(3);
+    rig.log().failure = Some(weftline_kernels::Error::Step("broken".into()));
+    assert!(rig.finish(generation.reply()).is_err());
+    rig.log().failure = None;
+    assert_eq!(goes_on(&mut rig, 9), 0);
+    rig.assert_no_leak();
+}
+
+#[test]
+fn without_room_for_a_round_it_decodes_plainly_and_says_so() {
+    let (model, request) = (Tiny::new("qwen35"), || greedy(tokens(1, 9), 20));
+    let one_slot = Setup { limits: (u32::MAX, 1), ..Setup::new(Kind::Hybrid) };
+    let mut rig = model.drafts(model.sibling()).start_with(&one_slot, &Reference::new(), |builder| builder);
+    let reply = rig.reply(request()).unwrap();
+    assert_eq!(reply.ids, model.start().reply(request()).unwrap().ids);
+    assert_eq!((reply.usage.speculation.rounds, reply.usage.speculation.fallbacks), (0, 1));
+    assert!(rig.draft_log.lock().unwrap().steps.len() <= 8, "it should stop drafting too");
+}
+
+#[test]
+fn auto_tries_the_draft_and_off_does_not() {
+    let (model, setup) = (Tiny::new("llama"), Setup::overlapping(Kind::Dense));
+    let expected = model.start().reply(greedy(tokens(1, 9), 60)).unwrap().ids;
+    for when in [Speculate::Auto, Speculate::Off] {
+        let mut rig =
+            model.drafts(model.sibling()).start_with(&setup, &Reference::new(), |b| b.speculate(when));
+        let reply = rig.reply(greedy(tokens(1, 9), 60)).unwrap();
+        assert_eq!(reply.ids, expected);
+        assert_eq!(reply.usage.speculation == Speculation::default(), when == Speculate::Off);
+    }
+}
