@@ -31,6 +31,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let code = match &error {
             Error::Model(engine::ModelError::File(gguf::Error::Io(_))) => "read_failed",
+            Error::Model(engine::ModelError::Options(_)) => "invalid_value",
             Error::Model(_) => "unsupported_model",
             Error::DoesNotFit { .. } => "out_of_memory",
             Error::Engine(engine::Error::Position { .. }) => "invalid_value",

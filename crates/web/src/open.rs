@@ -4,8 +4,11 @@ use js_sys::{Function, Promise};
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::{JsFuture, spawn_local};
-use weftline::openai::{ApiError, Fields};
-use weftline::{BackendKind, Builder, CacheEncoding, Device, Format, GpuFeatures, LoadProgress, Precision};
+use weftline::chat::openai::{ApiError, Fields};
+use weftline::gguf::Gguf;
+use weftline::{
+    BackendKind, Builder, CacheType, Device, Format, GpuFeatures, LoadProgress, Precision, Speculate,
+};
 
 use crate::bridge::{Result, parse, spawn, text};
 use crate::model::Model;
@@ -15,6 +18,7 @@ use crate::source::{Bytes, gguf};
 #[wasm_bindgen]
 pub fn open(
     files: Vec<Bytes>,
+    own_files: usize,
     options: String,
     progress: Function,
     pause: Function,
@@ -26,11 +30,12 @@ pub fn open(
         }
     };
     spawn(stop, async move {
-        let builder = builder(&options)?.on_progress(report).between_steps(move || {
+        let (builder, model) = prepare(files, own_files, &options).await?;
+        let builder = builder.on_progress(report).between_steps(move || {
             let turn = pause.call0(&JsValue::NULL).unwrap_or_default();
             Box::pin(async { drop(JsFuture::from(turn.unchecked_into::<Promise>()).await) })
         });
-        let (model, engine_loop) = builder.open_local(gguf(files).await?).1.await?;
+        let (model, engine_loop) = builder.open_local(model).1.await?;
         spawn_local(engine_loop);
         Ok(Model::new(model).into())
     })
@@ -38,17 +43,19 @@ pub fn open(
 
 /// Resolves to what the headers tell, as JSON. A model that is not supported is an error.
 #[wasm_bindgen]
-pub fn inspect(files: Vec<Bytes>, options: String, stop: Promise) -> Promise {
+pub fn inspect(files: Vec<Bytes>, own_files: usize, options: String, stop: Promise) -> Promise {
     spawn(stop, async move {
-        let mut inspection = builder(&options)?.inspect(gguf(files).await?)?;
-        let memory = inspection.check()?;
+        let (builder, model) = prepare(files, own_files, &options).await?;
+        let mut inspection = builder.inspect(model)?;
+        let memory = inspection.memory()?;
+        let fixed = memory.total().saturating_sub(memory.per_token * u64::from(memory.context));
         let key = |key| inspection.metadata().get::<&str>(key).ok().flatten();
         let mut found = json!({
             "name": key("general.name"),
             "architecture": key("general.architecture"),
-            "memory": {"fixed": memory.weights + memory.working + memory.sequence, "perToken": memory.per_token},
+            "memory": {"fixed": fixed, "perToken": memory.per_token},
         });
-        match inspection.place(false).await {
+        match inspection.place().await {
             Ok(place) => (found["device"], found["context"]) = (device(&place.device), place.context.into()),
             Err(error) => {
                 found["error"] = JsValue::from(crate::bridge::Failure::from(error)).as_string().into()
@@ -70,6 +77,13 @@ pub fn device(device: &Device) -> Value {
     json!({"backend": if is_gpu { "gpu" } else { "cpu" }, "name": device.name, "fallbackReason": reason})
 }
 
+/// The files after the model's own are its draft's.
+async fn prepare(mut files: Vec<Bytes>, own_files: usize, options: &str) -> Result<(Builder, Gguf)> {
+    let (builder, draft) = (builder(options)?, files.split_off(own_files));
+    let builder = if draft.is_empty() { builder } else { builder.draft_model(gguf(draft).await?) };
+    Ok((builder, gguf(files).await?))
+}
+
 fn builder(options: &str) -> Result<Builder> {
     let mut fields = Fields::new(parse(options)?)?;
     let mut builder = weftline::Model::builder();
@@ -84,7 +98,15 @@ fn builder(options: &str) -> Result<Builder> {
         ("cpu", BackendKind::Cpu),
         ("reference", BackendKind::Reference),
     ];
-    let caches = [("f32", CacheEncoding::F32), ("f16", CacheEncoding::F16)];
+    let caches = [
+        ("f32", CacheType::F32),
+        ("f16", CacheType::F16),
+        ("q8_0", CacheType::Q8_0),
+        ("q4_0", CacheType::Q4_0),
+        ("tiered", CacheType::Tiered),
+        ("basis", CacheType::Basis),
+    ];
+    let occasions = [("auto", Speculate::Auto), ("on", Speculate::On), ("off", Speculate::Off)];
     let features = [("all", GpuFeatures::Native), ("minimal", GpuFeatures::Minimal)];
     let precisions = [("fast", Precision::Fast), ("exact", Precision::Exact)];
     set!(backend, one_of(&mut fields, "backend", &backends));
@@ -93,6 +115,11 @@ fn builder(options: &str) -> Result<Builder> {
     set!(quantize, one_of(&mut fields, "quantize", &[("q8_0", Format::Q8_0), ("q4_0", Format::Q4_0)]));
     set!(precision, one_of(&mut fields, "precision", &precisions));
     set!(context, fields.within("context", 1..=u32::MAX));
+    set!(endless, fields.optional("endless"));
+    set!(speculate, one_of(&mut fields, "speculate", &occasions));
+    if one_of(&mut fields, "draft", &[("lookup", ())])?.is_some() {
+        builder = builder.draft_lookup();
+    }
     set!(parallel, fields.within("parallel", 1..=u32::MAX));
     set!(queue, fields.optional("queue"));
     set!(cache_budget, fields.optional("cacheBudget"));

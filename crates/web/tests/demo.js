@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import { join } from "node:path";
 import { test } from "node:test";
 import { openPage } from "./support/browser.js";
-import { SLOW, tiny, tinyPath } from "./support/models.js";
+import { tiny, tinyPath } from "./support/models.js";
 import { serveModels } from "./support/server.js";
 import { smollm2 } from "./support/smollm2.js";
 
@@ -92,7 +92,7 @@ export default () => {
     await look(page, "phone-markdown");
   });
 
-  test("SmolLM2 chats and decides", SLOW, async (t) => {
+  test("SmolLM2 chats and decides", async (t) => {
     const page = await openPage(t, "demo/index.html", { viewport: { width: 900, height: 620 } });
     await setSettings(page, { backend: "cpu", temperature: 0, max_tokens: 120 });
     await page.fill("[name=source]", `${(await serveModels({ "m.gguf": smollm2() })).url}/m.gguf`);

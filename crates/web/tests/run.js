@@ -2,7 +2,18 @@
 import { after, describe } from "node:test";
 import { browser } from "./support/browser.js";
 
-const all = ["package", "answers", "calls", "storage", "devices", "shaders", "decisions", "node", "demo"];
+const all = [
+  "package",
+  "answers",
+  "calls",
+  "engine",
+  "storage",
+  "devices",
+  "shaders",
+  "decisions",
+  "node",
+  "demo",
+];
 const chosen = process.argv.length > 2 ? process.argv.slice(2) : all;
 const suites = await Promise.all(chosen.map((name) => import(`./${name}.js`)));
 

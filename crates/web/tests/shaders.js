@@ -3,7 +3,7 @@ import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { openPage, PACKAGE } from "./support/browser.js";
-import { blankLlama, FORMATS, TINY_MODELS, tiny, whole } from "./support/models.js";
+import { blankLlama, CACHE_TYPES, dspark, FORMATS, TINY_MODELS, tiny, whole } from "./support/models.js";
 import { serveModels } from "./support/server.js";
 
 /** Cooperative matrices are not in WebGPU, and the package does not measure bandwidth. */
@@ -28,44 +28,62 @@ async function compileAll(runs) {
     }
     // Attention over a deep cache is split between workgroups.
     if (options.context) await textOf(model, 2, Array(options.context - 2).fill(5));
+    if (options.draft) await textOf(model, 16, Array(16).fill(0));
     await model.dispose();
   }
-  const [device, errors] = [await (await navigator.gpu.requestAdapter()).requestDevice(), []];
+  const adapter = await navigator.gpu.requestAdapter();
+  const directives = { subgroups: "enable subgroups", "shader-f16": "enable f16" };
+  const requiredFeatures = Object.keys(directives).filter((feature) => adapter.features.has(feature));
+  const [device, errors] = [await adapter.requestDevice({ requiredFeatures }), []];
+  for (const feature of requiredFeatures) {
+    if (![...sources.keys()].some((code) => code.includes(directives[feature])))
+      errors.push(`no kernel uses ${feature}`);
+  }
   for (const [code, label] of sources) {
     const { messages } = await createShaderModule.call(device, { code }).getCompilationInfo();
     for (const { type, message, lineNum } of messages) {
       if (type === "error") errors.push(`${label}: ${message}: ${code.split("\n")[lineNum - 1].trim()}`);
     }
   }
-  return { errors: [...new Set(errors)], labels: [...sources.values()] };
+  return { errors: [...new Set(errors)], labels: [...sources.values()], features: requiredFeatures };
 }
 
 export default () => {
-  test("Chromium compiles the kernels of every architecture, format and rule", async (t) => {
+  test("Chromium compiles the kernels of every architecture, format, rule, cache and draft", async (t) => {
     const table = readFileSync(join(PACKAGE, "../gguf/src/format/mod.rs"), "utf8");
     const formats = [...table.matchAll(/^ +(\w+) = \d+, \d+ \//gm)].map(([, name]) => name);
     assert.deepEqual(Object.keys(FORMATS).sort(), formats.sort());
 
     const files = Object.fromEntries(TINY_MODELS.map((name) => [name, tiny(name)]));
     const runs = TINY_MODELS.map((name) => [name, {}]);
-    runs.push(
-      ["llama", { context: 2048 }],
-      ["llama", { cacheType: "f32", context: 2048 }],
-      ["qwen35", { cacheType: "f32", gpuFeatures: "minimal" }],
-    );
+    for (const cacheType of CACHE_TYPES) {
+      runs.push(["llama", { cacheType, context: 2048 }], ["qwen35", { cacheType, gpuFeatures: "minimal" }]);
+      if (cacheType !== "basis") runs.push(["llama", { cacheType, context: 2048, endless: true }]);
+    }
+    const { url } = await serveModels(Object.assign(files, { dspark: dspark() }));
+    for (const [name, draft] of [
+      ["llama", `${url}/dspark`],
+      ["llama", "lookup"],
+      ["qwen35", "lookup"],
+    ]) {
+      runs.push(
+        [name, { draft, speculate: "on" }],
+        [name, { draft, speculate: "on", gpuFeatures: "minimal" }],
+      );
+    }
     for (const format of formats) {
       for (const experts of [0, 4]) {
         const name = `${format}-${experts}`;
         files[name] = whole(blankLlama({ format, experts })[0]);
-        runs.push([name, {}], [name, { gpuFeatures: "minimal" }]);
+        runs.push([name, {}], [name, { precision: "exact" }], [name, { gpuFeatures: "minimal" }]);
       }
     }
-    const [page, { url }] = [await openPage(t), await serveModels(files)];
-    const { errors, labels } = await page.evaluate(
+    const page = await openPage(t);
+    const { errors, labels, features } = await page.evaluate(
       compileAll,
       runs.map(([name, options]) => [`${url}/${name}`, options]),
     );
-    t.diagnostic(`${labels.length} variants`);
+    t.diagnostic(`${labels.length} variants, with the features: ${features}`);
     assert.deepEqual(errors, []);
     const kernels = readdirSync(join(PACKAGE, "../../shaders/wgsl")).filter((name) => name.endsWith(".wgsl"));
     const isSeen = (file) => labels.some((label) => [label, `${label}.wgsl`].includes(file));

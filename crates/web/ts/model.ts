@@ -44,7 +44,7 @@ export class Model {
   readonly device: Device;
   /** Why the automatic choice was the CPU, or else `null`. */
   readonly fallbackReason: string | null;
-  /** The most tokens in a prompt and its reply together. */
+  /** The most tokens in a prompt and its reply together, or with `endless` how many are kept. */
   readonly context: number;
   readonly vocabulary: number;
   readonly hiddenSize: number;

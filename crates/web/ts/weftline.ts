@@ -15,7 +15,7 @@ async function load(source: types.ModelSource, options: types.LoadOptions = {}):
   const headSource = (head: (typeof heads)[string]) =>
     head instanceof ArrayBuffer || head instanceof Uint8Array
       ? [new Blob([head.slice(0)])]
-      : normalize(head, false);
+      : normalize(head, "heads");
   const order = {
     ...toOrder(source, rest),
     heads: Object.fromEntries(Object.entries(heads).map(([name, head]) => [name, headSource(head)])),
@@ -73,7 +73,7 @@ export const Weftline = { load, inspect, cache };
 
 /** Whatever option is not known here goes to Rust, which refuses those that it does not know either. */
 function toOrder(source: types.ModelSource, options: types.InspectOptions): Order {
-  const { signal: _signal, worker: _worker, gpu, cache, cacheDir, offline, hub, ...engine } = options;
+  const { signal: _signal, worker: _worker, gpu, cache, cacheDir, offline, hub, draft, ...engine } = options;
   if (gpu && !("GPUValidationError" in globalThis)) {
     const remedy = "with the package `webgpu`, call `Object.assign(globalThis, globals)` first";
     throw failure("unsupported_environment", `WebGPU's classes are not global; ${remedy}`, "gpu");
@@ -84,11 +84,13 @@ function toOrder(source: types.ModelSource, options: types.InspectOptions): Orde
     offline,
     hub: { endpoint: node?.env.HF_ENDPOINT, token: node?.env.HF_TOKEN, ...hub },
   };
-  return { source: normalize(source), fetching, engine: JSON.parse(toJson(engine)) };
+  const order = { source: normalize(source), fetching, engine: JSON.parse(toJson(engine)) };
+  if (draft === "lookup") order.engine.draft = draft;
+  return draft === undefined || draft === "lookup" ? order : { ...order, draft: normalize(draft, "draft") };
 }
 
 /** A worker has another base URL than the page. */
-function normalize(source: types.ModelSource, mayBeRepository = true): Source {
+function normalize(source: types.ModelSource, param = "source"): Source {
   if (source instanceof Blob) return [source];
   if (source instanceof URL) {
     return node && source.protocol === "file:"
@@ -96,15 +98,11 @@ function normalize(source: types.ModelSource, mayBeRepository = true): Source {
       : source.href;
   }
   if (typeof source === "string" && source) {
-    if (node || (mayBeRepository && parseRepository(source))) return source;
+    if (node || (param !== "heads" && parseRepository(source))) return source;
     const base = globalThis.document?.baseURI ?? location.href;
     if (URL.canParse(source, base)) return new URL(source, base).href;
   }
   const files = Array.from<unknown>(source ?? []);
   if (files.length > 0 && files.every((file) => file instanceof Blob)) return files;
-  throw failure(
-    "invalid_value",
-    "a model is a URL, `owner/repo[:QUANT]`, a File or a list of Files",
-    "source",
-  );
+  throw failure("invalid_value", "a model is a URL, `owner/repo[:QUANT]`, a File or a list of Files", param);
 }

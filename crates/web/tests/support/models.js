@@ -10,7 +10,10 @@ export const TEMPLATE =
   "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:";
 export const tinyPath = (name) => `${FOLDER}${name}/model.gguf`;
 export const tiny = (name) => readFileSync(tinyPath(name));
+export const dspark = () => readFileSync(`${FOLDER}../dspark/draft.gguf`);
 export const expected = (name) => JSON.parse(readFileSync(`${FOLDER}${name}/expected.json`, "utf8"));
+
+export const CACHE_TYPES = ["f32", "f16", "q8_0", "q4_0", "tiered", "basis"];
 
 /** The options of a test that runs only with `--full`. */
 export const SLOW = { skip: !process.env.WEFTLINE_TEST_FULL && "needs --full" };

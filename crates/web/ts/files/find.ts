@@ -35,6 +35,23 @@ export async function find(source: Source, options: FetchOptions, signal: AbortS
   return { files: await Promise.all(shards(source).map(open)) };
 }
 
+/** Joins a model's files and its draft's into one list, with one download and one count of progress. */
+export function join(first: Found, second: Found): Found {
+  const files = [...first.files, ...second.files];
+  if (!first.download && !second.download) return { files };
+  const [before = 0, after = 0] = [first, second].map(({ files, download }) =>
+    download ? sizeOf(files) : 0,
+  );
+  const download = async ({ progress, warn }: Observer) => {
+    const get = (found: Found, start: number) =>
+      found.download?.({ progress: (done) => progress(start + done, before + after), warn }) ?? found.files;
+    return [...(await get(first, 0)), ...(await get(second, before))];
+  };
+  return { files, download };
+}
+
+export const sizeOf = (files: Bytes[]) => files.reduce((sum, file) => sum + file.size, 0);
+
 async function findRemote(source: string, options: FetchOptions, signal: AbortSignal): Promise<Found> {
   const opening =
     options.cache === false ? undefined : openFolders(options).then((all) => Entry.of(all, source));

@@ -1,6 +1,6 @@
 import { describe, failure, toFailure, WeftlineError } from "../error.js";
 import type { Bytes } from "../files/bytes.js";
-import { find, type Source } from "../files/find.js";
+import { find, join, type Source, sizeOf } from "../files/find.js";
 import * as core from "../generated/core.js";
 import type { Facts, LoadEvent, LoadOrder, Order } from "../link/protocol.js";
 import type { Device, EngineOptions, Inspection, LoadProgress } from "../types/options.js";
@@ -11,6 +11,9 @@ const PROGRESS_MS = 50;
 
 /** One inspection or load. */
 export class Opening {
+  /** How many of the files are the model's own. The rest are its draft's. */
+  private ownFiles = 0;
+
   constructor(
     private readonly loan: Loan,
     private readonly signal: AbortSignal,
@@ -18,7 +21,7 @@ export class Opening {
 
   async inspect(order: Order): Promise<Inspection> {
     const { files, download } = await this.find(order);
-    const known = { size: files.reduce((sum, file) => sum + file.size, 0), cached: !download };
+    const known = { size: sizeOf(files), cached: !download };
     try {
       const { error, ...found } = await this.readHeaders(files, order.engine);
       if (error)
@@ -58,7 +61,7 @@ export class Opening {
   ): Promise<[core.Model, Facts]> {
     const [progress, stop] = [reporter("upload", emit), whenAborted(this.signal)];
     const model: core.Model = await this.reading(files, (files) =>
-      core.open(files, JSON.stringify(engine), progress, pause, stop),
+      core.open(files, this.ownFiles, JSON.stringify(engine), progress, pause, stop),
     );
     const facts: Facts = this.named(JSON.parse(model.describe()));
     if (facts.device.backend === "cpu") {
@@ -79,14 +82,17 @@ export class Opening {
     }
   }
 
-  private async find({ source, fetching, engine }: Order) {
+  private async find({ source, draft, fetching, engine }: Order) {
     await start();
     core.checkOptions(JSON.stringify(engine));
-    return find(source, fetching, this.signal);
+    const found = await find(source, fetching, this.signal);
+    this.ownFiles = found.files.length;
+    return draft ? join(found, await find(draft, fetching, this.signal)) : found;
   }
 
   private async readHeaders(files: Bytes[], engine: EngineOptions) {
-    const inspect = (files: Bytes[]) => core.inspect(files, JSON.stringify(engine), whenAborted(this.signal));
+    const inspect = (files: Bytes[]) =>
+      core.inspect(files, this.ownFiles, JSON.stringify(engine), whenAborted(this.signal));
     return JSON.parse(await this.reading(files, inspect).finally(() => this.loan.destroyDevices()));
   }
 

@@ -4,8 +4,10 @@ import type { Device, EngineOptions, FetchOptions, LoadProgress } from "../types
 
 export interface Order {
   source: Source;
+  /** A draft that has files. */
+  draft?: Source;
   fetching: FetchOptions;
-  engine: EngineOptions;
+  engine: EngineOptions & { draft?: "lookup" };
 }
 
 export interface LoadOrder extends Order {

@@ -39,7 +39,11 @@ export interface EngineOptions {
   /** The most tokens in a prompt and its reply together; by default the model's own length. */
   context?: number;
   /** How keys and values are stored; `f16` by default. */
-  cacheType?: "f32" | "f16";
+  cacheType?: "f32" | "f16" | "q8_0" | "q4_0" | "tiered" | "basis";
+  /** Lets prompts and replies run past `context`, of which the first tokens and the latest are kept. */
+  endless?: boolean;
+  /** Whether to use the `draft`. `auto`, the default, does so while that is faster. */
+  speculate?: "auto" | "on" | "off";
   /** Encodes float weights while loading. */
   quantize?: "q8_0" | "q4_0";
   /** `exact` never rounds activations to int8. Use it where single probabilities matter. */
@@ -55,6 +59,8 @@ export interface EngineOptions {
 }
 
 export interface InspectOptions extends EngineOptions, FetchOptions, CallOptions {
+  /** What guesses the next tokens: a DSpark draft, a small model with the same tokens, or `"lookup"`. */
+  draft?: ModelSource;
   /** Whether to run in a worker, as by default. */
   worker?: boolean;
   /** A WebGPU implementation in place of `navigator.gpu`. The model then runs on this thread. */
@@ -78,7 +84,7 @@ export interface Device {
 
 /** What a model's header tells. */
 export interface Inspection {
-  /** The bytes of its files. */
+  /** The bytes of its files, and of its draft's. */
   size: number;
   /** Whether it would load with no download. */
   cached: boolean;
@@ -110,6 +116,8 @@ export interface Stats {
   snapshots: number;
   /** Batches run so far. */
   steps: number;
+  /** Rounds of speculation so far, the tokens drafted and accepted in them, and how often it gave way. */
+  speculation: { rounds: number; drafted: number; accepted: number; fallbacks: number };
   deviceBytes: number;
   /** The size of the WebAssembly heap, which never shrinks. */
   heapBytes: number;
