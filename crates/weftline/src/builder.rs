@@ -115,8 +115,8 @@ impl Builder {
         self
     }
 
-    /// Speeds replies up, without changing them, by verifying the guesses of a DSpark draft or of a smaller
-    /// model with the same tokens. It replaces any other source of drafts.
+    /// Speeds replies up by verifying the guesses of a DSpark draft or of a smaller model with the same
+    /// tokens. A reply stays the model's own, though rounding may turn a near tie. It replaces any other draft.
     pub fn draft_model(mut self, source: impl Into<ModelSource>) -> Self {
         (self.draft, self.options.looks_up) = (Some(source.into()), false);
         self
@@ -128,7 +128,7 @@ impl Builder {
         self
     }
 
-    /// When to use the draft; by default while that is faster.
+    /// When to use the draft; by default while that is faster. With [`Speculate::Off`] it is not loaded.
     pub fn speculate(mut self, when: Speculate) -> Self {
         self.options.speculate = when;
         self

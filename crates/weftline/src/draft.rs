@@ -3,11 +3,12 @@
 use weftline_engine::{Checkpoint, Draft, ModelError};
 
 use crate::source::Found;
-use crate::{Builder, Error, Result, Tokenizer};
+use crate::{Builder, Error, Result, Speculate, Tokenizer};
 
 impl Builder {
     pub(crate) fn find_draft(&mut self) -> Result<Option<Found>> {
-        let found = self.draft.take().map(|source| self.finder.find(source)).transpose();
+        let wanted = self.draft.take().filter(|_| self.options.speculate != Speculate::Off);
+        let found = wanted.map(|source| self.finder.find(source)).transpose();
         found.map_err(|error| match error {
             Error::Model(cause) => ModelError::InDraft(Box::new(cause)).into(),
             other => other,

@@ -26,6 +26,7 @@ impl Builder {
         let cache = cache.unwrap_or(if exact { CacheType::F32 } else { CacheType::F16 });
         let options =
             BuildOptions::default().cache(cache).quantize(quantize).context(context).endless(endless);
+        let looks_up = looks_up && speculate != Speculate::Off;
         Ok(match draft.map(Draft::Model).or(looks_up.then_some(Draft::Lookup)) {
             Some(draft) => Blueprint::with_draft(checkpoint, draft, &options),
             None if speculate == Speculate::On => {

@@ -7,7 +7,7 @@ use crate::commands::Usage;
 
 /// Where guesses at the next tokens come from.
 #[derive(clap::Args)]
-#[command(next_help_heading = "Speculation (it changes the speed of a reply, never its text)")]
+#[command(next_help_heading = "Speculation")]
 pub struct DraftFlags {
     /// A DSpark draft or a small model with the same tokens, named as MODEL is; or lookup, to draft from the text so far
     #[arg(long, value_name = "MODEL|lookup")]
@@ -23,7 +23,7 @@ enum When {
     Auto,
     /// Whenever a reply runs alone
     On,
-    /// Never
+    /// Never; the draft is not loaded
     Off,
 }
 

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use weftline::gguf::Value;
-use weftline::{Builder, Speculate};
+use weftline::{Builder, Speculate, Speculation};
 
 use crate::support::{edited_llama, on_reference, tiny_folder, tiny_path};
 
@@ -9,26 +9,27 @@ fn dspark() -> PathBuf {
     tiny_folder("../dspark/draft.gguf")
 }
 
+/// Checks that a sampled reply is the one without a draft. `bias` favours the three tokens of the prompt.
+fn speculation(builder: Builder, when: Speculate, bias: f32) -> Speculation {
+    let reply = |builder: Builder| {
+        let request = builder.open(tiny_path("llama")).unwrap().generate([5, 6, 7].repeat(4));
+        let request = request.sampling(|settings| settings.bias.extend([5, 6, 7].map(|id| (id, bias))));
+        request.max_tokens(32).ignore_end_tokens(true).seed(1).run().unwrap()
+    };
+    let drafted = reply(builder.speculate(when));
+    assert_eq!(drafted.ids, reply(on_reference()).ids);
+    assert!(!drafted.usage.decode.is_zero(), "rounds count as decoding");
+    drafted.usage.speculation
+}
+
 #[test]
 fn every_draft_is_used_and_counted_and_none_changes_the_reply() {
-    // Whatever comes next has occurred in this prompt, so a lookup has something to offer.
-    let prompt: Vec<u32> = (0..288).chain([5, 6, 7, 8]).collect();
-    let reply = |builder: Builder| {
-        let model = builder.context(512).open(tiny_path("llama")).unwrap();
-        let request = model.generate(&prompt[..]).max_tokens(32).ignore_end_tokens(true);
-        request.seed(1).run().unwrap()
-    };
-    let plain = reply(on_reference());
-    let with = |builder: Builder, when| {
-        let drafted = reply(builder.speculate(when));
-        assert_eq!(drafted.ids, plain.ids);
-        drafted.usage.speculation
-    };
-    assert!(with(on_reference().draft_lookup(), Speculate::On).rounds > 0);
-    assert!(with(on_reference().draft_model(dspark()), Speculate::On).rounds > 0);
+    assert!(speculation(on_reference().draft_lookup(), Speculate::On, 20.0).rounds > 0);
+    assert!(speculation(on_reference().draft_model(dspark()), Speculate::On, 0.0).rounds > 0);
+    assert_eq!(speculation(on_reference().draft_model(dspark()), Speculate::Off, 0.0).rounds, 0);
     // The folder is the same model, with the same tokens in another form.
-    assert!(with(on_reference().draft_model(tiny_folder("llama/hf")), Speculate::On).acceptance() > 0.8);
-    assert_eq!(with(on_reference().draft_model(dspark()), Speculate::Off).rounds, 0);
+    let twin = speculation(on_reference().draft_model(tiny_folder("llama/hf")), Speculate::On, 0.0);
+    assert!(twin.acceptance() > 0.8, "{twin:?}");
 }
 
 #[test]
@@ -38,6 +39,7 @@ fn the_estimate_counts_the_draft() {
     assert_eq!(weights(on_reference().draft_model(tiny_path("llama"))), 2 * alone);
     assert!(weights(on_reference().draft_model(dspark())) > alone);
     assert_eq!(weights(on_reference().draft_model(dspark()).draft_lookup()), alone);
+    assert_eq!(weights(on_reference().draft_model(dspark()).speculate(Speculate::Off)), alone);
 }
 
 #[test]
