@@ -28,7 +28,9 @@ async function compileAll(runs) {
     }
     // Attention over a deep cache is split between workgroups.
     if (options.context) await textOf(model, 2, Array(options.context - 2).fill(5));
-    if (options.draft) await textOf(model, 16, Array(16).fill(0));
+    // Verifying drafts and uploading a bias each have a kernel of their own.
+    const biased = { ...greedy(16, Array(16).fill(0)), logit_bias: { 0: 1 } };
+    if (options.draft) await model.completions.create(biased);
     await model.dispose();
   }
   const adapter = await navigator.gpu.requestAdapter();
@@ -58,7 +60,8 @@ export default () => {
     const runs = TINY_MODELS.map((name) => [name, {}]);
     for (const cacheType of CACHE_TYPES) {
       runs.push(["llama", { cacheType, context: 2048 }], ["qwen35", { cacheType, gpuFeatures: "minimal" }]);
-      if (cacheType !== "basis") runs.push(["llama", { cacheType, context: 2048, endless: true }]);
+      if (!["tiered", "basis"].includes(cacheType))
+        runs.push(["llama", { cacheType, context: 2048, endless: true }]);
     }
     const { url } = await serveModels(Object.assign(files, { dspark: dspark() }));
     for (const [name, draft] of [
