@@ -28,16 +28,8 @@ const MATRICES = {{ matrices }}u;
 {% include "parts/rounding" %}
 {% include "parts/team" %}
 {% if not bound.staged %}
-{% include "parts/one_row" if rows == 1 else "parts/few_rows" %}
+{% include "parts/one_row" %}
 {% endif %}
-{% if bound.restaged or deferred %}
-{% include "parts/chain" %}
-{% endif %}
-
-// Staggered teams start at different chunks, so that all of the input is on its way to the cache at once.
-fn chunk_at(turn: u32, index: u32) -> u32 {
-    return {{ "(turn + index) % CHUNKS" if staggered else "index" }};
-}
 
 {% set streams = range(matrices * per) %}
 {% for segment in segments %}
@@ -46,11 +38,10 @@ fn chunk_at(turn: u32, index: u32) -> u32 {
 fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u32) {
     let lane = t % LANES;
     let own = t / LANES * PER;
-    let turn = (first + own) / PER * LANES;
     {% for s in streams %}
     let start{{ s }} = {{ segment.offsets[s // per] }} + (skip + min(first + own + {{ s % per }}, {{ segment.count - 1 }}u)) * {{ segment.stride }};
     {% for u in range(unroll) %}
-    var raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk_at(turn, min(lane + {{ u }} * LANES, CHUNKS - 1)));
+    var raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, min(lane + {{ u }} * LANES, CHUNKS - 1));
     {% endfor %}
     {% for r in range(rows) %}
     var sum{{ s }}_{{ r }} = 0.0;
@@ -60,13 +51,6 @@ fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u3
     let finishes = t < ROWS * OUTPUTS;
     var addend = 0.0;
     if finishes { addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS); }
-    var factor = 1.0;
-    {% if deferred %}
-    if finishes { factor = deferred_factor(x_row + t / OUTPUTS); }
-    {% endif %}
-    {% if bound.restaged %}
-    let next_weight = next_norm_weight(first + t % OUTPUTS);
-    {% endif %}
     {% if not bound.staged %}
     prepare(t, x_row);
     {% endif %}
@@ -74,36 +58,23 @@ fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u3
     for (var base = 0u; base < CHUNKS; base += {{ unroll }} * LANES) {
         {% for u in range(unroll) %}
         if {{ "true" if chunks % (unroll * lanes) == 0 else "base + lane + " ~ u ~ " * LANES < CHUNKS" }} {
-            let index = base + lane + {{ u }} * LANES;
-            let chunk = chunk_at(turn, index);
+            let chunk = base + lane + {{ u }} * LANES;
             {% for s in streams %}
             let w{{ s }} = {{ "levels" if encoding == "int8" else "values" }}_{{ format }}(raw{{ s }}_{{ u }}, chunk);
             {% endfor %}
             {% if chunks > unroll * lanes %}
-            if index + {{ unroll }} * LANES < CHUNKS {
+            if chunk + {{ unroll }} * LANES < CHUNKS {
                 {% for s in streams %}
-                raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk_at(turn, index + {{ unroll }} * LANES));
+                raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk + {{ unroll }} * LANES);
                 {% endfor %}
             }
             {% endif %}
-            {% if by_quads %}
-            // A quad at a time, so that few weights are ever unpacked in registers.
-            {% for q in range(8) %}
-            {% for r in range(rows) %}
-            let x{{ r }}_{{ q }} = input_quad(x_row + {{ r }}, chunk, {{ q }});
-            {% for s in streams %}
-            sum{{ s }}_{{ r }} = add_dot(sum{{ s }}_{{ r }}, w{{ s }}[{{ q }}], x{{ r }}_{{ q }});
-            {% endfor %}
-            {% endfor %}
-            {% endfor %}
-            {% else %}
             {% for r in range(rows) %}
             let x{{ r }} = inputs(x_row + {{ r }}, chunk);
             {% for s in streams %}
             sum{{ s }}_{{ r }} += dot_{{ format }}(w{{ s }}, x{{ r }});
             {% endfor %}
             {% endfor %}
-            {% endif %}
         }
         {% endfor %}
     }
@@ -115,21 +86,15 @@ fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u3
     {% endfor %}
     {% endfor %}
     workgroupBarrier();
-    var result = 0.0;
     if finishes {
-        {% if norm %}
-        factor = norm_factor(t / OUTPUTS);
-        {% endif %}
-        result = total(t) * factor;
+        let factor = {{ "norm_factor()" if norm else "1.0" }};
+        var result = total(t) * factor;
         {% if matrices == 2 %}
         result = {{ activation }}(result) * (total(ROWS * OUTPUTS + t) * factor);
         {% endif %}
         result += addend;
         store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);
     }
-    {% if bound.restaged %}
-    restage(t, y_row, first / 32, result, next_weight);
-    {% endif %}
 }
 
 {% endfor %}

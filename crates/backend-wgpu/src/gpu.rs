@@ -7,7 +7,6 @@ use crate::context::{Context, Device};
 use crate::record::Pipelines;
 use crate::rules::Rules;
 use crate::runner::GpuRunner;
-use crate::tune::tuned;
 use crate::{Adapter, AdapterKind, Features, GpuOptions, Timing, adapter, bandwidth};
 
 /// An open GPU. Clones share the device and its compiled kernels.
@@ -22,7 +21,6 @@ pub struct Gpu {
 impl Gpu {
     /// Chooses an adapter and opens it.
     pub async fn open(options: GpuOptions) -> Result<Self> {
-        crate::tune::check()?;
         let instance = adapter::instance();
         let (description, adapter) = adapter::choose(&instance, &options).await?;
         if options.timings && !adapter.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
@@ -94,7 +92,7 @@ impl Gpu {
             AdapterKind::Software => (64, 2),
         };
         let mut rules = Rules::for_device(&capabilities);
-        if options.features == Features::Native && cfg!(not(target_arch = "wasm32")) && !tuned("subgroups") {
+        if options.features == Features::Native && cfg!(not(target_arch = "wasm32")) {
             rules.put_subgroups_last();
         }
         let pipelines = Pipelines::new(&device, replay, options.kernel_cache.as_deref());

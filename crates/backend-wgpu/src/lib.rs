@@ -19,7 +19,6 @@ mod runner;
 mod samplers;
 mod step_tables;
 mod timing;
-mod tune;
 mod weights;
 
 pub use adapter::{Adapter, AdapterKind, adapters};

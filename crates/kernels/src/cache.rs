@@ -56,6 +56,7 @@ impl Cache {
 /// A quantized cache cuts each head into [blocks](Cache::block), and a value reads as `code * scale`. A block's
 /// scale is clamped to ±65504 and rounded to f16. Its codes are `value / scale` with that rounded scale, rounded
 /// to the nearest integer, ties to even, and clamped to their range. With a scale of zero they are 0.
+/// A block with a value that is not finite reads as NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CacheEncoding {
     /// Exactly.

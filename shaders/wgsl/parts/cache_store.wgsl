@@ -12,10 +12,14 @@ fn block_scale(part: u32, piece: u32) -> f32 {
     let start = part * HEAD_SIZE + piece / BLOCK_PIECES * BLOCK_PIECES * 8;
     var low = 0.0;
     var high = 0.0;
+    var largest_bits = 0u;
     for (var i = 0u; i < BLOCK_PIECES * 8; i++) {
         low = min(low, heads[start + i]);
         high = max(high, heads[start + i]);
+        largest_bits = max(largest_bits, bitcast<u32>(heads[start + i]) & 0x7fffffffu);
     }
+    // `min` and `max` may skip a NaN, which must reach the logits.
+    if largest_bits >= 0x7f800000u { return bitcast<f32>(largest_bits | 0x400000u); }
     let scale = clamp({{ "max(high, -low) / 127" if cache.bits == 8 else "select(low, high, high > -low) * -0.125" }}, -65504.0, 65504.0);
     // Rounds to the nearest f16, which `pack2x16float` need not do.
     let last_place = bitcast<f32>(max(bitcast<u32>(scale) & 0x7f800000u, 0x38800000u) - (10u << 23u));

@@ -68,7 +68,7 @@ fn inputs(row: u32, chunk: u32) -> Inputs {
 {% if norm %}
 
 // It can be called after one more barrier.
-fn norm_factor(row: u32) -> f32 {
+fn norm_factor() -> f32 {
     let total = 0.0{% for i in range(16) %} + squares[THREADS + {{ i }}]{% endfor %};
     return inverseSqrt(total / f32(COLUMNS) + {{ norm.eps }});
 }

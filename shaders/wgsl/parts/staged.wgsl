@@ -32,10 +32,6 @@ fn dot_{{ f.name }}(w: Levels, x: Inputs) -> f32 {
 {% else %}
 alias Inputs = array<vec4<f32>, 8>;
 
-fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
-}
-
 {% for f in formats %}
 fn dot_{{ f.name }}(w: array<vec4<f32>, 8>, x: Inputs) -> f32 {
     return {% for i in range(8) %}dot(w[{{ i }}], x[{{ i }}]){{ ";" if loop.last else " + " }}{% endfor +%}

@@ -6,6 +6,11 @@ use weftline_kernels::CacheEncoding;
 /// Fills `codes` and returns their scale. Every encoding but `Q8_0` has the codes of `Q4_0`.
 #[inline(always)]
 pub fn block(encoding: CacheEncoding, values: &[f32], codes: &mut [i8]) -> f16 {
+    // `min` and `max` skip a NaN, which must reach the logits.
+    if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
+        codes.fill(0);
+        return f16::NAN;
+    }
     let (low, high) = values.iter().fold((0.0_f32, 0.0_f32), |(low, high), &x| (low.min(x), high.max(x)));
     let extreme = if high > -low { high } else { low };
     let (scale, least, most) = match encoding {

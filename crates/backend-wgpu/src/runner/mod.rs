@@ -153,7 +153,8 @@ impl Runner for GpuRunner {
             let depths = self.checker.submit(steps)?;
             self.uploader = None;
             let run = |part: Range<usize>| self.run(&steps[part.clone()], &depths[part]);
-            submission::divide(steps).into_iter().map(run).collect::<Result<Vec<_>>>()
+            let pending = submission::divide(steps).into_iter().map(run).collect::<Result<Vec<_>>>();
+            pending.inspect_err(|_| self.checker.forget_lanes())
         });
         Box::pin(async {
             let (pending, mut outputs) = (pending?, Vec::new());

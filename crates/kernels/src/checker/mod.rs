@@ -112,6 +112,12 @@ impl Checker {
         Ok(depths)
     }
 
+    /// Forgets every lane's token and sampler, after admitted steps could not be run.
+    pub fn forget_lanes(&mut self) {
+        self.progress.lanes.fill(Lane::default());
+        self.progress.forward = None;
+    }
+
     fn step(&self, step: &Step, progress: &mut Progress) -> Result<u32> {
         let (plan, capacity, outputs) = (self.program.plan(step.plan)?, self.capacity, step.outputs());
         ensure!(step.rows() <= capacity.rows, Step, "{} rows exceed {capacity:?}", step.rows());

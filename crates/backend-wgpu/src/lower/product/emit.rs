@@ -14,7 +14,7 @@ use crate::weights::{CHUNK, Constant, Constants, expert_count};
 const OUTPUT_NAMES: [&str; 4] = ["out0", "out1", "out2", "out3"];
 
 /// The length of a staged row, in quads of words. `stage.wgsl` has the layouts.
-pub fn staged_quads(encoding: Encoding, chunks: u32) -> u32 {
+fn staged_quads(encoding: Encoding, chunks: u32) -> u32 {
     match encoding {
         Encoding::Int8 => 2 * chunks + chunks.div_ceil(4),
         Encoding::F32 => 8 * chunks,
@@ -34,12 +34,12 @@ impl Lowering<'_> {
     pub(in crate::lower) fn product(&mut self, fusion: &Fusion) -> Result<()> {
         let (x, columns) = (fusion.input.x(), self.program[fusion.members[0].weight].columns);
         let (chunks, encoding) = (columns.div_ceil(CHUNK), fusion.rule.kernel.encoding());
-        let quads = fusion.chained_quads(chunks).unwrap_or(staged_quads(encoding, chunks));
+        let quads = staged_quads(encoding, chunks);
         let shape = params! { columns, chunks, encoding: format!("{encoding:?}").to_lowercase(), staged_quads: quads };
         let chosen = fusion.route.map_or(1, |route| self.plan.width(route) / 2);
         let rows = self.rows(x);
 
-        let mut staged = fusion.links.staged;
+        let mut staged = None;
         for (buffer, segments) in segments::of(fusion, self.placement) {
             let count = |segment: &Segment| {
                 if segment.experts {
@@ -56,8 +56,6 @@ impl Lowering<'_> {
                 matrices: segments[0].offsets.len() as u32,
                 bits: segments.iter().map(|segment| segment.layout.bits()).max().unwrap_or(8),
                 chosen: fusion.route.map(|_| chosen),
-                is_staged: fusion.links.staged.is_some(),
-                restages: fusion.links.restaged.is_some(),
             };
             let tiling = Tiling::new(&self.target.device, fusion.rule.kernel, &product);
             let groups: Vec<_> = counts.iter().map(|count| count.div_ceil(tiling.outputs)).collect();
@@ -84,7 +82,6 @@ impl Lowering<'_> {
                 rows.next_multiple_of(tiling.rows),
                 &mut constants,
             );
-            dispatch = self.with_links(dispatch, fusion, &mut constants);
             dispatch = match fusion.ending {
                 Ending::Plain => dispatch,
                 Ending::Gate(activation) => {

@@ -6,11 +6,11 @@ use super::tiling::{Product, Tiling};
 use crate::capabilities::Capabilities;
 use crate::lower::BUSY;
 use crate::rules::{Encoding, Kernel};
-use crate::tune::tuned;
-use crate::weights::CHUNK;
 
 /// The most rows that share one reading of the weights.
 const TILE_ROWS: u32 = 8;
+/// The most words of weights that a thread has in flight.
+const WORDS: u32 = 64;
 
 /// A workgroup of `threads`, in teams of `lanes` that each make `per` results of `rows` rows.
 #[derive(Clone, Copy)]
@@ -19,8 +19,6 @@ struct Teams {
     lanes: u32,
     per: u32,
     rows: u32,
-    /// The most words of weights that a thread has in flight.
-    words: u32,
 }
 
 impl Teams {
@@ -33,8 +31,8 @@ impl Teams {
         4 * self.rows * product.matrices * self.outputs() * (self.lanes + 1)
     }
 
-    /// For any shape. A team has at least `least_lanes`.
-    fn general(device: &Capabilities, product: &Product, least_lanes: u32) -> Self {
+    /// A team has at least `least_lanes`.
+    fn new(device: &Capabilities, product: &Product, least_lanes: u32) -> Self {
         let &Product { chunks, outputs, matrices, .. } = product;
         let rows = if product.chosen.is_some() { 1 } else { product.rows.min(TILE_ROWS) };
         // A team of 32 reads two weight rows. A small matrix is spread thinner, so that enough loads are in flight.
@@ -52,7 +50,7 @@ impl Teams {
             256
         };
         // Each result of a tile needs a thread to finish it.
-        let mut teams = Self { threads, lanes: lanes.max(rows * per).max(least_lanes), per, rows, words: 64 };
+        let mut teams = Self { threads, lanes: lanes.max(rows * per).max(least_lanes), per, rows };
         // A grid has a limit too.
         while outputs.div_ceil(teams.outputs()) > 32_768 && teams.per < teams.lanes / rows {
             teams.per *= 2;
@@ -62,37 +60,6 @@ impl Teams {
             teams.lanes = teams.lanes.min(teams.threads);
         }
         teams
-    }
-
-    /// A thread reads four weight rows, and so the input half as often. In a large matrix it may take two chunks of
-    /// each, and so have half as many sums to hand on.
-    fn tall(device: &Capabilities, product: &Product) -> Option<Self> {
-        let (per, is_large) = (4 / product.matrices, product.outputs * product.matrices >= 64 * BUSY);
-        let most = if is_large && tuned("wide") { 32 } else { 64 };
-        let lanes = product.chunks.next_power_of_two().clamp(TILE_ROWS * per, most);
-        let teams = Self { threads: 128, lanes, per, rows: TILE_ROWS, words: if is_large { 64 } else { 96 } };
-        let fits = teams.memory(product) <= device.workgroup_memory;
-        let is_wanted = (tuned("tall") || tuned("wide")) && product.bits <= 16;
-        (is_wanted && fits && product.outputs.div_ceil(teams.outputs()) <= 32_768).then_some(teams)
-    }
-
-    /// A workgroup makes one chunk of every row, so that it can stage them.
-    fn restaging(device: &Capabilities, product: &Product) -> Self {
-        let per = if device.workgroup_memory >= 40 << 10 { 4 } else { 2 } / product.matrices;
-        // Where workgroups outnumber processors, two must fit in the registers of one.
-        let words = if product.outputs / CHUNK > BUSY { 32 } else { 96 };
-        Self { threads: TILE_ROWS * CHUNK, lanes: TILE_ROWS * per, per, rows: TILE_ROWS, words }
-    }
-
-    /// So few workgroups that each can round all the rows itself, as in `parts/few_rows.wgsl`.
-    fn preparing(device: &Capabilities, encoding: Encoding, product: &Product) -> Option<Self> {
-        let teams = Self { threads: 256, lanes: 32, per: 2 / product.matrices, rows: TILE_ROWS, words: 64 };
-        let row = 32 * pitch(encoding, product.chunks) + 4 * (teams.threads + product.chunks);
-        let fits =
-            teams.memory(product) + TILE_ROWS * row + 4 * teams.threads + 64 <= device.workgroup_memory;
-        let groups = product.outputs.div_ceil(teams.outputs()) * (product.rows / TILE_ROWS);
-        let is_short = encoding == Encoding::Int8 && 4 * product.chunks <= teams.threads;
-        (tuned("inline") && !product.is_staged && is_short && fits && groups <= 2 * BUSY).then_some(teams)
     }
 }
 
@@ -128,22 +95,13 @@ impl Tiling {
     pub(super) fn matvec(device: &Capabilities, kernel: Kernel, product: &Product) -> Self {
         let (&Product { chunks, matrices, bits, .. }, encoding) = (product, kernel.encoding());
         let subgroup = device.subgroup.filter(|_| matches!(kernel, Kernel::MatVecSubgroup(_)));
-        let general = Teams::general(device, product, subgroup.map_or(1, u32::next_power_of_two));
-        let (teams, prepares_input, is_tall) = if general.rows < TILE_ROWS {
-            (general, prepares_one_row(device, encoding, product, general, subgroup.is_some()), false)
-        } else if product.restages {
-            (Teams::restaging(device, product), false, true)
-        } else if let Some(teams) = Teams::preparing(device, encoding, product) {
-            (teams, true, false)
-        } else {
-            Teams::tall(device, product).map_or((general, false, false), |teams| (teams, false, true))
-        };
-        let Teams { threads, lanes, per, rows, words } = teams;
+        let teams = Teams::new(device, product, subgroup.map_or(1, u32::next_power_of_two));
+        let prepares_input = prepares_one_row(device, encoding, product, teams, subgroup.is_some());
+        let Teams { threads, lanes, per, rows } = teams;
         let params = params! {
             threads, lanes, per, rows, matrices, pitch: pitch(encoding, chunks),
-            unroll: (words / (bits * matrices * per)).clamp(1, chunks.div_ceil(lanes)),
+            unroll: (WORDS / (bits * matrices * per)).clamp(1, chunks.div_ceil(lanes)),
             subgroups: subgroup.is_some(), browser: cfg!(target_arch = "wasm32"),
-            staggered: is_tall && chunks > lanes, by_quads: is_tall && encoding == Encoding::F32,
         };
         Self { file: "matvec", params, rows, outputs: teams.outputs(), prepares_input }
     }

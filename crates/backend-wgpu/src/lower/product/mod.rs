@@ -1,7 +1,6 @@
 //! Matrix products. One dispatch multiplies an input with all the matrices that read it. It takes in the norm
 //! or gate before them, and the gate or residual sum after.
 
-mod chain;
 mod emit;
 mod matvec;
 mod segments;
@@ -23,7 +22,6 @@ pub struct Fusion {
     /// For experts.
     route: Option<Value>,
     ending: Ending,
-    links: chain::Links,
 }
 
 /// One matrix, and the value that its results go to.
@@ -68,10 +66,8 @@ impl Lowering<'_> {
             let input = if made.contains(&x) { Input::Plain(x) } else { self.take_in_input(x) };
             made.extend(members.iter().map(|member| member.out));
             self.fused.extend(members.iter().map(|member| member.out));
-            fusions
-                .insert(group[0], Fusion { rule, input, members, route, ending, links: Default::default() });
+            fusions.insert(group[0], Fusion { rule, input, members, route, ending });
         }
-        self.chain(&mut fusions);
         Ok(fusions)
     }
 

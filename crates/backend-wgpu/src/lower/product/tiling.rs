@@ -18,9 +18,6 @@ pub struct Product {
     pub bits: u32,
     /// The experts of a row.
     pub chosen: Option<u32>,
-    /// Whether the product before it has staged its input, and whether it stages that of the next.
-    pub is_staged: bool,
-    pub restages: bool,
 }
 
 /// A product's kernel, and the tile of each workgroup.

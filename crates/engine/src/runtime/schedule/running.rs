@@ -184,6 +184,7 @@ impl Running {
         drawn: &Drawn,
         logits: impl Iterator<Item = &'a [f32]>,
     ) -> Result<bool> {
+        self.job.enter(Phase::Decode);
         let mut is_complete = self.write(drawn.tokens.iter().map(|&id| (id, None)), drawn)?;
         for (row, logits) in logits.enumerate() {
             let Job { work: Work::Write(writer, _), tokens, .. } = &mut self.job else { break };

@@ -1,11 +1,13 @@
 //! Each cache type in whole models. The parity suite holds their kernels tightly.
 
 use weftline_backend_cpu::Reference;
-use weftline_engine::CacheType;
+use weftline_engine::{CacheType, Error};
 use weftline_kernels::{Backend, Device};
 
 use super::programs::tokens;
+use super::rig::greedy;
 use super::tiny::{Drafts, Tiny, cpu, error, gpu};
+use crate::models_support::Stored;
 
 /// How far the logits of the last 8 of `ids` are from those with an f32 cache.
 fn loss(name: &str, cache: CacheType, backend: &dyn Backend, ids: &[u32]) -> f64 {
@@ -43,6 +45,24 @@ fn compact_caches_on_the_cpu() {
 #[test]
 fn compact_caches_on_the_gpu() {
     lose_only_their_rounding(&gpu(), &["llama"]);
+}
+
+#[test]
+fn no_cache_type_hides_a_key_that_is_not_finite() {
+    let mut model = Tiny::new("llama");
+    let keys = model.model.take("blk.0.attn_k.weight");
+    let damaged = [&[f32::NAN], &keys.values()[1..]].concat();
+    model.model.tensors.push(Stored::floats(&keys.name, &keys.dims, &damaged));
+    let types = [CacheType::F16, CacheType::Q8_0, CacheType::Q4_0, CacheType::Basis];
+    let backends: [(&dyn Backend, &[_]); 3] =
+        [(&Reference::new(), &types), (&cpu(), &types), (&gpu(), &types[2..3])];
+    for (backend, types) in backends {
+        for &cache in types {
+            let reply =
+                model.options(|options| options.cache(cache)).start_on(backend).reply(greedy(vec![5], 1));
+            assert_eq!(reply, Err(Error::NonFinite), "{cache:?} on {}", backend.device().name);
+        }
+    }
 }
 
 #[test]
