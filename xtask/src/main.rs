@@ -5,6 +5,7 @@ mod bench;
 mod lint;
 mod process;
 mod python;
+mod simd128;
 mod stages;
 mod synth;
 mod test;

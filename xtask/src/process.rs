@@ -78,3 +78,8 @@ fn command_line(command: &Command) -> String {
     let words: Vec<_> = [program].into_iter().chain(command.get_args()).map(OsStr::to_string_lossy).collect();
     words.join(" ")
 }
+
+/// Where `cargo test` leaves the `weftline` command.
+pub fn debug_binary() -> PathBuf {
+    target_dir().join(format!("debug/weftline{}", std::env::consts::EXE_SUFFIX))
+}

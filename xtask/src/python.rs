@@ -18,9 +18,10 @@ pub fn lint() -> Result<()> {
 /// Runs them against the binary that `cargo test` has built.
 pub fn test(full: bool) -> Result<()> {
     install("requirements.txt")?;
-    let binary = process::target_dir().join(format!("debug/weftline{}", std::env::consts::EXE_SUFFIX));
     let mut pytest = module("pytest");
-    pytest.args(["-q", "-rP", "-p", "no:cacheprovider", TESTS]).env("WEFTLINE_BINARY", binary);
+    pytest
+        .args(["-q", "-rP", "-p", "no:cacheprovider", TESTS])
+        .env("WEFTLINE_BINARY", process::debug_binary());
     if full {
         install("requirements-full.txt")?;
         pytest.env("WEFTLINE_TEST_FULL", "1");

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{arm, process, python, stages, vulkan, web};
+use crate::{arm, process, python, simd128, stages, vulkan, web};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -10,7 +10,7 @@ pub struct Options {
     #[arg(long)]
     full: bool,
     /// Run only these stages. `python` needs the binary that `rust` builds
-    #[arg(long, value_delimiter = ',', value_parser = ["rust", "arm", "python", "web"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["rust", "arm", "simd128", "python", "web"])]
     only: Vec<String>,
     /// More arguments for `cargo test`, such as part of a test's name. They imply `--only rust`
     #[arg(last = true, conflicts_with = "only")]
@@ -21,9 +21,10 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.cargo_arguments.is_empty() {
         return rust(options);
     }
-    let all: [(_, stages::Work); 4] = [
+    let all: [(_, stages::Work); 5] = [
         ("rust", &|| rust(options)),
         ("arm", &|| arm::test(options.full)),
+        ("simd128", &|| simd128::test(options.full)),
         ("python", &|| python::test(options.full)),
         ("web", &|| web::test(options.full)),
     ];

@@ -46,6 +46,8 @@ pub fn lint() -> Result<()> {
 pub fn test(full: bool) -> Result<()> {
     build()?;
     let mut tests = npm();
+    // `cargo run` would build the command again, with other features than the Rust tests built it with.
+    tests.envs(Some(("WEFTLINE_BINARY", process::debug_binary())).filter(|(_, path)| path.exists()));
     if full {
         tests.env("WEFTLINE_TEST_FULL", "1");
     }

@@ -62,7 +62,7 @@ export default () => {
   });
 
   test("a draft counts in the size and the download, and one with other tokens is refused", async (t) => {
-    const { alone, both, last, refusal } = await inPage(t, async ([url]) => {
+    const { alone, both, off, last, refusal } = await inPage(t, async ([url]) => {
       const [model, options, steps] = [`${url}/m.gguf`, { backend: "cpu", draft: `${url}/dspark.gguf` }, []];
       const [alone, both] = [await Weftline.inspect(model), await Weftline.inspect(model, options)];
       await Weftline.load(model, { ...options, onProgress: (step) => steps.push(step) });
@@ -70,12 +70,14 @@ export default () => {
       return {
         alone,
         both,
+        off: await Weftline.inspect(model, { ...options, speculate: "off" }),
         last,
         refusal: await codeOf(Weftline.load(model, { draft: `${url}/other.gguf` })),
       };
     });
     assert.deepEqual([both.size, last.done, last.total], Array(3).fill(alone.size + dspark().length));
     assert.ok(both.memory.fixed > alone.memory.fixed);
+    assert.equal(off.size, alone.size);
     assert.equal(refusal, "unsupported_model");
   });
 };

@@ -86,7 +86,8 @@ function toOrder(source: types.ModelSource, options: types.InspectOptions): Orde
   };
   const order = { source: normalize(source), fetching, engine: JSON.parse(toJson(engine)) };
   if (draft === "lookup") order.engine.draft = draft;
-  return draft === undefined || draft === "lookup" ? order : { ...order, draft: normalize(draft, "draft") };
+  const hasFiles = draft !== undefined && draft !== "lookup" && engine.speculate !== "off";
+  return hasFiles ? { ...order, draft: normalize(draft, "draft") } : order;
 }
 
 /** A worker has another base URL than the page. */
