@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use futures_lite::future::block_on;
 use weftline_backend_cpu::{Cpu, CpuOptions, Reference};
-use weftline_backend_wgpu::{Features, Gpu, GpuOptions};
+use weftline_backend_wgpu::{AdapterKind, Features, Gpu, GpuOptions};
 use weftline_engine::{BuildOptions, CacheType, Checkpoint, ModelError};
 use weftline_kernels::{Backend, Precision};
 
@@ -27,9 +27,9 @@ fn models() -> Vec<PathBuf> {
 }
 
 /// Feeds the tokens at once, in chunks that straddle pages and windows, and one by one.
-fn check(backend: &dyn Backend, cache: CacheType, precision: Precision, tolerance: f64) {
+fn check(backend: &dyn Backend, paths: Vec<PathBuf>, cache: CacheType, precision: Precision, tolerance: f64) {
     let (options, mut failures) = (BuildOptions::default().cache(cache), Vec::new());
-    for path in models() {
+    for path in paths {
         let checkpoint = Checkpoint::open(&path).unwrap();
         let mut expected = Answers::read(path.with_file_name("expected.json"));
         // Rounding the keys can change which expert a random model picks, in `transformers` too. So with a
@@ -52,33 +52,39 @@ fn cpu() -> Cpu {
     Cpu::new(CpuOptions::default().threads(2).guard_bytes(true)).unwrap()
 }
 
-fn gpu(features: Features) -> Gpu {
+/// A GPU and its models. One in software compiles slowly, so it takes only `few` unless the run is a full one.
+fn gpu(features: Features, few: [&str; 3]) -> (Gpu, Vec<PathBuf>) {
     let options = GpuOptions::default().allow_software(true).guard_bytes(true).features(features);
-    block_on(Gpu::open(options)).unwrap_or_else(|error| panic!("this test needs a GPU: {error}"))
+    let gpu = block_on(Gpu::open(options)).unwrap_or_else(|error| panic!("this test needs a GPU: {error}"));
+    let takes_all =
+        gpu.adapter().kind != AdapterKind::Software || std::env::var_os("WEFTLINE_TEST_FULL").is_some();
+    (gpu, if takes_all { models() } else { few.map(|name| tiny(name).join("model.gguf")).into() })
 }
 
 #[test]
 fn on_the_reference() {
-    check(&Reference::new(), CacheType::F32, Precision::Fast, 1e-4);
+    check(&Reference::new(), models(), CacheType::F32, Precision::Fast, 1e-4);
 }
 
 #[test]
 fn on_the_cpu() {
-    check(&cpu(), CacheType::F32, Precision::Fast, 1e-2);
+    check(&cpu(), models(), CacheType::F32, Precision::Fast, 1e-2);
 }
 
 #[test]
 fn on_the_cpu_with_an_f16_cache() {
-    check(&cpu(), CacheType::F16, Precision::Fast, 1e-2);
+    check(&cpu(), models(), CacheType::F16, Precision::Fast, 1e-2);
 }
 
 /// As `readout` runs. Under `Fast`, cooperative matrices round to f16, which the parity suite bounds op by op.
 #[test]
 fn on_the_gpu() {
-    check(&gpu(Features::Native), CacheType::F32, Precision::Exact, 1e-2);
+    let (gpu, paths) = gpu(Features::Native, ["llama", "gemma4", "qwen35"]);
+    check(&gpu, paths, CacheType::F32, Precision::Exact, 1e-2);
 }
 
 #[test]
 fn on_a_minimal_gpu_with_an_f16_cache() {
-    check(&gpu(Features::Minimal), CacheType::F16, Precision::Fast, 1e-2);
+    let (gpu, paths) = gpu(Features::Minimal, ["lfm2", "mistral3", "qwen3moe"]);
+    check(&gpu, paths, CacheType::F16, Precision::Fast, 1e-2);
 }
