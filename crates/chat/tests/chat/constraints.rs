@@ -121,6 +121,33 @@ fn a_strict_tool_leaves_the_choice_free_but_not_the_arguments() {
 }
 
 #[test]
+fn only_dates_and_times_that_exist_are_allowed() {
+    let (tokenizer, template) = (tokenizer(&[], false), Template::new("ask").unwrap());
+    let check = |item: Value, real: &[&str], unreal: &[&str]| {
+        let schema = Grammar::JsonSchema(json!({"type": "array", "items": item}));
+        let turn = template.turn(&hello(), Some(schema), &tokenizer).unwrap();
+        for text in [real, unreal].concat() {
+            assert_eq!(
+                accepts(&turn, &tokenizer, &json!([text]).to_string()),
+                real.contains(&text),
+                "{text}"
+            );
+        }
+    };
+    check(
+        json!({"type": "string", "format": "date"}),
+        &["0001-01-01", "2023-02-28", "2023-02-19", "2023-12-29", "2024-02-29", "2000-02-29"],
+        &["0000-01-01", "2023-02-29", "1900-02-29", "2024-02-30", "2024-04-31"],
+    );
+    check(json!({"type": "string", "format": "time"}), &["23:59:59.5Z"], &["10:00:60Z"]);
+    check(
+        json!({"type": "string", "format": "date-time", "pattern": "Z$"}),
+        &["2024-02-29T23:59:59Z", "2023-02-28T00:00:00Z"],
+        &["2023-02-29T00:00:00Z", "2024-01-01T00:00:60Z", "2024-01-01T00:00:00+01:00"],
+    );
+}
+
+#[test]
 fn the_answer_conforms_and_reasoning_is_free() {
     let template = "<think>\n{% if not enable_thinking %}</think>{% endif %}";
     for (markers, thinks) in

@@ -129,7 +129,7 @@ fn lower(grammar: &Grammar) -> Result<GrammarWithLexer, Error> {
                 Value::Object(_) => schema.clone(),
                 _ => return Err(fault("a JSON Schema must be an object")),
             };
-            drop_idle_keywords(&mut schema);
+            super::schema::adapt(&mut schema);
             // This also replaces any options in the schema, some of which would skip keywords.
             let whitespace_pattern = Some(JSON_WHITESPACE.into());
             JsonCompileOptions { whitespace_pattern, ..Default::default() }.apply_to(&mut schema);
@@ -142,29 +142,6 @@ fn lower(grammar: &Grammar) -> Result<GrammarWithLexer, Error> {
         }
         Grammar::Lark(source) | Grammar::Composed(source, _) => GrammarWithLexer::from_lark(source.clone()),
     })
-}
-
-/// Removes keywords that allow everything, which llguidance would refuse by their names alone. Zod writes
-/// one for every record.
-fn drop_idle_keywords(schema: &mut Value) {
-    let Value::Object(keywords) = schema else { return };
-    keywords.retain(|keyword, value| match keyword.as_str() {
-        "uniqueItems" => *value != false,
-        "propertyNames" => *value != json!({"type": "string"}),
-        _ => true,
-    });
-    for (keyword, value) in keywords {
-        match (keyword.as_str(), value) {
-            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
-                named.values_mut().for_each(drop_idle_keywords);
-            }
-            ("anyOf" | "allOf" | "oneOf" | "prefixItems" | "items", Value::Array(listed)) => {
-                listed.iter_mut().for_each(drop_idle_keywords);
-            }
-            ("items" | "additionalItems" | "additionalProperties", one) => drop_idle_keywords(one),
-            _ => {}
-        }
-    }
 }
 
 /// Follows one text through a grammar, a token at a time.

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "grammar")]
 mod masks;
+#[cfg(feature = "grammar")]
+mod schema;
 
 #[cfg(feature = "grammar")]
 pub use masks::{GrammarCompiler, Matcher, Spelling};
