@@ -32,6 +32,11 @@ async function load(page, source, options = {}) {
 const failure = (page, source, options) =>
   page.evaluate(([source, options]) => codeOf(Weftline.load(source, options)), [source, options]);
 
+const untilStored = (page, bytes) =>
+  page.evaluate(async (bytes) => {
+    while (!((await Weftline.cache.list())[0]?.stored > bytes)) await new Promise((go) => setTimeout(go, 50));
+  }, bytes);
+
 async function setUp(t) {
   const server = await serveModels({ "m.gguf": MODEL });
   return [await openPage(t), server, `${server.url}/m.gguf`];
@@ -68,13 +73,8 @@ export default () => {
 
   test("a download resumes after its tab closed at 40%", async (t) => {
     const [page, server, url, size] = await setUpLong(t);
-    server.hangs = true;
-    const untilStored = async ([url, bytes]) => {
-      Weftline.load(url, { backend: "cpu" });
-      while (!((await Weftline.cache.list())[0]?.stored > bytes))
-        await new Promise((go) => setTimeout(go, 50));
-    };
-    await page.evaluate(untilStored, [url, 0.38 * size]);
+    await page.evaluate((url) => void Weftline.load(url, { backend: "cpu" }), url);
+    await untilStored(page, 0.38 * size);
     await page.close();
     server.cutAt = Infinity;
     const { downloads } = await load(await reopen(page.context()), url);
@@ -83,13 +83,16 @@ export default () => {
 
   test("a download that breaks or is aborted fails with its code, and resumes", async (t) => {
     const [page, server, url, size] = await setUpLong(t);
-    assert.equal(await failure(page, url), "download_failed");
-    server.hangs = true;
     const abort = (url) => {
       const controller = new AbortController();
       return codeOf(Weftline.load(url, { signal: controller.signal, onProgress: () => controller.abort() }));
     };
     assert.equal(await page.evaluate(abort, url), "aborted");
+    const broken = failure(page, url);
+    // When a connection breaks, a browser drops what it has received and the page has not yet read.
+    await untilStored(page, 0.38 * size);
+    server.hangUp();
+    assert.equal(await broken, "download_failed");
     server.cutAt = Infinity;
     assert.ok((await load(page, url)).downloads[0].done > 0.38 * size);
   });

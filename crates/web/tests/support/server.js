@@ -29,7 +29,7 @@ export function serveFolders(folders) {
 
 /**
  * Serves `files` by path from an origin of its own. A test may change what it returns: `isDown`, `hasRanges`,
- * `version`, and `cutAt`, the byte at which downloads break off or, with `hangs`, go quiet.
+ * `version`, and `cutAt`, the byte at which downloads go quiet. After `hangUp()` they break off there.
  */
 export async function serveModels(files) {
   const state = {
@@ -39,8 +39,8 @@ export async function serveModels(files) {
     hasRanges: true,
     version: 1,
     cutAt: Infinity,
-    hangs: false,
   };
+  const hungUp = new Promise((resolve) => Object.assign(state, { hangUp: resolve }));
   state.url = await listen((request, response) => {
     if (state.isDown) return request.socket.destroy();
     const file = files[decodeURIComponent(request.url.slice(1))];
@@ -58,7 +58,7 @@ export async function serveModels(files) {
     if (range) headers["content-range"] = `bytes ${start}-${end - 1}/${file.length}`;
     response.writeHead(range ? 206 : 200, { ...headers, "content-length": end - start });
     if (end <= state.cutAt) return response.end(file.subarray(start, end));
-    response.write(file.subarray(start, state.cutAt), () => state.hangs || response.socket?.end());
+    response.write(file.subarray(start, state.cutAt), () => hungUp.then(() => response.socket?.end()));
   });
   return state;
 }
