@@ -33,7 +33,7 @@ pub fn test(full: bool) -> Result<()> {
             .or_else(|later| bail!("{cause:#}; {later:#}\n{ADVICE}"))
     })?;
     let mut cargo = toolchain::cargo_for(TARGET)?;
-    cargo.args(["test", "--package", "weftline-parity", "--no-default-features", "--target", TARGET]);
+    cargo.args(["test", "--package", "weftline-parity", "--target", TARGET]);
     cargo.args(["--test", "parity", "cpu::"]);
     // The oldest common core with the dot product, so that any later instruction would be a fault.
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", format!("{EMULATOR} -cpu neoverse-n1"));

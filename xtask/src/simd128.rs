@@ -11,7 +11,7 @@ const RUNNER: &str = "node --no-warnings ../web/tests/support/wasi.js";
 
 pub fn test(full: bool) -> Result<()> {
     let mut cargo = toolchain::cargo_for(TARGET)?;
-    cargo.args(["test", "--package", "weftline-parity", "--no-default-features", "--target", TARGET]);
+    cargo.args(["test", "--package", "weftline-parity", "--target", TARGET]);
     // A panic aborts there, and would take captured output with it.
     cargo.args(["--test", "parity", "cpu::", "--", "--nocapture"]);
     cargo.env("CARGO_TARGET_WASM32_WASIP1_RUNNER", RUNNER).env("WEFTLINE_TEST_EMULATED", "simd128");
