@@ -9,5 +9,5 @@ mod scheduler;
 
 pub(super) use batch::{Batch, Entry, Limits};
 pub(super) use job::Job;
-pub(super) use round::Stage;
+pub(super) use round::{Soloist, Stage};
 pub(super) use scheduler::{Next, Scheduler};

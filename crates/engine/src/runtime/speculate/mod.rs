@@ -20,7 +20,7 @@ use self::tuner::Tuner;
 use super::inbox::JobId;
 use super::memory::{Growth, Room};
 use super::queue::Queue;
-use super::schedule::{Limits, Scheduler, Stage};
+use super::schedule::{Limits, Scheduler, Soloist, Stage};
 use crate::model::{DSpark, Drafter, Drafting};
 use crate::{Error, Result, Speculate};
 
@@ -62,6 +62,18 @@ struct Standing {
     has_fallen_back: bool,
     /// The length before which no round is tried.
     resumes: usize,
+    /// The latest lookup: how many tokens it searched, and what it found.
+    found: (usize, Vec<u32>),
+}
+
+impl Standing {
+    /// The loop turns several times for each token, and only the first searches.
+    fn look_up(&mut self, tokens: &[u32]) -> &[u32] {
+        if self.found.0 != tokens.len() {
+            self.found = (tokens.len(), lookup::draft(tokens, MAX_DRAFTS));
+        }
+        &self.found.1
+    }
 }
 
 impl Speculator {
@@ -106,7 +118,7 @@ impl Speculator {
         let (tokens, room) = (soloist.tokens, soloist.room);
         let lag = match &self.source {
             _ if tokens.len() < self.standing.resumes => return None,
-            Source::Lookup if lookup::draft(tokens, 1).is_empty() => return None,
+            Source::Lookup if self.standing.look_up(tokens).is_empty() => return None,
             Source::Model(model) => model.lag(tokens),
             _ => 0,
         };
@@ -120,11 +132,14 @@ impl Speculator {
     /// Runs the round that [`wish`](Self::wish) asked for. No step may be in flight.
     pub async fn round(&mut self, count: u32, scheduler: &mut Scheduler, queue: &mut Queue) -> Result<Round> {
         let start = Instant::now();
-        let Some(soloist) = scheduler.soloist() else { return Ok(Round::Declined) };
-        let (id, tokens, sampler) = (soloist.id, soloist.tokens, soloist.sampler);
-        let (mut drafts, rows) = match &mut self.source {
-            Source::Lookup => (lookup::draft(tokens, count), 0),
-            Source::DSpark(plans) => (vec![plans.mask; count as usize], plans.size),
+        let Some(Soloist { id, tokens, .. }) = scheduler.soloist() else { return Ok(Round::Declined) };
+        let (mut drafts, later) = (Vec::new(), tokens.len() + REST);
+        let rows = match &mut self.source {
+            Source::Lookup => {
+                drafts.extend(self.standing.look_up(tokens).iter().copied().take(count as usize));
+                drafts.len() as u32 + 1
+            }
+            Source::DSpark(plans) => plans.size.max(count + 1),
             Source::Model(model) if model.lag(tokens) > 2 * MAX_DRAFTS => {
                 let Some((evaluated, time)) = model.catch_up(tokens).await else {
                     return Ok(self.fall_back(scheduler, usize::MAX));
@@ -132,36 +147,39 @@ impl Speculator {
                 self.tuner.iter_mut().for_each(|tuner| tuner.caught_up(evaluated, time.as_secs_f64()));
                 return Ok(Round::Advanced);
             }
-            Source::Model(model) => (model.draft(tokens, sampler.settings().clone(), count).await, 0),
+            Source::Model(_) => count + 1,
         };
-        let later = tokens.len() + REST;
-        if drafts.is_empty() {
-            return Ok(self.fall_back(scheduler, later));
+        match scheduler.make_room(id, rows) {
+            Room::Enough => {}
+            Room::Grow(growth) => return Ok(Round::Grow(growth)),
+            Room::Short => return Ok(self.fall_back(scheduler, later)),
         }
-        let mut stage = match scheduler.stage(id, rows.max(drafts.len() as u32 + 1)) {
-            Ok(stage) => stage,
-            Err(Room::Grow(growth)) => return Ok(Round::Grow(growth)),
-            Err(_) => return Ok(self.fall_back(scheduler, later)),
-        };
+        if let Source::Model(model) = &mut self.source {
+            let (tokens, sampler) = scheduler.draft_from(id);
+            drafts = model.draft(tokens, sampler.settings().clone(), count).await;
+            if drafts.is_empty() {
+                return Ok(self.fall_back(scheduler, later));
+            }
+        }
 
-        let (plans, count) = (self.steps, drafts.len() as u32);
-        let verify = match &self.source {
-            Source::DSpark(dspark) if stage.draw.is_some() => {
-                let mut steps = plans.draft(dspark, &stage, sampler, count);
-                steps.push(plans.verify(&stage, plans.proposed(&stage, count)));
-                steps
-            }
+        let (plans, mut stage) = (self.steps, scheduler.stage(id, rows));
+        let (mut steps, input) = match &self.source {
             Source::DSpark(dspark) => {
-                let mut steps = plans.draft(dspark, &stage, sampler, count);
-                steps.extend(dspark.confidence.map(|plan| plans.confidence(plan, &stage, count)));
-                drafts = steps::drafts(&run(queue, &mut stage, steps).await?, count);
-                vec![plans.verify(&stage, stage.input(drafts.clone()))]
+                let mut steps = plans.draft(dspark, &stage, scheduler.draft_from(id).1, count);
+                if stage.draw.is_some() {
+                    (steps, plans.proposed(&stage, count))
+                } else {
+                    steps.extend(dspark.confidence.map(|plan| plans.confidence(plan, &stage, count)));
+                    let outputs = run(queue, &mut stage, steps).await?;
+                    (Vec::new(), stage.input(steps::drafts(&outputs, count)))
+                }
             }
-            _ => vec![plans.verify(&stage, stage.input(drafts.clone()))],
+            _ => (Vec::new(), stage.input(drafts)),
         };
-        let output = run(queue, &mut stage, verify).await?.pop().unwrap_or_default();
-        let gained = scheduler.land_round(id, &drafts, &output);
-        let (drafted, time) = (drafts.len() as u32, start.elapsed().as_secs_f64());
+        steps.push(plans.verify(&stage, input.clone()));
+        let output = run(queue, &mut stage, steps).await?.pop().unwrap_or_default();
+        let gained = scheduler.land_round(id, &input, &output);
+        let (drafted, time) = (input.rows() - 1, start.elapsed().as_secs_f64());
         queue.defer(plans.commit(&stage, gained));
 
         self.standing.has_fallen_back = false;

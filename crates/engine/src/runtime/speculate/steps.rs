@@ -1,6 +1,6 @@
 //! The steps of a round.
 
-use weftline_kernels::{Draw, Input, Output, PlanId, Sequence, Step};
+use weftline_kernels::{Draw, Input, Output, PlanId, Step};
 use weftline_sampling::Sampler;
 
 use crate::model::{DSpark, Rollback};
@@ -21,8 +21,8 @@ pub struct Steps {
 impl Steps {
     /// The model's pass over the anchor and the drafts.
     pub fn verify(&self, stage: &Stage, input: Input) -> Step {
-        let mut sequence = stage.sequence.clone();
-        (sequence.select, sequence.input) = ((0..input.rows()).collect(), input);
+        let mut sequence = stage.sequence(stage.lane, input);
+        sequence.select = (0..sequence.input.rows()).collect();
         (sequence.draw, sequence.verify, sequence.slot) =
             (stage.draw.clone(), stage.draw.is_some(), stage.scratch);
         let mut step = Step::new(self.rollback.map_or(self.model, |plans| plans.verify), vec![sequence]);
@@ -33,14 +33,17 @@ impl Steps {
     /// Moves the reply's recurrent state past the first `rows` that were verified.
     pub fn commit(&self, stage: &Stage, rows: u32) -> Option<Step> {
         let plans = self.rollback.filter(|_| rows > 0)?;
-        Some(Step::new(plans.commit, vec![self.aside(stage, stage.input(vec![0; rows as usize - 1]))]))
+        Some(Step::new(
+            plans.commit,
+            vec![stage.sequence(self.lane, stage.input(vec![0; rows as usize - 1]))],
+        ))
     }
 
     /// Leaves `count` drafts in the spare lane.
     pub fn draft(&self, plans: &DSpark, stage: &Stage, sampler: Sampler, count: u32) -> Vec<Step> {
-        let block = self.aside(stage, stage.input(vec![plans.mask; plans.size as usize - 1]));
+        let block = stage.sequence(self.lane, stage.input(vec![plans.mask; plans.size as usize - 1]));
         let markov = |input, draw, row, repeats| {
-            let mut sequence = self.aside(stage, input);
+            let mut sequence = stage.sequence(self.lane, input);
             (sequence.select, sequence.draw, sequence.buffer_row) = (vec![0], Some(draw), Some(row));
             let mut step = Step::new(plans.markov, vec![sequence]);
             step.repeats = repeats;
@@ -59,17 +62,11 @@ impl Steps {
 
     /// Reads how likely each of `count` drafts is to be accepted.
     pub fn confidence(&self, plan: PlanId, stage: &Stage, count: u32) -> Step {
-        let mut sequence = stage.sequence.clone();
-        (sequence.input, sequence.select) = (self.proposed(stage, count - 1), (0..count).collect());
+        let mut sequence = stage.sequence(stage.lane, self.proposed(stage, count - 1));
+        sequence.select = (0..count).collect();
         let mut step = Step::new(plan, vec![sequence]);
         step.read_hidden = true;
         step
-    }
-
-    fn aside(&self, stage: &Stage, input: Input) -> Sequence {
-        let mut sequence = stage.sequence.clone();
-        (sequence.lane, sequence.input) = (self.lane, input);
-        sequence
     }
 }
 

@@ -88,7 +88,7 @@ fn without_room_for_a_round_it_decodes_plainly_and_says_so() {
     let reply = rig.reply(request()).unwrap();
     assert_eq!(reply.ids, model.start().reply(request()).unwrap().ids);
     assert_eq!((reply.usage.speculation.rounds, reply.usage.speculation.fallbacks), (0, 1));
-    assert!(rig.draft_log.lock().unwrap().steps.len() <= 8, "it should stop drafting too");
+    assert!(rig.draft_log.lock().unwrap().steps.is_empty(), "it drafted for a round that could not run");
 }
 
 #[test]
