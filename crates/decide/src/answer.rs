@@ -59,9 +59,13 @@ pub struct Answer {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum Decision {
-    /// The probability of yes.
+    /// The probability of `yes`. In JSON both the type and the field are `noul`.
+    #[serde(rename = "noul")]
     #[non_exhaustive]
-    Noul { noul: f64 },
+    YesNo {
+        #[serde(rename = "noul")]
+        yes: f64,
+    },
     /// The likeliest option. `confidence` is 0 when all are as likely, and 1 when it is certain.
     #[non_exhaustive]
     Choice { choice: String, probabilities: Named<f64>, confidence: f64 },
@@ -73,6 +77,7 @@ pub enum Decision {
 /// A head's raw values. By logits: the log-odds of yes, each option's log-probability, or the expected level.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
+#[non_exhaustive]
 pub enum Raw {
     /// Of a yes/no question or a score.
     One(f64),
@@ -84,7 +89,7 @@ impl Answer {
     /// The probability of each outcome in order: yes and no, the options, or the levels.
     pub fn probabilities(&self) -> Vec<f64> {
         match &self.decision {
-            Decision::Noul { noul } => vec![*noul, 1.0 - noul],
+            Decision::YesNo { yes } => vec![*yes, 1.0 - yes],
             Decision::Choice { probabilities, .. } | Decision::Score { probabilities, .. } => {
                 probabilities.iter().map(|(_, &probability)| probability).collect()
             }
@@ -102,7 +107,7 @@ impl Answer {
     /// `logs` holds the log-probability of each label.
     pub(crate) fn by_logits(question: &Question, logs: &[f64]) -> Self {
         let (decision, raw) = match question.kind {
-            Kind::Noul => yes_no(logs[0] - logs[1]),
+            Kind::YesNo => yes_no(logs[0] - logs[1]),
             Kind::Choice => choice(question, logs),
             Kind::Score => {
                 let probabilities = softmax(logs);
@@ -118,7 +123,7 @@ impl Answer {
     /// `raws` holds one value, or one for each option of a choice.
     pub(crate) fn by_head(question: &Question, raws: &[f64]) -> Self {
         let (decision, raw) = match question.kind {
-            Kind::Noul => yes_no(raws[0]),
+            Kind::YesNo => yes_no(raws[0]),
             Kind::Choice => choice(question, raws),
             Kind::Score => {
                 let count = question.outcomes.len();
@@ -135,7 +140,7 @@ impl Answer {
 }
 
 fn yes_no(log_odds: f64) -> (Decision, Raw) {
-    (Decision::Noul { noul: sigmoid(log_odds) }, Raw::One(log_odds))
+    (Decision::YesNo { yes: sigmoid(log_odds) }, Raw::One(log_odds))
 }
 
 fn choice(question: &Question, raws: &[f64]) -> (Decision, Raw) {

@@ -40,13 +40,8 @@ impl Decider {
         let mut answers = Vec::new();
         for ((plan, probe), reading) in plans.iter().zip(&probes).zip(&readings) {
             let answer = plan.answer(probe, reading);
-            if answer
-                .logits
-                .as_deref()
-                .unwrap_or(&answer)
-                .label_mass
-                .is_some_and(|mass| mass < LOW_LABEL_MASS)
-            {
+            let by_logits = answer.logits.as_deref().unwrap_or(&answer);
+            if by_logits.label_mass.is_some_and(|mass| mass < LOW_LABEL_MASS) {
                 warnings.push(low_mass(&path(plan.id)));
             }
             answers.push((plan.id.to_owned(), answer));
@@ -125,7 +120,7 @@ impl Decider {
         cut: Option<Clip>,
         plans: &[Plan],
     ) -> Result<(Vec<Probe>, Option<Dropped>)> {
-        let context = self.context();
+        let context = self.engine.context();
         let mut budget = cut.map(|cut| match cut {
             Clip::Tokens(tokens) => tokens,
             Clip::ToContext => context as usize,
@@ -201,7 +196,7 @@ impl Decider {
                 _ => vec![a, prompt.ids.len().saturating_sub(1) as u32],
             }
         });
-        let (probe, context) = (Probe { prompt, marks, spellings }, self.context());
+        let (probe, context) = (Probe { prompt, marks, spellings }, self.engine.context());
         match probe.length() {
             tokens if tokens > context as usize => {
                 Err(Error::TooLong { field: "state".into(), tokens, context })

@@ -128,11 +128,6 @@ impl Decider {
         &self.info
     }
 
-    /// The most tokens of a prompt. An endless engine would take more, but forget them.
-    pub(crate) fn context(&self) -> u32 {
-        self.engine.kept().unwrap_or(self.engine.context())
-    }
-
     /// What a head that is fitted here for `question` records.
     pub(crate) fn origin(&self, question: &Question) -> Map<String, Value> {
         let labels = match question.kind {

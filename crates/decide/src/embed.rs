@@ -169,7 +169,7 @@ impl Decider {
                 self.tokenizer.with_bos(self.tokenizer.encode(text)).into_iter().chain(eos).collect()
             }
         };
-        let (context, vocabulary) = (self.context(), self.tokenizer.vocab_size());
+        let (context, vocabulary) = (self.engine.context(), self.tokenizer.vocab_size());
         match ids.iter().find(|&&id| id as usize >= vocabulary) {
             _ if ids.is_empty() => refuse(field, "is empty; give some text"),
             _ if ids.len() > context as usize => Err(Error::TooLong { field, tokens: ids.len(), context }),

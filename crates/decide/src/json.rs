@@ -10,9 +10,14 @@ use crate::{Error, Result};
 
 /// Parses `text`, refusing repeated keys: a plain parser would drop a question or option in silence.
 pub(crate) fn parse(text: &str) -> Result<Value> {
-    let mut parser = serde_json::Deserializer::from_str(text);
+    let mut parser = serde_json::Deserializer::from_str(without_mark(text));
     let value = Unique::Root.deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
     value.map_err(|error| Error::Json(error.to_string()))
+}
+
+/// `read_to_string` keeps a file's byte order mark.
+pub(crate) fn without_mark(text: &str) -> &str {
+    text.trim_start_matches('\u{FEFF}')
 }
 
 /// What the model is given for a value: a string as it is, null as nothing, and the rest as JSON.

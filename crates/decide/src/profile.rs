@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::{Error, Kind, Method, Result};
+use crate::{Error, Kind, Method, Result, json};
 
 const BUILT_IN: [(&str, &str); 2] = [
     ("default", include_str!("../profiles/default.json")),
@@ -82,7 +82,8 @@ impl Profile {
                 text.len()
             )));
         }
-        let rules: Rules = serde_json::from_str(text).map_err(|error| Error::Profile(error.to_string()))?;
+        let rules: Rules = serde_json::from_str(json::without_mark(text))
+            .map_err(|error| Error::Profile(error.to_string()))?;
         let Rules { noul, choice, score, .. } = &rules;
         for (name, layout) in [("noul", noul), ("choice", choice), ("score", score), ("scan", rules.scan())] {
             layout.check(name).map_err(Error::Profile)?;
@@ -131,7 +132,7 @@ impl Layout {
 impl Rules {
     pub fn layout(&self, kind: Kind) -> &Layout {
         match kind {
-            Kind::Noul => &self.noul,
+            Kind::YesNo => &self.noul,
             Kind::Choice => &self.choice,
             Kind::Score => &self.score,
         }

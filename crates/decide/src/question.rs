@@ -16,8 +16,9 @@ const MAX_OPTIONS: usize = 1000;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Kind {
-    /// Yes or no.
-    Noul,
+    /// Yes or no. In JSON it is `noul`.
+    #[serde(rename = "noul")]
+    YesNo,
     /// One of several options.
     Choice,
     /// A level on a scale.
@@ -46,6 +47,8 @@ pub struct Question {
     pub(crate) instructions: Value,
     /// Each label and its description: `Yes` and `No`, the options, or the levels from `1`.
     pub(crate) outcomes: Vec<(String, Value)>,
+    /// How many more descriptions were given than it has outcomes.
+    surplus: usize,
     pub(crate) method: Option<Method>,
     pub(crate) head: Option<String>,
     pub(crate) head_cuts: Option<Vec<f64>>,
@@ -55,7 +58,7 @@ pub struct Question {
 impl Question {
     /// A yes/no question.
     pub fn yes_no(instructions: impl Into<Value>) -> Self {
-        Self::new(Kind::Noul, instructions.into(), yes_and_no(Value::Null, Value::Null))
+        Self::new(Kind::YesNo, instructions.into(), yes_and_no(Value::Null, Value::Null))
     }
 
     /// A choice of one of `options`.
@@ -71,12 +74,23 @@ impl Question {
     }
 
     fn new(kind: Kind, instructions: Value, outcomes: Vec<(String, Value)>) -> Self {
-        Self { kind, instructions, outcomes, method: None, head: None, head_cuts: None, logit_cuts: None }
+        Self {
+            kind,
+            instructions,
+            outcomes,
+            surplus: 0,
+            method: None,
+            head: None,
+            head_cuts: None,
+            logit_cuts: None,
+        }
     }
 
     /// Describes the options in order, or yes and then no.
     pub fn descriptions(mut self, texts: impl IntoIterator<Item: Into<Value>>) -> Self {
-        self.outcomes.iter_mut().zip(texts).for_each(|((_, description), text)| *description = text.into());
+        let texts: Vec<Value> = texts.into_iter().map(Into::into).collect();
+        self.surplus = texts.len().saturating_sub(self.outcomes.len());
+        self.outcomes.iter_mut().zip(texts).for_each(|((_, description), text)| *description = text);
         self
     }
 
@@ -120,13 +134,13 @@ impl Question {
             Fields::new(value, path, &["type", "instructions", "criteria", "method", "head", "cuts"])?;
         let instructions = fields.optional("instructions", "text")?.unwrap_or(Value::Null);
         let mut question = match fields.required("type", TYPES)? {
-            Kind::Noul => {
+            Kind::YesNo => {
                 let criteria = fields.optional("criteria", "an object")?.unwrap_or(Map::new());
                 let path = join(path, "criteria");
                 let mut criteria = Fields::new(criteria.into(), &path, &["true", "false"])?;
                 let [yes, no] = ["true", "false"].map(|key| criteria.optional(key, "a description"));
                 Self::new(
-                    Kind::Noul,
+                    Kind::YesNo,
                     instructions,
                     yes_and_no(yes?.unwrap_or_default(), no?.unwrap_or_default()),
                 )
@@ -156,6 +170,10 @@ impl Question {
     pub(crate) fn check(&self, path: &str) -> Result<()> {
         let (count, criteria) = (self.outcomes.len(), join(path, "criteria"));
         match self.kind {
+            _ if self.surplus > 0 => {
+                let given = count + self.surplus;
+                return refuse(criteria, format!("has {given} descriptions for {count} outcomes"));
+            }
             Kind::Choice if !(1..=MAX_OPTIONS).contains(&count) => {
                 return refuse(criteria, format!("must have 1 to {MAX_OPTIONS} options, not {count}"));
             }

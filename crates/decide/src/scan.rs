@@ -11,7 +11,7 @@ use crate::ask::{LOW_LABEL_MASS, Plan, low_mass};
 use crate::decider::IN_FLIGHT;
 use crate::error::refuse;
 use crate::json::{self, Fields, from_json};
-use crate::{Decider, Question, Result, Usage, probe};
+use crate::{Decider, Error, Question, Result, Usage, probe};
 
 const WINDOW: usize = 512;
 const OVERLAP: usize = 128;
@@ -104,7 +104,15 @@ impl Decider {
         }
         let question = &Question::yes_no(&*request.question);
         let plan = &Plan { id: "scan", question, layout: self.profile.0.scan(), logits: true, head: None };
-        let room = (self.context() as usize).saturating_sub(self.probe(plan, "")?.length() + SLACK);
+        let room = match self.probe(plan, "") {
+            Err(Error::TooLong { tokens, context, .. }) => {
+                return refuse(
+                    "question",
+                    format!("takes {tokens} tokens, but the context holds {context}; shorten it"),
+                );
+            }
+            bare => (self.engine.context() as usize).saturating_sub(bare?.length() + SLACK),
+        };
         let ranges = self.windows(request, room)?;
 
         let (total, mut scan, mut label_mass) = (ranges.len(), Scan::default(), 0.0);

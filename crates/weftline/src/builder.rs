@@ -152,9 +152,9 @@ impl Builder {
         self
     }
 
-    /// The most requests that run in one batch; 32 by default.
+    /// The most requests that run in one batch, from 1 to 1024; 32 by default.
     pub fn parallel(mut self, requests: u32) -> Self {
-        self.options.sequences = Some(requests);
+        self.options.parallel = Some(requests);
         self
     }
 

@@ -47,7 +47,8 @@ impl Conversation {
 
     /// The prompt, how to constrain and read its reply, and how many messages were dropped to make it fit.
     pub(crate) fn prompt(self, model: &Model, answer: Option<Grammar>) -> Result<(Prompt, Turn, usize)> {
-        let (template, tokenizer, context) = (model.template()?, model.tokenizer(), model.engine().context());
+        let (template, tokenizer, context) =
+            (model.template()?, model.tokenizer(), model.engine().max_length());
         let encode = |request| Encoded::new(request, answer.clone(), template, tokenizer);
         let whole = encode(self.request)?;
         let leaves =

@@ -31,6 +31,7 @@ pub enum Error {
         needed.div_ceil(1_000_000),
         free / 1_000_000
     )]
+    #[non_exhaustive]
     DoesNotFit {
         /// The device's name.
         device: String,

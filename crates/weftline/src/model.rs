@@ -59,8 +59,15 @@ impl Model {
     }
 
     /// Starts all of `requests` in the same step, or none. A prefix that they share is evaluated once.
+    /// Each must have been made by this model or a clone of it.
     pub fn stream_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Generation>> {
-        let prepared = requests.into_iter().map(|request| request.prepare(self));
+        let prepared = requests.into_iter().map(|request| {
+            if !Arc::ptr_eq(&request.model.0, &self.0) {
+                let fault = "the request was made by another model; start it with that one";
+                return Err(Error::Engine(weftline_engine::Error::Invalid(fault.into())));
+            }
+            request.prepare()
+        });
         let (requests, origins): (Vec<_>, Vec<_>) = prepared.collect::<Result<_>>()?;
         let started = self.engine().generate_all(requests)?.into_iter().zip(origins);
         Ok(started.map(|(generation, origin)| Generation::new(generation, origin, self.clone())).collect())
@@ -115,12 +122,12 @@ impl Model {
 
     /// The most tokens in a prompt and its reply together, or if it is endless, how many of them it sees.
     pub fn context(&self) -> u32 {
-        self.engine().kept().unwrap_or(self.engine().context())
+        self.engine().context()
     }
 
     /// Whether prompts and replies may run past the context; see [`Builder::endless`].
     pub fn is_endless(&self) -> bool {
-        self.engine().kept().is_some()
+        self.engine().is_endless()
     }
 
     /// The longest context that it was made for.

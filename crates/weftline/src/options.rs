@@ -14,7 +14,7 @@ pub(crate) struct ModelOptions {
     pub quantize: Option<Format>,
     pub looks_up: bool,
     pub speculate: Speculate,
-    pub sequences: Option<u32>,
+    pub parallel: Option<u32>,
     pub queue: Option<usize>,
     pub cache_budget: Option<u64>,
 }
@@ -41,7 +41,7 @@ impl ModelOptions {
     pub fn engine(&self, blueprint: &Blueprint, device: &weftline_kernels::Device) -> EngineBuilder {
         let mut engine = blueprint.engine(device).speculate(self.speculate);
         engine = self.context.into_iter().fold(engine, EngineBuilder::context);
-        engine = self.sequences.into_iter().fold(engine, EngineBuilder::sequences);
+        engine = self.parallel.into_iter().fold(engine, EngineBuilder::parallel);
         engine = self.queue.into_iter().fold(engine, EngineBuilder::queue);
         self.cache_budget.into_iter().fold(engine, EngineBuilder::cache_budget)
     }

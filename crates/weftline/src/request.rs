@@ -15,36 +15,31 @@ use crate::{
 /// A reply to ask for. It starts from the model's own sampling defaults and a fresh seed.
 #[must_use = "nothing runs until `stream` or `run`"]
 pub struct Request {
-    model: Model,
+    pub(crate) model: Model,
     input: Input,
     /// Whether an option of chat was set without a conversation.
     misused: bool,
     settings: Settings,
     snapshot: Option<Snapshot>,
-    options: Vec<Box<dyn EngineOption>>,
+    /// Those that the engine takes as they are. Its prompt comes last.
+    options: weftline_engine::Request,
     stop: Vec<String>,
     ignores_end: bool,
     answer: Option<Grammar>,
 }
 
-/// The engine's request begins with its prompt, which comes last here, so its options wait as functions.
-trait EngineOption: FnOnce(weftline_engine::Request) -> weftline_engine::Request + MaybeSend {}
-
-impl<F: FnOnce(weftline_engine::Request) -> weftline_engine::Request + MaybeSend> EngineOption for F {}
-
 impl Request {
     pub(crate) fn new(model: &Model, input: Input) -> Self {
         let mut settings = model.sampling_defaults().clone();
         settings.seed = fresh_seed();
-        let (options, stop) = (Vec::new(), Vec::new());
         Self {
             model: model.clone(),
             input,
             misused: false,
             settings,
             snapshot: None,
-            options,
-            stop,
+            options: weftline_engine::Request::new(Vec::new()),
+            stop: Vec::new(),
             ignores_end: false,
             answer: None,
         }
@@ -93,7 +88,7 @@ impl Request {
 
     /// The most tokens to generate, an end token included. By default a reply may fill the context.
     pub fn max_tokens(self, count: u32) -> Self {
-        self.option(move |request| request.max_tokens(count))
+        self.option(|request| request.max_tokens(count))
     }
 
     /// Ends the text before `text`. It may be called more than once.
@@ -109,8 +104,8 @@ impl Request {
     }
 
     /// Tokens that end the reply, beside the model's own.
-    pub fn end_tokens(self, ids: Vec<u32>) -> Self {
-        self.option(move |request| request.end_tokens(ids))
+    pub fn end_tokens(self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.option(|request| request.end_tokens(ids))
     }
 
     /// Divides the logits. 0 always takes the likeliest token.
@@ -141,13 +136,13 @@ impl Request {
 
     /// Gives each token its [`LogProbs`](crate::LogProbs), with `top` alternatives. It samples on the host.
     pub fn log_probs(self, top: u32) -> Self {
-        self.option(move |request| request.log_probs(top))
+        self.option(|request| request.log_probs(top))
     }
 
     /// Lets `hook` change the logits before each draw, given the prompt and reply so far. Negative infinity
     /// bans a token. It runs on the model's thread, so it must not wait for this model.
     pub fn logits_hook(self, hook: impl FnMut(&[u32], &mut [f32]) + MaybeSend + 'static) -> Self {
-        self.option(move |request| request.logits_hook(hook))
+        self.option(|request| request.logits_hook(hook))
     }
 
     /// Continues from `snapshot`. The prompt must begin with its tokens, and add at least one.
@@ -159,7 +154,7 @@ impl Request {
     /// Checks the request and starts it.
     pub fn stream(self) -> Result<Generation> {
         let model = self.model.clone();
-        let (request, origin) = self.prepare(&model)?;
+        let (request, origin) = self.prepare()?;
         Ok(Generation::new(model.engine().generate(request)?, origin, model))
     }
 
@@ -169,20 +164,22 @@ impl Request {
         self.stream()?.wait()
     }
 
-    pub(crate) fn prepare(self, model: &Model) -> Result<(weftline_engine::Request, Origin)> {
+    pub(crate) fn prepare(self) -> Result<(weftline_engine::Request, Origin)> {
         if self.misused {
             return Err(Error::NotChat);
         }
         let Resolved { prompt, dropped_messages, parser, delimiters, matcher } =
-            self.input.resolve(model, self.answer)?;
+            self.input.resolve(&self.model, self.answer)?;
         let prompt = self.snapshot.iter().fold(prompt, Prompt::snapshot);
         let origin =
             Origin { prompt_ids: prompt.ids().to_vec(), dropped_messages, seed: self.settings.seed, parser };
-        let mut request = weftline_engine::Request::new(prompt)
+        let mut request = self
+            .options
+            .prompt(prompt)
             .settings(self.settings)
             .stop(self.stop)
             .show_tokens(delimiters)
-            .ignore_end(self.ignores_end);
+            .ignore_end_tokens(self.ignores_end);
         if let Some(matcher) = matcher {
             if self.ignores_end {
                 return Err(Error::Constraint(
@@ -191,7 +188,7 @@ impl Request {
             }
             request = request.constraint(Masks(matcher));
         }
-        Ok((self.options.into_iter().fold(request, |request, option| option(request)), origin))
+        Ok((request, origin))
     }
 
     fn conversation(mut self, change: impl FnOnce(&mut Conversation)) -> Self {
@@ -202,12 +199,8 @@ impl Request {
         self
     }
 
-    fn option(
-        mut self,
-        option: impl FnOnce(weftline_engine::Request) -> weftline_engine::Request + MaybeSend + 'static,
-    ) -> Self {
-        self.options.push(Box::new(option));
-        self
+    fn option(self, set: impl FnOnce(weftline_engine::Request) -> weftline_engine::Request) -> Self {
+        Self { options: set(self.options), ..self }
     }
 }
 

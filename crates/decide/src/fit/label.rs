@@ -16,7 +16,7 @@ pub(super) fn outcome(id: &str, question: &Question, given: &Value) -> Result<Op
     let number = text.parse::<f64>().ok();
     let count = question.outcomes.len();
     let (found, expected) = match question.kind {
-        Kind::Noul => {
+        Kind::YesNo => {
             let found = match &*text.to_lowercase() {
                 "true" | "yes" | "y" => Some(0),
                 "false" | "no" | "n" => Some(1),

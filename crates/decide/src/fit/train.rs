@@ -113,7 +113,7 @@ fn problem<'a>(question: &Question, samples: impl Iterator<Item = &'a Sample>, m
 fn targets(question: &Question, label: usize) -> Vec<f64> {
     let count = question.outcomes.len();
     match question.kind {
-        Kind::Noul => vec![f64::from(label == 0)],
+        Kind::YesNo => vec![f64::from(label == 0)],
         Kind::Choice => one_hot(label, count),
         Kind::Score => vec![label as f64 / (count - 1) as f64],
     }

@@ -28,16 +28,10 @@ pub enum CacheType {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BuildOptions {
-    /// How keys and values are cached.
-    pub cache: CacheType,
-    /// Q8_0 or Q4_0, to encode float matrices while loading. The head gets Q8_0 either way. Routers and
-    /// other small, sensitive matrices stay as stored, and so do rows that are not whole blocks.
-    pub quantize: Option<Format>,
-    /// The most tokens that attention sees; by default the model's own limit, or at most 8,192 if
-    /// `endless`. It chooses between the long and the short RoPE factors of models that have both.
-    pub context: Option<u32>,
-    /// Whether sequences may outgrow the context. Attention then sees the first 4 tokens and the latest.
-    pub endless: bool,
+    pub(super) cache: CacheType,
+    pub(super) quantize: Option<Format>,
+    pub(super) context: Option<u32>,
+    pub(super) endless: bool,
 }
 
 impl BuildOptions {
@@ -46,25 +40,27 @@ impl BuildOptions {
     /// The context in endless mode if none is given. Every reply that is long enough will fill it.
     const USUALLY_KEPT: u32 = 8192;
 
-    /// Sets [`cache`](Self#structfield.cache).
+    /// How keys and values are cached; F16 by default.
     #[must_use]
     pub fn cache(self, cache: CacheType) -> Self {
         Self { cache, ..self }
     }
 
-    /// Sets [`quantize`](Self#structfield.quantize).
+    /// Q8_0 or Q4_0, to encode float matrices while loading. The head gets Q8_0 either way. Routers and
+    /// other small, sensitive matrices stay as stored, and so do rows that are not whole blocks.
     #[must_use]
     pub fn quantize(self, format: impl Into<Option<Format>>) -> Self {
         Self { quantize: format.into(), ..self }
     }
 
-    /// Sets [`context`](Self#structfield.context).
+    /// The most tokens that attention sees; by default the model's own limit, or at most 8,192 if
+    /// endless. It chooses between the long and the short RoPE factors of models that have both.
     #[must_use]
     pub fn context(self, tokens: impl Into<Option<u32>>) -> Self {
         Self { context: tokens.into(), ..self }
     }
 
-    /// Sets [`endless`](Self#structfield.endless).
+    /// Whether sequences may outgrow the context. Attention then sees the first 4 tokens and the latest.
     #[must_use]
     pub fn endless(self, endless: bool) -> Self {
         Self { endless, ..self }

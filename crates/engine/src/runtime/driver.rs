@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use futures_channel::oneshot;
 use web_time::Instant;
-use weftline_kernels::{self as kernels, Output, Pending, Phase, Runner, Step};
+use weftline_kernels::{self as kernels, BoxFuture, MaybeSend, Output, Pending, Phase, Runner, Step};
 
-use super::api::Pause;
 use super::inbox::{Command, Inbox};
 use super::memory::Growth;
 use super::queue::Queue;
 use super::schedule::{Batch, Entry, Next, Scheduler};
 use super::speculate::{Round, SmallModel, Speculator};
 use crate::{Error, Result, Stats};
+
+pub(super) trait Pause: FnMut() -> BoxFuture<'static, ()> + MaybeSend {}
+
+impl<F: FnMut() -> BoxFuture<'static, ()> + MaybeSend> Pause for F {}
 
 /// A step that has been submitted.
 struct Flight {

@@ -201,7 +201,7 @@ impl Site {
             #[cfg(feature = "gpu")]
             Kind::Gpu(gpu) => Ok(gpu.measure_bandwidth().await?),
             #[cfg(feature = "cpu")]
-            Kind::Cpu(cpu) => Ok(cpu.measure_bandwidth()),
+            Kind::Cpu(cpu) => Ok(cpu.measure_bandwidth()?),
             Kind::Other(_) => {
                 let message =
                     format!("{} cannot measure its bandwidth; use the GPU or the CPU", self.device.name);

@@ -91,7 +91,7 @@ impl OpenAi {
                 let mut reply = crate::Request::new(&self.model, Input::Resolved(Box::new(resolved.clone())))
                     .sampling(|settings| request.sampling.apply(settings))
                     .sampling(|settings| settings.seed = settings.seed.wrapping_add(index.into()))
-                    .end_tokens(request.stop_token_ids.clone())
+                    .end_tokens(request.stop_token_ids.iter().copied())
                     .ignore_end_tokens(request.ignore_eos);
                 reply = self.snapshot.iter().fold(reply, crate::Request::snapshot);
                 reply = request.stop.iter().fold(reply, crate::Request::stop);

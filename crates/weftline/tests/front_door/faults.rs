@@ -1,6 +1,9 @@
-use weftline::{Error, Event, Finish, Model};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::support::{Frail, edited_llama, greedy, on_reference, tiny_path};
+use weftline::{Error, Event, Finish, Model, engine, kernels};
+
+use crate::support::{Frail, edited_llama, greedy, on_reference, tiny, tiny_path};
 
 #[test]
 fn a_bad_file_says_what_it_is() {
@@ -71,4 +74,42 @@ fn a_model_that_does_not_fit_is_refused_before_any_upload() {
         builder(short).context(256).open(tiny_path("llama")),
         Err(Error::DoesNotFit { context: 256, .. })
     ));
+}
+
+#[test]
+fn memory_that_runs_out_unannounced_is_an_error_and_the_next_run_works() {
+    let estimate = Model::builder().inspect(tiny_path("llama")).unwrap().memory().unwrap();
+    let room = Arc::new(AtomicU64::new(estimate.weights / 2));
+    let open = || {
+        let backend = Frail { room: Arc::clone(&room), ..Frail::new(None, u32::MAX) };
+        Model::builder().custom_backend(backend).open(tiny_path("llama"))
+    };
+    let refused = open().unwrap_err();
+    assert!(matches!(refused, Error::Device(kernels::Error::OutOfMemory(_))), "{refused}");
+    assert_eq!(Arc::strong_count(&room), 1, "half of the model is still held");
+
+    room.store(estimate.weights + 64 * estimate.per_token, Ordering::Relaxed);
+    let model = open().unwrap();
+    let request = |count| greedy(model.generate(vec![5; 10]), count);
+    let (mut ids, mut failure) = (Vec::new(), None);
+    for event in request(100).stream().unwrap() {
+        match event {
+            Ok(Event::Token(token)) => ids.push(token.id),
+            other => failure = other.err(),
+        }
+    }
+    assert!(matches!(failure, Some(Error::Engine(engine::Error::OutOfMemory { tokens: 65 }))), "{failure:?}");
+    assert_eq!(request(20).run().unwrap().ids, ids[..20]);
+
+    // Another program has freed its memory.
+    room.store(u64::MAX, Ordering::Relaxed);
+    let whole = request(100).run().unwrap().ids;
+    assert_eq!((whole.len(), &whole[..55]), (100, &ids[..]));
+}
+
+#[test]
+fn a_request_of_another_model_is_refused() {
+    let (model, other) = (tiny("llama"), tiny("qwen3"));
+    let refusal = model.stream_all([model.complete("a"), other.complete("b")]).unwrap_err();
+    assert!(refusal.to_string().contains("another model"), "{refusal}");
 }

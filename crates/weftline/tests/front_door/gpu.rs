@@ -1,14 +1,15 @@
 use futures_lite::future::block_on;
-use weftline::{AdapterKind, BackendKind, Builder, Error, GpuFeatures, Model, wgpu};
+use weftline::{AdapterKind, BackendKind, Builder, Error, GpuFeatures, Model, engine, wgpu};
 
 use crate::generation::assert_readout;
 use crate::smollm2::assert_greedy_replies;
 use crate::support::{greedy, tiny_path};
 
 /// A builder for a device that the test owns, as an application would.
-fn on_own_device() -> (Builder, wgpu::Device) {
+fn on_own_device(required_limits: wgpu::Limits) -> (Builder, wgpu::Device) {
     let adapter = block_on(wgpu::Instance::default().request_adapter(&Default::default())).unwrap();
-    let (device, queue) = block_on(adapter.request_device(&Default::default())).unwrap();
+    let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+    let (device, queue) = block_on(adapter.request_device(&descriptor)).unwrap();
     (Model::builder().wgpu_device(&adapter, device.clone(), queue), device)
 }
 
@@ -39,7 +40,7 @@ fn auto_takes_only_a_hardware_gpu_and_a_named_one_never_falls_back() {
 
 #[test]
 fn the_applications_device_runs_a_model_until_it_is_destroyed() {
-    let (builder, device) = on_own_device();
+    let (builder, device) = on_own_device(wgpu::Limits::default());
     let model = builder.open(tiny_path("llama")).unwrap();
     assert_readout(&model, 1e-2);
 
@@ -51,5 +52,15 @@ fn the_applications_device_runs_a_model_until_it_is_destroyed() {
     let lost = greedy(model.generate(vec![5]), 50).logits_hook(destroy_at_third).run();
     assert!(matches!(lost, Err(Error::DeviceLost(_))), "{lost:?}");
     assert!(matches!(model.health(), Err(Error::DeviceLost(_))));
-    assert_readout(&on_own_device().0.open(tiny_path("llama")).unwrap(), 1e-2);
+    assert_readout(&on_own_device(wgpu::Limits::default()).0.open(tiny_path("llama")).unwrap(), 1e-2);
+}
+
+#[test]
+fn a_context_beyond_the_devices_buffers_is_refused_with_one_that_fits() {
+    let limits = wgpu::Limits { max_storage_buffer_binding_size: 1 << 20, ..Default::default() };
+    let open = |context| on_own_device(limits.clone()).0.context(context).open(tiny_path("llama"));
+    let Err(Error::Engine(engine::Error::ContextTooLarge { context: 100_000, fits })) = open(100_000) else {
+        panic!("a layer's keys and values of 100,000 tokens are 12.8 MB");
+    };
+    assert_eq!(open(fits).unwrap().context(), 8192);
 }

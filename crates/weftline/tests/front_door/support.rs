@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use futures_lite::future::block_on;
 use weftline::gguf::{Gguf, Metadata, Writer};
@@ -51,13 +51,15 @@ pub fn edited_llama(edit: impl FnOnce(&mut Metadata)) -> Vec<u8> {
 pub struct Frail {
     pub device: kernels::Device,
     pub submissions_left: Arc<AtomicU32>,
+    /// The bytes that a runner can really have, whatever the device claims.
+    pub room: Arc<AtomicU64>,
 }
 
 impl Frail {
     pub fn new(memory: Option<u64>, submissions: u32) -> Self {
         let mut device = kernels::Device::new("the frail device");
         device.memory = memory;
-        Self { device, submissions_left: Arc::new(submissions.into()) }
+        Self { device, submissions_left: Arc::new(submissions.into()), room: Arc::new(u64::MAX.into()) }
     }
 }
 
@@ -72,40 +74,63 @@ impl Backend for Frail {
         capacity: Capacity,
         precision: Precision,
     ) -> kernels::Result<Box<dyn Runner>> {
-        Ok(Box::new(FrailRunner(
-            Reference::new().compile(program, capacity, precision)?,
-            self.submissions_left.clone(),
-        )))
+        let inner = Reference::new().compile(program.clone(), capacity, precision)?;
+        let (submissions_left, room) = (self.submissions_left.clone(), self.room.clone());
+        Ok(Box::new(FrailRunner { inner, program, submissions_left, room, weights: 0 }))
     }
 }
 
-struct FrailRunner(Box<dyn Runner>, Arc<AtomicU32>);
+struct FrailRunner {
+    inner: Box<dyn Runner>,
+    program: Arc<Program>,
+    submissions_left: Arc<AtomicU32>,
+    room: Arc<AtomicU64>,
+    weights: u64,
+}
+
+impl FrailRunner {
+    /// Whether `bytes` fit beside the weights so far.
+    fn allocate(&self, bytes: u64, what: &str) -> kernels::Result<()> {
+        let fits = self.weights + bytes <= self.room.load(Ordering::Relaxed);
+        if fits { Ok(()) } else { Err(kernels::Error::OutOfMemory(what.into())) }
+    }
+}
 
 impl Runner for FrailRunner {
     fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
-        self.0.upload(weight, first_row, bytes)
+        self.weights += bytes.len() as u64;
+        if let Err(error) = self.allocate(0, "the weights") {
+            return Box::pin(async { Err(error) });
+        }
+        self.inner.upload(weight, first_row, bytes)
     }
 
     fn limit(&self, pool: Pool) -> u32 {
-        self.0.limit(pool)
+        self.inner.limit(pool)
     }
 
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, kernels::Result<()>> {
-        self.0.reserve(pool, size)
+        if let Err(error) = self.allocate(self.program.unit_bytes(pool) * u64::from(size), "the cache") {
+            return Box::pin(async { Err(error) });
+        }
+        self.inner.reserve(pool, size)
     }
 
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
-        match self.1.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)) {
-            Ok(_) => self.0.submit(steps),
+        match self
+            .submissions_left
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
+        {
+            Ok(_) => self.inner.submit(steps),
             Err(_) => Box::pin(async { Err(kernels::Error::DeviceLost("unplugged".into())) }),
         }
     }
 
     fn explain(&mut self, step: &Step) -> kernels::Result<Vec<String>> {
-        self.0.explain(step)
+        self.inner.explain(step)
     }
 
     fn memory_in_use(&self) -> u64 {
-        self.0.memory_in_use()
+        self.inner.memory_in_use()
     }
 }

@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use futures_channel::oneshot;
 use weftline_kernels::{Device, PlanId, Program};
+use weftline_tokenize::Tokenizer;
 
-use super::Model;
 use crate::runtime::channel::Channel;
 use crate::runtime::inbox::{Command, Inbox, JobId};
 use crate::runtime::schedule::Job;
@@ -23,6 +23,18 @@ pub struct Engine(Arc<Link>);
 struct Link {
     inbox: Arc<Inbox>,
     model: Model,
+}
+
+/// What requests are checked against.
+pub(crate) struct Model {
+    /// The most tokens in a sequence.
+    pub context: u32,
+    /// In endless mode, how many of them attention sees.
+    pub kept: Option<u32>,
+    pub vocabulary: u32,
+    /// 0 if the plan has no hidden states.
+    pub hidden_size: u32,
+    pub tokenizer: Option<Tokenizer>,
 }
 
 impl Drop for Link {
@@ -94,14 +106,19 @@ impl Engine {
         async { cleared.await.unwrap_or(()) }
     }
 
-    /// The most tokens in a prompt and its reply together.
+    /// The most tokens in a prompt and its reply together, or if it is endless, how many of them it sees.
     pub fn context(&self) -> u32 {
-        self.0.model.context
+        self.0.model.kept.unwrap_or(self.0.model.context)
     }
 
-    /// In endless mode, how many of a sequence's tokens attention sees.
-    pub fn kept(&self) -> Option<u32> {
-        self.0.model.kept
+    /// Whether prompts and replies may run past the [`context`](Self::context).
+    pub fn is_endless(&self) -> bool {
+        self.0.model.kept.is_some()
+    }
+
+    /// The most tokens in a prompt and its reply together, even if it is endless.
+    pub fn max_length(&self) -> u32 {
+        self.0.model.context
     }
 
     /// Its load and memory.

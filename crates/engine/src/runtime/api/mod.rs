@@ -11,8 +11,8 @@ mod stats;
 mod task;
 
 pub use builder::{EngineBuilder, Runners};
-pub(crate) use builder::{Model, Pause};
 pub use engine::Engine;
+pub(crate) use engine::Model;
 pub use prompt::{Prompt, Snapshot};
 pub use readout::{Readout, ReadoutRequest};
 pub use reply::{Event, Finish, LogProbs, Progress, Reply, Token, Usage};

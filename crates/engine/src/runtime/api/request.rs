@@ -14,7 +14,6 @@ pub struct Request {
     pub(crate) stop: Vec<String>,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) ignore_end: bool,
-    pub(crate) show_control: bool,
     pub(crate) shown_tokens: Vec<u32>,
     pub(crate) log_probs: Option<u32>,
     pub(crate) hook: Option<Box<dyn Hook>>,
@@ -46,13 +45,19 @@ impl Request {
             stop: Vec::new(),
             end_tokens: Vec::new(),
             ignore_end: false,
-            show_control: false,
             shown_tokens: Vec::new(),
             log_probs: None,
             hook: None,
             constraint: None,
             buffer: 256,
         }
+    }
+
+    /// Replaces the prompt, and keeps every other option.
+    #[must_use]
+    pub fn prompt(mut self, prompt: impl Into<Prompt>) -> Self {
+        self.prompt = prompt.into();
+        self
     }
 
     /// How tokens are drawn. The tokenizer's suppressed ids are always banned.
@@ -85,19 +90,13 @@ impl Request {
 
     /// Whether to go on past the tokenizer's end tokens.
     #[must_use]
-    pub fn ignore_end(mut self, ignore: bool) -> Self {
+    pub fn ignore_end_tokens(mut self, ignore: bool) -> Self {
         self.ignore_end = ignore;
         self
     }
 
-    /// Whether control tokens appear in the text by name. The token that ends the reply never does.
-    #[must_use]
-    pub fn show_control(mut self, show: bool) -> Self {
-        self.show_control = show;
-        self
-    }
-
-    /// Control tokens that appear in the text by name although the others do not.
+    /// Control tokens that appear in the text by name. The others spell nothing, and so does the
+    /// token that ends the reply.
     #[must_use]
     pub fn show_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
         self.shown_tokens = ids.into_iter().collect();

@@ -54,10 +54,7 @@ impl Writer {
             log_probs,
             hook,
             constraint,
-            decoder: model
-                .tokenizer
-                .as_ref()
-                .map(|t| t.decoder().show_control(request.show_control).show_tokens(request.shown_tokens)),
+            decoder: model.tokenizer.as_ref().map(|t| t.decoder().show_tokens(request.shown_tokens)),
             stop: StopMatcher::new(request.stop),
             text: String::new(),
             ids: Vec::new(),

@@ -72,7 +72,7 @@ fn a_reply_keeps_flowing_through_a_long_prefill() {
 #[test]
 fn a_slow_reader_pauses_only_itself_even_with_one_lane() {
     for lanes in [1, 4] {
-        let mut rig = scripted().start_with(|builder| builder.sequences(lanes)).unwrap();
+        let mut rig = scripted().start_with(|builder| builder.parallel(lanes)).unwrap();
         let slow = rig.engine.generate(greedy(vec![0], 300).buffer(10)).unwrap();
         assert_eq!(rig.reply(greedy(vec![5], 400)).unwrap().ids.len(), 400);
         rig.ticks(100);
@@ -88,7 +88,7 @@ fn a_client_may_leave_while_queued_in_prefill_or_in_decode() {
     for kind in KINDS {
         let whole = Setup::new(kind).start().reply(greedy(tokens(1, 200), 40)).unwrap();
         for ticks in [0, 1, 3, 9] {
-            let mut rig = Setup::overlapping(kind).start_with(|builder| builder.sequences(1)).unwrap();
+            let mut rig = Setup::overlapping(kind).start_with(|builder| builder.parallel(1)).unwrap();
             let running_and_queued =
                 rig.engine.generate_all([1, 2].map(|seed| greedy(tokens(seed, 200), 40)));
             rig.ticks(ticks);
@@ -121,7 +121,7 @@ fn a_handle_cancels_with_the_reply_so_far() {
 
 #[test]
 fn the_queue_is_bounded() {
-    let mut rig = scripted().start_with(|builder| builder.sequences(2).queue(1)).unwrap();
+    let mut rig = scripted().start_with(|builder| builder.parallel(2).queue(1)).unwrap();
     let request = || greedy(vec![0], 20);
     assert_eq!(
         rig.engine.generate_all([(); 4].map(|()| request())).err(),

@@ -49,7 +49,7 @@ fn a_reply_runs_ten_contexts_in_flat_memory() {
     for (name, cache) in [("llama", CacheType::Q4_0), ("gemma4", CacheType::F16), ("qwen35", CacheType::Q8_0)]
     {
         let mut rig = endless(&Tiny::new(name), 64).options(|options| options.cache(cache)).start_on(&cpu());
-        assert_eq!(rig.engine.kept(), Some(64));
+        assert!(rig.engine.is_endless() && rig.engine.context() == 64);
         let generation = rig.engine.generate(greedy(tokens(1, 10), 640).buffer(640)).unwrap();
         let mut most_in = |steps| (0..steps).map(|_| (rig.tick(), rig.engine.stats().used_bytes).1).max();
         let (early, late) = (most_in(160), most_in(470));

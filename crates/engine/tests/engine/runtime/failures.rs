@@ -48,7 +48,7 @@ fn bad_requests_are_refused_before_any_step() {
 fn bad_options_are_refused() {
     let setup = Setup::new(Kind::Dense).script(&[1]);
     assert!(matches!(setup.start_with(|builder| builder.context(0)), Err(Error::Invalid(_))));
-    assert!(matches!(setup.start_with(|builder| builder.sequences(0)), Err(Error::Invalid(_))));
+    assert!(matches!(setup.start_with(|builder| builder.parallel(0)), Err(Error::Invalid(_))));
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn logits_that_are_not_finite_fail_one_request_and_never_become_a_token() {
 #[test]
 fn a_lost_device_fails_every_pending_and_later_call() {
     let mut rig =
-        Setup::overlapping(Kind::Dense).script(&[1]).start_with(|builder| builder.sequences(1)).unwrap();
+        Setup::overlapping(Kind::Dense).script(&[1]).start_with(|builder| builder.parallel(1)).unwrap();
     let pending = rig.engine.generate_all([greedy(vec![0], 99), greedy(vec![0], 99)]).unwrap();
     rig.ticks(3);
     rig.log().failure = Some(kernels::Error::DeviceLost("unplugged".into()));

@@ -239,7 +239,7 @@ proptest! {
         let plain = Setup { context: CONTEXT, ..Setup::new(kind) };
         let mut setup = Setup { limits: (pages, slots), ..plain.clone() };
         (setup.device.overlaps, setup.device.repeats, setup.device.prefill_rows) = (overlaps, repeats, chunk);
-        let rig = setup.start_with(|builder| builder.context(CONTEXT).sequences(lanes).cache_budget(budget));
+        let rig = setup.start_with(|builder| builder.context(CONTEXT).parallel(lanes).cache_budget(budget));
         World::run(rig.unwrap(), plain.start(), &actions);
     }
 }
@@ -270,7 +270,7 @@ proptest! {
         };
         let mut setup = Setup { limits: (pages, slots), ..Setup::new(Kind::Dense) };
         (setup.device.overlaps, setup.device.repeats, setup.device.prefill_rows) = (overlaps, repeats, chunk);
-        let rig = plain.drafts(drafts).start_with(&setup, &Reference::new(), |builder| builder.sequences(lanes));
+        let rig = plain.drafts(drafts).start_with(&setup, &Reference::new(), |builder| builder.parallel(lanes));
         World::run(rig, plain.start(), &actions);
     }
 }

@@ -88,7 +88,7 @@ fn a_sequence_that_cannot_fit_alone_fails_and_the_next_runs() {
 /// The steps, the rows and the bytes of the pools that it takes to answer `count` prompts of `length`.
 fn cost(kind: Kind, count: u64, length: u32) -> [u64; 3] {
     let setup = Setup { context: 1 << 16, ..Setup::overlapping(kind).script(&[1]) };
-    let mut rig = setup.start_with(|builder| builder.sequences(4).cache_budget(64 * PAGE_BYTES)).unwrap();
+    let mut rig = setup.start_with(|builder| builder.parallel(4).cache_budget(64 * PAGE_BYTES)).unwrap();
     for generation in
         rig.engine.generate_all((0..count).map(|seed| greedy(tokens(seed, length), 20))).unwrap()
     {

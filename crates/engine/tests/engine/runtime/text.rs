@@ -87,11 +87,11 @@ fn held_text_is_released_once_however_the_reply_ends() {
 #[test]
 fn an_end_of_turn_token_ends_the_reply_unless_ignored() {
     let script = ["hi", "<|eot_id|>", "more"];
-    let ended = reply(&script, |request| request.show_control(true));
+    let ended = reply(&script, |request| request.show_tokens([2]));
     assert_eq!((&*ended.text, ended.ids, ended.finish), ("hi", vec![4, 2], Finish::End));
-    assert_eq!(reply(&script, |request| request.ignore_end(true)).text, "himore");
+    assert_eq!(reply(&script, |request| request.ignore_end_tokens(true)).text, "himore");
     assert_eq!(
-        reply(&script, |request| request.ignore_end(true).show_control(true)).text,
+        reply(&script, |request| request.ignore_end_tokens(true).show_tokens([2])).text,
         "hi<|eot_id|>more"
     );
 }

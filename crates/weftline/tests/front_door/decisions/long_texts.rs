@@ -54,6 +54,8 @@ fn a_scan_covers_the_text_and_answers_each_window_as_if_alone() {
     assert!(model.scan(&request).unwrap_err().to_string().starts_with("`overlap`"));
     request.window = Some(1024);
     assert!(model.scan(&request).unwrap_err().to_string().starts_with("`window`"));
+    request.question = "7".repeat(1024);
+    assert!(model.scan(&request).unwrap_err().to_string().starts_with("`question`"));
 }
 
 #[test]

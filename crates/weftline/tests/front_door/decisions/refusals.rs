@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use weftline::decide::{Profile, Request, wait};
+use weftline::decide::{Profile, Question, Request, wait};
 
 use super::{tiny, with_heads};
 
@@ -56,6 +56,21 @@ fn a_repeated_key_is_refused() {
     assert!(
         Request::from_json(text).unwrap_err().to_string().contains("`questions.q.criteria.a` is repeated")
     );
+}
+
+#[test]
+fn a_description_too_many_is_refused() {
+    let question = Question::choice("Which?", ["a", "b"]).descriptions(["x", "y", "z"]);
+    let refusal = tiny("llama").ask(&Request::new("").question("q", question)).unwrap_err();
+    assert_eq!(refusal.to_string(), "`questions.q.criteria` has 3 descriptions for 2 outcomes");
+}
+
+#[test]
+fn a_byte_order_mark_is_skipped() {
+    let request = "\u{FEFF}{\"state\": \"\",\r\n\"questions\": {\"q\": {\"type\": \"noul\"}}}";
+    assert_eq!(Request::from_json(request), Request::from_json(&request[3..]));
+    let profile = concat!("\u{FEFF}", include_str!("../../../../decide/profiles/default.json"));
+    assert_eq!(Profile::from_json(profile), Ok(Profile::default()));
 }
 
 #[test]

@@ -1,0 +1,128 @@
+//! An engine's options. `sizing` works out what they need, and `start` makes the engine.
+
+mod sizing;
+mod start;
+
+use std::fmt;
+use std::sync::Arc;
+
+use weftline_kernels::{BoxFuture, Device, MAX_SIZE, MaybeSend, PAGE_TOKENS, PlanId, Program};
+use weftline_tokenize::Tokenizer;
+
+pub use self::start::Runners;
+use crate::model::Drafting;
+use crate::runtime::driver::Pause;
+use crate::runtime::memory::Budget;
+use crate::{Blueprint, Speculate};
+
+/// The options of an [`Engine`]. [Load](Blueprint::load) the model for its [`capacity`](Self::capacity),
+/// and then [`start`](Self::start) it.
+#[must_use]
+pub struct EngineBuilder {
+    program: Arc<Program>,
+    plan: PlanId,
+    context_length: u32,
+    device: Device,
+    tokenizer: Option<Tokenizer>,
+    context: Option<u32>,
+    parallel: u32,
+    queue: usize,
+    cache_budget: Budget,
+    /// The tokens that attention sees, in endless mode.
+    kept: Option<u32>,
+    drafting: Option<Arc<Drafting>>,
+    small_model: Option<Box<EngineBuilder>>,
+    speculate: Speculate,
+    pause: Option<Box<dyn Pause>>,
+}
+
+impl EngineBuilder {
+    pub(super) fn new(program: Arc<Program>, plan: PlanId, context_length: u32, device: Device) -> Self {
+        Self {
+            program,
+            plan,
+            context_length: context_length.min(MAX_SIZE),
+            device,
+            tokenizer: None,
+            context: None,
+            parallel: 32,
+            queue: 1024,
+            cache_budget: Budget::AtLeast(1 << 30),
+            kept: None,
+            drafting: None,
+            small_model: None,
+            speculate: Speculate::default(),
+            pause: None,
+        }
+    }
+
+    pub(crate) fn from_blueprint(model: &Blueprint, device: &Device) -> Self {
+        let small = |model| {
+            // Each round leaves a rejected branch in a draft model's cache, so that cache is kept small.
+            let builder = Self::from_blueprint(model, device).parallel(1);
+            let checkpoint = builder.layout().estimate(2 * PAGE_TOKENS).sequence;
+            Box::new(Self { cache_budget: Budget::AtLeast(4 * checkpoint), ..builder })
+        };
+        Self {
+            kept: model.kept,
+            drafting: model.drafting.clone(),
+            small_model: model.small_model().map(small),
+            ..Self::new(model.program().clone(), model.plan(), model.context_length(), device.clone())
+        }
+    }
+
+    /// Gives replies their text, end tokens and stop strings. Without one they are only ids.
+    pub fn tokenizer(mut self, tokenizer: Tokenizer) -> Self {
+        self.tokenizer = Some(tokenizer);
+        self
+    }
+
+    /// The most tokens in a prompt and its reply. It is an error if they cannot fit in memory. By default
+    /// it is the model's own length, cut to what memory allows. It may be set beyond that length.
+    /// In endless mode the blueprint has settled it.
+    pub fn context(mut self, tokens: u32) -> Self {
+        self.context = Some(tokens);
+        self
+    }
+
+    /// The most requests in one step, from 1 to 1024; 32 by default.
+    pub fn parallel(mut self, count: u32) -> Self {
+        self.parallel = count;
+        self
+    }
+
+    /// How many more requests may wait before calls fail with [`Error::QueueFull`]; 1024 by default.
+    pub fn queue(mut self, count: usize) -> Self {
+        self.queue = count;
+        self
+    }
+
+    /// The most bytes that the prefix cache holds. By default it is 1 GiB, or twice the longest sequence
+    /// so far if that is more. The cache always gives way to running requests.
+    pub fn cache_budget(mut self, bytes: u64) -> Self {
+        self.cache_budget = Budget::Fixed(bytes);
+        self
+    }
+
+    /// When to use the model's draft, if it has one.
+    pub fn speculate(mut self, when: Speculate) -> Self {
+        self.speculate = when;
+        self
+    }
+
+    /// Awaits a future from `pause` after each step. In a browser, it should yield to the event loop.
+    pub fn between_steps(
+        mut self,
+        pause: impl FnMut() -> BoxFuture<'static, ()> + MaybeSend + 'static,
+    ) -> Self {
+        self.pause = Some(Box::new(pause));
+        self
+    }
+}
+
+impl fmt::Debug for EngineBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("EngineBuilder");
+        builder.field("context", &self.context).field("parallel", &self.parallel).finish_non_exhaustive()
+    }
+}
