@@ -4,7 +4,6 @@ use std::borrow::Cow;
 
 use futures_util::{Stream, StreamExt, stream};
 
-use crate::decider::IN_FLIGHT;
 use crate::error::refuse;
 use crate::json::{self, join};
 use crate::probe::{self, Probe, Reading};
@@ -55,7 +54,9 @@ impl Decider {
         &self,
         requests: impl IntoIterator<Item = Request>,
     ) -> impl Stream<Item = Result<Response>> {
-        stream::iter(requests).map(move |request| async move { self.ask(&request).await }).buffered(IN_FLIGHT)
+        stream::iter(requests)
+            .map(move |request| async move { self.ask(&request).await })
+            .buffered(self.in_flight(probe::WAVE))
     }
 
     /// The prompt that [`ask`](Self::ask) would evaluate for each question. Nothing is run.

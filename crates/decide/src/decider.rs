@@ -14,8 +14,8 @@ use crate::head::damaged;
 use crate::prompt::Frame;
 use crate::{Error, Head, Kind, Profile, Question, Result};
 
-/// How many states, windows or inputs are under way at once.
-pub(crate) const IN_FLIGHT: usize = 16;
+/// The most states, windows or inputs that are under way at once.
+const IN_FLIGHT: usize = 16;
 
 /// Anything, so long as threads can share it where there are threads.
 #[cfg(not(target_family = "wasm"))]
@@ -126,6 +126,11 @@ impl Decider {
     /// The model's name and format.
     pub fn info(&self) -> &ModelInfo {
         &self.info
+    }
+
+    /// How many states may be under way at once without filling the queue, if each starts `passes` together.
+    pub(crate) fn in_flight(&self, passes: usize) -> usize {
+        (self.engine.max_requests() / passes).clamp(1, IN_FLIGHT)
     }
 
     /// What a head that is fitted here for `question` records.

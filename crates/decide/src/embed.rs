@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use weftline_engine::ReadoutRequest;
 
-use crate::decider::IN_FLIGHT;
 use crate::error::refuse;
 use crate::json::{Fields, from_json};
 use crate::math::{add_scaled, dot, widen};
@@ -155,7 +154,7 @@ impl Decider {
                 if request.normalize == Some(false) { 1.0 } else { dot(&mean, &mean).sqrt().max(1e-12) };
             Result::<_>::Ok(mean.iter().map(|value| (value / length) as f32).collect::<Vec<_>>())
         };
-        let vectors = stream::iter(prompts).map(embed).buffered(IN_FLIGHT).try_collect().await?;
+        let vectors = stream::iter(prompts).map(embed).buffered(self.in_flight(1)).try_collect().await?;
         Ok(Embeddings { model: self.info.name.clone(), vectors, pooling, tokens })
     }
 

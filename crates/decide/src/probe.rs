@@ -8,7 +8,7 @@ use crate::math::log_sum_exp;
 use crate::{Prompt, Result};
 
 /// Passes that are started together. It bounds the logits held and the places taken in the engine's queue.
-const WAVE: usize = 32;
+pub(crate) const WAVE: usize = 32;
 
 /// What to read from one prompt.
 pub(crate) struct Probe {
@@ -77,7 +77,7 @@ pub(crate) async fn read(engine: &Engine, probes: &[Probe]) -> Result<(Vec<Readi
     };
 
     let mut readings = vec![Reading::default(); probes.len()];
-    for wave in passes.chunks(WAVE) {
+    for wave in passes.chunks(WAVE.min(engine.max_requests())) {
         let tasks = engine.readout_all(wave.iter().map(request).collect::<Vec<_>>())?;
         for (&(index, spelling), task) in wave.iter().zip(tasks) {
             let (probe, reading, mut readout) = (&probes[index], &mut readings[index], task.await?);

@@ -8,7 +8,6 @@ use serde_json::Value;
 use weftline_tokenize::Markers;
 
 use crate::ask::{LOW_LABEL_MASS, Plan, low_mass};
-use crate::decider::IN_FLIGHT;
 use crate::error::refuse;
 use crate::json::{self, Fields, from_json};
 use crate::{Decider, Error, Question, Result, Usage, probe};
@@ -121,7 +120,7 @@ impl Decider {
             let (readings, tokens) = probe::read(&self.engine, &probes).await?;
             Result::<_>::Ok((range, plan.answer(&probes[0], &readings[0]), tokens))
         };
-        let mut answers = stream::iter(ranges).map(ask).buffered(IN_FLIGHT);
+        let mut answers = stream::iter(ranges).map(ask).buffered(self.in_flight(probe::WAVE));
         while let Some(answered) = answers.next().await {
             let (Range { start, end }, answer, tokens) = answered?;
             let window = Window { start, end, probability: answer.probabilities()[0] };

@@ -15,7 +15,6 @@ use serde_json::{Map, Value};
 pub use self::quality::Quality;
 use self::train::Sample;
 use crate::ask::Plan;
-use crate::decider::IN_FLIGHT;
 use crate::error::refuse;
 use crate::probe::{self, Probe};
 use crate::request::path;
@@ -97,7 +96,7 @@ impl Decider {
         let total = work.len();
         let mut samples: Vec<Vec<Sample>> = plans.iter().map(|_| Vec::new()).collect();
         let read = |item: Item| async { (probe::read(&self.engine, &item.probes).await, item) };
-        let mut readings = stream::iter(work).map(read).buffered(IN_FLIGHT).enumerate();
+        let mut readings = stream::iter(work).map(read).buffered(self.in_flight(probe::WAVE)).enumerate();
         while let Some((done, (read, item))) = readings.next().await {
             for ((probe, reading), (question, label)) in item.probes.iter().zip(read?.0).zip(item.labels) {
                 let by_logits = plans[question].answer(probe, &reading);

@@ -26,7 +26,7 @@ pub(crate) enum Command {
 /// Dropping a job can send a command, so none may be dropped under the lock.
 pub(crate) struct Inbox {
     /// The most requests that may be open.
-    limit: usize,
+    pub limit: usize,
     state: Mutex<State>,
 }
 

@@ -121,6 +121,11 @@ impl Engine {
         self.0.model.context
     }
 
+    /// How many requests may be running or waiting before calls fail with [`Error::QueueFull`].
+    pub fn max_requests(&self) -> usize {
+        self.inbox().limit
+    }
+
     /// Its load and memory.
     pub fn stats(&self) -> Stats {
         self.inbox().stats()

@@ -1,6 +1,6 @@
 use futures_lite::StreamExt;
 use serde_json::{Value, json};
-use weftline::decide::{Method, Question, Request, wait};
+use weftline::decide::{EmbedRequest, Method, Question, Request, wait};
 use weftline::{BackendKind, Format, Model};
 
 use super::{ask, assert_close, builder, tiny, with_heads};
@@ -130,4 +130,15 @@ fn a_decider_outlives_its_model_and_warns_of_low_label_mass() {
     assert!(
         matches!(&response.warnings[..], [only] if only.contains("questions.q") && only.contains("label_mass"))
     );
+}
+
+#[test]
+fn a_call_never_fills_a_short_queue_by_itself() {
+    let model = builder().parallel(2).queue(0).open(tiny_path("llama")).unwrap();
+    let request = (0..3).fold(Request::new("A lamp"), |request, id| {
+        request.question(id.to_string(), Question::yes_no("Is it?"))
+    });
+    let responses: Vec<_> = wait(model.decider().ask_all(vec![request; 3]).collect());
+    assert!(responses.iter().all(Result::is_ok), "{responses:?}");
+    assert_eq!(model.embed(&EmbedRequest::new(["a lamp"; 40])).unwrap().vectors.len(), 40);
 }
