@@ -7,6 +7,7 @@ mod process;
 mod python;
 mod simd128;
 mod stages;
+mod stranger;
 mod synth;
 mod test;
 mod toolchain;

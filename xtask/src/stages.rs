@@ -13,7 +13,7 @@ pub fn run<'a>(stages: impl IntoIterator<Item = (&'a str, Work<'a>)>) -> Result<
         let start = Instant::now();
         let result = work();
         let verdict = if result.is_ok() { "ok" } else { "FAILED" };
-        summary.push(format!("{name:<8}{verdict:<7}{:>5} s", start.elapsed().as_secs()));
+        summary.push(format!("{name:<10}{verdict:<7}{:>5} s", start.elapsed().as_secs()));
         failures.extend(result.err().map(|error| format!("{name}: {error:#}")));
     }
     eprintln!("\n{}", summary.join("\n"));

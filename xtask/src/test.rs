@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{arm, process, python, simd128, stages, vulkan, web};
+use crate::{arm, process, python, simd128, stages, stranger, vulkan, web};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -10,7 +10,7 @@ pub struct Options {
     #[arg(long)]
     full: bool,
     /// Run only these stages. `python` needs the binary that `rust` builds
-    #[arg(long, value_delimiter = ',', value_parser = ["rust", "arm", "simd128", "python", "web"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["rust", "arm", "simd128", "python", "web", "stranger"])]
     only: Vec<String>,
     /// More arguments for `cargo test`, such as part of a test's name. They imply `--only rust`
     #[arg(last = true, conflicts_with = "only")]
@@ -21,14 +21,16 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.cargo_arguments.is_empty() {
         return rust(options);
     }
-    let all: [(_, stages::Work); 5] = [
+    let all: [(_, stages::Work); 6] = [
         ("rust", &|| rust(options)),
         ("arm", &|| arm::test(options.full)),
         ("simd128", &|| simd128::test(options.full)),
         ("python", &|| python::test(options.full)),
         ("web", &|| web::test(options.full)),
+        ("stranger", &stranger::test),
     ];
-    let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|only| only == name);
+    let is_usual = |name: &str| options.only.is_empty() && (options.full || name != "stranger");
+    let wanted = |name: &str| is_usual(name) || options.only.iter().any(|only| only == name);
     stages::run(all.into_iter().filter(|(name, _)| wanted(name)))
 }
 
