@@ -32,7 +32,8 @@ pub enum Op {
     CacheWrite { keys: Value, values: Value, cache: CacheId },
     /// A row at position `p >= lag` reads position `p - lag` of `from`, which this step may have written, and
     /// stores it at position `p` of `to`. `from` is `F16`, and its group's window is above `lag`; `to` is `Q8_0` or
-    /// `Q4_0`, with the same heads. It makes no value.
+    /// `Q4_0`, with the same heads. It comes before any attention with `to` as its [`older`](Attention::older) cache,
+    /// and makes no value.
     CacheAge { from: CacheId, to: CacheId, lag: u32 },
     /// Softmax attention over a cache.
     Attention(Attention),
@@ -183,7 +184,7 @@ impl Op {
     }
 
     /// Whether the op changes a cache, a state or a buffer, and so runs even if nothing reads its value.
-    pub fn has_effect(&self) -> bool {
+    pub(crate) fn has_effect(&self) -> bool {
         matches!(
             self,
             Self::CacheWrite { .. }

@@ -21,6 +21,8 @@ impl Scope<'_> {
             Shape,
             "its lag of {lag} must be above 0 and below its group's window of {kept}"
         );
+        let reads = |op: &Op| matches!(op, Op::Attention(earlier) if earlier.older == Some(to));
+        ensure!(!self.plan.ops.iter().any(reads), Shape, "it must come before the attention that reads it");
         Ok(())
     }
 

@@ -82,6 +82,22 @@ fn tiers_must_match() {
 }
 
 #[test]
+fn positions_age_before_they_are_read() {
+    let mut d = Draft::new();
+    let (queries, from) = (d.input(32), cache(&mut d, Some(9), 2, 16, F16));
+    let [to, unread] = [Q8_0, Q4_0].map(|encoding| cache(&mut d, None, 2, 16, encoding));
+    d.push(Op::Attention(Attention {
+        window: Some(8),
+        older: Some(to),
+        ..Attention::new(queries, from, 1.0)
+    }));
+    for lag in [8, 7] {
+        assert_refused(d.width(Op::CacheAge { from, to, lag }), "must come before the attention");
+    }
+    assert_eq!(d.width(Op::CacheAge { from, to: unread, lag: 8 }), Ok(0));
+}
+
+#[test]
 fn a_basis_table_fits_its_index_and_its_cache() {
     let mut d = Draft::new();
     let (x, pair, frequencies) = (d.input(16), d.input(2), d.weight(5, 1));
