@@ -14,7 +14,7 @@ macro_rules! params {
 
 /// Named values for a template.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Params(pub Vec<(&'static str, Param)>);
+pub struct Params(#[doc(hidden)] pub Vec<(&'static str, Param)>);
 
 /// A value for a template. Make one with `into`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

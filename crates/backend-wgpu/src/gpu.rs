@@ -106,12 +106,19 @@ impl Gpu {
         &self.adapter
     }
 
-    /// The kernel rules that this device can run, in order of preference.
+    /// The kernel rules that this device can run, in order of preference. They are for people to read: the
+    /// names may change.
     pub fn rules(&self) -> Vec<&'static str> {
         self.rules.names()
     }
 
+    /// Whether a line of [`Runner::explain`] is a kernel that rounds its factors to f16.
+    pub fn multiplies_in_f16(kernel: &str) -> bool {
+        kernel.contains("_coop") || kernel.contains("_f16")
+    }
+
     /// For tests: the same device, choosing `rule` wherever it can apply.
+    #[doc(hidden)]
     pub fn preferring(&self, rule: &str) -> Result<Self> {
         Ok(Self { rules: self.rules.preferring(rule)?, ..self.clone() })
     }
@@ -126,7 +133,8 @@ impl Gpu {
         self.context.timings.take()
     }
 
-    /// Loses the device on purpose. Every call on it then fails with [`Error::DeviceLost`].
+    /// For tests: loses the device. Every call on it then fails with [`Error::DeviceLost`].
+    #[doc(hidden)]
     pub fn destroy(&self) {
         let device = &self.context.device;
         device.fail(Error::DeviceLost("it was destroyed".into()));

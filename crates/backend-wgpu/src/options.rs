@@ -49,12 +49,13 @@ impl GpuOptions {
         Self { kernel_cache: Some(folder.into()), ..self }
     }
 
-    /// For tests: fills new buffers with NaN, and fails a step that writes past the end of one.
+    /// For finding faults: fills new buffers with NaN, and fails a step that writes past the end of one.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
         Self { guard_bytes, ..self }
     }
 
     /// For tests: shards weights as if no binding could be larger than this.
+    #[doc(hidden)]
     pub fn binding_limit(self, bytes: u64) -> Self {
         Self { binding_limit: Some(bytes), ..self }
     }

@@ -88,8 +88,9 @@ pub enum Pool {
     Slots,
 }
 
-/// How products may treat their inputs. Sums are always f32.
+/// How products may treat their inputs. Sums are always f32, and any backend may be more exact than is asked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Precision {
     /// With quantized weights, they may round each run of 32 inputs to the nearest multiple of 1/127 of their
     /// largest magnitude. With many rows, any product may round its factors to f16.

@@ -23,6 +23,8 @@ pub use program::{Buffer, BufferId, CacheId, GroupId, PlanId, Program, StateId, 
 pub use rope::{Pairing, PositionScale, Rope, Rotation};
 pub use step::{Draw, Drawn, Input, Output, Phase, Sequence, Step, Transfer};
 pub use weftline_gguf::{BoxFuture, Format, MaybeSend, MaybeSync};
+/// The version of the sampler that [`Draw::Start`] takes.
+pub use weftline_sampling as sampling;
 pub use weftline_sampling::MAX_TOP_K;
 
 /// The tokens in one page of a key/value cache.

@@ -13,4 +13,6 @@ mod weights;
 
 pub use case::{Case, Failure, Report, Suite};
 pub use cases::{cases, quick_cases};
+// For the benchmarks.
+#[doc(hidden)]
 pub use weights::{random_values, random_weights};

@@ -45,9 +45,9 @@ impl Tolerance {
     /// For a chain of products, with a cache of floats on the way.
     pub fn chain(precision: Precision, encoding: CacheEncoding) -> Self {
         match (precision, encoding) {
-            (Precision::Fast, _) => Self::CHAIN_WITH_INT8,
             (Precision::Exact, CacheEncoding::F32) => Self::CHAIN,
             (Precision::Exact, _) => Self::CHAIN_WITH_HALF_CACHE,
+            _ => Self::CHAIN_WITH_INT8,
         }
     }
 }

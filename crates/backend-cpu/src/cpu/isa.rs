@@ -38,11 +38,15 @@ impl Isa {
 
     /// Those that this processor runs, fastest first.
     pub fn available() -> Vec<Self> {
-        Self::ALL.into_iter().filter(|isa| isa.with(()).is_some()).collect()
+        Self::ALL.into_iter().filter(|isa| isa.try_with(()).is_some()).collect()
     }
 
     /// Does `work`, if this processor can.
-    pub(super) fn with<W: WithSimd>(self, work: W) -> Option<W::Output> {
+    pub(super) fn with<W: WithSimd>(self, work: W) -> Result<W::Output> {
+        self.try_with(work).ok_or_else(|| Self::refusal(&self.to_string()))
+    }
+
+    fn try_with<W: WithSimd>(self, work: W) -> Option<W::Output> {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => simd::Avx512::detect().map(|s| work.call(s)),
@@ -57,7 +61,7 @@ impl Isa {
         }
     }
 
-    pub(super) fn refusal(name: &str) -> Error {
+    fn refusal(name: &str) -> Error {
         let choices: Vec<_> = Self::available().iter().map(Self::to_string).collect();
         Error::Unsupported(format!(
             "`{name}` is not an instruction set that this processor runs; use one of {}",

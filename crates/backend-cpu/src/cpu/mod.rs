@@ -31,6 +31,7 @@ const MAX_THREADS: usize = 1024;
 
 /// How to set up a [`Cpu`].
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct CpuOptions {
     threads: Option<usize>,
     isa: Option<Isa>,
@@ -50,7 +51,7 @@ impl CpuOptions {
         Self { isa: Some(isa), ..self }
     }
 
-    /// For tests: fills each value with NaN before it is computed, and fails a step that writes past one.
+    /// For finding faults: fills each value with NaN before it is computed, and fails a step that writes past one.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
         Self { guard_bytes, ..self }
     }
@@ -69,17 +70,14 @@ pub struct Cpu {
 impl Cpu {
     /// Fails if the processor lacks the instruction set that is asked for, or the thread count is absurd.
     pub fn new(options: CpuOptions) -> Result<Self> {
-        let available = Isa::available();
         let isa = match (options.isa, std::env::var("WEFTLINE_ISA")) {
             (Some(isa), _) => isa,
             (None, Ok(name)) if !name.is_empty() => {
                 name.parse().map_err(|error| Error::Unsupported(format!("WEFTLINE_ISA: {error}")))?
             }
-            _ => available[0],
+            _ => Isa::available()[0],
         };
-        if !available.contains(&isa) {
-            return Err(Isa::refusal(&isa.to_string()));
-        }
+        isa.with(())?;
         let threads = options.threads.unwrap_or_else(|| system::cores().min(MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::Unsupported(format!(
@@ -93,20 +91,10 @@ impl Cpu {
         Ok(Self { device, isa, threads, guard_bytes: options.guard_bytes, team: Team::default() })
     }
 
-    /// The instruction set that it uses.
-    pub fn isa(&self) -> Isa {
-        self.isa
-    }
-
-    /// The threads that it computes on.
-    pub fn threads(&self) -> usize {
-        self.threads
-    }
-
-    /// How fast its threads read 512 MiB of memory, in GB/s: the best of five passes. NaN if that much memory
-    /// is not free.
-    pub fn measure_bandwidth(&self) -> f64 {
-        self.isa.with(Bandwidth(self.threads)).and_then(Result::ok).unwrap_or(f64::NAN)
+    /// How fast its threads read 512 MiB of memory, in GB/s: the best of five passes. It fails if that much
+    /// memory is not free.
+    pub fn measure_bandwidth(&self) -> Result<f64> {
+        self.isa.with(Bandwidth(self.threads))?
     }
 }
 
@@ -122,9 +110,7 @@ impl Backend for Cpu {
         precision: Precision,
     ) -> Result<Box<dyn Runner>> {
         let settings = Settings { capacity, precision, threads: self.threads, guard_bytes: self.guard_bytes };
-        self.isa
-            .with(Compile(program, settings, &self.team))
-            .unwrap_or_else(|| Err(Isa::refusal(&self.isa.to_string())))
+        self.isa.with(Compile(program, settings, &self.team))?
     }
 }
 

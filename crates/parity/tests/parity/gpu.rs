@@ -43,7 +43,7 @@ fn with_device(features: Features, test: impl FnOnce(&Gpu)) {
 
 /// Runs `cases`, on up to `threads` threads if the device is a real one, and returns the kernels that ran.
 fn hold(gpu: &Gpu, suite: Suite, cases: &[Case], threads: usize) -> BTreeSet<String> {
-    let suite = suite.half_kernels(|line| line.contains("_coop") || line.contains("_f16"));
+    let suite = suite.half_kernels(Gpu::multiplies_in_f16);
     let share = cases.len().div_ceil(if is_software(gpu) { 1 } else { threads }).max(1);
     std::thread::scope(|scope| {
         let spawn = |cases| {

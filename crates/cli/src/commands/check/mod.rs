@@ -48,7 +48,7 @@ impl Check {
         let (cases, gpu) = (self.cases()?, self.open()?);
         output::note(format_args!("device: {}", gpu.adapter().name));
         let suite = Suite::default().seed(self.seed).light(!self.full);
-        let suite = suite.half_kernels(|line| line.contains("_coop") || line.contains("_f16"));
+        let suite = suite.half_kernels(Gpu::multiplies_in_f16);
 
         let (mut report, mut bar, began) = (Report::new(&gpu, &self), Bar::default(), Instant::now());
         for (index, case) in cases.iter().enumerate() {
