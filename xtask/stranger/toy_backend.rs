@@ -121,7 +121,7 @@ impl Runner for ToyRunner {
     }
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
-        Ok(self.program[step.plan].ops().map(|(_, op)| op.name().into()).collect())
+        Ok(self.checker.plan(step)?.ops().map(|(_, op)| op.name().into()).collect())
     }
 
     fn memory_in_use(&self) -> u64 {

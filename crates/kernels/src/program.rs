@@ -194,7 +194,7 @@ impl Program {
         Ok(())
     }
 
-    pub(crate) fn plan(&self, plan: PlanId) -> Result<&Plan> {
+    fn plan(&self, plan: PlanId) -> Result<&Plan> {
         ensure!(plan.index() < self.plans.len(), Shape, "{plan:?} belongs to another program");
         Ok(&self[plan])
     }

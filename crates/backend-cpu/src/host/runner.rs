@@ -58,10 +58,7 @@ impl<E: Executor + 'static> HostRunner<E> {
             Pool::Pages(_) => "the key/value cache",
             Pool::Slots => "the recurrent state",
         };
-        if matches!(pool, Pool::Pages(group) if group.index() >= self.program.groups().len()) {
-            return Err(Error::Step(format!("{pool:?} belongs to another program")));
-        }
-        let (limit, added) = (self.limit(pool), size.saturating_sub(self.checker.size(pool)));
+        let (limit, added) = (self.limit(pool), self.checker.reserve(pool, size)?);
         if size > limit {
             return Err(Error::OutOfMemory(format!("{what} ({size} units are over the limit of {limit})")));
         }
@@ -178,9 +175,7 @@ impl<E: Executor + 'static> Runner for HostRunner<E> {
     }
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
-        if step.plan.index() >= self.program.plans().len() {
-            return Err(Error::Step(format!("{:?} belongs to another program", step.plan)));
-        }
+        self.checker.plan(step)?;
         let computes = step.phase != Phase::Sample && !step.sequences.is_empty();
         let mut lines = if computes { self.executor.explain(step.plan, computed(step)) } else { Vec::new() };
         lines.extend(step.outputs().tokens.then(|| "sample".into()));

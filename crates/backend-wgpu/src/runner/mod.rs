@@ -100,7 +100,7 @@ impl GpuRunner {
                 self.limit(pool)
             )));
         }
-        if size > self.checker.size(pool) {
+        if self.checker.reserve(pool, size)? > 0 {
             // Recordings hold on to the old buffers, which should go one by one as the new ones come.
             self.recordings.clear();
             for (resource, bytes) in self.members(pool) {
@@ -167,6 +167,7 @@ impl Runner for GpuRunner {
     }
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
+        self.checker.plan(step)?;
         let end = |sequence: &Sequence| match sequence.input.position() {
             Some(position) => position.saturating_add(sequence.input.rows()),
             None => sequence.pages.first().map_or(1, |table| table.len() as u32 * PAGE_TOKENS),

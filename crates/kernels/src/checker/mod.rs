@@ -96,6 +96,14 @@ impl Checker {
         self.pools.get(&pool).copied().unwrap_or(0)
     }
 
+    /// Admits a call to reserve, and returns how many pages or slots `pool` lacks of `size`. Once they are
+    /// there, call [`grown`](Self::grown).
+    pub fn reserve(&self, pool: Pool, size: u32) -> Result<u32> {
+        let foreign = matches!(pool, Pool::Pages(group) if group.index() >= self.program.groups().len());
+        ensure!(!foreign, Step, "{pool:?} belongs to another program");
+        Ok(size.saturating_sub(self.size(pool)))
+    }
+
     /// Records that `pool` has grown.
     pub fn grown(&mut self, pool: Pool, size: u32) {
         self.pools.insert(pool, size.max(self.size(pool)));
@@ -112,6 +120,12 @@ impl Checker {
         Ok(depths)
     }
 
+    /// The plan of `step`. This is all that must be checked of a step that is only explained.
+    pub fn plan(&self, step: &Step) -> Result<&Plan> {
+        ensure!(step.plan.index() < self.plans.len(), Step, "{:?} belongs to another program", step.plan);
+        Ok(&self.program[step.plan])
+    }
+
     /// Forgets every lane's token and sampler, after admitted steps could not be run.
     pub fn forget_lanes(&mut self) {
         self.progress.lanes.fill(Lane::default());
@@ -119,7 +133,7 @@ impl Checker {
     }
 
     fn step(&self, step: &Step, progress: &mut Progress) -> Result<u32> {
-        let (plan, capacity, outputs) = (self.program.plan(step.plan)?, self.capacity, step.outputs());
+        let (plan, capacity, outputs) = (self.plan(step)?, self.capacity, step.outputs());
         ensure!(step.rows() <= capacity.rows, Step, "{} rows exceed {capacity:?}", step.rows());
         ensure!(
             step.selected() <= capacity.selected,

@@ -49,6 +49,19 @@ pub fn steps(t: &mut Trial) -> Outcome {
         let result = block_on(pair.runner.submit(&[valid.clone(), step])).map(drop);
         require!(matches!(result, Err(Error::Step(_))), "a step with {what} gave {result:?}");
     }
+    let (mut other, mut foreign) = (model.program.clone(), valid);
+    foreign.plan = other.add_plan();
+    let pages = Pool::Pages(other.add_group(None)?);
+    for (what, result) in [
+        (
+            "running another program's plan",
+            block_on(pair.runner.submit(std::slice::from_ref(&foreign))).map(drop),
+        ),
+        ("explaining another program's plan", pair.runner.explain(&foreign).map(drop)),
+        ("growing another program's pool", block_on(pair.runner.reserve(pages, 1))),
+    ] {
+        require!(matches!(result, Err(Error::Step(_))), "{what} gave {result:?}");
+    }
     for pool in pair.pools() {
         let Some(beyond) = pair.runner.limit(pool).checked_add(1) else {
             continue;
