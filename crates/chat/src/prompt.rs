@@ -13,6 +13,7 @@ use crate::{Result, provenance};
 #[derive(Clone, Debug)]
 pub struct Prompt {
     pub(crate) text: String,
+    pub(crate) steps: u64,
     pub(crate) program: Arc<Program>,
     pub(crate) variables: Map<String, Value>,
     pub(crate) globals: Globals,
@@ -24,8 +25,8 @@ impl Prompt {
         variables: Map<String, Value>,
         globals: &Globals,
     ) -> Result<Self> {
-        let text = program.render(&variables, globals)?;
-        Ok(Self { text, program: program.clone(), variables, globals: globals.clone() })
+        let (text, steps) = program.render(&variables, globals)?;
+        Ok(Self { text, steps, program: program.clone(), variables, globals: globals.clone() })
     }
 
     /// The exact text. Tokenizing it directly would let messages forge turns; use

@@ -16,7 +16,8 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Prompt, Result, jinja};
+use crate::jinja::Reruns;
+use crate::{Error, Prompt, Result};
 
 /// Each costs a rendering or two to sort out. Published templates have under a hundred.
 const MAX_LITERALS: usize = 512;
@@ -29,18 +30,18 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
     if variables == prompt.variables {
         return Ok(Vec::from_iter(Some(0..prompt.text.len())));
     }
-    let context = jinja::context(&variables, &prompt.globals);
+    let reruns = Reruns::new(&variables, &prompt.globals, prompt.steps);
     let source = prompt.program.source();
     let attempt = |literals: &[Range<usize>]| {
-        let text = prompt.program.render_edited(&disguise.source(source, literals), &context).ok()?;
+        let text = reruns.render(&disguise.source(source, literals))?;
         disguise.undisguised_ranges(&text, &prompt.text)
     };
     if let Some(ranges) = attempt(&[]) {
         return Ok(ranges);
     }
 
-    let mut literals = prompt.program.literals();
-    literals.retain(|literal| source[literal.clone()].contains(disguise.guards.as_slice()));
+    let mut literals = prompt.program.literals()?;
+    literals.retain(|literal| source[literal.clone()].contains(|it| disguise.stand_in(it).is_some()));
     if literals.len() > MAX_LITERALS || attempt(&literals).is_none() {
         return Err(Error::QuotedMarker);
     }
@@ -87,7 +88,7 @@ fn guard(marker: &str) -> Option<char> {
         .or(marker.chars().next())
 }
 
-/// Replaces `guards[i]` with `stand_ins[i]`.
+/// Replaces `guards[i]`, which are sorted, with `stand_ins[i]`.
 struct Disguise {
     guards: Vec<char>,
     stand_ins: Vec<char>,
@@ -108,7 +109,7 @@ impl Disguise {
     }
 
     fn stand_in(&self, character: char) -> Option<char> {
-        self.guards.iter().position(|&guard| guard == character).map(|index| self.stand_ins[index])
+        self.guards.binary_search(&character).ok().map(|index| self.stand_ins[index])
     }
 
     fn text(&self, text: &str) -> String {

@@ -3,11 +3,9 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
-use super::invalid;
-use super::text::{self, MAX_BYTES};
+use super::cost::{MAX_BYTES, too_large};
+use super::{invalid, text};
 
-/// Deeper than any request that parses; it stops a value that contains itself.
-const MAX_DEPTH: usize = 160;
 /// Of an indent or a separator.
 const MAX_SPACING: usize = 64;
 
@@ -58,15 +56,14 @@ fn spacing(value: &Value) -> Result<String, Error> {
 
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > MAX_DEPTH {
-            return Err(invalid(format!("tojson: the value is over {MAX_DEPTH} levels deep")));
+        if self.out.len() > MAX_BYTES {
+            return Err(too_large());
         }
-        self.make_room(0)?;
         match value.kind() {
             ValueKind::None => self.out += "null",
             ValueKind::Bool => self.out += if value.is_true() { "true" } else { "false" },
-            ValueKind::Number => self.out += &as_float(value).map_or_else(|| value.to_string(), float),
-            ValueKind::String => self.string(value.as_str().unwrap_or_default())?,
+            ValueKind::Number => self.out += &text::string(value),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable => {
                 self.list(['[', ']'], value.try_iter()?, depth, |writer, item| {
                     writer.value(&item, depth + 1)
@@ -78,7 +75,7 @@ impl Writer {
                     keys.sort();
                 }
                 self.list(['{', '}'], keys.into_iter(), depth, |writer, key| {
-                    writer.string(&text::string(&key)?)?;
+                    writer.string(&text::string(&key));
                     writer.out += &writer.key_separator;
                     writer.value(&value.get_item(&key)?, depth + 1)
                 })?;
@@ -119,13 +116,7 @@ impl Writer {
         }
     }
 
-    fn make_room(&self, bytes: usize) -> Result<(), Error> {
-        if self.out.len() + bytes > MAX_BYTES { Err(text::too_long("tojson")) } else { Ok(()) }
-    }
-
-    fn string(&mut self, text: &str) -> Result<(), Error> {
-        // An escape takes up to six bytes for one.
-        self.make_room(6 * text.len())?;
+    fn string(&mut self, text: &str) {
         for character in serde_json::Value::from(text).to_string().chars() {
             if self.ensure_ascii && character > '~' {
                 for unit in character.encode_utf16(&mut [0; 2]) {
@@ -135,22 +126,5 @@ impl Writer {
                 self.out.push(character);
             }
         }
-        Ok(())
-    }
-}
-
-pub(super) fn as_float(value: &Value) -> Option<f64> {
-    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
-    is_float.then(|| f64::try_from(value.clone()).ok())?
-}
-
-/// Python's `repr`. Rust switches to an exponent at the same sizes, but writes it `1e-7`, not `1e-07`.
-pub(super) fn float(number: f64) -> String {
-    let text = format!("{number:?}");
-    let parts =
-        text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
-    match parts {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
     }
 }

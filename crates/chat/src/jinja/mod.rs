@@ -1,17 +1,27 @@
-//! A Jinja environment that behaves like the one in transformers.
+//! A Jinja environment that behaves like the one in transformers, and bounds what a template can do.
 
+mod compile;
+mod cost;
+mod guard;
 mod json;
+mod namespace;
 mod source;
 mod text;
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use jiff::Zoned;
-use minijinja::syntax::SyntaxConfig;
+use minijinja::machinery;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use serde_json::Map;
 
 use crate::{Error, Result};
+
+/// What a template sees of a request.
+type Variables = Map<String, serde_json::Value>;
 
 const NAME: &str = "chat template";
 
@@ -24,11 +34,15 @@ const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// A prompt may be this long, plus [`MAX_GROWTH`] times the request's JSON.
 const FREE_BYTES: usize = 1 << 20;
 const MAX_GROWTH: usize = 8;
+/// All the [`Reruns`] of a prompt may take this many times the steps that one rendering may.
+const MAX_RERUNS: u64 = 64;
+/// What compiling a byte of source counts as.
+const STEPS_PER_SOURCE_BYTE: u64 = 16;
+const MAX_DATE_FORMAT_BYTES: usize = 256;
 
-/// A compiled template.
+/// A template that compiles. Its instructions borrow from the source, so each rendering makes them anew.
 #[derive(Debug)]
 pub(crate) struct Program {
-    environment: Environment<'static>,
     source: String,
 }
 
@@ -50,11 +64,9 @@ impl Program {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(Error::Limit { what: "has", bytes: source.len(), limit: MAX_SOURCE_BYTES });
         }
-        let source = source::prepare(source).map_err(Error::Syntax)?;
-        let syntax_error = |error: minijinja::Error| Error::Syntax(error.to_string());
-        let mut environment = environment().map_err(syntax_error)?;
-        environment.add_template_owned(NAME, source.clone()).map_err(syntax_error)?;
-        Ok(Self { environment, source })
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        source::prepare(&source).and_then(|it| compile::compile(&it).map(drop)).map_err(syntax_error)?;
+        Ok(Self { source })
     }
 
     pub fn source(&self) -> &str {
@@ -62,48 +74,71 @@ impl Program {
     }
 
     /// Where the source has string literals.
-    pub fn literals(&self) -> Vec<Range<usize>> {
-        source::scan(&self.source).literals
+    pub fn literals(&self) -> Result<Vec<Range<usize>>> {
+        source::literals(&self.source).map_err(syntax_error)
     }
 
-    pub fn render(
-        &self,
-        variables: &serde_json::Map<String, serde_json::Value>,
-        globals: &Globals,
-    ) -> Result<String> {
-        let context = context(variables, globals);
-        let text =
-            self.run(&context, |environment| environment.get_template(NAME)?.render(context.clone()))?;
+    /// The text, and the steps that it took.
+    pub fn render(&self, variables: &Variables, globals: &Globals) -> Result<(String, u64)> {
+        let fuel = fuel(variables);
+        let (text, steps) =
+            run(&self.source, context(variables, globals), fuel).map_err(|error| explain(error, fuel))?;
         if text.len() > FREE_BYTES {
             let limit = FREE_BYTES + MAX_GROWTH * serde_json::json!(variables).to_string().len();
             if text.len() > limit {
                 return Err(Error::Limit { what: "printed", bytes: text.len(), limit });
             }
         }
-        Ok(text)
-    }
-
-    /// Renders an edited copy of the source.
-    pub fn render_edited(&self, source: &str, context: &Value) -> Result<String> {
-        self.run(context, |environment| environment.render_named_str(NAME, source, context.clone()))
-    }
-
-    fn run(
-        &self,
-        context: &Value,
-        render: impl FnOnce(&Environment) -> Result<String, minijinja::Error>,
-    ) -> Result<String> {
-        let messages = context.get_attr("messages").ok().and_then(|messages| messages.len()).unwrap_or(0);
-        let fuel = (FUEL_PER_MESSAGE * messages as u64).clamp(FUEL, MAX_FUEL);
-        let mut environment = self.environment.clone();
-        environment.set_fuel(Some(fuel));
-        render(&environment).map_err(|error| explain(error, fuel))
+        Ok((text, steps))
     }
 }
 
-pub(crate) fn context(variables: &serde_json::Map<String, serde_json::Value>, globals: &Globals) -> Value {
+/// Renders edited copies of a template, all from one supply of steps.
+pub(crate) struct Reruns {
+    context: Value,
+    fuel: u64,
+    supply: Cell<u64>,
+}
+
+impl Reruns {
+    /// `steps` are what the template itself took. A copy gets more, since an edit may widen characters.
+    pub fn new(variables: &Variables, globals: &Globals, steps: u64) -> Self {
+        let limit = fuel(variables);
+        let fuel = limit.min(4 * steps + 100_000);
+        Self { context: context(variables, globals), fuel, supply: Cell::new(MAX_RERUNS * limit) }
+    }
+
+    pub fn render(&self, source: &str) -> Option<String> {
+        let left = self.supply.get().checked_sub(STEPS_PER_SOURCE_BYTE * source.len() as u64)?;
+        let outcome = run(source, self.context.clone(), self.fuel).ok();
+        self.supply.set(left.saturating_sub(outcome.as_ref().map_or(self.fuel, |&(_, steps)| steps)));
+        outcome.map(|(text, _)| text)
+    }
+}
+
+fn fuel(variables: &Variables) -> u64 {
+    let messages = variables.get("messages").and_then(|it| it.as_array()).map_or(0, Vec::len);
+    (FUEL_PER_MESSAGE * messages as u64).clamp(FUEL, MAX_FUEL)
+}
+
+fn run(source: &str, context: Value, fuel: u64) -> Result<(String, u64), minijinja::Error> {
+    let source = source::prepare(source)?;
+    let (environment, blocks, mut text) = (environment(fuel), BTreeMap::new(), String::new());
+    let code = compile::compile(&source)?;
+    let steps = {
+        let mut out = machinery::make_string_output(&mut text);
+        let (_, state) = machinery::eval(&environment, &code, context, &blocks, &mut out, AutoEscape::None)?;
+        state.fuel_levels().map_or(0, |(used, _)| used)
+    };
+    Ok((text, steps))
+}
+
+fn context(variables: &Variables, globals: &Globals) -> Value {
     let now = globals.now.clone();
     let strftime_now = Value::from_function(move |format: &str| {
+        if format.len() > MAX_DATE_FORMAT_BYTES {
+            return Err(invalid(format!("strftime_now: a format has at most {MAX_DATE_FORMAT_BYTES} bytes")));
+        }
         jiff::fmt::strtime::format(format, &now).map_err(|error| invalid(format!("strftime_now: {error}")))
     });
     let tokens = [("bos_token", &globals.bos_token), ("eos_token", &globals.eos_token)];
@@ -112,32 +147,40 @@ pub(crate) fn context(variables: &serde_json::Map<String, serde_json::Value>, gl
     Value::from_pairs(variables.chain(tokens).chain([("strftime_now", strftime_now)]))
 }
 
-fn environment() -> Result<Environment<'static>, minijinja::Error> {
+fn environment<'source>(fuel: u64) -> Environment<'source> {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(fuel));
+    guard::install(&mut environment);
+    environment.add_function("namespace", namespace::new);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_debug(false);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", json::tojson);
     environment.add_function("raise_exception", |message: Value| -> Result<Value, _> {
-        Err(invalid("refused".to_owned()).with_source(Raised(text::string(&message)?)))
+        Err(invalid("refused".to_owned()).with_source(Raised(text::string(&message))))
     });
 
     // Where minijinja's answers differ from Python's.
-    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_test("sequence", |value: &Value| {
-        use ValueKind::{Iterable, Map, Seq, String, Undefined};
-        matches!(value.kind(), Seq | Iterable | Map | String | Undefined)
-    });
+    for name in ["iterable", "sequence"] {
+        environment.add_test(name, |value: &Value| {
+            use ValueKind::{Iterable, Map, Seq, String, Undefined};
+            matches!(value.kind(), Seq | Iterable | Map | String | Undefined)
+        });
+    }
     environment.add_filter("string", text::string);
     environment.add_filter("indent", text::indent);
     environment.set_formatter(|out, state, value| match value.kind() {
         ValueKind::Number | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
-            Ok(out.write_str(&text::string(value)?)?)
+            cost::read(state, value)?;
+            Ok(out.write_str(&text::string(value))?)
         }
         _ => minijinja::escape_formatter(out, state, value),
     });
-    Ok(environment)
+    environment
+}
+
+fn syntax_error(error: minijinja::Error) -> Error {
+    Error::Syntax(error.to_string())
 }
 
 fn invalid(message: String) -> minijinja::Error {

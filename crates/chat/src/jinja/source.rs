@@ -1,100 +1,72 @@
-//! Just enough of Jinja's lexical rules to edit a template's source.
+//! What must be checked or changed in a template's source before it is parsed.
 
 use std::ops::Range;
+
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Error, ErrorKind};
 
 /// Of the words and operators in one tag, and of the `elif` tags in a template. Each makes the syntax
 /// tree deeper, and the parser does not bound that: it would overflow the stack.
 const MAX_LINKS: usize = 400;
+/// Looking a name up is one step, however long it is.
+const MAX_NAME_BYTES: usize = 256;
 
-/// Where a source has block tags and string literals, in order.
-#[derive(Default)]
-pub(super) struct Layout {
-    /// The inside of each `{% … %}`.
-    blocks: Vec<Range<usize>>,
-    /// The inside of each pair of quotes in a tag.
-    pub literals: Vec<Range<usize>>,
-    /// The most words and operators in any tag.
-    longest_tag: usize,
+pub(super) fn syntax() -> Result<SyntaxConfig, Error> {
+    SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()
 }
 
-/// Unifies line ends as Jinja does, and turns transformers' `generation` block, which only marks
-/// text for training, into a plain scope.
-pub(super) fn prepare(source: &str) -> Result<String, String> {
-    let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let Layout { blocks, longest_tag, .. } = scan(&source);
-    let branches = blocks.iter().filter(|&block| keyword(&source[block.clone()]).starts_with("elif"));
-    if longest_tag.max(branches.count()) > MAX_LINKS {
-        return Err(format!(
-            "it has over {MAX_LINKS} words and operators in one tag, or as many `elif` tags"
-        ));
-    }
-    for block in blocks.into_iter().rev() {
-        if matches!(keyword(&source[block.clone()]), "generation" | "endgeneration") {
-            let scope = source[block.clone()].replace("generation", "with");
-            source.replace_range(block, &scope);
-        }
-    }
-    Ok(source)
+pub(super) fn refuse<T>(why: impl Into<String>) -> Result<T, Error> {
+    Err(Error::new(ErrorKind::SyntaxError, why.into()))
 }
 
-fn keyword(block: &str) -> &str {
-    block.trim_matches(['-', '+']).trim()
+fn tokens(source: &str) -> Result<Vec<(Token<'_>, Range<usize>)>, Error> {
+    let placed = tokenize(source, false, syntax()?)
+        .map(|next| next.map(|(token, span)| (token, span.start_offset as usize..span.end_offset as usize)));
+    placed.collect()
 }
 
-/// Where the `endraw` tag begins, in the text after a `raw` tag.
-fn raw_length(text: &str) -> usize {
-    let is_end = |&at: &usize| {
-        let rest = text[at + 2..].trim_start_matches(['-', '+']).trim_start().strip_prefix("endraw");
-        rest.is_some_and(|rest| rest.trim_start().trim_start_matches(['-', '+']).starts_with("%}"))
-    };
-    text.match_indices("{%").map(|(at, _)| at).find(is_end).unwrap_or(text.len())
+/// The inside of each pair of quotes in a tag, in order.
+pub(super) fn literals(source: &str) -> Result<Vec<Range<usize>>, Error> {
+    let quoted = tokens(source)?.into_iter().filter(|(it, _)| matches!(it, Token::Str(_) | Token::String(_)));
+    Ok(quoted.map(|(_, place)| place.start + 1..place.end - 1).collect())
 }
 
-pub(super) fn scan(source: &str) -> Layout {
-    let find = |from: usize, what: &str| source[from..].find(what).map_or(source.len(), |at| from + at);
-    let mut layout = Layout::default();
-    let mut at = find(0, "{");
-    while at + 2 < source.len() {
-        let resume = match source.as_bytes()[at + 1] {
-            b'#' => find(at + 2, "#}"),
-            b'{' => scan_tag(source, at + 2, b"}}", &mut layout),
-            b'%' => {
-                let end = scan_tag(source, at + 2, b"%}", &mut layout);
-                layout.blocks.push(at + 2..end);
-                if keyword(&source[at + 2..end]) == "raw" { end + raw_length(&source[end..]) } else { end }
-            }
-            _ => at + 1,
+/// The source to give the parser.
+pub(super) fn prepare(source: &str) -> Result<String, Error> {
+    use Token::*;
+    let (mut prepared, mut copied) = (std::string::String::new(), 0);
+    let (mut links, mut branches) = (0, 0);
+    for pair in tokens(source)?.windows(2) {
+        let ((previous, _), (token, place)) = (&pair[0], &pair[1]);
+        links = match token {
+            VariableStart | BlockStart | VariableEnd | BlockEnd | TemplateData(_) => 0,
+            Str(_) | String(_) | Int(_) | Int128(_) | Float(_) => links,
+            Comma | Colon | ParenClose | BracketClose | BraceOpen | BraceClose => links,
+            Mul => links + 2,
+            _ => links + 1,
         };
-        at = find(resume, "{");
-    }
-    layout
-}
-
-/// Notes the literals of the tag whose inside starts at `at`, and returns where it closes.
-fn scan_tag(source: &str, mut at: usize, closer: &[u8], layout: &mut Layout) -> usize {
-    let bytes = source.as_bytes();
-    let is_in_word =
-        |at: usize| bytes[at].is_ascii_alphabetic() || bytes[at] == b'_' || !bytes[at].is_ascii();
-    let (mut open_braces, mut links) = (0usize, 0);
-    while at < bytes.len() && !(open_braces == 0 && bytes[at..].starts_with(closer)) {
-        let is_link =
-            if is_in_word(at) { !is_in_word(at - 1) } else { b"([.|+-*/%~<>=".contains(&bytes[at]) };
-        links += usize::from(is_link);
-        match bytes[at] {
-            b'{' => open_braces += 1,
-            b'}' => open_braces = open_braces.saturating_sub(1),
-            quote @ (b'\'' | b'"') => {
-                let start = at + 1;
-                at = start;
-                while at < bytes.len() && bytes[at] != quote {
-                    at += if bytes[at] == b'\\' { 2 } else { 1 };
-                }
-                layout.literals.push(start..at.min(bytes.len()));
-            }
-            _ => {}
+        branches += usize::from(matches!((previous, token), (BlockStart, Ident("elif"))));
+        if links.max(branches) > MAX_LINKS {
+            return refuse(format!(
+                "it has over {MAX_LINKS} words and operators in one tag, or as many `elif` tags"
+            ));
         }
-        at += 1;
+        let replacement = match (previous, token) {
+            (_, Ident(name)) if name.len() > MAX_NAME_BYTES => {
+                return refuse(format!("it has a name of over {MAX_NAME_BYTES} bytes"));
+            }
+            // transformers' `generation` block only marks text for training.
+            (BlockStart, Ident("generation")) => "with",
+            (BlockStart, Ident("endgeneration")) => "endwith",
+            (ParenOpen | Comma, Mul) => continue,
+            // The compiler works out constant products, however long, with no limit on its steps. A factor
+            // that it cannot work out leaves them to the interpreter.
+            (_, Mul) => "* (1 | abs) *",
+            _ => continue,
+        };
+        prepared.extend([&source[copied..place.start], replacement]);
+        copied = place.end;
     }
-    layout.longest_tag = layout.longest_tag.max(links);
-    at.min(bytes.len())
+    Ok(prepared + &source[copied..])
 }

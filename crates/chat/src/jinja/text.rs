@@ -1,32 +1,30 @@
-//! Filters that make text. The interpreter charges for a result only once it exists, so each bounds its own.
-
-use std::fmt::{self, Write};
+//! Filters that make text as Python does.
 
 use minijinja::value::{Kwargs, StringInput};
 use minijinja::{Error, Value};
 
-use super::{invalid, json};
+use super::cost::MAX_BYTES;
+use super::invalid;
 
-/// The longest text that a filter of this crate makes.
-pub(super) const MAX_BYTES: usize = 64 << 20;
+const MAX_INDENT: usize = 1024;
 
-pub(super) fn too_long(filter: &str) -> Error {
-    invalid(format!("{filter}: the text would be over the limit of {MAX_BYTES} bytes"))
+/// Python's `str`.
+pub(super) fn string(value: &Value) -> String {
+    match f64::try_from(value.clone()) {
+        Ok(number) if value.is_number() && !value.is_integer() => float(number),
+        _ => value.to_string(),
+    }
 }
 
-/// Python's `str`. A list that holds another twice, which holds another twice, can be of any length.
-pub(super) fn string(value: &Value) -> Result<String, Error> {
-    struct Bounded(String);
-    impl Write for Bounded {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            (self.0.len() + text.len() <= MAX_BYTES).then(|| self.0 += text).ok_or(fmt::Error)
-        }
+/// Python's `repr`. Rust switches to an exponent at the same sizes, but writes it `1e-7`, not `1e-07`.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    let parts =
+        text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
+    match parts {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
     }
-    if let Some(number) = json::as_float(value) {
-        return Ok(json::float(number));
-    }
-    let mut text = Bounded(String::new());
-    write!(text, "{value}").map(|()| text.0).map_err(|_| too_long("string"))
 }
 
 /// minijinja's own `indent`, but keeping a final newline.
@@ -38,8 +36,10 @@ pub(super) fn indent(
     options: Kwargs,
 ) -> Result<String, Error> {
     let width = width.or(options.get("width")?).unwrap_or(4);
-    if width.saturating_mul(text.as_str().split('\n').count()) > MAX_BYTES {
-        return Err(too_long("indent"));
+    if width > MAX_INDENT || width.saturating_mul(text.as_str().split('\n').count()) > MAX_BYTES {
+        return Err(invalid(format!(
+            "indent: it adds at most {MAX_INDENT} spaces a line, and {MAX_BYTES} in all"
+        )));
     }
     let end = if text.as_str().ends_with('\n') { "\n" } else { "" };
     Ok(minijinja::filters::indent(text, Some(width), first, blank, options)?.to_string() + end)

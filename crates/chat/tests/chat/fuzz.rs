@@ -128,6 +128,7 @@ fn any_part_of_a_template_may_change() {
     let words = [
         "{{", "}}", "{%", "%}", "{#", "#}", "{% raw %}", "{% endraw %}", "{% generation %}", "99999999999", " ** 99",
         " | string", " | tojson", " | indent(99)", " | list", " | join('<')", "[::-1]", "[::0]", " // 0", "'<'", "%",
+        "{% break %}", "{% continue %}", "{% with %}", "{% endwith %}", "loop", "ns", "[ns]", " * 99999999", " | sort",
     ];
     let plain = ChatRequest::new([Message::user("Hi")]);
     let requests = [ChatRequest::from_json(&conversation().to_string()).unwrap(), plain];

@@ -30,6 +30,26 @@ fn expressions_print_as_in_python() {
         ("a\r\n  {% if true %}\r\nb\n  {% endif %}\nc\n", "a\nb\nc"),
         ("a {%- generation -%} b {% endgeneration %}\n{{ '{% generation %}' }}", "ab {% generation %}"),
         ("{% for n in [1, 2] %}{{ n }}{% break %}{% endfor %}", "1"),
+        (
+            "{{ 7 // 2 * 3 }} {{ 2 * 'ab' }} {{ 2 * 3 ** 2 }} {{ range(*[1, 3]) | join(*['-']) }}",
+            "9 abab 18 1-2",
+        ),
+        (
+            "{{ ([1] + [2, 3])[1:] }} {{ ['a ', ' b'] | map('trim') | list }} {{ 1 < 2 < 2 }}",
+            "[2, 3] ['a', 'b'] False",
+        ),
+        (
+            "{% for n in [1, [2, [3]], 4] if n != 4 recursive %}{% if n is iterable %}{{ loop(n) }}{% else %}{{ n }}{% endif %}{% endfor %}",
+            "123",
+        ),
+        (
+            "{% macro add(ns, n=1) %}{% set ns.x = ns.x + n %}{% endmacro %}{% set a = namespace(x=1) %}{{ add(a) }}{{ add(ns=a, n=5) }}{{ a.x }}",
+            "7",
+        ),
+        (
+            "{% macro twice() %}{{ caller(1) ~ caller(2) }}{% endmacro %}{% call(n) twice() %}{{ '{:>2}'.format(n) }}{% endcall %}",
+            " 1 2",
+        ),
     ];
     for (source, expected) in cases {
         assert_eq!(render(source, &request).unwrap(), expected, "{source}");

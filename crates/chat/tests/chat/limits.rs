@@ -12,34 +12,111 @@ fn grown(start: &str, step: &str, times: u32, result: &str) -> String {
     format!("{{% set ns = namespace(x={start}) %}}{grow}{{{{ {result} }}}}")
 }
 
-#[test]
-fn a_template_cannot_work_or_grow_without_end() {
-    let doubled = |result| grown("'a' * 999", "[ns.x, ns.x]", 60, result);
-    let cases = [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".into(), "steps"),
-        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(), "recursion"),
-        ("{% set x %}{% for a in range(99999) %}{{ 'a' * 99999 }}{% endfor %}{% endset %}".into(), "steps"),
-        ("{{ 'a' * 2000000 }}".into(), "printed 2000000 bytes"),
-        ("{{ 'a' | indent(99999999999) }}".into(), "indent: the text"),
-        ("{{ ('\n' * 99999) | indent(width=99999, blank=true) }}".into(), "indent: the text"),
-        ("{{ [[1]] | tojson(indent=' ' * 99) }}".into(), "64 bytes"),
-        (r"{{ ('\x01' * 99999999) | tojson }}".into(), "tojson: the text"),
-        (grown("'a'", "ns.x ~ ns.x", 60, "1"), "steps"),
-        (doubled("ns.x"), "string: the text"),
-        (doubled("ns.x | string"), "string: the text"),
-        (doubled("ns.x | tojson"), "tojson: the text"),
-        (doubled("raise_exception(ns.x)"), "string: the text"),
-        (grown("1", "[ns.x]", 200, "ns.x | tojson"), "levels deep"),
-        ("a".repeat((256 << 10) + 1), "has 262145 bytes"),
-    ];
-    for (source, expected) in cases {
-        assert_refused(expected, || render(&source, &hello()));
+/// Works out `expression` ten billion times, where `text` and `list` are large and `other` equals `list`.
+fn repeated(expression: &str) -> String {
+    let values = "{% set text = 'é' * 2000000 %}{% set list = [text] * 7 + [1] * 99999 %}\
+        {% set other = [text ~ ''] * 7 + [1] * 99999 %}{% set turns = range(99999) %}";
+    let loops = "{% for _ in turns %}{% for _ in turns %}";
+    format!("{values}{loops}{{% set _ = {expression} %}}{{% endfor %}}{{% endfor %}}")
+}
+
+fn assert_all_refused<S: AsRef<str>>(expected: &str, sources: impl IntoIterator<Item = S>) {
+    for source in sources {
+        println!("{:.300}", source.as_ref());
+        assert_refused(expected, || render(source.as_ref(), &hello()));
     }
 }
 
 #[test]
+fn no_value_grows_too_large() {
+    let steps =
+        ["ns.x ~ ns.x", "ns.x + ns.x", "ns.x * 2", "[ns.x, ns.x]", "{1: ns.x, 2: ns.x}", "[ns.x] | tojson"];
+    assert_all_refused("over the limit of 33554432", steps.map(|step| grown(r"'\\' * 99999", step, 60, "1")));
+    #[rustfmt::skip]
+    assert_all_refused("over the limit of 33554432", [
+        "{{ 'a' * 10 ** 8 }}",
+        "{{ (['a long, constant text'] * 99999999) ~ '' }}",
+        "{{ 99999999 * [1] == 99999999 * [1] }}",
+        "{{ ([1e308] * 999999) | join }}",
+        "{{ ([[[[1]]]] * 99999) | tojson(indent=64) }}",
+        "{% set x %}{% for _ in range(999) %}{{ 'a' * 39999 }}{% endfor %}{% endset %}",
+        "{% set ns = namespace() %}{% set ns.a = 'a' * 20000000 %}{% set ns.b = ns.a %}{{ ns }}",
+    ]);
+}
+
+#[test]
+fn no_value_grows_too_deep() {
+    let steps = [
+        "[ns.x]",
+        "(ns.x,)",
+        "{'a': ns.x}",
+        "dict(a=ns.x)",
+        "ns.x | batch(1)",
+        "ns.x | zip",
+        "ns.x | groupby('a')",
+    ];
+    assert_all_refused("levels deep", steps.map(|step| grown("[1]", step, 99_999, "1")));
+    #[rustfmt::skip]
+    assert_all_refused("inside another value", [
+        grown("1", "ns", 1, "ns"), grown("1", "[ns]", 1, "ns"), grown("1", "namespace(x=ns.x)", 99_999, "1"),
+        grown("1", "loop", 1, "1"), grown("1", "loop.changed(loop)", 1, "1"), grown("1", "loop.cycle(a=ns)", 1, "1"),
+    ]);
+    // Each of these is lazy, and would keep hold of the value before it.
+    for step in ["ns.x[:]", "ns.x * 1", "ns.x + []", "ns.x | reverse", "ns.x | map('reverse')"] {
+        assert_eq!(render(&grown("[[1]]", step, 50_000, "ns.x"), &hello()).unwrap(), "[[1]]");
+    }
+}
+
+#[test]
+fn work_is_paid_for_before_it_is_done() {
+    #[rustfmt::skip]
+    assert_all_refused("steps", [
+        "1", "text[-1]", "text[-1:]", "text is lower", "text == other[0]", "list == other", "1 < 2 < list < other",
+        "list[99999:][:0]", "{text: 1} | length", "{}[list]", "list in {}", "other[0] in list", "list.count(2)",
+        "text.strip('a' * 999999 ~ 'é')", "[text] | map('trim', 'a' * 999999 ~ 'é')", "(text * 7).split('')",
+        "list | min", "list | select('in', [2] * 99999)", "([1] * 999) | sort(attribute='a,' * 999999)",
+        "([[1]] * 99999) | sum(start=[])", "[1] | slice(7000000)", "[1] | batch(9999999999, 1)",
+        "'{:999999999}'.format(1)", "'{:}>999999999}'.format(1)", "('{0}' * 9999).format(text)",
+        "'%.999999999f' | format(1)", "text.replace('', text)", "text | replace('é', text)", "text.join(turns)",
+    ].map(repeated));
+    #[rustfmt::skip]
+    assert_all_refused("steps", [
+        "{% set x %}{% for a in range(99999) %}{{ 'a' * 99999 }}{% endfor %}{% endset %}",
+        "{% set x = 'é' * 9999999 %}{% for a in range(99999) %}{% for b in x %}{% break %}{% endfor %}{% endfor %}",
+    ]);
+}
+
+#[test]
+fn a_template_cannot_break_the_interpreter() {
+    let unordered = "{% set ns = namespace(x=[]) %}{% for n in range(99) %}\
+        {% set ns.x = ns.x + [{'a': {'b': n * 37 % 11}} if n % 3 else {}] %}{% endfor %}{{ ns.x | sort(attribute='a.b') }}";
+    #[rustfmt::skip]
+    let cases = [
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
+        ("{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}", "recursion"),
+        ("{% for a in [1] recursive %}{{ 1 ~ loop([]) }}{% endfor %}", "cannot be called this way"),
+        ("{% for a in [1] %}{% with %}{% break %}{% endwith %}{% endfor %}", "cannot leave"),
+        ("{% for a in [1] %}{% set b %}{% continue %}{% endset %}{% endfor %}", "cannot leave"),
+        ("{% for a in [1] %}{{ loop.cycle() }}{% endfor %}", "nothing to cycle"),
+        (unordered, "undefined"),
+        ("{% include 'chat template' %}", "stands alone"),
+        ("{{ [[]] | map('@filter', 'list') }}", "cannot apply"),
+        ("{{ [] | chain([]) }}", "unknown filter: chain"),
+        ("{{ 'a' * 2000000 }}", "printed 2000000 bytes"),
+        ("{{ 'a' | indent(99999999999) }}", "1024 spaces"),
+        ("{{ ('\n' * 99999) | indent(width=999, blank=true) }}", "1024 spaces"),
+        ("{{ [[1]] | tojson(indent=' ' * 99) }}", "64 bytes"),
+        ("{{ strftime_now('%200Y' * 99) }}", "256 bytes"),
+        (&format!("{{{{ {} }}}}", "a".repeat(257)), "256 bytes"),
+        (&"a".repeat((256 << 10) + 1), "has 262145 bytes"),
+    ];
+    cases.into_iter().for_each(|(source, expected)| assert_all_refused(expected, [source]));
+}
+
+#[test]
 fn no_chain_overflows_the_stack() {
-    let links = ["+x", ".a", "|trim", " and x", "()", "[0]", " if x", " if x else x", " is odd", "~'a'"];
+    let links =
+        ["+x", ".a", "|trim", " and x", "()", "[0]", " if x", " if x else x", " is odd", "~'a'", "*1"];
     let mut chains = links.map(|link| ("{{ x", link, " }}")).to_vec();
     chains.extend([("{{ ", "-", "1 }}"), ("{{ ", "not ", "1 }}"), ("{% for ", "(", "a in x %}")]);
     chains.push(("{% if x %}", "{%- elif x %}", "{% endif %}"));
@@ -73,6 +150,17 @@ fn a_template_with_too_many_marked_literals_is_not_searched() {
     let source = "{{ '<s>' in messages[0].content }}".repeat(513) + "<s>";
     let prompt = Template::new(&source).unwrap().render(&ChatRequest::new([Message::user("<s>")])).unwrap();
     assert_refused("quotes the model's markers", || prompt.encode(&tokenizer(&[], false)));
+}
+
+#[test]
+fn the_search_for_quoted_markers_has_one_supply_of_steps() {
+    let encode = |padding: usize| {
+        let source = "{{ '<s>' in messages[0].content }}".repeat(40) + "<s>" + &" ".repeat(padding);
+        let prompt = Template::new(&source)?.render(&ChatRequest::new([Message::user("<s>")]))?;
+        prompt.encode(&tokenizer(&[], false))
+    };
+    encode(0).unwrap();
+    assert_refused("quotes the model's markers", || encode(250_000));
 }
 
 fn forced(parameters: Value) -> weftline_chat::Result<Turn> {
