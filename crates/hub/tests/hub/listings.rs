@@ -40,6 +40,7 @@ fn a_list_is_bounded() {
     refusal("past 1000 pages", json!([]), true);
     refusal("past 200000 files", page((0..1000).map(|index| index.to_string())), true);
     refusal("or 67108864 bytes", page(["a".repeat(1 << 20)].into_iter()), true);
+    refusal("not safe to store", page([format!("m-{}1-of-2.gguf", "0".repeat(70_000))].into_iter()), false);
     // Each of these promises 4,096 files.
     refusal("and 19936 more", page((0..20_000).map(|index| format!("{index}-00001-of-04096.gguf"))), false);
 }
