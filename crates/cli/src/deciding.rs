@@ -7,7 +7,7 @@ use weftline::decide::{Decider, Head, Profile, Questions};
 use weftline::{Model, Precision};
 
 use crate::commands::Usage;
-use crate::load::{LoadFlags, ModelName};
+use crate::load::{LoadFlags, ModelName, TemplateFlag};
 use crate::{input, output};
 
 /// How questions are put to the model.
@@ -91,9 +91,8 @@ impl Heads {
 /// How the model is opened for decisions.
 #[derive(clap::Args)]
 pub struct ExactFlags {
-    /// Use this Jinja template in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    pub chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub template: TemplateFlag,
     #[command(flatten)]
     pub load: LoadFlags,
 }
@@ -101,10 +100,7 @@ pub struct ExactFlags {
 impl ExactFlags {
     /// Opens the model, by default without rounding activations.
     pub fn open(&self, model: &ModelName) -> Result<Model> {
-        let mut builder = self.load.apply(model.builder().precision(Precision::Exact))?;
-        if let Some(path) = &self.chat_template_file {
-            builder = builder.chat_template(input::template(path)?);
-        }
+        let builder = self.template.apply(self.load.apply(model.builder().precision(Precision::Exact))?)?;
         model.open(builder)
     }
 }

@@ -20,15 +20,6 @@ pub fn file_text_and_bytes(path: &Path) -> Result<(String, Vec<u8>)> {
     Ok((decode(&bytes, &name)?, bytes))
 }
 
-/// The text of a chat template's file.
-pub fn template(path: &Path) -> Result<String> {
-    let text = file_text(path)?;
-    if text.trim().is_empty() {
-        bail!("{} is empty; put a Jinja chat template in it", path.display());
-    }
-    Ok(text)
-}
-
 /// The JSON in a file.
 pub fn json(path: &Path) -> Result<serde_json::Value> {
     serde_json::from_str(&file_text(path)?).with_context(|| format!("{} is not valid JSON", path.display()))

@@ -1,6 +1,7 @@
 //! The flags that say how tokens are drawn.
 
 use weftline::Settings;
+use weftline::chat::openai::Sampling;
 
 /// A flag that is left out keeps the model's own default.
 #[derive(clap::Args)]
@@ -44,17 +45,13 @@ pub struct SamplingFlags {
 impl SamplingFlags {
     /// Writes the flags that were given over `settings`.
     pub fn apply(&self, settings: &mut Settings) {
-        settings.temperature = self.temp.unwrap_or(settings.temperature);
-        settings.top_k = self.top_k.unwrap_or(settings.top_k);
-        settings.top_p = self.top_p.unwrap_or(settings.top_p);
-        settings.min_p = self.min_p.unwrap_or(settings.min_p);
-        settings.repeat_penalty = self.repeat_penalty.unwrap_or(settings.repeat_penalty);
-        settings.repeat_last_n = self.repeat_last_n.unwrap_or(settings.repeat_last_n);
-        settings.presence_penalty = self.presence_penalty.unwrap_or(settings.presence_penalty);
-        settings.frequency_penalty = self.frequency_penalty.unwrap_or(settings.frequency_penalty);
-        settings.bias.extend(&self.bias);
+        let mut given = Sampling::default();
+        (given.temperature, given.seed, given.bias) = (self.temp, self.seed, self.bias.clone());
+        (given.top_k, given.top_p, given.min_p) = (self.top_k, self.top_p, self.min_p);
+        (given.repeat_penalty, given.repeat_last_n) = (self.repeat_penalty, self.repeat_last_n);
+        (given.presence_penalty, given.frequency_penalty) = (self.presence_penalty, self.frequency_penalty);
+        given.apply(settings);
         settings.banned.extend(&self.ban);
-        settings.seed = self.seed.unwrap_or(settings.seed);
     }
 
     /// Checks the values' ranges, which needs no model.

@@ -6,19 +6,21 @@ use weftline_sampling::Settings;
 
 use super::{ApiError, Fields};
 
-/// The sampling settings that a request names.
+/// The sampling settings that a request names. The rest keep the model's own values.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is the field of that name in `Settings`")]
 pub struct Sampling {
-    temperature: Option<f32>,
-    top_k: Option<u32>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    repeat_penalty: Option<f32>,
-    repeat_last_n: Option<u32>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    bias: Vec<(u32, f32)>,
-    seed: Option<u64>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repeat_penalty: Option<f32>,
+    pub repeat_last_n: Option<u32>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub bias: Vec<(u32, f32)>,
+    pub seed: Option<u64>,
 }
 
 impl Sampling {

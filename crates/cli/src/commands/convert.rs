@@ -80,10 +80,11 @@ impl Convert {
     }
 }
 
-/// Whether `file` is the model at `source`, or is in its folder and no earlier conversion.
+/// Whether `file` is a part of the model at `source`, or is in its folder and no earlier conversion.
 fn is_part_of(source: &Path, file: &Path) -> bool {
     let Ok(file) = file.canonicalize() else { return false };
     let is_file = |path: &Path| path.canonicalize().is_ok_and(|path| path == file);
     let mut members = source.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    is_file(source) || members.any(|path| path.extension().is_none_or(|end| end != "gguf") && is_file(&path))
+    weftline::gguf::shard_paths(source).iter().any(|shard| is_file(shard))
+        || members.any(|path| path.extension().is_none_or(|end| end != "gguf") && is_file(&path))
 }

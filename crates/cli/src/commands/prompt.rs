@@ -1,9 +1,7 @@
-use std::path::PathBuf;
-
 use anyhow::{Result, bail};
 use weftline::{ChatRequest, Error};
 
-use crate::load::ModelName;
+use crate::load::{ModelName, TemplateFlag};
 use crate::{input, output};
 
 /// Turn an OpenAI chat request on standard input into the exact prompt text
@@ -14,9 +12,8 @@ use crate::{input, output};
 pub struct Prompt {
     #[command(flatten)]
     model: ModelName,
-    /// Use this Jinja template in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateFlag,
     /// The day that the template sees as today
     #[arg(long, value_name = "YYYY-MM-DD")]
     date: Option<String>,
@@ -24,10 +21,7 @@ pub struct Prompt {
 
 impl Prompt {
     pub fn run(self) -> Result<()> {
-        let mut builder = self.model.builder();
-        if let Some(path) = &self.chat_template_file {
-            builder = builder.chat_template(input::template(path)?);
-        }
+        let builder = self.template.apply(self.model.builder())?;
         let mut template = match self.model.inspect(builder)?.template() {
             Err(Error::NoTemplate) => {
                 bail!("the model has no chat template; give one with --chat-template-file")

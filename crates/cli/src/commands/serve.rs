@@ -1,6 +1,5 @@
 use std::net::TcpListener;
 use std::num::NonZero;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,8 +7,8 @@ use clap::builder::NonEmptyStringValueParser;
 use weftline_server::Server;
 
 use crate::deciding::{HeadFlag, ProfileFlag};
-use crate::load::{DraftFlags, LoadFlags, ModelName};
-use crate::{input, output};
+use crate::load::{DraftFlags, LoadFlags, ModelName, TemplateFlag};
+use crate::output;
 
 /// Serve a model through OpenAI's HTTP API
 #[derive(clap::Args)]
@@ -53,9 +52,8 @@ pub struct Serve {
     /// How long open requests may take after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     drain_timeout: u64,
-    /// Use this Jinja template in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateFlag,
     #[command(flatten)]
     profile: ProfileFlag,
     #[command(flatten)]
@@ -68,14 +66,8 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let mut builder = self
-            .draft
-            .apply(self.load.apply(self.model.builder())?)?
-            .parallel(self.parallel.get())
-            .queue(self.queue);
-        if let Some(path) = &self.chat_template_file {
-            builder = builder.chat_template(input::template(path)?);
-        }
+        let builder = self.model.builder().parallel(self.parallel.get()).queue(self.queue);
+        let builder = self.template.apply(self.draft.apply(self.load.apply(builder)?)?)?;
         let (profile, heads) = (self.profile.read()?, self.heads.read()?);
         // Before the model, so that a taken port is told at once.
         let listener = TcpListener::bind((&*self.host, self.port))

@@ -2,6 +2,7 @@
 
 mod draft;
 mod flags;
+mod template;
 
 use std::ffi::{OsStr, OsString};
 use std::ops::ControlFlow;
@@ -13,6 +14,7 @@ use weftline::{Builder, Inspection, Model};
 
 pub use self::draft::DraftFlags;
 pub use self::flags::{Features, LoadFlags};
+pub use self::template::TemplateFlag;
 use crate::output;
 use crate::progress::Bar;
 

@@ -22,6 +22,10 @@ fn convert_may_write_into_its_folder_but_not_over_the_model() {
         sandbox.write(&format!("hf/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
     }
     sandbox.run("convert hf hf/model.safetensors").assert_fails(1, "the model itself");
+    for shard in ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"] {
+        sandbox.write(shard, "GGUF");
+    }
+    sandbox.run("convert m-00001-of-00002.gguf m-00002-of-00002.gguf").assert_fails(1, "the model itself");
     for _ in 0..2 {
         assert_eq!(sandbox.run("convert hf hf/model.gguf").text(), "");
     }

@@ -1,4 +1,5 @@
 use serde_json::json;
+use weftline::gguf::{Metadata, Writer};
 
 use crate::support::{Sandbox, tiny};
 
@@ -36,6 +37,15 @@ fn inspect_names_what_is_not_supported() {
     assert_eq!(found["supported"], false);
     assert!(found["reason"].as_str().unwrap().contains("`xlama`"));
     sandbox.run("inspect odd.gguf --plan").assert_fails(1, "`xlama`");
+}
+
+#[test]
+fn inspect_survives_a_very_long_value() {
+    let (sandbox, mut metadata) = (Sandbox::new(), Metadata::new());
+    metadata.insert("general.architecture", "x".repeat(70_000));
+    let writer = Writer::new(Vec::new(), &metadata, Vec::<(String, _, _)>::new()).unwrap();
+    sandbox.write("long.gguf", writer.finish().unwrap());
+    assert!(sandbox.run("inspect long.gguf").text().contains("\nsupported     no: "));
 }
 
 #[test]

@@ -108,7 +108,11 @@ impl Ask {
         };
         let mut sources = weftline::gguf::shard_paths(self.model.model.as_ref());
         sources.extend(
-            self.questions.iter().chain(&self.load.chat_template_file).chain(&self.heads.heads).cloned(),
+            self.questions
+                .iter()
+                .chain(&self.load.template.chat_template_file)
+                .chain(&self.heads.heads)
+                .cloned(),
         );
         sources.push(self.profile.profile.clone());
         // In a folder of weights or heads, an earlier output may be replaced, and nothing else.

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use weftline::{Error, Model, Request};
 
 use super::Usage;
-use crate::load::{DraftFlags, LoadFlags, ModelName};
+use crate::load::{DraftFlags, LoadFlags, ModelName, TemplateFlag};
 use crate::sampling::SamplingFlags;
 use crate::{input, output};
 
@@ -47,9 +47,8 @@ pub struct Run {
     /// What that file holds.
     #[arg(skip)]
     schema: Option<serde_json::Value>,
-    /// Use this Jinja template in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateFlag,
     /// The most tokens in a reply [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     max_tokens: Option<u32>,
@@ -116,10 +115,7 @@ impl Run {
     }
 
     fn open(&self) -> Result<Model> {
-        let mut builder = self.draft.apply(self.load.apply(self.model.builder())?)?;
-        if let Some(path) = &self.chat_template_file {
-            builder = builder.chat_template(input::template(path)?);
-        }
+        let builder = self.template.apply(self.draft.apply(self.load.apply(self.model.builder())?)?)?;
         let model = self.model.open(builder)?;
         if !self.raw && matches!(model.template(), Err(Error::NoTemplate)) {
             bail!(
