@@ -28,12 +28,9 @@ impl Backend for Toy {
                 return Err(Error::Unsupported(format!("the toy has no `{}`", op.name())));
             }
         }
-        Ok(Box::new(ToyRunner {
-            checker: Checker::new(program.clone(), capacity)?,
-            weights: vec![Rows::new(); program.weights().len()],
-            ignores_epsilon: self.ignores_epsilon,
-            program,
-        }))
+        let checker = Checker::new(program.clone(), capacity)?;
+        let weights = vec![Rows::new(); program.weights().len()];
+        Ok(Box::new(ToyRunner { program, checker, weights, ignores_epsilon: self.ignores_epsilon }))
     }
 }
 
