@@ -9,6 +9,7 @@ mod simd128;
 mod stages;
 mod stranger;
 mod synth;
+mod systems;
 mod test;
 mod toolchain;
 mod vulkan;

@@ -1,37 +1,59 @@
 //! `cargo xtask test`.
 
 use anyhow::Result;
+use clap::ValueEnum;
 
-use crate::{arm, process, python, simd128, stages, stranger, vulkan, web};
+use crate::{arm, process, python, simd128, stages, stranger, systems, vulkan, web};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Also run the slow checks, and more cases of the parity suite
+    /// Also run the slow stages and checks, and more cases of the parity suite
     #[arg(long)]
     full: bool,
-    /// Run only these stages. `python` needs the binary that `rust` builds
-    #[arg(long, value_delimiter = ',', value_parser = ["rust", "arm", "simd128", "python", "web", "stranger"])]
-    only: Vec<String>,
+    /// Run only these stages
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Stage>,
     /// More arguments for `cargo test`, such as part of a test's name. They imply `--only rust`
     #[arg(last = true, conflicts_with = "only")]
     cargo_arguments: Vec<String>,
+}
+
+#[derive(Clone, Debug, ValueEnum)]
+enum Stage {
+    /// `cargo test`
+    Rust,
+    /// The parity of the NEON kernels, under QEMU
+    Arm,
+    /// The server's Python clients, against the command that `rust` builds
+    Python,
+    /// The npm package, in Node.js and Chromium
+    Web,
+    /// Slow: the parity of the WebAssembly SIMD kernels
+    Simd128,
+    /// Slow: the packages and a git URL, used from outside the checkout
+    Stranger,
+    /// Slow: clippy for Windows and macOS
+    Systems,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     if !options.cargo_arguments.is_empty() {
         return rust(options);
     }
-    let all: [(_, stages::Work); 6] = [
-        ("rust", &|| rust(options)),
-        ("arm", &|| arm::test(options.full)),
-        ("simd128", &|| simd128::test(options.full)),
-        ("python", &|| python::test(options.full)),
-        ("web", &|| web::test(options.full)),
-        ("stranger", &stranger::test),
-    ];
-    let is_usual = |name: &str| options.only.is_empty() && (options.full || name != "stranger");
-    let wanted = |name: &str| is_usual(name) || options.only.iter().any(|only| only == name);
-    stages::run(all.into_iter().filter(|(name, _)| wanted(name)))
+    let chosen = match &options.only[..] {
+        [] if options.full => Stage::value_variants(),
+        [] => &[Stage::Rust, Stage::Arm, Stage::Python, Stage::Web],
+        only => only,
+    };
+    stages::run(chosen, |stage| match stage {
+        Stage::Rust => rust(options),
+        Stage::Arm => arm::test(options.full),
+        Stage::Python => python::test(options.full),
+        Stage::Web => web::test(options.full),
+        Stage::Simd128 => simd128::test(options.full),
+        Stage::Stranger => stranger::test(),
+        Stage::Systems => systems::check(),
+    })
 }
 
 fn rust(options: &Options) -> Result<()> {
