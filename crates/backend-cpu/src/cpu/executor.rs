@@ -5,9 +5,11 @@ use std::sync::Arc;
 use weftline_kernels::{Capacity, Error, Outputs, PlanId, Precision, Program, Result, Value, WeightId};
 
 use super::arena::Arena;
+use super::fusion::{Kernel, MAX_TARGETS, Target};
+use super::kernels::products::runs_in_int8;
 use super::ops::{Scope, Workspaces};
 use super::pool::{Member, SCRATCH, Team};
-use super::schedule::{Kernel, MAX_TARGETS, Schedule, Target};
+use super::schedule::Schedule;
 use super::simd::Simd;
 use super::weights::Weights;
 use crate::host::{Buffer, Executor, Memory, Pass};
@@ -139,7 +141,7 @@ fn describe(program: &Program, precision: Precision, plan: PlanId, kernel: &Kern
     };
     let weight = |id: WeightId| {
         let weight = &program[id];
-        let int8 = precision == Precision::Fast && weight.format.coding().is_some();
+        let int8 = runs_in_int8(precision, weight.format);
         format!("{} ({} × {})", weight.name, weight.format, if int8 { "int8" } else { "f32" })
     };
     let target = |target: &Target| {

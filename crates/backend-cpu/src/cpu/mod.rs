@@ -2,6 +2,7 @@
 
 mod arena;
 mod executor;
+mod fusion;
 mod isa;
 mod kernels;
 mod layout;
@@ -15,16 +16,15 @@ mod weights;
 
 pub use isa::Isa;
 
-use std::hint::black_box;
 use std::sync::Arc;
 
-use web_time::Instant;
 use weftline_kernels::{Backend, Capacity, Device, Error, Precision, Program, Result, Runner};
 
-use crate::host::{Buffer, HostRunner, system};
+use crate::host::{HostRunner, system};
 use executor::{CpuExecutor, Settings};
 use isa::WithSimd;
-use pool::{Pool, Team};
+use kernels::bandwidth::Bandwidth;
+use pool::Team;
 use simd::Simd;
 
 const MAX_THREADS: usize = 1024;
@@ -39,8 +39,8 @@ pub struct CpuOptions {
 }
 
 impl CpuOptions {
-    /// The threads that compute, the caller's included. By default there is one for each physical core that
-    /// the process may use. WebAssembly always has one.
+    /// The threads that compute, the caller's included. By default there is one for each physical core, or
+    /// as many as the process's affinity and quota allow. WebAssembly always has one.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -124,27 +124,5 @@ impl WithSimd for Compile<'_> {
         HostRunner::compile(program, settings.capacity, |program| {
             CpuExecutor::new(s, program, settings, team)
         })
-    }
-}
-
-struct Bandwidth(usize);
-
-impl WithSimd for Bandwidth {
-    type Output = Result<f64>;
-
-    fn call<S: Simd>(self, s: S) -> Result<f64> {
-        const BYTES: u64 = 512 << 20;
-        system::ensure_free(BYTES, "measuring bandwidth")?;
-        let (mut pool, mut buffer) =
-            (Pool::new(self.0)?, Buffer::in_huge_pages(BYTES, "measuring bandwidth")?);
-        pool.chunks(buffer.view_mut(), 1 << 20, |_, bytes, _| bytes.fill(1_u8));
-        let pass = |_| {
-            let start = Instant::now();
-            pool.chunks(buffer.view_mut(), 1 << 20, |_, bytes, _| {
-                _ = black_box(kernels::rowwise::scan(s, bytes))
-            });
-            BYTES as f64 / 1e9 / start.elapsed().as_secs_f64()
-        };
-        Ok((0..5).map(pass).fold(0.0, f64::max))
     }
 }

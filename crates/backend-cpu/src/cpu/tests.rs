@@ -2,6 +2,7 @@ use futures_lite::future::block_on;
 use weftline_kernels::{Activation, Attention, CacheEncoding, Format, Input, Op, Pool, Sequence, Step};
 
 use super::*;
+use crate::host::Buffer;
 
 const WIDTH: u32 = 64;
 const TOKENS: u32 = 300;

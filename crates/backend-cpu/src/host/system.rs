@@ -4,7 +4,8 @@ use std::path::Path;
 
 use weftline_kernels::{Error, Result};
 
-/// The physical cores that this process may use. A core's second thread adds little to these kernels.
+/// The machine's physical cores, or fewer if this process may run fewer threads. A core's second thread adds
+/// little to these kernels.
 pub fn cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     #[cfg(not(target_arch = "wasm32"))]

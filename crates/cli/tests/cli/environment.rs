@@ -25,6 +25,18 @@ fn check_gives_a_report_and_a_verdict() {
 }
 
 #[test]
+fn the_environment_can_force_an_instruction_set() {
+    let sandbox = Sandbox::new();
+    let said = |isa| {
+        let mut command = sandbox.command("bench llama.gguf --backend cpu -p 2 -n 0 -r 1 --json", &[]);
+        let output = command.env("WEFTLINE_ISA", isa).output().unwrap();
+        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    };
+    assert!(matches!(said("portable"), (true, text) if text.contains("CPU (portable")));
+    assert!(matches!(said("mmx"), (false, text) if text.contains("WEFTLINE_ISA: `mmx`")));
+}
+
+#[test]
 fn completions_know_the_commands_and_flags() {
     let sandbox = Sandbox::new();
     for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {

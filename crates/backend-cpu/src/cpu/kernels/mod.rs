@@ -23,6 +23,7 @@ macro_rules! for_each_quad {
 }
 
 pub mod attention;
+pub mod bandwidth;
 pub mod cache;
 mod float;
 mod int8;
@@ -30,6 +31,9 @@ pub mod panel;
 pub mod products;
 pub mod recurrent;
 pub mod rowwise;
+
+use bytemuck::Zeroable;
+use weftline_kernels::{Error, Result};
 
 /// How far ahead of its reading a kernel asks for weights, in bytes.
 const AHEAD: usize = 4096;
@@ -46,4 +50,12 @@ impl<'a> Table<'a> {
     pub fn row(&self, index: usize) -> &'a [f32] {
         &self.values[index * self.width..][..self.width]
     }
+}
+
+/// The first `length` of `workspace`, which grows if it must.
+pub fn at_least<T: Zeroable + Clone>(workspace: &mut Vec<T>, length: usize) -> Result<&mut [T]> {
+    let missing = length.saturating_sub(workspace.len());
+    workspace.try_reserve(missing).map_err(|_| Error::OutOfMemory("activations".into()))?;
+    workspace.resize(workspace.len() + missing, T::zeroed());
+    Ok(&mut workspace[..length])
 }

@@ -8,7 +8,7 @@ use super::Table;
 use super::float::{self, Lines};
 use super::int8::{self, Rounded};
 use crate::cpu::layout::{RUN, specialize};
-use crate::cpu::simd::{MAX_LANES, Simd};
+use crate::cpu::simd::{Element, MAX_LANES, Simd};
 use crate::cpu::weights::Matrix;
 
 /// The columns that are decoded to f32 at a time, which stay in the first-level cache.
@@ -48,36 +48,9 @@ pub fn multiply<S: Simd>(
     }
     let (count, row) = (rows.len(), |r: usize| inputs.exact.row(rows[r] as usize));
     match matrix.format {
-        Format::F16 if count <= FEW => {
-            float::accumulate(
-                s,
-                Lines::<f16>::of_panel::<S>(cast_slice(panel), count),
-                count,
-                row,
-                sums,
-                S::PANEL,
-            );
-        }
-        Format::BF16 if count <= FEW => {
-            float::accumulate(
-                s,
-                Lines::<bf16>::of_panel::<S>(cast_slice(panel), count),
-                count,
-                row,
-                sums,
-                S::PANEL,
-            );
-        }
-        Format::F32 if count <= FEW => {
-            float::accumulate(
-                s,
-                Lines::<f32>::of_panel::<S>(cast_slice(panel), count),
-                count,
-                row,
-                sums,
-                S::PANEL,
-            );
-        }
+        Format::F16 if count <= FEW => as_stored::<S, f16>(s, panel, count, row, sums),
+        Format::BF16 if count <= FEW => as_stored::<S, bf16>(s, panel, count, row, sums),
+        Format::F32 if count <= FEW => as_stored::<S, f32>(s, panel, count, row, sums),
         _ => {
             for start in (0..matrix.columns).step_by(DEPTH) {
                 let decoded = decode(s, matrix, index, start, decoded);
@@ -86,6 +59,16 @@ pub fn multiply<S: Simd>(
             }
         }
     }
+}
+
+fn as_stored<'a, S: Simd, E: Element>(
+    s: S,
+    panel: &[u8],
+    count: usize,
+    row: impl Fn(usize) -> &'a [f32],
+    sums: &mut [f32],
+) {
+    float::accumulate(s, Lines::<E>::of_panel::<S>(cast_slice(panel), count), count, row, sums, S::PANEL);
 }
 
 /// Up to `DEPTH` columns of a panel from `start` on, as an f32 panel in `scratch`.

@@ -5,12 +5,11 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
-use weftline_kernels::{Activation, Error, Result};
+use weftline_kernels::{Activation, Format, Precision, Result};
 
-use super::Table;
 use super::int8::{self, Rounded};
 use super::panel::{self, DECODED, Inputs};
+use super::{Table, at_least};
 use crate::cpu::layout::RUN;
 use crate::cpu::pool::{Disjoint, Pool, SCRATCH};
 use crate::cpu::simd::math::{activate, load_some, store_some};
@@ -73,10 +72,8 @@ impl Workspace {
     ) -> Result<()> {
         let (runs, length) = (x.width / RUN, x.values.len() / RUN);
         if rounds {
-            let missing = length.saturating_sub(self.rounded.len());
-            self.rounded.try_reserve_exact(missing).map_err(|_| Error::OutOfMemory("activations".into()))?;
-            self.rounded.resize(self.rounded.len() + missing, Rounded::zeroed());
-            pool.rows(&mut self.rounded[..length], runs, |r, out| vectorized!(s, int8::round(x.row(r), out)));
+            let rounded = at_least(&mut self.rounded, length)?;
+            pool.rows(rounded, runs, |r, out| vectorized!(s, int8::round(x.row(r), out)));
         }
         self.share_out::<S>(x, route, targets, pool.threads());
         let inputs = Inputs { exact: x, rounded: rounds.then_some(&self.rounded) };
@@ -175,4 +172,9 @@ fn biased<S: Simd>(s: S, sums: &[f32], bias: Option<&[f32]>, row: usize) -> S::F
         Some(bias) => s.add(load_some(s, sums), load_some(s, &bias[row..])),
         None => load_some(s, sums),
     }
+}
+
+/// Whether a product with weights of `format` rounds its inputs.
+pub fn runs_in_int8(precision: Precision, format: Format) -> bool {
+    precision == Precision::Fast && format.coding().is_some()
 }

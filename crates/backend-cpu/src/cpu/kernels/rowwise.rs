@@ -133,17 +133,3 @@ pub fn expert_sum<S: Simd>(s: S, x: &[f32], route: &[f32], scales: Option<&[f32]
         }
     });
 }
-
-/// Reads all of `bytes` as the products read weights, and returns something that depends on them.
-pub fn scan<S: Simd>(s: S, bytes: &[u8]) -> f32 {
-    vectorized!(s, {
-        let mut seen = s.splat_int(0);
-        for line in bytes.as_chunks::<64>().0 {
-            s.prefetch(line.as_ptr().wrapping_add(super::AHEAD));
-            for vector in line.chunks_exact(4 * S::LANES) {
-                seen = s.or(seen, s.load_quads(vector));
-            }
-        }
-        crate::cpu::simd::math::reduce(s, s.convert(seen), |a, b| a + b)
-    })
-}

@@ -2,7 +2,8 @@
 
 use weftline_kernels::{Attention, Basis, BasisAttention, CacheId, Result, Value};
 
-use super::{Scope, Workspaces, at_least};
+use super::{Scope, Workspaces};
+use crate::cpu::kernels::at_least;
 use crate::cpu::kernels::attention::Layer;
 use crate::cpu::kernels::cache::basis::Rebuild;
 use crate::cpu::kernels::cache::{self, Source};
@@ -90,8 +91,7 @@ impl<S: Simd> Scope<'_, S> {
             pool,
             &Layer::new(self.table(op.queries), source, op.scale, op.window),
             out,
-        );
-        Ok(())
+        )
     }
 
     /// Stores the rows of `entries` that are at position `first` or later.

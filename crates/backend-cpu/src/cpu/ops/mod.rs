@@ -4,12 +4,12 @@ mod caches;
 
 use std::collections::HashMap;
 
-use weftline_kernels::{Error, Op, Plan, Precision, Program, Result, Rope, Value, WeightId};
+use weftline_kernels::{Op, Plan, Precision, Program, Result, Rope, Value, WeightId};
 
 use super::arena::Arena;
-use super::kernels::{Table, attention, cache, panel, products, recurrent, rowwise};
+use super::fusion::{Linear, MAX_TARGETS, Products};
+use super::kernels::{Table, at_least, attention, cache, panel, products, recurrent, rowwise};
 use super::pool::{Disjoint, Pool};
-use super::schedule::{Linear, MAX_TARGETS, Products};
 use super::simd::Simd;
 use super::weights::Weights;
 use crate::host::{Memory, Pass, basis};
@@ -80,8 +80,7 @@ impl<S: Simd> Scope<'_, S> {
             })
         });
         let mut weights = products.targets.iter().flat_map(|target| target.weights());
-        let rounds =
-            precision == Precision::Fast && weights.any(|id| self.program[id].format.coding().is_some());
+        let rounds = weights.any(|id| products::runs_in_int8(precision, self.program[id].format));
         let width = self.program[products.targets[0].main.weight].columns as usize;
         workspaces.products.multiply(
             self.s,
@@ -146,7 +145,7 @@ impl<S: Simd> Scope<'_, S> {
             Op::CacheAge { from, to, lag } => {
                 self.cache_age((from, to), lag as usize, pool, workspaces, memory)?
             }
-            Op::Attention(ref op) => workspaces.attention.attend(s, pool, &self.layer(op, memory), out),
+            Op::Attention(ref op) => workspaces.attention.attend(s, pool, &self.layer(op, memory), out)?,
             Op::BasisIndex { state, .. } => basis::index(pass, &mut memory.state(state), out),
             Op::BasisWrite { keys, values, index, basis } => {
                 self.basis_write([keys, values, index], basis, pool, workspaces, memory)?
@@ -196,12 +195,4 @@ impl<S: Simd> Scope<'_, S> {
         }
         Ok(Table { values: turns, width })
     }
-}
-
-/// The first `length` of `floats`, which grows if it must.
-fn at_least(floats: &mut Vec<f32>, length: usize) -> Result<&mut [f32]> {
-    let missing = length.saturating_sub(floats.len());
-    floats.try_reserve(missing).map_err(|_| Error::OutOfMemory("activations".into()))?;
-    floats.resize(floats.len() + missing, 0.0);
-    Ok(&mut floats[..length])
 }

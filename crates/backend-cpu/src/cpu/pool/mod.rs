@@ -190,6 +190,17 @@ mod tests {
     }
 
     #[test]
+    fn idle_workers_sleep() {
+        let mut pool = Pool::new(4).unwrap();
+        pool.run(9, &|_, _| ());
+        let all_sleep = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            pool.shared.started.0.sleepers() == 3
+        };
+        assert!((0..6000).any(all_sleep));
+    }
+
+    #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
         let mut pool = Pool::new(3).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, &|index, _| assert_ne!(index, 7)))).is_err());

@@ -41,9 +41,13 @@ impl Signal {
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
+    pub fn sleepers(&self) -> usize {
+        self.sleepers.load(SeqCst)
+    }
+
     /// Costs one load while nobody sleeps.
     pub fn notify(&self) {
-        if self.sleepers.load(SeqCst) > 0 {
+        if self.sleepers() > 0 {
             drop(self.lock.lock());
             self.changed.notify_all();
         }

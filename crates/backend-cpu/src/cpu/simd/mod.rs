@@ -60,7 +60,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// The weight rows in a panel: two vectors.
     const PANEL: usize = 2 * Self::LANES;
-    /// The input rows whose sums against a panel fit the registers: 4 or 8.
+    /// The input rows whose sums against a panel fit the registers.
     const TILE: usize;
     /// What is added to full bytes, for an instruction that takes them unsigned.
     const FULL_ZERO: u8 = 0;

@@ -12,8 +12,9 @@ pub use layer::Layer;
 
 use std::ops::Range;
 
-use weftline_kernels::MAX_HEAD_SIZE;
+use weftline_kernels::{MAX_HEAD_SIZE, Result};
 
+use super::at_least;
 use crate::cpu::pool::{Disjoint, Pool, SCRATCH};
 use crate::cpu::simd::Simd;
 use crate::host::PAGE;
@@ -23,7 +24,7 @@ use softmax::{Softmax, merge};
 const BLOCK: usize = 32;
 /// The positions that are scored before the softmax catches up.
 const STRETCH: usize = 4 * PAGE;
-/// The most tasks that share a block's positions.
+/// Positions are split until one sequence has this many tasks for each cached head.
 const MAX_PARTS: usize = 16;
 const SUMS: usize = BLOCK * MAX_HEAD_SIZE as usize;
 const _: () = assert!(SUMS + BLOCK * STRETCH + PAGE * MAX_HEAD_SIZE as usize <= SCRATCH);
@@ -50,9 +51,9 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn attend<S: Simd>(&mut self, s: S, pool: &mut Pool, layer: &Layer, out: &mut [f32]) {
+    pub fn attend<S: Simd>(&mut self, s: S, pool: &mut Pool, layer: &Layer, out: &mut [f32]) -> Result<()> {
         let size = layer.size();
-        self.share_out(layer);
+        self.share_out(layer)?;
         let (whole, partials) = (Disjoint::new(out), Disjoint::new(&mut self.partials));
         pool.run(self.tasks.len(), &|index, scratch| {
             let (task, (sums, scratch)) = (&self.tasks[index], scratch.split_at_mut(SUMS));
@@ -81,9 +82,10 @@ impl Workspace {
                 vectorized!(s, merge(partials, &mut out[layer.place(&parts[0], i).1..][..size]));
             }
         }
+        Ok(())
     }
 
-    fn share_out(&mut self, layer: &Layer) {
+    fn share_out(&mut self, layer: &Layer) -> Result<()> {
         self.tasks.clear();
         let (group, mut used) = (layer.group(), 0);
         for (index, span) in layer.recent.pass.spans.iter().enumerate() {
@@ -98,8 +100,8 @@ impl Workspace {
                 // Parts begin on pages. Each takes the same share of every run.
                 let top = |run: &Range<usize>| run.start / PAGE * PAGE;
                 let longest = all.iter().map(|run| run.end - top(run)).fold(0, usize::max);
-                let length =
-                    longest.div_ceil(if count <= BLOCK { MAX_PARTS } else { 1 }).next_multiple_of(STRETCH);
+                let parts = (MAX_PARTS / count.div_ceil(BLOCK)).max(1);
+                let length = longest.div_ceil(parts).next_multiple_of(STRETCH);
                 for offset in (0..longest).step_by(length) {
                     let partial = (longest > length).then_some(used);
                     used += partial.map_or(0, |_| queries.len() * (layer.size() + 2));
@@ -110,6 +112,6 @@ impl Workspace {
                 }
             }
         }
-        self.partials.resize(used.max(self.partials.len()), 0.0);
+        at_least(&mut self.partials, used).map(drop)
     }
 }
