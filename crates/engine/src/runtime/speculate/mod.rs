@@ -179,7 +179,9 @@ impl Speculator {
         steps.push(plans.verify(&stage, input.clone()));
         let output = run(queue, &mut stage, steps).await?.pop().unwrap_or_default();
         let gained = scheduler.land_round(id, &input, &output);
-        let (drafted, time) = (input.rows() - 1, start.elapsed().as_secs_f64());
+        // A DSpark draft that was cut for low confidence has cost its time, and counts as rejected.
+        let drafted = if matches!(self.source, Source::DSpark(_)) { count } else { input.rows() - 1 };
+        let time = start.elapsed().as_secs_f64();
         queue.defer(plans.commit(&stage, gained));
 
         self.standing.has_fallen_back = false;
