@@ -45,14 +45,14 @@ pub fn lint() -> Result<()> {
 
 pub fn test(full: bool) -> Result<()> {
     build()?;
-    let mut tests = npm();
-    // `cargo run` would build the command again, with other features than the Rust tests built it with.
-    tests.envs(Some(("WEFTLINE_BINARY", process::debug_binary())).filter(|(_, path)| path.exists()));
-    if full {
-        tests.env("WEFTLINE_TEST_FULL", "1");
-    }
-    process::run(tests.arg("test"))?;
-    if full { process::run(npm().args(["run", "bench"])) } else { Ok(()) }
+    let script = |name| {
+        let mut npm = npm();
+        // `cargo run` would build the command again, with other features than the Rust tests built it with.
+        npm.envs(Some(("WEFTLINE_BINARY", process::debug_binary())).filter(|(_, path)| path.exists()));
+        process::run(npm.envs(full.then_some(("WEFTLINE_TEST_FULL", "1"))).args(["run", name]))
+    };
+    script("test")?;
+    if full { script("bench") } else { Ok(()) }
 }
 
 /// Fills `crates/web/dist`.

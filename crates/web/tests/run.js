@@ -8,6 +8,7 @@ const all = [
   "calls",
   "engine",
   "storage",
+  "ranges",
   "devices",
   "shaders",
   "decisions",

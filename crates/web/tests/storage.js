@@ -109,6 +109,19 @@ export default () => {
     });
   }
 
+  test("when storage fills in mid-download a model runs uncached", async (t) => {
+    const [page, , url] = await setUp(t);
+    const session = await page.context().newCDPSession(page);
+    await session.send("Storage.overrideQuotaForOrigin", { origin: ORIGIN, quotaSize: MODEL.length >> 1 });
+    await page.evaluate(() => {
+      navigator.storage.estimate = async () => ({});
+    });
+    const { warnings, cache, downloads } = await load(page, url, { worker: false });
+    assert.match(warnings.join(), /cannot be stored.*uncached/);
+    assert.ok(downloads.some(({ done }) => done > 0) && !warnings.join().includes("not enough room"));
+    assert.deepEqual(cache, []);
+  });
+
   test("a repository's reference loads, and inspecting it first stores nothing", async (t) => {
     const listing = { sha: "abc", siblings: [{ rfilename: "m-Q8_0.gguf" }, { rfilename: "m-F16.gguf" }] };
     const files = {

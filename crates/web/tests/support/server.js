@@ -29,7 +29,8 @@ export function serveFolders(folders) {
 
 /**
  * Serves `files` by path from an origin of its own. A test may change what it returns: `isDown`, `hasRanges`,
- * `version`, and `cutAt`, the byte at which downloads go quiet. After `hangUp()` they break off there.
+ * `statesRanges`, `shift` (of a range's start), `version`, and `cutAt`, the byte at which downloads go quiet.
+ * After `hangUp()` they break off there.
  */
 export async function serveModels(files) {
   const state = {
@@ -37,6 +38,8 @@ export async function serveModels(files) {
     requests: [],
     isDown: false,
     hasRanges: true,
+    statesRanges: true,
+    shift: 0,
     version: 1,
     cutAt: Infinity,
   };
@@ -51,11 +54,11 @@ export async function serveModels(files) {
     if (!file) return response.writeHead(404, headers).end();
     const range = state.hasRanges && /bytes=(\d+)-(\d*)/.exec(request.headers.range ?? "");
     const [start, end] = range
-      ? [Number(range[1]), range[2] ? Number(range[2]) + 1 : file.length]
+      ? [Number(range[1]) + state.shift, range[2] ? Number(range[2]) + 1 : file.length]
       : [0, file.length];
     // An open range only asks for the size.
     if (!request.headers.range?.endsWith("-")) state.requests.push({ path: request.url, start, end });
-    if (range) headers["content-range"] = `bytes ${start}-${end - 1}/${file.length}`;
+    if (range && state.statesRanges) headers["content-range"] = `bytes ${start}-${end - 1}/${file.length}`;
     response.writeHead(range ? 206 : 200, { ...headers, "content-length": end - start });
     if (end <= state.cutAt) return response.end(file.subarray(start, end));
     response.write(file.subarray(start, state.cutAt), () => hungUp.then(() => response.socket?.end()));

@@ -66,7 +66,7 @@ export class Http {
           throw new Error("the file changed on the server");
         }
         const reader = response.body?.getReader();
-        for (let position = response.status === 206 ? at : 0; at < end; ) {
+        for (let position = firstByte(response, at, end); at < end; ) {
           timer = setTimeout(() => connection.abort(new Error("it stalled")), STALL_MS);
           const bytes = (await reader?.read())?.value;
           clearTimeout(timer);
@@ -144,6 +144,16 @@ export class Http {
 }
 
 const version = (headers: Headers) => headers.get("etag") ?? headers.get("last-modified");
+
+/** Where the answer to a request for `start` to `end` begins. Throws if that is unknown, or after `start`. */
+function firstByte({ status, headers }: Response, start: number, end: number): number {
+  if (status !== 206) return 0;
+  const stated = headers.get("content-range")?.match(/^bytes (\d+)-/i)?.[1];
+  if (stated && Number(stated) <= start) return Number(stated);
+  // CORS hides that header unless the server exposes it, but always shows the length.
+  if (!stated && Number(headers.get("content-length") ?? end - start) === end - start) return start;
+  throw new Error(`the server sent another range than bytes ${start} to ${end - 1}`);
+}
 
 /** A query may hold a signature. */
 const withoutQuery = (url: string) => url.replace(/\?.*/, "");
