@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use weftline::decide::{Decider, Head, Profile, Questions};
-use weftline::{Model, Precision};
+use serde_json::Value;
+use weftline::decide::{Decider, Error, Head, Profile, Questions};
+use weftline::{Model, Precision, engine};
 
 use crate::commands::Usage;
 use crate::load::{LoadFlags, ModelName, TemplateFlag};
@@ -30,6 +31,14 @@ impl ProfileFlag {
                 let names = Profile::names().collect::<Vec<_>>().join(", ");
                 bail!(Usage(format!("there is no profile `{name}`; use {names} or a JSON file")))
             }
+        }
+    }
+
+    /// A built-in profile's name, or a file's JSON.
+    pub fn as_written(&self) -> Result<Value> {
+        match self.profile.to_str().filter(|name| Profile::built_in(name).is_some()) {
+            Some(name) => Ok(name.into()),
+            None => Ok(serde_json::from_str(&input::file_text(&self.profile)?)?),
         }
     }
 }
@@ -105,8 +114,17 @@ impl ExactFlags {
     }
 }
 
-pub fn questions(path: &Path) -> Result<Questions> {
-    Questions::from_json(&input::file_text(path)?).with_context(|| path.display().to_string())
+/// The questions, and their JSON.
+pub fn questions(path: &Path) -> Result<(Questions, Value)> {
+    let text = input::file_text(path)?;
+    let questions = Questions::from_json(&text).with_context(|| path.display().to_string())?;
+    Ok((questions, serde_json::from_str(&text)?))
+}
+
+/// Whether `error` is about one document, once the questions are known to be sound.
+pub fn spares_the_rest(error: &Error) -> bool {
+    use engine::Error::{NonFinite, OutOfMemory};
+    matches!(error, Error::Field { .. } | Error::Engine(OutOfMemory { .. } | NonFinite))
 }
 
 pub fn warn(warning: &str) {

@@ -107,12 +107,18 @@ impl Decider {
                 ));
             }
         }
+        let logits = method != Method::Head;
+        let cuts = [(&question.head_cuts, head.is_some()), (&question.logit_cuts, logits)];
+        let mut given = cuts.into_iter().filter(|(cuts, _)| cuts.is_some()).peekable();
+        if given.peek().is_some() && given.all(|(_, runs)| !runs) {
+            warnings.push(format!("{path}: its cuts are for another method than the one that answers it"));
+        }
         let instructions = json::text(&question.instructions);
         if !layout.prompt.contains("{instructions}") && !layout.prompt.contains(instructions.trim()) {
             warnings
                 .push(format!("{path}: the profile asks its own fixed question, and not these instructions"));
         }
-        Ok(Plan { id, question, layout, logits: method != Method::Head, head })
+        Ok(Plan { id, question, layout, logits, head })
     }
 
     fn probes(

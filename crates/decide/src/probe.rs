@@ -72,7 +72,8 @@ pub(crate) async fn read(engine: &Engine, probes: &[Probe]) -> Result<(Vec<Readi
             Some(_) => ReadoutRequest::scores(prompt, start..start + reply.len() as u32 - 1),
             None => ReadoutRequest::new(prompt, probe.positions())
                 .hidden(!probe.marks.is_empty())
-                .logits(!probe.spellings.is_empty()),
+                .logits(!probe.spellings.is_empty())
+                .last_logits(),
         }
     };
 

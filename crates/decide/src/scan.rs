@@ -103,14 +103,16 @@ impl Decider {
         }
         let question = &Question::yes_no(&*request.question);
         let plan = &Plan { id: "scan", question, layout: self.profile.0.scan(), logits: true, head: None };
-        let room = match self.probe(plan, "") {
-            Err(Error::TooLong { tokens, context, .. }) => {
-                return refuse(
-                    "question",
-                    format!("takes {tokens} tokens, but the context holds {context}; shorten it"),
-                );
-            }
-            bare => (self.engine.context() as usize).saturating_sub(bare?.length() + SLACK),
+        let tokens = match self.probe(plan, "") {
+            Err(Error::TooLong { tokens, .. }) => tokens,
+            bare => bare?.length(),
+        };
+        let context = self.engine.context() as usize;
+        let room @ 1.. = context.saturating_sub(tokens + SLACK) else {
+            return refuse(
+                "question",
+                format!("takes {tokens} tokens of a context of {context}; shorten it"),
+            );
         };
         let ranges = self.windows(request, room)?;
 

@@ -76,6 +76,7 @@ export default () => {
   test("a page's digest is short, and holds secrets only on request", async (t) => {
     const html = `<title>Shop</title><!-- old login --><form action="/pay" method="post"><input name="action">
       <input type="hidden" name="csrf" value="HIDDEN"><input type="password" name="pin" value="PASSWORD"><button>Pay</button></form>
+      <img name="title"><template><template><input type="password" value="PASSWORD"></template></template>
       <a href="/help">Help</a><pre>${"x".repeat(5000)}</pre><p class="error">Denied</p><script>run()</script>`;
     const work = (html) => {
       document.documentElement.innerHTML = html;

@@ -17,8 +17,12 @@ export function digestPage(page: Document = document, options: DigestOptions = {
   if (format === "html") {
     // A copy in a document of its own loads nothing and runs nothing.
     const copy = page.implementation.createHTMLDocument().importNode(page.documentElement, true);
-    for (const input of copy.querySelectorAll("input"))
-      if (isSecret(input.type)) input.removeAttribute("value");
+    const scrub = (root: ParentNode) => {
+      for (const input of root.querySelectorAll("input"))
+        if (isSecret(input.type)) input.removeAttribute("value");
+      for (const { content } of root.querySelectorAll("template")) if (content) scrub(content);
+    };
+    scrub(copy);
     return clip(copy.outerHTML, maxLength);
   }
 
@@ -38,7 +42,8 @@ export function digestPage(page: Document = document, options: DigestOptions = {
       .join(", ")}`;
   };
   const sections: [string, string[]][] = [
-    ["Title", [page.title]],
+    // An element named `title` hides the property.
+    ["Title", all("title").slice(0, 1).map(text)],
     ["Forms", all<HTMLFormElement>("form").map(form)],
     ["Inputs", fields.filter((input) => !input.form).map(field)],
     [

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use weftline::decide::{self, EmbedRequest, Error, Pooling};
 
-use crate::deciding::ExactFlags;
+use crate::deciding::{self, ExactFlags};
 use crate::documents::{Document, DocumentFlags, SomeFailed};
 use crate::load::ModelName;
 use crate::output;
@@ -77,6 +77,9 @@ impl Embed {
                     "{} has {tokens} tokens, but the context holds {context}; split it or raise --ctx-size",
                     document.place
                 )),
+                Err(error) if deciding::spares_the_rest(&error) => {
+                    Err(format!("{}: {error}", document.place))
+                }
                 outcome => Ok(outcome),
             }
         };

@@ -2,6 +2,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
 use weftline::decide::{self, Error, Example, FitReport, Named, Quality, Questions};
 
 use crate::deciding::{self, ExactFlags, ProfileFlag};
@@ -50,7 +51,7 @@ pub struct Fit {
 
 impl Fit {
     pub fn run(self) -> Result<()> {
-        let (profile, questions) = (self.profile.read()?, deciding::questions(&self.questions)?);
+        let (profile, (questions, _)) = (self.profile.read()?, deciding::questions(&self.questions)?);
         let documents = self.documents.read(&self.examples, None)?;
         let columns = self.label_columns(&questions, &documents)?;
         let texts = documents.iter().map(|document| document.text.as_deref());
@@ -64,7 +65,7 @@ impl Fit {
             let text =
                 self.clip.map_or(text.into(), |budget| decide::clip(text, budget.get(), model.tokenizer()).0);
             let labels =
-                columns.iter().filter_map(|&(id, column)| Some((id, document.field(column)?.clone())));
+                columns.iter().filter_map(|(id, names)| Some((*id, label(document, names)?.clone())));
             labels.fold(Example::new(text), |example, (id, label)| example.label(id, label))
         };
         let examples: Vec<Example> = documents.iter().zip(texts).map(example).collect();
@@ -92,32 +93,44 @@ impl Fit {
         if self.json { output::json(&reports) } else { show(&reports) }
     }
 
-    /// Each question's id and the column that holds its labels.
+    /// Each question's id and the columns that may hold its labels.
     fn label_columns<'a>(
         &'a self,
         questions: &'a Questions,
         documents: &[Document],
-    ) -> Result<Vec<(&'a str, &'a str)>> {
+    ) -> Result<Vec<(&'a str, Vec<&'a str>)>> {
         let is_alone = questions.iter().len() == 1;
         if self.label_column.is_some() && !is_alone {
             bail!(super::Usage(
                 "--label-column is for one question; name each column after its question".into()
             ));
         }
-        let exists = |column: &&str| documents.iter().any(|document| document.field(column).is_some());
         let column = |(id, _): (&'a str, _)| {
             if id.is_empty() || id.contains(|c: char| c.is_control() || "/\\:*?\"<>|".contains(c)) {
                 bail!("the question id {id:?} cannot name a head's file; use letters, digits, - and _");
             }
             let wanted = self.label_column.as_deref().unwrap_or(id);
             let fallback = (is_alone && self.label_column.is_none()).then_some("label");
-            let found = [wanted].into_iter().chain(fallback).find(exists);
-            found
-                .map(|column| (id, column))
-                .with_context(|| format!("no example has a column or key `{wanted}`; add the labels"))
+            let names: Vec<_> = [wanted].into_iter().chain(fallback).collect();
+            let without: Vec<_> =
+                documents.iter().filter(|document| label(document, &names).is_none()).collect();
+            if without.len() == documents.len() {
+                bail!("no example has a column or key `{wanted}`; add the labels");
+            }
+            if let Some(first) = without.first() {
+                let (count, place) = (without.len(), &first.place);
+                deciding::warn(&format!(
+                    "{count} examples have no column or key `{wanted}`, the first at {place}"
+                ));
+            }
+            Ok((id, names))
         };
         questions.iter().map(column).collect()
     }
+}
+
+fn label<'a>(document: &'a Document, columns: &[&str]) -> Option<&'a Value> {
+    columns.iter().find_map(|column| document.field(column))
 }
 
 fn show(reports: &Named<&FitReport>) -> Result<()> {

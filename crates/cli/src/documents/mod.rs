@@ -94,13 +94,14 @@ impl DocumentFlags {
 
     fn read_file(&self, path: &Path, format: Option<Format>, documents: &mut Vec<Document>) -> Result<()> {
         let (name, extension) = (name(path), path.extension().unwrap_or_default().to_ascii_lowercase());
-        let format = format.or(match extension.to_str() {
+        let format = match extension.to_str() {
+            _ if format.is_some() => format,
             Some("jsonl" | "ndjson" | "json") => Some(Format::Jsonl),
             Some("csv" | "tsv") => Some(Format::Csv),
             Some("xlsx" | "xls" | "ods") => bail!("{name} is a workbook; save its sheet as CSV (UTF-8)"),
             _ if path == "-" || self.column.is_some() => None,
             _ => Some(Format::Text),
-        });
+        };
         let text = input::file_text(path);
         let format = format.unwrap_or(match &text {
             Ok(text) if is_json(text) => Format::Jsonl,

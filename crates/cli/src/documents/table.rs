@@ -30,6 +30,8 @@ impl Row {
 
 /// The rows below the header, which is the row that names one of `columns`.
 pub fn read(text: &str, name: &str, columns: &[&str], id_column: Option<&str>) -> Result<Vec<Record>> {
+    // Exports that were joined each begin with a byte order mark.
+    let text = &text.replace("\n\u{FEFF}", "\n");
     let Some((separator, index, header)) = find_header(text, columns) else {
         let tops = SEPARATORS
             .iter()

@@ -1,6 +1,7 @@
 use std::num::NonZero;
 
 use clap::ValueEnum;
+use serde_json::{Value, json};
 use weftline::{BackendKind, Builder, CacheType, Format, GpuFeatures, Precision};
 
 use crate::commands::Usage;
@@ -60,7 +61,7 @@ pub enum Features {
     Minimal,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Cache {
     F32,
     F16,
@@ -93,7 +94,7 @@ enum Quant {
     Q4_0,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Rounding {
     Fast,
     Exact,
@@ -101,9 +102,9 @@ enum Rounding {
 
 impl LoadFlags {
     /// The flags that change a model's answers by more than another device would.
-    pub fn numerics(&self) -> String {
-        let kept = self.endless.then_some(self.ctx_size);
-        format!("{:?} {kept:?} {:?}", self.cache_type, self.precision.unwrap_or(Rounding::Exact))
+    pub fn numerics(&self) -> Value {
+        let cache = self.cache_type.and_then(|cache| Some(cache.to_possible_value()?.get_name().to_owned()));
+        json!([cache, self.ctx_size, self.endless, matches!(self.precision, Some(Rounding::Fast))])
     }
 
     /// Writes the flags that were given over the options of `builder`.

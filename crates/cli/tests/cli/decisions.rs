@@ -45,6 +45,7 @@ fn files_as_spreadsheets_save_them_give_the_same_lines() {
         untidy.into(),
         untidy.replace("Exported today, by hand;\n", ""),
         untidy.replace("Text;\nE", "sep=;\nE"),
+        CLEAN.replace("\nb,", "\n\u{FEFF}id,text\nb,"),
         "id\ttext\na\tCafé, \"shut\"\nb\t\"two\nlines; really\"\n".into(),
     ];
     for saved in as_saved(CLEAN).into_iter().chain(others.map(String::into_bytes)) {
@@ -114,6 +115,18 @@ fn bad_documents_get_their_own_lines_and_the_rest_go_on() {
     for clip in ["--clip d.jsonl", "d.jsonl --clip 100"] {
         assert!(lines(&ask(&sandbox, clip).stdout)[3]["clipped"]["tokens"].as_u64() > Some(44));
     }
+    ask(&sandbox, "d.csv --clip d.jsonl").assert_fails(2, "write it after them all");
+}
+
+#[test]
+fn a_workbook_is_refused_unless_the_format_is_known() {
+    let sandbox = sandbox();
+    sandbox.write("docs/1.xlsx", b"PK\x03\x04\xFF");
+    sandbox.write("docs/2.xls", "id\ttext\n7\tA lamp");
+    ask(&sandbox, "docs/1.xlsx").assert_fails(1, "is a workbook");
+    assert_eq!(ask(&sandbox, "docs/2.xls --format csv").json()["id"], "7");
+    let found = lines(&ask(&sandbox, "docs").stdout);
+    assert!(found[0]["error"].is_string() && found[1]["answers"].is_object(), "{found:?}");
 }
 
 #[test]
@@ -153,12 +166,26 @@ fn an_output_is_resumed_only_by_the_same_weights_run_the_same_way() {
     assert_eq!(resume("").status, 0);
     assert!(resume("--precision exact -t 1").stderr.contains("resuming after 1 of 1"));
     resume("--precision fast").assert_fails(1, "line 1 was not written for these");
+    let shorter = MODEL.replace("256", "200");
+    sandbox
+        .run(&format!("ask {shorter} --questions q.json d.jsonl --output out.jsonl --resume"))
+        .assert_fails(1, "line 1 was not written for these");
 
     let mut tuned = std::fs::read(sandbox.0.path().join("llama.gguf")).unwrap();
     let weight = tuned.len() - 1000;
     tuned[weight] ^= 1;
     sandbox.write("llama.gguf", tuned);
     resume("").assert_fails(1, "line 1 was not written for these");
+}
+
+/// If this digest changes, no output of an earlier release can be resumed.
+#[test]
+fn a_stored_output_is_resumed() {
+    let sandbox = sandbox();
+    sandbox.write("d.jsonl", "\"one\"\n\"two\"\n");
+    sandbox.write("out.jsonl", "{\"id\":1,\"answers\":{},\"digest\":\"17980bfa77a2\"}\n");
+    let outcome = ask(&sandbox, "d.jsonl --output out.jsonl --resume");
+    assert!(outcome.status == 0 && outcome.stderr.contains("resuming after 1 of 2"), "{}", outcome.stderr);
 }
 
 #[test]
@@ -177,6 +204,17 @@ fn a_fitted_head_is_found_by_its_questions_id() {
     let answers = lines(ask(&sandbox, "new.jsonl --heads heads").text());
     let noul = |index: usize| answers[index]["answers"]["broken"]["noul"].as_f64().unwrap();
     assert!(noul(0) > 0.7 && noul(1) < 0.3, "{answers:?}");
+
+    sandbox.write("other.json", QUESTIONS.replace("broken", "Broken"));
+    let unused = sandbox.run(&format!("ask {MODEL} --questions other.json new.jsonl --heads heads"));
+    assert!(unused.stderr.contains(r#"no question uses the heads ["broken"]"#), "{}", unused.stderr);
+
+    let more: String = (40..80).map(|n| format!("{n} is {}\n", ["broken;1", "fine;0"][n % 2])).collect();
+    sandbox.write("more.csv", format!("text;broken\n{more}"));
+    sandbox.write("odd.csv", "text;brokne\nA lamp;yes");
+    let joined = sandbox.run(&format!("{fit} more.csv odd.csv"));
+    assert_eq!(joined.json()["broken"]["held_out"], 20);
+    assert!(joined.stderr.contains("no column or key `broken`, the first at line 2 of odd.csv"));
 
     sandbox.write("e.csv", format!("text;label\n{rows}odd;maybe"));
     sandbox.run(&fit).assert_fails(1, "line 42 of e.csv: `broken` is labelled \"maybe\"");

@@ -30,8 +30,13 @@ pub(super) fn outcome(id: &str, question: &Question, given: &Value) -> Result<Op
         }
         Kind::Score => {
             let levels: Vec<String> = question.outcomes.iter().map(|(_, text)| json::text(text)).collect();
-            let numbered = (1..=count).position(|level| Some(level as f64) == number);
-            (find(&levels, text).or(numbered), format!("a level from 1 to {count}, or one of {levels:?}"))
+            // Beside levels called 0, 1 and 2, a label of 2 would have two meanings.
+            if levels.iter().any(|level| level.trim().parse::<f64>().is_ok_and(f64::is_finite)) {
+                (find(&levels, text), format!("one of {levels:?}"))
+            } else {
+                let numbered = (1..=count).position(|level| Some(level as f64) == number);
+                (find(&levels, text).or(numbered), format!("a level from 1 to {count}, or one of {levels:?}"))
+            }
         }
     };
     match found {
@@ -54,7 +59,13 @@ fn find(names: &[String], text: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::find;
+    use super::*;
+
+    #[test]
+    fn levels_that_are_numbers_are_not_counted_too() {
+        let read = |levels: [&str; 3]| outcome("q", &Question::score("How?", levels), &3.into()).ok();
+        assert_eq!([read(["low", "fair", "high"]), read(["0", "1", "2"])], [Some(Some(2)), None]);
+    }
 
     #[test]
     fn a_number_names_the_same_level_however_it_is_written() {

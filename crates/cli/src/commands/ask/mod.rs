@@ -10,8 +10,7 @@ use std::pin::pin;
 use anyhow::{Result, bail};
 use futures_lite::stream;
 use serde_json::{Value, json};
-use weftline::decide::{self, Clip, Decider, Error, Request};
-use weftline::engine;
+use weftline::decide::{self, Clip, Decider, Error, Method, Request, Response};
 
 use self::results::Results;
 use super::Usage;
@@ -84,7 +83,10 @@ impl Ask {
         if self.questions.is_none() || !(value == "-" || Path::new(value).exists()) {
             bail!(Usage(format!("--clip takes a number of tokens above 0, not `{}`", value.display())));
         }
-        self.input.insert(0, value.into());
+        if !self.input.is_empty() {
+            bail!(Usage("--clip hides the order of the inputs; write it after them all".into()));
+        }
+        self.input.push(value.into());
         Ok(Some(Clip::ToContext))
     }
 
@@ -97,7 +99,7 @@ impl Ask {
             return output::json(&decider.prompts(&request)?);
         }
         let response = decide::wait(decider.ask(&request))?;
-        response.warnings.iter().for_each(|warning| deciding::warn(warning));
+        warnings(&decider, &response).for_each(|warning| deciding::warn(&warning));
         output::json(&response)
     }
 
@@ -126,21 +128,23 @@ impl Ask {
 
     fn ask_documents(&self, questions: &Path, clip: Option<Clip>) -> Result<()> {
         self.check_output()?;
-        let (profile, heads, questions) =
+        let (profile, heads, (questions, as_written)) =
             (self.profile.read()?, self.heads.read()?, deciding::questions(questions)?);
         let inputs = if self.input.is_empty() { &["-".into()] } else { &self.input[..] };
         let documents = self.documents.read(inputs, self.output.as_deref())?;
-        let decider = heads.add_to(self.load.open(&self.model)?.decider().profile(profile.clone()))?;
+        let decider = heads.add_to(self.load.open(&self.model)?.decider().profile(profile))?;
         let request = |text: &str| Request::new(text).questions(&questions).clip(clip);
         // A fault in the questions would fail every document.
         let prompts = json!(decider.prompts(&request(""))?);
 
-        let (info, numerics) = (decider.info(), self.load.load.numerics());
-        let settings = format!("{info:?} {numerics} {profile:?} {questions:?} {clip:?} {prompts}");
+        // Later releases must resume this one's outputs, so only what users write or read goes in here.
+        let budget = clip.map(|clip| if let Clip::Tokens(tokens) = clip { tokens } else { 0 });
+        let (format, numerics) = (&decider.info().weight_format, self.load.load.numerics());
+        let settings = json!([format, numerics, self.profile.as_written()?, as_written, budget, prompts]);
         // Only the lines of a file have digests.
         let weights =
             if self.output.is_some() { weights::digest(&self.model.local_path()?)? } else { Vec::new() };
-        let mut results = Results::new(&[settings.as_bytes(), &weights, &heads.bytes()].concat());
+        let mut results = Results::new(&[settings.to_string().as_bytes(), &weights, &heads.bytes()].concat());
         let done = match &self.output {
             Some(path) if self.resume => results.resume(path, &documents)?,
             Some(path) => results.create(path).map(|()| 0)?,
@@ -164,9 +168,9 @@ fn answer(
         let response = document.text.as_ref().map(|_| responses.next().expect("every text was asked about"));
         let outcome: Result<Value, String> = match response {
             Ok(Ok(response)) => {
-                for warning in response.warnings.iter().filter(|&warning| warned.insert(warning.clone())) {
+                for warning in warnings(decider, &response).filter(|warning| warned.insert(warning.clone())) {
                     bar.clear();
-                    deciding::warn(warning);
+                    deciding::warn(&warning);
                 }
                 Ok(json!(response))
             }
@@ -174,7 +178,7 @@ fn answer(
                 "{} makes a prompt of {tokens} tokens, but the context holds {context}; use --clip or a larger --ctx-size",
                 document.place
             )),
-            Ok(Err(error @ Error::Engine(engine::Error::OutOfMemory { .. }))) => {
+            Ok(Err(error)) if deciding::spares_the_rest(&error) => {
                 Err(format!("{}: {error}", document.place))
             }
             Ok(Err(error)) => return Err(anyhow::Error::new(error).context(document.place.clone())),
@@ -187,4 +191,13 @@ fn answer(
         bar.count("asking", index + 1, documents.len());
     }
     Ok(())
+}
+
+/// The response's own, and one if heads were loaded for nothing.
+fn warnings(decider: &Decider, response: &Response) -> impl Iterator<Item = String> + use<> {
+    let heads: Vec<_> = decider.heads().collect();
+    let by_logits = response.answers.iter().all(|(_, answer)| answer.method == Method::Logits);
+    let unused = (by_logits && !heads.is_empty())
+        .then(|| format!("no question uses the heads {heads:?}; name a head's file after its question's id"));
+    response.warnings.clone().into_iter().chain(unused)
 }

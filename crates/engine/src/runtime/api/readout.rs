@@ -6,6 +6,7 @@ pub struct ReadoutRequest {
     pub(crate) prompt: Prompt,
     pub(crate) positions: Vec<u32>,
     pub(crate) logits: bool,
+    pub(crate) last_logits: bool,
     pub(crate) hidden: bool,
     pub(crate) scores: bool,
     pub(crate) token_by_token: bool,
@@ -15,7 +16,15 @@ impl ReadoutRequest {
     /// Reads logits and hidden states at `positions`, which may come in any order and number.
     pub fn new(prompt: impl Into<Prompt>, positions: impl IntoIterator<Item = u32>) -> Self {
         let (prompt, positions) = (prompt.into(), positions.into_iter().collect());
-        Self { prompt, positions, logits: true, hidden: true, scores: false, token_by_token: false }
+        Self {
+            prompt,
+            positions,
+            logits: true,
+            last_logits: false,
+            hidden: true,
+            scores: false,
+            token_by_token: false,
+        }
     }
 
     /// Reads only the log-probability of the token that follows each of `positions`, so that no more
@@ -28,6 +37,13 @@ impl ReadoutRequest {
     #[must_use]
     pub fn logits(mut self, read: bool) -> Self {
         self.logits = read;
+        self
+    }
+
+    /// Keeps only one row of logits, that of the greatest position. Each row is as long as the vocabulary.
+    #[must_use]
+    pub fn last_logits(mut self) -> Self {
+        self.last_logits = true;
         self
     }
 

@@ -17,6 +17,7 @@ pub(crate) struct Reader {
     done: usize,
     found: Readout,
     keeps_logits: bool,
+    last_logits: bool,
     pub reads_hidden: bool,
     pub token_by_token: bool,
 }
@@ -24,7 +25,15 @@ pub(crate) struct Reader {
 impl Reader {
     /// The prompt comes back cut after the last position, since nothing later can change a result.
     pub fn new(request: ReadoutRequest, model: &Model) -> Result<(Prompt, Self)> {
-        let ReadoutRequest { mut prompt, positions: asked, logits, hidden, scores, token_by_token } = request;
+        let ReadoutRequest {
+            mut prompt,
+            positions: asked,
+            logits,
+            last_logits,
+            hidden,
+            scores,
+            token_by_token,
+        } = request;
         let mut positions = asked.clone();
         positions.sort_unstable();
         positions.dedup();
@@ -42,7 +51,17 @@ impl Reader {
         let (found, keeps_logits, reads_hidden) = (Readout::default(), logits, hidden);
         Ok((
             prompt,
-            Self { asked, positions, targets, done: 0, found, keeps_logits, reads_hidden, token_by_token },
+            Self {
+                asked,
+                positions,
+                targets,
+                done: 0,
+                found,
+                keeps_logits,
+                last_logits,
+                reads_hidden,
+                token_by_token,
+            },
         ))
     }
 
@@ -66,7 +85,7 @@ impl Reader {
         if self.reads_logits() {
             check_finite(logits)?;
         }
-        if self.keeps_logits {
+        if self.keeps_logits && (!self.last_logits || self.done + 1 == self.positions.len()) {
             self.found.logits.push(logits.to_vec());
         }
         if let Some(&target) = self.targets.get(self.done) {
@@ -83,7 +102,7 @@ impl Reader {
     pub fn into_readout(mut self, usage: Usage) -> Readout {
         let Readout { logits, hidden, scores, .. } = std::mem::take(&mut self.found);
         Readout {
-            logits: self.as_asked(logits),
+            logits: if self.last_logits { logits } else { self.as_asked(logits) },
             hidden: self.as_asked(hidden),
             scores: self.as_asked(scores),
             usage,

@@ -146,6 +146,8 @@ fn a_readout_takes_any_number_of_positions_in_any_order() {
         let some = read(ReadoutRequest::new(ids.clone(), [150, 70, 150]).token_by_token(true));
         assert_eq!(some.logits, [150, 70, 150].map(|at| all.logits[at].clone()));
         assert_eq!(some.hidden, [150, 70, 150].map(|at| all.hidden[at].clone()));
+        let last = read(ReadoutRequest::new(ids.clone(), [150, 70]).last_logits());
+        assert_eq!((last.logits, last.hidden.len()), (vec![all.logits[150].clone()], 2));
 
         let scored = read(ReadoutRequest::scores(Prompt::new(ids.clone()).cached(false), 100..199));
         assert_eq!((scored.scores.len(), scored.logits.len(), scored.usage.cached_tokens), (99, 0, 0));

@@ -48,3 +48,14 @@ fn both_methods_give_the_heads_answer_with_the_other_inside() {
     super::assert_close(&inner.probabilities(), &answers["logits"].probabilities(), 1e-3);
     assert!(answers["by head"].logits.is_none() && answers["by head"].label_mass.is_none());
 }
+
+#[test]
+fn cuts_for_a_method_that_does_not_run_give_a_warning() {
+    let decider = with_heads(&tiny("llama"));
+    let warns = |method| {
+        let question = Question::score("How?", ["a", "b"]).head_cuts([0.5]).method(method);
+        let warnings = ask(&decider, &Request::new("A text").question("q", question)).warnings;
+        warnings.iter().any(|warning| warning.contains("cuts"))
+    };
+    assert_eq!([Method::Logits, Method::Head, Method::Both].map(warns), [true, false, false]);
+}
