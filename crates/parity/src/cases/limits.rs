@@ -1,6 +1,6 @@
 //! Numbers beyond f16, and weights beyond one binding or one axis of a dispatch.
 
-use weftline_kernels::{Activation, Format, Op, Precision};
+use weftline_kernels::{Activation, CacheEncoding, Format, Op, Precision};
 
 use crate::model::Model;
 use crate::tolerance::Tolerance;
@@ -18,7 +18,8 @@ pub fn large_norm(t: &mut Trial) -> Outcome {
     let y = model.linear(normed, t.cycle(&[Format::F16, Format::Q8_0]), 64, false)?;
     model.read(y)?;
     model.read_too(stream)?;
-    t.check_rows(&model, Precision::Exact, Tolerance::PRODUCT)
+    t.check_rows(&model, Precision::Exact, Tolerance::PRODUCT)?;
+    t.check_rows(&model, Precision::Fast, Tolerance::chain(Precision::Fast, CacheEncoding::F32))
 }
 
 /// Both the input and the result of a product may be beyond f16.

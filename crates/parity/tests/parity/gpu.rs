@@ -122,7 +122,7 @@ fn cases_for(rule: &str, many: bool, few: usize) -> Vec<Case> {
     } else {
         (
             "matmul expert_matmul range",
-            "matmul/Q4_K matmul/F16 matmul/Q8_0 matmul/Q6_K fusion/feed_forward range/product",
+            "matmul/Q4_K matmul/F16 matmul/Q8_0 matmul/Q6_K fusion/feed_forward range/product range/norm",
         )
     };
     if many {

@@ -1,9 +1,9 @@
-//! A GPU that goes away in the middle of a reply.
+//! A GPU that goes away in the middle of a reply, or that a watchdog would take away.
 
 use std::sync::Arc;
 
 use futures_lite::future::block_on;
-use weftline_backend_wgpu::{Features, Gpu};
+use weftline_backend_wgpu::{AdapterKind, Features, Gpu};
 use weftline_kernels::{
     Backend, Capacity, Draw, Error, Format, Input, Op, Precision, Program, Result, Runner, Sequence, Step,
 };
@@ -56,4 +56,11 @@ fn a_device_destroyed_at_token_three_is_an_error_and_can_be_opened_again() {
             assert!(matches!(later, Err(Error::DeviceLost(_))), "{later:?}");
         }
     }
+}
+
+#[test]
+fn a_submission_is_short() {
+    let gpu = open(options(Features::Native));
+    let most_rows = if gpu.adapter().kind == AdapterKind::Software { 64 } else { 512 };
+    assert!(gpu.device().prefill_rows <= most_rows && gpu.device().repeats <= 4, "{:?}", gpu.device());
 }

@@ -27,6 +27,8 @@ fn bad_requests_get_a_status_and_a_code() {
         request["stream"] = true.into();
         assert_eq!(rig.ask(CHAT, &request).failure(), failure);
     }
+    let refusal = rig.ask(CHAT, &chat(saying("refuse"))).json();
+    assert!(refusal["error"]["message"].as_str().unwrap().contains("No, thank you"), "{refusal}");
     for body in ["", "{", "[]", &"[".repeat(100_000)] {
         assert_eq!(Response::read(rig.send(CHAT, &[], body)).failure(), "400 invalid_json");
     }

@@ -12,9 +12,12 @@ use crate::support::{Frail, edited_llama, greedy, on_reference, tiny_path};
 
 const FILE_BYTES: usize = 8 << 20;
 
-/// Serves the tiny llama under `architecture`, padded to [`FILE_BYTES`]. Gives its URL and the bytes sent.
-fn serve(architecture: &str) -> (String, Arc<AtomicUsize>) {
-    let mut file = edited_llama(|metadata| drop(metadata.insert("general.architecture", architecture)));
+fn llama_as(architecture: &str) -> Vec<u8> {
+    edited_llama(|metadata| drop(metadata.insert("general.architecture", architecture)))
+}
+
+/// Serves `file`, padded to [`FILE_BYTES`]. Gives its URL and the bytes sent.
+fn serve(mut file: Vec<u8>) -> (String, Arc<AtomicUsize>) {
     file.resize(FILE_BYTES, 0);
     let (listener, sent) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
     let (url, counter) = (format!("http://{}/model.gguf", listener.local_addr().unwrap()), sent.clone());
@@ -45,7 +48,7 @@ fn answer(mut stream: TcpStream, file: &[u8], sent: &AtomicUsize) {
 
 #[test]
 fn a_remote_model_is_inspected_from_its_header_then_downloaded_once() {
-    let ((url, sent), cache) = (serve("llama"), tempfile::tempdir().unwrap());
+    let ((url, sent), cache) = (serve(llama_as("llama")), tempfile::tempdir().unwrap());
     let builder = || on_reference().hub(Hub::new(cache.path()));
     assert!(matches!(builder().offline(true).open(&url), Err(Error::Hub(_))));
     assert_eq!(sent.load(Ordering::Relaxed), 0);
@@ -75,10 +78,19 @@ fn a_remote_model_is_inspected_from_its_header_then_downloaded_once() {
 fn a_model_that_could_not_run_is_refused_before_the_download() {
     let cache = tempfile::tempdir().unwrap();
     let cramped = Model::builder().custom_backend(Frail::new(Some(1000), 0));
-    for (architecture, builder, cause) in
-        [("mamba9", on_reference(), "mamba9"), ("llama", cramped, "MB free")]
-    {
-        let (url, sent) = serve(architecture);
+    // In the table, a matrix's type follows its name, its rank and two dimensions.
+    let (mut odd_type, name) = (llama_as("llama"), b"blk.0.ffn_up.weight");
+    let at = odd_type.windows(name.len()).position(|window| window == name).unwrap();
+    odd_type[at + name.len() + 20] = 16;
+    let cases = [
+        (llama_as("mamba9"), on_reference(), "mamba9"),
+        (odd_type, on_reference(), "IQ2_XXS"),
+        (b"<!DOCTYPE html><html>Sign in</html>".to_vec(), on_reference(), "HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), on_reference(), "Git LFS"),
+        (llama_as("llama"), cramped, "MB free"),
+    ];
+    for (file, builder, cause) in cases {
+        let (url, sent) = serve(file);
         let error = builder.hub(Hub::new(cache.path())).open(&url).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
         assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);
@@ -87,10 +99,9 @@ fn a_model_that_could_not_run_is_refused_before_the_download() {
 
 #[test]
 fn a_remote_draft_is_downloaded_and_a_bad_draft_stops_the_models_download() {
-    let ((url, sent), cache) = (serve("llama"), tempfile::tempdir().unwrap());
+    let ((url, sent), cache) = (serve(llama_as("llama")), tempfile::tempdir().unwrap());
     let builder = || on_reference().hub(Hub::new(cache.path()));
-    let unsupported = edited_llama(|metadata| drop(metadata.insert("general.architecture", "mamba9")));
-    assert!(builder().draft_model(unsupported).open(&url).unwrap_err().to_string().contains("mamba9"));
+    assert!(builder().draft_model(llama_as("mamba9")).open(&url).unwrap_err().to_string().contains("mamba9"));
     assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);
 
     let to_download = || builder().draft_model(&url).inspect(tiny_path("llama")).unwrap().download_bytes();
