@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use crate::error::At;
 use crate::listing::{self, Entry, Listing};
 use crate::reference::Source;
-use crate::{Result, names};
+use crate::{Result, safe};
 
 /// The owner under which plain URLs are kept. No account on the hub can start with `_`.
 pub(crate) const URL_OWNER: &str = "_url";
@@ -58,8 +58,7 @@ impl RepoCache {
     /// The commit that `revision` stood for when it was last fetched.
     pub fn commit(&self, revision: &str) -> Option<String> {
         let saved = fs::read_to_string(self.folder.join("refs").join(revision));
-        Some(saved.as_deref().unwrap_or(revision).trim().to_owned())
-            .filter(|commit| names::is_hex(commit, 40))
+        Some(saved.as_deref().unwrap_or(revision).trim().to_owned()).filter(|commit| safe::is_hex(commit, 40))
     }
 
     /// Every commit with a snapshot: that of `revision`, then the newest first.

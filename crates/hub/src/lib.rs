@@ -11,6 +11,7 @@ mod partial;
 mod reference;
 mod remote;
 mod remove;
+mod safe;
 mod select;
 mod settings;
 mod transfer;

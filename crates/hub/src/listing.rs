@@ -11,6 +11,7 @@ use crate::error::without_query;
 use crate::http::{self, Client, Extent};
 use crate::names::{self, Shard};
 use crate::reference::Source;
+use crate::safe;
 use crate::select::{self, Format};
 use crate::{Error, Result};
 
@@ -72,14 +73,14 @@ impl Listing {
         let find = |name: &String| by_path.get(name).copied().cloned();
         let entries: Vec<_> = selection.files.iter().filter_map(find).collect();
         for Entry { path, blob, check, .. } in &entries {
-            if !names::is_safe_path(path) {
+            if !safe::is_safe_path(path) {
                 return Err(Error::UnsafeName { name: path.clone() });
             }
             // The hub stars out the hashes of a gated repository.
             if blob.starts_with('*') {
                 return Err(Error::AccessDenied { repo: source.name().into() });
             }
-            if !names::is_hex(blob, if *check == Check::Sha256 { 64 } else { 40 }) {
+            if !safe::is_hex(blob, if *check == Check::Sha256 { 64 } else { 40 }) {
                 return Err(Error::UnsafeName { name: blob.clone() });
             }
         }
@@ -125,11 +126,11 @@ fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
 
     let url = format!("{}api/models/{id}/revision/{}", client.hub, utf8_percent_encode(revision, SEGMENT));
     let (Info { id: current_id, sha: commit }, _) = json_page(client, &url)?;
-    if !names::is_hex(&commit, 40) {
+    if !safe::is_hex(&commit, 40) {
         return Err(Error::UnsafeName { name: commit });
     }
     // A renamed repository redirects, and a redirect drops the token, so go on under the current name.
-    let origin = current_id.filter(|id| names::is_repo_id(id)).unwrap_or_else(|| id.into());
+    let origin = current_id.filter(|id| safe::is_repo_id(id)).unwrap_or_else(|| id.into());
     let mut url = format!("{}api/models/{origin}/tree/{commit}?recursive=true", client.hub);
     let mut files = Vec::new();
     for _ in 0..MAX_PAGES {

@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use ureq::http::Uri;
 
 use crate::error::without_query;
-use crate::{Error, Result, names};
+use crate::{Error, Result, safe};
 
 const HUB_HOSTS: [&str; 3] = ["hf.co/", "huggingface.co/", "www.huggingface.co/"];
 pub(crate) const MAIN: &str = "main";
@@ -85,7 +85,7 @@ fn on_hub(text: &str) -> Option<&str> {
 /// Whether text that names nothing on disk was still meant as a path.
 fn looks_local(text: &str) -> bool {
     let (id, wanted) = text.split_once(':').map_or((text, None), |(id, wanted)| (id, Some(wanted)));
-    let Some((owner, _)) = id.split_once('/').filter(|_| names::is_repo_id(id)) else { return true };
+    let Some((owner, _)) = id.split_once('/').filter(|_| safe::is_repo_id(id)) else { return true };
     let is_weights = [".gguf", ".safetensors"].iter().any(|end| id.to_ascii_lowercase().ends_with(end));
     wanted.is_none() && (is_weights || Path::new(owner).is_dir())
 }
@@ -117,7 +117,7 @@ fn hub_page(text: &str) -> Result<Source, &'static str> {
         }
         _ => return Err(FORM),
     };
-    if !names::is_repo_id(&id) || !names::is_safe_path(&revision) {
+    if !safe::is_repo_id(&id) || !safe::is_safe_path(&revision) {
         return Err(FORM);
     }
     Ok(Source::Repo { id, revision, wanted })

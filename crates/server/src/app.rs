@@ -7,8 +7,8 @@ use tokio::sync::Semaphore;
 use weftline::decide::Decider;
 use weftline::openai::{ApiError, OpenAi};
 
+use crate::failure::Failure;
 use crate::guard::Guard;
-use crate::json::Failure;
 use crate::metrics::Responses;
 
 /// How many requests are rendered and tokenized at once. Each may take many times its size in memory.

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use weftline::openai::ApiError;
 
 use crate::app::App;
-use crate::json::Failure;
+use crate::failure::Failure;
 
 /// Probes and scrapers have no key.
 const OPEN_PATHS: [&str; 2] = ["/health", "/metrics"];

@@ -1,8 +1,10 @@
 #![doc = include_str!("../README.md")]
 
 mod app;
+mod body;
 mod connections;
 mod decisions;
+mod failure;
 mod guard;
 mod json;
 mod metrics;

@@ -16,7 +16,8 @@ use serde_json::{Value, json};
 use weftline::openai::{ApiError, Completion};
 
 use crate::app::App;
-use crate::json::{Failure, Json};
+use crate::failure::Failure;
+use crate::json::Json;
 use crate::{decisions, guard, metrics};
 
 type Shared = State<Arc<App>>;
