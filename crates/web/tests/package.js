@@ -74,5 +74,8 @@ export default () => {
     for (const [wanted, files] of cases) assert.deepEqual(choose("o/r", names, wanted), files);
     assert.throws(() => choose("o/r", names, "Q2_K"), /has no model `Q2_K`.*m-F16/);
     assert.throws(() => choose("o/r", ["model.safetensors"]), /no GGUF/);
+    for (const model of ["m-Q4_K_M-imatrix.gguf", "no-mmproj/m.gguf", "m-00001-of-99999.gguf"]) {
+      assert.deepEqual(choose("o/r", [model, "imatrix_m.gguf"]), [model]);
+    }
   });
 };

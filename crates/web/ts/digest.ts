@@ -43,7 +43,7 @@ export function digestPage(page: Document = document, options: DigestOptions = {
   };
   const sections: [string, string[]][] = [
     // An element named `title` hides the property.
-    ["Title", all("title").slice(0, 1).map(text)],
+    ["Title", all("title:not(svg title)").slice(0, 1).map(text)],
     ["Forms", all<HTMLFormElement>("form").map(form)],
     ["Inputs", fields.filter((input) => !input.form).map(field)],
     [

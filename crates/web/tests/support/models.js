@@ -16,7 +16,7 @@ export const expected = (name) => JSON.parse(readFileSync(`${FOLDER}${name}/expe
 export const CACHE_TYPES = ["f32", "f16", "q8_0", "q4_0", "tiered", "basis"];
 
 /** The options of a test that runs only with `--full`. */
-export const SLOW = { skip: !process.env.WEFTLINE_TEST_FULL && "needs --full" };
+export const SLOW = { skip: process.env.WEFTLINE_TEST_FULL !== "1" && "needs --full" };
 
 /** Holds logits and hidden states to transformers', in relative L2 error. */
 export function assertReadout(name, found) {

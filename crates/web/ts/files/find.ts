@@ -13,14 +13,14 @@ const REVALIDATE_MS = 4000;
 export type Source = string | Blob[];
 
 /** A model that has been found. */
-export interface Found {
+interface Found {
   /** Good for reading the headers. */
   files: Bytes[];
   /** Makes the files good for reading whole. It is absent if they are here already. */
   download?: (observer: Observer) => Promise<Bytes[]>;
 }
 
-export interface Observer {
+interface Observer {
   progress(done: number, total: number): void;
   warn(message: string): void;
 }

@@ -145,7 +145,7 @@ export class Http {
 
 const version = (headers: Headers) => headers.get("etag") ?? headers.get("last-modified");
 
-/** Where the answer to a request for `start` to `end` begins. Throws if that is unknown, or after `start`. */
+/** Where the answer to a request for `start` to `end` begins. Throws if its headers show that it is misplaced. */
 function firstByte({ status, headers }: Response, start: number, end: number): number {
   if (status !== 206) return 0;
   const stated = headers.get("content-range")?.match(/^bytes (\d+)-/i)?.[1];

@@ -4,6 +4,8 @@ import { failure } from "../error.js";
 const DEFAULT_TAGS = "Q4_K_M Q4_K_S Q4_K Q4_0 Q4_K_XL MXFP4 Q5_K_M Q6_K Q8_0 IQ4_XS BF16 F16 FP16 F32".split(
   " ",
 );
+const MAX_SHARDS = 4096;
+const TAG = /(^|[-._/ ])(Q|IQ|TQ|F|BF|FP|MXFP|NVFP)\d/i;
 const SHARD = /-\d{5}-of-(\d{5})(?=\.gguf($|[?#]))/i;
 const REPOSITORY = /^(?:(?:https:\/\/)?(?:hf|huggingface)\.co\/)?(\w[\w.-]*\/\w[\w.-]*)(?::(.+))?$/;
 
@@ -16,18 +18,24 @@ export function parseRepository(reference: string): { id: string; wanted?: strin
 /** All the files of the model that `name` belongs to. */
 export function shards(name: string): string[] {
   const count = SHARD.exec(name)?.[1];
-  if (!count) return [name];
+  if (!count || Number(count) < 1 || Number(count) > MAX_SHARDS) return [name];
   const nth = (index: number) => name.replace(SHARD, `-${String(index + 1).padStart(5, "0")}-of-${count}`);
   return Array.from({ length: Number(count) }, (_, index) => nth(index));
+}
+
+/** Vision projectors, importance matrices and draft heads sit beside models. */
+function isCompanion(path: string): boolean {
+  const name = path.replace(/.*\//, "");
+  return /mmproj|^mtp-/i.test(name) || (/imatrix/i.test(name) && !TAG.test(path));
 }
 
 /** Picks one model's files from those of a repository, by the same rules as the `weftline` command. */
 export function choose(id: string, names: string[], wanted?: string): string[] {
   const ggufs = names.filter((name) => /\.gguf$/i.test(name));
   const stem = (name: string) => name.replace(SHARD, "").slice(0, -".gguf".length);
-  // Projectors and draft heads sit beside models. Where one is both whole and split, the whole file wins.
+  // Where one is both whole and split, the whole file wins.
   const models = ggufs
-    .filter((name) => !/mmproj|(^|\/)mtp-|(^|\/|[-.])imatrix\.gguf$/i.test(name))
+    .filter((name) => !isCompanion(name))
     .filter(
       (name) => !SHARD.test(name) || (shards(name)[0] === name && !ggufs.includes(`${stem(name)}.gguf`)),
     );
