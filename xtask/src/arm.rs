@@ -39,10 +39,7 @@ pub fn test(full: bool) -> Result<()> {
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", format!("{EMULATOR} -cpu neoverse-n1"));
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
     cargo.env("QEMU_LD_PREFIX", root).env("WEFTLINE_TEST_EMULATED", "neon");
-    if full {
-        cargo.env("WEFTLINE_TEST_FULL", "1");
-    }
-    process::run(&mut cargo)
+    process::run(cargo.envs(process::full(full)))
 }
 
 /// The folder whose `lib` has Arm's C library, if that and both programs are installed.

@@ -83,3 +83,8 @@ fn command_line(command: &Command) -> String {
 pub fn debug_binary() -> PathBuf {
     target_dir().join(format!("debug/weftline{}", std::env::consts::EXE_SUFFIX))
 }
+
+/// The environment that asks tests for their slow cases, if they are wanted.
+pub fn full(is_wanted: bool) -> Option<(&'static str, &'static str)> {
+    is_wanted.then_some(("WEFTLINE_TEST_FULL", "1"))
+}

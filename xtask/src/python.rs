@@ -24,9 +24,8 @@ pub fn test(full: bool) -> Result<()> {
         .env("WEFTLINE_BINARY", process::debug_binary());
     if full {
         install("requirements-full.txt")?;
-        pytest.env("WEFTLINE_TEST_FULL", "1");
     }
-    process::run(pytest.env("PYTHONDONTWRITEBYTECODE", "1"))
+    process::run(pytest.envs(process::full(full)).env("PYTHONDONTWRITEBYTECODE", "1"))
 }
 
 fn environment() -> PathBuf {

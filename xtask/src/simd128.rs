@@ -15,8 +15,5 @@ pub fn test(full: bool) -> Result<()> {
     // A panic aborts there, and would take captured output with it.
     cargo.args(["--test", "parity", "cpu::", "--", "--nocapture"]);
     cargo.env("CARGO_TARGET_WASM32_WASIP1_RUNNER", RUNNER).env("WEFTLINE_TEST_EMULATED", "simd128");
-    if full {
-        cargo.env("WEFTLINE_TEST_FULL", "1");
-    }
-    process::run(&mut cargo)
+    process::run(cargo.envs(process::full(full)))
 }

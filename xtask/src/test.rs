@@ -18,7 +18,7 @@ pub struct Options {
     cargo_arguments: Vec<String>,
 }
 
-#[derive(Clone, Debug, ValueEnum)]
+#[derive(Clone, Debug, PartialEq, ValueEnum)]
 enum Stage {
     /// `cargo test`
     Rust,
@@ -40,12 +40,12 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.cargo_arguments.is_empty() {
         return rust(options);
     }
-    let chosen = match &options.only[..] {
-        [] if options.full => Stage::value_variants(),
-        [] => &[Stage::Rust, Stage::Arm, Stage::Python, Stage::Web],
-        only => only,
+    let is_chosen = |stage: &&Stage| match &options.only[..] {
+        [] => options.full || matches!(stage, Stage::Rust | Stage::Arm | Stage::Python | Stage::Web),
+        only => only.contains(stage),
     };
-    stages::run(chosen, |stage| match stage {
+    let chosen: Vec<_> = Stage::value_variants().iter().filter(is_chosen).collect();
+    stages::run(&chosen, |stage| match stage {
         Stage::Rust => rust(options),
         Stage::Arm => arm::test(options.full),
         Stage::Python => python::test(options.full),
@@ -63,8 +63,5 @@ fn rust(options: &Options) -> Result<()> {
     }
     let mut cargo = process::cargo();
     cargo.args(["test", "--workspace", "--no-fail-fast"]).args(&options.cargo_arguments);
-    if options.full {
-        cargo.env("WEFTLINE_TEST_FULL", "1");
-    }
-    process::run(&mut cargo)
+    process::run(cargo.envs(process::full(options.full)))
 }

@@ -49,7 +49,7 @@ pub fn test(full: bool) -> Result<()> {
         let mut npm = npm();
         // `cargo run` would build the command again, with other features than the Rust tests built it with.
         npm.envs(Some(("WEFTLINE_BINARY", process::debug_binary())).filter(|(_, path)| path.exists()));
-        process::run(npm.envs(full.then_some(("WEFTLINE_TEST_FULL", "1"))).args(["run", name]))
+        process::run(npm.envs(process::full(full)).args(["run", name]))
     };
     script("test")?;
     if full { script("bench") } else { Ok(()) }

@@ -25,8 +25,7 @@ pub fn fuzz(count: u64, mut case: impl FnMut(&mut Rng) -> bool) {
         run(seed.parse().expect("WEFTLINE_TEST_SEED is a number"));
         return;
     }
-    let is_full = std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1");
-    let count = if is_full { FULL * count } else { count };
+    let count = if is_full() { FULL * count } else { count };
     let accepted = (0..count).filter(|&seed| run(seed)).count() as u64;
     let summary = format!("{accepted} of {count} cases were accepted");
     assert!(accepted.min(count - accepted) > count / 50, "{summary}");
@@ -39,4 +38,9 @@ pub fn assert_refused<T, E: ToString>(part: &str, attempt: impl FnOnce() -> Resu
     let Err(error) = capped(attempt) else { panic!("nothing failed with `{part}`") };
     let message = error.to_string();
     assert!(message.contains(part), "`{part}` is not in: {message:.500}");
+}
+
+/// Whether the slow tests are wanted.
+pub fn is_full() -> bool {
+    std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")
 }

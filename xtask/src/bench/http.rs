@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::Subject;
-use super::engines::Weftline;
+use super::engines::{Weftline, median, threads};
 use super::options::Workload;
 
 pub fn print_table(weftline: &Weftline, subjects: &[Subject], work: &Workload) -> Result<()> {
@@ -26,7 +26,7 @@ pub fn print_table(weftline: &Weftline, subjects: &[Subject], work: &Workload) -
 
         let mut serve = Command::new(&weftline.program);
         serve.arg("serve").arg(path).args(["--port", "0", "--backend", work.backend.name()]);
-        serve.args(work.threads.iter().flat_map(|threads| ["-t".to_owned(), threads.to_string()]));
+        serve.args(threads(&work));
         let server = Server::start(serve.args(weftline.arguments).env_remove("WEFTLINE_API_KEY"))?;
         let http = server.speed(json!({"ignore_eos": true}), &work)?;
         let schema = server.speed(json!({"json_schema": endless_schema()}), &work)?;
@@ -74,9 +74,7 @@ impl Server {
         let time = |tokens, seed| self.time(request.clone(), tokens, seed);
         time(work.generate + 1, 0)?;
         let speed = |seed| Ok(f64::from(work.generate) / (time(work.generate + 1, seed)? - time(1, seed)?));
-        let mut speeds = (1..=work.repetitions).map(speed).collect::<Result<Vec<_>>>()?;
-        speeds.sort_by(f64::total_cmp);
-        Ok(speeds[speeds.len() / 2])
+        median((1..=work.repetitions).map(speed).collect::<Result<_>>()?).context("nothing was timed")
     }
 
     fn time(&self, mut request: Value, tokens: u32, seed: u32) -> Result<f64> {

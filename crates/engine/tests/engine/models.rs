@@ -56,8 +56,7 @@ fn cpu() -> Cpu {
 fn gpu(features: Features, few: [&str; 3]) -> (Gpu, Vec<PathBuf>) {
     let options = GpuOptions::default().allow_software(true).guard_bytes(true).features(features);
     let gpu = block_on(Gpu::open(options)).unwrap_or_else(|error| panic!("this test needs a GPU: {error}"));
-    let takes_all =
-        gpu.adapter().kind != AdapterKind::Software || std::env::var_os("WEFTLINE_TEST_FULL").is_some();
+    let takes_all = gpu.adapter().kind != AdapterKind::Software || weftline_testkit::is_full();
     (gpu, if takes_all { models() } else { few.map(|name| tiny(name).join("model.gguf")).into() })
 }
 

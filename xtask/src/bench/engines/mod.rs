@@ -57,11 +57,11 @@ fn sizes(work: &Workload) -> impl Iterator<Item = String> {
     flags.into_iter().flat_map(|(flag, value)| [flag.into(), value.to_string()])
 }
 
-fn threads(work: &Workload) -> impl Iterator<Item = String> {
+pub fn threads(work: &Workload) -> impl Iterator<Item = String> {
     work.threads.into_iter().flat_map(|count| ["-t".into(), count.to_string()])
 }
 
-fn median(mut samples: Vec<f64>) -> Option<f64> {
+pub fn median(mut samples: Vec<f64>) -> Option<f64> {
     samples.sort_by(f64::total_cmp);
     let upper = *samples.get(samples.len() / 2)?;
     Some(upper.midpoint(samples[(samples.len() - 1) / 2]))

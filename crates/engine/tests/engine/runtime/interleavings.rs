@@ -246,7 +246,7 @@ proptest! {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: if std::env::var_os("WEFTLINE_TEST_FULL").is_some() { 200 } else { 40 },
+        cases: if weftline_testkit::is_full() { 200 } else { 40 },
         rng_seed: RngSeed::Fixed(5),
         failure_persistence: None,
         ..ProptestConfig::default()
