@@ -38,7 +38,7 @@ impl ProfileFlag {
     pub fn as_written(&self) -> Result<Value> {
         match self.profile.to_str().filter(|name| Profile::built_in(name).is_some()) {
             Some(name) => Ok(name.into()),
-            None => Ok(serde_json::from_str(&input::file_text(&self.profile)?)?),
+            None => input::json(&self.profile),
         }
     }
 }

@@ -44,22 +44,65 @@ fn stdin_bytes() -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+const MARK: &str = "\u{FEFF}";
+/// Windows writes `\r\n` (or `\r\r\n`, after a second conversion), and old Macs a lone `\r`.
+const LINE_ENDS: [&str; 4] = ["\r\r\n", "\r\n", "\r", "\n"];
+
+enum Encoding {
+    Utf8,
+    Utf16Le,
+    Utf16Be,
+}
+
+impl Encoding {
+    /// Without a mark, an ASCII first character still tells UTF-16 and its byte order.
+    fn of(bytes: &[u8]) -> Self {
+        match bytes {
+            [0xFF, 0xFE, ..] | [1..0x80, 0, ..] => Self::Utf16Le,
+            [0xFE, 0xFF, ..] | [0, 1..0x80, ..] => Self::Utf16Be,
+            _ => Self::Utf8,
+        }
+    }
+
+    fn encode(self, text: &str) -> Vec<u8> {
+        match self {
+            Self::Utf8 => text.into(),
+            Self::Utf16Le => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            Self::Utf16Be => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        }
+    }
+}
+
 /// Reads UTF-8 or UTF-16, drops a byte order mark, and ends every line with `\n`.
 fn decode(bytes: &[u8], name: &str) -> Result<String> {
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes, name)?,
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes, name)?,
-        // Without a mark, an ASCII first character still tells UTF-16 and its byte order.
-        [1..0x80, 0, ..] => utf16(bytes, u16::from_le_bytes, name)?,
-        [0, 1..0x80, ..] => utf16(bytes, u16::from_be_bytes, name)?,
-        _ => utf8(bytes, name)?.to_owned(),
+    let text = match Encoding::of(bytes) {
+        Encoding::Utf8 => utf8(bytes, name)?.to_owned(),
+        Encoding::Utf16Le => utf16(bytes, u16::from_le_bytes, name)?,
+        Encoding::Utf16Be => utf16(bytes, u16::from_be_bytes, name)?,
     };
     if text.contains('\0') {
         bail!("{name} is not text, since it holds a NUL byte; save it as UTF-8");
     }
-    let text = text.trim_start_matches('\u{FEFF}');
-    // Windows writes `\r\n` (or `\r\r\n`, after a second conversion), and old Macs a lone `\r`.
-    Ok(text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n"))
+    let text = text.trim_start_matches(MARK).to_owned();
+    Ok(LINE_ENDS.iter().fold(text, |text, end| text.replace(end, "\n")))
+}
+
+/// Moves offsets in `text` to the same places in the bytes that it was decoded from.
+pub fn to_saved(mut offsets: Vec<&mut usize>, text: &str, saved: &[u8]) {
+    let encode = |text: &str| Encoding::of(saved).encode(text);
+    let (mark, line_ends) = (encode(MARK), LINE_ENDS.map(encode));
+    let (mut from, mut at) = (0, 0);
+    while saved[at..].starts_with(&mark) {
+        at += mark.len();
+    }
+    offsets.sort();
+    for offset in offsets {
+        for (index, line) in text[from..*offset].split('\n').enumerate() {
+            let end = line_ends.iter().find(|end| index > 0 && saved[at..].starts_with(end));
+            at += end.map_or(0, Vec::len) + encode(line).len();
+        }
+        from = std::mem::replace(offset, at);
+    }
 }
 
 fn utf8<'a>(bytes: &'a [u8], name: &str) -> Result<&'a str> {

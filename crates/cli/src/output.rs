@@ -8,8 +8,6 @@ use std::path::Path;
 use anyhow::Result;
 use indicatif::DecimalBytes;
 use serde::Serialize;
-use serde_json::{Value, json};
-use weftline::Speculation;
 
 /// The reader of standard output has gone, so the command ends without a word.
 #[derive(Debug, thiserror::Error)]
@@ -82,10 +80,4 @@ pub fn one_line(text: &str) -> String {
 /// A size, for people.
 pub fn size(bytes: u64) -> String {
     DecimalBytes(bytes).to_string()
-}
-
-/// The counts of drafting, for scripts.
-pub fn speculation(counts: Speculation) -> Value {
-    let Speculation { rounds, drafted, accepted, fallbacks, .. } = counts;
-    json!({"rounds": rounds, "drafted": drafted, "accepted": accepted, "fallbacks": fallbacks})
 }

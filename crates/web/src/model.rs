@@ -7,7 +7,7 @@ use wasm_bindgen::prelude::*;
 use weftline::chat::openai::Fields;
 use weftline::decide::{self, Decider, EmbedRequest, Head, Profile, ScanRequest};
 use weftline::openai::{Completion, OpenAi};
-use weftline::{Prompt, ReadoutRequest, Speculation};
+use weftline::{Prompt, ReadoutRequest};
 
 use crate::bridge::{Failure, Result, parse, spawn, text};
 
@@ -96,15 +96,12 @@ impl Model {
                 }
                 "stats" => {
                     let stats = api.model().stats();
-                    let Speculation { rounds, drafted, accepted, fallbacks, .. } = stats.speculation;
                     text(&json!({
                         "running": stats.running,
                         "waiting": stats.waiting,
                         "snapshots": stats.snapshots,
                         "steps": stats.steps,
-                        "speculation": {
-                            "rounds": rounds, "drafted": drafted, "accepted": accepted, "fallbacks": fallbacks,
-                        },
+                        "speculation": stats.speculation,
                         "deviceBytes": stats.device_bytes,
                         "heapBytes": core::arch::wasm32::memory_size::<0>() as u64 * 65536,
                     }))

@@ -77,6 +77,10 @@ impl Embed {
                     "{} has {tokens} tokens, but the context holds {context}; split it or raise --ctx-size",
                     document.place
                 )),
+                // That one is the model's fault.
+                Err(error) if matches!(&error, Error::Field { field, .. } if field == "pooling") => {
+                    Ok(Err(error))
+                }
                 Err(error) if deciding::spares_the_rest(&error) => {
                     Err(format!("{}: {error}", document.place))
                 }

@@ -58,7 +58,7 @@ impl Scan {
         };
         let excerpts: Vec<String> = scan.matches.iter().map(excerpt).collect();
         let windows = scan.windows.iter_mut().chain(&mut scan.matches);
-        to_saved(
+        input::to_saved(
             windows.flat_map(|window| [&mut window.start, &mut window.end]).collect(),
             &request.state,
             &saved,
@@ -71,32 +71,5 @@ impl Scan {
         output::table(scan.matches.iter().zip(excerpts).map(|(window, excerpt)| {
             [format!("{:.3}", window.probability), format!("{}..{}", window.start, window.end), excerpt]
         }))
-    }
-}
-
-/// Moves offsets in `text` to the same places in the bytes that it was read from, which may be UTF-16
-/// and may have a byte order mark and carriage returns.
-fn to_saved(mut offsets: Vec<&mut usize>, text: &str, saved: &[u8]) {
-    let encode: fn(&str) -> Vec<u8> = match saved {
-        [0xFF, 0xFE, ..] | [1..0x80, 0, ..] => {
-            |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect()
-        }
-        [0xFE, 0xFF, ..] | [0, 1..0x80, ..] => {
-            |text| text.encode_utf16().flat_map(u16::to_be_bytes).collect()
-        }
-        _ => |text| text.into(),
-    };
-    let (mark, line_ends) = (encode("\u{FEFF}"), ["\r\r\n", "\r\n", "\r", "\n"].map(encode));
-    let (mut from, mut at) = (0, 0);
-    while saved[at..].starts_with(&mark) {
-        at += mark.len();
-    }
-    offsets.sort();
-    for offset in offsets {
-        for (index, line) in text[from..*offset].split('\n').enumerate() {
-            let end = line_ends.iter().find(|end| index > 0 && saved[at..].starts_with(end));
-            at += end.map_or(0, Vec::len) + encode(line).len();
-        }
-        from = std::mem::replace(offset, at);
     }
 }

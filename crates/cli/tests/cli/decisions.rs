@@ -207,7 +207,7 @@ fn a_fitted_head_is_found_by_its_questions_id() {
 
     sandbox.write("other.json", QUESTIONS.replace("broken", "Broken"));
     let unused = sandbox.run(&format!("ask {MODEL} --questions other.json new.jsonl --heads heads"));
-    assert!(unused.stderr.contains(r#"no question uses the heads ["broken"]"#), "{}", unused.stderr);
+    assert!(unused.stderr.contains(r#"["Broken"] used none of the heads ["broken"]"#), "{}", unused.stderr);
 
     let more: String = (40..80).map(|n| format!("{n} is {}\n", ["broken;1", "fine;0"][n % 2])).collect();
     sandbox.write("more.csv", format!("text;broken\n{more}"));

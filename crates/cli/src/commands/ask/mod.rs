@@ -193,11 +193,14 @@ fn answer(
     Ok(())
 }
 
-/// The response's own, and one if heads were loaded for nothing.
+/// The response's own, and one if a head was passed over for the logits.
 fn warnings(decider: &Decider, response: &Response) -> impl Iterator<Item = String> + use<> {
     let heads: Vec<_> = decider.heads().collect();
-    let by_logits = response.answers.iter().all(|(_, answer)| answer.method == Method::Logits);
-    let unused = (by_logits && !heads.is_empty())
-        .then(|| format!("no question uses the heads {heads:?}; name a head's file after its question's id"));
+    let by_logits = response.answers.iter().filter(|(_, answer)| answer.method == Method::Logits);
+    let ids: Vec<_> = by_logits.map(|(id, _)| id).collect();
+    let some_are_unused = heads.len() + ids.len() > response.answers.iter().len();
+    let unused = (some_are_unused && !ids.is_empty()).then(|| {
+        format!("{ids:?} used none of the heads {heads:?}; name a head's file after its question's id")
+    });
     response.warnings.clone().into_iter().chain(unused)
 }

@@ -49,7 +49,7 @@ impl Results {
             let is_answer = |document: &Document| found["digest"] == self.digest(document);
             if !documents.get(done).is_some_and(is_answer) {
                 bail!(
-                    "{}: line {} was not written for these documents, questions and model; \
+                    "{}: line {} was not written for these documents, questions, heads, model and flags; \
                      leave out --resume, or choose another --output",
                     cannot(),
                     done + 1

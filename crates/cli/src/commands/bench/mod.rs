@@ -157,7 +157,7 @@ impl Findings {
             result["round_ms"] = json!(self.decode.round_ms());
             result["tokens_per_round"] = json!(self.decode.tokens_per_round());
             result["step_ms"] = json!(plain.step_ms());
-            result["speculation"] = output::speculation(self.decode.speculation());
+            result["speculation"] = json!(self.decode.speculation());
         }
         if let Some(profile) = &self.profile {
             result["profile"] = json!(profile);

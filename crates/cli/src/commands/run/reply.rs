@@ -99,7 +99,7 @@ pub fn as_json(message: &Message, reply: &Reply, generation: &Generation) -> Val
             "prefill_tps": usage.prefill_tps(),
             "decode_tps": usage.decode_tps(),
             "seed": generation.seed(),
-            "speculation": output::speculation(usage.speculation),
+            "speculation": usage.speculation,
         },
     })
 }

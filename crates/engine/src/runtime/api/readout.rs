@@ -66,7 +66,7 @@ impl ReadoutRequest {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Readout {
-    /// The logits at each position.
+    /// The logits at each position, or with [`ReadoutRequest::last_logits`] at the greatest.
     pub logits: Vec<Vec<f32>>,
     /// The hidden state at each position.
     pub hidden: Vec<Vec<f32>>,

@@ -14,7 +14,7 @@ pub enum Speculate {
 }
 
 /// What drafting has achieved.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Speculation {
     /// Passes of the model that verified drafts. Each gives one more token than it accepts.
