@@ -90,7 +90,7 @@ impl Driver {
                 Command::Submit(jobs) => jobs.into_iter().for_each(|job| self.scheduler.add(job)),
                 Command::Cancel(id) => self.scheduler.end(id, Err(Error::Cancelled)),
                 Command::Resume(id) => self.scheduler.resume(id),
-                Command::Unpin(id) => self.scheduler.memory.unpin(id),
+                Command::Unpin(id) => self.scheduler.unpin(id),
                 Command::ClearCache(listener) => {
                     self.scheduler.memory.clear_cache();
                     self.speculator

@@ -77,19 +77,24 @@ impl Memory {
         !self.pools.shapes.iter().all(|shape| shape.is_global())
     }
 
+    pub fn has_global_pages(&self) -> bool {
+        self.pools.shapes.iter().any(|shape| shape.is_global())
+    }
+
     pub fn is_recurrent(&self) -> bool {
         self.pools.shapes.iter().any(|shape| shape.pool == Pool::Slots)
     }
 
-    /// The furthest start within `tokens`, from the snapshot that they extend or, if `cached`, the cache.
+    /// The furthest start within `tokens`, from the snapshot that they agree with or, if `cached`, the cache.
     pub fn start(&mut self, tokens: &[u32], snapshot: Option<JobId>, cached: bool) -> Start {
         let mut start = self.cache.find(&mut self.pools, if cached { tokens } else { &[] });
-        if let Some((length, state)) = snapshot.and_then(|id| self.pins.get(&id))
-            && (start.length..=tokens.len() as u32).contains(length)
-        {
+        let Some((whole, pinned)) = snapshot.and_then(|id| self.pins.get(&id)) else { return start };
+        let length = (tokens.len() as u32).min(*whole);
+        if length >= start.length && (length == *whole || !self.needs_checkpoints()) {
+            let state = if length == *whole { pinned.duplicate() } else { pinned.cut(length) };
             self.pools.retain(state.units(), Holder::Sequence);
             self.pools.release(start.state.units(), Holder::Sequence);
-            (start.state, start.length) = (state.duplicate(), *length);
+            (start.state, start.length) = (state, length);
         }
         start
     }

@@ -40,6 +40,13 @@ impl State {
     pub(super) fn duplicate(&self) -> Self {
         Self { tables: self.tables.clone(), appends: false }
     }
+
+    /// Likewise, the pages of its first `length` tokens. Every pool must be global.
+    pub(super) fn cut(&self, length: u32) -> Self {
+        let mut state = self.duplicate();
+        state.tables.iter_mut().for_each(|table| table.units.truncate(length.div_ceil(PAGE_TOKENS) as usize));
+        state
+    }
 }
 
 #[derive(Debug)]

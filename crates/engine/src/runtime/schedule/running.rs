@@ -128,10 +128,12 @@ impl Running {
         sequence
     }
 
-    /// Shares the `rows` tokens that it was just fed. Single tokens can wait until it leaves.
+    /// Shares the `rows` tokens that it was just fed. That walks its whole prefix, so single tokens wait
+    /// until it leaves, as do those from which no other sequence could resume.
     pub fn share(&self, rows: u32, memory: &mut Memory) {
         let marked = self.marks.contains(&self.fed);
-        if let Some(state) = self.state.as_ref().filter(|_| self.job.cached && (rows > 1 || marked)) {
+        let is_useful = marked || (rows > 1 && memory.has_global_pages());
+        if let Some(state) = self.state.as_ref().filter(|_| self.job.cached && is_useful) {
             memory.share(&self.job.tokens[..self.fed as usize], state, marked);
         }
     }

@@ -30,7 +30,7 @@ pub(crate) struct Scheduler {
     /// Jobs that have yet to be answered.
     pub ended: Vec<(Job, Result<()>)>,
     free_lanes: Vec<u32>,
-    /// Whether memory ran short since a job last ended. Admitting more would only push them out again.
+    /// Whether memory ran short since a job or a snapshot last ended. More jobs would only be pushed out.
     crowded: bool,
     pub(super) stats: Stats,
 }
@@ -67,12 +67,18 @@ impl Scheduler {
             if let (Work::Pin(..), Ok(())) = (&running.job.work, &outcome) {
                 running.state.take().into_iter().for_each(|state| self.memory.pin(id, running.fed, state));
             }
-            self.crowded = false;
             self.vacate(id)
         } else {
             self.waiting.remove(&id).or_else(|| self.parked.remove(&id))
         };
+        self.crowded &= job.is_none();
         self.ended.extend(job.map(|job| (job, outcome)));
+    }
+
+    /// Frees a snapshot's memory.
+    pub fn unpin(&mut self, id: JobId) {
+        self.memory.unpin(id);
+        self.crowded = false;
     }
 
     /// Fails the running jobs after a step failed, and forgets all that was booked on the faith of it.

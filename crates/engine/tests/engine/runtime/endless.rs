@@ -51,7 +51,12 @@ fn a_reply_runs_ten_contexts_in_flat_memory() {
         let mut rig = endless(&Tiny::new(name), 64).options(|options| options.cache(cache)).start_on(&cpu());
         assert!(rig.engine.is_endless() && rig.engine.context() == 64);
         let generation = rig.engine.generate(greedy(tokens(1, 10), 640).buffer(640)).unwrap();
-        let mut most_in = |steps| (0..steps).map(|_| (rig.tick(), rig.engine.stats().used_bytes).1).max();
+        let mut tick = || {
+            rig.tick();
+            let stats = rig.engine.stats();
+            (stats.device_bytes, stats.pool_bytes, stats.used_bytes)
+        };
+        let mut most_in = |steps| (0..steps).map(|_| tick()).max();
         let (early, late) = (most_in(160), most_in(470));
         assert_eq!(early, late, "{name}");
         let reply = rig.finish(generation.reply()).unwrap();

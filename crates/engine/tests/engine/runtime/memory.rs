@@ -70,6 +70,27 @@ fn requests_that_do_not_fit_together_take_turns() {
 }
 
 #[test]
+fn memory_that_a_waiting_request_or_a_snapshot_gives_up_is_used_at_once() {
+    for drops_snapshot in [false, true] {
+        let mut rig = Setup { limits: (12, 1), ..Setup::new(Kind::Dense).script(&[1]) }.start();
+        let snapshot = rig.finish(rig.engine.snapshot(tokens(1, 192)).unwrap()).unwrap();
+        let _long = rig.engine.generate(greedy(tokens(2, 10), 150)).unwrap();
+        let large = rig.engine.generate(greedy(tokens(3, 190), 1)).unwrap();
+        rig.ticks(10);
+        assert_eq!((rig.engine.stats().preemptions, rig.engine.stats().running), (1, 1));
+        let next = if drops_snapshot {
+            drop(snapshot);
+            large
+        } else {
+            drop(large);
+            rig.engine.generate(greedy(tokens(4, 1), 1)).unwrap()
+        };
+        rig.finish(next.reply()).unwrap();
+        assert!(rig.engine.stats().generated_tokens < 30, "it waited for the long reply");
+    }
+}
+
+#[test]
 fn a_snapshot_gives_way_rather_than_fail_a_request() {
     let mut rig = Setup { limits: (4, 1), ..Setup::overlapping(Kind::Hybrid) }.start();
     let snapshot = rig.finish(rig.engine.snapshot(tokens(1, 100)).unwrap()).unwrap();

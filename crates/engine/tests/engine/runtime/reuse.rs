@@ -125,6 +125,22 @@ fn a_snapshot_serves_many_requests_at_once_until_it_is_dropped() {
 }
 
 #[test]
+fn a_readout_that_begins_inside_a_snapshot_evaluates_from_there_if_it_can() {
+    for (kind, first) in KINDS.into_iter().flat_map(|kind| [(kind, 204), (kind, 192), (kind, 70)]) {
+        let mut rig = Setup::overlapping(kind).start_with(|builder| builder.cache_budget(0)).unwrap();
+        let snapshot = rig.finish(rig.engine.snapshot(tokens(1, 205)).unwrap()).unwrap();
+        let prompt = snapshot.extend(&[7, 1]);
+        let cold = Setup::new(kind).start().logits(prompt.ids(), [first, 206]);
+        let task = rig.engine.readout(ReadoutRequest::new(prompt, [first, 206])).unwrap();
+        assert_eq!(rig.finish(task).unwrap().logits, cold);
+        assert_eq!(rig.log().fed() - 205, if kind == Kind::Dense { 207 - first } else { 207 }, "{kind:?}");
+        assert_eq!(checked(&mut rig, kind, snapshot.extend(&[3])).usage.cached_tokens, 205);
+        drop(snapshot);
+        rig.assert_no_leak();
+    }
+}
+
+#[test]
 fn a_snapshot_must_be_extended_and_of_the_same_engine() {
     let setup = Setup::new(Kind::Dense).script(&[1]);
     let mut rig = setup.start();
