@@ -108,22 +108,24 @@ impl Encoded {
     }
 
     /// Where the likeliest later prompts part from this one: another conversation under the same system
-    /// prompt, an edit of the last message, and the next turn. Templates rewrite earlier turns in ways of
-    /// their own, so each is found by rendering such a prompt.
+    /// prompt, an edit of the last message, another question on its document, and the next turn. Templates
+    /// rewrite earlier turns in ways of their own, so each is found by rendering such a prompt.
     fn boundaries(&self, template: &Template, tokenizer: &Tokenizer) -> Vec<u32> {
         const OTHER: &str = "\u{2042}";
         let messages = &self.turn.request.messages;
         let last_user = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
         let turn = [Message::assistant(OTHER), Message::user(OTHER)];
+        let question = messages.get(last_user).and_then(document).map(|text| [Message::user(text + OTHER)]);
         let futures =
             [(opening(&self.turn.request), &turn[1..]), (last_user, &turn[1..]), (messages.len(), &turn[..])];
+        let futures = futures.into_iter().chain(question.iter().map(|question| (last_user, &question[..])));
 
         let shared_with = |(kept, added): (usize, &[Message])| {
             let mut request = self.turn.request.clone();
             request.messages.splice(kept.., added.iter().cloned());
             self.shared_tokens(template.render(&request).ok()?.text(), tokenizer)
         };
-        let mut boundaries: Vec<_> = futures.into_iter().filter_map(shared_with).collect();
+        let mut boundaries: Vec<_> = futures.filter_map(shared_with).collect();
         boundaries.sort_unstable();
         boundaries.dedup();
         boundaries
@@ -139,4 +141,12 @@ impl Encoded {
         let tokens = (tokens + self.ids.len()).saturating_sub(ids.len());
         (tokens > 0).then_some(tokens as u32)
     }
+}
+
+/// All of a message before its last paragraph, if that is long enough to be worth a checkpoint.
+fn document(message: &Message) -> Option<String> {
+    const LEAST_BYTES: usize = 1024;
+    let text = message.content.as_deref()?.trim_end();
+    let end = ["\n\n", "\n\r\n"].into_iter().filter_map(|gap| Some(text.rfind(gap)? + gap.len())).max()?;
+    (end >= LEAST_BYTES).then(|| text[..end].to_owned())
 }

@@ -68,3 +68,20 @@ fn the_tenth_turn_evaluates_only_what_changed_and_answers_as_a_cold_model_does()
         assert_eq!((warm.ids, cold.usage.cached_tokens), (cold.ids, 0));
     }
 }
+
+#[test]
+fn a_second_question_on_a_hybrid_resumes_at_the_documents_end_however_long_the_first_was() {
+    for gap in ["\n\n", "\r\n\r\n"] {
+        let open = || on_reference().context(2048).open(tiny_path("qwen35")).unwrap();
+        let document = ["The river runs to the sea."; 40].join(gap);
+        let ask = |model: &Model, question: &str| {
+            greedy(model.chat(format!("{document}{gap}{question}\n")), 4).run().unwrap()
+        };
+        let (model, first) = (open(), "Where does it run, and why? ".repeat(12));
+        let long = ask(&model, &first).usage.prompt_tokens;
+        let (warm, cold) = (ask(&model, "Is it wet?"), ask(&open(), "Is it wet?"));
+        assert!(long > warm.usage.prompt_tokens + 64);
+        assert!(warm.usage.prompt_tokens - warm.usage.cached_tokens < 32, "{:?}", warm.usage);
+        assert_eq!(warm.ids, cold.ids);
+    }
+}

@@ -14,8 +14,8 @@ fn on_own_device(required_limits: wgpu::Limits) -> (Builder, wgpu::Device) {
 }
 
 #[test]
-fn a_short_greedy_reply_matches() {
-    assert_greedy_replies(BackendKind::Gpu, 1, 6);
+fn greedy_replies_match() {
+    assert_greedy_replies(BackendKind::Gpu);
 }
 
 #[test]

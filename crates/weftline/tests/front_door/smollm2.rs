@@ -12,11 +12,13 @@ fn open(backend: BackendKind) -> Model {
     Model::builder().backend(backend).open(NAME).unwrap()
 }
 
-/// Holds at most `limit` tokens of each of the first `cases` replies to the recorded ones.
-pub fn assert_greedy_replies(backend: BackendKind, cases: usize, limit: usize) {
+/// Holds replies to the recorded ones. On a backend that may be slow, only a full run checks them all.
+pub fn assert_greedy_replies(backend: BackendKind) {
+    let is_whole = backend == BackendKind::Cpu || weftline_testkit::is_full();
+    let (cases, limit) = if is_whole { (usize::MAX, usize::MAX) } else { (1, 6) };
     let model = open(backend);
     let recorded: Vec<Value> = serde_json::from_str(include_str!("../data/smollm2-greedy.json")).unwrap();
-    for case in &recorded[..cases] {
+    for case in recorded.iter().take(cases) {
         let ids = |key: &str| serde_json::from_value::<Vec<u32>>(case[key].clone()).unwrap();
         let margins = case["margins"].as_array().unwrap();
         let sure =
@@ -35,12 +37,12 @@ pub fn assert_greedy_replies(backend: BackendKind, cases: usize, limit: usize) {
 
 #[test]
 fn greedy_replies_match_on_the_cpu() {
-    assert_greedy_replies(BackendKind::Cpu, 3, usize::MAX);
+    assert_greedy_replies(BackendKind::Cpu);
 }
 
 #[test]
-fn a_short_greedy_reply_matches_on_the_reference() {
-    assert_greedy_replies(BackendKind::Reference, 1, 6);
+fn greedy_replies_match_on_the_reference() {
+    assert_greedy_replies(BackendKind::Reference);
 }
 
 #[test]
