@@ -4,7 +4,9 @@ pub mod child;
 mod memory;
 pub mod mutate;
 
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 
 pub use fastrand::Rng;
 pub use memory::capped;
@@ -43,4 +45,15 @@ pub fn assert_refused<T, E: ToString>(part: &str, attempt: impl FnOnce() -> Resu
 /// Whether the slow tests are wanted.
 pub fn is_full() -> bool {
     std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")
+}
+
+/// The folder `name` in `WEFTLINE_TEST_DATA`. Without that variable, it tells the user of the skipped test.
+pub fn outside_data(name: &str) -> Option<PathBuf> {
+    let data = std::env::var_os("WEFTLINE_TEST_DATA");
+    if data.is_none() {
+        // The harness would hide what `eprintln!` prints in a test that passes.
+        let notice = format!("skipped the cases in {name}/: WEFTLINE_TEST_DATA is not set\n");
+        std::io::stderr().write_all(notice.as_bytes()).expect("standard error is open");
+    }
+    Some(PathBuf::from(data?).join(name))
 }

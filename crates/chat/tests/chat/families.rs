@@ -1,7 +1,5 @@
 //! Each family's way of writing calls, and that they parse back to themselves.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 use weftline_chat::{ChatRequest, Message, Template, Tool, ToolCall};
 
@@ -172,13 +170,11 @@ fn values_are_kept_exactly_and_converted_only_by_type() {
 /// Every published template gets calls in its history, and what it prints for them is read as a reply.
 #[test]
 fn calls_that_published_templates_render_parse_back() {
-    let Some(data) = std::env::var_os("WEFTLINE_TEST_DATA") else {
-        return eprintln!("skipped: WEFTLINE_TEST_DATA is not set");
-    };
+    let Some(data) = weftline_testkit::outside_data("templates") else { return };
     let first = json!({"path": "0042", "line": 7, "force": true, "spans": [{"at": 0.5}, {"at": "end"}]});
     let second = json!({"path": "it's \"Å\" <b> & {c}, 🦉", "text": "\tlet a = 1;\n"});
     let tokenizer = tokenizer(&[], false);
-    let files = Path::new(&data).join("templates").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let files = data.read_dir().unwrap().map(|entry| entry.unwrap().path());
     let files: Vec<_> = files.filter(|path| path.extension().is_some_and(|end| end == "jinja")).collect();
     assert!(!files.is_empty());
     for path in files {

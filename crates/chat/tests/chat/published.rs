@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 
 use weftline_chat::{ChatRequest, Error, Message, Template};
 use weftline_tokenize::{Markers, Tokenizer};
@@ -38,10 +37,8 @@ type Cases = Vec<(String, ChatRequest, Option<String>)>;
 
 /// Runs `check` on every template and fails with all the faults that it returns.
 fn for_each_template(check: impl Fn(&Template, &Tokenizer, Cases) -> Vec<String>) {
-    let Some(data) = std::env::var_os("WEFTLINE_TEST_DATA") else {
-        return eprintln!("skipped: WEFTLINE_TEST_DATA is not set");
-    };
-    let read = |name: &str| fs::read_to_string(Path::new(&data).join("templates").join(name)).unwrap();
+    let Some(data) = weftline_testkit::outside_data("templates") else { return };
+    let read = |name: &str| fs::read_to_string(data.join(name)).unwrap();
     let requests: BTreeMap<String, ChatRequest> = serde_json::from_str(&read("requests.json")).unwrap();
     let expected: BTreeMap<String, BTreeMap<String, Option<String>>> =
         serde_json::from_str(&read("expected.json")).unwrap();

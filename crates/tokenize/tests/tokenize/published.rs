@@ -1,17 +1,14 @@
 //! Published vocabularies with llama.cpp's test cases, from `$WEFTLINE_TEST_DATA/vocab`.
 
 use std::fs;
-use std::path::Path;
 
 use weftline_gguf::Gguf;
 use weftline_tokenize::Tokenizer;
 
 #[test]
 fn every_case_of_every_vocabulary() {
-    let Some(data) = std::env::var_os("WEFTLINE_TEST_DATA") else {
-        return eprintln!("skipped: WEFTLINE_TEST_DATA is not set");
-    };
-    let paths = fs::read_dir(Path::new(&data).join("vocab")).unwrap().map(|entry| entry.unwrap().path());
+    let Some(data) = weftline_testkit::outside_data("vocab") else { return };
+    let paths = fs::read_dir(data).unwrap().map(|entry| entry.unwrap().path());
     let (mut cases, mut wrong) = (0, Vec::new());
     for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")) {
         let tokenizer = Tokenizer::from_gguf(Gguf::open(&path).unwrap().metadata()).unwrap();
