@@ -52,12 +52,7 @@ pub(crate) enum Check {
 impl Listing {
     pub fn fetch(client: &Client, source: &Source) -> Result<Self> {
         match source {
-            Source::Repo { id, revision, .. } => of_repo(client, id, revision).map_err(|error| match error {
-                Error::Status { status: status @ (401 | 403 | 404), .. } => {
-                    Error::RepoNotFound { repo: id.clone(), status }
-                }
-                other => other,
-            }),
+            Source::Repo { id, revision, .. } => of_repo(client, id, revision),
             Source::Url(url) => of_url(client, url),
         }
     }
@@ -108,6 +103,36 @@ fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
         id: Option<String>,
         sha: String,
     }
+
+    let revision = utf8_percent_encode(revision, SEGMENT).to_string();
+    let url = format!("{}api/models/{id}/revision/{revision}", client.hub);
+    let (Info { id: current_id, sha: commit }, _) = json_page(client, &url).map_err(|error| match error {
+        Error::Status { status: status @ (401 | 403 | 404), .. } => {
+            Error::RepoNotFound { repo: id.into(), status }
+        }
+        other => other,
+    })?;
+    if !safe::is_hex(&commit, 40) {
+        return Err(Error::UnsafeName { name: commit });
+    }
+    // A renamed repository redirects, and a redirect drops the token, so go on under the current name.
+    let origin = current_id.filter(|id| safe::is_repo_id(id)).unwrap_or_else(|| id.into());
+    let files = match tree(client, &origin, &commit) {
+        // Some mirrors list only branches. That is the commit's list unless the branch has moved meanwhile.
+        Err(Error::Status { status: 404, .. }) if revision != commit => {
+            let files = tree(client, &origin, &revision)?;
+            if json_page::<Info>(client, &url)?.0.sha != commit {
+                return Err(Error::unreachable(&url, "the repository changed while it was being listed"));
+            }
+            files
+        }
+        files => files?,
+    };
+    Ok(Listing { origin, commit, files })
+}
+
+/// Every file of a repository at `revision`, which is already percent-encoded.
+fn tree(client: &Client, id: &str, revision: &str) -> Result<Vec<Entry>> {
     #[derive(Deserialize)]
     struct Node {
         r#type: String,
@@ -124,14 +149,7 @@ fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
         size: u64,
     }
 
-    let url = format!("{}api/models/{id}/revision/{}", client.hub, utf8_percent_encode(revision, SEGMENT));
-    let (Info { id: current_id, sha: commit }, _) = json_page(client, &url)?;
-    if !safe::is_hex(&commit, 40) {
-        return Err(Error::UnsafeName { name: commit });
-    }
-    // A renamed repository redirects, and a redirect drops the token, so go on under the current name.
-    let origin = current_id.filter(|id| safe::is_repo_id(id)).unwrap_or_else(|| id.into());
-    let mut url = format!("{}api/models/{origin}/tree/{commit}?recursive=true", client.hub);
+    let mut url = format!("{}api/models/{id}/tree/{revision}?recursive=true", client.hub);
     let mut files = Vec::new();
     for _ in 0..MAX_PAGES {
         let (nodes, next): (Vec<Node>, _) = json_page(client, &url)?;
@@ -147,7 +165,7 @@ fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
         // Mirrors pass on links to the hub behind them, so only the link's cursor is used.
         match next.as_deref().and_then(|next| next.split_once('?')) {
             Some((_, query)) => url = format!("{}?{query}", without_query(&url)),
-            None => return Ok(Listing { origin, commit, files }),
+            None => return Ok(files),
         }
     }
     Err(Error::bad_response(&url, format!("the file list runs past {MAX_PAGES} pages")))

@@ -1,11 +1,11 @@
-//! File lists that are damaged, or longer than any real one.
+//! File lists that are damaged, longer than any real one, or given only in part.
 
 use std::path::{Component, Path};
 
 use serde_json::{Value, json};
 use weftline_testkit::{assert_refused, fuzz, mutate};
 
-use crate::mock::Mock;
+use crate::mock::{Mock, assert_holds, content, resolve};
 
 fn page(names: impl Iterator<Item = String>) -> Value {
     names.map(|path| json!({"type": "file", "path": path, "size": 9, "oid": "0".repeat(40)})).collect()
@@ -43,4 +43,20 @@ fn a_list_is_bounded() {
     refusal("not safe to store", page([format!("m-{}1-of-2.gguf", "0".repeat(70_000))].into_iter()), false);
     // Each of these promises 4,096 files.
     refusal("and 19936 more", page((0..20_000).map(|index| format!("{index}-00001-of-04096.gguf"))), false);
+}
+
+#[test]
+fn a_mirror_may_list_only_branches() {
+    let mock = Mock::new(&["m.gguf"]);
+    mock.state().listed = Some("none");
+    assert_refused("/tree/main answered HTTP 404", || resolve(&mock.hub(), "o/r"));
+
+    mock.state().listed = Some("main");
+    mock.state().moves = true;
+    assert_refused("changed while it was being listed", || resolve(&mock.hub(), "o/r"));
+
+    mock.state().moves = false;
+    let path = resolve(&mock.hub(), "o/r").unwrap();
+    assert!(path.parent().unwrap().ends_with(mock.state().commit()));
+    assert_holds(&path, &content("m.gguf"));
 }

@@ -48,6 +48,10 @@ pub struct State {
     pub no_etag: bool,
     /// Replaces every page of the file list, and says whether another follows it.
     pub page: Option<(String, bool)>,
+    /// The only revision whose files are listed.
+    pub listed: Option<&'static str>,
+    /// Whether each listing is followed by a new commit.
+    pub moves: bool,
 }
 
 pub struct Mock {
@@ -158,7 +162,14 @@ impl State {
         match (self.outage, &path.splitn(6, '/').collect::<Vec<_>>()[1..]) {
             (Some(0), _) => Vec::new(),
             (Some(status), _) => response(status, "Content-Type: text/html\r\n", b"<html>"),
-            (_, ["api", "models", "o", "r", rest]) if rest.starts_with("tree/") => self.tree(query),
+            (_, ["api", "models", "o", "r", rest]) if rest.starts_with("tree/") => {
+                if self.listed.is_some_and(|listed| listed != &rest["tree/".len()..]) {
+                    return response(404, "", b"");
+                }
+                self.commit =
+                    self.moves.then(|| format!("{:040}", self.requests.len())).or(self.commit.take());
+                self.tree(query)
+            }
             (_, ["api", "models", "o", "r", _]) => {
                 response(200, "", json!({"id": "o/r", "sha": self.commit()}).to_string().as_bytes())
             }
