@@ -19,7 +19,7 @@ const FILES: &[(&str, &str)] = files! {
     "norm" "route" "sample" "sample_accept" "sample_peaks" "sample_start" "stage"
     "parts/activation" "parts/basis" "parts/cache" "parts/cache_store"
     "parts/fragments" "parts/hadamard" "parts/head" "parts/input" "parts/logits" "parts/noise" "parts/observe"
-    "parts/one_row" "parts/output" "parts/prepare" "parts/reach" "parts/reduce" "parts/rope" "parts/rounding"
+    "parts/output" "parts/own_input" "parts/prepare" "parts/reach" "parts/reduce" "parts/rope" "parts/rounding"
     "parts/staged" "parts/team" "parts/tiles" "parts/weights"
 };
 

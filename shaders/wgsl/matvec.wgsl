@@ -1,7 +1,8 @@
-// The product of a few rows with one or more matrices, reading each weight once.
+// The product of a few rows with one or more matrices, reading each weight once for every ROWS rows.
 //
 // A team of LANES threads shares PER weight rows, a chunk of 32 columns for each thread at a time. A thread
 // starts its weight loads before anything else, so they are in flight while the workgroup prepares the input.
+// A workgroup may make several batches of results from that input, and then loads each during the one before.
 
 {% if subgroups and browser %}
 // Browsers need this line, and naga refuses it.
@@ -11,7 +12,9 @@ const THREADS = {{ threads }}u;
 const LANES = {{ lanes }}u;
 const PER = {{ per }}u;
 const ROWS = {{ rows }}u;
+// The results of a row in one batch.
 const OUTPUTS = THREADS / LANES * PER;
+const BATCHES = {{ batches }}u;
 // A gated product has two matrices, and one result for a row of each.
 const MATRICES = {{ matrices }}u;
 
@@ -28,23 +31,26 @@ const MATRICES = {{ matrices }}u;
 {% include "parts/rounding" %}
 {% include "parts/team" %}
 {% if not bound.staged %}
-{% include "parts/one_row" %}
+{% include "parts/own_input" %}
 {% endif %}
 
 {% set streams = range(matrices * per) %}
+{% set first_row = "x_row + " if bound.staged else "" %}
 {% for segment in segments %}
 {% set format = segment.format %}
-// Results from `first` on, of the matrix `skip` weight rows in, for the rows from `x_row` and `y_row`.
-fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u32) {
+{# Where stream `s` of the batch at `first` begins. #}
+{% macro row_start(s, first) %}
+{{ segment.offsets[s // per] }} + (skip + min({{ first }} + own + {{ s % per }}, {{ segment.count - 1 }}u)) * {{ segment.stride }}
+{%- endmacro %}
+// Tile `tile` of the results of the matrix `skip` weight rows in, for the rows from `x_row` and `y_row`.
+fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32) {
     let lane = t % LANES;
     let own = t / LANES * PER;
+    var first = tile * BATCHES * OUTPUTS;
     {% for s in streams %}
-    let start{{ s }} = {{ segment.offsets[s // per] }} + (skip + min(first + own + {{ s % per }}, {{ segment.count - 1 }}u)) * {{ segment.stride }};
+    var start{{ s }} = {{ row_start(s, "first") }};
     {% for u in range(unroll) %}
     var raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, min(lane + {{ u }} * LANES, CHUNKS - 1));
-    {% endfor %}
-    {% for r in range(rows) %}
-    var sum{{ s }}_{{ r }} = 0.0;
     {% endfor %}
     {% endfor %}
     // Thread t finishes result t % OUTPUTS of row t / OUTPUTS.
@@ -54,46 +60,74 @@ fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u3
     {% if not bound.staged %}
     prepare(t, x_row);
     {% endif %}
+    {% if holds %}
+    {% for u in range(unroll) %}
+    {% for r in range(rows) %}
+    let x{{ r }}_{{ u }} = inputs({{ first_row }}{{ r }}, min(lane + {{ u }} * LANES, CHUNKS - 1));
+    {% endfor %}
+    {% endfor %}
+    {% endif %}
 
-    for (var base = 0u; base < CHUNKS; base += {{ unroll }} * LANES) {
-        {% for u in range(unroll) %}
-        if {{ "true" if chunks % (unroll * lanes) == 0 else "base + lane + " ~ u ~ " * LANES < CHUNKS" }} {
-            let chunk = base + lane + {{ u }} * LANES;
-            {% for s in streams %}
-            let w{{ s }} = {{ "levels" if encoding == "int8" else "values" }}_{{ format }}(raw{{ s }}_{{ u }}, chunk);
-            {% endfor %}
-            {% if chunks > unroll * lanes %}
-            if chunk + {{ unroll }} * LANES < CHUNKS {
+    for (var batch = 1u; ; batch++) {
+        {% for s in streams %}
+        {% for r in range(rows) %}
+        var sum{{ s }}_{{ r }} = 0.0;
+        {% endfor %}
+        {% if batches > 1 %}
+        start{{ s }} = {{ row_start(s, "first + OUTPUTS") }};
+        {% endif %}
+        {% endfor %}
+        for (var base = 0u; base < CHUNKS; base += {{ unroll }} * LANES) {
+            {% for u in range(unroll) %}
+            if {{ "true" if chunks % (unroll * lanes) == 0 else "base + lane + " ~ u ~ " * LANES < CHUNKS" }} {
+                let chunk = base + lane + {{ u }} * LANES;
                 {% for s in streams %}
-                raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk + {{ unroll }} * LANES);
+                let w{{ s }} = {{ "levels" if encoding == "int8" else "values" }}_{{ format }}(raw{{ s }}_{{ u }}, chunk);
+                {% endfor %}
+                {# There are batches only where one pass of this loop takes in whole rows. #}
+                {% if batches > 1 or chunks > unroll * lanes %}
+                let next = chunk{{ "" if batches > 1 else " + " ~ unroll ~ " * LANES" }};
+                if {{ "batch < BATCHES" if batches > 1 else "next < CHUNKS" }} {
+                    {% for s in streams %}
+                    raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, next);
+                    {% endfor %}
+                }
+                {% endif %}
+                {% for r in range(rows) %}
+                {% if not holds %}
+                let x{{ r }}_{{ u }} = inputs({{ first_row }}{{ r }}, chunk);
+                {% endif %}
+                {% for s in streams %}
+                sum{{ s }}_{{ r }} += dot_{{ format }}(w{{ s }}, x{{ r }}_{{ u }});
+                {% endfor %}
                 {% endfor %}
             }
-            {% endif %}
-            {% for r in range(rows) %}
-            let x{{ r }} = inputs(x_row + {{ r }}, chunk);
-            {% for s in streams %}
-            sum{{ s }}_{{ r }} += dot_{{ format }}(w{{ s }}, x{{ r }});
-            {% endfor %}
             {% endfor %}
         }
-        {% endfor %}
-    }
 
-    let pools = join_team(t);
-    {% for s in streams %}
-    {% for r in range(rows) %}
-    contribute(({{ s // per }} * ROWS + {{ r }}) * OUTPUTS + own + {{ s % per }}, lane, pools, sum{{ s }}_{{ r }});
-    {% endfor %}
-    {% endfor %}
-    workgroupBarrier();
-    if finishes {
-        let factor = {{ "norm_factor()" if norm else "1.0" }};
-        var result = total(t) * factor;
-        {% if matrices == 2 %}
-        result = {{ activation }}(result) * (total(ROWS * OUTPUTS + t) * factor);
+        {% if batches > 1 %}
+        // The sums of the batch before must have been read.
+        workgroupBarrier();
         {% endif %}
-        result += addend;
-        store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);
+        let pools = join_team(t);
+        {% for s in streams %}
+        {% for r in range(rows) %}
+        contribute(({{ s // per }} * ROWS + {{ r }}) * OUTPUTS + own + {{ s % per }}, lane, pools, sum{{ s }}_{{ r }});
+        {% endfor %}
+        {% endfor %}
+        workgroupBarrier();
+        if finishes {
+            let factor = {{ "norm_factor(t / OUTPUTS)" if norm else "1.0" }};
+            var result = total(t) * factor;
+            {% if matrices == 2 %}
+            result = {{ activation }}(result) * (total(ROWS * OUTPUTS + t) * factor);
+            {% endif %}
+            result += addend;
+            store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);
+        }
+        if {{ "batch == BATCHES" if batches > 1 else "true" }} { break; }
+        first += OUTPUTS;
+        if finishes { addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS); }
     }
 }
 
@@ -102,15 +136,15 @@ fn segment{{ loop.index0 }}(t: u32, first: u32, skip: u32, x_row: u32, y_row: u3
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
     {% if experts %}
     // A workgroup for each choice of each row. Other dispatches have the experts of other shards.
-    let row = group.y / {{ experts.chosen }};
-    let expert = u32(route[2 * row * {{ experts.chosen }} + group.y % {{ experts.chosen }}]) - {{ experts.first }};
+    let row = group.x / {{ experts.chosen }};
+    let expert = u32(route[2 * row * {{ experts.chosen }} + group.x % {{ experts.chosen }}]) - {{ experts.first }};
     if expert < {{ experts.count }} {
-        segment0(t, group.x * OUTPUTS, expert * {{ segments[0].count }}, {{ "row" if experts.shared_input else "group.y" }}, group.y);
+        segment0(t, group.y, expert * {{ segments[0].count }}, {{ "row" if experts.shared_input else "group.x" }}, group.x);
     }
     {% else %}
     {% for segment in segments %}
-    if group.x - {{ segment.first_group }} < {{ segment.groups }} {
-        segment{{ loop.index0 }}(t, (group.x - {{ segment.first_group }}) * OUTPUTS, 0, group.y * ROWS, group.y * ROWS);
+    if group.y - {{ segment.first_group }} < {{ segment.groups }} {
+        segment{{ loop.index0 }}(t, group.y - {{ segment.first_group }}, 0, group.x * ROWS, group.x * ROWS);
     }
     {% endfor %}
     {% endif %}

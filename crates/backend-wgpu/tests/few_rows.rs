@@ -9,8 +9,10 @@ use weftline_kernels::{
     Value, Weight,
 };
 
-const ROWS: u32 = 8;
+const ROWS: u32 = 32;
 const WIDTH: u32 = 2048;
+/// It leaves the last workgroups with batches past the end of the matrix.
+const INNER: u32 = 6112;
 
 /// Every product of a layer, with what a dispatch can take in around it.
 fn layer(format: Format) -> Result<(Program, PlanId)> {
@@ -29,7 +31,7 @@ fn layer(format: Format) -> Result<(Program, PlanId)> {
     let attended = project(&mut program, x, WIDTH)?;
     let x = program.push(plan, Op::Add { a: x, b: attended })?;
     let normed = norm(&mut program, x)?;
-    let (gate, up) = (project(&mut program, normed, 6144)?, project(&mut program, normed, 6144)?);
+    let (gate, up) = (project(&mut program, normed, INNER)?, project(&mut program, normed, INNER)?);
     let gated = program.push(plan, Op::Gate { gate, x: up, activation: Activation::Silu })?;
     let down = project(&mut program, gated, WIDTH)?;
     let x = program.push(plan, Op::Add { a: x, b: down })?;
@@ -54,7 +56,7 @@ fn contents(weight: &Weight, seed: &mut u32) -> Vec<u8> {
     bytes
 }
 
-fn compare(format: Format, tolerance: f32) -> Result<()> {
+fn compare(format: Format, counts: &[u32], tolerance: f32) -> Result<()> {
     let gpu = block_on(Gpu::open(GpuOptions::default().allow_software(true).guard_bytes(true)))?;
     let is_full = std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1");
     if gpu.adapter().kind == AdapterKind::Software && !is_full {
@@ -75,27 +77,27 @@ fn compare(format: Format, tolerance: f32) -> Result<()> {
         step.read_hidden = true;
         step
     };
-    let all = step((0..ROWS).collect());
-    println!("{:#?}", runner.explain(&all)?);
-    let together = block_on(runner.submit(&[all]))?.remove(0).hidden;
     let alone = block_on(runner.submit(&(0..ROWS).map(|id| step(vec![id])).collect::<Vec<_>>()))?;
-    for (row, (found, alone)) in together.chunks(256).zip(alone).enumerate() {
-        let size = alone.hidden.iter().fold(0.0, |most, x| x.abs().max(most));
-        let error =
-            found.iter().zip(&alone.hidden).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
-        println!("row {row} is off by {:.1e}", error / size);
-        assert!(error < tolerance * size, "row {row} is off by {error} in {size}");
+    for &count in counts {
+        let together = block_on(runner.submit(&[step((0..count).collect())]))?.remove(0).hidden;
+        assert_eq!(together.len(), 256 * count as usize);
+        for (row, (found, alone)) in together.chunks(256).zip(&alone).enumerate() {
+            let size = alone.hidden.iter().fold(0.0, |most, x| x.abs().max(most));
+            let error =
+                found.iter().zip(&alone.hidden).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
+            assert!(error < tolerance * size, "row {row} of {count} is off by {error} in {size}");
+        }
     }
     Ok(())
 }
 
 /// An input that differs in its last bit can round to the next integer.
 #[test]
-fn eight_quantized_rows_give_what_each_gives_alone() -> Result<()> {
-    compare(Format::Q8_0, 1e-2)
+fn quantized_rows_give_what_each_gives_alone() -> Result<()> {
+    compare(Format::Q8_0, &[2, 3, 8, 13, ROWS], 1e-2)
 }
 
 #[test]
 fn eight_float_rows_give_what_each_gives_alone() -> Result<()> {
-    compare(Format::BF16, 1e-4)
+    compare(Format::BF16, &[8], 1e-4)
 }

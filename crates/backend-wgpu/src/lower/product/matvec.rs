@@ -11,26 +11,20 @@ use crate::rules::{Encoding, Kernel};
 const TILE_ROWS: u32 = 8;
 /// The most words of weights that a thread has in flight.
 const WORDS: u32 = 64;
+/// The most batches of results that a workgroup makes.
+const BATCHES: u32 = 8;
 
-/// A workgroup of `threads`, in teams of `lanes` that each make `per` results of `rows` rows.
+/// A workgroup of `threads`, in teams of `lanes` that each make `per` results of `rows` rows, `batches` times.
 #[derive(Clone, Copy)]
 struct Teams {
     threads: u32,
     lanes: u32,
     per: u32,
     rows: u32,
+    batches: u32,
 }
 
 impl Teams {
-    fn outputs(self) -> u32 {
-        self.threads / self.lanes * self.per
-    }
-
-    /// The bytes of workgroup memory in which sums meet.
-    fn memory(self, product: &Product) -> u32 {
-        4 * self.rows * product.matrices * self.outputs() * (self.lanes + 1)
-    }
-
     /// A team has at least `least_lanes`.
     fn new(device: &Capabilities, product: &Product, least_lanes: u32) -> Self {
         let &Product { chunks, outputs, matrices, .. } = product;
@@ -50,59 +44,107 @@ impl Teams {
             256
         };
         // Each result of a tile needs a thread to finish it.
-        let mut teams = Self { threads, lanes: lanes.max(rows * per).max(least_lanes), per, rows };
+        let mut teams =
+            Self { threads, lanes: lanes.max(rows * per).max(least_lanes), per, rows, batches: 1 };
         // A grid has a limit too.
         while outputs.div_ceil(teams.outputs()) > 32_768 && teams.per < teams.lanes / rows {
             teams.per *= 2;
         }
-        while teams.memory(product) > device.workgroup_memory {
+        while teams.sum_bytes(product) > device.workgroup_memory {
             teams.threads /= 2;
             teams.lanes = teams.lanes.min(teams.threads);
         }
         teams
     }
-}
 
-/// The length of a plane of a prepared row. The pieces of a chunk must fall in different banks.
-fn pitch(encoding: Encoding, chunks: u32) -> u32 {
-    if encoding == Encoding::Int8 { chunks.next_multiple_of(8) + 4 } else { chunks | 1 }
-}
-
-/// Whether each workgroup should prepare the one row of the input itself.
-fn prepares_one_row(
-    device: &Capabilities,
-    encoding: Encoding,
-    product: &Product,
-    teams: Teams,
-    pools: bool,
-) -> bool {
-    let (chunks, threads) = (product.chunks, teams.threads);
-    let input = match encoding {
-        Encoding::Int8 => {
-            32 * pitch(encoding, chunks) + 4 * (8 * chunks).next_multiple_of(threads) + 4 * chunks
+    /// Few large workgroups with short tiles, in which it is cheap to prepare several int8 rows. The weights are read
+    /// again for each tile of rows, but by neighbouring workgroups, and so from the GPU's cache.
+    fn few_and_large(device: &Capabilities, product: &Product) -> Option<Self> {
+        let (threads, lanes) = (device.threads.min(512), product.chunks.next_power_of_two().clamp(8, 32));
+        let short = Self { threads, lanes, per: 2 / product.matrices, rows: 2, batches: 1 };
+        // Longer rows are slower to prepare than to stage.
+        if product.chunks > 128 || !short.loads_whole_rows(product) {
+            return None;
         }
-        _ => 128 * pitch(encoding, chunks),
-    };
-    // A norm takes a word for each thread, and so do pooled sums.
-    let others = 4 * threads * (1 + u32::from(pools)) + 128;
-    let fits = teams.memory(product) + input + others <= device.workgroup_memory;
-    let groups = product.outputs.div_ceil(teams.outputs()) * product.chosen.unwrap_or(1);
-    // Every workgroup would repeat the preparation, so with very many a dispatch of its own is cheaper.
-    product.rows == 1 && fits && groups <= 16 * BUSY
+        if short.groups(product) <= 3 * BUSY {
+            return Some(short);
+        }
+        let taller = Self { rows: product.rows.min(4), ..short };
+        let batches = taller.groups(product).div_ceil(BUSY);
+        (batches <= BATCHES).then_some(Self { batches, ..taller })
+    }
+
+    /// If a thread has only one chunk of each staged row, it can hold those in registers for several batches.
+    fn holding_inputs(self, product: &Product) -> Self {
+        let can_hold = self.rows > 1 && product.chunks <= self.lanes;
+        let batches = if can_hold { (self.groups(product) / (4 * BUSY)).clamp(1, BATCHES) } else { 1 };
+        Self { batches, ..self }
+    }
+
+    /// The results of a row in one batch.
+    fn outputs(self) -> u32 {
+        self.threads / self.lanes * self.per
+    }
+
+    fn groups(self, product: &Product) -> u32 {
+        let row_tiles = product.rows.div_ceil(self.rows) * product.chosen.unwrap_or(1);
+        product.outputs.div_ceil(self.batches * self.outputs()).saturating_mul(row_tiles)
+    }
+
+    /// The chunks of each weight row that a thread has in flight.
+    fn unroll(self, product: &Product) -> u32 {
+        (WORDS / (product.bits * product.matrices * self.per)).clamp(1, product.chunks.div_ceil(self.lanes))
+    }
+
+    fn loads_whole_rows(self, product: &Product) -> bool {
+        self.unroll(product) * self.lanes >= product.chunks
+    }
+
+    /// The bytes of workgroup memory in which sums meet.
+    fn sum_bytes(self, product: &Product) -> u32 {
+        4 * self.rows * product.matrices * self.outputs() * (self.lanes + 1)
+    }
+
+    /// The length of a plane of the prepared rows. The pieces of a chunk must fall in different banks.
+    fn pitch(self, product: &Product, encoding: Encoding) -> u32 {
+        let chunks = self.rows * product.chunks;
+        if encoding == Encoding::Int8 { chunks.next_multiple_of(8) + 4 } else { chunks | 1 }
+    }
+
+    /// Whether a workgroup has the memory to prepare its own rows of the input.
+    fn can_prepare(self, device: &Capabilities, product: &Product, encoding: Encoding, pools: bool) -> bool {
+        let (chunks, pitch) = (self.rows * product.chunks, self.pitch(product, encoding));
+        let input = match encoding {
+            Encoding::Int8 => 32 * pitch + 4 * (8 * chunks).next_multiple_of(self.threads) + 4 * chunks,
+            _ => 128 * pitch,
+        };
+        // A norm takes a word for each thread, and so do pooled sums.
+        let others = 4 * self.threads * (1 + u32::from(pools)) + 64 * (self.rows + 1);
+        self.sum_bytes(product) + input + others <= device.workgroup_memory
+    }
 }
 
 impl Tiling {
     pub(super) fn matvec(device: &Capabilities, kernel: Kernel, product: &Product) -> Self {
-        let (&Product { chunks, matrices, bits, .. }, encoding) = (product, kernel.encoding());
+        let (encoding, is_int8) = (kernel.encoding(), kernel.encoding() == Encoding::Int8);
         let subgroup = device.subgroup.filter(|_| matches!(kernel, Kernel::MatVecSubgroup(_)));
-        let teams = Teams::new(device, product, subgroup.map_or(1, u32::next_power_of_two));
-        let prepares_input = prepares_one_row(device, encoding, product, teams, subgroup.is_some());
-        let Teams { threads, lanes, per, rows } = teams;
+        let usual = Teams::new(device, product, subgroup.map_or(1, u32::next_power_of_two));
+        // Every workgroup would repeat the preparation, so with very many a dispatch of its own is cheaper.
+        let preparing = match product.rows {
+            1 => Some(usual).filter(|teams| teams.groups(product) <= 16 * BUSY),
+            2..=TILE_ROWS if is_int8 && product.chosen.is_none() => Teams::few_and_large(device, product),
+            _ => None,
+        };
+        let preparing =
+            preparing.filter(|teams| teams.can_prepare(device, product, encoding, subgroup.is_some()));
+        let teams = preparing.unwrap_or(if is_int8 { usual.holding_inputs(product) } else { usual });
+
+        let (Teams { threads, lanes, per, rows, batches }, prepares_input) = (teams, preparing.is_some());
         let params = params! {
-            threads, lanes, per, rows, matrices, pitch: pitch(encoding, chunks),
-            unroll: (WORDS / (bits * matrices * per)).clamp(1, chunks.div_ceil(lanes)),
+            threads, lanes, per, rows, batches, matrices: product.matrices, holds: batches > 1 && !prepares_input,
+            unroll: teams.unroll(product), pitch: teams.pitch(product, encoding),
             subgroups: subgroup.is_some(), browser: cfg!(target_arch = "wasm32"),
         };
-        Self { file: "matvec", params, rows, outputs: teams.outputs(), prepares_input }
+        Self { file: "matvec", params, rows, outputs: batches * teams.outputs(), prepares_input }
     }
 }

@@ -39,10 +39,9 @@ impl Tiling {
         }
     }
 
-    /// Workgroups that run together should share weights, which are the larger input of a tiled product.
+    /// Workgroups that run together should share weights, which are the larger input.
     pub fn grid(&self, output_tiles: u32, rows: u32) -> [u32; 3] {
-        let row_tiles = rows.div_ceil(self.rows);
-        if self.file == "matvec" { [output_tiles, row_tiles, 1] } else { [row_tiles, output_tiles, 1] }
+        [rows.div_ceil(self.rows), output_tiles, 1]
     }
 
     fn cooperative(

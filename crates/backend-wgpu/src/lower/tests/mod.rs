@@ -54,7 +54,7 @@ fn shaders(device: &Capabilities) -> HashSet<Shader> {
         let mut x = model.embed(2048);
         x = model.add_projection(x, x);
         x = model.feed_forward(x, 6144);
-        lowered.push(model.finish(x, device)([8, 1, 256]));
+        lowered.extend([[8, 1, 256], [32, 32, 256]].map(model.finish(x, device)));
     }
     lowered.iter().flat_map(|lowered| &lowered.dispatches).map(|dispatch| dispatch.shader.clone()).collect()
 }
