@@ -4,8 +4,9 @@
 // Then each takes one piece of the values at a few positions, with an online softmax of its own. Those
 // streams are merged once, at the end.
 //
-// In decoding, the kernel also applies the queries' and keys' norms and rotations, and writes the new position
-// to the cache. No workgroup can rely on another's write, so each keeps its own copy of that position.
+// In decoding, and for a few rows of one sequence, the kernel also applies the queries' and keys' norms and
+// rotations, and writes the row's position to the cache. No workgroup can rely on another's write, so each keeps
+// its own copy of all the fresh positions.
 //
 // A Hadamard transform of the output is linear, so each split can apply it to its own sums.
 
@@ -109,11 +110,12 @@ fn main(
     {{ load_values("base") | indent(4) }}
     prepare(t, group.z, row.position, query_head(group.z, first_head, turn.is_sink), cache_head);
     {% if writes %}
-    let new_value = cache_encode(prepared_piece(HEADS + 1, piece));
+    let first_fresh = row.position - group.z % FRESH;
+    let own_value = fresh_piece(group.z % FRESH, piece, VALUE);
     if t < PIECES && group.y == 0 && first_head % (QUERY_HEADS / CACHE_HEADS) == 0 {
-        let page = cache_page(row.table, last, cache_head);
-        cache[cache_index(page, last, t, KEY)] = cache_encode(prepared_piece(HEADS, t));
-        cache[cache_index(page, last, t, VALUE)] = new_value;
+        let page = cache_page(row.table, row.position, cache_head);
+        cache[cache_index(page, row.position, t, KEY)] = fresh_piece(group.z % FRESH, t, KEY);
+        cache[cache_index(page, row.position, t, VALUE)] = own_value;
     }
     {% endif %}
 
@@ -130,7 +132,8 @@ fn main(
         if {{ n + 1 }} * SLICES <= PIECES || {{ n }} * SLICES + t / TILE < PIECES {
             let own = {{ n }} * SLICES + t / TILE;
             {% if writes %}
-            if base + t % TILE == last { key{{ n }} = cache_encode(prepared_piece(HEADS, own)); }
+            let fresh = base + t % TILE - first_fresh;
+            if fresh < FRESH { key{{ n }} = fresh_piece(fresh, own, KEY); }
             {% endif %}
             let key = cache_decode(key{{ n }}, KEY);
             {% for h in range(heads) %}
@@ -150,7 +153,8 @@ fn main(
         {% for n in loads %}
         let seen{{ n }} = base + offset + {{ n }} - first <= last - first;
         {% if writes %}
-        if clamp(base + offset + {{ n }}, first, last) == last { value{{ n }} = new_value; }
+        let fresh{{ n }} = clamp(base + offset + {{ n }}, first, last) - first_fresh;
+        if fresh{{ n }} < FRESH { value{{ n }} = {{ "fresh_piece(fresh" ~ n ~ ", piece, VALUE)" if fresh > 1 else "own_value" }}; }
         {% endif %}
         let decoded{{ n }} = cache_decode(value{{ n }}, VALUE);
         {% endfor %}

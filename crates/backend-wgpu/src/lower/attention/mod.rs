@@ -1,7 +1,8 @@
 //! Attention, its caches, and the ops on heads around them.
 //!
-//! In plain decoding, the split kernel takes in the norms and rotations of the queries and keys, and the write to
-//! the cache. Otherwise one dispatch before it does all of those, with any Hadamard transforms: see `preparation`.
+//! In plain decoding, and for a few rows of one sequence, the split kernel takes in the norms and rotations of the
+//! queries and keys, and the write to the cache. Otherwise one dispatch before it does all of those, with any
+//! Hadamard transforms: see `preparation`.
 
 mod basis;
 mod cache;
@@ -117,7 +118,8 @@ impl<'a> Lowering<'a> {
         let sets = self.take_in(&inputs, value, cache.head_size);
         let can_inline = is_split && matches!(sets[..], [Heads { hadamard: None, .. }]);
         let is_plain = op.sinks.is_none() && op.older.is_none() && ending.is_none();
-        let can_write = can_inline && is_plain && self.bucket.decodes && !cache.encoding.is_quantized();
+        let has_room = self.shape(op.queries, op.cache, op.window).fresh_rows(&self.target.device).is_some();
+        let can_write = can_inline && is_plain && has_room && !cache.encoding.is_quantized();
         let written = if can_write { search.take_write(op.cache) } else { None };
 
         // The queries can share the dispatch of a write that comes after their source.

@@ -17,6 +17,18 @@ pub struct Shape {
     pub mixes: bool,
 }
 
+impl Shape {
+    /// The rows whose keys and values each workgroup of the split kernel would have to prepare in order to take in
+    /// the write to the cache, if those are few enough.
+    pub fn fresh_rows(&self, device: &Capabilities) -> Option<u32> {
+        let (bucket, room) = (self.bucket, (device.workgroup_memory / 32).min(1024));
+        if bucket.decodes {
+            return Some(1);
+        }
+        (bucket.sequences == 1 && bucket.rows * self.cache.head_size <= room).then_some(bucket.rows)
+    }
+}
+
 pub struct Tiling {
     file: &'static str,
     params: Params,
@@ -40,8 +52,9 @@ impl Tiling {
         let most_splits = if is_deep { depth.div_ceil(tile).next_power_of_two().min(64) } else { 1 };
 
         // More heads in a workgroup read the cache less often, but leave fewer workgroups.
+        let fresh = shape.fresh_rows(device).unwrap_or(1);
         let memory = |heads: u32| {
-            let held = heads + if mixes { heads } else { 2 };
+            let held = heads + if mixes { heads } else { 2 * fresh };
             4 * (held * cache.head_size + 8 * threads + (heads + 1) * threads / across) + 64
         };
         let busy = 2 * BUSY;
@@ -54,7 +67,7 @@ impl Tiling {
         let splits = (busy / (rows * query_heads / heads)).next_power_of_two().min(most_splits);
         Self {
             file: "attention_split",
-            params: params! { threads, heads, tile, across },
+            params: params! { threads, heads, tile, across, fresh },
             grid: [query_heads / heads, splits, rows],
         }
     }

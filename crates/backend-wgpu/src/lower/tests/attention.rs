@@ -122,7 +122,8 @@ pub fn every_variant(device: &Capabilities) -> Vec<Arc<Lowered>> {
         (256, Keeping::Tiered),
         (128, Keeping::Basis),
     ];
-    [[1, 1, 256], [1, 1, 16_384], [8, 8, 256], [512, 1, 8192]].map(lowering(device, &layers)).into()
+    let steps = [[1, 1, 256], [1, 1, 16_384], [8, 8, 256], [2, 1, 256], [8, 1, 16_384], [512, 1, 8192]];
+    steps.map(lowering(device, &layers)).into()
 }
 
 /// The dispatches that one more layer adds to a step.
@@ -144,13 +145,18 @@ fn a_quantized_cache_adds_one_dispatch() {
 }
 
 #[test]
-fn a_few_rows_of_one_sequence_cost_one_dispatch_more_than_as_many_sequences() {
-    for encoding in [CacheEncoding::F16, CacheEncoding::Q8_0] {
-        for (rows, depth) in [(2, 256), (8, 256), (8, 16_384), (16, 256)] {
-            let batch = cost(Keeping::All(CacheEncoding::F16), [rows, rows, depth]);
-            assert_eq!(cost(Keeping::All(encoding), [rows, 1, depth]), batch + 1, "{rows} rows at {depth}");
-        }
+fn up_to_eight_rows_of_one_sequence_cost_no_more_dispatches_than_as_many_sequences() {
+    for (rows, depth) in [(2, 256), (8, 256), (8, 16_384), (16, 256)] {
+        let batch = cost(Keeping::All(CacheEncoding::F16), [rows, rows, depth]);
+        let [plain, quantized] = [CacheEncoding::F16, CacheEncoding::Q8_0]
+            .map(|cache| cost(Keeping::All(cache), [rows, 1, depth]));
+        assert_eq!([plain, quantized], [batch + usize::from(rows > 8), batch + 1], "{rows} rows at {depth}");
     }
+}
+
+#[test]
+fn a_layer_that_verifies_seven_drafts_stages_only_its_longest_input() {
+    assert_eq!(cost(Keeping::All(CacheEncoding::F16), [8, 1, 256]), 6);
 }
 
 #[test]
