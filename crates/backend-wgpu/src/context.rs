@@ -1,6 +1,7 @@
 //! The open device, and the ways to use it that turn wgpu's failures into typed errors.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use futures_channel::oneshot;
 use futures_lite::future;
@@ -8,6 +9,7 @@ use weftline_kernels::{Error, Pending, Result};
 
 use crate::GpuOptions;
 use crate::capabilities::Capabilities;
+use crate::patience::Patience;
 use crate::record::Pipelines;
 use crate::timing::Timings;
 
@@ -27,6 +29,7 @@ pub struct Device {
     pub queue: wgpu::Queue,
     /// The first failure that nothing can run after.
     failure: Arc<OnceLock<Error>>,
+    patience: Arc<Patience>,
 }
 
 /// Nothing here is left half changed by a panic, so a poisoned lock is as good as any.
@@ -36,7 +39,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Device {
     pub fn new(raw: wgpu::Device, queue: wgpu::Queue) -> Self {
-        Self { raw, queue, failure: Arc::default() }
+        Self { raw, queue, failure: Arc::default(), patience: Arc::default() }
     }
 
     /// Learns the reason when the device is lost. This would replace the callback of a lender.
@@ -109,7 +112,7 @@ impl Device {
 
     /// Submits, and returns a future of the end of the work.
     pub fn submit(&self, commands: Vec<wgpu::CommandBuffer>) -> Pending<()> {
-        let submission = self.queue.submit(commands);
+        let (submission, number) = (self.queue.submit(commands), self.patience.count());
         let (sender, done) = oneshot::channel();
         self.queue.on_submitted_work_done(move || {
             let _ = sender.send(());
@@ -118,7 +121,9 @@ impl Device {
         Box::pin(async move {
             // A browser gives no index to wait for.
             if cfg!(not(target_arch = "wasm32")) {
-                device.wait(Some(submission.ok_or_else(|| device.lost())?))?;
+                let submission = submission.ok_or_else(|| device.lost())?;
+                let is_running = || device.poll(Some(submission.clone()), Some(Duration::ZERO)) == Ok(false);
+                device.patience.wait(number, is_running, || device.wait(Some(submission.clone())))?;
             }
             done.await.map_err(|_| device.lost())?;
             device.check()
@@ -126,14 +131,24 @@ impl Device {
     }
 
     /// Blocks until `submission`, or else all work, is done, and runs its callbacks. A browser does both itself.
-    pub fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        if cfg!(target_arch = "wasm32") {
-            return self.check();
+    pub fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        if cfg!(not(target_arch = "wasm32")) && !self.poll(submission, None)? {
+            return Err(self.lost());
         }
-        let poll = || self.raw.poll(wgpu::PollType::Wait { submission_index, timeout: None });
+        self.check()
+    }
+
+    /// Whether the work was done within the `timeout`.
+    fn poll(
+        &self,
+        submission_index: Option<wgpu::SubmissionIndex>,
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
+        let poll = || self.raw.poll(wgpu::PollType::Wait { submission_index, timeout });
         // wgpu panics if the driver reports the loss of the device here.
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(poll)) {
-            Ok(Ok(_)) => self.check(),
+            Ok(Ok(_)) => Ok(true),
+            Ok(Err(wgpu::PollError::Timeout)) => Ok(false),
             _ => Err(self.lost()),
         }
     }

@@ -12,6 +12,7 @@ mod context;
 mod gpu;
 mod lower;
 mod options;
+mod patience;
 mod readback;
 mod record;
 mod rules;
