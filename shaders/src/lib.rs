@@ -15,12 +15,12 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = files! {
     "attention_coop" "attention_merge" "attention_split" "bandwidth" "basis_attention" "basis_index"
-    "basis_write" "begin" "cache_age" "conv" "delta_net" "embed" "heads" "map" "matmul" "matmul_coop" "matvec"
-    "norm" "route" "sample" "sample_accept" "sample_peaks" "sample_start" "stage"
+    "basis_write" "begin" "cache_age" "conv" "delta_net" "embed" "expert_tiles" "heads" "map" "matmul"
+    "matmul_coop" "matvec" "norm" "route" "sample" "sample_accept" "sample_peaks" "sample_start" "stage"
     "parts/activation" "parts/basis" "parts/cache" "parts/cache_store"
     "parts/fragments" "parts/hadamard" "parts/head" "parts/input" "parts/logits" "parts/noise" "parts/observe"
     "parts/output" "parts/own_input" "parts/prepare" "parts/reach" "parts/reduce" "parts/rope" "parts/rounding"
-    "parts/staged" "parts/team" "parts/tiles" "parts/weights"
+    "parts/staged" "parts/team" "parts/tile_rows" "parts/tiles" "parts/weights"
 };
 
 static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {

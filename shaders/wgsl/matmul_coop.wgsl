@@ -31,16 +31,16 @@ const PITCH = STEP * 4 + 1;
 {{ bound.staged }}: array<vec4<u32>>;
 {% include "parts/weights" %}
 {% include "parts/output" %}
+{% include "parts/tile_rows" %}
 
 {{ halves("w_tile", "TILE_OUTPUTS * PITCH", wide) }}
 {{ halves("x_tile", "TILE_ROWS * PITCH", wide) }}
 // One fragment of each subgroup, on its way out.
 var<workgroup> results: array<f32, BLOCKS * PARTS * SIDE * SIDE>;
 
-// Quad `index` of the tile's inputs for the step at chunk `base`. Zeros pad the last step.
-fn load_input(first_row: u32, base: u32, index: u32) -> vec4<u32> {
-    let quad = base * 4 + index % (STEP * 4);
-    let row = first_row + index / (STEP * 4) % TILE_ROWS;
+// The thread's quad of `row` for the step at chunk `base`. Zeros pad the last step.
+fn load_input(t: u32, row: u32, base: u32) -> vec4<u32> {
+    let quad = base * 4 + t % (STEP * 4);
     {% if chunks % step %}
     if quad >= CHUNKS * 4 { return vec4(0u); }
     {% endif %}
@@ -50,7 +50,7 @@ fn load_input(first_row: u32, base: u32, index: u32) -> vec4<u32> {
 {% for segment in segments %}
 {% set format = segment.format %}
 {% set index = loop.index0 %}
-fn segment{{ index }}(t: u32, subgroup: u32, first: u32, first_row: u32) {
+fn segment{{ index }}(t: u32, subgroup: u32, first: u32, tile: u32) {
     let part = subgroup / BLOCKS;
     let x_block = subgroup % ROW_BLOCKS * BLOCK_ROWS * PITCH;
     let w_block = subgroup / ROW_BLOCKS % OUTPUT_BLOCKS * BLOCK_OUTPUTS * PITCH;
@@ -62,11 +62,12 @@ fn segment{{ index }}(t: u32, subgroup: u32, first: u32, first_row: u32) {
 
     {% for n in range(weight_loads) %}
     let output{{ n }} = ({{ n }} * THREADS + t) / STEP;
-    let start{{ n }} = {{ segment.offsets[0] }} + min(first + output{{ n }} % TILE_OUTPUTS, {{ segment.count - 1 }}u) * {{ segment.stride }};
+    let start{{ n }} = {{ segment.offsets[0] }} + (skipped(tile) + min(first + output{{ n }} % TILE_OUTPUTS, {{ segment.count - 1 }}u)) * {{ segment.stride }};
     var raw{{ n }} = load_{{ format }}(start{{ n }}, min(t % STEP, CHUNKS - 1));
     {% endfor %}
     {% for n in range(input_loads) %}
-    var x{{ n }} = load_input(first_row, 0, {{ n }} * THREADS + t);
+    let row{{ n }} = input_row(tile * TILE_ROWS + ({{ n }} * THREADS + t) / (STEP * 4) % TILE_ROWS);
+    var x{{ n }} = load_input(t, row{{ n }}, 0);
     {% endfor %}
 
     for (var base = 0u; base < CHUNKS; base += STEP) {
@@ -90,7 +91,7 @@ fn segment{{ index }}(t: u32, subgroup: u32, first: u32, first_row: u32) {
             raw{{ n }} = load_{{ format }}(start{{ n }}, min(base + STEP + t % STEP, CHUNKS - 1));
             {% endfor %}
             {% for n in range(input_loads) %}
-            x{{ n }} = load_input(first_row, base + STEP, {{ n }} * THREADS + t);
+            x{{ n }} = load_input(t, row{{ n }}, base + STEP);
             {% endfor %}
         }
         {% for k in range(step * 32 // side // parts) %}
@@ -113,25 +114,25 @@ fn segment{{ index }}(t: u32, subgroup: u32, first: u32, first_row: u32) {
     {% for i in range(row_fragments) %}
     {% for j in range(output_fragments) %}
     coopStoreT(sums{{ i }}_{{ j }}, &results[subgroup * SIDE * SIDE], SIDE);
-    finish{{ index }}(t, first + {{ j }} * SIDE, first_row + {{ i }} * SIDE);
+    finish{{ index }}(t, first + {{ j }} * SIDE, tile * TILE_ROWS + {{ i }} * SIDE);
     {% endfor %}
     {% endfor %}
 }
 
-// Writes out the fragments in `results`, which begin at `first` and `first_row` within their blocks.
-fn finish{{ index }}(t: u32, first: u32, first_row: u32) {
+// Writes out the fragments in `results`, which begin at `first` and `first_place` within their blocks.
+fn finish{{ index }}(t: u32, first: u32, first_place: u32) {
     workgroupBarrier();
     {% set writes = (row_blocks * output_blocks * side * side + threads - 1) // threads %}
     {% for n in range(writes) %}
     let at{{ n }} = ({{ n }} * THREADS + t) % (BLOCKS * SIDE * SIDE);
-    let row{{ n }} = first_row + at{{ n }} / (SIDE * SIDE) % ROW_BLOCKS * BLOCK_ROWS + at{{ n }} / SIDE % SIDE;
+    let place{{ n }} = first_place + at{{ n }} / (SIDE * SIDE) % ROW_BLOCKS * BLOCK_ROWS + at{{ n }} / SIDE % SIDE;
     let output{{ n }} = first + at{{ n }} / (SIDE * SIDE * ROW_BLOCKS) * BLOCK_OUTPUTS + at{{ n }} % SIDE;
-    let factor{{ n }} = bitcast<f32>(staged[row{{ n }} * {{ staged_quads }} + 4 * CHUNKS].x);
+    let factor{{ n }} = bitcast<f32>(staged[input_row(place{{ n }}) * {{ staged_quads }} + 4 * CHUNKS].x);
     let sum{{ n }} = 0.0{% for part in range(parts) %} + results[at{{ n }} + {{ part }} * BLOCKS * SIDE * SIDE]{% endfor %};
-    let value{{ n }} = sum{{ n }} * factor{{ n }} + addend{{ index }}(row{{ n }}, output{{ n }});
+    let value{{ n }} = sum{{ n }} * factor{{ n }} + addend{{ index }}(output_row(place{{ n }}), output{{ n }});
     {% endfor %}
     {% for n in range(writes) %}
-    store{{ index }}(row{{ n }}, output{{ n }}, value{{ n }});
+    if is_taken(place{{ n }}) { store{{ index }}(output_row(place{{ n }}), output{{ n }}, value{{ n }}); }
     {% endfor %}
     workgroupBarrier();
 }
@@ -145,9 +146,9 @@ fn main(
 ) {
     // THREADS allows for the largest subgroups. With smaller ones, the spare subgroups repeat the others' work.
     {% for segment in segments %}
-    if group.y - {{ segment.first_group }} < {{ segment.groups }} {
+    if group.y - {{ segment.first_group }} < {{ segment.groups }} && has_tile(group.x) {
         let first = (group.y - {{ segment.first_group }}) * TILE_OUTPUTS;
-        segment{{ loop.index0 }}(t, subgroup % (BLOCKS * PARTS), first, group.x * TILE_ROWS);
+        segment{{ loop.index0 }}(t, subgroup % (BLOCKS * PARTS), first, group.x);
     }
     {% endfor %}
 }

@@ -37,8 +37,8 @@ pub struct Task {
 pub enum Work {
     Product {
         quantized: bool,
-        /// Whether each row chooses its own matrices.
-        experts: bool,
+        /// If each row chooses its own matrices, the rows that an average one has.
+        expert_rows: Option<u32>,
         /// Whether a row of weights has work for every thread of a subgroup.
         fills_subgroup: bool,
     },
@@ -95,14 +95,23 @@ impl Kernel {
                 (Self::AttentionSplit, Work::Attention { .. }) => true,
                 (Self::AttentionCoop, Work::Attention { tiles }) => tiles,
                 (Self::AttentionSplit | Self::AttentionCoop, _) | (_, Work::Attention { .. }) => false,
-                (_, Work::Product { quantized, experts, fills_subgroup }) => {
+                (_, Work::Product { quantized, expert_rows, fills_subgroup }) => {
                     // With several rows in a tile, a thread has too many sums to pool each on its own.
-                    let pools = fills_subgroup && (experts || task.rows == 1);
+                    let pools = fills_subgroup && (expert_rows.is_some() || task.rows == 1);
                     (quantized || self.encoding() != Encoding::Int8)
-                        && (!experts || self.is_matvec())
+                        && expert_rows.is_none_or(|rows| rows >= self.least_expert_rows())
                         && (pools || !matches!(self, Self::MatVecSubgroup(_)))
                 }
             }
+    }
+
+    /// With fewer rows for each expert, tiles are too empty to beat a mat-vec for every choice.
+    fn least_expert_rows(self) -> u32 {
+        match self {
+            Self::MatMulCoop => 8,
+            Self::MatMul(_) => 16,
+            _ => 0,
+        }
     }
 
     pub fn is_matvec(self) -> bool {

@@ -56,6 +56,25 @@ pub fn matmul(t: &mut Trial, format: Format) -> Outcome {
     t.check_product(&model)
 }
 
+/// Every row chooses some experts, and none chooses others, among them the first and the last.
+pub fn lopsided(t: &mut Trial) -> Outcome {
+    let (experts, count) = t.cycle(&[(300, 40), (12, 3), (31, 8)]);
+    let mut model = t.model();
+    let x = model.input_near_grid(64 * if t.flip() { count } else { 1 })?;
+    let bias = |expert: u32| match expert {
+        _ if expert.is_multiple_of(3) || expert + 1 == experts => -100.0,
+        1 | 5 => 100.0,
+        _ => 0.0,
+    };
+    let logits =
+        model.input_rows(experts, |noise, _| (0..experts).map(|at| bias(at) + noise.normal()).collect())?;
+    let route = model.push(Op::Route { logits, count })?;
+    let weight = model.matrix(Format::Q8_0, 64, experts * 5)?;
+    let y = model.push(Op::ExpertMatMul { x, weight, route })?;
+    model.read(y)?;
+    t.check_product(&model)
+}
+
 pub fn sum(t: &mut Trial) -> Outcome {
     let (experts, count) = t.cycle(&[(8, 2), (3, 1), (40, 7)]);
     let mut model = t.model();

@@ -30,7 +30,7 @@ const QUICK: &str = "select norm/rows norm/heads add scale soft_cap slice hadama
     matmul/Q4_K matmul/Q6_K expert_matmul/Q4_K cache_write/F16 attention/causal/F32 attention/deep/F16 \
     attention/non_causal/F16 attention/causal/Q8_0 sinks/F16 tiered/Q4_0 compact/Q4_0 basis/full conv delta_net \
     route/ties expert_sum fusion/feed_forward fusion/attention sample/large decode/repeats verify/stops \
-    proposed/inputs range/product";
+    proposed/inputs range/product expert_matmul/lopsided";
 
 /// A few of the [`cases`], for a first verdict on a device: every op and cache encoding, and the common formats.
 pub fn quick_cases() -> Vec<Case> {
@@ -104,6 +104,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("basis/full", |t| basis::run(t, true)),
         Case::new("conv", recurrent::conv),
         Case::new("delta_net", recurrent::delta_net),
+        Case::new("expert_matmul/lopsided", experts::lopsided),
         Case::new("route/ties", experts::route),
         Case::new("route/non_finite", experts::route_non_finite),
         Case::new("expert_sum", experts::sum),

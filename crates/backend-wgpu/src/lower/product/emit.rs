@@ -9,7 +9,7 @@ use super::{Ending, Fusion, Input};
 use crate::buffers::Resource;
 use crate::lower::{Dispatch, Lowering, activation_name};
 use crate::rules::Encoding;
-use crate::weights::{CHUNK, Constant, Constants, expert_count};
+use crate::weights::{CHUNK, Constant, Constants};
 
 const OUTPUT_NAMES: [&str; 4] = ["out0", "out1", "out2", "out3"];
 
@@ -36,10 +36,10 @@ impl Lowering<'_> {
         let (chunks, encoding) = (columns.div_ceil(CHUNK), fusion.rule.kernel.encoding());
         let quads = staged_quads(encoding, chunks);
         let shape = params! { columns, chunks, encoding: format!("{encoding:?}").to_lowercase(), staged_quads: quads };
-        let chosen = fusion.route.map_or(1, |route| self.plan.width(route) / 2);
+        let chosen = fusion.routing.map_or(1, |routing| routing.chosen);
         let rows = self.rows(x);
 
-        let mut staged = None;
+        let (mut staged, mut tiles) = (None, None);
         for (buffer, segments) in segments::of(fusion, self.placement) {
             let count = |segment: &Segment| {
                 if segment.experts {
@@ -55,11 +55,12 @@ impl Lowering<'_> {
                 outputs: counts.iter().sum(),
                 matrices: segments[0].offsets.len() as u32,
                 bits: segments.iter().map(|segment| segment.layout.bits()).max().unwrap_or(8),
-                chosen: fusion.route.map(|_| chosen),
+                routing: fusion.routing,
             };
             let tiling = Tiling::new(&self.target.device, fusion.rule.kernel, &product);
             let groups: Vec<_> = counts.iter().map(|count| count.div_ceil(tiling.outputs)).collect();
-            let grid = tiling.grid(groups.iter().sum(), rows * chosen);
+            // Workgroups that run together should share weights, which are the larger input.
+            let grid = [product.row_tiles(tiling.rows), groups.iter().sum(), 1];
 
             let mut constants = Constants::default();
             let mut dispatch = Dispatch::new(tiling.file, shape.clone(), grid)
@@ -95,11 +96,22 @@ impl Lowering<'_> {
                     )
                 }
             };
-            if let Some(route) = fusion.route {
+            if let Some(routing) = fusion.routing {
                 let (member, shard) = segments[0].parts[0];
-                let each = self.program[member.weight].rows / expert_count(self.plan, route);
-                let experts = params! { chosen, first: shard.first_row / each, count: shard.rows / each, shared_input: self.plan.width(x) == columns };
-                dispatch = dispatch.reads("route", self.home(route)).with(params! { experts });
+                let each = self.program[member.weight].rows / routing.experts;
+                let experts = params! {
+                    chosen, first: shard.first_row / each, count: shard.rows / each, tiles: grid[0],
+                    shared_input: self.plan.width(x) == columns,
+                };
+                dispatch = dispatch.with(params! { experts });
+                dispatch = if fusion.rule.kernel.is_matvec() {
+                    dispatch.reads("route", self.home(routing.route))
+                } else {
+                    dispatch.reads(
+                        "tiles",
+                        *tiles.get_or_insert_with(|| self.sort_choices(routing, rows, tiling.rows)),
+                    )
+                };
             }
 
             let weights = |(segment, &count): (&Segment, &u32)| {
@@ -201,7 +213,7 @@ fn label(fusion: &Fusion, segments: &[Segment], product: &Product, columns: u32)
         Ending::Residual(_) => " +add",
         Ending::Gate(_) => " +gate",
     };
-    let experts = product.chosen.map(|chosen| format!(" of {chosen} experts")).unwrap_or_default();
+    let experts = product.routing.map(|own| format!(" of {} experts", own.chosen)).unwrap_or_default();
     format!(
         "{} {columns}x{} {}{experts}{before}{after}",
         fusion.rule.name,

@@ -28,9 +28,10 @@ impl Teams {
     /// A team has at least `least_lanes`.
     fn new(device: &Capabilities, product: &Product, least_lanes: u32) -> Self {
         let &Product { chunks, outputs, matrices, .. } = product;
-        let rows = if product.chosen.is_some() { 1 } else { product.rows.min(TILE_ROWS) };
+        let rows = if product.routing.is_some() { 1 } else { product.rows.min(TILE_ROWS) };
         // A team of 32 reads two weight rows. A small matrix is spread thinner, so that enough loads are in flight.
-        let weight_rows = outputs.saturating_mul(matrices * product.chosen.unwrap_or(1));
+        let weight_rows =
+            outputs.saturating_mul(matrices * product.routing.map_or(1, |routing| routing.chosen));
         let is_small = |lanes: u32| weight_rows / 2 < 768 * BUSY / lanes;
         let lanes = chunks.next_power_of_two().clamp(8, if is_small(32) || rows > 1 { 64 } else { 32 });
         let per = if matrices == 2 || (is_small(lanes) && rows == 1) { 1 } else { 2 };
@@ -87,8 +88,7 @@ impl Teams {
     }
 
     fn groups(self, product: &Product) -> u32 {
-        let row_tiles = product.rows.div_ceil(self.rows) * product.chosen.unwrap_or(1);
-        product.outputs.div_ceil(self.batches * self.outputs()).saturating_mul(row_tiles)
+        product.outputs.div_ceil(self.batches * self.outputs()).saturating_mul(product.row_tiles(self.rows))
     }
 
     /// The chunks of each weight row that a thread has in flight.
@@ -132,7 +132,7 @@ impl Tiling {
         // Every workgroup would repeat the preparation, so with very many a dispatch of its own is cheaper.
         let preparing = match product.rows {
             1 => Some(usual).filter(|teams| teams.groups(product) <= 16 * BUSY),
-            2..=TILE_ROWS if is_int8 && product.chosen.is_none() => Teams::few_and_large(device, product),
+            2..=TILE_ROWS if is_int8 && product.routing.is_none() => Teams::few_and_large(device, product),
             _ => None,
         };
         let preparing =

@@ -2,6 +2,7 @@
 //! or gate before them, and the gate or residual sum after.
 
 mod emit;
+mod experts;
 mod matvec;
 mod segments;
 mod tiling;
@@ -10,6 +11,7 @@ use std::collections::HashMap;
 
 use weftline_kernels::{Activation, Op, Result, Value, WeightId};
 
+use self::experts::Routing;
 use super::Lowering;
 use crate::rules::{Kernel, Rule, Work};
 use crate::weights::{CHUNK, product, siblings};
@@ -19,8 +21,7 @@ pub struct Fusion {
     rule: Rule,
     input: Input,
     members: Vec<Member>,
-    /// For experts.
-    route: Option<Value>,
+    routing: Option<Routing>,
     ending: Ending,
 }
 
@@ -59,14 +60,16 @@ impl Lowering<'_> {
             let quantized = self.program[weight].format.coding().is_some();
             let chunks = self.program[weight].columns.div_ceil(CHUNK);
             let fills_subgroup = self.target.device.subgroup.is_some_and(|threads| chunks >= threads);
-            let work = Work::Product { quantized, experts: route.is_some(), fills_subgroup };
+            let routing = route.map(|route| self.routing(route));
+            let expert_rows = routing.map(|routing| routing.share(self.rows(x)));
+            let work = Work::Product { quantized, expert_rows, fills_subgroup };
             let rule = self.choose(work, self.rows(x))?;
             let mut members: Vec<_> = group.iter().filter_map(|&value| self.member(value)).collect();
             let ending = self.take_in_ending(&mut members, rule.kernel, route.is_some());
             let input = if made.contains(&x) { Input::Plain(x) } else { self.take_in_input(x) };
             made.extend(members.iter().map(|member| member.out));
             self.fused.extend(members.iter().map(|member| member.out));
-            fusions.insert(group[0], Fusion { rule, input, members, route, ending });
+            fusions.insert(group[0], Fusion { rule, input, members, routing, ending });
         }
         Ok(fusions)
     }

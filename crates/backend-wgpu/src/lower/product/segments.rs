@@ -33,7 +33,7 @@ pub fn of(fusion: &Fusion, placement: &Placement) -> Vec<(usize, Vec<Segment>)> 
                 layout: shard.layout,
                 offsets: vec![shard.offset],
                 parts: vec![(member, shard)],
-                experts: fusion.route.is_some(),
+                experts: fusion.routing.is_some(),
             };
             let gated = matches!(fusion.ending, Ending::Gate(_));
             // A dispatch over experts has one segment, since its workgroups look their matrix up.

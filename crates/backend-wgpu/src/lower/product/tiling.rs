@@ -2,6 +2,7 @@
 
 use weftline_shaders::{Params, params};
 
+use super::experts::Routing;
 use crate::capabilities::{Capabilities, Cooperative};
 use crate::lower::BUSY;
 use crate::rules::Kernel;
@@ -16,8 +17,14 @@ pub struct Product {
     pub matrices: u32,
     /// Of a weight, in the widest format.
     pub bits: u32,
-    /// The experts of a row.
-    pub chosen: Option<u32>,
+    pub routing: Option<Routing>,
+}
+
+impl Product {
+    /// The workgroups along the rows, each with up to `tile_rows` of them.
+    pub fn row_tiles(&self, tile_rows: u32) -> u32 {
+        self.routing.map_or(self.rows.div_ceil(tile_rows), |routing| routing.tiles(self.rows, tile_rows))
+    }
 }
 
 /// A product's kernel, and the tile of each workgroup.
@@ -39,11 +46,6 @@ impl Tiling {
         }
     }
 
-    /// Workgroups that run together should share weights, which are the larger input.
-    pub fn grid(&self, output_tiles: u32, rows: u32) -> [u32; 3] {
-        [rows.div_ceil(self.rows), output_tiles, 1]
-    }
-
     fn cooperative(
         device: &Capabilities,
         Cooperative { side, subgroup, wide }: Cooperative,
@@ -58,6 +60,14 @@ impl Tiling {
             [1, 1, 8, 2, 1, 8],
             [1, 1, 8, 1, 1, 8],
         ];
+        // Every expert has tiles of its own, so there are many, and short ones stay wide.
+        const EXPERT_SHAPES: [[u32; 6]; 4] =
+            [SHAPES[0], [2, 4, 1, 2, 2, 2], [1, 8, 1, 2, 1, 2], [1, 8, 1, 1, 1, 2]];
+        // Most experts should fit in one tile.
+        let (shapes, most_rows) = match product.routing {
+            Some(routing) => (&EXPERT_SHAPES[..], 2 * routing.share(product.rows)),
+            None => (&SHAPES[..], product.rows),
+        };
         let tile = |[row_blocks, output_blocks, _, row_fragments, output_fragments, _]: [u32; 6]| {
             (row_blocks * row_fragments * side, output_blocks * output_fragments * side)
         };
@@ -65,10 +75,10 @@ impl Tiling {
             let ((rows, outputs), [row_blocks, output_blocks, parts, _, _, step]) = (tile(*shape), *shape);
             let memory =
                 16 * (rows + outputs) * (4 * step + 1) + 4 * row_blocks * output_blocks * parts * side * side;
-            let groups = product.rows.div_ceil(rows) * product.outputs.div_ceil(outputs);
-            memory <= device.workgroup_memory && rows <= product.rows && groups >= BUSY
+            let groups = product.row_tiles(rows) * product.outputs.div_ceil(outputs);
+            memory <= device.workgroup_memory && rows <= most_rows && groups >= BUSY
         };
-        let shape = SHAPES.into_iter().find(suits).unwrap_or(SHAPES[SHAPES.len() - 1]);
+        let shape = shapes.iter().copied().find(suits).unwrap_or(shapes[shapes.len() - 1]);
         let ((rows, outputs), [row_blocks, output_blocks, parts, row_fragments, output_fragments, step]) =
             (tile(shape), shape);
         let threads = row_blocks * output_blocks * parts * subgroup;

@@ -46,9 +46,13 @@ fn shaders(device: &Capabilities) -> HashSet<Shader> {
     let mut x = model.embed(4096);
     x = model.recur(x, 128);
     x = model.recur(x, 512);
-    x = model.consult_experts(x);
+    x = model.consult_experts(x, 8);
     x = model.feed_forward(x, 14_336);
     lowered.extend([[1, 1, 256], [1, 1, 16_384], [8, 1, 256], [512, 1, 8192]].map(model.finish(x, device)));
+    let mut model = Model::new(Format::Q6_K);
+    let x = model.embed(4096);
+    let x = model.consult_experts(x, 64);
+    lowered.extend([256, 512, 1024].map(|rows| [rows, 1, 1024]).map(model.finish(x, device)));
     for format in [Format::Q8_0, Format::BF16] {
         let mut model = Model::new(format);
         let mut x = model.embed(2048);
@@ -138,6 +142,21 @@ fn a_browser_uses_the_subgroups_and_f16_that_it_has() {
     };
     let chosen = [rule(Format::Q8_0, 1), rule(Format::F16, 1), rule(Format::F16, 64)];
     assert_eq!(chosen, ["matvec_int8_subgroup", "matvec_subgroup", "matmul_f16"]);
+}
+
+#[test]
+fn experts_take_tiles_once_they_have_enough_rows() {
+    let rules = |device| {
+        let mut model = Model::new(Format::Q8_0);
+        let x = model.embed(1024);
+        let x = model.consult_experts(x, 64);
+        [128, 256, 512].map(|rows| [rows, 1, 512]).map(model.finish(x, device)).map(|lowered| {
+            let product = lowered.dispatches.iter().find(|dispatch| dispatch.label.contains("of 2 experts"));
+            product.unwrap().label.split(' ').next().unwrap().to_owned()
+        })
+    };
+    assert_eq!(rules(&NVIDIA), ["matvec_int8_subgroup", "matmul_coop", "matmul_coop"]);
+    assert_eq!(rules(&BROWSER), ["matvec_int8_subgroup", "matvec_int8_subgroup", "matmul_int8"]);
 }
 
 #[test]

@@ -78,11 +78,11 @@ impl Model {
         self.add_projection(x, mixed)
     }
 
-    pub fn consult_experts(&mut self, x: Value) -> Value {
-        let logits = self.project(x, 8);
+    pub fn consult_experts(&mut self, x: Value, experts: u32) -> Value {
+        let logits = self.project(x, experts);
         let route = self.push(Op::Route { logits, count: 2 });
         let [gate, up, down] = [(self.width(x), 256), (self.width(x), 256), (256, self.width(x))]
-            .map(|(columns, rows)| self.matrix(columns, 8 * rows));
+            .map(|(columns, rows)| self.matrix(columns, experts * rows));
         let [gate, up] = [gate, up].map(|weight| self.push(Op::ExpertMatMul { x, weight, route }));
         let x = self.push(Op::Gate { gate, x: up, activation: Activation::Gelu });
         let x = self.push(Op::ExpertMatMul { x, weight: down, route });
