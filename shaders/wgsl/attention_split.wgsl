@@ -154,7 +154,7 @@ fn main(
         let seen{{ n }} = base + offset + {{ n }} - first <= last - first;
         {% if writes %}
         let fresh{{ n }} = clamp(base + offset + {{ n }}, first, last) - first_fresh;
-        if fresh{{ n }} < FRESH { value{{ n }} = {{ "fresh_piece(fresh" ~ n ~ ", piece, VALUE)" if fresh > 1 else "own_value" }}; }
+        if fresh{{ n }} < FRESH { value{{ n }} = {{ "fresh_piece(fresh" ~ n ~ ", piece, VALUE)" if fresh_rows > 1 else "own_value" }}; }
         {% endif %}
         let decoded{{ n }} = cache_decode(value{{ n }}, VALUE);
         {% endfor %}

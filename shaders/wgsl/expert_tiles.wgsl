@@ -7,8 +7,8 @@ const CHOSEN = {{ chosen }}u;
 const CHOICES = {{ choices }}u;
 const TILE_ROWS = {{ tile_rows }}u;
 const TILES = {{ tiles }}u;
-const NONE = 0xffffffffu;
 
+{% include "shared" %}
 {{ bound.route }}: array<f32>;
 {{ bound.tiles }}: array<u32>;
 

@@ -129,6 +129,7 @@ fn finish{{ index }}(t: u32, first: u32, first_place: u32) {
     let output{{ n }} = first + at{{ n }} / (SIDE * SIDE * ROW_BLOCKS) * BLOCK_OUTPUTS + at{{ n }} % SIDE;
     let factor{{ n }} = bitcast<f32>(staged[input_row(place{{ n }}) * {{ staged_quads }} + 4 * CHUNKS].x);
     let sum{{ n }} = 0.0{% for part in range(parts) %} + results[at{{ n }} + {{ part }} * BLOCKS * SIDE * SIDE]{% endfor %};
+    {# Experts have no addend, so a spare place reads nothing. #}
     let value{{ n }} = sum{{ n }} * factor{{ n }} + addend{{ index }}(output_row(place{{ n }}), output{{ n }});
     {% endfor %}
     {% for n in range(writes) %}

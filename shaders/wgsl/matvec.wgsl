@@ -48,7 +48,7 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
     let own = t / LANES * PER;
     var first = tile * BATCHES * OUTPUTS;
     {% for s in streams %}
-    var start{{ s }} = {{ row_start(s, "first") }};
+    let start{{ s }} = {{ row_start(s, "first") }};
     {% for u in range(unroll) %}
     var raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, min(lane + {{ u }} * LANES, CHUNKS - 1));
     {% endfor %}
@@ -68,14 +68,11 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
     {% endfor %}
     {% endif %}
 
-    for (var batch = 1u; ; batch++) {
+    for (var batch = 0u; batch < BATCHES; batch++) {
         {% for s in streams %}
         {% for r in range(rows) %}
         var sum{{ s }}_{{ r }} = 0.0;
         {% endfor %}
-        {% if batches > 1 %}
-        start{{ s }} = {{ row_start(s, "first + OUTPUTS") }};
-        {% endif %}
         {% endfor %}
         for (var base = 0u; base < CHUNKS; base += {{ unroll }} * LANES) {
             {% for u in range(unroll) %}
@@ -84,12 +81,17 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
                 {% for s in streams %}
                 let w{{ s }} = {{ "levels" if encoding == "int8" else "values" }}_{{ format }}(raw{{ s }}_{{ u }}, chunk);
                 {% endfor %}
-                {# There are batches only where one pass of this loop takes in whole rows. #}
-                {% if batches > 1 or chunks > unroll * lanes %}
-                let next = chunk{{ "" if batches > 1 else " + " ~ unroll ~ " * LANES" }};
-                if {{ "batch < BATCHES" if batches > 1 else "next < CHUNKS" }} {
+                {% if batches > 1 %}
+                // There are batches only where one pass of this loop takes in whole rows.
+                if batch + 1 < BATCHES {
                     {% for s in streams %}
-                    raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, next);
+                    raw{{ s }}_{{ u }} = load_{{ format }}({{ row_start(s, "first + OUTPUTS") }}, chunk);
+                    {% endfor %}
+                }
+                {% elif chunks > unroll * lanes %}
+                if chunk + {{ unroll }} * LANES < CHUNKS {
+                    {% for s in streams %}
+                    raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk + {{ unroll }} * LANES);
                     {% endfor %}
                 }
                 {% endif %}
@@ -125,9 +127,10 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
             result += addend;
             store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);
         }
-        if {{ "batch == BATCHES" if batches > 1 else "true" }} { break; }
+        {% if batches > 1 %}
         first += OUTPUTS;
         if finishes { addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS); }
+        {% endif %}
     }
 }
 

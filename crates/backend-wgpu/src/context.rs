@@ -1,7 +1,6 @@
 //! The open device, and the ways to use it that turn wgpu's failures into typed errors.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
 
 use futures_channel::oneshot;
 use futures_lite::future;
@@ -113,42 +112,35 @@ impl Device {
     /// Submits, and returns a future of the end of the work.
     pub fn submit(&self, commands: Vec<wgpu::CommandBuffer>) -> Pending<()> {
         let (submission, number) = (self.queue.submit(commands), self.patience.count());
-        let (sender, done) = oneshot::channel();
+        let (sender, mut done) = oneshot::channel();
         self.queue.on_submitted_work_done(move || {
             let _ = sender.send(());
         });
         let device = self.clone();
         Box::pin(async move {
             // A browser gives no index to wait for.
-            if cfg!(not(target_arch = "wasm32")) {
-                let submission = submission.ok_or_else(|| device.lost())?;
-                let is_running = || device.poll(Some(submission.clone()), Some(Duration::ZERO)) == Ok(false);
-                device.patience.wait(number, is_running, || device.wait(Some(submission.clone())))?;
+            if cfg!(target_arch = "wasm32") {
+                done.await.map_err(|_| device.lost())?;
+                return device.check();
             }
-            done.await.map_err(|_| device.lost())?;
-            device.check()
+            let submission = submission.ok_or_else(|| device.lost())?;
+            let is_running = || device.poll(wgpu::PollType::Poll).is_ok() && done.try_recv() == Ok(None);
+            device.patience.wait(number, is_running, || device.wait(Some(submission)))
         })
     }
 
     /// Blocks until `submission`, or else all work, is done, and runs its callbacks. A browser does both itself.
-    pub fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        if cfg!(not(target_arch = "wasm32")) && !self.poll(submission, None)? {
-            return Err(self.lost());
+    pub fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        if cfg!(target_arch = "wasm32") {
+            return self.check();
         }
-        self.check()
+        self.poll(wgpu::PollType::Wait { submission_index, timeout: None })
     }
 
-    /// Whether the work was done within the `timeout`.
-    fn poll(
-        &self,
-        submission_index: Option<wgpu::SubmissionIndex>,
-        timeout: Option<Duration>,
-    ) -> Result<bool> {
-        let poll = || self.raw.poll(wgpu::PollType::Wait { submission_index, timeout });
+    fn poll(&self, how: wgpu::PollType) -> Result<()> {
         // wgpu panics if the driver reports the loss of the device here.
-        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(poll)) {
-            Ok(Ok(_)) => Ok(true),
-            Ok(Err(wgpu::PollError::Timeout)) => Ok(false),
+        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.raw.poll(how))) {
+            Ok(Ok(_)) => self.check(),
             _ => Err(self.lost()),
         }
     }

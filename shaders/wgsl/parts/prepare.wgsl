@@ -3,7 +3,7 @@
 {% from "parts/head" import declare_head %}
 {% set writes = bound.keys is defined %}
 // The rows whose keys and values are not in the cache yet: those of the step's one sequence, or the row alone.
-const FRESH = {{ fresh }}u;
+const FRESH = {{ fresh_rows }}u;
 // The queries, and then the fresh keys and the fresh values.
 const PREPARED = HEADS{{ " + 2 * FRESH" if writes else "" }};
 

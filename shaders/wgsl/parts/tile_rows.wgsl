@@ -1,7 +1,8 @@
 // Finds the weights of a tile of a product, and the input and output of each `place`, counted across all tiles.
 
 {% if experts %}
-// The expert of each tile, and then for each place a choice: `row * CHOSEN + rank`. All bits are set in spare ones.
+{% include "shared" %}
+// The expert of each tile, and then for each place a choice: `row * CHOSEN + rank`. Spare ones are NONE.
 {{ bound.tiles }}: array<u32>;
 
 // Other dispatches have the experts of other shards.
@@ -19,7 +20,7 @@ fn output_row(place: u32) -> u32 {
 }
 
 fn is_taken(place: u32) -> bool {
-    return output_row(place) != 0xffffffffu;
+    return output_row(place) != NONE;
 }
 
 fn input_row(place: u32) -> u32 {

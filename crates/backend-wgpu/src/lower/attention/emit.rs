@@ -33,10 +33,10 @@ impl Lowering<'_> {
             Source::Inline(heads) => (Some(heads), self.home(heads.x), 1),
             Source::Prepared(buffer, sets) => (None, buffer, sets),
         };
-        let [key, value] = [0, 1].map(|part| reading.written.as_ref().map(|entry| &entry.heads[part]));
+        let [key, value] = [0, 1].map(|part| reading.written.as_ref().map(|(entry, _)| &entry.heads[part]));
         let params = params! {
             query_heads, query_sets, scale: op.scale, window: op.window, causal: op.causal,
-            hadamard: reading.hadamard,
+            hadamard: reading.hadamard, fresh_rows: reading.written.as_ref().map_or(1, |&(_, rows)| rows),
             query: self.heads_params(query.as_ref(), &mut constants),
             key: self.heads_params(key, &mut constants),
             value: self.heads_params(value, &mut constants),

@@ -37,8 +37,8 @@ struct Reading<'a> {
     /// For the older cache.
     older: Option<Tiling>,
     queries: Source<'a>,
-    /// What it writes to the cache first.
-    written: Option<Entry<'a>>,
+    /// What it writes to the cache first, and how many rows of that each workgroup prepares.
+    written: Option<(Entry<'a>, u32)>,
     /// The size of the Hadamard transform that it ends with.
     hadamard: Option<u32>,
     out: Value,
@@ -118,9 +118,10 @@ impl<'a> Lowering<'a> {
         let sets = self.take_in(&inputs, value, cache.head_size);
         let can_inline = is_split && matches!(sets[..], [Heads { hadamard: None, .. }]);
         let is_plain = op.sinks.is_none() && op.older.is_none() && ending.is_none();
-        let has_room = self.shape(op.queries, op.cache, op.window).fresh_rows(&self.target.device).is_some();
-        let can_write = can_inline && is_plain && has_room && !cache.encoding.is_quantized();
-        let written = if can_write { search.take_write(op.cache) } else { None };
+        let fresh = self.shape(op.queries, op.cache, op.window).fresh_rows(&self.target.device);
+        let written = fresh
+            .filter(|_| can_inline && is_plain)
+            .and_then(|rows| Some((search.take_write(op.cache)?, rows)));
 
         // The queries can share the dispatch of a write that comes after their source.
         let shared =

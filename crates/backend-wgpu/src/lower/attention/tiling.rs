@@ -19,13 +19,12 @@ pub struct Shape {
 
 impl Shape {
     /// The rows whose keys and values each workgroup of the split kernel would have to prepare in order to take in
-    /// the write to the cache, if those are few enough.
+    /// the write to the cache, if it can.
     pub fn fresh_rows(&self, device: &Capabilities) -> Option<u32> {
         let (bucket, room) = (self.bucket, (device.workgroup_memory / 32).min(1024));
-        if bucket.decodes {
-            return Some(1);
-        }
-        (bucket.sequences == 1 && bucket.rows * self.cache.head_size <= room).then_some(bucket.rows)
+        let are_few = bucket.sequences == 1 && bucket.rows * self.cache.head_size <= room;
+        let rows = if bucket.decodes { Some(1) } else { are_few.then_some(bucket.rows) };
+        rows.filter(|_| !self.cache.encoding.is_quantized())
     }
 }
 
@@ -67,7 +66,7 @@ impl Tiling {
         let splits = (busy / (rows * query_heads / heads)).next_power_of_two().min(most_splits);
         Self {
             file: "attention_split",
-            params: params! { threads, heads, tile, across, fresh },
+            params: params! { threads, heads, tile, across },
             grid: [query_heads / heads, splits, rows],
         }
     }

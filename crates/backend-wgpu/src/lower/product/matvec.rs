@@ -13,6 +13,11 @@ const TILE_ROWS: u32 = 8;
 const WORDS: u32 = 64;
 /// The most batches of results that a workgroup makes.
 const BATCHES: u32 = 8;
+/// Several rows of more chunks are slower to prepare in each workgroup than to stage.
+const PREPARED_CHUNKS: u32 = 128;
+/// About as many workgroups as run at once on the largest GPUs: of 512 threads, and of 128 that hold their inputs.
+const LARGE_GROUPS: u32 = 3 * BUSY;
+const HOLDING_GROUPS: u32 = 4 * BUSY;
 
 /// A workgroup of `threads`, in teams of `lanes` that each make `per` results of `rows` rows, `batches` times.
 #[derive(Clone, Copy)]
@@ -63,11 +68,10 @@ impl Teams {
     fn few_and_large(device: &Capabilities, product: &Product) -> Option<Self> {
         let (threads, lanes) = (device.threads.min(512), product.chunks.next_power_of_two().clamp(8, 32));
         let short = Self { threads, lanes, per: 2 / product.matrices, rows: 2, batches: 1 };
-        // Longer rows are slower to prepare than to stage.
-        if product.chunks > 128 || !short.loads_whole_rows(product) {
+        if product.chunks > PREPARED_CHUNKS || !short.loads_whole_rows(product) {
             return None;
         }
-        if short.groups(product) <= 3 * BUSY {
+        if short.groups(product) <= LARGE_GROUPS {
             return Some(short);
         }
         let taller = Self { rows: product.rows.min(4), ..short };
@@ -78,7 +82,7 @@ impl Teams {
     /// If a thread has only one chunk of each staged row, it can hold those in registers for several batches.
     fn holding_inputs(self, product: &Product) -> Self {
         let can_hold = self.rows > 1 && product.chunks <= self.lanes;
-        let batches = if can_hold { (self.groups(product) / (4 * BUSY)).clamp(1, BATCHES) } else { 1 };
+        let batches = if can_hold { (self.groups(product) / HOLDING_GROUPS).clamp(1, BATCHES) } else { 1 };
         Self { batches, ..self }
     }
 
@@ -140,6 +144,7 @@ impl Tiling {
         let teams = preparing.unwrap_or(if is_int8 { usual.holding_inputs(product) } else { usual });
 
         let (Teams { threads, lanes, per, rows, batches }, prepares_input) = (teams, preparing.is_some());
+        debug_assert!(batches == 1 || teams.loads_whole_rows(product));
         let params = params! {
             threads, lanes, per, rows, batches, matrices: product.matrices, holds: batches > 1 && !prepares_input,
             unroll: teams.unroll(product), pitch: teams.pitch(product, encoding),

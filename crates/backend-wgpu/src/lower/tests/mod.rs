@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities as Allowed, ValidationFlags, Validator};
-use weftline_kernels::Format;
+use weftline_kernels::{Format, Op};
 use weftline_shaders::Shader;
 
 use self::model::Model;
@@ -157,6 +157,24 @@ fn experts_take_tiles_once_they_have_enough_rows() {
     };
     assert_eq!(rules(&NVIDIA), ["matvec_int8_subgroup", "matmul_coop", "matmul_coop"]);
     assert_eq!(rules(&BROWSER), ["matvec_int8_subgroup", "matvec_int8_subgroup", "matmul_int8"]);
+}
+
+#[test]
+fn experts_with_tiles_of_other_heights_do_not_share_a_table() {
+    let tables = |widths: [u32; 2]| {
+        let mut model = Model::new(Format::Q8_0);
+        let x = model.embed(1024);
+        let logits = model.project(x, 8);
+        let route = model.push(Op::Route { logits, count: 2 });
+        let [a, b] = widths.map(|width| {
+            let weight = model.matrix(1024, 8 * width);
+            model.push(Op::ExpertMatMul { x, weight, route })
+        });
+        let a = model.add_projection(a, b);
+        let lowered = model.finish(a, &NVIDIA)([512, 1, 512]);
+        lowered.dispatches.iter().filter(|dispatch| dispatch.label == "expert_tiles").count()
+    };
+    assert_eq!([[256, 256], [256, 2048]].map(tables), [1, 2]);
 }
 
 #[test]
