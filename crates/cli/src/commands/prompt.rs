@@ -1,5 +1,7 @@
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use weftline::{ChatRequest, Error};
+use weftline_chat::ToolChoice;
+use weftline_chat::openai::{Input, Request};
 
 use crate::load::{ModelName, TemplateFlag};
 use crate::{input, output};
@@ -31,7 +33,16 @@ impl Prompt {
         if let Some(date) = &self.date {
             template = template.date(date)?;
         }
-        let request = ChatRequest::from_json(&input::stdin_text()?)?;
-        output::text(template.render(&request)?.text())
+        output::text(template.render(&read(&input::stdin_text()?)?)?.text())
     }
+}
+
+/// Reads a request as the server does.
+fn read(text: &str) -> Result<ChatRequest> {
+    let body = serde_json::from_str(text).context("the request is not JSON")?;
+    let Input::Chat(mut chat) = Request::chat(body)?.input else { bail!("the request has no `messages`") };
+    if chat.tool_choice == ToolChoice::None {
+        chat.tools.clear();
+    }
+    Ok(chat)
 }

@@ -43,3 +43,21 @@ fn prompt_gives_the_template_its_date_and_tokens_and_passes_on_its_refusal() {
     render("x", "2030-03-04", "{}").assert_fails(1, "messages");
     sandbox.call("prompt llama.gguf", &[], REQUEST).assert_fails(1, "--chat-template-file");
 }
+
+#[test]
+fn prompt_reads_a_request_as_the_server_does() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.jinja", "{{ enable_thinking }} {{ tools is none }} {{ messages[1].reasoning_content }}");
+    let mut request = json!({
+        "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho", "reasoning": "Hm"}],
+        "tools": [{"type": "function", "function": {"name": "wave"}}],
+        "tool_choice": "none",
+        "reasoning_effort": "none",
+    });
+    let render =
+        |request: String| sandbox.call("prompt llama.gguf --chat-template-file t.jinja", &[], request);
+    assert_eq!(render(request.to_string()).text(), "False True Hm");
+    request["continue_final_message"] = true.into();
+    render(request.to_string()).assert_fails(1, "`continue_final_message` is not supported");
+    render("{".into()).assert_fails(1, "not JSON");
+}
