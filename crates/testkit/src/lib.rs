@@ -1,6 +1,7 @@
 //! What the tests of several crates need in order to break things. Using it installs its allocator.
 
 pub mod child;
+mod file_server;
 mod memory;
 pub mod mutate;
 
@@ -9,6 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
 pub use fastrand::Rng;
+pub use file_server::serve;
 pub use memory::capped;
 
 /// How many times more cases run under `WEFTLINE_TEST_FULL=1`.

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail};
 use weftline::hub::{Hub, Reference};
 use weftline_engine::{Checkpoint, ModelError, Quantization};
 
-use crate::output;
 use crate::progress::Bar;
+use crate::{load, output};
 
 /// Write a model as one GGUF file, which llama.cpp also loads
 #[derive(clap::Args)]
@@ -45,6 +45,7 @@ enum Quant {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
+        load::check_before_download(&self.model, self.offline)?;
         let mut bar = Bar::default();
         let hub = Hub::from_env().with_offline(self.offline);
         let source = hub.resolve(&Reference::parse(&self.model)?, |progress| bar.hub(progress))?;

@@ -4,8 +4,8 @@ use anyhow::Result;
 use serde_json::json;
 use weftline::hub::{Hub, Reference};
 
-use crate::output;
 use crate::progress::Bar;
+use crate::{load, output};
 
 /// Download a model's newest revision into the Hugging Face cache, and print its path
 #[derive(clap::Args)]
@@ -28,6 +28,7 @@ pub struct Pull {
 
 impl Pull {
     pub fn run(self) -> Result<()> {
+        load::check_before_download(&self.model, self.offline)?;
         let mut bar = Bar::default();
         let hub = Hub::from_env().with_offline(self.offline);
         let path = hub.pull(&Reference::parse(&self.model)?, |progress| bar.hub(progress))?;

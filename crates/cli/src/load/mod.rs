@@ -10,7 +10,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use weftline::hub::{Hub, Reference};
-use weftline::{Builder, Inspection, Model};
+use weftline::{Builder, Error, Inspection, Model};
+use weftline_engine::ModelError;
 
 pub use self::draft::DraftFlags;
 pub use self::flags::{Features, LoadFlags};
@@ -48,8 +49,7 @@ impl ModelName {
 
     /// Where the model is on this machine, once it has been opened.
     pub fn local_path(&self) -> Result<PathBuf> {
-        let hub = Hub::from_env().with_offline(true);
-        Ok(hub.resolve(&Reference::parse(&self.model)?, |_| ControlFlow::Continue(()))?)
+        local_path(&self.model)
     }
 
     /// Reads only the model's header.
@@ -62,6 +62,23 @@ impl ModelName {
 pub fn builder(offline: bool) -> Builder {
     let mut bar = Bar::default();
     Model::builder().offline(offline).on_progress(move |progress| bar.opening(progress))
+}
+
+/// Refuses a model that has yet to be downloaded, if its header shows that it could never run.
+pub fn check_before_download(name: &OsStr, offline: bool) -> Result<()> {
+    if offline || local_path(name).is_ok() {
+        return Ok(());
+    }
+    match Model::builder().inspect(name).and_then(|inspection| inspection.memory()) {
+        // A server that has no ranges may still give the whole, and a draft runs beside its model.
+        Ok(_) | Err(Error::Hub(_) | Error::Model(ModelError::Options(_))) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn local_path(name: &OsStr) -> Result<PathBuf> {
+    let hub = Hub::from_env().with_offline(true);
+    Ok(hub.resolve(&Reference::parse(name)?, |_| ControlFlow::Continue(()))?)
 }
 
 /// Opens a model and says where it runs.

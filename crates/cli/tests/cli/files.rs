@@ -69,3 +69,26 @@ fn a_cached_model_is_listed_found_run_and_removed_offline() {
     sandbox.run("rm llama.gguf").assert_fails(1, "not in the cache");
     assert!(sandbox.0.path().join("llama.gguf").exists());
 }
+
+#[test]
+fn pull_and_convert_download_only_what_could_run() {
+    let (sandbox, whole) = (Sandbox::new(), std::fs::read(tiny("llama/model.gguf")).unwrap());
+    let fetch = |line: &str, file: Vec<u8>| {
+        let line = line.replace("URL", &weftline_testkit::serve(file).0);
+        let output = sandbox.command(&line, &[]).env_remove("HF_HUB_OFFLINE").output().unwrap();
+        if output.status.success() { Ok(()) } else { Err(String::from_utf8(output.stderr).unwrap()) }
+    };
+    let mut odd = whole.clone();
+    odd[whole.windows(5).position(|bytes| bytes == b"llama").unwrap()] = b'x';
+    for line in ["pull URL", "convert URL out.gguf"] {
+        for (file, cause) in [(whole[..100_000].to_vec(), "cut short"), (odd.clone(), "`xlama`")] {
+            let error = fetch(line, file).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+    assert_eq!(sandbox.run("list --json").json(), json!([]));
+
+    assert_eq!(fetch("pull URL", whole), Ok(()));
+    assert_eq!(fetch("pull URL", std::fs::read(tiny("../dspark/draft.gguf")).unwrap()), Ok(()));
+    assert_eq!(sandbox.run("list --json").json().as_array().unwrap().len(), 2);
+}

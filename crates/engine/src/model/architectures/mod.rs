@@ -37,8 +37,7 @@ const ARCHITECTURES: &[(&str, Describe)] = &[
 
 pub fn find(name: &str) -> Result<Describe> {
     if name == super::draft::ARCHITECTURE {
-        let fault =
-            "this file is a draft, which cannot run alone; give it as the draft of its model (--draft)";
+        let fault = "this file is a draft, which cannot run alone or be converted; give it as the draft of its model (--draft)";
         return Err(ModelError::Options(fault.into()));
     }
     let found = ARCHITECTURES.iter().find(|(known, _)| *known == name).map(|&(_, describe)| describe);
