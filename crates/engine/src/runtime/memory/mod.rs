@@ -24,7 +24,7 @@ use crate::Stats;
 
 /// The sizes that pools begin with. They double from there.
 const FIRST_PAGES: u32 = 64;
-const FIRST_SLOTS: u32 = 4;
+const FIRST_SLOTS: u32 = 2;
 
 /// The most bytes that the prefix cache holds.
 #[derive(Clone, Copy, Debug)]
