@@ -95,6 +95,7 @@ impl Lowerer {
             readers: plan.readers(bucket.outputs),
             fused: HashSet::new(),
             homes: HashMap::new(),
+            tile_tables: HashMap::new(),
             sizes: HashMap::new(),
             constants: &mut self.constants,
             dispatches: Vec::new(),
@@ -117,6 +118,8 @@ struct Lowering<'a> {
     fused: HashSet<Value>,
     /// Where each value is.
     homes: HashMap<Value, Resource>,
+    /// The sorted choices of experts, by their route and the height of their tiles.
+    tile_tables: HashMap<(Value, u32), Resource>,
     sizes: HashMap<Resource, u64>,
     constants: &'a mut HashMap<Constants, Resource>,
     dispatches: Vec<Dispatch>,

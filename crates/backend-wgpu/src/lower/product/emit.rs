@@ -1,7 +1,5 @@
 //! Turns a fusion of products into dispatches.
 
-use std::collections::HashMap;
-
 use weftline_kernels::{Result, Value};
 use weftline_shaders::{Params, params};
 
@@ -41,8 +39,7 @@ impl Lowering<'_> {
         let chosen = fusion.routing.map_or(1, |routing| routing.chosen);
         let rows = self.rows(x);
 
-        // Experts have a table of tiles for each height of tile.
-        let (mut staged, mut tables) = (None, HashMap::new());
+        let mut staged = None;
         for (buffer, segments) in segments::of(fusion, self.placement) {
             let count = |segment: &Segment| {
                 if segment.experts {
@@ -110,11 +107,7 @@ impl Lowering<'_> {
                 dispatch = if fusion.rule.kernel.is_matvec() {
                     dispatch.reads("route", self.home(routing.route))
                 } else {
-                    let table = tables.entry(tiling.rows);
-                    dispatch.reads(
-                        "tiles",
-                        *table.or_insert_with(|| self.sort_choices(routing, rows, tiling.rows)),
-                    )
+                    dispatch.reads("tiles", self.tile_table(routing, tiling.rows))
                 };
             }
 

@@ -34,14 +34,19 @@ impl Lowering<'_> {
         Routing { route, experts: expert_count(self.plan, route), chosen: self.plan.width(route) / 2 }
     }
 
-    /// Sorts the choices of `rows` into tiles, in a dispatch of its own.
-    pub(super) fn sort_choices(&mut self, routing: Routing, rows: u32, tile_rows: u32) -> Resource {
+    /// The choices, sorted into tiles of `tile_rows` by a dispatch before the first product that needs them.
+    pub(super) fn tile_table(&mut self, routing: Routing, tile_rows: u32) -> Resource {
         let Routing { route, experts, chosen } = routing;
+        if let Some(&table) = self.tile_tables.get(&(route, tile_rows)) {
+            return table;
+        }
+        let rows = self.rows(route);
         let tiles = routing.tiles(rows, tile_rows);
         let table = self.temporary(1 + tile_rows, tiles);
         let params = params! { experts, chosen, choices: rows * chosen, tile_rows, tiles };
         let sort = Dispatch::new("expert_tiles", params, [experts, 1, 1]).reads("route", self.home(route));
         self.dispatches.push(sort.writes("tiles", table));
+        self.tile_tables.insert((route, tile_rows), table);
         table
     }
 }
