@@ -61,10 +61,9 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
     prepare(t, x_row);
     {% endif %}
     {% if holds %}
-    {% for u in range(unroll) %}
+    // A thread has only one chunk of each row.
     {% for r in range(rows) %}
-    let x{{ r }}_{{ u }} = inputs({{ first_row }}{{ r }}, min(lane + {{ u }} * LANES, CHUNKS - 1));
-    {% endfor %}
+    let x{{ r }} = inputs({{ first_row }}{{ r }}, min(lane, CHUNKS - 1));
     {% endfor %}
     {% endif %}
 
@@ -97,10 +96,10 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
                 {% endif %}
                 {% for r in range(rows) %}
                 {% if not holds %}
-                let x{{ r }}_{{ u }} = inputs({{ first_row }}{{ r }}, chunk);
+                let x{{ r }} = inputs({{ first_row }}{{ r }}, chunk);
                 {% endif %}
                 {% for s in streams %}
-                sum{{ s }}_{{ r }} += dot_{{ format }}(w{{ s }}, x{{ r }}_{{ u }});
+                sum{{ s }}_{{ r }} += dot_{{ format }}(w{{ s }}, x{{ r }});
                 {% endfor %}
                 {% endfor %}
             }
