@@ -1,5 +1,7 @@
 //! The host sampler, which defines what every device must draw.
 
+#[cfg(feature = "grammar")]
+mod grammars;
 mod randomness;
 mod settings;
 

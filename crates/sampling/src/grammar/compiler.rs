@@ -1,20 +1,21 @@
-//! Token masks, through llguidance.
+//! Compiles grammars for a vocabulary, through llguidance.
 
 use std::fmt;
 use std::sync::Arc;
 
-use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{JsonCompileOptions, ParserFactory};
+use llguidance::api::{GrammarInit, GrammarWithLexer, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{JsonCompileOptions, Logger, ParserFactory};
 use serde_json::{Value, json};
 
+use super::limits;
+use super::matcher::{Matcher, fault};
 use crate::{Error, Grammar};
 
 /// Room for pretty-printing, but not for a model that would write spaces for ever.
 const JSON_WHITESPACE: &str = r" |\n[ \t]{0,40}";
 
-/// llguidance follows references by recursion, so a grammar's size is bounded and it gets a stack to match.
-const MAX_NODES: usize = 30_000;
+/// llguidance follows references by recursion. This is enough for the deepest grammar within the limits.
 #[cfg(not(target_family = "wasm"))]
 const STACK_BYTES: usize = 512 << 20;
 
@@ -67,18 +68,13 @@ impl GrammarCompiler {
         }
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary, end), &tokens).with_eos_tokens(ends);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(fault)?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let factory = ParserFactory::new_simple(&environment).map_err(fault)?;
         Ok(Self { factory, words: tokens.len().div_ceil(32) })
     }
 
     /// A matcher at the start of the text. A grammar that cannot be enforced in full is an error.
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher, Error> {
-        if nodes(grammar) > MAX_NODES {
-            return Err(fault(format_args!(
-                "it has more than {MAX_NODES} objects, rules and groups; simplify it"
-            )));
-        }
+        limits::check_size(grammar)?;
         #[cfg(target_family = "wasm")]
         return self.compile_here(grammar);
         #[cfg(not(target_family = "wasm"))]
@@ -100,24 +96,22 @@ impl GrammarCompiler {
                 grammars.push(GrammarWithLexer { name: Some(format!("part_{index}")), ..lower(part)? });
             }
         }
-        let parser = self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None });
-        let inner = llguidance::Matcher::new(Ok(parser.map_err(fault)?));
-        let mut matcher = Matcher { inner, words: self.words };
-        if let Some(warning) = matcher.inner.grammar_warnings().first() {
+        let source = GrammarInit::Serialized(TopLevelGrammar { grammars, max_tokens: None });
+        let silent = Logger::new(0, 0);
+        let limits = limits::parser_limits(grammar);
+        let parser = self.factory.create_parser_from_init_ext(
+            source,
+            silent,
+            InferenceCapabilities::default(),
+            limits,
+        );
+        let mut parser = parser.map_err(fault)?;
+        if let Some(warning) = parser.grammar_warnings().first() {
             return Err(fault(warning));
         }
+        let mut matcher = Matcher::new(parser, self.words);
         matcher.mask()?;
         Ok(matcher)
-    }
-}
-
-/// An upper bound on how deep a chain of references and nesting can go.
-fn nodes(grammar: &Grammar) -> usize {
-    let count = |text: &str| text.matches(['\n', '(', '[', '{']).count();
-    match grammar {
-        Grammar::JsonSchema(schema) => count(&schema.to_string()),
-        Grammar::Regex(source) | Grammar::Lark(source) => count(source),
-        Grammar::Composed(source, parts) => parts.iter().map(nodes).max().unwrap_or(0).max(count(source)),
     }
 }
 
@@ -144,47 +138,8 @@ fn lower(grammar: &Grammar) -> Result<GrammarWithLexer, Error> {
     })
 }
 
-/// Follows one text through a grammar, a token at a time.
-pub struct Matcher {
-    inner: llguidance::Matcher,
-    words: usize,
-}
-
-impl Matcher {
-    /// The tokens that may come next, as [`Sampler::draw`](crate::Sampler::draw) takes them.
-    pub fn mask(&mut self) -> Result<Arc<[u32]>, Error> {
-        let allowed = self.inner.compute_mask_or_eos().map_err(fault)?;
-        Ok(allowed.as_slice()[..self.words].into())
-    }
-
-    /// Adds a token that the mask allowed, other than an end token.
-    pub fn accept(&mut self, token: u32) -> Result<(), Error> {
-        self.inner.consume_token(token).map_err(fault)
-    }
-}
-
-/// A copy shares no state, so two texts can go their own ways at once.
-impl Clone for Matcher {
-    fn clone(&self) -> Self {
-        Self { inner: self.inner.deep_clone(), words: self.words }
-    }
-}
-
-/// llguidance's messages quote the source over several lines; ours are one line.
-fn fault(error: impl fmt::Display) -> Error {
-    let text = error.to_string().replace(" <non-verbose/>", "");
-    let text = text.replace("NoExtensionBias", "no token can continue it; look for a rule that never ends");
-    Error::Grammar(text.split_whitespace().collect::<Vec<_>>().join(" "))
-}
-
 impl fmt::Debug for GrammarCompiler {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("GrammarCompiler").finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Matcher {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Matcher").finish_non_exhaustive()
     }
 }
