@@ -4,9 +4,9 @@ use web_time::Instant;
 use weftline_kernels::Result;
 use weftline_shaders::params;
 
-use crate::buffers::Resource;
 use crate::context::Context;
 use crate::lower::Dispatch;
+use crate::resource::Resource;
 
 const LOADS: u32 = 8;
 const GROUP_BYTES: u64 = LOADS as u64 * 256 * 16;

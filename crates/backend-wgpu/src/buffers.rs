@@ -4,76 +4,25 @@ use std::collections::HashMap;
 use std::ops::Index;
 use std::sync::Arc;
 
-use weftline_kernels::{BufferId, CacheId, Error, PlanId, Result, StateId, Value};
+use weftline_kernels::{Error, Result};
 
+use crate::GpuOptions;
+use crate::capabilities::Capabilities;
 use crate::context::Context;
+use crate::resource::Resource;
 
 /// The bytes after each buffer that no kernel may change, if the options ask for them.
 pub const GUARD_BYTES: u64 = 1024;
 /// Fills the guards and unwritten buffers. It is a NaN as f32, and two as f16.
 pub const POISON: u8 = 0xff;
 
-/// Names a buffer. `weftline_shaders::shared` has the types of the tables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Resource {
-    Weights(usize),
-    Constants(usize),
-    Cache(CacheId),
-    State(StateId),
-    Buffer(BufferId),
-    /// A value that outlives its step, to be read back or drawn from.
-    Result(PlanId, Value),
-    /// Values of one width take turns in a few of these.
-    Scratch {
-        width: u32,
-        index: u32,
-    },
-    /// A page or slot on its way to another place in the same buffer.
-    Transit,
-    // The host writes these for each step.
-    Requests,
-    Spans,
-    Tables,
-    Selected,
-    Draws,
-    Masks,
-    Starts,
-    Listed,
-    /// What each sequence of a step drew.
-    Drawn,
-    // Kernels keep these up to date.
-    Rows,
-    Lanes,
-    Samplers,
-    Adjustments,
+fn guard_bytes(options: &GpuOptions) -> u64 {
+    if options.guard_bytes { GUARD_BYTES } else { 0 }
 }
 
-impl Resource {
-    /// Whether each step of a submission needs its own.
-    pub fn belongs_to_step(self) -> bool {
-        use Resource::{Drawn, Draws, Listed, Masks, Requests, Selected, Spans, Starts, Tables};
-        matches!(self, Requests | Spans | Tables | Selected | Draws | Masks | Starts | Listed | Drawn)
-    }
-
-    /// Whether its contents must survive growth.
-    fn persists(self) -> bool {
-        matches!(self, Self::Cache(_) | Self::State(_) | Self::Adjustments)
-    }
-
-    /// Whether nothing may depend on what it holds before it is written.
-    fn starts_undefined(self) -> bool {
-        matches!(self, Self::Cache(_) | Self::State(_) | Self::Result(..) | Self::Scratch { .. })
-    }
-
-    fn describe(self) -> &'static str {
-        match self {
-            Self::Weights(_) | Self::Constants(_) => "the weights",
-            Self::Cache(_) => "the key/value cache",
-            Self::State(_) => "the recurrent state",
-            Self::Adjustments => "the samplers' penalties and biases",
-            _ => "a step's working memory",
-        }
-    }
+/// The most bytes that a buffer can hold, so that a kernel can still bind it with its guard.
+pub fn max_buffer_bytes(capabilities: &Capabilities, options: &GpuOptions) -> u64 {
+    (capabilities.binding - guard_bytes(options)) / 16 * 16
 }
 
 pub struct Buffers {
@@ -110,11 +59,11 @@ impl Buffers {
 
     /// The most that [`ensure`](Self::ensure) can give.
     pub fn limit(&self) -> u64 {
-        (self.context.capabilities.binding - self.guard()) / 16 * 16
+        max_buffer_bytes(&self.context.capabilities, &self.context.options)
     }
 
     fn guard(&self) -> u64 {
-        if self.context.options.guard_bytes { GUARD_BYTES } else { 0 }
+        guard_bytes(&self.context.options)
     }
 
     /// Makes `resource` at least `bytes` long.

@@ -2,8 +2,10 @@ use std::sync::Arc;
 
 use weftline_kernels::{Backend, Capacity, Error, Precision, Program, Result, Runner};
 
+use crate::buffers::max_buffer_bytes;
 use crate::capabilities::Capabilities;
-use crate::context::{Context, Device};
+use crate::context::Context;
+use crate::device::Device;
 use crate::record::Pipelines;
 use crate::rules::Rules;
 use crate::runner::GpuRunner;
@@ -84,6 +86,8 @@ impl Gpu {
         let capabilities = Capabilities::of(raw, &device.raw, packed_dot, &options);
         let mut description = weftline_kernels::Device::new(format!("{} ({})", adapter.name, adapter.api));
         description.memory = adapter.memory;
+        // Some temporaries are padded to a multiple of a power of two, which never takes them past another.
+        description.max_value_bytes = Some(1 << max_buffer_bytes(&capabilities, &options).ilog2());
         description.overlaps = true;
         // A submission must stay well inside a desktop's watchdog, and a cancel waits for it.
         (description.prefill_rows, description.repeats) = match adapter.kind {
@@ -95,7 +99,7 @@ impl Gpu {
         if options.features == Features::Native && cfg!(not(target_arch = "wasm32")) {
             rules.put_subgroups_last();
         }
-        let pipelines = Pipelines::new(&device, replay, options.kernel_cache.as_deref());
+        let pipelines = Pipelines::new(&device, replay, &options);
         let context =
             Arc::new(Context { device, capabilities, options, pipelines, timings: Default::default() });
         Self { context, adapter, description, rules }
@@ -131,6 +135,13 @@ impl Gpu {
     /// The time in each kernel since the last call, longest first. Needs [`GpuOptions::timings`].
     pub fn take_timings(&self) -> Vec<Timing> {
         self.context.timings.take()
+    }
+
+    /// For tests: the `nth` buffer from now, counting from 1, finds no memory; with 0, none fails. With `late`,
+    /// allocations report failure only when their work is awaited, as in a browser.
+    #[doc(hidden)]
+    pub fn fail_allocation(&self, nth: u32, late: bool) {
+        self.context.device.faults.arm(nth, late);
     }
 
     /// For tests: loses the device. Every call on it then fails with [`Error::DeviceLost`].

@@ -7,7 +7,7 @@ use futures_channel::oneshot;
 use weftline_kernels::{Capacity, Drawn, MAX_DRAFTS, Pending, Result};
 use weftline_shaders::shared::{NO_CANDIDATE, NON_FINITE, NONE};
 
-use crate::context::{Device, lock};
+use crate::device::{Device, lock};
 
 /// Enough for the steps that can be in flight.
 const KEPT: usize = 4;

@@ -4,8 +4,9 @@ use weftline_kernels::{Draw, MAX_STOP_TOKENS, Result, Step};
 use weftline_sampling::Sampler;
 use weftline_shaders::shared::{self, Adjustment, Listed, NONE, Start};
 
-use crate::buffers::{Buffers, Resource};
+use crate::buffers::Buffers;
 use crate::lower::Bucket;
+use crate::resource::Resource;
 
 /// Each with its lane and its stop tokens.
 pub fn new_samplers(step: &Step) -> impl Iterator<Item = (u32, &Sampler, &[u32])> {

@@ -3,8 +3,9 @@
 use weftline_kernels::{self as seam, Input, PAGE_TOKENS, Phase, Result, Sequence, Step};
 use weftline_shaders::shared::{self, Draw, NONE, Row, Span};
 
-use crate::buffers::{Buffers, Resource};
+use crate::buffers::Buffers;
 use crate::lower::Bucket;
+use crate::resource::Resource;
 
 const _: () = assert!(shared::PAGE == PAGE_TOKENS && shared::TOP_K == seam::MAX_TOP_K);
 const _: () = assert!(shared::DRAFTS == seam::MAX_DRAFTS);

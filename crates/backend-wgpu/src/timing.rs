@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use crate::context::lock;
+use crate::device::lock;
 use crate::lower::Dispatch;
 
 /// The time that one kernel took on the device, beside the least work that it had to do.

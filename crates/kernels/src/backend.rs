@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{BoxFuture, GroupId, MaybeSend, Output, Program, Result, Step, WeightId};
+use crate::{BoxFuture, GroupId, MaybeSend, Op, Output, Plan, Program, Result, Rows, Step, WeightId};
 
 /// Work that has been handed to a device. It borrows nothing, so more can be handed over meanwhile.
 /// Natively, polling it may block until the device is done, so drive it on a thread of its own.
@@ -11,7 +11,8 @@ pub trait Backend: MaybeSend {
     /// What the device is, and how it likes to be fed.
     fn device(&self) -> &Device;
 
-    /// Prepares `program` and allocates its weights. Pools begin empty.
+    /// Prepares `program` and allocates its weights. Pools begin empty. If some step within `capacity` would
+    /// exceed a limit of the device, it fails with [`Error::Unsupported`](crate::Error::Unsupported).
     fn compile(
         &self,
         program: Arc<Program>,
@@ -30,10 +31,15 @@ pub trait Runner: MaybeSend {
     /// The size beyond which `pool` cannot grow, however much memory is free.
     fn limit(&self, pool: Pool) -> u32;
 
-    /// Grows `pool` to at least `size` pages or slots, keeping their contents.
+    /// Grows `pool` to at least `size` pages or slots, keeping their contents. Unlike the other calls, it may do
+    /// nothing until its future is polled. After a failure the pool has its old size and contents.
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>>;
 
     /// Runs `steps` in order, and gives the output of each. If one is invalid, none runs.
+    ///
+    /// After any other failure, such as a lack of memory, some of the steps may have run, and submissions that
+    /// are already pending may fail too. Every lane forgets its token and sampler, but the runner stays usable
+    /// unless the device is lost.
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>>;
 
     /// The kernels that `step` would run, a line each. Its indices are not checked.
@@ -51,6 +57,8 @@ pub struct Device {
     pub name: String,
     /// The bytes that are free for a model, if known.
     pub memory: Option<u64>,
+    /// The most bytes that all rows of one value may take in a step, if the device limits the size of a buffer.
+    pub max_value_bytes: Option<u64>,
     /// The rows that a prefill step should have: enough to be fast, and few enough to be short.
     pub prefill_rows: u32,
     /// How many decode repeats are worth one submission.
@@ -62,7 +70,29 @@ pub struct Device {
 impl Device {
     /// A device of unknown memory that computes on the calling thread, one token a step.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), memory: None, prefill_rows: 256, repeats: 1, overlaps: false }
+        Self {
+            name: name.into(),
+            memory: None,
+            max_value_bytes: None,
+            prefill_rows: 256,
+            repeats: 1,
+            overlaps: false,
+        }
+    }
+
+    /// The most token rows or selected rows that a [`Capacity`] for `program` should ask for, so that its widest
+    /// value stays within [`max_value_bytes`](Self::max_value_bytes).
+    pub fn max_rows(&self, program: &Program, rows: Rows) -> u32 {
+        let Some(max_bytes) = self.max_value_bytes else { return u32::MAX };
+        let mut widest = 1;
+        for (_, plan) in program.plans() {
+            for (value, _) in plan.ops().filter(|&(value, _)| plan.rows(value) == rows) {
+                widest = widest.max(plan.width(value));
+            }
+        }
+        let count = u32::try_from(max_bytes / (4 * u64::from(widest))).unwrap_or(u32::MAX);
+        // A backend may round the rows of a step up to a power of two.
+        1 << count.max(1).ilog2()
     }
 }
 
@@ -79,6 +109,21 @@ pub struct Capacity {
     pub repeats: u32,
 }
 
+impl Capacity {
+    /// The most tokens in one pass of `plan`: its rows must also fit the buffers that it stores to and loads from.
+    pub fn rows_for(&self, program: &Program, plan: &Plan) -> u32 {
+        let mut rows = self.rows;
+        for (_, op) in plan.ops() {
+            match *op {
+                Op::Store { buffer, .. } => rows = rows.min(program[buffer].rows),
+                Op::Load { buffer } => rows = rows.min(program[buffer].rows.saturating_mul(self.lanes)),
+                _ => {}
+            }
+        }
+        rows
+    }
+}
+
 /// Memory that grows with use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pool {
@@ -88,7 +133,8 @@ pub enum Pool {
     Slots,
 }
 
-/// How products may treat their inputs. Sums are always f32, and any backend may be more exact than is asked.
+/// How matmuls may round their inputs. Sums are always f32, and any backend may be more exact than is asked.
+/// A program is compiled with one precision, which [`Step::exact`] overrides for a single step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {

@@ -14,7 +14,7 @@ pub enum Error {
     /// The program is valid, but beyond this device.
     #[error("{0}")]
     Unsupported(String),
-    /// Memory ran out while allocating the named thing. The runner is as it was before the call.
+    /// Memory ran out while allocating the named thing. The runner stays usable.
     #[error("out of memory for {0}; use a smaller model or context")]
     OutOfMemory(String),
     /// The device is gone, and every later call fails too.

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use weftline_sampling::Sampler;
 
-use crate::{Outputs, PlanId, Pool};
+use crate::{Outputs, PlanId, Pool, Precision};
 
 /// One pass of a plan over a ragged batch. Prefill, decode and batching are all this, with other rows.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Step {
     pub repeats: u32,
     /// Which part of the plan to run.
     pub phase: Phase,
+    /// Whether this step multiplies in f32, even if the program was compiled with [`Precision::Fast`].
+    pub exact: bool,
     /// Whether to read back the hidden states of the selected rows.
     pub read_hidden: bool,
     /// Whether to read back the logits of the selected rows.
@@ -28,8 +30,21 @@ pub struct Step {
 impl Step {
     /// One whole pass that reads back nothing but drawn tokens.
     pub fn new(plan: PlanId, sequences: Vec<Sequence>) -> Self {
-        let (copies, phase) = (Vec::new(), Phase::Whole);
-        Self { plan, copies, sequences, repeats: 1, phase, read_hidden: false, read_logits: false }
+        Self {
+            plan,
+            copies: Vec::new(),
+            sequences,
+            repeats: 1,
+            phase: Phase::Whole,
+            exact: false,
+            read_hidden: false,
+            read_logits: false,
+        }
+    }
+
+    /// The precision of this step in a program that was compiled with the precision `compiled`.
+    pub fn precision(&self, compiled: Precision) -> Precision {
+        if self.exact { Precision::Exact } else { compiled }
     }
 
     /// The number of tokens in one pass.

@@ -158,12 +158,15 @@ impl Pair {
         let (sequences, selected) = (sequences.collect::<Vec<_>>().join(", "), step.selected());
         let mut log = self.log.borrow_mut();
         log.step = format!("[{sequences}], {selected} selected, {:?}, {} repeats", step.phase, step.repeats);
+        if step.exact {
+            log.step += ", exact";
+        }
         log.kernels = self.runner.explain(step)?;
         if selected > 0 {
             let kernels = log.kernels.clone();
             log.report.kernels.extend(kernels);
         }
-        self.used_halves |= log.kernels.iter().any(|line| (self.uses_halves)(line));
+        self.used_halves |= !step.exact && log.kernels.iter().any(|line| (self.uses_halves)(line));
         Ok(())
     }
 

@@ -98,9 +98,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
                 };
                 let workspaces = &mut self.workspaces;
                 let outcome = match kernel {
-                    Kernel::Products(products) => {
-                        scope.products(products, self.settings.precision, pool, workspaces, outs)
-                    }
+                    Kernel::Products(products) => scope.products(products, pool, workspaces, outs),
                     Kernel::Op(value) => scope.op(*value, pool, workspaces, memory, outs[0]),
                 };
                 kernel
@@ -112,7 +110,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
                 if self.settings.guard_bytes && !kernel.outputs().all(intact) {
                     return Err(Error::Device(format!(
                         "`{}` wrote out of range",
-                        describe(program, self.settings.precision, pass.plan, kernel)
+                        describe(program, pass.precision, pass.plan, kernel)
                     )));
                 }
             }
@@ -124,9 +122,9 @@ impl<S: Simd> Executor for CpuExecutor<S> {
         self.arena.get(self.schedules[self.latest].slots[value.index()])
     }
 
-    fn explain(&mut self, plan: PlanId, outputs: Outputs) -> Vec<String> {
+    fn explain(&mut self, plan: PlanId, outputs: Outputs, precision: Precision) -> Vec<String> {
         let kernels = &self.schedules[schedule_index(plan, outputs)].kernels;
-        kernels.iter().map(|kernel| describe(&self.program, self.settings.precision, plan, kernel)).collect()
+        kernels.iter().map(|kernel| describe(&self.program, precision, plan, kernel)).collect()
     }
 
     fn bytes(&self) -> u64 {

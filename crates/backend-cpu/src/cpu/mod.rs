@@ -121,7 +121,7 @@ impl WithSimd for Compile<'_> {
 
     fn call<S: Simd>(self, s: S) -> Self::Output {
         let Self(program, settings, team) = self;
-        HostRunner::compile(program, settings.capacity, |program| {
+        HostRunner::compile(program, settings.capacity, settings.precision, |program| {
             CpuExecutor::new(s, program, settings, team)
         })
     }

@@ -1,6 +1,6 @@
 //! Gives each value that a plan's kernels make a place in the arena.
 
-use weftline_kernels::{Capacity, Op, Outputs, Plan, Program, Rows, Value};
+use weftline_kernels::{Capacity, Outputs, Plan, Program, Rows};
 
 use super::fusion::{Kernel, fuse};
 
@@ -28,7 +28,7 @@ impl Schedule {
         }
         plan.results(outputs).for_each(|value| last_use[value.index()] = kernels.len());
 
-        let most = most_rows(program, plan, capacity);
+        let most = capacity.rows_for(program, plan);
         // For each slot, the first kernel that may write to it.
         let (mut free_from, mut slots) = (vec![0; sizes.len()], vec![0; plan.ops().len()]);
         for (index, kernel) in kernels.iter().enumerate() {
@@ -46,14 +46,4 @@ impl Schedule {
         }
         Self { kernels, slots }
     }
-}
-
-/// The most rows that a step of `plan` can have: they must fit its buffers too.
-fn most_rows(program: &Program, plan: &Plan, capacity: Capacity) -> u32 {
-    let bound = |(_, op): (Value, &Op)| match *op {
-        Op::Store { buffer, .. } => program[buffer].rows,
-        Op::Load { buffer } => program[buffer].rows.saturating_mul(capacity.lanes),
-        _ => u32::MAX,
-    };
-    plan.ops().map(bound).fold(capacity.rows, u32::min)
 }

@@ -66,6 +66,21 @@ fn products_are_fused_with_their_neighbours() {
 }
 
 #[test]
+fn an_exact_step_of_a_fast_program_equals_that_of_an_exact_program() {
+    let (mut runner, [fast, _]) = layer(CpuOptions::default(), Precision::Fast).unwrap();
+    let mut exact = fast.clone();
+    exact.exact = true;
+    assert_eq!(runner.explain(&fast).unwrap()[4], "matmul o (Q8_0 × int8) add");
+    assert_eq!(runner.explain(&exact).unwrap()[4], "matmul o (Q8_0 × f32) add");
+
+    let (mut exact_runner, _) = layer(CpuOptions::default(), Precision::Exact).unwrap();
+    let expected = block_on(exact_runner.submit(std::slice::from_ref(&fast))).unwrap();
+    let outputs = block_on(runner.submit(&[fast, exact])).unwrap();
+    assert_ne!(outputs[0], expected[0]);
+    assert_eq!(outputs[1], expected[0]);
+}
+
+#[test]
 fn the_number_of_threads_does_not_change_a_result() {
     let outputs = |threads| {
         let (mut runner, steps) = layer(CpuOptions::default().threads(threads), Precision::Fast).unwrap();

@@ -14,7 +14,7 @@ pub use memory::{Memory, Units};
 pub use pass::{Pass, Span};
 pub use runner::HostRunner;
 
-use weftline_kernels::{MaybeSend, Outputs, PAGE_TOKENS, PlanId, Result, Value, WeightId};
+use weftline_kernels::{MaybeSend, Outputs, PAGE_TOKENS, PlanId, Precision, Result, Value, WeightId};
 
 /// The tokens in a page.
 pub const PAGE: usize = PAGE_TOKENS as usize;
@@ -31,7 +31,7 @@ pub trait Executor: MaybeSend {
     fn result(&self, value: Value) -> &[f32];
 
     /// The kernels that a pass would run.
-    fn explain(&mut self, plan: PlanId, outputs: Outputs) -> Vec<String>;
+    fn explain(&mut self, plan: PlanId, outputs: Outputs, precision: Precision) -> Vec<String>;
 
     /// The bytes of its weights and scratch space.
     fn bytes(&self) -> u64;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use weftline_kernels::{BufferId, GroupId, Outputs, PlanId, Program, Rows, Sequence};
+use weftline_kernels::{BufferId, GroupId, Outputs, PlanId, Precision, Program, Rows, Sequence};
 
 use super::{Memory, PAGE, Units};
 
@@ -10,6 +10,7 @@ use super::{Memory, PAGE, Units};
 pub struct Pass<'a> {
     pub plan: PlanId,
     pub outputs: Outputs,
+    pub precision: Precision,
     pub sequences: &'a [Sequence],
     /// The token of each row.
     pub tokens: &'a [u32],

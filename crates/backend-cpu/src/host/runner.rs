@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use weftline_kernels::{
     BoxFuture, Capacity, Checker, Drawn, Error, Input, MAX_SIZE, Output, Outputs, Pending, Phase, Pool,
-    Program, Result, Runner, Step, Value, WeightId,
+    Precision, Program, Result, Runner, Step, Value, WeightId,
 };
 
 use super::lane::Lane;
@@ -14,6 +14,8 @@ use super::{Executor, Memory, Pass, Span};
 
 pub struct HostRunner<E> {
     program: Arc<Program>,
+    /// The precision of steps that do not ask to be exact.
+    precision: Precision,
     checker: Checker,
     executor: E,
     memory: Memory,
@@ -36,11 +38,13 @@ impl<E: Executor + 'static> HostRunner<E> {
     pub fn compile(
         program: Arc<Program>,
         capacity: Capacity,
+        precision: Precision,
         executor: impl FnOnce(Arc<Program>) -> Result<E>,
     ) -> Result<Box<dyn Runner>> {
         let checker = Checker::new(program.clone(), capacity)?;
         ensure_free(program.weights().map(|(_, weight)| weight.bytes()).sum(), "the weights")?;
         Ok(Box::new(Self {
+            precision,
             checker,
             executor: executor(program.clone())?,
             memory: Memory::new(&program, capacity)?,
@@ -79,9 +83,17 @@ impl<E: Executor + 'static> HostRunner<E> {
                 if self.spans.is_empty() {
                     break;
                 }
-                let Self { tokens, positions, selected, spans, .. } = self;
-                let (plan, outputs, sequences) = (step.plan, computed(step), &step.sequences[..]);
-                let pass = Pass { plan, outputs, sequences, tokens, positions, selected, spans, repeat };
+                let pass = Pass {
+                    plan: step.plan,
+                    outputs: computed(step),
+                    precision: step.precision(self.precision),
+                    sequences: &step.sequences,
+                    tokens: &self.tokens,
+                    positions: &self.positions,
+                    selected: &self.selected,
+                    spans: &self.spans,
+                    repeat,
+                };
                 self.executor.run(&pass, &mut self.memory)?;
             }
             self.draw(step, &mut output.drawn);
@@ -170,14 +182,22 @@ impl<E: Executor + 'static> Runner for HostRunner<E> {
     }
 
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
-        let admitted = self.checker.submit(steps);
-        Box::pin(ready(admitted.and_then(|_| steps.iter().map(|step| self.step(step)).collect())))
+        if let Err(error) = self.checker.submit(steps) {
+            return Box::pin(ready(Err(error)));
+        }
+        let outputs: Result<Vec<Output>> = steps.iter().map(|step| self.step(step)).collect();
+        if outputs.is_err() {
+            self.checker.forget_lanes();
+        }
+        Box::pin(ready(outputs))
     }
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
         self.checker.plan(step)?;
         let computes = step.phase != Phase::Sample && !step.sequences.is_empty();
-        let mut lines = if computes { self.executor.explain(step.plan, computed(step)) } else { Vec::new() };
+        let precision = step.precision(self.precision);
+        let mut lines =
+            if computes { self.executor.explain(step.plan, computed(step), precision) } else { Vec::new() };
         lines.extend(step.outputs().tokens.then(|| "sample".into()));
         Ok(lines)
     }

@@ -52,11 +52,10 @@ impl Backend for Reference {
         capacity: Capacity,
         precision: Precision,
     ) -> Result<Box<dyn Runner>> {
-        HostRunner::compile(program, capacity, |program| {
+        HostRunner::compile(program, capacity, precision, |program| {
             let weights = program.weights().map(|(_, w)| Buffer::new(w.bytes(), &format!("`{}`", w.name)));
             let weights = weights.collect::<Result<_>>()?;
-            let rounds = self.rounds && precision == Precision::Fast;
-            Ok(Interpreter { program, weights, rounds, values: Vec::new() })
+            Ok(Interpreter { program, weights, rounds: self.rounds, values: Vec::new() })
         })
     }
 }
@@ -175,7 +174,8 @@ impl Scope<'_> {
 
     /// `x` as a product with `weight` sees it.
     fn input(&self, x: &[f32], weight: WeightId) -> Vec<f32> {
-        let rounds = self.interpreter.rounds && self.interpreter.program[weight].format.coding().is_some();
+        let is_quantized = self.interpreter.program[weight].format.coding().is_some();
+        let rounds = self.interpreter.rounds && self.pass.precision == Precision::Fast && is_quantized;
         if rounds { rowwise::round_to_int8(x) } else { x.to_vec() }
     }
 
@@ -233,7 +233,7 @@ impl Executor for Interpreter {
         &self.values[value.index()]
     }
 
-    fn explain(&mut self, plan: PlanId, outputs: Outputs) -> Vec<String> {
+    fn explain(&mut self, plan: PlanId, outputs: Outputs, _: Precision) -> Vec<String> {
         let plan = &self.program[plan];
         plan.needed(outputs).into_iter().map(|value| plan.op(value).name().into()).collect()
     }

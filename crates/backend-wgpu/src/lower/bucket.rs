@@ -1,4 +1,4 @@
-use weftline_kernels::{Outputs, Phase, PlanId, Program, Rows, Step};
+use weftline_kernels::{Outputs, Phase, PlanId, Precision, Program, Rows, Step};
 
 use crate::samplers::{adjusts, new_samplers};
 
@@ -8,6 +8,7 @@ use crate::samplers::{adjusts, new_samplers};
 pub struct Bucket {
     pub plan: PlanId,
     pub phase: Phase,
+    pub precision: Precision,
     pub outputs: Outputs,
     pub vocabulary: u32,
     pub rows: u32,
@@ -29,11 +30,13 @@ impl Bucket {
     /// The tallest tile of any kernel. Every tile's height divides it.
     const TILE_ROWS: u32 = 128;
 
-    pub fn of(program: &Program, step: &Step, depth: u32) -> Self {
+    /// The bucket of a step of `program`, which was compiled with the precision `compiled`.
+    pub fn of(program: &Program, compiled: Precision, step: &Step, depth: u32) -> Self {
         let (plan, rows, sequences) = (&program[step.plan], step.rows(), step.sequences.len() as u32);
         Self {
             plan: step.plan,
             phase: step.phase,
+            precision: step.precision(compiled),
             outputs: step.outputs(),
             vocabulary: plan.logits().map_or(0, |logits| plan.width(logits)),
             rows: Self::round_rows(rows),

@@ -1,6 +1,6 @@
 use weftline_shaders::{Access, Params, Shader};
 
-use crate::buffers::Resource;
+use crate::resource::Resource;
 
 /// One run of a kernel.
 #[derive(Clone, Debug)]

@@ -18,12 +18,12 @@ use std::sync::Arc;
 
 pub use bucket::Bucket;
 pub use dispatch::Dispatch;
-use weftline_kernels::{Capacity, Error, Op, Phase, Plan, Precision, Program, Result, Value};
+use weftline_kernels::{Capacity, Error, Op, Phase, Plan, Program, Result, Value};
 use weftline_shaders::params;
 use weftline_shaders::shared::Row;
 
-use crate::buffers::Resource;
 use crate::capabilities::Capabilities;
+use crate::resource::Resource;
 use crate::rules::{Rule, Rules, Task, Work};
 use crate::weights::{Constant, Constants, Placement};
 
@@ -47,7 +47,6 @@ pub struct Lowered {
 struct Target {
     device: Capabilities,
     rules: Rules,
-    precision: Precision,
     capacity: Capacity,
 }
 
@@ -65,11 +64,10 @@ impl Lowerer {
         program: Arc<Program>,
         device: Capabilities,
         rules: Rules,
-        precision: Precision,
         capacity: Capacity,
     ) -> Result<Self> {
         let placement = Placement::new(&program, device.shard)?;
-        let target = Target { device, rules, precision, capacity };
+        let target = Target { device, rules, capacity };
         Ok(Self { program, target, placement, constants: HashMap::new(), lowered: HashMap::new() })
     }
 
@@ -165,7 +163,7 @@ impl Lowering<'_> {
     }
 
     fn choose(&self, work: Work, rows: u32) -> Result<Rule> {
-        self.target.rules.choose(Task { work, rows, precision: self.target.precision })
+        self.target.rules.choose(Task { work, rows, precision: self.bucket.precision })
     }
 
     fn rows(&self, value: Value) -> u32 {

@@ -5,8 +5,8 @@ use weftline_shaders::params;
 use weftline_shaders::shared::TOP_K;
 
 use super::{Dispatch, Lowering};
-use crate::buffers::Resource;
 use crate::readback::ring_length;
+use crate::resource::Resource;
 
 impl Lowering<'_> {
     pub(super) fn sample(&mut self, logits: Value) {

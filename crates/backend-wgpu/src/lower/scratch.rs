@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::{Dispatch, Lowered};
-use crate::buffers::Resource;
+use crate::resource::Resource;
 
 /// Renames each temporary to the first buffer of its width that is free for all of its life.
 pub fn share(mut dispatches: Vec<Dispatch>, sizes: &HashMap<Resource, u64>) -> Lowered {

@@ -4,7 +4,7 @@ use weftline_kernels::{DeltaNet, Op, Value, WeightId};
 use weftline_shaders::{Params, params};
 
 use super::{Dispatch, Lowering, activation_name};
-use crate::buffers::Resource;
+use crate::resource::Resource;
 use crate::weights::{Constant, Constants, Shard};
 
 /// More than the taps of any convolution.

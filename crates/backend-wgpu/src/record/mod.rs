@@ -12,9 +12,10 @@ pub use vulkan::{free_memory, open_device};
 use weftline_kernels::{Error, MaybeSend, MaybeSync, Result};
 use weftline_shaders::Shader;
 
-use crate::buffers::Resource;
-use crate::context::{Context, Device, lock};
+use crate::GpuOptions;
+use crate::device::{Device, lock};
 use crate::lower::Dispatch;
+use crate::resource::Resource;
 
 /// A dispatch with its compiled shader and its buffers.
 struct Bound<'a, Pipeline> {
@@ -36,6 +37,7 @@ impl<Pipeline: MaybeSend + MaybeSync> Cache<Pipeline> {
         &self,
         dispatches: &'a [Dispatch],
         buffer: &impl Fn(Resource) -> &'a wgpu::Buffer,
+        flush_subnormals: bool,
         compile: impl Fn(&Shader, &str) -> Result<Pipeline> + MaybeSend + MaybeSync,
     ) -> Result<Vec<Bound<'a, Pipeline>>> {
         let new: HashSet<_> = {
@@ -53,7 +55,10 @@ impl<Pipeline: MaybeSend + MaybeSync> Cache<Pipeline> {
         #[cfg(target_arch = "wasm32")]
         let new = new.into_iter();
         let compiled = new.map(|shader| {
-            let source = shader.render().map_err(|error| Error::Device(error.to_string()))?;
+            let mut source = shader.render().map_err(|error| Error::Device(error.to_string()))?;
+            if flush_subnormals {
+                source = weftline_shaders::flush_f16_subnormals(&source);
+            }
             Ok((shader.clone(), Arc::new(compile(shader, &source)?)))
         });
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
@@ -72,6 +77,8 @@ impl<Pipeline: MaybeSend + MaybeSync> Cache<Pipeline> {
 /// The compiled shaders of one device.
 pub struct Pipelines {
     device: Device,
+    /// For tests: whether the shaders simulate a GPU that flushes f16 subnormals.
+    flush_subnormals: bool,
     portable: Cache<portable::Pipeline>,
     #[cfg(replay)]
     vulkan: Option<(Arc<vulkan::Vulkan>, Cache<vulkan::Pipeline>)>,
@@ -85,15 +92,16 @@ pub enum Recording {
 }
 
 impl Pipelines {
-    /// They are replayed if `replay` and the device allow, and then kept in `cache_folder` between runs.
+    /// They are replayed if `replay` and the device allow, and then kept in the kernel cache between runs.
     #[cfg_attr(not(replay), expect(unused_variables))]
-    pub fn new(device: &Device, replay: bool, cache_folder: Option<&std::path::Path>) -> Self {
+    pub fn new(device: &Device, replay: bool, options: &GpuOptions) -> Self {
         Self {
             device: device.clone(),
+            flush_subnormals: options.flush_subnormals,
             portable: Cache::new(),
             #[cfg(replay)]
             vulkan: replay
-                .then(|| vulkan::Vulkan::new(device, cache_folder))
+                .then(|| vulkan::Vulkan::new(device, options.kernel_cache.as_deref()))
                 .flatten()
                 .map(|vulkan| (Arc::new(vulkan), Cache::new())),
         }
@@ -107,14 +115,15 @@ impl Pipelines {
         #[cfg(replay)]
         if let Some((vulkan, cache)) = &self.vulkan {
             let known = lock(&cache.0).len();
-            let bound = cache
-                .bind(dispatches, &buffer, |shader, source| vulkan::Pipeline::new(vulkan, shader, source))?;
+            let bound = cache.bind(dispatches, &buffer, self.flush_subnormals, |shader, source| {
+                vulkan::Pipeline::new(vulkan, shader, source)
+            })?;
             if lock(&cache.0).len() > known {
                 vulkan.save();
             }
             return vulkan::Recording::new(vulkan, &bound).map(Recording::Vulkan);
         }
-        let bound = self.portable.bind(dispatches, &buffer, |shader, source| {
+        let bound = self.portable.bind(dispatches, &buffer, self.flush_subnormals, |shader, source| {
             portable::Pipeline::new(&self.device, shader, source)
         })?;
         portable::Recording::new(&self.device, &bound).map(Recording::Portable)
@@ -131,18 +140,17 @@ impl Recording {
         }
     }
 
-    /// The same. If the options ask for timings, it returns the buffer that will hold the start and end of
-    /// every dispatch.
+    /// Like [`encode`](Self::encode). If `timed`, it returns the buffer that will hold the start and end of every
+    /// dispatch.
     pub fn encode_step(
         &self,
-        context: &Context,
+        device: &Device,
         encoder: &mut wgpu::CommandEncoder,
         repeats: u32,
+        timed: bool,
     ) -> Result<Option<wgpu::Buffer>> {
         match self {
-            Self::Portable(recording) if context.options.timings => {
-                recording.encode_timed(&context.device, encoder, repeats).map(Some)
-            }
+            Self::Portable(recording) if timed => recording.encode_timed(device, encoder, repeats).map(Some),
             _ => {
                 self.encode(encoder, repeats);
                 Ok(None)

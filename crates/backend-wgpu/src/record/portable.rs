@@ -4,7 +4,7 @@ use weftline_kernels::Result;
 use weftline_shaders::{Access, Shader};
 
 use super::Bound;
-use crate::context::Device;
+use crate::device::Device;
 
 pub struct Pipeline {
     pipeline: wgpu::ComputePipeline,

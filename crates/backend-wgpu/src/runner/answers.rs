@@ -6,9 +6,10 @@ use std::sync::Arc;
 use weftline_kernels::{Error, Output, Pending, Result, Step, Value};
 
 use super::GpuRunner;
-use crate::buffers::{GUARD_BYTES, POISON, Resource};
+use crate::buffers::{GUARD_BYTES, POISON};
 use crate::lower::Lowered;
 use crate::readback::{self, ring_length};
+use crate::resource::Resource;
 use crate::step_tables::draw_count;
 
 pub struct Answers<'a> {

@@ -14,11 +14,12 @@ use weftline_kernels::{
 };
 use weftline_shaders::shared::{Lane, Sampler};
 
-use crate::buffers::{Buffers, Resource};
+use crate::buffers::Buffers;
 use crate::context::Context;
 use crate::lower::{Bucket, Lowerer};
 use crate::readback::Staging;
 use crate::record::Recording;
+use crate::resource::Resource;
 use crate::rules::Rules;
 use crate::weights::{Uploader, Vectors};
 
@@ -26,6 +27,8 @@ pub struct GpuRunner {
     context: Arc<Context>,
     program: Arc<Program>,
     capacity: Capacity,
+    /// The precision of steps that do not ask to be exact.
+    precision: Precision,
     checker: Checker,
     lowerer: Lowerer,
     vectors: Vectors,
@@ -48,8 +51,7 @@ impl GpuRunner {
         precision: Precision,
     ) -> Result<Self> {
         let checker = Checker::new(program.clone(), capacity)?;
-        let lowerer =
-            Lowerer::new(program.clone(), context.capabilities.clone(), rules, precision, capacity)?;
+        let lowerer = Lowerer::new(program.clone(), context.capabilities.clone(), rules, capacity)?;
         let mut buffers = Buffers::new(context.clone());
         // Largest first, so that small buffers fill the gaps in the allocator's blocks.
         let mut sizes: Vec<_> = lowerer.placement.buffers.iter().copied().enumerate().collect();
@@ -69,6 +71,7 @@ impl GpuRunner {
             context,
             program,
             capacity,
+            precision,
             checker,
             lowerer,
             vectors,
@@ -173,7 +176,7 @@ impl Runner for GpuRunner {
             None => sequence.pages.first().map_or(1, |table| table.len() as u32 * PAGE_TOKENS),
         };
         let depth = step.sequences.iter().map(end).max().unwrap_or(1).min(MAX_SIZE);
-        let lowered = self.lowerer.lower(Bucket::of(&self.program, step, depth))?;
+        let lowered = self.lowerer.lower(Bucket::of(&self.program, self.precision, step, depth))?;
         Ok(lowered
             .dispatches
             .iter()

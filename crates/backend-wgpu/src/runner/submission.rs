@@ -10,9 +10,10 @@ use weftline_kernels::{Draw, Input, Output, Pending, Phase, Result, Sequence, St
 
 use super::GpuRunner;
 use super::answers::Answers;
-use crate::buffers::{Buffers, Resource};
+use crate::buffers::Buffers;
 use crate::lower::{Bucket, KEPT_BUCKETS, Lowered};
 use crate::readback::ring_length;
+use crate::resource::Resource;
 use crate::{samplers, step_tables};
 
 /// The most steps in one submission.
@@ -65,8 +66,12 @@ impl GpuRunner {
             }
             if let Some((bucket, lowered)) = pass {
                 let encoder = encoder.get_or_insert_with(|| device.encoder());
-                let ticks =
-                    self.recordings[&(place, bucket)].encode_step(&self.context, encoder, step.repeats)?;
+                let ticks = self.recordings[&(place, bucket)].encode_step(
+                    device,
+                    encoder,
+                    step.repeats,
+                    self.context.options.timings,
+                )?;
                 answers.time(lowered, ticks);
             }
             answers.expect(place, step);
@@ -89,7 +94,7 @@ impl GpuRunner {
         if step.sequences.is_empty() {
             return Ok(None);
         }
-        let bucket = Bucket::of(&self.program, step, depth);
+        let bucket = Bucket::of(&self.program, self.precision, step, depth);
         let lowered = self.lowerer.lower(bucket)?;
         step_tables::write(&mut self.places[place], step, &bucket)?;
         samplers::write_settings(&self.context.device.queue, &self.buffers, step);

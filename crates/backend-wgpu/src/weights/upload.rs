@@ -5,8 +5,9 @@ use weftline_kernels::{Error, Pending, Result, Weight};
 use wgpu::util::StagingBelt;
 
 use super::Shard;
-use crate::buffers::{Buffers, Resource};
-use crate::context::Device;
+use crate::buffers::Buffers;
+use crate::device::Device;
+use crate::resource::Resource;
 
 /// Room for one of the engine's chunks, which repacking makes slightly larger.
 const STAGING_BYTES: u64 = 20 << 20;

@@ -9,12 +9,14 @@ mod fusion;
 mod layers;
 mod limits;
 mod plans;
+mod precision;
 mod products;
 mod proposals;
 mod recurrent;
 mod refusals;
 mod round;
 mod sample;
+mod subnormals;
 mod verification;
 
 use weftline_kernels::CacheEncoding::{F16, Q4_0, Q8_0};
@@ -30,7 +32,8 @@ const QUICK: &str = "select norm/rows norm/heads add scale soft_cap slice hadama
     matmul/Q4_K matmul/Q6_K expert_matmul/Q4_K cache_write/F16 attention/causal/F32 attention/deep/F16 \
     attention/non_causal/F16 attention/causal/Q8_0 sinks/F16 tiered/Q4_0 compact/Q4_0 basis/full conv delta_net \
     route/ties expert_sum fusion/feed_forward fusion/attention sample/large decode/repeats verify/stops \
-    proposed/inputs range/product expert_matmul/lopsided";
+    proposed/inputs range/product range/subnormal/F16 range/subnormal/Q8_0 range/subnormal/Q4_K \
+    range/subnormal/Q6_K range/subnormal/cache/Q8_0 range/subnormal/softmax expert_matmul/lopsided";
 
 /// A few of the [`cases`], for a first verdict on a device: every op and cache encoding, and the common formats.
 pub fn quick_cases() -> Vec<Case> {
@@ -117,6 +120,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("state/chunked_prefill", plans::chunked_prefill),
         Case::new("state/copies_and_growth", plans::copies_and_growth),
         Case::new("state/call_order", plans::call_order),
+        Case::new("state/exact_steps", precision::exact_steps),
         Case::new("sample/small", |t| sample::settings(t, 19)),
         Case::new("sample/medium", |t| sample::settings(t, 1531)),
         Case::new("sample/large", |t| sample::settings(t, 70_001)),
@@ -137,6 +141,14 @@ pub fn cases() -> Vec<Case> {
         Case::new("refusal/uploads", refusals::uploads),
         Case::new("range/norm", limits::large_norm),
         Case::new("range/product", limits::large_product),
+    ]);
+    for format in subnormals::FORMATS {
+        cases.push(Case::new(&format!("range/subnormal/{format}"), move |t| subnormals::weights(t, format)));
+    }
+    cases.extend([
+        Case::new("range/subnormal/cache/Q8_0", |t| subnormals::cache_scales(t, Q8_0)),
+        Case::new("range/subnormal/cache/Q4_0", |t| subnormals::cache_scales(t, Q4_0)),
+        Case::new("range/subnormal/softmax", subnormals::softmax_weights),
         Case::new("tall/tied", limits::tied),
         Case::new("tall/gated", limits::gated),
         Case::new("tall/experts", limits::experts),

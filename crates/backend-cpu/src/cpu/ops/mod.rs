@@ -4,7 +4,7 @@ mod caches;
 
 use std::collections::HashMap;
 
-use weftline_kernels::{Op, Plan, Precision, Program, Result, Rope, Value, WeightId};
+use weftline_kernels::{Op, Plan, Program, Result, Rope, Value, WeightId};
 
 use super::arena::Arena;
 use super::fusion::{Linear, MAX_TARGETS, Products};
@@ -62,7 +62,6 @@ impl<S: Simd> Scope<'_, S> {
     pub fn products(
         &self,
         products: &Products,
-        precision: Precision,
         pool: &mut Pool,
         workspaces: &mut Workspaces,
         outs: [&mut [f32]; MAX_TARGETS],
@@ -80,7 +79,7 @@ impl<S: Simd> Scope<'_, S> {
             })
         });
         let mut weights = products.targets.iter().flat_map(|target| target.weights());
-        let rounds = weights.any(|id| products::runs_in_int8(precision, self.program[id].format));
+        let rounds = weights.any(|id| products::runs_in_int8(self.pass.precision, self.program[id].format));
         let width = self.program[products.targets[0].main.weight].columns as usize;
         workspaces.products.multiply(
             self.s,

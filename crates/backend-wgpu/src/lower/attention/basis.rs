@@ -4,8 +4,8 @@ use weftline_kernels::{Basis, BasisAttention, StateId, Value};
 use weftline_shaders::{Access, params};
 
 use super::Tiling;
-use crate::buffers::Resource;
 use crate::lower::{Dispatch, Lowering};
+use crate::resource::Resource;
 use crate::weights::Constants;
 
 impl Lowering<'_> {

@@ -3,8 +3,8 @@
 use weftline_kernels::{CacheEncoding, CacheId};
 use weftline_shaders::{Access, Params, params};
 
-use crate::buffers::Resource;
 use crate::lower::{Dispatch, Lowering};
+use crate::resource::Resource;
 
 impl Lowering<'_> {
     pub(in crate::lower) fn cache_age(&mut self, from: CacheId, to: CacheId, lag: u32) {

@@ -4,8 +4,8 @@ use weftline_kernels::CacheId;
 use weftline_shaders::{Access, Params, params};
 
 use super::{Reading, Source, Tiling};
-use crate::buffers::Resource;
 use crate::lower::{Dispatch, Lowering};
+use crate::resource::Resource;
 use crate::rules::Kernel;
 use crate::weights::Constants;
 

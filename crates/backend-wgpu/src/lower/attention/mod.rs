@@ -19,7 +19,7 @@ use self::heads::Heads;
 use self::preparation::{Entry, Preparation, Queries};
 use self::tiling::{Shape, Tiling};
 use super::Lowering;
-use crate::buffers::Resource;
+use crate::resource::Resource;
 use crate::rules::{Kernel, Rule, Work};
 
 /// What is dispatched at the place of one op.

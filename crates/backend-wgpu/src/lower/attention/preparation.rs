@@ -4,8 +4,8 @@ use weftline_kernels::{CacheId, Rope, Value};
 use weftline_shaders::{Access, params};
 
 use super::Heads;
-use crate::buffers::Resource;
 use crate::lower::{Dispatch, Lowering};
+use crate::resource::Resource;
 use crate::weights::Constants;
 
 /// The work of one dispatch of `heads.wgsl`.

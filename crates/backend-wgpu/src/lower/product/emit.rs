@@ -6,8 +6,8 @@ use weftline_shaders::{Params, params};
 use super::segments::{self, Segment};
 use super::tiling::{Product, Tiling};
 use super::{Ending, Fusion, Input};
-use crate::buffers::Resource;
 use crate::lower::{Dispatch, Lowering, activation_name};
+use crate::resource::Resource;
 use crate::rules::Encoding;
 use crate::weights::{CHUNK, Constant, Constants};
 

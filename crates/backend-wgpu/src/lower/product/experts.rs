@@ -3,8 +3,8 @@
 use weftline_kernels::Value;
 use weftline_shaders::params;
 
-use crate::buffers::Resource;
 use crate::lower::{Dispatch, Lowering};
+use crate::resource::Resource;
 use crate::weights::expert_count;
 
 /// How rows choose the experts of a product.

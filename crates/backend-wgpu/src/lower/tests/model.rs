@@ -100,14 +100,9 @@ impl Model {
         self.program.set_logits(self.plan, logits).unwrap();
         self.push(Op::Sample { logits });
         let capacity = Capacity { rows: 512, selected: 64, lanes: 64, repeats: 4 };
-        let mut lowerer = Lowerer::new(
-            Arc::new(self.program),
-            device.clone(),
-            Rules::for_device(device),
-            Precision::Fast,
-            capacity,
-        )
-        .unwrap();
+        let mut lowerer =
+            Lowerer::new(Arc::new(self.program), device.clone(), Rules::for_device(device), capacity)
+                .unwrap();
         move |[rows, sequences, depth]| {
             let (outputs, decodes) = (Outputs { tokens: true, ..Outputs::default() }, rows == sequences);
             let verifies = sequences == 1 && (2..=MAX_DRAFTS + 1).contains(&rows);
@@ -116,6 +111,7 @@ impl Model {
                 .lower(Bucket {
                     plan,
                     phase,
+                    precision: Precision::Fast,
                     outputs,
                     vocabulary: 1000,
                     rows,

@@ -17,7 +17,7 @@ pub use recording::Recording;
 use weftline_kernels::Error;
 use wgpu::hal::api::Vulkan as Api;
 
-use crate::context::Device;
+use crate::device::Device;
 
 /// The raw side of a wgpu device.
 pub struct Vulkan {

@@ -31,6 +31,12 @@ fn nans_missing_numbers_and_panics() {
 }
 
 #[test]
+fn an_exact_step_that_rounds_like_its_neighbours() {
+    let fault = Fault { rounds_inputs: true, step: |step| step.exact = false, ..NONE };
+    assert!(caught("state/exact_steps", fault).contains("repeats, exact"));
+}
+
+#[test]
 fn int8_inputs_under_exact_precision() {
     assert!(
         caught("state/chunked_prefill", Fault { rounds_inputs: true, ..NONE }).contains("Exact precision")

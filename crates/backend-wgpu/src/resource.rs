@@ -1,0 +1,66 @@
+//! The names of a runner's buffers. Lowering uses these names and never sees a buffer itself.
+
+use weftline_kernels::{BufferId, CacheId, PlanId, StateId, Value};
+
+/// Names a buffer. `weftline_shaders::shared` has the types of the tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Resource {
+    Weights(usize),
+    Constants(usize),
+    Cache(CacheId),
+    State(StateId),
+    Buffer(BufferId),
+    /// A value that outlives its step, to be read back or drawn from.
+    Result(PlanId, Value),
+    /// Values of one width take turns in a few of these.
+    Scratch {
+        width: u32,
+        index: u32,
+    },
+    /// A page or slot on its way to another place in the same buffer.
+    Transit,
+    // The host writes these for each step.
+    Requests,
+    Spans,
+    Tables,
+    Selected,
+    Draws,
+    Masks,
+    Starts,
+    Listed,
+    /// What each sequence of a step drew.
+    Drawn,
+    // Kernels keep these up to date.
+    Rows,
+    Lanes,
+    Samplers,
+    Adjustments,
+}
+
+impl Resource {
+    /// Whether each step of a submission needs its own.
+    pub fn belongs_to_step(self) -> bool {
+        use Resource::{Drawn, Draws, Listed, Masks, Requests, Selected, Spans, Starts, Tables};
+        matches!(self, Requests | Spans | Tables | Selected | Draws | Masks | Starts | Listed | Drawn)
+    }
+
+    /// Whether its contents must survive growth.
+    pub fn persists(self) -> bool {
+        matches!(self, Self::Cache(_) | Self::State(_) | Self::Adjustments)
+    }
+
+    /// Whether nothing may depend on what it holds before it is written.
+    pub fn starts_undefined(self) -> bool {
+        matches!(self, Self::Cache(_) | Self::State(_) | Self::Result(..) | Self::Scratch { .. })
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Weights(_) | Self::Constants(_) => "the weights",
+            Self::Cache(_) => "the key/value cache",
+            Self::State(_) => "the recurrent state",
+            Self::Adjustments => "the samplers' penalties and biases",
+            _ => "a step's working memory",
+        }
+    }
+}
