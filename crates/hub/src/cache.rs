@@ -77,6 +77,12 @@ impl RepoCache {
         serde_json::from_slice(&fs::read(self.listing_path(commit)).ok()?).ok()
     }
 
+    /// The paths in the commit's saved file list, whether or not they have been downloaded.
+    pub fn listed_names(&self, commit: &str) -> Vec<String> {
+        let files = self.listing(commit).map(|listing| listing.files).unwrap_or_default();
+        files.into_iter().map(|entry| entry.path).collect()
+    }
+
     pub fn holds(&self, commit: &str, entry: &Entry) -> bool {
         has_size(&self.snapshot(commit).join(&entry.path), entry.size)
     }
@@ -91,7 +97,7 @@ impl RepoCache {
         replace(&self.folder.join("refs").join(revision), listing.commit.as_bytes())
     }
 
-    /// Shows the entry's blob in a snapshot. The caller holds the blob's lock.
+    /// Shows the entry's blob in a snapshot.
     pub fn link(&self, commit: &str, entry: &Entry) -> Result<()> {
         let link = self.snapshot(commit).join(&entry.path);
         create_parent(&link)?;
@@ -102,21 +108,36 @@ impl RepoCache {
         let linked = std::os::unix::fs::symlink(target, &link);
         #[cfg(windows)]
         let linked = std::os::windows::fs::symlink_file(target, &link);
+        // Where there are no locks, another download may have made the link meanwhile.
+        if linked.is_ok() || self.holds(commit, entry) {
+            return Ok(());
+        }
         // Without symbolic links the snapshot holds the file itself, as with the Python client.
-        linked.or_else(|_| fs::rename(self.blob(&entry.blob), &link)).at(&link)
+        fs::rename(self.blob(&entry.blob), &link).at(&link)
     }
 
-    /// Takes a blob's lock, which lasts as long as the returned file, unless another download has it.
-    pub fn try_lock(&self, blob: &str) -> Result<Option<File>> {
+    /// Takes a blob's lock, unless another download has it.
+    pub fn try_lock(&self, blob: &str) -> Result<Lock> {
         let path = self.locks.join(format!("{blob}.lock"));
         create_parent(&path)?;
         let file = File::options().write(true).create(true).truncate(false).open(&path).at(&path)?;
-        match file.try_lock() {
-            Ok(()) => Ok(is_still_at(&file, &path).then_some(file)),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).at(&path),
-        }
+        Ok(match file.try_lock() {
+            Ok(()) if is_still_at(&file, &path) => Lock::Held { _file: file },
+            Ok(()) | Err(TryLockError::WouldBlock) => Lock::Busy,
+            // File systems differ in the error that they give: ENOSYS, ENOLCK and EOPNOTSUPP all occur.
+            Err(TryLockError::Error(_)) => Lock::Unsupported,
+        })
     }
+}
+
+/// The result of trying to lock a blob.
+pub(crate) enum Lock {
+    /// The lock is held until this value is dropped.
+    Held { _file: File },
+    /// Another download holds the lock.
+    Busy,
+    /// The file system has no locks.
+    Unsupported,
 }
 
 /// Some versions of the Python client delete a lock file as they release it; a lock on that one excludes nobody.

@@ -1,7 +1,8 @@
 //! What can go wrong, each with its remedy.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 
 /// Why a model could not be found, fetched or removed.
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +59,9 @@ pub enum Error {
     /// The server cannot be reached, is overloaded or broke off. Trying again may help.
     #[error("could not fetch {url}: {reason}; check the connection and try again, which resumes a download")]
     Unreachable { url: String, reason: String },
+    /// The server asks for fewer requests. `wait` is how long it asked for, if it said.
+    #[error("{url} is limiting requests (HTTP {status}); try again {}, which resumes a download", when(*wait))]
+    RateLimited { url: String, status: u16, wait: Option<Duration> },
     /// The server refused the request.
     #[error("{url} answered HTTP {status}; check the address and your access to it")]
     Status { url: String, status: u16 },
@@ -85,6 +89,14 @@ fn offer(available: &[String]) -> String {
     }
 }
 
+fn when(wait: Option<Duration>) -> String {
+    match wait {
+        Some(wait) => format!("in {} seconds", wait.as_secs()),
+        None => "in a few minutes".into(),
+    }
+}
+
+#[cfg(feature = "client")]
 impl Error {
     pub(crate) fn unreachable(url: &str, reason: impl ToString) -> Self {
         Self::Unreachable { url: without_query(url).into(), reason: reason.to_string() }
@@ -96,17 +108,20 @@ impl Error {
 }
 
 /// A URL's query may hold a signature, which does not belong in a message.
+#[cfg(feature = "client")]
 pub(crate) fn without_query(url: &str) -> &str {
     url.split_once('?').map_or(url, |(base, _)| base)
 }
 
 /// Attaches the path to a file system error.
+#[cfg(feature = "client")]
 pub(crate) trait At<T> {
-    fn at(self, path: &Path) -> Result<T, Error>;
+    fn at(self, path: &std::path::Path) -> Result<T, Error>;
 }
 
+#[cfg(feature = "client")]
 impl<T> At<T> for io::Result<T> {
-    fn at(self, path: &Path) -> Result<T, Error> {
+    fn at(self, path: &std::path::Path) -> Result<T, Error> {
         self.map_err(|cause| Error::Io { path: path.into(), cause })
     }
 }

@@ -1,6 +1,7 @@
-//! HTTP requests: trust, the token, timeouts and retries.
+//! HTTP requests: trust, the token, timeouts, and what each status means.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ureq::ResponseExt;
@@ -9,13 +10,9 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig};
 
 use crate::error::without_query;
 use crate::settings::Settings;
-use crate::{Error, Result};
+use crate::{Error, Result, proxy, retry};
 
 pub(crate) type Response = ureq::http::Response<ureq::Body>;
-
-/// The pauses before each new try of a request that failed for a reason that may pass.
-pub(crate) const PAUSES: [Duration; 3] =
-    [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(4)];
 
 #[derive(Clone)]
 pub(crate) struct Client {
@@ -23,6 +20,8 @@ pub(crate) struct Client {
     /// The hub's address, ending in `/` so that a longer host name or port is not a match for it.
     pub hub: String,
     authorization: Option<String>,
+    /// Set once the hub has refused the token and answered the same request without it.
+    is_token_invalid: Arc<AtomicBool>,
 }
 
 impl Client {
@@ -44,6 +43,7 @@ impl Client {
             .root_certs(trusted_roots(settings)?);
         let config = ureq::Agent::config_builder()
             .tls_config(tls.build())
+            .proxy(proxy::from_env()?)
             .user_agent(concat!("weftline/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::Never)
@@ -51,7 +51,7 @@ impl Client {
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_per_read(Some(settings.timeout));
         let authorization = token.map(|token| format!("Bearer {token}"));
-        Ok(Self { agent: config.build().into(), hub, authorization })
+        Ok(Self { agent: config.build().into(), hub, authorization, is_token_invalid: Arc::default() })
     }
 
     /// One GET, following redirects. Every status but success and 416 (no such range) is an error.
@@ -63,21 +63,44 @@ impl Client {
         if is_refused && landed != url && self.authorization_for(&landed).is_some() {
             response = self.call(&landed, headers)?;
         }
-        match response.status().as_u16() {
-            200 | 206 | 416 => Ok(response),
-            status @ (408 | 429 | 500..) => Err(Error::unreachable(url, format!("HTTP {status}"))),
-            status => Err(Error::Status { url: without_query(url).into(), status }),
+        let status = response.status().as_u16();
+        let rate_limited = |wait| Error::RateLimited { url: without_query(url).into(), status, wait };
+        match (status, retry::retry_after(&response)) {
+            (200 | 206 | 416, _) => Ok(response),
+            (429, None) => Err(rate_limited(retry::rate_limit_reset(&response))),
+            (429 | 503, Some(wait)) => Err(rate_limited(Some(wait))),
+            (408 | 500.., _) => Err(Error::unreachable(url, format!("HTTP {status}"))),
+            _ => Err(Error::Status { url: without_query(url).into(), status }),
         }
     }
 
     fn authorization_for(&self, url: &str) -> Option<&str> {
-        self.authorization.as_deref().filter(|_| url.starts_with(&self.hub))
+        if !url.starts_with(&self.hub) || self.is_token_invalid.load(Ordering::Relaxed) {
+            return None;
+        }
+        self.authorization.as_deref()
     }
 
+    /// One GET, with the token if it goes to the hub.
     fn call(&self, url: &str, headers: &[(&str, &str)]) -> Result<Response> {
+        let authorization = self.authorization_for(url);
+        let response = self.send(url, headers, authorization)?;
+        let was_redirected = response.get_uri() != url;
+        if authorization.is_none() || response.status() != 401 || was_redirected {
+            return Ok(response);
+        }
+        // The hub refuses an expired token even for a public repository.
+        let anonymous = self.send(url, headers, None)?;
+        if anonymous.status().is_success() {
+            self.is_token_invalid.store(true, Ordering::Relaxed);
+        }
+        Ok(anonymous)
+    }
+
+    fn send(&self, url: &str, headers: &[(&str, &str)], authorization: Option<&str>) -> Result<Response> {
         // Lengths, ranges and hashes are of the stored bytes, so they must not be compressed on the way.
         let mut request = self.agent.get(url).header("Accept-Encoding", "identity");
-        if let Some(authorization) = self.authorization_for(url) {
+        if let Some(authorization) = authorization {
             request = request.header("Authorization", authorization);
         }
         for &(name, value) in headers {
@@ -88,12 +111,29 @@ impl Client {
 }
 
 pub(crate) fn failure(url: &str, error: ureq::Error) -> Error {
-    match error.to_string() {
-        text if text.contains("certificate") => {
-            Error::bad_response(url, format!("{text} (SSL_CERT_FILE names the certificates to trust)"))
-        }
-        text => Error::unreachable(url, text),
+    if is_untrusted(&error) {
+        Error::bad_response(url, format!("{error} (SSL_CERT_FILE names the certificates to trust)"))
+    } else {
+        Error::unreachable(url, error)
     }
+}
+
+/// Whether the server's certificate could not be verified, which trying again does not change.
+fn is_untrusted(error: &ureq::Error) -> bool {
+    let tls_error = match error {
+        ureq::Error::Rustls(error) => Some(error),
+        ureq::Error::Io(error) => error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()),
+        _ => None,
+    };
+    // The platform's verifier reports its own failures, such as having no root certificates, as `General`.
+    matches!(
+        tls_error,
+        Some(
+            rustls::Error::InvalidCertificate(_)
+                | rustls::Error::NoCertificatesPresented
+                | rustls::Error::General(_)
+        )
+    )
 }
 
 fn trusted_roots(settings: &Settings) -> Result<RootCerts> {
@@ -113,17 +153,6 @@ fn trusted_roots(settings: &Settings) -> Result<RootCerts> {
         return Err(invalid("it holds no PEM certificate".into()));
     }
     Ok(RootCerts::new_with_certs(&certificates))
-}
-
-/// Runs `request` again after each of [`PAUSES`] for as long as the server is unreachable.
-pub(crate) fn patiently<T>(mut request: impl FnMut() -> Result<T>) -> Result<T> {
-    for pause in PAUSES {
-        match request() {
-            Err(Error::Unreachable { .. }) => std::thread::sleep(pause),
-            done => return done,
-        }
-    }
-    request()
 }
 
 pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {

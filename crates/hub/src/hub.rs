@@ -5,11 +5,12 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crate::cache::RepoCache;
-use crate::http::{self, Client};
+use crate::http::Client;
 use crate::inventory::{self, CachedModel};
 use crate::reference::{Kind, Reference, Source};
 use crate::remote::{Progress, RemoteModel};
-use crate::settings::Settings;
+use crate::retry::with_retries;
+use crate::settings::{Settings, UserFolders};
 use crate::{Error, Result};
 
 /// A Hugging Face hub and the local cache of its files. Making one touches no network.
@@ -28,8 +29,7 @@ pub enum Location {
 impl Hub {
     /// The hub, cache, token and offline mode that the environment names, as for the Python client.
     pub fn from_env() -> Self {
-        let home = std::env::home_dir().unwrap_or_else(std::env::temp_dir);
-        Self(Settings::from_env(home, |name| std::env::var_os(name)))
+        Self(Settings::from_env(UserFolders::find(), |name| std::env::var_os(name)))
     }
 
     /// The public hub with a cache in `cache` and no token, whatever the `HF_` variables say.
@@ -69,12 +69,13 @@ impl Hub {
         }
         // Files alone cannot tell whether the repository has a better fit, or a template that is not here.
         let Some(stand_in) = inventory::find_by_name(&cache, source)? else {
-            return self.ask_patiently(source);
+            return self.ask_with_retries(source);
         };
         match self.ask(source) {
             Err(
                 Error::Offline { .. }
                 | Error::Unreachable { .. }
+                | Error::RateLimited { .. }
                 | Error::BadResponse { .. }
                 | Error::Status { .. }
                 | Error::RepoNotFound { .. }
@@ -101,7 +102,7 @@ impl Hub {
         progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<PathBuf> {
         match &reference.0 {
-            Kind::Remote(source) if !self.0.offline => self.ask_patiently(source)?.into_path(progress),
+            Kind::Remote(source) if !self.0.offline => self.ask_with_retries(source)?.into_path(progress),
             _ => self.resolve(reference, progress),
         }
     }
@@ -128,8 +129,8 @@ impl Hub {
         Ok(model.adopt().map_or(Location::Remote(model), Location::Local))
     }
 
-    fn ask_patiently(&self, source: &Source) -> Result<Location> {
-        http::patiently(|| self.ask(source))
+    fn ask_with_retries(&self, source: &Source) -> Result<Location> {
+        with_retries(|| self.ask(source))
     }
 }
 

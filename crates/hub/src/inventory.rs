@@ -7,8 +7,10 @@ use std::time::SystemTime;
 use crate::Result;
 use crate::cache::{RepoCache, URL_OWNER, children, files_under};
 use crate::error::At;
+use crate::names::Role;
 use crate::reference::{MAIN, Source};
-use crate::select::{self, Format, Selection};
+use crate::select::gguf::{self, Gguf};
+use crate::select::{Format, Selection, checkpoint, select_among};
 
 /// A whole model in the cache.
 #[derive(Clone, Debug)]
@@ -42,11 +44,20 @@ pub(crate) fn find_by_name(cache: &RepoCache, source: &Source) -> Result<Option<
         revision => cache.commit(revision).into_iter().collect(),
     };
     for commit in commits {
-        if let Ok(found) = select::select(source.name(), &intact_files(cache, &commit)?, source.wanted()) {
+        let names = intact_files(cache, &commit)?;
+        let ggufs = present_ggufs(source.name(), &names, &cache.listed_names(&commit));
+        if let Ok(found) = select_among(source.name(), &ggufs, &names, source.wanted()) {
             return Ok(Some(found.format.entry_point(cache.snapshot(&commit), &found.files[0])));
         }
     }
     Ok(None)
+}
+
+/// The GGUFs that have a file in `present`. The repository's `listed` files show whether a lone draft has a model.
+pub(crate) fn present_ggufs(repo: &str, present: &[String], listed: &[String]) -> Vec<Gguf> {
+    let mut ggufs = gguf::all_in(repo, &[listed, present].concat());
+    ggufs.retain(|gguf| gguf.files.iter().any(|file| present.contains(file)));
+    ggufs
 }
 
 /// A snapshot's files, less any that the saved list shows to have the wrong size.
@@ -70,7 +81,8 @@ pub(crate) fn list(root: &Path) -> Result<Vec<CachedModel>> {
         let cache = RepoCache::new(root, &id);
         for commit in cache.commits(MAIN)? {
             let url = cache.listing(&commit).filter(|_| owner == URL_OWNER).map(|listing| listing.origin);
-            for (name, selection) in whole_models(&id, &intact_files(&cache, &commit)?) {
+            let present = intact_files(&cache, &commit)?;
+            for (name, selection) in whole_models(&id, &present, &cache.listed_names(&commit)) {
                 let model = describe(url.clone().unwrap_or(name), cache.snapshot(&commit), &selection)?;
                 models.entry(model.name.clone()).or_insert(model);
             }
@@ -79,18 +91,20 @@ pub(crate) fn list(root: &Path) -> Result<Vec<CachedModel>> {
     Ok(models.into_values().collect())
 }
 
-fn whole_models(id: &str, names: &[String]) -> Vec<(String, Selection)> {
-    let ggufs = select::ggufs(names);
-    let whole = ggufs
-        .iter()
-        .filter(|gguf| !gguf.is_companion() && gguf.files.iter().all(|file| names.contains(file)));
-    let whole = whole.map(|gguf| {
-        (
-            format!("{id}:{}", gguf.label(&ggufs)),
-            Selection { format: Format::Gguf, files: gguf.files.clone() },
-        )
-    });
-    whole.chain(select::folder(id, names).ok().map(|folder| (id.into(), folder))).collect()
+/// The models whose files are all `present`, each with a name that picks it out of the `listed` files too.
+fn whole_models(id: &str, present: &[String], listed: &[String]) -> Vec<(String, Selection)> {
+    let ggufs = gguf::all_in(id, &[listed, present].concat());
+    let mut models = Vec::new();
+    for gguf in &ggufs {
+        if gguf.role != Role::Accessory && gguf.files.iter().all(|file| present.contains(file)) {
+            let selection = Selection { format: Format::Gguf, files: gguf.files.clone() };
+            models.push((format!("{id}:{}", gguf.label(&ggufs)), selection));
+        }
+    }
+    if let Ok(selection) = checkpoint::select(id, present) {
+        models.push((id.into(), selection));
+    }
+    models
 }
 
 fn describe(name: String, snapshot: PathBuf, selection: &Selection) -> Result<CachedModel> {

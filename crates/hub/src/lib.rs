@@ -1,26 +1,50 @@
 #![doc = include_str!("../README.md")]
 
-mod cache;
 mod error;
-mod http;
-mod hub;
-mod inventory;
-mod listing;
+mod hash;
 mod names;
-mod partial;
-mod reference;
-mod remote;
-mod remove;
-mod safe;
 mod select;
+
+#[cfg(feature = "client")]
+mod cache;
+#[cfg(feature = "client")]
+mod http;
+#[cfg(feature = "client")]
+mod hub;
+#[cfg(feature = "client")]
+mod inventory;
+#[cfg(feature = "client")]
+mod listing;
+#[cfg(feature = "client")]
+mod lockless;
+#[cfg(feature = "client")]
+mod partial;
+#[cfg(feature = "client")]
+mod proxy;
+#[cfg(feature = "client")]
+mod reference;
+#[cfg(feature = "client")]
+mod remote;
+#[cfg(feature = "client")]
+mod remove;
+#[cfg(feature = "client")]
+mod retry;
+#[cfg(feature = "client")]
+mod safe;
+#[cfg(feature = "client")]
 mod settings;
+#[cfg(feature = "client")]
 mod transfer;
 
 pub use error::Error;
-pub use hub::{Hub, Location};
-pub use inventory::CachedModel;
-pub use reference::Reference;
-pub use remote::{Progress, RemoteFile, RemoteModel};
-pub use select::Format;
+pub use hash::{HashKind, Hasher};
+pub use select::{Format, Selection, select_files};
+#[cfg(feature = "client")]
+pub use {
+    hub::{Hub, Location},
+    inventory::CachedModel,
+    reference::Reference,
+    remote::{Progress, RemoteFile, RemoteModel},
+};
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -12,8 +12,8 @@ use crate::http::{self, Client, Extent};
 use crate::names::{self, Shard};
 use crate::reference::Source;
 use crate::safe;
-use crate::select::{self, Format};
-use crate::{Error, Result};
+use crate::select::{Format, select_files};
+use crate::{Error, HashKind, Result};
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
@@ -38,15 +38,8 @@ pub(crate) struct Entry {
     pub size: u64,
     /// The name under `blobs/`.
     pub blob: String,
-    pub check: Check,
-}
-
-/// Which hash of the content a blob's name is.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Check {
-    Sha256,
-    GitSha1,
-    None,
+    /// Which hash of the content `blob` is.
+    pub check: HashKind,
 }
 
 impl Listing {
@@ -63,7 +56,7 @@ impl Listing {
         // A URL names its file, whatever that is called.
         let wanted =
             if let Source::Url(_) = source { names.first().map(String::as_str) } else { source.wanted() };
-        let selection = select::select(source.name(), &names, wanted)?;
+        let selection = select_files(source.name(), &names, wanted)?;
         let by_path: HashMap<_, _> = self.files.iter().map(|entry| (&entry.path, entry)).collect();
         let find = |name: &String| by_path.get(name).copied().cloned();
         let entries: Vec<_> = selection.files.iter().filter_map(find).collect();
@@ -75,7 +68,7 @@ impl Listing {
             if blob.starts_with('*') {
                 return Err(Error::AccessDenied { repo: source.name().into() });
             }
-            if !safe::is_hex(blob, if *check == Check::Sha256 { 64 } else { 40 }) {
+            if !safe::is_hex(blob, if *check == HashKind::Sha256 { 64 } else { 40 }) {
                 return Err(Error::UnsafeName { name: blob.clone() });
             }
         }
@@ -154,8 +147,8 @@ fn tree(client: &Client, id: &str, revision: &str) -> Result<Vec<Entry>> {
     for _ in 0..MAX_PAGES {
         let (nodes, next): (Vec<Node>, _) = json_page(client, &url)?;
         files.extend(nodes.into_iter().filter(|node| node.r#type == "file").map(|node| match node.lfs {
-            Some(lfs) => Entry { path: node.path, size: lfs.size, blob: lfs.oid, check: Check::Sha256 },
-            None => Entry { path: node.path, size: node.size, blob: node.oid, check: Check::GitSha1 },
+            Some(lfs) => Entry { path: node.path, size: lfs.size, blob: lfs.oid, check: HashKind::Sha256 },
+            None => Entry { path: node.path, size: node.size, blob: node.oid, check: HashKind::GitSha1 },
         }));
         let bytes: usize = files.iter().map(|entry: &Entry| entry.path.len() + entry.blob.len()).sum();
         if files.len() > MAX_FILES || bytes > MAX_LISTED_BYTES {
@@ -191,7 +184,7 @@ fn of_url(client: &Client, url: &str) -> Result<Listing> {
         let size =
             size.ok_or_else(|| Error::bad_response(url, "the file is empty or its size is not stated"))?;
         let blob = short_hash(&format!("{url} {size} {}", http::version(&response).unwrap_or_default()));
-        Ok(Entry { path: stored_name(url), size, blob, check: Check::None })
+        Ok(Entry { path: stored_name(url), size, blob, check: HashKind::None })
     };
     let files = url_parts(url).iter().map(probe).collect::<Result<Vec<_>>>()?;
     let commit = short_hash(&files.iter().map(|entry| entry.blob.as_str()).collect::<String>());

@@ -1,8 +1,10 @@
-//! What a file's name says: its shard number and its quantization tag.
+//! What a file's name says: its shard number, its quantization tag, and whether it is a model at all.
 
-use crate::safe::MAX_PATH_BYTES;
-
+pub(crate) const MAX_PATH_BYTES: usize = 1024;
 const MAX_SHARDS: usize = 4096;
+
+/// The words by which publishers mark a draft model for speculative decoding.
+const DRAFT_WORDS: [&str; 6] = ["dflash", "draft", "dspark", "eagle", "eagle3", "mtp"];
 
 /// The last component of a `/`-separated path.
 pub(crate) fn base_name(path: &str) -> &str {
@@ -53,4 +55,45 @@ pub(crate) fn quant_tag(stem: &str) -> Option<String> {
     let tag = name[start..].split(['-', '.', '/', ' ']).next()?;
     let is_dynamic = name[..start].rsplit(['-', '.', '/']).nth(1) == Some("UD");
     Some(if is_dynamic { format!("UD-{tag}") } else { tag.into() })
+}
+
+/// What a GGUF file is for, as far as its name tells. A lesser role is a better choice of model.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Model,
+    /// A model that includes its multi-token prediction (MTP) layers, such as `X-MTP-Q4_K_M`.
+    ModelWithMtp,
+    /// A draft model or MTP head, such as `dspark-X-Q8_0` or `X-mtp-Q8_0`.
+    Draft,
+    /// A vision projector or an importance matrix.
+    Accessory,
+}
+
+impl Role {
+    /// The role of the file whose path, less its shard number and extension, is `stem`.
+    pub fn of(stem: &str) -> Self {
+        let name = base_name(stem).to_ascii_lowercase();
+        if name.contains("mmproj") || (name.contains("imatrix") && quant_tag(stem).is_none()) {
+            return Self::Accessory;
+        }
+        if !mentions_draft(stem) {
+            return Self::Model;
+        }
+        // As in llama.cpp, `MTP` in capitals within a name marks a whole model, and `mtp` marks the head alone.
+        let only_mentions_mtp = words(stem).filter(|word| is_draft_word(word)).all(|word| word == "MTP");
+        if only_mentions_mtp && !name.starts_with("mtp") { Self::ModelWithMtp } else { Self::Draft }
+    }
+}
+
+/// Whether a file name, repository name or tag has a word that marks a draft model.
+pub(crate) fn mentions_draft(text: &str) -> bool {
+    words(text).any(is_draft_word)
+}
+
+fn is_draft_word(word: &str) -> bool {
+    DRAFT_WORDS.iter().any(|known| word.eq_ignore_ascii_case(known))
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(['-', '.', '_', '/', ' '])
 }

@@ -4,12 +4,10 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::path::PathBuf;
 
-use sha1::digest::DynDigest;
-
 use crate::cache::{create_parent, remove_file};
 use crate::error::At;
-use crate::listing::{Check, Entry};
-use crate::{Error, Result};
+use crate::listing::Entry;
+use crate::{Error, Hasher, Result};
 
 /// Bytes moved between two calls of the progress callback, at most.
 pub(crate) const CHUNK: usize = 1 << 20;
@@ -20,14 +18,14 @@ pub(crate) struct Partial<'a> {
     path: PathBuf,
     version_path: PathBuf,
     file: File,
-    hash: Option<Box<dyn DynDigest>>,
+    hash: Option<Hasher>,
     pub len: u64,
     /// The server's ETag or date for the bytes so far.
     pub version: Option<String>,
 }
 
 impl<'a> Partial<'a> {
-    /// Opens what an earlier try left of `blob`, and hashes it. The caller holds the blob's lock.
+    /// Opens what an earlier try left of `blob`, and hashes it. No other download may write to `blob`.
     pub fn open(blob: PathBuf, entry: &'a Entry, report: &mut dyn FnMut(u64) -> Result<()>) -> Result<Self> {
         let (path, version_path) =
             (blob.with_extension("incomplete"), blob.with_extension("version.incomplete"));
@@ -36,8 +34,8 @@ impl<'a> Partial<'a> {
             File::options().read(true).write(true).create(true).truncate(false).open(&path).at(&path)?;
         let version = fs::read_to_string(&version_path).ok();
         let version = version.filter(|text| !text.is_empty() && !text.contains(char::is_control));
-        let mut partial =
-            Self { entry, blob, path, version_path, file, hash: new_hash(entry), len: 0, version };
+        let hash = Hasher::new(entry.check, entry.size);
+        let mut partial = Self { entry, blob, path, version_path, file, hash, len: 0, version };
         let mut buffer = vec![0; CHUNK];
         loop {
             match partial.file.read(&mut buffer).at(&partial.path)? {
@@ -60,7 +58,9 @@ impl<'a> Partial<'a> {
     /// Forgets the bytes so far; those to come belong to `version`.
     pub fn restart(&mut self, version: Option<&str>) -> Result<()> {
         self.file.set_len(0).and_then(|()| self.file.rewind()).at(&self.path)?;
-        (self.hash, self.len, self.version) = (new_hash(self.entry), 0, version.map(String::from));
+        self.hash = Hasher::new(self.entry.check, self.entry.size);
+        self.len = 0;
+        self.version = version.map(String::from);
         fs::write(&self.version_path, version.unwrap_or_default()).at(&self.version_path)
     }
 
@@ -81,24 +81,10 @@ impl<'a> Partial<'a> {
     pub fn finish(self) -> Result<()> {
         self.file.sync_all().at(&self.path)?;
         drop(self.file);
-        let hex =
-            |hash: Box<dyn DynDigest>| hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-        let wrong: Option<String> = self.hash.map(hex).filter(|actual| *actual != self.entry.blob);
+        let wrong = self.hash.map(Hasher::finish).filter(|actual| *actual != self.entry.blob);
         remove_file(&self.version_path)?;
         let Some(actual) = wrong else { return fs::rename(&self.path, &self.blob).at(&self.blob) };
         remove_file(&self.path)?;
         Err(Error::Corrupt { file: self.entry.path.clone(), expected: self.entry.blob.clone(), actual })
-    }
-}
-
-fn new_hash(entry: &Entry) -> Option<Box<dyn DynDigest>> {
-    match entry.check {
-        Check::Sha256 => Some(Box::new(sha2::Sha256::default())),
-        Check::GitSha1 => {
-            let mut hash = Box::new(sha1::Sha1::default());
-            hash.update(format!("blob {}\0", entry.size).as_bytes());
-            Some(hash)
-        }
-        Check::None => None,
     }
 }

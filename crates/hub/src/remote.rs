@@ -4,13 +4,14 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use crate::cache::{RepoCache, has_size};
-use crate::http::{self, Client};
+use crate::cache::{Lock, RepoCache, has_size};
+use crate::http::Client;
 use crate::listing::Listing;
 use crate::reference::Source;
+use crate::retry::with_retries;
 use crate::select::Format;
 use crate::transfer::{POLL, Transfer};
-use crate::{Error, Result};
+use crate::{Error, Result, lockless};
 
 /// How far a download has come.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +55,7 @@ impl RemoteFile {
         if buffer.is_empty() {
             return Ok(());
         }
-        http::patiently(|| self.transfer.read_at(offset, buffer)).map_err(|error| self.explain(error))
+        with_retries(|| self.transfer.read_at(offset, buffer)).map_err(|error| self.explain(error))
     }
 
     fn explain(&self, error: Error) -> Error {
@@ -132,19 +133,22 @@ impl RemoteModel {
             return Ok(());
         }
         let blob = self.cache.blob(&entry.blob);
-        let _lock = loop {
-            if let Some(lock) = self.cache.try_lock(&entry.blob)? {
-                break lock;
-            }
+        let mut lock = self.cache.try_lock(&entry.blob)?;
+        while let Lock::Busy = lock {
             let so_far = blob.with_extension("incomplete").metadata().map_or(0, |file| file.len());
             report(so_far.min(entry.size), true)?;
             std::thread::sleep(POLL);
-        };
-        if !self.cache.holds(commit, entry) {
-            if !has_size(&blob, entry.size) {
-                report(0, false)?;
-                transfer.download(&blob, &mut |bytes| report(bytes, false))?;
+            lock = self.cache.try_lock(&entry.blob)?;
+        }
+        if !self.cache.holds(commit, entry) && !has_size(&blob, entry.size) {
+            report(0, false)?;
+            let report = &mut |bytes| report(bytes, false);
+            match lock {
+                Lock::Unsupported => lockless::download(&self.cache, transfer, report)?,
+                _ => transfer.download(&blob, report)?,
             }
+        }
+        if !self.cache.holds(commit, entry) {
             self.cache.link(commit, entry)?;
         }
         report(entry.size, false)

@@ -4,17 +4,20 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::cache::{RepoCache, children, files_under, remove_file};
+use crate::cache::{Lock, RepoCache, children, files_under, remove_file};
 use crate::error::At;
 use crate::reference::{MAIN, Source};
-use crate::{Error, Result, select};
+use crate::select::gguf;
+use crate::{Error, Result, inventory};
 
 pub(crate) fn remove(root: &Path, source: &Source) -> Result<u64> {
     let cache = RepoCache::of(root, source);
     let blobs = children(&cache.blob(""))?;
     let unfinished: BTreeSet<_> = blobs.iter().filter_map(|name| Some(name.split_once('.')?.0)).collect();
-    let locks = unfinished.iter().map(|blob| cache.try_lock(blob)).collect::<Result<Option<Vec<_>>>>()?;
-    let _locks = locks.ok_or_else(|| Error::Busy { reference: source.to_string() })?;
+    let locks = unfinished.iter().map(|blob| cache.try_lock(blob)).collect::<Result<Vec<_>>>()?;
+    if locks.iter().any(|lock| matches!(lock, Lock::Busy)) {
+        return Err(Error::Busy { reference: source.to_string() });
+    }
 
     let doomed = match source.wanted() {
         Some(wanted) => files_of_quant(&cache, source.name(), wanted)?,
@@ -34,10 +37,12 @@ pub(crate) fn remove(root: &Path, source: &Source) -> Result<u64> {
 
 /// The snapshot files, in every revision, of the one model that `wanted` names.
 fn files_of_quant(cache: &RepoCache, repo: &str, wanted: &str) -> Result<Vec<PathBuf>> {
-    let snapshots: Vec<_> = cache.commits(MAIN)?.iter().map(|commit| cache.snapshot(commit)).collect();
+    let commits = cache.commits(MAIN)?;
+    let snapshots: Vec<_> = commits.iter().map(|commit| cache.snapshot(commit)).collect();
     let names = snapshots.iter().map(|snapshot| files_under(snapshot)).collect::<Result<Vec<_>>>()?.concat();
-    let all = select::ggufs(&names);
-    let fits = select::matching(&all, wanted);
+    let listed: Vec<_> = commits.iter().flat_map(|commit| cache.listed_names(commit)).collect();
+    let all = inventory::present_ggufs(repo, &names, &listed);
+    let fits = gguf::matching(&all, wanted);
     if fits.len() > 1 {
         let choices = fits.iter().map(|model| model.label(&all).into()).collect();
         return Err(Error::Ambiguous { repo: repo.into(), choices });

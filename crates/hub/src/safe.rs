@@ -1,6 +1,6 @@
 //! Whether a name may become part of a path in the cache.
 
-pub(crate) const MAX_PATH_BYTES: usize = 1024;
+use crate::names::MAX_PATH_BYTES;
 
 /// Whether `id` is `owner/repo` by the hub's rules. `--` is out because the cache spells `/` that way.
 pub(crate) fn is_repo_id(id: &str) -> bool {

@@ -5,6 +5,28 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use etcetera::base_strategy::{BaseStrategy, Xdg};
+
+/// The user's home folder and cache folder.
+pub(crate) struct UserFolders {
+    home: PathBuf,
+    cache: PathBuf,
+}
+
+impl UserFolders {
+    /// The Python client follows the XDG layout on every platform, so the cache folder is `~/.cache` by default.
+    pub fn find() -> Self {
+        match Xdg::new() {
+            Ok(xdg) => Self { home: xdg.home_dir().into(), cache: xdg.cache_dir() },
+            Err(_) => Self::under(std::env::temp_dir()),
+        }
+    }
+
+    fn under(home: PathBuf) -> Self {
+        Self { cache: home.join(".cache"), home }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub cache: PathBuf,
@@ -22,23 +44,25 @@ impl Settings {
         Self { cache, endpoint, token: None, offline: false, timeout, certificates: None }
     }
 
-    pub fn from_env(home: PathBuf, variable: impl Fn(&str) -> Option<OsString>) -> Self {
+    pub fn from_env(user: UserFolders, variable: impl Fn(&str) -> Option<OsString>) -> Self {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         let text = |name: &str| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
         let path = |name: &str| {
             let path = PathBuf::from(variable(name)?);
-            Some(path.strip_prefix("~").map(|rest| home.join(rest)).unwrap_or(path.clone()))
+            Some(path.strip_prefix("~").map(|rest| user.home.join(rest)).unwrap_or(path.clone()))
         };
-        let user_cache = path("XDG_CACHE_HOME").unwrap_or_else(|| home.join(".cache"));
+        // Unlike the XDG specification, the Python client also takes a relative path or one that starts with `~`.
+        let user_cache = path("XDG_CACHE_HOME").unwrap_or_else(|| user.cache.clone());
         let hf_home = path("HF_HOME").unwrap_or_else(|| user_cache.join("huggingface"));
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
         let defaults = Self::new(cache.unwrap_or_else(|| hf_home.join("hub")));
         let saved_token = || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(hf_home.join("token"))).ok();
         let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let withholds_token = text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true);
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         Self {
             endpoint: text("HF_ENDPOINT").unwrap_or(defaults.endpoint),
-            token: text("HF_TOKEN").or_else(saved_token),
+            token: if withholds_token { None } else { text("HF_TOKEN").or_else(saved_token) },
             offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
             timeout: seconds.map_or(defaults.timeout, |seconds| Duration::from_secs(seconds.max(1).into())),
             certificates: path("SSL_CERT_FILE"),
@@ -55,7 +79,7 @@ mod tests {
 
     fn with(variables: &[(&str, &str)]) -> Settings {
         let find = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
-        Settings::from_env("/nobody".into(), find)
+        Settings::from_env(UserFolders::under("/nobody".into()), find)
     }
 
     #[test]

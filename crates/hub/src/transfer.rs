@@ -4,16 +4,16 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
-use crate::http::{self, Client, Extent, PAUSES, Response};
+use crate::http::{self, Client, Extent, Response};
 use crate::listing::Entry;
 use crate::partial::{CHUNK, Partial};
-use crate::{Error, Result};
+use crate::{Error, Result, retry};
 
 /// How often a download that is only waiting still gives the caller a chance to cancel.
 pub(crate) const POLL: Duration = Duration::from_millis(50);
 
 /// Told how many bytes of the file are there; fails to cancel.
-type Report<'a> = &'a mut dyn FnMut(u64) -> Result<()>;
+pub(crate) type Report<'a> = &'a mut dyn FnMut(u64) -> Result<()>;
 
 #[derive(Clone)]
 pub(crate) struct Transfer {
@@ -23,7 +23,7 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    /// Downloads the file to `blob`, whose lock the caller holds.
+    /// Downloads the file to `blob`, to which no other download may write.
     pub fn download(&self, blob: &Path, report: Report) -> Result<()> {
         match self.complete(blob, report) {
             // The fault may lie in what an earlier run left, which is gone now.
@@ -34,14 +34,20 @@ impl Transfer {
 
     fn complete(&self, blob: &Path, report: Report) -> Result<()> {
         let mut partial = Partial::open(blob.into(), &self.entry, report)?;
-        let (mut pauses, mut furthest) = (PAUSES.iter(), partial.len);
+        let mut backoff = retry::backoff();
+        let mut furthest = partial.len;
         while partial.len < self.entry.size {
             let Err(error) = self.extend(&mut partial, report) else { continue };
+            // A connection that keeps breaking is tried for as long as each try gains bytes.
             if partial.len > furthest {
-                (pauses, furthest) = (PAUSES.iter(), partial.len);
+                backoff = retry::backoff();
+                furthest = partial.len;
             }
-            let (Error::Unreachable { .. }, Some(pause)) = (&error, pauses.next()) else { return Err(error) };
-            for _ in 0..pause.as_millis() / POLL.as_millis() {
+            let Some(pause) = backoff.next().filter(|_| retry::is_transient(&error)) else {
+                return Err(error);
+            };
+            let pause = pause.max(retry::wait_asked_by(&error));
+            for _ in 0..pause.as_millis().div_ceil(POLL.as_millis()) {
                 report(partial.len)?;
                 std::thread::sleep(POLL);
             }

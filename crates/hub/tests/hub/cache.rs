@@ -163,3 +163,21 @@ fn shared_content_goes_with_its_last_user_and_outside_content_stays() {
     assert_eq!(freed, [0, 7, 0]);
     assert!(!shared.exists() && outside.exists());
 }
+
+#[test]
+fn a_cached_draft_does_not_stand_in_for_its_model() {
+    const DRAFT: &str = "dspark-m-Q4_K_M.gguf";
+    let mock = Mock::new(&[Q4, DRAFT]);
+    let draft = resolve(&mock.hub(), "o/r:dspark").unwrap();
+    let offline = mock.hub().with_offline(true);
+    for model in ["o/r", "o/r:Q4_K_M"] {
+        assert!(matches!(resolve(&offline, model), Err(Error::Offline { .. })));
+    }
+    assert!(matches!(offline.remove(&reference("o/r:Q4_K_M")), Err(Error::NotCached { .. })));
+
+    let name = format!("o/r:{DRAFT}");
+    assert_eq!(names(&offline), [name.as_str()]);
+    assert_eq!(resolve(&offline, &name).unwrap(), draft);
+    offline.remove(&reference(&name)).unwrap();
+    assert!(!draft.exists());
+}

@@ -1,6 +1,6 @@
 //! Which of a repository's files a reference selects.
 
-use weftline_hub::{Error, Format};
+use weftline_hub::{Error, Format, select_files};
 
 use crate::mock::Mock;
 
@@ -95,4 +95,82 @@ fn no_model_and_no_repository_are_told_apart() {
     let mock = Mock::new(&["config.json", "pytorch_model.bin"]);
     assert!(matches!(mock.remote("o/r"), Err(Error::NoModel { .. })));
     assert!(matches!(mock.remote("o/typo"), Err(Error::RepoNotFound { status: 404, .. })));
+}
+
+/// The first file that `wanted` selects from `names`, which must not depend on their order.
+fn first_of(repo: &str, names: &[&str], wanted: Option<&str>) -> Result<String, String> {
+    let select = |names: &[String]| match select_files(repo, names, wanted) {
+        Ok(selection) => Ok(selection.files[0].clone()),
+        Err(error) => Err(error.to_string()),
+    };
+    let mut names: Vec<String> = names.iter().map(|&name| name.into()).collect();
+    let forward = select(&names);
+    names.reverse();
+    assert_eq!(select(&names), forward);
+    forward
+}
+
+#[test]
+fn a_draft_beside_the_model_is_taken_only_by_name() {
+    let drafts = [
+        "dflash-x-TAG.gguf",
+        "eagle3-x-TAG.gguf",
+        "dspark-x-TAG.gguf",
+        "mtp-x-TAG.gguf",
+        "MTP-x-TAG.gguf",
+        "x-mtp-TAG.gguf",
+        "x-TAG-mtp.gguf",
+        "x-DSpark-TAG.gguf",
+        "x.EAGLE3.TAG.gguf",
+        "draft/x-TAG.gguf",
+    ];
+    for pattern in drafts {
+        let [same, other] = ["Q8_0", "Q4_K_M"].map(|tag| pattern.replace("TAG", tag));
+        let names = ["x-Q8_0.gguf", &same, &other, "mmproj-x-Q8_0.gguf"];
+        assert_eq!(first_of("o/r", &names, None).unwrap(), names[0], "{pattern}");
+        assert_eq!(first_of("o/r", &names, Some("Q8_0")).unwrap(), names[0], "{pattern}");
+        assert_eq!(first_of("o/r", &names, Some(&same)).unwrap(), same);
+        let refusal = first_of("o/r", &names, Some("Q4_K_M")).unwrap_err();
+        assert!(refusal.contains("choose one of Q8_0, ") && refusal.contains(&other), "{refusal}");
+    }
+    let names = ["x-BF16.gguf", "dflash-x-BF16.gguf", "dspark-x-BF16.gguf"];
+    assert_eq!(first_of("o/r", &names, Some("dspark")).unwrap(), names[2]);
+}
+
+#[test]
+fn the_plain_model_comes_before_the_one_with_mtp_layers() {
+    let names = ["X-Q4_K_M.gguf", "X-MTP-Q4_K_M.gguf", "X-MTP-Q8_0.gguf", "mtp-X-Q8_0.gguf"];
+    for (wanted, index) in [(None, 0), (Some("q4_k_m"), 0), (Some("MTP-Q4_K_M"), 1), (Some("Q8_0"), 2)] {
+        assert_eq!(first_of("o/r", &names, wanted).unwrap(), names[index], "{wanted:?}");
+    }
+    assert_eq!(first_of("o/r", &names[1..], None).unwrap(), names[1]);
+    let names = ["X-UD-Q8_K_XL.gguf", "X-MTP-BF16.gguf"];
+    assert_eq!(first_of("o/r", &names, None).unwrap(), names[0]);
+}
+
+#[test]
+fn a_repository_of_drafts_gives_a_draft() {
+    for names in [["dspark-x-Q8_0.gguf", "dspark-x-BF16.gguf"], ["X-DSpark-Q8_0.gguf", "X-DSpark-BF16.gguf"]]
+    {
+        assert_eq!(first_of("o/r", &names, None).unwrap(), names[0]);
+        assert_eq!(first_of("o/r", &names, Some("BF16")).unwrap(), names[1]);
+    }
+    let names = ["config.json", "model.safetensors", "dspark-x-BF16.gguf"];
+    assert_eq!(first_of("o/X", &names, None).unwrap(), "config.json");
+    assert_eq!(first_of("o/X-DSpark", &names, None).unwrap(), names[2]);
+}
+
+#[test]
+fn a_sentence_transformers_checkpoint_brings_its_modules() {
+    let needed = [
+        "config.json",
+        "modules.json",
+        "config_sentence_transformers.json",
+        "sentence_bert_config.json",
+        "1_Pooling/config.json",
+        "2_Dense/config.json",
+        "model.safetensors",
+    ];
+    let mock = Mock::new(&[&needed[..], &["onnx/config.json", "1_Pooling/README.md"]].concat());
+    assert_eq!(chosen(&mock, "o/r"), needed);
 }

@@ -6,6 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
 use serde_json::{Value, json};
 use sha1::{Digest, Sha1};
@@ -35,6 +36,13 @@ pub struct Request {
     pub headers: BTreeMap<String, String>,
 }
 
+/// Every request before `until` is refused with this status and these header lines.
+pub struct RateLimit {
+    pub until: Instant,
+    pub status: u16,
+    pub headers: &'static str,
+}
+
 #[derive(Default)]
 pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
@@ -52,6 +60,9 @@ pub struct State {
     pub listed: Option<&'static str>,
     /// Whether each listing is followed by a new commit.
     pub moves: bool,
+    /// Every request that carries this `Authorization` header gets 401.
+    pub expired: Option<&'static str>,
+    pub rate_limit: Option<RateLimit>,
 }
 
 pub struct Mock {
@@ -128,7 +139,7 @@ impl Mock {
     }
 }
 
-fn read_request(stream: &TcpStream) -> Request {
+pub fn read_request(stream: &TcpStream) -> Request {
     let mut lines = BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let path = lines.next().unwrap_or_default().split(' ').nth(1).unwrap_or_default().to_owned();
     let header =
@@ -157,6 +168,13 @@ impl State {
 
     fn answer(&mut self, request: Request) -> Vec<u8> {
         self.requests.push(request.clone());
+        if self.expired.is_some() && request.headers.get("authorization").map(String::as_str) == self.expired
+        {
+            return response(401, "", b"");
+        }
+        if let Some(limit) = self.rate_limit.as_ref().filter(|limit| Instant::now() < limit.until) {
+            return response(limit.status, limit.headers, b"");
+        }
         let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
         match (self.outage, &path.splitn(6, '/').collect::<Vec<_>>()[1..]) {

@@ -1,5 +1,12 @@
 //! The token stays with the hub, and files stay in the cache.
 
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ServerConfig, ServerConnection};
 use weftline_hub::Error;
 
 use crate::mock::{Fault, Mock, assert_holds, content, resolve};
@@ -69,4 +76,54 @@ fn unusable_settings_are_named() {
     {
         assert!(matches!(resolve(&hub, "o/r"), Err(Error::InvalidSetting { name, .. }) if name == setting));
     }
+}
+
+#[test]
+fn an_expired_token_is_dropped_for_a_public_repository() {
+    let mock = Mock::new(&["m.gguf"]);
+    mock.state().expired = Some("Bearer hf_old");
+    let hub = mock.hub().with_token("hf_old");
+    mock.fail(&[Fault::Status(401)]);
+    assert!(matches!(resolve(&hub, "o/r"), Err(Error::AccessDenied { .. })));
+
+    mock.state().requests.clear();
+    assert_holds(&resolve(&hub, "o/r").unwrap(), &content("m.gguf"));
+    let state = mock.state();
+    assert_eq!(
+        state.requests.iter().filter(|request| request.headers.contains_key("authorization")).count(),
+        1
+    );
+}
+
+/// A TLS server whose certificate no client can verify.
+fn untrusted_server() -> Arc<ServerConfig> {
+    const ED25519_PKCS8_HEADER: [u8; 16] = [48, 46, 2, 1, 0, 48, 5, 6, 3, 43, 101, 112, 4, 34, 4, 32];
+    #[allow(deprecated, reason = "ring is the provider that the client uses")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let key = PrivatePkcs8KeyDer::from([&ED25519_PKCS8_HEADER[..], &[7; 32]].concat());
+    let key = provider.key_provider.load_private_key(key.into()).unwrap();
+    let certificate = CertifiedKey::new(vec![b"not a certificate".to_vec().into()], key);
+    let config = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+    Arc::new(config.with_no_client_auth().with_cert_resolver(Arc::new(SingleCertAndKey::from(certificate))))
+}
+
+#[test]
+fn an_untrusted_certificate_is_explained_and_not_tried_again() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("https://{}", listener.local_addr().unwrap());
+    let connections = Arc::new(AtomicUsize::new(0));
+    let counter = connections.clone();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            counter.fetch_add(1, Ordering::SeqCst);
+            drop(ServerConnection::new(untrusted_server()).unwrap().complete_io(&mut stream));
+        }
+    });
+    let mock = Mock::new(&[]);
+    let error = resolve(&mock.hub().with_endpoint(endpoint), "o/r").unwrap_err();
+    assert!(
+        matches!(error, Error::BadResponse { .. }) && error.to_string().contains("SSL_CERT_FILE"),
+        "{error}"
+    );
+    assert!(connections.load(Ordering::SeqCst) <= 1);
 }
