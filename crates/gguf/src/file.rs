@@ -15,16 +15,18 @@ pub struct Gguf {
 }
 
 impl Gguf {
-    /// Maps the file at `path`. Given any shard of a split model, it opens them all.
+    /// Opens the file at `path`. Given any shard of a split model, it opens them all.
     #[cfg(not(target_arch = "wasm32"))]
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        // Enough for the header of any published model, so that it is parsed once.
+        const FIRST_READ: u64 = 16 << 20;
         let paths = shard_paths(path.as_ref());
         let open = |shard: &PathBuf| {
             if paths.len() > 1 && !shard.exists() {
                 return Err(Error::MissingShard(shard.clone()));
             }
-            let file = crate::MappedFile::open(shard)?;
-            let header = Header::parse(file.as_slice().unwrap_or_default(), file.size());
+            let file = crate::LocalFile::open(shard)?;
+            let header = futures_lite::future::block_on(Header::fetch(&file, FIRST_READ));
             let in_shard = |error| Error::Open { path: shard.clone(), cause: std::io::Error::other(error) };
             let header = if paths.len() > 1 { header.map_err(in_shard)? } else { header? };
             Ok((header, Box::new(file) as Box<dyn Source>))
@@ -39,9 +41,10 @@ impl Gguf {
 
     /// Reads only the headers of a model's files, given in any order.
     pub async fn from_sources(sources: Vec<Box<dyn Source>>) -> Result<Self> {
+        const FIRST_FETCH: u64 = 1 << 20;
         let mut shards = Vec::new();
         for source in sources {
-            shards.push((Header::fetch(&*source).await?, source));
+            shards.push((Header::fetch(&*source, FIRST_FETCH).await?, source));
         }
         Self::join(shards)
     }
@@ -103,13 +106,6 @@ impl Gguf {
     pub async fn read_rows(&self, tensor: &TensorInfo, rows: Range<u64>) -> Result<Cow<'_, [u8]>> {
         let (shard, bytes) = self.locate(tensor, rows)?;
         read_exactly(shard, bytes).await
-    }
-
-    /// A hint that those rows will not be read again, so need not stay in memory.
-    pub fn release_rows(&self, tensor: &TensorInfo, rows: Range<u64>) {
-        if let Ok((shard, bytes)) = self.locate(tensor, rows) {
-            shard.release(bytes);
-        }
     }
 
     fn locate(&self, tensor: &TensorInfo, rows: Range<u64>) -> Result<(&dyn Source, Range<u64>)> {

@@ -10,7 +10,6 @@ const MAX_HEADER_BYTES: u64 = 256 << 20;
 /// Over the whole header. An item in memory is larger than in the file, so bytes alone are no bound.
 const MAX_ARRAY_ITEMS: u64 = 1 << 23;
 const MAX_NAME_BYTES: u64 = 4096;
-const FIRST_FETCH: u64 = 1 << 20;
 
 pub(crate) struct Header {
     pub metadata: Metadata,
@@ -18,16 +17,19 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    /// Fetches ever longer prefixes of `source` until one holds the whole header.
-    pub async fn fetch(source: &dyn Source) -> Result<Self> {
+    /// Fetches ever longer prefixes of `source`, from `first_bytes` on, until one holds the whole header.
+    pub async fn fetch(source: &dyn Source, first_bytes: u64) -> Result<Self> {
         if let Some(bytes) = source.as_slice() {
             return Self::parse(bytes, source.size());
         }
         let mut prefix = Vec::new();
-        let mut wanted = FIRST_FETCH;
+        let mut wanted = first_bytes;
         loop {
             let missing = prefix.len() as u64..wanted.min(source.size());
-            prefix.extend_from_slice(&read_exactly(source, missing).await?);
+            match read_exactly(source, missing).await? {
+                first if prefix.is_empty() => prefix = first.into_owned(),
+                more => prefix.extend_from_slice(&more),
+            }
             match Self::parse(&prefix, source.size()) {
                 Err(Error::Truncated { needed, .. }) if needed <= source.size() => {
                     wanted = needed.max(wanted * 3).min(MAX_HEADER_BYTES);

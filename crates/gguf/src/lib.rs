@@ -4,6 +4,8 @@ mod error;
 mod file;
 mod format;
 mod header;
+#[cfg(not(target_arch = "wasm32"))]
+mod local;
 mod metadata;
 mod source;
 mod tensor;
@@ -12,9 +14,9 @@ mod writer;
 pub use error::{Error, Result};
 pub use file::{Gguf, shard_paths};
 pub use format::{Block, Coding, Format};
-pub use metadata::{Array, FromValue, Metadata, Value};
 #[cfg(not(target_arch = "wasm32"))]
-pub use source::MappedFile;
+pub use local::LocalFile;
+pub use metadata::{Array, FromValue, Metadata, Value};
 pub use source::{BoxFuture, MaybeSend, MaybeSync, Source};
 pub use tensor::TensorInfo;
 pub use writer::Writer;

@@ -40,9 +40,6 @@ pub trait Source: MaybeSend + MaybeSync {
     fn as_slice(&self) -> Option<&[u8]> {
         None
     }
-
-    /// A hint that `range` will not be read again, so need not stay in memory.
-    fn release(&self, _range: Range<u64>) {}
 }
 
 fn borrow(bytes: &[u8], range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>> {
@@ -62,55 +59,5 @@ impl Source for Vec<u8> {
 
     fn as_slice(&self) -> Option<&[u8]> {
         Some(self)
-    }
-}
-
-/// A local file, mapped into memory. It must not be changed while it is open.
-#[cfg(not(target_arch = "wasm32"))]
-pub struct MappedFile(memmap2::Mmap);
-
-#[cfg(not(target_arch = "wasm32"))]
-#[allow(unsafe_code, reason = "the memory map")]
-impl MappedFile {
-    /// Maps the file at `path`.
-    pub fn open(path: impl AsRef<std::path::Path>) -> crate::Result<Self> {
-        let map = || {
-            // Opening a pipe would wait for its writer.
-            let file = match std::fs::metadata(&path)? {
-                kind if kind.is_file() => std::fs::File::open(&path)?,
-                kind if kind.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
-                _ => return Err(io::Error::other("it is a pipe or a device; save the model to a file")),
-            };
-            // SAFETY: the map is read-only, and the type's contract forbids changing the file meanwhile.
-            unsafe { memmap2::Mmap::map(&file) }
-        };
-        map().map(Self).map_err(|cause| crate::Error::Open { path: path.as_ref().into(), cause })
-    }
-}
-
-#[cfg(not(target_arch = "wasm32"))]
-impl Source for MappedFile {
-    fn size(&self) -> u64 {
-        self.0.len() as u64
-    }
-
-    fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>> {
-        borrow(&self.0, range)
-    }
-
-    fn as_slice(&self) -> Option<&[u8]> {
-        Some(&self.0)
-    }
-
-    #[cfg(unix)]
-    #[allow(unsafe_code, reason = "the memory map")]
-    fn release(&self, range: Range<u64>) {
-        if range.start < range.end && range.end <= self.size() {
-            let (start, length) = (range.start as usize, (range.end - range.start) as usize);
-            // SAFETY: the map is read-only and backed by the file, so dropped pages read back unchanged.
-            // The advice is only a hint, so its failure does not matter.
-            let _ =
-                unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, length) };
-        }
     }
 }

@@ -1,12 +1,13 @@
 //! Files whose bytes are fetched on demand.
 
 use std::borrow::Cow;
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_lite::future::block_on;
-use weftline_gguf::{BoxFuture, Format, Gguf, Metadata, Result, Source};
+use weftline_gguf::{BoxFuture, Format, Gguf, LocalFile, Metadata, Result, Source};
 
 use crate::{Tensor, assert_holds, assert_refused, contents, tensors, write};
 
@@ -82,12 +83,35 @@ fn failed_and_short_reads_are_errors() {
 }
 
 #[test]
-fn released_rows_of_a_mapped_file_read_back_unchanged() {
+fn a_local_file_that_changes_while_it_is_open_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.gguf");
-    std::fs::write(&path, write(&Metadata::new(), &[large()])).unwrap();
-    let file = Gguf::open(path).unwrap();
-    assert_holds(&file, &[large()]);
-    file.release_rows(&file.tensors()[0], 1..4000);
-    assert_holds(&file, &[large()]);
+    let bytes = write(&Metadata::new(), &[large()]);
+    let truncate = |file: &File| file.set_len(4096).unwrap();
+    let overwrite = |mut file: &File| file.write_all(&[0; 4096]).unwrap();
+    for change in [truncate, overwrite] {
+        std::fs::write(&path, &bytes).unwrap();
+        let writable = File::options().write(true).open(&path).unwrap();
+        // A file system's clock may be too coarse to tell two writes apart.
+        writable.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(1 << 30)).unwrap();
+        let file = Gguf::open(&path).unwrap();
+        assert_holds(&file, &[large()]);
+        change(&writable);
+        let message = block_on(file.read_rows(&file.tensors()[0], 0..4096)).unwrap_err().to_string();
+        assert!(message.contains("model.gguf: it was changed"), "{message}");
+    }
+}
+
+#[test]
+fn a_local_file_reads_any_range() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("bytes");
+    let bytes: Vec<u8> = (0..9_000_001_u32).map(|index| (index % 251) as u8).collect();
+    std::fs::write(&path, &bytes).unwrap();
+    let file = LocalFile::open(path).unwrap();
+    for range in [0..0, 5..6, 3..(2 << 20) + 4, 7..bytes.len()] {
+        let found = block_on(file.read(range.start as u64..range.end as u64)).unwrap();
+        assert!(*found == bytes[range.clone()], "{range:?}");
+    }
+    assert!(block_on(file.read(1..u64::MAX)).is_err());
 }

@@ -1,0 +1,117 @@
+//! Reads a file on this machine.
+
+use std::borrow::Cow;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::SystemTime;
+
+use crate::{BoxFuture, Error, Result, Source};
+
+/// A long read is shared between threads, each of which copies at least this much.
+const BYTES_PER_THREAD: usize = 2 << 20;
+
+/// A local file. Once it has been truncated or overwritten, every read of it is an error.
+///
+/// It is not a memory map, because touching a mapped page of a truncated file kills the process (SIGBUS).
+#[derive(Debug)]
+pub struct LocalFile {
+    file: File,
+    path: PathBuf,
+    /// The state of the file when it was opened.
+    version: Version,
+    threads: usize,
+}
+
+/// What changes when a file is written to.
+#[derive(Debug, PartialEq)]
+struct Version {
+    size: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Version {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self { size: metadata.len(), modified: metadata.modified().ok() })
+    }
+}
+
+impl LocalFile {
+    /// Opens the file at `path`.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let open = || {
+            // Opening a pipe would wait for its writer.
+            let file = match fs::metadata(path)? {
+                kind if kind.is_file() => File::open(path)?,
+                kind if kind.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+                _ => return Err(io::Error::other("it is a pipe or a device; save the model to a file")),
+            };
+            let threads = thread::available_parallelism().map_or(1, usize::from);
+            Ok(Self { version: Version::of(&file)?, file, path: path.into(), threads })
+        };
+        open().map_err(|cause| Error::Open { path: path.into(), cause })
+    }
+
+    fn read_unchanged(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
+        if range.start > range.end || range.end > self.version.size {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mut bytes = vec![0; usize::try_from(range.end - range.start).map_err(io::Error::other)?];
+        let outcome = self.fill(&mut bytes, range.start);
+        // Checking afterwards also catches a change during the read.
+        if Version::of(&self.file)? != self.version {
+            return Err(io::Error::other("it was changed while in use; try again once it has been written"));
+        }
+        outcome.map(|()| bytes)
+    }
+
+    /// Fills `bytes` from `offset` on. One thread cannot copy as fast as a backend takes weights.
+    fn fill(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        let share = bytes.len().div_ceil(self.threads).max(BYTES_PER_THREAD);
+        let (own, rest) = bytes.split_at_mut(share.min(bytes.len()));
+        thread::scope(|scope| {
+            let mut readers = Vec::new();
+            for (index, part) in rest.chunks_mut(share).enumerate() {
+                let start = offset + ((index + 1) * share) as u64;
+                let read = move || read_exact_at(&self.file, part, start);
+                readers.push(thread::Builder::new().spawn_scoped(scope, read)?);
+            }
+            read_exact_at(&self.file, own, offset)?;
+            readers.into_iter().try_for_each(|reader| reader.join().expect("reading does not panic"))
+        })
+    }
+}
+
+impl Source for LocalFile {
+    fn size(&self) -> u64 {
+        self.version.size
+    }
+
+    fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>> {
+        let with_path = |cause: io::Error| {
+            io::Error::new(cause.kind(), format!("cannot read {}: {cause}", self.path.display()))
+        };
+        Box::pin(async move { self.read_unchanged(range).map(Cow::Owned).map_err(with_path) })
+    }
+}
+
+#[cfg(unix)]
+fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match std::os::windows::fs::FileExt::seek_read(file, &mut bytes[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => done += count,
+        }
+    }
+    Ok(())
+}
