@@ -36,14 +36,23 @@ impl Decoder {
 
     /// The text that `id` completes, which may be empty.
     pub fn push(&mut self, id: u32) -> String {
-        if self.shows_control
-            || self.tokenizer.token_kind(id) != TokenKind::Control
-            || self.shown.contains(&id)
-        {
+        if !self.hides(id) {
             self.pending.extend_from_slice(self.tokenizer.token_bytes(id));
         }
         let complete = self.pending.len() - unfinished_len(&self.pending);
         self.release(complete)
+    }
+
+    /// The name of `id`, if it is a control token that this decoder leaves out of the text. Give it to
+    /// [`StopMatcher::push_hidden`](crate::StopMatcher::push_hidden).
+    pub fn hidden_name(&self, id: u32) -> Option<&str> {
+        if self.hides(id) { str::from_utf8(self.tokenizer.token_bytes(id)).ok() } else { None }
+    }
+
+    fn hides(&self, id: u32) -> bool {
+        !self.shows_control
+            && self.tokenizer.token_kind(id) == TokenKind::Control
+            && !self.shown.contains(&id)
     }
 
     /// Ends the stream. An unfinished character becomes U+FFFD.

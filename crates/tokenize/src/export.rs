@@ -14,6 +14,7 @@ pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) 
     limits::check(&spec)?;
     limits::within("tokens", vocab_size, MAX_TOKENS)?;
     pad(&mut spec, vocab_size)?;
+    let adds_eos = make_appended_token_eos(&mut spec)?;
     let end_ids = unnamed_ends(&mut spec)?;
     match &spec.merging {
         Merging::Ranked { merges, whole_pieces } if spec.spelling == Spelling::ByteLevel => {
@@ -41,6 +42,7 @@ pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) 
     if let Spelling::SpaceMark(prefix) = spec.spelling {
         metadata.insert("tokenizer.ggml.add_space_prefix", prefix != SpacePrefix::Never);
     }
+    write_whitespace_rules(&spec, metadata);
     let ids = [spec.bos, spec.eos, end_ids.first().copied(), end_ids.get(1).copied()];
     for (name, id) in ["bos", "eos", "eot", "eom"].into_iter().zip(ids) {
         if let Some(id) = id {
@@ -52,10 +54,31 @@ pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) 
         metadata.insert("tokenizer.ggml.suppress_tokens", ids);
     }
     metadata.insert("tokenizer.ggml.add_bos_token", spec.adds_bos && spec.bos.is_some());
+    metadata.insert("tokenizer.ggml.add_eos_token", adds_eos);
     metadata.insert("tokenizer.ggml.normalizer.nfc", spec.nfc);
     metadata.insert("tokenizer.ggml.token_type", spec.types);
     metadata.insert("tokenizer.ggml.tokens", spec.tokens.into_owned());
     Ok(())
+}
+
+/// GGUF has no keys for these rules. Other readers ignore ours, and so may differ around whitespace.
+fn write_whitespace_rules(spec: &Spec, metadata: &mut Metadata) {
+    match spec.spelling {
+        Spelling::SpaceMark(SpacePrefix::IfAbsent) => {
+            metadata.insert("tokenizer.ggml.prepend_scheme", "always")
+        }
+        Spelling::SpaceMark(SpacePrefix::FirstIfAbsent) => {
+            metadata.insert("tokenizer.ggml.prepend_scheme", "first")
+        }
+        _ => None,
+    };
+    for (name, ids) in [("lstrip", &spec.strip_before), ("rstrip", &spec.strip_after)] {
+        let mut ids: Vec<u32> = ids.iter().copied().collect();
+        ids.sort_unstable();
+        if !ids.is_empty() {
+            metadata.insert(format!("tokenizer.ggml.{name}_token_ids"), ids);
+        }
+    }
 }
 
 /// Gives every row of the model a token. Other readers need the names to differ.
@@ -76,11 +99,26 @@ fn pad(spec: &mut Spec, vocab_size: usize) -> Result<()> {
     Ok(())
 }
 
+/// GGUF can only say that EOS is appended. So, as in llama.cpp's converter, an appended token becomes
+/// the EOS, and the listed EOS still ends a reply. Returns whether a token is appended.
+fn make_appended_token_eos(spec: &mut Spec) -> Result<bool> {
+    match spec.appended[..] {
+        [] => Ok(false),
+        [id] => {
+            spec.other_ends.extend(spec.eos.replace(id));
+            Ok(true)
+        }
+        ref ids => Err(Error::NotExportable(format!("several tokens appended to every text ({ids:?})"))),
+    }
+}
+
 /// The end ids that a reader would not find by itself. GGUF has keys for two.
 fn unnamed_ends(spec: &mut Spec) -> Result<Vec<u32>> {
     let mut ids = std::mem::take(&mut spec.other_ends);
     let vocab = Vocab::new(spec);
     ids.retain(|id| vocab.ends().binary_search(id).is_err());
+    ids.sort_unstable();
+    ids.dedup();
     if ids.len() > 2 {
         return Err(Error::NotExportable(format!("more than two extra end-of-reply ids ({ids:?})")));
     }

@@ -33,7 +33,7 @@ impl<'a> TokenizerFiles<'a> {
         }
     }
 
-    /// `tokenizer_config.json`: BOS, EOS and whether BOS is added.
+    /// `tokenizer_config.json`: BOS, EOS and whether they are added.
     #[must_use]
     pub fn tokenizer_config(mut self, text: impl Into<Option<&'a str>>) -> Self {
         self.tokenizer_config = text.into();

@@ -3,14 +3,19 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use weftline_gguf::Metadata;
+use weftline_gguf::{Metadata, Value};
 
 use crate::limits::{MAX_MERGES, MAX_TOKENS, within};
 use crate::spec::{Merging, SpacePrefix, Spec, Spelling, split_merge, token_type};
 use crate::{Error, Result, pre};
 
 pub(crate) fn read(metadata: &Metadata) -> Result<Spec<'_>> {
-    let model: &str = metadata.require("tokenizer.ggml.model")?;
+    let mut model: &str = metadata.require("tokenizer.ggml.model")?;
+    // Ollama's files call Gemma 4's BPE `llama`.
+    let has_merges = metadata.get::<&Value>("tokenizer.ggml.merges")?.is_some();
+    if model == "llama" && has_merges && architecture(metadata)? == "gemma4" {
+        model = "gemma4";
+    }
     let mut spec = match model {
         "gpt2" => byte_level(metadata)?,
         "llama" => sentencepiece(metadata)?,
@@ -22,7 +27,14 @@ pub(crate) fn read(metadata: &Metadata) -> Result<Spec<'_>> {
     if model != "gemma4" {
         spec.adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(spec.adds_bos);
     }
+    if metadata.get("tokenizer.ggml.add_eos_token")? == Some(true) {
+        spec.appended.extend(spec.eos);
+    }
     Ok(spec)
+}
+
+fn architecture(metadata: &Metadata) -> Result<&str> {
+    Ok(metadata.get("general.architecture")?.unwrap_or_default())
 }
 
 /// What all kinds share.
@@ -46,6 +58,15 @@ fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) 
     };
     let mut suppressed: Vec<u32> = metadata.get("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
     suppressed.retain(|&id| (id as usize) < tokens.len());
+    // Ollama lists every EOS under this key.
+    let listed_ends: Vec<i32> = metadata.get("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
+    let mut other_ends: Vec<u32> = listed_ends.into_iter().filter_map(|id| id.try_into().ok()).collect();
+    other_ends.retain(|&id| (id as usize) < tokens.len());
+    for name in ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
+        other_ends.extend(id(name)?);
+    }
+    let id_set =
+        |key: &str| metadata.get::<Vec<u32>>(key).map(|ids| HashSet::from_iter(ids.unwrap_or_default()));
     Ok(Spec {
         tokens: Cow::Borrowed(tokens),
         types,
@@ -53,12 +74,13 @@ fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) 
         merging,
         splits: Vec::new(),
         nfc: false,
-        strip_before: HashSet::new(),
-        strip_after: HashSet::new(),
+        strip_before: id_set("tokenizer.ggml.lstrip_token_ids")?,
+        strip_after: id_set("tokenizer.ggml.rstrip_token_ids")?,
         bos: id("bos")?,
         adds_bos: true,
         eos: id("eos")?,
-        other_ends: id("eot")?.into_iter().chain(id("eom")?).collect(),
+        appended: Vec::new(),
+        other_ends,
         suppressed,
     })
 }
@@ -96,8 +118,13 @@ fn gemma4(metadata: &Metadata) -> Result<Spec<'_>> {
 }
 
 fn sentencepiece(metadata: &Metadata) -> Result<Spec<'_>> {
-    let prefix = match metadata.get("tokenizer.ggml.add_space_prefix")? {
-        Some(false) => SpacePrefix::Never,
+    // Gemma 3 adds no space, and Ollama's files of it lack the key.
+    let by_default = architecture(metadata)? != "gemma3";
+    let adds_space = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(by_default);
+    let prefix = match metadata.get::<&str>("tokenizer.ggml.prepend_scheme")? {
+        _ if !adds_space => SpacePrefix::Never,
+        Some("always") => SpacePrefix::IfAbsent,
+        Some("first") => SpacePrefix::FirstIfAbsent,
         _ => SpacePrefix::Always,
     };
     let scores = Merging::Scored(metadata.require("tokenizer.ggml.scores")?);
@@ -121,6 +148,5 @@ fn sentencepiece(metadata: &Metadata) -> Result<Spec<'_>> {
 /// No key says that Phi-3's turn markers swallow whitespace. Some of its files claim to be `llama`.
 fn is_phi3(metadata: &Metadata) -> Result<bool> {
     let name = metadata.get::<&str>("general.name")?.unwrap_or_default().to_lowercase();
-    let architecture = metadata.get::<&str>("general.architecture")?;
-    Ok(architecture == Some("phi3") || name.replace(['-', ' '], "").contains("phi3"))
+    Ok(architecture(metadata)? == "phi3" || name.replace(['-', ' '], "").contains("phi3"))
 }

@@ -11,6 +11,7 @@ const MAX_TOKEN_BYTES: usize = 1 << 13;
 const MAX_VOCABULARY_BYTES: usize = 32 << 20;
 /// Of the tokens that are searched for in text, where each byte costs a state of an automaton.
 pub(crate) const MAX_ADDED_BYTES: usize = 4 << 20;
+pub(crate) const MAX_APPENDED: usize = 16;
 const MAX_SPLITS: usize = 16;
 const MAX_PATTERN_BYTES: usize = 1 << 13;
 

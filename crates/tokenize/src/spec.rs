@@ -33,6 +33,8 @@ pub(crate) struct Spec<'a> {
     pub bos: Option<u32>,
     pub adds_bos: bool,
     pub eos: Option<u32>,
+    /// The tokens that follow a whole text, usually EOS or none.
+    pub appended: Vec<u32>,
     /// Further ids that the files list as ending a reply.
     pub other_ends: Vec<u32>,
     pub suppressed: Vec<u32>,

@@ -1,5 +1,7 @@
 //! Stop strings over streamed text.
 
+use std::cmp::Reverse;
+
 /// Cuts streamed text at the first stop string, holding back whatever could be the start of one.
 ///
 /// The stop that is completed first wins, so the result does not depend on how the text was cut.
@@ -13,9 +15,23 @@
 #[derive(Clone, Debug, Default)]
 pub struct StopMatcher {
     stops: Vec<String>,
+    /// The text that may still turn out to be part of a stop string.
     held: String,
+    /// The matches that have begun and not failed yet.
+    candidates: Vec<Candidate>,
     /// An index into `stops`.
     matched: Option<usize>,
+}
+
+/// The start of a stop string, found at the end of the stream.
+#[derive(Clone, Copy, Debug)]
+struct Candidate {
+    /// An index into the stop strings.
+    stop: usize,
+    /// How many bytes of the stop string have been seen.
+    seen: usize,
+    /// How many of those bytes are text. The others are names of hidden tokens.
+    text_bytes: usize,
 }
 
 impl StopMatcher {
@@ -27,27 +43,65 @@ impl StopMatcher {
 
     /// Takes more text and returns what is now safe to show. After a match that is always empty.
     pub fn push(&mut self, text: &str) -> String {
-        if self.matched.is_some() {
-            return String::new();
+        for character in text.split_inclusive(|_| true) {
+            if self.matched.is_some() {
+                break;
+            }
+            self.held.push_str(character);
+            self.advance(character, character.len());
+            self.cut_at_match();
         }
-        self.held.push_str(text);
-        let matches =
-            self.stops.iter().enumerate().filter_map(|(index, stop)| {
-                self.held.find(stop).map(|start| (start + stop.len(), start, index))
-            });
-        if let Some((_, start, index)) = matches.min() {
-            self.matched = Some(index);
-            self.held.truncate(start);
-            return self.finish();
+        self.release()
+    }
+
+    /// Takes the name of a special token that is hidden from the text, and returns what is now safe to show.
+    ///
+    /// A stop string matches the whole name or skips it, so `im` does not match inside `<|im_start|>`.
+    /// The name is never part of the returned text.
+    pub fn push_hidden(&mut self, name: &str) -> String {
+        if self.matched.is_none() {
+            let skipping = self.candidates.clone();
+            self.advance(name, 0);
+            self.candidates.extend(skipping);
+            // Of two candidates that are equally far into a stop string, the one that began first wins.
+            self.candidates.sort_by_key(|found| (found.stop, found.seen, Reverse(found.text_bytes)));
+            self.candidates.dedup_by_key(|found| (found.stop, found.seen));
+            self.cut_at_match();
         }
-        let could_start_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let safe = self.held.char_indices().map(|(at, _)| at).find(could_start_stop);
-        self.held.drain(..safe.unwrap_or(self.held.len())).collect()
+        self.release()
+    }
+
+    /// Keeps the candidates that continue with `piece`, and adds those that begin with it.
+    fn advance(&mut self, piece: &str, text_bytes: usize) {
+        self.candidates.extend((0..self.stops.len()).map(|stop| Candidate { stop, seen: 0, text_bytes: 0 }));
+        self.candidates.retain_mut(|candidate| {
+            let continues = self.stops[candidate.stop][candidate.seen..].starts_with(piece);
+            candidate.seen += piece.len();
+            candidate.text_bytes += text_bytes;
+            continues
+        });
+    }
+
+    /// If a stop string is complete, ends the text where it begins.
+    fn cut_at_match(&mut self) {
+        let complete = self.candidates.iter().filter(|found| found.seen == self.stops[found.stop].len());
+        if let Some(&earliest) = complete.min_by_key(|found| Reverse(found.text_bytes)) {
+            self.matched = Some(earliest.stop);
+            self.held.truncate(self.held.len() - earliest.text_bytes);
+            self.candidates.clear();
+        }
+    }
+
+    /// Takes out the text that no candidate covers.
+    fn release(&mut self) -> String {
+        let covered = self.candidates.iter().map(|candidate| candidate.text_bytes).max().unwrap_or(0);
+        self.held.drain(..self.held.len() - covered).collect()
     }
 
     /// Ends the stream and releases the text that was held back.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        self.candidates.clear();
+        self.release()
     }
 
     /// The stop string that ended the text, once one has.

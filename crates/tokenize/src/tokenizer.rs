@@ -26,6 +26,7 @@ struct Inner {
     bos: Option<u32>,
     adds_bos: bool,
     eos: Option<u32>,
+    appended: Vec<u32>,
     suppressed: Vec<u32>,
 }
 
@@ -87,6 +88,7 @@ impl Tokenizer {
             bos: spec.bos,
             adds_bos: spec.adds_bos && spec.bos.is_some(),
             eos: spec.eos,
+            appended: spec.appended,
             suppressed: spec.suppressed,
         })))
     }
@@ -106,6 +108,30 @@ impl Tokenizer {
             interleave(text, gap, words, out, |gap, out| plain.encode(text, gap, out));
         });
         encoding
+    }
+
+    /// Whether `text` has far more than `limit` tokens. Call it before encoding a text of unknown size.
+    ///
+    /// It counts a chunk at a time and stops soon after the limit, so its memory is bounded. A text near
+    /// the limit gives `false`: encode that one, and compare its exact length.
+    pub fn surely_exceeds(&self, text: &str, limit: usize) -> bool {
+        const CHUNK_BYTES: usize = 16 << 10;
+        // Cutting a word or a special token in two adds tokens, so the count gets a margin.
+        const TOKENS_PER_CUT: usize = 16;
+        let threshold = limit.saturating_add(limit / 8);
+        // Encoding such a text costs no more than encoding an ordinary one that fills the limit.
+        if text.len() <= limit.saturating_mul(4).max(CHUNK_BYTES) {
+            return false;
+        }
+        let mut count = 0;
+        let mut rest = text;
+        while !rest.is_empty() && count <= threshold {
+            let (chunk, after) = rest.split_at(rest.floor_char_boundary(CHUNK_BYTES));
+            let tokens = self.encode_with(chunk, Markers::Anywhere).ids.len();
+            count += tokens.saturating_sub(TOKENS_PER_CUT);
+            rest = after;
+        }
+        count > threshold
     }
 
     /// The byte ranges of `text` that spell a control or marker token.
@@ -139,6 +165,14 @@ impl Tokenizer {
                 ids.splice(..present, [bos]);
             }
         }
+        ids
+    }
+
+    /// Appends the tokens, usually EOS or none, that the model expects at the end of a whole text.
+    ///
+    /// This is for a text that is embedded. A prompt that the model continues must not get them.
+    pub fn with_eos(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        ids.extend(&self.0.appended);
         ids
     }
 

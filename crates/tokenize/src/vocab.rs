@@ -31,7 +31,37 @@ const END_OF_REPLY: &[&str] = &[
     "<|tool_response>",
     "<｜end▁of▁sentence｜>",
     "<|EOT|>",
+    "<end_of_utterance>",
+    "<|return|>",
+    "<|call|>",
+    "<|flush|>",
+    "<|calls|>",
+    // A code model writes these when it has finished one file.
+    "<|fim_pad|>",
+    "<|fim_repo|>",
+    "<|repo_name|>",
+    "<|file_sep|>",
 ];
+
+/// Tokens that end a reply only where they are special tokens. Other vocabularies have them as text.
+const END_OF_REPLY_IF_SPECIAL: &[&str] = &[
+    "</s>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
+    "<fim-pad>",
+    "<fim_pad>",
+    "<PAD>",
+    "[PAD]",
+    "<fim-repo>",
+    "<REPO>",
+    "<reponame>",
+];
+
+/// With either pair in its vocabulary, a model writes `<|end|>` between the messages of one reply.
+const HARMONY_ENDS: [[&str; 2]; 2] = [["<|return|>", "<|call|>"], ["<|flush|>", "<|calls|>"]];
 
 /// Turn openers that some converters store as normal tokens.
 const START_OF_TURN: &[&str] = &["<|im_start|>", "<start_of_turn>", "<|turn>"];
@@ -89,6 +119,8 @@ impl Vocab {
         let entries = || spec.tokens.iter().zip(spec.types.iter().copied());
         let has_html =
             entries().any(|(token, stored)| stored == token_type::USER_DEFINED && token == "<blockquote>");
+        let has_token = |name: &&str| spec.tokens.iter().any(|token| token == name);
+        let is_harmony = HARMONY_ENDS.iter().any(|pair| pair.iter().all(has_token));
         let mut vocab = Self {
             bytes: Vec::new(),
             bounds: vec![0],
@@ -97,14 +129,15 @@ impl Vocab {
         };
         for (id, (token, stored)) in (0..).zip(entries()) {
             let mut kind = classify(token, stored, has_html);
-            if token.starts_with('<') && kind != TokenKind::Unused {
+            if token.starts_with(['<', '[', '_']) && kind != TokenKind::Unused {
                 let named_end = END_OF_REPLY.contains(&token.as_str());
-                if named_end || (token == "</s>" && kind != TokenKind::Text) {
+                let special_end =
+                    kind != TokenKind::Text && END_OF_REPLY_IF_SPECIAL.contains(&token.as_str());
+                if (named_end || special_end) && !(is_harmony && token == "<|end|>") {
                     vocab.ends.push(id);
                 }
-                let structural = named_end
-                    || START_OF_TURN.contains(&token.as_str())
-                    || [spec.bos, spec.eos].contains(&Some(id));
+                let is_bos_or_eos = token.starts_with('<') && [spec.bos, spec.eos].contains(&Some(id));
+                let structural = named_end || is_bos_or_eos || START_OF_TURN.contains(&token.as_str());
                 if structural && kind == TokenKind::Text {
                     kind = TokenKind::Control;
                 }

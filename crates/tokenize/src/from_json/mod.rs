@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use self::pipeline::Pipeline;
 use crate::folder::parse;
-use crate::limits::{MAX_TOKENS, within};
+use crate::limits::{MAX_APPENDED, MAX_TOKENS, within};
 use crate::spec::{Merging, Spec, Spelling, fallback_byte, split_merge, token_type};
 use crate::{Error, Result, TokenizerFiles};
 
@@ -61,6 +61,8 @@ pub(crate) fn read(files: &TokenizerFiles) -> Result<Spec<'static>> {
     let File { added_tokens, normalizer, pre_tokenizer, post_processor, model } = parse_bpe(files.tokenizer)?;
     let Pipeline { spelling, splits, nfc } = Pipeline::read(&normalizer, &pre_tokenizer)?;
     let prepended = pipeline::prepended_token(&post_processor).map(str::to_owned);
+    let appended_names = pipeline::appended_tokens(&post_processor);
+    within("tokens appended to every text", appended_names.len(), MAX_APPENDED)?;
     drop((normalizer, pre_tokenizer, post_processor));
     let configs = files.configs()?;
     refuse_unsupported(&model, &added_tokens, spelling)?;
@@ -73,13 +75,19 @@ pub(crate) fn read(files: &TokenizerFiles) -> Result<Spec<'static>> {
     let named = |key| configs.token_name(key).and_then(id_of);
     let prepended = prepended.as_deref().and_then(id_of);
     let other_ends = known_ids("eos_token_id");
+    let eos = named("eos_token").or(other_ends.first().copied());
+    let mut appended: Vec<u32> = appended_names.iter().filter_map(|name| id_of(name)).collect();
+    if appended.is_empty() && configs.tokenizer["add_eos_token"] == true {
+        appended.extend(eos);
+    }
     let added_where = |has: fn(&Added) -> bool| {
         added_tokens.iter().filter(|token| has(token)).map(|token| token.id).collect()
     };
     Ok(Spec {
         bos: prepended.or(named("bos_token")).or(known_ids("bos_token_id").first().copied()),
         adds_bos: configs.tokenizer["add_bos_token"].as_bool().unwrap_or(prepended.is_some()),
-        eos: named("eos_token").or(other_ends.first().copied()),
+        eos,
+        appended,
         other_ends,
         suppressed: known_ids("suppress_tokens"),
         strip_before: added_where(|token| token.lstrip),

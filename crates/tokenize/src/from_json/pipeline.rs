@@ -65,6 +65,17 @@ pub(super) fn prepended_token(post_processor: &Value) -> Option<&str> {
     steps.into_iter().find_map(|step| step["single"][0]["SpecialToken"]["id"].as_str())
 }
 
+/// The special tokens that the post-processor puts after every text.
+pub(super) fn appended_tokens(post_processor: &Value) -> Vec<String> {
+    let mut names = Vec::new();
+    for step in steps(post_processor, "processors") {
+        let template = step["single"].as_array().into_iter().flatten();
+        let from_text = template.skip_while(|item| item["Sequence"].is_null());
+        names.extend(from_text.filter_map(|item| item["SpecialToken"]["id"].as_str()).map(str::to_owned));
+    }
+    names
+}
+
 /// Flattens a component that may be null or a `Sequence` with its parts under `key`.
 fn steps<'a>(component: &'a Value, key: &str) -> Vec<&'a Value> {
     match component[key].as_array() {

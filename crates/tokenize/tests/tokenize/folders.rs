@@ -73,7 +73,41 @@ fn the_config_decides_bos_and_added_tokens_strip() {
     let files = TokenizerFiles::new(&file).tokenizer_config(r#"{"add_bos_token": false}"#);
     let tokenizer = Tokenizer::from_files(&files).unwrap();
     assert_eq!((tokenizer.bos(), tokenizer.adds_bos()), (Some(258), false));
-    assert_eq!(cut(&tokenizer, "a <stop> <stop>\nb", Markers::Anywhere), "a¦<stop>¦<stop>¦b");
+    for tokenizer in [tokenizer, toy::load(&export(&files, 270).unwrap())] {
+        assert_eq!(cut(&tokenizer, "a <stop> <stop>\nb", Markers::Anywhere), "a¦<stop>¦<stop>¦b");
+    }
+}
+
+#[test]
+fn what_a_tokenizer_appends_is_kept_apart_from_prompts() {
+    let appending = |names: &[&str]| {
+        let mut file = byte_level();
+        let template = file["post_processor"]["processors"][1]["single"].as_array_mut().unwrap();
+        template.extend(names.iter().map(|name| json!({"SpecialToken": {"id": name}})));
+        file.to_string()
+    };
+    let cases = [
+        (appending(&[]), false, vec![258, 97]),
+        (appending(&[]), true, vec![258, 97, 259]),
+        (appending(&["<stop>"]), true, vec![258, 97, 259]),
+        // Qwen3-Embedding appends another token than its EOS.
+        (appending(&["<|fim|>"]), false, vec![258, 97, 262]),
+    ];
+    for (file, add_eos_token, expected) in cases {
+        let config = json!({"eos_token": "<stop>", "add_eos_token": add_eos_token}).to_string();
+        let files = TokenizerFiles::new(&file).tokenizer_config(&*config);
+        for tokenizer in [Tokenizer::from_files(&files).unwrap(), toy::load(&export(&files, 270).unwrap())] {
+            let prompt = tokenizer.with_bos(tokenizer.encode("a"));
+            assert_eq!(prompt, [258, 97]);
+            assert_eq!(tokenizer.with_eos(prompt), expected);
+            assert!(tokenizer.is_end(259));
+        }
+    }
+
+    let file = appending(&["<|fim|>", "<stop>"]);
+    let files = TokenizerFiles::new(&file);
+    assert_eq!(Tokenizer::from_files(&files).unwrap().with_eos(vec![97]), [97, 262, 259]);
+    assert!(export(&files, 270).unwrap_err().to_string().contains("several tokens appended"));
 }
 
 #[test]
@@ -92,7 +126,9 @@ fn each_way_of_prefixing_a_space() {
         let files = TokenizerFiles::new(&file);
         let tokenizer = Tokenizer::from_files(&files).unwrap();
         assert_eq!(cut(&tokenizer, "ab<s>a<s> a", Markers::Anywhere), expected);
-        assert_eq!(toy::load(&export(&files, 262).unwrap()).encode("ab aé"), tokenizer.encode("ab aé"));
+        let converted = toy::load(&export(&files, 262).unwrap());
+        assert_eq!(cut(&converted, "ab<s>a<s> a", Markers::Anywhere), expected);
+        assert_eq!(converted.encode(" ab aé"), tokenizer.encode(" ab aé"));
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use weftline_gguf::Metadata;
 use weftline_testkit::{assert_refused, capped};
-use weftline_tokenize::{Result, Tokenizer, TokenizerFiles};
+use weftline_tokenize::{Markers, Result, Tokenizer, TokenizerFiles};
 
 use crate::folders::byte_level;
 use crate::toy::{self, CONTROL, NORMAL};
@@ -75,5 +75,31 @@ fn a_pattern_that_could_backtrack_is_refused() {
     }
     for pattern in [r"[()*+^?=]+", r"\p{L}+|\++", r"(?i:a)+?|\s+(?!\S)|\s", r"\(?=\s+$"] {
         with_patterns(&[pattern]).unwrap();
+    }
+}
+
+#[test]
+fn a_text_far_past_a_token_limit_is_known_without_encoding_it() {
+    let pieces = toy::normal("a aa aaaa");
+    let tokenizers =
+        [toy::byte_level("qwen2", &pieces[1..], &["a a", "aa aa"]), toy::space_marked("llama", &pieces)];
+    for tokenizer in tokenizers.map(|metadata| toy::load(&metadata)) {
+        for unit in ["a", " ", "é", "🦉", "a word. "] {
+            // Encoding this much would pass the memory cap.
+            let huge = unit.repeat((64 << 20) / unit.len());
+            assert!(capped(|| tokenizer.surely_exceeds(&huge, 8192)), "{unit}");
+        }
+    }
+}
+
+#[test]
+fn a_text_that_just_fits_a_token_limit_does_not_exceed_it() {
+    let tokens = [("aa", NORMAL), ("aaaa", NORMAL), ("aaaaaaaa", NORMAL), ("<|im_start|>", CONTROL)];
+    let tokenizer = toy::load(&toy::byte_level("gpt-2", &tokens, &["a a", "aa aa", "aaaa aaaa"]));
+    for unit in ["a", "aaaaaaaaaaaaaaaaaaaaaaaa ", "<|im_start|>"] {
+        let text = format!("é{}", unit.repeat(60_000 / unit.len()));
+        let count = tokenizer.encode_with(&text, Markers::Anywhere).ids.len();
+        assert!(!tokenizer.surely_exceeds(&text, count), "{unit}");
+        assert!(tokenizer.surely_exceeds(&text, count * 3 / 4), "{unit}");
     }
 }

@@ -86,6 +86,29 @@ fn an_end_of_turn_stored_as_a_normal_token_is_still_control() {
     assert!(tokenizer.is_end(256));
 }
 
+#[test]
+fn the_tokens_that_end_generation_in_llama_cpp_end_a_reply() {
+    let tokens = [
+        ("<|fim_pad|>", CONTROL),
+        ("<|repo_name|>", USER_DEFINED),
+        ("<|file_sep|>", NORMAL),
+        ("<reponame>", CONTROL),
+        ("[EOT]", CONTROL),
+        ("<|end|>", CONTROL),
+        ("<|fim_prefix|>", CONTROL),
+        ("[PAD]", NORMAL),
+    ];
+    let mut metadata = toy::byte_level("gpt-2", &tokens, &[]);
+    assert_eq!(toy::load(&metadata).end_ids(), [256, 257, 258, 259, 260, 261]);
+
+    metadata.insert("tokenizer.ggml.fim_sep_token_id", 7u32);
+    metadata.insert("tokenizer.ggml.eos_token_ids", vec![8i32, -1, 9999]);
+    assert_eq!(toy::load(&metadata).end_ids()[..3], [7, 8, 256]);
+
+    let harmony = ["<|end|>", "<|return|>", "<|call|>"].map(|token| (token, CONTROL));
+    assert_eq!(toy::load(&toy::byte_level("gpt-2", &harmony, &[])).end_ids(), [257, 258]);
+}
+
 proptest! {
     #[test]
     fn offsets_can_be_sliced_after_composing(text in "[e \u{301}\u{323}\u{958}\u{1112}\u{1161}\u{212B}]{0,8}") {

@@ -52,6 +52,46 @@ fn held_text_is_released_once() {
     assert_eq!(stop.matched(), None);
 }
 
+/// The text of a reply, and whether `stop` ended it. Id 256 is `<|im_start|>`, and 257 `<pad>`.
+fn stopped(stop: &str, ids: &[u32]) -> (String, bool) {
+    let tokenizer =
+        toy::load(&toy::byte_level("gpt-2", &[("<|im_start|>", CONTROL), ("<pad>", CONTROL)], &[]));
+    let mut decoder = tokenizer.decoder();
+    let mut matcher = StopMatcher::new([stop]);
+    let mut text = String::new();
+    for &id in ids {
+        text += &matcher.push(&decoder.push(id));
+        if let Some(name) = decoder.hidden_name(id) {
+            text += &matcher.push_hidden(name);
+        }
+    }
+    (text + &matcher.finish(), matcher.matched().is_some())
+}
+
+#[test]
+fn a_stop_string_may_name_a_hidden_token() {
+    let [a, b, c, d] = b"abcd".map(u32::from);
+    let reply = [a, 257, b, 256, c, d];
+    let cases = [
+        ("<|im_start|>", "ab", true),
+        ("b<|im_start|>", "a", true),
+        ("<|im_start|>c", "ab", true),
+        ("<pad>b<|im_start|>c", "a", true),
+        // The reader sees `bc`, whatever is hidden between.
+        ("bc", "a", true),
+        ("b<|im_start|>d", "abcd", false),
+        ("a<|im_start|>", "abcd", false),
+        ("im", "abcd", false),
+        ("b<", "abcd", false),
+        (">c", "abcd", false),
+    ];
+    for (stop, text, matches) in cases {
+        assert_eq!(stopped(stop, &reply), (text.to_owned(), matches), "{stop}");
+    }
+    let many = [vec![a], vec![257; 500], vec![b]].concat();
+    assert_eq!(stopped(&format!("{}c", "<pad>".repeat(40)), &many), ("ab".to_owned(), false));
+}
+
 proptest! {
     #[test]
     fn streamed_pieces_join_to_the_whole(bytes in prop::collection::vec(prop::sample::select(b"a\xF0\x9F\xA6\x89\xC3\xE2\xED\xFF".to_vec()), 0..12)) {
