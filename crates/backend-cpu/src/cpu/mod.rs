@@ -39,8 +39,8 @@ pub struct CpuOptions {
 }
 
 impl CpuOptions {
-    /// The threads that compute, the caller's included. By default there is one for each physical core, or
-    /// as many as the process's affinity and quota allow. WebAssembly always has one.
+    /// The threads that compute, the caller's included. By default there is one for each physical core that the
+    /// process may run on, within its quota. WebAssembly always has one.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }

@@ -105,6 +105,22 @@ fn memory_that_is_not_there_is_an_error() {
 }
 
 #[test]
+fn a_growth_that_finds_no_memory_takes_none_and_keeps_the_cache() {
+    let (mut undisturbed, steps) = layer(CpuOptions::default(), Precision::Fast).unwrap();
+    let expected = block_on(undisturbed.submit(&steps)).unwrap();
+
+    // Ids are indices, so this names the layer's one group too.
+    let pool = Pool::Pages(Program::new().add_group(None).unwrap());
+    let (mut runner, _) = layer(CpuOptions::default(), Precision::Fast).unwrap();
+    block_on(runner.submit(&steps[..1])).unwrap();
+    let before = runner.memory_in_use();
+    let too_many = runner.limit(pool) + 1;
+    assert!(matches!(block_on(runner.reserve(pool, too_many)), Err(Error::OutOfMemory(_))));
+    assert_eq!(runner.memory_in_use(), before);
+    assert_eq!(block_on(runner.submit(&steps[1..])).unwrap(), expected[1..]);
+}
+
+#[test]
 fn memory_follows_the_fewer_of_a_buffers_rows_and_a_steps() {
     let bytes = |buffer_rows, rows| {
         let mut program = Program::new();
