@@ -132,8 +132,8 @@ shared! {
         candidates: u32,
         /// 0 for none.
         soft_cap: f32,
-        /// Whether the lane has an `Adjustment` for every token.
-        adjusts: u32,
+        /// Where the lane's row of one `Adjustment` per token begins in its shard of the table, or `NONE`.
+        adjustments: u32,
         repeat_penalty: f32,
         repeat_last_n: u32,
         presence_penalty: f32,
@@ -160,8 +160,8 @@ shared! {
     }
     /// A new sampler that adjusts, and its part of the list, which is sorted by token.
     struct Start {
-        /// `NONE` in the starts that pad a step to its bucket.
-        lane: u32,
+        /// As in its `Sampler`; `NONE` in the starts that pad a step to its bucket.
+        adjustments: u32,
         first: u32,
         end: u32,
     }

@@ -34,8 +34,8 @@ fn adjusted_key(draw: Draw, token: u32, raw: f32) -> u32 {
     if (*settings).soft_cap != 0.0 {
         logit = soft_cap(logit, (*settings).soft_cap);
     }
-    if (*settings).adjusts != 0 {
-        var own = adjustments[draw.lane * VOCABULARY + token];
+    if (*settings).adjustments != NONE {
+        var own = adjustments[(*settings).adjustments + token];
         if own.bias == NONE {
             return 0;
         }

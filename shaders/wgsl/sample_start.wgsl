@@ -1,5 +1,5 @@
-// Spreads the few adjustments of a new sampler over its lane's table, a thread for each token.
-// The table is megabytes, too much for the host to write in every round of speculation.
+// Spreads the few adjustments of a new sampler over its row of the table, a thread for each token.
+// A row is megabytes, too much for the host to write in every round of speculation.
 
 const VOCABULARY = {{ vocabulary }}u;
 
@@ -12,7 +12,7 @@ const VOCABULARY = {{ vocabulary }}u;
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let token = id.x;
     let start = starts[id.y];
-    if start.lane == NONE || token >= VOCABULARY {
+    if start.adjustments == NONE || token >= VOCABULARY {
         return;
     }
     var own = Adjustment();
@@ -24,5 +24,5 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         if entry.token == token { own = entry.adjustment; }
         if entry.token < token { low = middle + 1; } else { high = middle; }
     }
-    adjustments[start.lane * VOCABULARY + token] = own;
+    adjustments[start.adjustments + token] = own;
 }

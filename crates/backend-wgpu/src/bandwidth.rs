@@ -15,8 +15,8 @@ const GROUP_BYTES: u64 = LOADS as u64 * 256 * 16;
 pub async fn measure(context: &Context) -> Result<f64> {
     let device = &context.device;
     let groups = context.capabilities.binding.min(1 << 30) / GROUP_BYTES;
-    let (x, out) =
-        (device.storage("the bandwidth test", groups * GROUP_BYTES)?, device.storage("its result", 16)?);
+    let x = device.allocate("the bandwidth test", groups * GROUP_BYTES).await?;
+    let out = device.allocate("the result of the bandwidth test", 16).await?;
     // Zeros could be compressed, or be one shared page.
     let noise: Vec<u32> =
         (0..GROUP_BYTES as u32 * 64).map(|i| i.wrapping_mul(0x9e37_79b9).rotate_left(i)).collect();

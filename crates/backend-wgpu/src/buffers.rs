@@ -66,49 +66,93 @@ impl Buffers {
         guard_bytes(&self.context.options)
     }
 
-    /// Makes `resource` at least `bytes` long.
+    /// The bytes that `resource` can hold, if it exists.
+    pub fn size(&self, resource: Resource) -> Option<u64> {
+        self.buffers.get(&resource).map(|buffer| buffer.size() - self.guard())
+    }
+
+    /// Makes `resource` at least `bytes` long. In a browser, a lack of memory leaves an invalid buffer in its place,
+    /// so this is only for contents that a failed step may lose.
     pub fn ensure(&mut self, resource: Resource, bytes: u64) -> Result<()> {
-        let (device, guard, old) = (&self.context.device, self.guard(), self.buffers.get(&resource));
-        if old.is_some_and(|buffer| buffer.size() - guard >= bytes) {
-            return Ok(());
+        if self.size(resource).is_none_or(|size| size < bytes) {
+            let buffer = self.replacement(resource, bytes)?;
+            self.replace(resource, buffer)?;
         }
-        if bytes > self.limit() {
-            let (what, limit) = (resource.describe(), self.limit());
+        Ok(())
+    }
+
+    /// Moves `resource` to a buffer of `bytes`. The old buffer stays until the device has confirmed the new one,
+    /// and is then freed at once, so no recording may refer to it.
+    pub async fn resize(&mut self, resource: Resource, bytes: u64) -> Result<()> {
+        let device = &self.context.device;
+        let (buffer, verdict) = device.guarded(resource.describe(), || self.replacement(resource, bytes));
+        let buffer = buffer?;
+        verdict.await?;
+        if let Some(old) = self.replace(resource, buffer)? {
+            // A browser would keep the memory until it next collects garbage.
+            old.destroy();
+        }
+        Ok(())
+    }
+
+    /// Frees at once each buffer for which `condition` holds. No recording may refer to them.
+    pub fn free_if(&mut self, condition: impl Fn(Resource) -> bool) {
+        // The queue may still hold writes to these buffers, which must not outlive them.
+        let _ = self.context.device.queue.submit([]);
+        for (resource, buffer) in self.buffers.extract_if(|&resource, _| condition(resource)) {
+            self.written.remove(&resource);
+            buffer.destroy();
+        }
+    }
+
+    /// A new buffer of `bytes` for `resource`. If the contents of `resource` persist, it holds as much of them as fits.
+    fn replacement(&self, resource: Resource, bytes: u64) -> Result<wgpu::Buffer> {
+        let limit = self.limit();
+        if bytes > limit {
+            let what = resource.describe();
             return Err(Error::Unsupported(format!(
                 "{what} needs {bytes} bytes in one buffer, but this GPU binds at most {limit}"
             )));
         }
+        let device = &self.context.device;
+        let guard = self.guard();
         let bytes = bytes.max(256).next_multiple_of(16);
         let buffer = device.storage(resource.describe(), bytes + guard)?;
 
         // wgpu zeroes a buffer when it first sees it used, which could be after a replayed step has written it.
-        let (mut encoder, poisoned) =
-            (device.encoder(), if guard > 0 && resource.starts_undefined() { 0 } else { bytes });
-        if poisoned > 0 {
-            encoder.clear_buffer(&buffer, 0, Some(poisoned));
+        let mut encoder = device.encoder();
+        let zeroed = if guard > 0 && resource.starts_undefined() { 0 } else { bytes };
+        if zeroed > 0 {
+            encoder.clear_buffer(&buffer, 0, Some(zeroed));
         }
         if guard > 0 {
-            device.queue.write_buffer(&buffer, poisoned, &vec![POISON; (buffer.size() - poisoned) as usize]);
+            device.queue.write_buffer(&buffer, zeroed, &vec![POISON; (buffer.size() - zeroed) as usize]);
         }
-        if let Some(old) = old.filter(|_| resource.persists()) {
-            encoder.copy_buffer_to_buffer(old, 0, &buffer, 0, old.size() - guard);
+        if let Some(old_bytes) = self.size(resource).filter(|_| resource.persists()) {
+            encoder.copy_buffer_to_buffer(&self[resource], 0, &buffer, 0, old_bytes.min(bytes));
         }
         let _ = device.queue.submit([encoder.finish()]);
-        if old.is_some() {
+        Ok(buffer)
+    }
+
+    /// Makes `buffer` that of `resource`, and returns the one before.
+    fn replace(&mut self, resource: Resource, buffer: wgpu::Buffer) -> Result<Option<wgpu::Buffer>> {
+        if self.contains(resource) {
             // A replayed step may still be using the old buffer, unknown to wgpu.
-            device.wait(None)?;
+            self.context.device.wait(None)?;
             self.replaced = true;
         }
         self.written.remove(&resource);
-        self.buffers.insert(resource, buffer);
-        Ok(())
+        Ok(self.buffers.insert(resource, buffer))
     }
 
     /// Makes `items` the start of a table. In steady decoding they do not change, and nothing is done.
     pub fn write<T: bytemuck::Pod>(&mut self, table: Resource, items: &[T]) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(items);
         if self.written.get(&table).is_none_or(|written| written != bytes) {
-            self.ensure(table, (bytes.len() as u64).max(1 << 16).next_power_of_two())?;
+            let length = bytes.len() as u64;
+            let roomy = length.max(1 << 16).next_power_of_two().min(self.limit());
+            self.ensure(table, roomy.max(length))?;
             self.context.device.queue.write_buffer(&self[table], 0, bytes);
             self.written.insert(table, bytes.to_vec());
         }

@@ -12,7 +12,7 @@ pub struct Capabilities {
     pub threads: u32,
     /// The largest buffer that a kernel can bind.
     pub binding: u64,
-    /// The largest buffer of weights.
+    /// The largest buffer of anything that can be sharded: weights, penalties and read-backs.
     pub shard: u64,
     /// Whether `dot4I8Packed` exists and is worth using.
     pub packed_dot: bool,

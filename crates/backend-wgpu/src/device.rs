@@ -102,6 +102,12 @@ impl Device {
         self.buffer(what, size, Usages::STORAGE | Usages::COPY_SRC | Usages::COPY_DST)
     }
 
+    /// Like [`storage`](Self::storage), but it waits for a browser to confirm the buffer.
+    pub async fn allocate(&self, what: &str, size: u64) -> Result<wgpu::Buffer> {
+        let (buffer, verdict) = self.guarded(what, || self.storage(what, size));
+        verdict.await.and(buffer)
+    }
+
     pub fn encoder(&self) -> wgpu::CommandEncoder {
         self.raw.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
     }

@@ -5,6 +5,7 @@
 )]
 
 mod adapter;
+mod adjustments;
 mod bandwidth;
 mod buffers;
 mod capabilities;

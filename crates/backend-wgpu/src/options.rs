@@ -22,6 +22,7 @@ pub struct GpuOptions {
     pub(crate) features: Features,
     pub(crate) guard_bytes: bool,
     pub(crate) binding_limit: Option<u64>,
+    pub(crate) flush_subnormals: bool,
     pub(crate) timings: bool,
     pub(crate) kernel_cache: Option<PathBuf>,
 }
@@ -54,10 +55,16 @@ impl GpuOptions {
         Self { guard_bytes, ..self }
     }
 
-    /// For tests: shards weights as if no binding could be larger than this.
+    /// For tests: shards weights, penalties and read-backs as if no binding could be larger than this.
     #[doc(hidden)]
     pub fn binding_limit(self, bytes: u64) -> Self {
         Self { binding_limit: Some(bytes), ..self }
+    }
+
+    /// For tests: makes the kernels behave as on a GPU that flushes f16 subnormals to zero.
+    #[doc(hidden)]
+    pub fn flush_subnormals(self, flush_subnormals: bool) -> Self {
+        Self { flush_subnormals, ..self }
     }
 
     /// Times every dispatch, for [`Gpu::take_timings`](crate::Gpu::take_timings). Steps become slower.

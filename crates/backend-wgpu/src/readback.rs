@@ -1,10 +1,11 @@
 //! Brings parts of device buffers back to the host, through staging buffers that are used again.
 
+use std::future::ready;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
-use weftline_kernels::{Capacity, Drawn, MAX_DRAFTS, Pending, Result};
+use weftline_kernels::{Drawn, Pending, Result};
 use weftline_shaders::shared::{NO_CANDIDATE, NON_FINITE, NONE};
 
 use crate::device::{Device, lock};
@@ -12,25 +13,71 @@ use crate::device::{Device, lock};
 /// Enough for the steps that can be in flight.
 const KEPT: usize = 4;
 
-/// Idle staging buffers.
-#[derive(Clone, Default)]
-pub struct Staging(Arc<Mutex<Vec<wgpu::Buffer>>>);
+/// A range of bytes in a device buffer.
+type Part<'a> = (&'a wgpu::Buffer, Range<u64>);
+
+/// The staging buffers of one runner. Clones share them.
+#[derive(Clone)]
+pub struct Staging {
+    idle: Arc<Mutex<Vec<wgpu::Buffer>>>,
+    /// The most bytes that several parts may take in one staging buffer.
+    max_bytes: u64,
+}
 
 impl Staging {
+    pub fn new(max_bytes: u64) -> Self {
+        Self { idle: Arc::default(), max_bytes }
+    }
+
     /// Submits `commands`, and then reads the `parts`, each as words.
     pub fn submit(
         &self,
         device: &Device,
         mut commands: Vec<wgpu::CommandBuffer>,
-        parts: &[(&wgpu::Buffer, Range<u64>)],
+        mut parts: &[Part<'_>],
+    ) -> Result<Pending<Vec<Vec<u32>>>> {
+        let mut reads = Vec::new();
+        while !parts.is_empty() {
+            let (first, rest) = parts.split_at(self.parts_that_fit(parts));
+            reads.push(self.read(device, &mut commands, first)?);
+            parts = rest;
+        }
+        let done = device.submit(commands);
+        Ok(Box::pin(async move {
+            done.await?;
+            let mut words = Vec::new();
+            for read in reads {
+                words.extend(read.await?);
+            }
+            Ok(words)
+        }))
+    }
+
+    /// How many of the first `parts` share one staging buffer; at least one.
+    fn parts_that_fit(&self, parts: &[Part<'_>]) -> usize {
+        let mut total = 0;
+        let overflow = parts.iter().position(|(_, range)| {
+            total += range.end - range.start;
+            total > self.max_bytes
+        });
+        overflow.unwrap_or(parts.len()).max(1)
+    }
+
+    /// Adds copies of `parts` into one staging buffer to `commands`. Await their words after the commands have run.
+    fn read(
+        &self,
+        device: &Device,
+        commands: &mut Vec<wgpu::CommandBuffer>,
+        parts: &[Part<'_>],
     ) -> Result<Pending<Vec<Vec<u32>>>> {
         let lengths: Vec<u64> = parts.iter().map(|(_, range)| range.end - range.start).collect();
         let total = lengths.iter().sum();
         if total == 0 {
-            let done = device.submit(commands);
-            return Ok(Box::pin(async move { done.await.map(|()| vec![Vec::new(); lengths.len()]) }));
+            return Ok(Box::pin(ready(Ok(vec![Vec::new(); lengths.len()]))));
         }
-        let (staging, mut encoder, mut offset) = (self.take(device, total)?, device.encoder(), 0);
+        let staging = self.take(device, total)?;
+        let mut encoder = device.encoder();
+        let mut offset = 0;
         for ((buffer, range), &length) in parts.iter().zip(&lengths).filter(|(_, length)| **length > 0) {
             encoder.copy_buffer_to_buffer(buffer, range.start, &staging, offset, length);
             offset += length;
@@ -40,10 +87,10 @@ impl Staging {
             let _ = sender.send(result);
         });
         commands.push(encoder.finish());
-        let (done, device, idle) = (device.submit(commands), device.clone(), self.clone());
 
+        let device = device.clone();
+        let pool = self.clone();
         Ok(Box::pin(async move {
-            done.await?;
             mapped.await.ok().and_then(Result::ok).ok_or_else(|| device.lost())?;
             let view = staging.get_mapped_range(..total).map_err(|_| device.lost())?;
             let mut rest = &view[..];
@@ -52,13 +99,13 @@ impl Staging {
             let words = lengths.into_iter().map(&mut next).collect();
             drop(view);
             staging.unmap();
-            idle.give_back(staging);
+            pool.give_back(staging);
             Ok(words)
         }))
     }
 
     fn take(&self, device: &Device, bytes: u64) -> Result<wgpu::Buffer> {
-        let mut idle = lock(&self.0);
+        let mut idle = lock(&self.idle);
         match idle.iter().position(|buffer| buffer.size() >= bytes) {
             Some(index) => Ok(idle.remove(index)),
             None => device.buffer(
@@ -70,15 +117,10 @@ impl Staging {
     }
 
     fn give_back(&self, buffer: wgpu::Buffer) {
-        let mut idle = lock(&self.0);
+        let mut idle = lock(&self.idle);
         idle.insert(0, buffer);
         idle.truncate(KEPT);
     }
-}
-
-/// The most results that one step can give a sequence.
-pub fn ring_length(capacity: Capacity) -> u32 {
-    capacity.repeats.max(MAX_DRAFTS + 1)
 }
 
 /// The last `count` results in one sequence's `record`: how far its ring is filled, then the ring.

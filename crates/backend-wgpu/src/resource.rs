@@ -24,29 +24,40 @@ pub enum Resource {
     Spans,
     Tables,
     Selected,
-    Draws,
     Masks,
-    Starts,
-    Listed,
+    // The host writes these for each step and each shard of the adjustments.
+    Draws(u32),
+    Starts(u32),
+    Listed(u32),
     /// What each sequence of a step drew.
     Drawn,
     // Kernels keep these up to date.
     Rows,
     Lanes,
     Samplers,
-    Adjustments,
+    /// One shard of the table of the samplers' penalties and biases.
+    Adjustments(u32),
 }
 
 impl Resource {
     /// Whether each step of a submission needs its own.
     pub fn belongs_to_step(self) -> bool {
         use Resource::{Drawn, Draws, Listed, Masks, Requests, Selected, Spans, Starts, Tables};
-        matches!(self, Requests | Spans | Tables | Selected | Draws | Masks | Starts | Listed | Drawn)
+        matches!(
+            self,
+            Requests | Spans | Tables | Selected | Masks | Draws(_) | Starts(_) | Listed(_) | Drawn
+        )
     }
 
     /// Whether its contents must survive growth.
     pub fn persists(self) -> bool {
-        matches!(self, Self::Cache(_) | Self::State(_) | Self::Adjustments)
+        matches!(self, Self::Cache(_) | Self::State(_) | Self::Adjustments(_))
+    }
+
+    /// Whether steps allocate it as they need it, so that it can be freed when no lane is in use.
+    pub fn is_made_on_demand(self) -> bool {
+        use Resource::{Buffer, Cache, Lanes, Samplers, State, Weights};
+        !matches!(self, Weights(_) | Cache(_) | State(_) | Buffer(_) | Lanes | Samplers)
     }
 
     /// Whether nothing may depend on what it holds before it is written.
@@ -59,7 +70,7 @@ impl Resource {
             Self::Weights(_) | Self::Constants(_) => "the weights",
             Self::Cache(_) => "the key/value cache",
             Self::State(_) => "the recurrent state",
-            Self::Adjustments => "the samplers' penalties and biases",
+            Self::Adjustments(_) => "the samplers' penalties and biases",
             _ => "a step's working memory",
         }
     }

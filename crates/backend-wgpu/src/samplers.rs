@@ -1,28 +1,15 @@
 //! Hands the samplers that a step starts to the device.
 
-use weftline_kernels::{Draw, MAX_STOP_TOKENS, Result, Step};
-use weftline_sampling::Sampler;
+use weftline_kernels::{MAX_STOP_TOKENS, Result, Step};
 use weftline_shaders::shared::{self, Adjustment, Listed, NONE, Start};
 
+use crate::adjustments::AdjustmentTable;
 use crate::buffers::Buffers;
-use crate::lower::Bucket;
+use crate::lower::{Bucket, new_samplers};
 use crate::resource::Resource;
 
-/// Each with its lane and its stop tokens.
-pub fn new_samplers(step: &Step) -> impl Iterator<Item = (u32, &Sampler, &[u32])> {
-    step.sequences.iter().filter_map(|sequence| match &sequence.draw {
-        Some(Draw::Start { sampler, stop }) => Some((sequence.lane, &**sampler, &stop[..])),
-        _ => None,
-    })
-}
-
-/// Whether its lane needs an adjustment for every token.
-pub fn adjusts(sampler: &Sampler) -> bool {
-    sampler.settings().has_penalties() || sampler.adjustments().len() > 0
-}
-
-/// Queues the writes of their settings.
-pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, step: &Step) {
+/// Queues the writes of the settings of the samplers that `step` starts.
+pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, adjustments: &AdjustmentTable, step: &Step) {
     for (lane, host, stop) in new_samplers(step) {
         let settings = host.settings();
         let sampler = shared::Sampler {
@@ -32,7 +19,7 @@ pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, step: &Step) {
             seed_high: (settings.seed >> 32) as u32,
             candidates: settings.candidates(host.vocabulary()),
             soft_cap: settings.soft_cap.unwrap_or(0.0),
-            adjusts: adjusts(host).into(),
+            adjustments: adjustments.location(lane).map_or(NONE, |location| location.offset),
             repeat_penalty: settings.repeat_penalty,
             repeat_last_n: settings.repeat_last_n,
             presence_penalty: settings.presence_penalty,
@@ -50,28 +37,38 @@ pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, step: &Step) {
     }
 }
 
-/// Makes room for their adjustments in `buffers`, and lists them in the step's `tables` for `sample_start`.
+/// Makes room in `buffers` for the adjustments of the samplers that `step` starts, and lists those adjustments in
+/// the step's `tables` for `sample_start`.
 pub fn write_adjustments(
     buffers: &mut Buffers,
     tables: &mut Buffers,
+    adjustments: &AdjustmentTable,
     step: &Step,
     bucket: &Bucket,
 ) -> Result<()> {
-    let (mut starts, mut listed) = (Vec::new(), Vec::new());
-    for (lane, host, _) in new_samplers(step).filter(|(_, host, _)| adjusts(host)) {
-        let (lanes, each) =
-            (u64::from(lane) + 1, u64::from(bucket.vocabulary) * size_of::<Adjustment>() as u64);
-        let roomy = (lanes.next_power_of_two() * each).min(buffers.limit());
-        buffers.ensure(Resource::Adjustments, roomy.max(lanes * each))?;
-
-        let first = listed.len() as u32;
-        listed.extend(host.adjustments().map(|(token, own)| {
-            let bias = if own.bias.is_finite() { own.bias.to_bits() } else { NONE };
-            Listed { token, adjustment: Adjustment { bias, count: own.count, seen_until: own.seen_until } }
-        }));
-        starts.push(Start { lane, first, end: listed.len() as u32 });
+    for shard in 0..bucket.shards {
+        let mut starts = Vec::new();
+        let mut listed = Vec::new();
+        let mut shard_bytes = 0;
+        for (lane, host, _) in new_samplers(step) {
+            let Some(location) = adjustments.location(lane).filter(|location| location.shard == shard) else {
+                continue;
+            };
+            shard_bytes = adjustments.shard_bytes(location).max(shard_bytes);
+            let first = listed.len() as u32;
+            listed.extend(host.adjustments().map(|(token, own)| {
+                let bias = if own.bias.is_finite() { own.bias.to_bits() } else { NONE };
+                Listed {
+                    token,
+                    adjustment: Adjustment { bias, count: own.count, seen_until: own.seen_until },
+                }
+            }));
+            starts.push(Start { adjustments: location.offset, first, end: listed.len() as u32 });
+        }
+        starts.resize(bucket.sequences as usize, Start { adjustments: NONE, ..Start::default() });
+        buffers.ensure(Resource::Adjustments(shard), shard_bytes)?;
+        tables.write(Resource::Starts(shard), &starts)?;
+        tables.write(Resource::Listed(shard), &listed)?;
     }
-    starts.resize(bucket.sequences as usize, Start { lane: NONE, ..Start::default() });
-    tables.write(Resource::Starts, &starts)?;
-    tables.write(Resource::Listed, &listed)
+    Ok(())
 }

@@ -3,6 +3,7 @@
 use weftline_kernels::{self as seam, Input, PAGE_TOKENS, Phase, Result, Sequence, Step};
 use weftline_shaders::shared::{self, Draw, NONE, Row, Span};
 
+use crate::adjustments::AdjustmentTable;
 use crate::buffers::Buffers;
 use crate::lower::Bucket;
 use crate::resource::Resource;
@@ -11,12 +12,17 @@ const _: () = assert!(shared::PAGE == PAGE_TOKENS && shared::TOP_K == seam::MAX_
 const _: () = assert!(shared::DRAFTS == seam::MAX_DRAFTS);
 
 /// Queues the writes of everything that the dispatches of `bucket` need to know about `step`, but its samplers.
-pub fn write(tables: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
+pub fn write(
+    tables: &mut Buffers,
+    adjustments: &AdjustmentTable,
+    step: &Step,
+    bucket: &Bucket,
+) -> Result<()> {
     if step.phase != Phase::Sample {
         write_rows(tables, step, bucket)?;
     }
     if bucket.outputs.tokens {
-        write_draws(tables, step, bucket)?;
+        write_draws(tables, adjustments, step, bucket)?;
     }
     Ok(())
 }
@@ -67,7 +73,12 @@ fn write_rows(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()>
     buffers.write(Resource::Selected, &selected)
 }
 
-fn write_draws(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
+fn write_draws(
+    buffers: &mut Buffers,
+    adjustments: &AdjustmentTable,
+    step: &Step,
+    bucket: &Bucket,
+) -> Result<()> {
     let (mut draws, mut masks, mut rows, mut selected) = (Vec::new(), Vec::<u32>::new(), 0, 0);
     for (sequence, index) in step.sequences.iter().zip(0..) {
         let (count, drafts) = (draw_count(sequence), rows + 1);
@@ -89,7 +100,12 @@ fn write_draws(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()
             drafts,
         }));
     }
-    draws.resize(bucket.draws() as usize, Draw { lane: NONE, ..Draw::default() });
-    buffers.write(Resource::Draws, &draws)?;
+    let blank = Draw { lane: NONE, ..Draw::default() };
+    for shard in 0..bucket.shards {
+        let in_shard = |&draw: &Draw| if adjustments.shard_of(draw.lane) == shard { draw } else { blank };
+        let mut table: Vec<Draw> = draws.iter().map(in_shard).collect();
+        table.resize(bucket.draws() as usize, blank);
+        buffers.write(Resource::Draws(shard), &table)?;
+    }
     buffers.write(Resource::Masks, &masks)
 }

@@ -59,10 +59,9 @@ fn contents(weight: &Weight, seed: &mut u32) -> Vec<u8> {
 fn compare(format: Format, counts: &[u32], tolerance: f32) -> Result<()> {
     let gpu = block_on(Gpu::open(GpuOptions::default().allow_software(true).guard_bytes(true)))?;
     let is_full = std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1");
-    if gpu.adapter().kind == AdapterKind::Software && !is_full {
-        println!("skipped: a software GPU takes a minute, so it needs WEFTLINE_TEST_FULL=1");
-        return Ok(());
-    }
+    // A software GPU takes a long time to compile the kernels of each count.
+    let is_short = gpu.adapter().kind == AdapterKind::Software && !is_full;
+    let counts = if is_short { &counts[..1] } else { counts };
     let (program, plan) = layer(format).map(|(program, plan)| (Arc::new(program), plan))?;
     let capacity = Capacity { rows: ROWS, selected: ROWS, lanes: 1, repeats: 1 };
     let (mut runner, mut seed) = (gpu.compile(program.clone(), capacity, Precision::Fast)?, 1);

@@ -18,9 +18,9 @@ fn observe(lane: u32, settings: Sampler, ahead: u32, result: u32) -> bool {
         if position - settings.start < DRAFTS {
             samplers[lane].drafts[position - settings.start] = result;
         }
-        if settings.adjusts != 0 {
-            adjustments[lane * {{ vocabulary }} + result].count++;
-            adjustments[lane * {{ vocabulary }} + result].seen_until = position + 1;
+        if settings.adjustments != NONE {
+            adjustments[settings.adjustments + result].count++;
+            adjustments[settings.adjustments + result].seen_until = position + 1;
         }
     }
     lanes[lane].finished = u32(ends);

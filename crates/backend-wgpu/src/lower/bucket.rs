@@ -1,6 +1,7 @@
-use weftline_kernels::{Outputs, Phase, PlanId, Precision, Program, Rows, Step};
-
-use crate::samplers::{adjusts, new_samplers};
+use weftline_kernels::{
+    Capacity, Draw, MAX_SIZE, Op, Outputs, Phase, PlanId, Precision, Program, Rows, Step,
+};
+use weftline_sampling::Sampler;
 
 /// All that the dispatches of a step depend on. Sizes are rounded up, so that a few recordings serve every
 /// step; the exact ones are in the step's tables.
@@ -24,6 +25,8 @@ pub struct Bucket {
     pub verifies: bool,
     /// Whether any sequence starts a sampler with penalties or biases.
     pub adjusts: bool,
+    /// How many shards of the table of adjustments it takes to reach every sampler of the step; at least 1.
+    pub shards: u32,
 }
 
 impl Bucket {
@@ -31,7 +34,7 @@ impl Bucket {
     const TILE_ROWS: u32 = 128;
 
     /// The bucket of a step of `program`, which was compiled with the precision `compiled`.
-    pub fn of(program: &Program, compiled: Precision, step: &Step, depth: u32) -> Self {
+    pub fn of(program: &Program, compiled: Precision, step: &Step, depth: u32, shards: u32) -> Self {
         let (plan, rows, sequences) = (&program[step.plan], step.rows(), step.sequences.len() as u32);
         Self {
             plan: step.plan,
@@ -47,7 +50,37 @@ impl Bucket {
             selects_all: rows == step.selected(),
             verifies: step.sequences.iter().any(|sequence| sequence.verify),
             adjusts: new_samplers(step).any(|(_, sampler, _)| adjusts(sampler)),
+            shards,
         }
+    }
+
+    /// The buckets of `plan` with the largest buffers and grids within `capacity`: a single row, which the narrowest
+    /// tiles serve, and the most rows in one sequence and in as many as can be.
+    pub fn extremes(program: &Program, id: PlanId, precision: Precision, capacity: Capacity) -> [Self; 3] {
+        let plan = &program[id];
+        let outputs = Outputs {
+            hidden: plan.hidden().is_some(),
+            logits: plan.logits().is_some(),
+            tokens: plan.ops().any(|(_, op)| matches!(op, Op::Sample { .. })),
+        };
+        let bucket = |rows: u32, sequences: u32| Self {
+            plan: id,
+            phase: Phase::Whole,
+            precision,
+            outputs,
+            vocabulary: plan.logits().map_or(0, |logits| plan.width(logits)),
+            rows: Self::round_rows(rows),
+            selected: Self::round_rows(rows.min(capacity.selected)),
+            sequences: sequences.next_power_of_two(),
+            depth: MAX_SIZE,
+            decodes: rows == sequences,
+            selects_all: false,
+            verifies: true,
+            adjusts: true,
+            shards: 1,
+        };
+        let rows = capacity.rows_for(program, plan);
+        [bucket(1, 1), bucket(rows, 1), bucket(rows, rows.min(capacity.lanes))]
     }
 
     /// A power of two, or a whole number of the tallest tiles.
@@ -62,9 +95,9 @@ impl Bucket {
         }
     }
 
-    /// The length of the table of draws.
+    /// The length of the table of draws. Every draw has a selected row of its own.
     pub fn draws(&self) -> u32 {
-        if self.verifies { self.selected } else { self.sequences }
+        if self.verifies { self.selected } else { self.sequences.min(self.selected) }
     }
 
     /// The length of the table of rows: whole workgroups of `begin`.
@@ -76,4 +109,17 @@ impl Bucket {
     pub fn tiles(&self, tile_rows: u32) -> u32 {
         (self.rows.div_ceil(tile_rows) + self.sequences - 1).min(self.rows)
     }
+}
+
+/// The samplers that `step` starts, each with its lane and its stop tokens.
+pub fn new_samplers(step: &Step) -> impl Iterator<Item = (u32, &Sampler, &[u32])> {
+    step.sequences.iter().filter_map(|sequence| match &sequence.draw {
+        Some(Draw::Start { sampler, stop }) => Some((sequence.lane, &**sampler, &stop[..])),
+        _ => None,
+    })
+}
+
+/// Whether `sampler` has penalties or biases, and so needs a row in the table of adjustments.
+pub fn adjusts(sampler: &Sampler) -> bool {
+    sampler.settings().has_penalties() || sampler.adjustments().len() > 0
 }

@@ -16,9 +16,10 @@ mod tests;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-pub use bucket::Bucket;
+pub use bucket::{Bucket, adjusts, new_samplers};
 pub use dispatch::Dispatch;
-use weftline_kernels::{Capacity, Error, Op, Phase, Plan, Program, Result, Value};
+pub use sample::ring_length;
+use weftline_kernels::{Capacity, Error, Op, Phase, Plan, Precision, Program, Result, Value};
 use weftline_shaders::params;
 use weftline_shaders::shared::Row;
 
@@ -74,6 +75,26 @@ impl Lowerer {
     /// The buffers of constants that the dispatches so far use.
     pub fn constants(&self) -> impl Iterator<Item = (Resource, &Constants)> {
         self.constants.iter().map(|(constants, &resource)| (resource, constants))
+    }
+
+    /// The most bytes that a step within the capacity can need in one buffer, if the program is compiled with
+    /// `precision`. It fails if such a step cannot be lowered. Call it before any step is lowered.
+    pub fn largest_need(&mut self, precision: Precision) -> Result<u64> {
+        let program = self.program.clone();
+        let mut largest = 0;
+        for (plan, _) in program.plans() {
+            for precision in [precision, Precision::Exact] {
+                for bucket in Bucket::extremes(&program, plan, precision, self.target.capacity) {
+                    for &(_, bytes) in &self.lower(bucket)?.needs {
+                        largest = largest.max(bytes);
+                    }
+                }
+            }
+        }
+        // Steps should not allocate constants that only these buckets use.
+        self.lowered.clear();
+        self.constants.clear();
+        Ok(largest)
     }
 
     pub fn lower(&mut self, bucket: Bucket) -> Result<Arc<Lowered>> {

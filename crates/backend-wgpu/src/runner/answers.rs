@@ -3,14 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use weftline_kernels::{Error, Output, Pending, Result, Step, Value};
+use weftline_kernels::{Capacity, Error, Output, Pending, Result, Step, Value};
 
 use super::GpuRunner;
 use crate::buffers::{GUARD_BYTES, POISON};
-use crate::lower::Lowered;
-use crate::readback::{self, ring_length};
+use crate::lower::{Lowered, ring_length};
+use crate::readback;
 use crate::resource::Resource;
 use crate::step_tables::draw_count;
+
+/// The size of [`Resource::Drawn`], which has a record for each lane.
+pub fn records_bytes(capacity: Capacity) -> u64 {
+    4 * u64::from(capacity.lanes) * u64::from(ring_length(capacity) + 1)
+}
 
 pub struct Answers<'a> {
     runner: &'a GpuRunner,

@@ -1,12 +1,13 @@
 //! A compiled program: its buffers, and a recording for each size of step that it has seen.
 
 mod answers;
+mod pools;
 mod submission;
 
 use std::collections::HashMap;
 use std::future::ready;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use weftline_kernels::{
     BoxFuture, Capacity, Checker, Error, MAX_SIZE, Output, PAGE_TOKENS, Pending, Pool, Precision, Program,
@@ -14,6 +15,8 @@ use weftline_kernels::{
 };
 use weftline_shaders::shared::{Lane, Sampler};
 
+use self::answers::records_bytes;
+use crate::adjustments::AdjustmentTable;
 use crate::buffers::Buffers;
 use crate::context::Context;
 use crate::lower::{Bucket, Lowerer};
@@ -21,7 +24,7 @@ use crate::readback::Staging;
 use crate::record::Recording;
 use crate::resource::Resource;
 use crate::rules::Rules;
-use crate::weights::{Uploader, Vectors};
+use crate::weights::{Placement, Uploader, Vectors};
 
 pub struct GpuRunner {
     context: Arc<Context>,
@@ -37,7 +40,12 @@ pub struct GpuRunner {
     buffers: Buffers,
     /// For each place in a submission, the buffers that its step has to itself.
     places: Vec<Buffers>,
+    adjustments: AdjustmentTable,
     staging: Staging,
+    /// Whether the buffers that were made at load are valid. A browser tells only later, so the first upload asks.
+    allocated: Option<Pending<()>>,
+    /// The first failure that the device reported after its submission had returned, since the last recovery.
+    late_failure: Arc<OnceLock<Error>>,
     /// From the first upload to the first step.
     uploader: Option<Uploader>,
 }
@@ -51,72 +59,46 @@ impl GpuRunner {
         precision: Precision,
     ) -> Result<Self> {
         let checker = Checker::new(program.clone(), capacity)?;
-        let lowerer = Lowerer::new(program.clone(), context.capabilities.clone(), rules, capacity)?;
+        let mut lowerer = Lowerer::new(program.clone(), context.capabilities.clone(), rules, capacity)?;
         let mut buffers = Buffers::new(context.clone());
-        // Largest first, so that small buffers fill the gaps in the allocator's blocks.
-        let mut sizes: Vec<_> = lowerer.placement.buffers.iter().copied().enumerate().collect();
-        sizes.sort_by_key(|&(_, (bytes, _))| std::cmp::Reverse(bytes));
-        for (index, (bytes, first)) in sizes {
-            buffers.add_fixed(Resource::Weights(index), &format!("`{}`", program[first].name), bytes)?;
+        let limit = buffers.limit();
+        let adjustments =
+            AdjustmentTable::new(&program, capacity.lanes, limit.min(context.capabilities.shard));
+
+        // A step's other tables are smaller than these, except its page tables, which `pool_limit` bounds.
+        let need =
+            lowerer.largest_need(precision)?.max(adjustments.largest_need()).max(records_bytes(capacity));
+        if need > limit {
+            let Capacity { rows, selected, .. } = capacity;
+            return Err(Error::Unsupported(format!(
+                "a step of {rows} tokens with {selected} rows of logits needs {need} bytes in one buffer, but this \
+                 GPU binds at most {limit}; run fewer requests in parallel"
+            )));
         }
-        let lanes = u64::from(capacity.lanes);
-        buffers.ensure(Resource::Lanes, lanes * size_of::<Lane>() as u64)?;
-        buffers.ensure(Resource::Samplers, lanes * size_of::<Sampler>() as u64)?;
-        for (id, buffer) in program.buffers() {
-            let rows = u64::from(buffer.rows.min(capacity.rows));
-            buffers.ensure(Resource::Buffer(id), rows * 4 * u64::from(buffer.width))?;
-        }
-        let (vectors, recordings, staging) = (Vectors::new(&program), HashMap::new(), Staging::default());
+
+        let allocate = || allocate_at_load(&mut buffers, &program, &lowerer.placement, capacity);
+        let (result, allocated) = context.device.guarded("the weights", allocate);
+        result?;
         Ok(Self {
-            context,
-            program,
             capacity,
             precision,
             checker,
             lowerer,
-            vectors,
-            recordings,
+            vectors: Vectors::new(&program),
+            recordings: HashMap::new(),
             buffers,
             places: Vec::new(),
-            staging,
+            adjustments,
+            staging: Staging::new(context.capabilities.shard),
+            allocated: Some(allocated),
+            late_failure: Arc::default(),
             uploader: None,
+            context,
+            program,
         })
     }
 
-    /// The buffers of `pool`, each with the bytes that it has for a page or slot.
-    fn members(&self, pool: Pool) -> Vec<(Resource, u64)> {
-        match pool {
-            Pool::Slots => {
-                self.program.states().map(|(id, &size)| (Resource::State(id), 4 * u64::from(size))).collect()
-            }
-            Pool::Pages(group) => {
-                let caches = self.program.caches().filter(|(_, cache)| cache.group == group);
-                caches.map(|(id, cache)| (Resource::Cache(id), cache.page_bytes())).collect()
-            }
-        }
-    }
-
-    fn grow(&mut self, pool: Pool, size: u32) -> Result<()> {
-        if size > self.limit(pool) {
-            return Err(Error::OutOfMemory(format!(
-                "{size} of {pool:?}, as this GPU can bind {}",
-                self.limit(pool)
-            )));
-        }
-        if self.checker.reserve(pool, size)? > 0 {
-            // Recordings hold on to the old buffers, which should go one by one as the new ones come.
-            self.recordings.clear();
-            for (resource, bytes) in self.members(pool) {
-                self.buffers.ensure(resource, bytes * u64::from(size))?;
-            }
-            self.checker.grown(pool, size);
-        }
-        Ok(())
-    }
-}
-
-impl Runner for GpuRunner {
-    fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
+    fn send_weights(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
         let device = &self.context.device;
         if let Err(error) = device.check().and_then(|()| self.checker.upload(weight, first_row, bytes.len()))
         {
@@ -136,33 +118,76 @@ impl Runner for GpuRunner {
             if let Some(earlier) = earlier? { earlier.await } else { Ok(()) }
         })
     }
+}
+
+/// Makes the buffers whose size no step changes.
+fn allocate_at_load(
+    buffers: &mut Buffers,
+    program: &Program,
+    placement: &Placement,
+    capacity: Capacity,
+) -> Result<()> {
+    // Largest first, so that small buffers fill the gaps in the allocator's blocks.
+    let mut sizes: Vec<_> = placement.buffers.iter().copied().enumerate().collect();
+    sizes.sort_by_key(|&(_, (bytes, _))| std::cmp::Reverse(bytes));
+    for (index, (bytes, first)) in sizes {
+        buffers.add_fixed(Resource::Weights(index), &format!("`{}`", program[first].name), bytes)?;
+    }
+    let lanes = u64::from(capacity.lanes);
+    buffers.ensure(Resource::Lanes, lanes * size_of::<Lane>() as u64)?;
+    buffers.ensure(Resource::Samplers, lanes * size_of::<Sampler>() as u64)?;
+    for (id, buffer) in program.buffers() {
+        let rows = u64::from(buffer.rows.min(capacity.rows));
+        buffers.ensure(Resource::Buffer(id), rows * 4 * u64::from(buffer.width))?;
+    }
+    Ok(())
+}
+
+impl Runner for GpuRunner {
+    fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
+        let allocated = self.allocated.take();
+        let sent = self.send_weights(weight, first_row, bytes);
+        Box::pin(async {
+            if let Some(allocated) = allocated {
+                allocated.await?;
+            }
+            sent.await
+        })
+    }
 
     fn limit(&self, pool: Pool) -> u32 {
-        let largest = self.members(pool).into_iter().map(|(_, bytes)| bytes).max().unwrap_or(1);
-        (self.buffers.limit() / largest) as u32
+        self.pool_limit(pool)
     }
 
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>> {
-        let device = self.context.device.clone();
-        let (grown, verdict) =
-            device.guarded("the cache", || device.check().and_then(|()| self.grow(pool, size)));
-        Box::pin(async { grown.and(verdict.await) })
+        Box::pin(self.grow(pool, size))
     }
 
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         let device = self.context.device.clone();
-        let (pending, verdict) = device.guarded("a step", || {
+        let (parts, verdict) = device.guarded("a step", || {
             device.check()?;
+            if self.late_failure.get().is_some() {
+                self.recover();
+            }
             let depths = self.checker.submit(steps)?;
             self.uploader = None;
             let run = |part: Range<usize>| self.run(&steps[part.clone()], &depths[part]);
-            let pending = submission::divide(steps).into_iter().map(run).collect::<Result<Vec<_>>>();
-            pending.inspect_err(|_| self.checker.forget_lanes())
+            let parts = submission::divide(steps).into_iter().map(run).collect::<Result<Vec<_>>>();
+            parts.inspect_err(|_| self.recover())
         });
-        Box::pin(async {
-            let (pending, mut outputs) = (pending?, Vec::new());
-            verdict.await?;
-            for part in pending {
+        let late_failure = self.late_failure.clone();
+        Box::pin(async move {
+            let parts = parts?;
+            // Steps that were queued behind a failed one fail with it, since they ran without its results.
+            if let Err(error) = verdict.await {
+                let _ = late_failure.set(error);
+            }
+            if let Some(error) = late_failure.get() {
+                return Err(error.clone());
+            }
+            let mut outputs = Vec::new();
+            for part in parts {
                 outputs.extend(part.await?);
             }
             Ok(outputs)
@@ -176,7 +201,7 @@ impl Runner for GpuRunner {
             None => sequence.pages.first().map_or(1, |table| table.len() as u32 * PAGE_TOKENS),
         };
         let depth = step.sequences.iter().map(end).max().unwrap_or(1).min(MAX_SIZE);
-        let lowered = self.lowerer.lower(Bucket::of(&self.program, self.precision, step, depth))?;
+        let lowered = self.lowerer.lower(Bucket::of(&self.program, self.precision, step, depth, 1))?;
         Ok(lowered
             .dispatches
             .iter()

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use weftline_kernels::{Draw, Input, Output, Pending, Phase, Result, Sequence, Step, Transfer};
 
 use super::GpuRunner;
-use super::answers::Answers;
+use super::answers::{Answers, records_bytes};
 use crate::buffers::Buffers;
 use crate::lower::{Bucket, KEPT_BUCKETS, Lowered};
-use crate::readback::ring_length;
+use crate::readback::Staging;
 use crate::resource::Resource;
 use crate::{samplers, step_tables};
 
@@ -80,11 +80,23 @@ impl GpuRunner {
         answers.submit(commands)
     }
 
+    /// Frees all that steps have allocated, after one of them failed: in a browser, any of those buffers may be
+    /// invalid. Later steps allocate what they need again, and must start their lanes afresh.
+    pub(super) fn recover(&mut self) {
+        self.checker.forget_lanes();
+        self.adjustments.clear();
+        self.recordings.clear();
+        self.places.clear();
+        self.buffers.free_if(Resource::is_made_on_demand);
+        self.staging = Staging::new(self.context.capabilities.shard);
+        self.late_failure = Arc::default();
+    }
+
     /// Makes room for `step`, and queues the writes of its tables.
     fn prepare(&mut self, place: usize, step: &Step, depth: u32) -> Result<Pass> {
         if place == self.places.len() {
-            let (mut own, record) = (Buffers::new(self.context.clone()), ring_length(self.capacity) + 1);
-            own.ensure(Resource::Drawn, 4 * u64::from(self.capacity.lanes) * u64::from(record))?;
+            let mut own = Buffers::new(self.context.clone());
+            own.ensure(Resource::Drawn, records_bytes(self.capacity))?;
             self.places.push(own);
         }
         let copied = step.copies.iter().flat_map(|copy| self.members(copy.pool));
@@ -94,12 +106,15 @@ impl GpuRunner {
         if step.sequences.is_empty() {
             return Ok(None);
         }
-        let bucket = Bucket::of(&self.program, self.precision, step, depth);
+        self.adjustments.assign(step);
+        let shards = self.adjustments.shards_for(step);
+        let bucket = Bucket::of(&self.program, self.precision, step, depth, shards);
         let lowered = self.lowerer.lower(bucket)?;
-        step_tables::write(&mut self.places[place], step, &bucket)?;
-        samplers::write_settings(&self.context.device.queue, &self.buffers, step);
+        step_tables::write(&mut self.places[place], &self.adjustments, step, &bucket)?;
+        samplers::write_settings(&self.context.device.queue, &self.buffers, &self.adjustments, step);
         if bucket.adjusts {
-            samplers::write_adjustments(&mut self.buffers, &mut self.places[place], step, &bucket)?;
+            let tables = &mut self.places[place];
+            samplers::write_adjustments(&mut self.buffers, tables, &self.adjustments, step, &bucket)?;
         }
         if !self.recordings.contains_key(&(place, bucket)) {
             self.provide(&lowered)?;

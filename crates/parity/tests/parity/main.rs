@@ -34,9 +34,15 @@ mod broken;
 mod closed_form;
 mod cpu;
 #[cfg(feature = "gpu")]
+mod flushing;
+#[cfg(feature = "gpu")]
 mod gpu;
 #[cfg(feature = "gpu")]
 mod lost;
+#[cfg(feature = "gpu")]
+mod out_of_memory;
+#[cfg(feature = "gpu")]
+mod penalties;
 
 fn full() -> bool {
     std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")

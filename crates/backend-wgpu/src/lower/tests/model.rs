@@ -122,6 +122,7 @@ impl Model {
                     selects_all: selected == rows,
                     verifies,
                     adjusts: verifies,
+                    shards: 1,
                 })
                 .unwrap()
         }

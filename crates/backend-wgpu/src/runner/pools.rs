@@ -1,0 +1,69 @@
+//! Grows the pools of KV cache pages and recurrent state slots.
+
+use weftline_kernels::{Error, Pool, Result};
+
+use super::GpuRunner;
+use crate::resource::Resource;
+
+impl GpuRunner {
+    /// The buffers of `pool`, each with the bytes that it has for a page or slot.
+    pub(super) fn members(&self, pool: Pool) -> Vec<(Resource, u64)> {
+        match pool {
+            Pool::Slots => {
+                self.program.states().map(|(id, &size)| (Resource::State(id), 4 * u64::from(size))).collect()
+            }
+            Pool::Pages(group) => {
+                let caches = self.program.caches().filter(|(_, cache)| cache.group == group);
+                caches.map(|(id, cache)| (Resource::Cache(id), cache.page_bytes())).collect()
+            }
+        }
+    }
+
+    /// The most pages or slots for which each buffer of `pool`, and the page tables of a step, fit one binding.
+    pub(super) fn pool_limit(&self, pool: Pool) -> u32 {
+        let mut unit_bytes = self.members(pool).into_iter().map(|(_, bytes)| bytes).max().unwrap_or(1);
+        if let Pool::Pages(_) = pool {
+            // Every lane may share a page, which then takes a word for each lane and group in the page tables.
+            let words = u64::from(self.capacity.lanes) * self.program.groups().len() as u64;
+            unit_bytes = unit_bytes.max(4 * words);
+        }
+        (self.buffers.limit() / unit_bytes) as u32
+    }
+
+    /// Grows the buffers of `pool` one at a time, so that only one of them ever exists twice. If one finds no
+    /// memory, those before it go back to their old sizes.
+    pub(super) async fn grow(&mut self, pool: Pool, size: u32) -> Result<()> {
+        self.context.device.check()?;
+        let limit = self.pool_limit(pool);
+        if size > limit {
+            return Err(Error::OutOfMemory(format!("{size} of {pool:?}, as this GPU can bind {limit}")));
+        }
+        if self.checker.reserve(pool, size)? == 0 {
+            return Ok(());
+        }
+        // Recordings refer to the old buffers.
+        self.recordings.clear();
+        let mut old_sizes = Vec::new();
+        for (resource, unit_bytes) in self.members(pool) {
+            let old_size = self.buffers.size(resource);
+            if let Err(error) = self.buffers.resize(resource, unit_bytes * u64::from(size)).await {
+                self.shrink(old_sizes).await;
+                return Err(error);
+            }
+            old_sizes.push((resource, old_size));
+        }
+        self.checker.grown(pool, size);
+        Ok(())
+    }
+
+    /// Gives each buffer its old size again, and frees those that had none.
+    async fn shrink(&mut self, old_sizes: Vec<(Resource, Option<u64>)>) {
+        for (resource, old_size) in old_sizes {
+            match old_size {
+                // If even the smaller buffer finds no memory, the larger one stays and serves as well.
+                Some(bytes) => drop(self.buffers.resize(resource, bytes).await),
+                None => self.buffers.free_if(|other| other == resource),
+            }
+        }
+    }
+}

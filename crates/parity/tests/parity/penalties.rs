@@ -1,0 +1,150 @@
+//! Penalties and biases for a full batch, on a GPU with only WebGPU's default limits.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_lite::future::block_on;
+use weftline_backend_wgpu::{Features, Gpu};
+use weftline_kernels::{
+    Backend, Capacity, Draw, Error, Format, Input, Op, PlanId, Precision, Program, Result, Rows, Runner,
+    Sequence, Step,
+};
+use weftline_sampling::{Sampler, Settings};
+
+use crate::gpu::{open, options};
+use crate::{hold, named, suite};
+
+/// That of Qwen3.5. At 12 bytes a token, one binding of 128 MiB holds the penalties of 45 sequences.
+const VOCABULARY: u32 = 248_320;
+
+fn minimal_gpu() -> Gpu {
+    open(options(Features::Minimal).guard_bytes(false))
+}
+
+/// A model whose logits are the one row of its embedding table.
+fn program(vocabulary: u32) -> Result<(Arc<Program>, PlanId)> {
+    let mut program = Program::new();
+    let table = program.add_weight("table", Format::F32, vocabulary, 1)?;
+    let plan = program.add_plan();
+    let x = program.push(plan, Op::Embed { table })?;
+    let logits = program.push(plan, Op::Select { x })?;
+    program.set_logits(plan, logits)?;
+    program.push(plan, Op::Sample { logits })?;
+    Ok((Arc::new(program), plan))
+}
+
+fn capacity(lanes: u32) -> Capacity {
+    Capacity { rows: lanes, selected: lanes, lanes, repeats: 1 }
+}
+
+/// Greedy replies on a GPU, in lanes 0 and up. Left alone, each repeats token 0, which leads token 1 by a little.
+struct Replies {
+    runner: Box<dyn Runner>,
+    plan: PlanId,
+    vocabulary: u32,
+    /// How each lane samples in the next step.
+    draws: Vec<Draw>,
+}
+
+impl Replies {
+    fn new(vocabulary: u32, lanes: u32) -> Result<Self> {
+        let (program, plan) = program(vocabulary)?;
+        let mut runner = minimal_gpu().compile(program.clone(), capacity(lanes), Precision::Fast)?;
+        let mut logits = vec![0.0; vocabulary as usize];
+        logits[0] = 2.0;
+        logits[1] = 1.0;
+        for (table, _) in program.weights() {
+            block_on(runner.upload(table, 0, &Format::F32.encode(&logits).unwrap()))?;
+        }
+        Ok(Self { runner, plan, vocabulary, draws: Vec::new() })
+    }
+
+    fn start(&mut self, lane: u32, settings: Settings) {
+        let sampler = Arc::new(Sampler::new(settings, self.vocabulary, &[]).unwrap());
+        self.draws.resize(self.draws.len().max(lane as usize + 1), Draw::Continue);
+        self.draws[lane as usize] = Draw::Start { sampler, stop: Vec::new() };
+    }
+
+    /// Starts replies that go `self.favourite(lane)`, 0, 1: a bias picks the first, and a penalty bars repeats.
+    fn start_penalized(&mut self, lanes: Range<u32>) {
+        for lane in lanes {
+            let mut settings = Settings::greedy();
+            settings.bias = vec![(self.favourite(lane), 3.0)];
+            settings.presence_penalty = 10.0;
+            self.start(lane, settings);
+        }
+    }
+
+    fn favourite(&self, lane: u32) -> u32 {
+        self.vocabulary - 1 - lane
+    }
+
+    /// The next token of each reply.
+    fn step(&mut self) -> Result<Vec<u32>> {
+        let mut sequences = Vec::new();
+        for (lane, draw) in (0..).zip(&mut self.draws) {
+            let mut sequence = Sequence::new(lane, Input::Tokens { position: 0, ids: vec![0] }, Vec::new());
+            sequence.select = vec![0];
+            sequence.draw = Some(std::mem::replace(draw, Draw::Continue));
+            sequences.push(sequence);
+        }
+        let output = block_on(self.runner.submit(&[Step::new(self.plan, sequences)]))?.remove(0);
+        Ok(output.drawn.into_iter().flat_map(|drawn| drawn.tokens).collect())
+    }
+
+    /// Checks the first two tokens of a penalized reply in each of `lanes` lanes.
+    fn check_all_penalized(&mut self, lanes: u32) -> Result<()> {
+        self.start_penalized(0..lanes);
+        let favourites: Vec<u32> = (0..lanes).map(|lane| self.favourite(lane)).collect();
+        assert_eq!(self.step()?, favourites);
+        assert_eq!(self.step()?, vec![0; lanes as usize]);
+        Ok(())
+    }
+}
+
+#[test]
+fn fifty_plain_replies_go_on_beside_one_with_a_penalty_and_then_all_64_have_one() -> Result<()> {
+    let mut replies = Replies::new(VOCABULARY, 64)?;
+    for lane in 0..50 {
+        replies.start(lane, Settings::greedy());
+    }
+    assert_eq!(replies.step()?, [0; 50]);
+
+    let before = replies.runner.memory_in_use();
+    replies.start_penalized(50..51);
+    for token in [replies.favourite(50), 0, 1] {
+        assert_eq!(replies.step()?, [&[0; 50][..], &[token]].concat());
+    }
+    let added = replies.runner.memory_in_use() - before;
+    assert!(added < 2 * 12 * u64::from(VOCABULARY), "one penalty took {added} bytes");
+
+    replies.check_all_penalized(64)
+}
+
+#[test]
+fn each_of_1024_replies_has_its_own_penalty_and_bias() -> Result<()> {
+    // The penalties of 1,024 sequences then exceed one binding.
+    Replies::new(12_288, 1024)?.check_all_penalized(1024)
+}
+
+#[test]
+fn a_batch_whose_logits_cannot_be_bound_is_refused_at_load() -> Result<()> {
+    let gpu = minimal_gpu();
+    let (program, _) = program(VOCABULARY)?;
+    let compile = |lanes| gpu.compile(program.clone(), capacity(lanes), Precision::Fast).map(drop);
+    assert_eq!(gpu.device().max_rows(&program, Rows::Selected), 128);
+    assert_eq!(compile(128), Ok(()));
+    let refusal = compile(129);
+    assert!(
+        matches!(&refusal, Err(Error::Unsupported(why)) if why.contains("129 rows of logits")),
+        "{refusal:?}"
+    );
+    Ok(())
+}
+
+/// These cases have 19 tokens, so a shard holds the penalties of two lanes.
+#[test]
+fn repeats_and_drafts_follow_penalties_in_every_shard() {
+    let gpu = open(options(Features::Native).binding_limit(2 * 19 * 16));
+    hold(&gpu, &suite(0, 2).light(true), &["sample/history", "sample/small", "verify/mixed"].map(named));
+}
