@@ -1,10 +1,13 @@
 #![doc = include_str!("../README.md")]
 
+mod flush;
 mod param;
 pub mod shared;
 
 use std::sync::LazyLock;
 
+#[doc(hidden)]
+pub use flush::flush_f16_subnormals;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior};
 pub use param::{Param, Params};
@@ -17,7 +20,7 @@ const FILES: &[(&str, &str)] = files! {
     "attention_coop" "attention_merge" "attention_split" "bandwidth" "basis_attention" "basis_index"
     "basis_write" "begin" "cache_age" "conv" "delta_net" "embed" "expert_tiles" "heads" "map" "matmul"
     "matmul_coop" "matvec" "norm" "route" "sample" "sample_accept" "sample_peaks" "sample_start" "stage"
-    "parts/activation" "parts/basis" "parts/cache" "parts/cache_store"
+    "parts/activation" "parts/basis" "parts/cache" "parts/cache_store" "parts/exact_f16"
     "parts/fragments" "parts/hadamard" "parts/head" "parts/input" "parts/logits" "parts/noise" "parts/observe"
     "parts/output" "parts/own_input" "parts/prepare" "parts/reach" "parts/reduce" "parts/rope" "parts/rounding"
     "parts/staged" "parts/team" "parts/tile_rows" "parts/tiles" "parts/weights"

@@ -27,8 +27,11 @@ const HEAD_PITCH = PIECES + 1;
 const SCORE_PITCH = KEYS / 4 + 1;
 const WEIGHT_PITCH = KEYS / 8 + 1;
 const LOWEST = -1e30;
-// e^8 is well within f16.
-const HEADROOM = 8.0;
+// The largest softmax weight is e^HEADROOM, which is within f16.
+const HEADROOM = 11.0;
+// A new reference is this far below the best score. Beside an attention sink, most weights would otherwise be f16
+// subnormals, which a GPU may flush to zero. With this, only a weight under 2.5e-7 of the largest can be one.
+const LIFT = 5.5;
 {% set across = range(head_size // side) %}
 {% set along = range(keys // side) %}
 {% set loads = range((keys * head_size // 8 + threads - 1) // threads) %}
@@ -176,10 +179,11 @@ fn main(
         {% endfor %}
         let peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
         var kept = 1.0;
-        if peak > reference + HEADROOM {
+        if peak - reference > HEADROOM {
             if reference > LOWEST { totals[RESCALE_AT] = f32(base); }
-            kept = exp(reference - peak);
-            reference = peak;
+            let lowered = peak - LIFT;
+            kept = exp(reference - lowered);
+            reference = lowered;
         }
         total *= kept;
         {% for pair in own | batch(2) %}

@@ -32,8 +32,8 @@ var<workgroup> scores: array<f32, THREADS>;
 fn rebuild(entry: Entry, i: u32, part: u32) -> f32 {
     let piece = cache_load(entry.page, entry.position, i / 8, part);
     let code = f32(bitcast<i32>(piece.y << (28 - 4 * (i % 8))) >> 28);
-    let pair = read_basis(entry.basis, i) + code * unpack2x16float(piece.x);
-    return select(pair.x, pair.y, part == VALUE);
+    let pair = read_basis(entry.basis, i);
+    return select(pair.x, pair.y, part == VALUE) + code * exact_f16_to_f32(piece.x >> (16 * part));
 }
 
 fn score(entry: Entry, query: u32) -> f32 {

@@ -13,8 +13,9 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         return;
     }
     let values = values_{{ formats[0].name }}(load_{{ formats[0].name }}({{ offset }} + index * {{ stride }}, chunk), chunk);
+    let row_factor = load_row_factor({{ factor_word }} + index);
     {% for quad in range(8) %}
-    store(id.y, chunk * 32 + {{ 4 * quad }}, values[{{ quad }}]);
+    store(id.y, chunk * 32 + {{ 4 * quad }}, values[{{ quad }}] * row_factor);
     {% endfor %}
 }
 

@@ -94,8 +94,10 @@ fn segment{{ index }}(t: u32, first: u32, tile: u32) {
         workgroupBarrier();
     }
 
+    let row_factors = vec4({% for i in range(4) %}row_factor{{ index }}(0, skipped(tile), first + output + {{ 16 * i }}), {% endfor %});
     {% for j in range(4) %}
     let place{{ j }} = tile * TILE_ROWS + row + {{ 8 * j }};
+    sums{{ j }} *= row_factors;
     {% if encoding == "f16" %}
     sums{{ j }} *= input_factor(input_row(place{{ j }}));
     {% endif %}

@@ -37,6 +37,8 @@ const PITCH = STEP * 4 + 1;
 {{ halves("x_tile", "TILE_ROWS * PITCH", wide) }}
 // One fragment of each subgroup, on its way out.
 var<workgroup> results: array<f32, BLOCKS * PARTS * SIDE * SIDE>;
+// The row factor of each of the tile's results. They load at the start, so that the end does not wait for them.
+var<workgroup> row_factors: array<f32, TILE_OUTPUTS>;
 
 // The thread's quad of `row` for the step at chunk `base`. Zeros pad the last step.
 fn load_input(t: u32, row: u32, base: u32) -> vec4<u32> {
@@ -69,6 +71,9 @@ fn segment{{ index }}(t: u32, subgroup: u32, first: u32, tile: u32) {
     let row{{ n }} = input_row(tile * TILE_ROWS + ({{ n }} * THREADS + t) / (STEP * 4) % TILE_ROWS);
     var x{{ n }} = load_input(t, row{{ n }}, 0);
     {% endfor %}
+    for (var output = t; output < TILE_OUTPUTS; output += THREADS) {
+        row_factors[output] = row_factor{{ index }}(0, skipped(tile), first + output);
+    }
 
     for (var base = 0u; base < CHUNKS; base += STEP) {
         {% for n in range(weight_loads) %}
@@ -130,7 +135,7 @@ fn finish{{ index }}(t: u32, first: u32, first_place: u32) {
     let factor{{ n }} = bitcast<f32>(staged[input_row(place{{ n }}) * {{ staged_quads }} + 4 * CHUNKS].x);
     let sum{{ n }} = 0.0{% for part in range(parts) %} + results[at{{ n }} + {{ part }} * BLOCKS * SIDE * SIDE]{% endfor %};
     {# Experts have no addend, so a spare place reads nothing. #}
-    let value{{ n }} = sum{{ n }} * factor{{ n }} + addend{{ index }}(output_row(place{{ n }}), output{{ n }});
+    let value{{ n }} = sum{{ n }} * row_factors[output{{ n }} % TILE_OUTPUTS] * factor{{ n }} + addend{{ index }}(output_row(place{{ n }}), output{{ n }});
     {% endfor %}
     {% for n in range(writes) %}
     if is_taken(place{{ n }}) { store{{ index }}(output_row(place{{ n }}), output{{ n }}, value{{ n }}); }

@@ -42,6 +42,11 @@ const MATRICES = {{ matrices }}u;
 {% macro row_start(s, first) %}
 {{ segment.offsets[s // per] }} + (skip + min({{ first }} + own + {{ s % per }}, {{ segment.count - 1 }}u)) * {{ segment.stride }}
 {%- endmacro %}
+// The row factors of result `index`, in the first matrix and in the last.
+fn row_factors{{ loop.index0 }}(skip: u32, index: u32) -> vec2<f32> {
+    return vec2(row_factor{{ loop.index0 }}(0, skip, index), row_factor{{ loop.index0 }}(MATRICES - 1, skip, index));
+}
+
 // Tile `tile` of the results of the matrix `skip` weight rows in, for the rows from `x_row` and `y_row`.
 fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32) {
     let lane = t % LANES;
@@ -55,8 +60,12 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
     {% endfor %}
     // Thread t finishes result t % OUTPUTS of row t / OUTPUTS.
     let finishes = t < ROWS * OUTPUTS;
+    var next_factors = vec2<f32>();
     var addend = 0.0;
-    if finishes { addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS); }
+    if finishes {
+        next_factors = row_factors{{ loop.index0 }}(skip, first + t % OUTPUTS);
+        addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS);
+    }
     {% if not bound.staged %}
     prepare(t, x_row);
     {% endif %}
@@ -68,6 +77,10 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
     {% endif %}
 
     for (var batch = 0u; batch < BATCHES; batch++) {
+        let row_factors = next_factors;
+        if finishes && batch + 1 < BATCHES {
+            next_factors = row_factors{{ loop.index0 }}(skip, first + OUTPUTS + t % OUTPUTS);
+        }
         {% for s in streams %}
         {% for r in range(rows) %}
         var sum{{ s }}_{{ r }} = 0.0;
@@ -119,9 +132,9 @@ fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32
         workgroupBarrier();
         if finishes {
             let factor = {{ "norm_factor(t / OUTPUTS)" if norm else "1.0" }};
-            var result = total(t) * factor;
+            var result = total(t) * row_factors.x * factor;
             {% if matrices == 2 %}
-            result = {{ activation }}(result) * (total(ROWS * OUTPUTS + t) * factor);
+            result = {{ activation }}(result) * (total(ROWS * OUTPUTS + t) * row_factors.y * factor);
             {% endif %}
             result += addend;
             store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);

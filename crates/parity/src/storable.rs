@@ -31,6 +31,18 @@ pub fn nudged(row: Vec<f32>) -> Vec<f32> {
     row.into_iter().map(|x| x * (1.0 + 1.0 / 8192.0)).collect()
 }
 
+/// One position's values, so small that each block's scale in the quantized `cache` is an f16 subnormal.
+pub fn row_with_subnormal_scales(noise: &mut Noise, cache: &Cache) -> Vec<f32> {
+    let (extreme_code, top) = if cache.encoding == CacheEncoding::Q8_0 { (127.0, 126) } else { (-8.0, 7) };
+    let mut row = vec![0.0; cache.width() as usize];
+    for block in row.chunks_mut(cache.block() as usize) {
+        let scale = f16::from_bits(1 + noise.below(1023) as u16).to_f32() * noise.sign();
+        block.fill_with(|| scale * (noise.below(2 * top + 1) as f32 - top as f32 + noise.between(-0.3, 0.3)));
+        block[noise.below(block.len() as u32) as usize] = scale * extreme_code;
+    }
+    row
+}
+
 fn on_grid(noise: &mut Noise, block: &mut [f32], scale: f32, top: u32) {
     block.fill_with(|| {
         half(scale * (noise.below(2 * top + 1) as f32 - top as f32 + noise.between(-0.3, 0.3)))

@@ -39,6 +39,27 @@ pub fn matrix(format: Format, count: usize, deviation: f32, noise: &mut Noise) -
     })
 }
 
+/// Like [`matrix`], but each row is 1, 2, 4 or 8 times smaller than `deviation`. A backend that scales weight rows
+/// cannot then mistake the factor of one row for that of another.
+pub fn uneven_matrix(format: Format, columns: u32, rows: u32, deviation: f32, noise: &mut Noise) -> Vec<u8> {
+    let count = columns as usize * rows as usize;
+    let candidates = [1.0, 2.0, 4.0, 8.0].map(|divisor| matrix(format, count, deviation / divisor, noise));
+    let row_bytes = format.bytes_for(columns.into()) as usize;
+    let mut bytes = Vec::new();
+    for row in 0..rows as usize {
+        let candidate = &candidates[noise.below(4) as usize];
+        bytes.extend_from_slice(&candidate[row * row_bytes..][..row_bytes]);
+    }
+    bytes
+}
+
+/// A deviation at which the block scales of `format`, or its weights if they are floats, are subnormal in f16.
+/// For `Q6_K` it is 0.02, as in most trained models.
+pub fn subnormal_deviation(format: Format) -> f32 {
+    const SCALE: f32 = 1.0 / 65536.0;
+    if format.coding().is_some() { SCALE * statistics(format, 1.0, 0.0).1 } else { SCALE }
+}
+
 /// The mean and deviation of random blocks with the given scale and minimum.
 fn statistics(format: Format, scale: f32, min: f32) -> (f32, f32) {
     const COUNT: usize = 8192;

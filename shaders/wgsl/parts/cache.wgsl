@@ -4,6 +4,9 @@
 //
 // A quantized piece is one or two words of signed codes, the first value lowest. After the values comes a word
 // for each block and then position, with the key's f16 scale and the value's: so one thread writes each word.
+// A block of small values has a subnormal scale, so scales take the exact conversions.
+
+{% include "parts/exact_f16" %}
 
 const HEAD_SIZE = {{ head_size }}u;
 const PIECES = HEAD_SIZE / 8;
@@ -64,7 +67,7 @@ fn {{ name }}_decode(x: {{ name | title }}Piece, part: u32) -> Eight {
     {% endif %}
     let down = vec4({{ 32 - own.bits }}u);
     let codes = Eight(vec4<f32>(bitcast<vec4<i32>>(low) >> down), vec4<f32>(bitcast<vec4<i32>>(high) >> down));
-    return codes * unpack2x16float(x.x >> (16 * part)).x;
+    return codes * exact_f16_to_f32(x.x >> (16 * part));
 }
 {% else %}
 fn {{ name }}_load(page: u32, position: u32, piece: u32, part: u32) -> {{ name | title }}Piece {

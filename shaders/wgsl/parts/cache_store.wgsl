@@ -56,7 +56,9 @@ fn store(t: u32, page: u32, position: u32) {
     for (var piece = t; piece < PIECES; piece += THREADS) {
         {% if cache.bits <= 8 %}
         let scales = vec2(store_piece(page, position, piece, KEY), store_piece(page, position, piece, VALUE));
-        if piece % BLOCK_PIECES == 0 { cache[cache_scales(page, position, piece)] = pack2x16float(scales); }
+        if piece % BLOCK_PIECES == 0 {
+            cache[cache_scales(page, position, piece)] = exact_f32_to_f16(scales.x) | (exact_f32_to_f16(scales.y) << 16);
+        }
         {% else %}
         cache[cache_index(page, position, piece, KEY)] = cache_encode(piece_of(KEY, piece));
         cache[cache_index(page, position, piece, VALUE)] = cache_encode(piece_of(VALUE, piece));

@@ -11,6 +11,13 @@
 {% endif %}
 
 {% for segment in segments %}
+// What result `index` of the segment is multiplied by, if its matrix is `skip` weight rows in.
+// `matrix` is 1 for the second matrix of a gated product.
+fn row_factor{{ loop.index0 }}(matrix: u32, skip: u32, index: u32) -> f32 {
+    let first = select({{ segment.factor_words | first }}u, {{ segment.factor_words | last }}u, matrix == 1);
+    return load_row_factor(first + skip + min(index, {{ segment.count - 1 }}u)) * HEADROOM_{{ segment.format }};
+}
+
 // What is added to result `index` of the segment.
 fn addend{{ loop.index0 }}(row: u32, index: u32) -> f32 {
     var sum = 0.0;

@@ -69,7 +69,7 @@ fn inputs(row: u32, chunk: u32) -> Inputs {
     {% if encoding == "int8" %}
     return Inputs(vec4(q0, q1, q2, q3), vec4(q4, q5, q6, q7), scales[at]);
     {% else %}
-    return array(q0, q1, q2, q3, q4, q5, q6, q7);
+    return Inputs(q0, q1, q2, q3, q4, q5, q6, q7);
     {% endif %}
 }
 {% if norm %}

@@ -30,6 +30,7 @@ fn dot_{{ f.name }}(w: Levels, x: Inputs) -> f32 {
 
 {% endfor %}
 {% else %}
+// Construct it by this name. naga gives an alias of an array a SPIR-V type of its own, which `array(..)` lacks.
 alias Inputs = array<vec4<f32>, 8>;
 
 {% for f in formats %}
@@ -55,7 +56,7 @@ fn input_quad(row: u32, chunk: u32, quad: u32) -> vec4<f32> {
 }
 
 fn inputs(row: u32, chunk: u32) -> Inputs {
-    return array({% for i in range(8) %}input_quad(row, chunk, {{ i }}), {% endfor %});
+    return Inputs({% for i in range(8) %}input_quad(row, chunk, {{ i }}), {% endfor %});
 }
 {% else %}
 // Values `8 * index` to `8 * index + 7` of the row.

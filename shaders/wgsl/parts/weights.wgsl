@@ -2,6 +2,9 @@
 // an entry for every chunk, so that neighbouring threads read neighbouring words:
 //   codes, in planes of four words and then of one; a scale of two or four bytes; and, in formats with
 //   blocks of 256, a word for every eight chunks with the block's own scale and minimum.
+//
+// A row is stored multiplied by a power of two, so that none of its f16 values is subnormal. Whatever is computed
+// from a row must be multiplied by its row factor, which undoes that.
 
 const CHUNKS = {{ chunks }}u;
 
@@ -17,6 +20,11 @@ struct Levels {
 
 fn weight_word(row: u32, word: u32) -> u32 {
     return weights[row + word / 4][word % 4];
+}
+
+// The row factor in this word of the buffer.
+fn load_row_factor(word: u32) -> f32 {
+    return bitcast<f32>(weight_word(0, word));
 }
 
 // Sets each byte in the mantissa of 2^23, which is several times faster than a conversion.
@@ -107,9 +115,14 @@ fn levels_{{ f.name }}(raw: {{ f.name }}, chunk: u32) -> Levels {
 }
 
 {% endif %}
+// The values are divided by this, so that they fit in an f16 tile. `row_factor` makes up for it.
+const HEADROOM_{{ f.name }} = {{ f.headroom if encoding is defined and encoding == "f16" else 1 }}.0;
+
 fn values_{{ f.name }}(raw: {{ f.name }}, chunk: u32) -> array<vec4<f32>, 8> {
     {% if f.scale_bytes %}
-    let levels = levels_{{ f.name }}(raw, chunk);
+    var levels = levels_{{ f.name }}(raw, chunk);
+    levels.scales *= 1.0 / HEADROOM_{{ f.name }};
+    levels.mins *= 1.0 / HEADROOM_{{ f.name }};
     {% endif %}
     return array(
         {% for i in range(8) %}

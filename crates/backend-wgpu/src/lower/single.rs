@@ -121,10 +121,12 @@ impl Lowering<'_> {
     }
 
     fn embed(&mut self, value: Value, table: WeightId) {
-        for &Shard { layout, buffer, offset, first_row, rows } in self.placement.shards(table) {
+        for shard in self.placement.shards(table) {
+            let &Shard { layout, buffer, offset, first_row, rows, .. } = shard;
             let params = params! {
                 formats: vec![layout.params()], chunks: layout.chunks, stride: layout.row_bytes() / 16,
                 offset: (offset / 16) as u32, first_row, row_count: rows, width: self.plan.width(value),
+                factor_word: shard.factor_word(),
             };
             let embed = Dispatch::new("embed", params, [layout.chunks.div_ceil(64), self.bucket.rows, 1])
                 .labelled(format!("embed {}", layout.format))

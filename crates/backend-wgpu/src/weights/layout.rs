@@ -4,6 +4,8 @@ use half::{bf16, f16};
 use weftline_gguf::{Block, Coding, Format};
 use weftline_shaders::{Params, params};
 
+use super::row_factor::{self, Float};
+
 /// The weights that one thread takes at a time.
 pub const CHUNK: u32 = 32;
 
@@ -39,10 +41,20 @@ impl Layout {
         (self.chunks * (4 * self.bits() + self.scale_bytes()) + blocks).next_multiple_of(16)
     }
 
+    /// A power of two that bounds a weight, in units of the largest block scale or minimum of its row. Scales are
+    /// stored at the top of the range of f16, so a weight is divided by this before it goes into an f16 tile.
+    fn headroom(self) -> u32 {
+        let Some(coding) = self.format.coding() else { return 1 };
+        let levels = if coding.table.is_some() { 128 } else { 1 << coding.bits };
+        let group_scales = if self.has_blocks() { 128 } else { 1 };
+        levels * group_scales
+    }
+
     /// Describes the format to `parts/weights.wgsl`.
     pub fn params(self) -> Params {
         let mut all = params! {
             name: self.format.to_string(), bits: self.bits(), scale_bytes: self.scale_bytes(), blocks: self.has_blocks(),
+            headroom: self.headroom(),
         };
         let Some(coding) = self.format.coding() else { return all };
         // A signed level goes to the top of its byte, where it needs no sign extension.
@@ -58,8 +70,28 @@ impl Layout {
         all
     }
 
-    /// Repacks one stored row into `row`, which is zeroed and [`row_bytes`](Self::row_bytes) long.
-    pub fn repack(self, stored: &[u8], row: &mut [u8]) {
+    /// Repacks one stored row into `row`, which is zeroed and [`row_bytes`](Self::row_bytes) long. It returns the
+    /// row factor, by which the kernels multiply what they compute from `row`.
+    pub fn repack(self, stored: &[u8], row: &mut [u8]) -> f32 {
+        self.arrange_planes(stored, row);
+        let (float, start) = self.floats();
+        row_factor::scale_up(float, &mut row[start as usize..])
+    }
+
+    /// The type of a row's floats, and the byte at which they begin. They run to the end of the row.
+    fn floats(self) -> (Float, u32) {
+        let codes = 4 * self.bits() * self.chunks;
+        match (self.format, self.format.coding()) {
+            (Format::F16, _) => (Float::F16, 0),
+            (Format::BF16, _) => (Float::BF16, 0),
+            (_, None) => (Float::F32, 0),
+            (_, Some(coding)) if coding.power_of_two => (Float::BF16, codes),
+            _ if self.has_blocks() => (Float::F16, codes + self.scale_bytes() * self.chunks),
+            _ => (Float::F16, codes),
+        }
+    }
+
+    fn arrange_planes(self, stored: &[u8], row: &mut [u8]) {
         let Some(coding) = self.format.coding() else {
             let planes = self.bits() as usize / 4;
             for (index, quad) in stored.chunks(16).enumerate() {

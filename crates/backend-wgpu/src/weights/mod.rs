@@ -3,6 +3,7 @@
 mod constants;
 mod layout;
 mod placement;
+mod row_factor;
 mod upload;
 
 pub use constants::{Constant, Constants, Vectors};

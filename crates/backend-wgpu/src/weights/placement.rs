@@ -1,11 +1,13 @@
 //! Decides which buffer holds each row of each matrix. Matrices that multiply the same input share a buffer,
-//! so that one dispatch can do them all. A matrix that exceeds a binding is cut into shards.
+//! so that one dispatch can do them all. A matrix that exceeds a binding is cut into shards. A buffer has
+//! the rows of all its shards, and then their row factors in the same order.
 
 use std::collections::HashMap;
 
 use weftline_kernels::{Error, Op, Plan, Program, Result, Value, WeightId};
 
 use super::Layout;
+use super::row_factor::FACTOR_BYTES;
 
 /// With its inputs and constants, a dispatch then has the eight bindings that every device allows.
 const MAX_SIBLINGS: usize = 4;
@@ -15,7 +17,10 @@ const MAX_SIBLINGS: usize = 4;
 pub struct Shard {
     pub layout: Layout,
     pub buffer: usize,
+    /// Where its rows begin, in bytes.
     pub offset: u64,
+    /// Where its row factors begin, in bytes.
+    pub factor_offset: u64,
     pub first_row: u32,
     pub rows: u32,
 }
@@ -23,6 +28,11 @@ pub struct Shard {
 impl Shard {
     pub fn bytes(&self) -> u64 {
         u64::from(self.rows) * u64::from(self.layout.row_bytes())
+    }
+
+    /// Where its row factors begin, in the words that a kernel counts.
+    pub fn factor_word(&self) -> u32 {
+        (self.factor_offset / FACTOR_BYTES) as u32
     }
 }
 
@@ -95,14 +105,19 @@ impl Placement {
 
     /// Each matrix comes with the number of rows that must stay together.
     fn place(&mut self, program: &Program, matrices: Vec<(WeightId, u32)>, limit: u64) -> Result<()> {
-        let first_buffer = self.buffers.len();
+        // Kernels read a buffer in pieces of 16 bytes.
+        let limit = limit / 16 * 16;
+        let mut members = Vec::new();
+        let mut used = 0;
         for (id, unit) in matrices {
             if self.shards.contains_key(&id) {
                 continue;
             }
+            self.shards.insert(id, Vec::new());
             let weight = &program[id];
             let layout = Layout::new(weight.format, weight.columns);
-            let unit_bytes = u64::from(unit) * u64::from(layout.row_bytes());
+            let row_bytes = u64::from(layout.row_bytes()) + FACTOR_BYTES;
+            let unit_bytes = u64::from(unit) * row_bytes;
             if unit_bytes > limit {
                 return Err(Error::Unsupported(format!(
                     "`{}` needs {unit_bytes} bytes in one piece, but this GPU binds at most {limit}",
@@ -111,25 +126,32 @@ impl Placement {
             }
             let most = ((limit / unit_bytes).min((weight.rows / unit).into()) as u32) * unit;
             for first_row in (0..weight.rows).step_by(most as usize) {
-                let mut shard = Shard {
-                    layout,
-                    buffer: 0,
-                    offset: 0,
-                    first_row,
-                    rows: most.min(weight.rows - first_row),
-                };
-                match self.buffers[first_buffer..].last_mut() {
-                    Some((size, _)) if *size + shard.bytes() <= limit => {
-                        shard.offset = *size;
-                        *size += shard.bytes();
-                    }
-                    _ => self.buffers.push((shard.bytes(), id)),
+                let rows = most.min(weight.rows - first_row);
+                let bytes = u64::from(rows) * row_bytes;
+                if used + bytes > limit {
+                    self.add_buffer(std::mem::take(&mut members));
+                    used = 0;
                 }
-                shard.buffer = self.buffers.len() - 1;
-                self.shards.entry(id).or_default().push(shard);
+                used += bytes;
+                members.push((id, Shard { layout, buffer: 0, offset: 0, factor_offset: 0, first_row, rows }));
             }
         }
+        self.add_buffer(members);
         Ok(())
+    }
+
+    /// Gives `members` a buffer, if there are any, and fills in their places in it.
+    fn add_buffer(&mut self, members: Vec<(WeightId, Shard)>) {
+        let Some(&(first, _)) = members.first() else { return };
+        let buffer = self.buffers.len();
+        let mut offset = 0;
+        let mut factor_offset: u64 = members.iter().map(|(_, shard)| shard.bytes()).sum();
+        for (id, shard) in members {
+            self.shards.entry(id).or_default().push(Shard { buffer, offset, factor_offset, ..shard });
+            offset += shard.bytes();
+            factor_offset += u64::from(shard.rows) * FACTOR_BYTES;
+        }
+        self.buffers.push((factor_offset.next_multiple_of(16), first));
     }
 
     /// None for a weight that is only used as a vector.

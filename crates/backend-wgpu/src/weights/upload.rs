@@ -5,6 +5,7 @@ use weftline_kernels::{Error, Pending, Result, Weight};
 use wgpu::util::StagingBelt;
 
 use super::Shard;
+use super::row_factor::FACTOR_BYTES;
 use crate::buffers::Buffers;
 use crate::device::Device;
 use crate::resource::Resource;
@@ -50,37 +51,51 @@ impl Uploader {
             let Some(size) = wgpu::BufferSize::new(rows.len() as u64 * row_bytes) else { continue };
             let stored = &bytes[(rows.start - first_row) as usize * stored_row..][..rows.len() * stored_row];
             let target = &buffers[Resource::Weights(shard.buffer)];
-            let offset = shard.offset + u64::from(rows.start - shard.first_row) * row_bytes;
+            let rows_before = u64::from(rows.start - shard.first_row);
+            let offset = shard.offset + rows_before * row_bytes;
+            let mut factors = vec![0.0; rows.len()];
             let no_memory = || Error::OutOfMemory("the upload of the weights".into());
             if cfg!(target_arch = "wasm32") {
                 // A browser has staging memory of its own, and a failure to map ours would be a panic.
                 let mut view =
                     self.device.queue.write_buffer_with(target, offset, size).ok_or_else(no_memory)?;
-                repack(shard, stored, stored_row, view.slice(..));
+                repack(shard, stored, stored_row, view.slice(..), &mut factors);
             } else {
                 let staging = self.belt.allocate(size, wgpu::BufferSize::new(16).unwrap_or(size));
                 let mut view = staging.get_mapped_range_mut().map_err(|_| no_memory())?;
-                repack(shard, stored, stored_row, view.slice(..));
+                repack(shard, stored, stored_row, view.slice(..), &mut factors);
                 encoder.copy_buffer_to_buffer(staging.buffer(), staging.offset(), target, offset, size.get());
             }
+            let factor_offset = shard.factor_offset + rows_before * FACTOR_BYTES;
+            self.device.queue.write_buffer(target, factor_offset, bytemuck::cast_slice(&factors));
         }
         self.belt.finish_and_recall_on_submit(&encoder);
         Ok(self.latest.replace(self.device.submit(vec![encoder.finish()])))
     }
 }
 
-fn repack(shard: &Shard, stored: &[u8], stored_row: usize, mut staging: wgpu::WriteOnly<'_, [u8]>) {
-    let (layout, row_bytes) = (shard.layout, shard.layout.row_bytes() as usize);
-    let pieces = stored.chunks(TASK_BYTES.div_ceil(row_bytes) * stored_row);
+/// Repacks the `stored` rows into `staging`, and gives each its row factor in `factors`.
+fn repack(
+    shard: &Shard,
+    stored: &[u8],
+    stored_row: usize,
+    mut staging: wgpu::WriteOnly<'_, [u8]>,
+    factors: &mut [f32],
+) {
+    let layout = shard.layout;
+    let row_bytes = layout.row_bytes() as usize;
+    let task_rows = TASK_BYTES.div_ceil(row_bytes);
+    let pieces = stored.chunks(task_rows * stored_row).zip(factors.chunks_mut(task_rows));
     let tasks: Vec<_> = pieces
-        .filter_map(|rows| Some((rows, staging.split_off(..rows.len() / stored_row * row_bytes)?)))
+        .filter_map(|(rows, factors)| Some((rows, staging.split_off(..factors.len() * row_bytes)?, factors)))
         .collect();
-    tasks.into_par_iter().for_each(|(rows, mut staging)| {
+    tasks.into_par_iter().for_each(|(rows, mut staging, factors)| {
         // Staging memory may be write-combined, so it is written once and in order.
         let mut packed = vec![0; staging.len()];
-        rows.chunks(stored_row)
-            .zip(packed.chunks_mut(row_bytes))
-            .for_each(|(stored, row)| layout.repack(stored, row));
+        for ((stored, row), factor) in rows.chunks(stored_row).zip(packed.chunks_mut(row_bytes)).zip(factors)
+        {
+            *factor = layout.repack(stored, row);
+        }
         staging.copy_from_slice(&packed);
     });
 }

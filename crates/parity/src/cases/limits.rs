@@ -1,10 +1,24 @@
 //! Numbers beyond f16, and weights beyond one binding or one axis of a dispatch.
 
-use weftline_kernels::{Activation, CacheEncoding, Format, Op, Precision};
+use weftline_kernels::{Activation, CacheEncoding, Format, Op, Precision, Result, Value, WeightId};
 
 use crate::model::Model;
 use crate::tolerance::Tolerance;
 use crate::trial::{Outcome, Trial};
+use crate::weights::uneven_matrix;
+
+/// Adds a matrix whose rows differ in size. The largest have about this `deviation`.
+pub fn uneven_table(
+    model: &mut Model,
+    format: Format,
+    columns: u32,
+    rows: u32,
+    deviation: f32,
+) -> Result<WeightId> {
+    let table = model.table(format, columns, rows, deviation)?;
+    model.weights[table.index()] = uneven_matrix(format, columns, rows, deviation, &mut model.noise);
+    Ok(table)
+}
 
 /// The square of 300 overflows f16, and so does a residual of 70,000 itself.
 pub fn large_norm(t: &mut Trial) -> Outcome {
@@ -44,8 +58,8 @@ fn tall(t: &mut Trial) -> (Model, Format) {
 }
 
 /// One table is both the embedding and the head.
-fn check_tied(t: &mut Trial, mut model: Model, format: Format, columns: u32, rows: u32) -> Outcome {
-    let table = model.table(format, columns, rows, 1.0)?;
+fn check_tied(t: &mut Trial, mut model: Model, table: WeightId) -> Outcome {
+    let rows = model.program[table].rows;
     let x = model.push(Op::Embed { table })?;
     let x = model.push(Op::Select { x })?;
     model.program.set_hidden(model.plan, x)?;
@@ -58,17 +72,24 @@ fn check_tied(t: &mut Trial, mut model: Model, format: Format, columns: u32, row
 }
 
 pub fn tied(t: &mut Trial) -> Outcome {
-    let (model, format) = tall(t);
-    check_tied(t, model, format, 1024, 1501)
+    let (mut model, format) = tall(t);
+    let table = uneven_table(&mut model, format, 1024, 1501, 1.0)?;
+    check_tied(t, model, table)
 }
 
 /// Shards meet a bias, a gate and a residual.
 pub fn gated(t: &mut Trial) -> Outcome {
     let (mut model, format) = tall(t);
     let (x, stream) = (model.input_near_grid(1024)?, model.input(901)?);
-    let (gate, up) = (model.linear(x, format, 901, false)?, model.linear(x, format, 901, false)?);
+    let linear = |model: &mut Model, biased: bool| -> Result<Value> {
+        let weight = uneven_table(model, format, 1024, 901, 1.0 / 32.0)?;
+        let bias = model.vector_if(biased, 901)?;
+        model.push(Op::MatMul { x, weight, bias })
+    };
+    let gate = linear(&mut model, false)?;
+    let up = linear(&mut model, false)?;
     let gated = model.push(Op::Gate { gate, x: up, activation: Activation::Silu })?;
-    let biased = model.linear(x, format, 901, true)?;
+    let biased = linear(&mut model, true)?;
     let sum = model.push(Op::Add { a: stream, b: biased })?;
     model.read(gated)?;
     model.read_too(sum)?;
@@ -79,7 +100,7 @@ pub fn experts(t: &mut Trial) -> Outcome {
     let (mut model, format) = tall(t);
     let (x, logits) = (model.input_near_grid(1024)?, model.input(11)?);
     let route = model.push(Op::Route { logits, count: 3 })?;
-    let weight = model.matrix(format, 1024, 11 * 101)?;
+    let weight = uneven_table(&mut model, format, 1024, 11 * 101, 1.0 / 32.0)?;
     let y = model.push(Op::ExpertMatMul { x, weight, route })?;
     model.read(y)?;
     t.check_rows(&model, Precision::Fast, Tolerance::PRODUCT)
@@ -89,12 +110,14 @@ pub fn experts(t: &mut Trial) -> Outcome {
 pub fn vocabulary(t: &mut Trial) -> Outcome {
     let mut model = t.model();
     model.limit_rows(t.cycle(&[3, 18]));
-    check_tied(t, model, t.cycle(&[Format::Q8_0, Format::F16, Format::Q4_0]), 32, 70_001)
+    let table = model.table(t.cycle(&[Format::Q8_0, Format::F16, Format::Q4_0]), 32, 70_001, 1.0)?;
+    check_tied(t, model, table)
 }
 
 /// 165 MB, which is over WebGPU's default limit for a binding.
 pub fn table(t: &mut Trial) -> Outcome {
     let mut model = t.model();
     model.limit_rows(3);
-    check_tied(t, model, Format::Q8_0, 1024, 151_936)
+    let table = model.table(Format::Q8_0, 1024, 151_936, 1.0)?;
+    check_tied(t, model, table)
 }

@@ -187,6 +187,7 @@ impl Lowering<'_> {
             described.push(params! {
                 format: segment.layout.format.to_string(), stride: segment.layout.row_bytes() / 16, count, first_group, groups, outputs,
                 offsets: segment.offsets.iter().map(|offset| (offset / 16) as u32).collect::<Vec<_>>(),
+                factor_words: segment.factor_words.clone(),
             });
             first_group += groups;
             if !formats.contains(&segment.layout.params()) {

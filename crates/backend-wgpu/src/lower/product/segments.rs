@@ -8,6 +8,8 @@ pub struct Segment {
     pub layout: Layout,
     /// Where the rows begin, in bytes. A gated segment has a second matrix.
     pub offsets: Vec<u64>,
+    /// Where the row factors of each of those matrices begin, in words.
+    pub factor_words: Vec<u32>,
     /// The shards that it consists of.
     pub(super) parts: Vec<(Member, Shard)>,
     /// Whether the rows are those of several experts.
@@ -32,6 +34,7 @@ pub fn of(fusion: &Fusion, placement: &Placement) -> Vec<(usize, Vec<Segment>)> 
             let alone = Segment {
                 layout: shard.layout,
                 offsets: vec![shard.offset],
+                factor_words: vec![shard.factor_word()],
                 parts: vec![(member, shard)],
                 experts: fusion.routing.is_some(),
             };
@@ -45,7 +48,10 @@ pub fn of(fusion: &Fusion, placement: &Placement) -> Vec<(usize, Vec<Segment>)> 
                 continue;
             };
             match segments.last_mut() {
-                Some(last) if gated => last.offsets.push(shard.offset),
+                Some(last) if gated => {
+                    last.offsets.push(shard.offset);
+                    last.factor_words.push(shard.factor_word());
+                }
                 Some(last)
                     if last.layout == shard.layout && last.offsets[0] + last.bytes() == shard.offset =>
                 {

@@ -73,8 +73,8 @@ impl Tiling {
         };
         let suits = |shape: &[u32; 6]| {
             let ((rows, outputs), [row_blocks, output_blocks, parts, _, _, step]) = (tile(*shape), *shape);
-            let memory =
-                16 * (rows + outputs) * (4 * step + 1) + 4 * row_blocks * output_blocks * parts * side * side;
+            let floats = row_blocks * output_blocks * parts * side * side + outputs;
+            let memory = 16 * (rows + outputs) * (4 * step + 1) + 4 * floats;
             let groups = product.row_tiles(rows) * product.outputs.div_ceil(outputs);
             memory <= device.workgroup_memory && rows <= most_rows && groups >= BUSY
         };
