@@ -1,17 +1,17 @@
 //! What the tests of several crates need in order to break things. Using it installs its allocator.
 
 pub mod child;
+mod data;
 mod file_server;
 mod memory;
 pub mod mutate;
 
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 
+pub use data::outside_data;
 pub use fastrand::Rng;
 pub use file_server::serve;
-pub use memory::capped;
+pub use memory::{capped, peak_bytes};
 
 /// How many times more cases run under `WEFTLINE_TEST_FULL=1`.
 const FULL: u64 = 20;
@@ -47,15 +47,4 @@ pub fn assert_refused<T, E: ToString>(part: &str, attempt: impl FnOnce() -> Resu
 /// Whether the slow tests are wanted.
 pub fn is_full() -> bool {
     std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1")
-}
-
-/// The folder `name` in `WEFTLINE_TEST_DATA`. Without that variable, it tells the user of the skipped test.
-pub fn outside_data(name: &str) -> Option<PathBuf> {
-    let data = std::env::var_os("WEFTLINE_TEST_DATA");
-    if data.is_none() {
-        // The harness would hide what `eprintln!` prints in a test that passes.
-        let notice = format!("skipped the cases in {name}/: WEFTLINE_TEST_DATA is not set\n");
-        std::io::stderr().write_all(notice.as_bytes()).expect("standard error is open");
-    }
-    Some(PathBuf::from(data?).join(name))
 }

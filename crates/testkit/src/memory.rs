@@ -15,11 +15,17 @@ thread_local! {
 /// Runs `work`, and asserts that this thread never held 1 GB more than before.
 #[track_caller]
 pub fn capped<T>(work: impl FnOnce() -> T) -> T {
+    let (result, peak) = peak_bytes(work);
+    assert!(peak < CAP as usize, "it held {peak} bytes at once");
+    result
+}
+
+/// Runs `work`, and returns its result and the most bytes that this thread held beyond what it held before.
+pub fn peak_bytes<T>(work: impl FnOnce() -> T) -> (T, usize) {
     let outer = HELD.replace(Some((0, 0)));
     let result = work();
     let (_, peak) = HELD.replace(outer).unwrap_or_default();
-    assert!(peak < CAP, "it held {peak} bytes at once");
-    result
+    (result, peak as usize)
 }
 
 /// Counts a change, unless it would pass the ceiling.

@@ -5,24 +5,26 @@ use std::fs;
 use weftline_gguf::Gguf;
 use weftline_tokenize::Tokenizer;
 
-#[test]
-fn every_case_of_every_vocabulary() {
-    let Some(data) = weftline_testkit::outside_data("vocab") else { return };
-    let paths = fs::read_dir(data).unwrap().map(|entry| entry.unwrap().path());
-    let (mut cases, mut wrong) = (0, Vec::new());
-    for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")) {
-        let tokenizer = Tokenizer::from_gguf(Gguf::open(&path).unwrap().metadata()).unwrap();
-        let [texts, answers] =
-            ["gguf.inp", "gguf.out"].map(|end| fs::read_to_string(path.with_extension(end)).unwrap());
-        let texts: Vec<_> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
-        assert_eq!(texts.len(), answers.lines().count(), "{path:?}");
-        for (text, answer) in texts.into_iter().zip(answers.lines()) {
-            let expected: Vec<u32> = answer.split_whitespace().map(|id| id.parse().unwrap()).collect();
-            if tokenizer.encode(text) != expected {
-                wrong.push(format!("{path:?}: {text:?}"));
+weftline_testkit::needs_test_data! {
+    #[test]
+    fn every_case_of_every_vocabulary() {
+        let data = weftline_testkit::outside_data("vocab");
+        let paths = fs::read_dir(data).unwrap().map(|entry| entry.unwrap().path());
+        let (mut cases, mut wrong) = (0, Vec::new());
+        for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")) {
+            let tokenizer = Tokenizer::from_gguf(Gguf::open(&path).unwrap().metadata()).unwrap();
+            let [texts, answers] =
+                ["gguf.inp", "gguf.out"].map(|end| fs::read_to_string(path.with_extension(end)).unwrap());
+            let texts: Vec<_> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
+            assert_eq!(texts.len(), answers.lines().count(), "{path:?}");
+            for (text, answer) in texts.into_iter().zip(answers.lines()) {
+                let expected: Vec<u32> = answer.split_whitespace().map(|id| id.parse().unwrap()).collect();
+                if tokenizer.encode(text) != expected {
+                    wrong.push(format!("{path:?}: {text:?}"));
+                }
+                cases += 1;
             }
-            cases += 1;
         }
+        assert!(cases > 0 && wrong.is_empty(), "{} of {cases} wrong:\n{}", wrong.len(), wrong.join("\n"));
     }
-    assert!(cases > 0 && wrong.is_empty(), "{} of {cases} wrong:\n{}", wrong.len(), wrong.join("\n"));
 }
