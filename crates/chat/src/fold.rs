@@ -1,68 +1,131 @@
-//! Rewrites a conversation for templates that refuse its order of roles.
+//! Rewrites a conversation for chat templates that refuse it. Each rewrite is called a fold.
 //!
-//! Each rewrite moves text only into a neighbouring message, so a conversation that grows keeps the
-//! prompt's earlier part, and with it the cache.
+//! A fold loses no text, and moves text only within one turn. A conversation that grows therefore keeps the
+//! earlier part of its prompt, and with it the prefix cache.
 
-use crate::{ChatRequest, Message, Role, Template, fresh_id};
+use std::collections::HashMap;
 
-/// Tried in turn, each on the result of the one before, until the template accepts.
-pub(crate) const FOLDS: [fn(Vec<Message>) -> Vec<Message>; 3] = [one_leading_system, join_users, no_system];
+use crate::{CALL_ID_LENGTH, Message, Role};
 
-/// Folds the system messages where `template` would drop one without a word.
-pub(crate) fn keep_instructions(mut request: ChatRequest, template: &Template) -> ChatRequest {
-    if !request.messages.iter().skip(1).any(is_system) {
-        return request;
+type Fold = fn(Vec<Message>) -> Vec<Message>;
+
+/// Applied in order, each to the result of the one before, until the template accepts.
+pub(crate) const FOLDS: [Fold; 6] =
+    [short_call_ids, one_leading_system, join_users, join_assistants, close_tool_turns, no_system];
+
+/// Renames the call ids that are not nine letters and digits, which Mistral's templates refuse.
+fn short_call_ids(mut messages: Vec<Message>) -> Vec<Message> {
+    let mut numbers: HashMap<String, usize> = HashMap::new();
+    let mut shorten = |id: &mut String| {
+        if id.len() != CALL_ID_LENGTH || !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            let next = numbers.len();
+            let number = *numbers.entry(std::mem::take(id)).or_insert(next);
+            *id = format!("id{number:07}");
+        }
+    };
+    for message in &mut messages {
+        for call in &mut message.tool_calls {
+            shorten(&mut call.id);
+        }
+        if message.role == Role::Tool {
+            shorten(message.tool_call_id.get_or_insert_default());
+        }
     }
-    // Templates rewrite the text that they keep, so it is replaced by a label that can be counted.
-    let (mut probe, label) = (request.clone(), fresh_id(16));
-    for message in probe.messages.iter_mut().filter(|message| is_system(message)) {
-        message.content = Some(label.clone());
-    }
-    let given = request.messages.iter().filter(|message| is_system(message)).count();
-    if template.render(&probe).is_ok_and(|prompt| prompt.text().matches(&label).count() < given) {
-        request.messages = one_leading_system(request.messages);
-    }
-    request
+    messages
 }
 
-/// Joins the opening system messages; a later one opens the user's turn that follows it.
-fn one_leading_system(mut messages: Vec<Message>) -> Vec<Message> {
-    let opening = messages.iter().take_while(|message| is_system(message)).count();
+/// Joins the opening system messages, and moves each later one into the user message that follows it.
+pub(crate) fn one_leading_system(mut messages: Vec<Message>) -> Vec<Message> {
+    let opening = messages.iter().take_while(|message| message.is_system()).count();
     let rest = messages.split_off(opening);
-    let mut messages = join_where(messages, |_, _| true);
-    messages.iter_mut().for_each(|message| message.role = Role::System);
+    let mut messages = join_neighbours(messages, |_, _| true);
+    for message in &mut messages {
+        message.role = Role::System;
+    }
     messages.extend(no_system(rest));
     messages
 }
 
 /// Joins neighbouring user messages.
 fn join_users(messages: Vec<Message>) -> Vec<Message> {
-    join_where(messages, |first, second| first.role == Role::User && second.role == Role::User)
+    join_neighbours(messages, |first, second| first.role == Role::User && second.role == Role::User)
 }
 
-/// Every system message opens the user's turn that follows it, or else is a user's turn itself.
-fn no_system(messages: Vec<Message>) -> Vec<Message> {
-    let mut messages = join_where(messages, |first, second| {
-        is_system(first) && (is_system(second) || second.role == Role::User)
+/// Joins the answers between two user messages into the last of them. Tool calls stay where they are.
+fn join_assistants(messages: Vec<Message>) -> Vec<Message> {
+    let mut joined: Vec<Option<Message>> = Vec::with_capacity(messages.len());
+    let mut last_answer: Option<usize> = None;
+    for mut message in messages {
+        if is_answer(&message) {
+            if let Some(earlier) = last_answer.and_then(|index| joined[index].take()) {
+                message = join(earlier, message);
+            }
+            last_answer = Some(joined.len());
+        } else if message.role == Role::User {
+            last_answer = None;
+        }
+        joined.push(Some(message));
+    }
+    joined.into_iter().flatten().collect()
+}
+
+/// Adds a blank answer where a user message interrupts a turn that has only tool calls and results.
+fn close_tool_turns(messages: Vec<Message>) -> Vec<Message> {
+    let mut closed = Vec::with_capacity(messages.len());
+    let mut awaits_answer = false;
+    for message in messages {
+        if message.role == Role::User {
+            if awaits_answer {
+                // Mistral's templates refuse an empty answer.
+                closed.push(Message::assistant(" "));
+            }
+            awaits_answer = true;
+        } else if is_answer(&message) {
+            awaits_answer = false;
+        }
+        closed.push(message);
+    }
+    closed
+}
+
+/// Moves each system message into the user message that follows it, or makes it a user message itself.
+pub(crate) fn no_system(messages: Vec<Message>) -> Vec<Message> {
+    let mut messages = join_neighbours(messages, |first, second| {
+        first.is_system() && (second.is_system() || second.role == Role::User)
     });
-    for message in messages.iter_mut().filter(|message| is_system(message)) {
-        message.role = Role::User;
+    for message in &mut messages {
+        if message.is_system() {
+            message.role = Role::User;
+        }
     }
     messages
 }
 
-fn is_system(message: &Message) -> bool {
-    matches!(message.role, Role::System | Role::Developer)
+/// Whether the message is from the assistant and has no tool call.
+fn is_answer(message: &Message) -> bool {
+    message.role == Role::Assistant && message.tool_calls.is_empty()
 }
 
-/// Joins neighbours with a blank line between. The result has the role of the second.
-fn join_where(messages: Vec<Message>, joins: impl Fn(&Message, &Message) -> bool) -> Vec<Message> {
+/// Joins each pair of neighbouring messages for which `should_join` holds.
+fn join_neighbours(messages: Vec<Message>, should_join: impl Fn(&Message, &Message) -> bool) -> Vec<Message> {
     let mut joined: Vec<Message> = Vec::with_capacity(messages.len());
     for mut message in messages {
-        if let Some(previous) = joined.pop_if(|previous| joins(previous, &message)) {
-            message.content = Some(previous.content.unwrap_or_default() + "\n\n" + message.text());
+        if let Some(previous) = joined.pop_if(|previous| should_join(previous, &message)) {
+            message = join(previous, message);
         }
         joined.push(message);
     }
     joined
+}
+
+/// One message with the role of `second`, and a blank line between the two texts.
+fn join(mut first: Message, mut second: Message) -> Message {
+    second.content = Some(first.content.unwrap_or_default() + "\n\n" + second.text());
+    second.reasoning_content = match (first.reasoning_content, second.reasoning_content) {
+        (Some(earlier), Some(later)) => Some(earlier + "\n\n" + &later),
+        (earlier, later) => earlier.or(later),
+    };
+    first.tool_calls.append(&mut second.tool_calls);
+    second.tool_calls = first.tool_calls;
+    second
 }

@@ -2,6 +2,9 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+/// Mistral's templates accept only call ids of nine letters and digits.
+pub(crate) const CALL_ID_LENGTH: usize = 9;
+
 const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
 
 /// Random letters and digits. They ignore the sampling seed, since a conversation's ids must differ.

@@ -1,20 +1,23 @@
 #![doc = include_str!("../README.md")]
 
+mod dropped;
 mod error;
 mod fold;
 mod id;
 mod jinja;
 mod message;
+mod message_json;
 pub mod openai;
 mod prompt;
 mod provenance;
+mod reasoning;
 mod reply;
 mod request;
 mod template;
 mod tools;
 
 pub use error::{Error, Result};
-use id::fresh_id;
+use id::{CALL_ID_LENGTH, fresh_id};
 pub use message::{FunctionCall, Message, Role, ToolCall};
 pub use prompt::Prompt;
 pub use reply::{Part, ReplyParser, Turn};

@@ -1,10 +1,10 @@
 //! Messages, in the shape of OpenAI's chat API.
 
-use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use crate::Part;
+use crate::message_json::JsonMessage;
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,24 +25,24 @@ pub enum Role {
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "JsonMessage")]
 #[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
     pub role: Role,
-    /// The text. In JSON it may also be a list of text parts, which are joined with nothing between.
-    #[serde(default, deserialize_with = "text_or_parts")]
+    /// The text. In JSON it may also be a list of text parts, which are joined by newlines.
     pub content: Option<String>,
     /// An assistant's reasoning before its answer.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
     /// The speaker's or tool's name.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// The calls that an assistant made.
-    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's result answers.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
 }
 
@@ -99,6 +99,16 @@ impl Message {
     pub fn text(&self) -> &str {
         self.content.as_deref().unwrap_or_default()
     }
+
+    /// The reasoning, unless it is blank.
+    pub(crate) fn reasoning(&self) -> Option<&str> {
+        self.reasoning_content.as_deref().filter(|text| !text.trim().is_empty())
+    }
+
+    /// Whether the message holds instructions, under either name of that role.
+    pub(crate) fn is_system(&self) -> bool {
+        matches!(self.role, Role::System | Role::Developer)
+    }
 }
 
 /// An assistant's call of a tool.
@@ -137,22 +147,6 @@ impl ToolCall {
     pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: impl Into<String>) -> Self {
         let function = FunctionCall { name: name.into(), arguments: arguments.into() };
         Self { id: id.into(), kind: CallKind::Function, function }
-    }
-}
-
-fn text_or_parts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    let text_of = |part: &Value| match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text.to_owned()),
-        (Some("text") | None, _) => Err(D::Error::custom("a content part needs `type` and `text`")),
-        (Some(kind), _) => {
-            Err(D::Error::custom(format!("content of type `{kind}` is not supported; send text only")))
-        }
-    };
-    match Value::deserialize(deserializer)? {
-        Value::Null => Ok(None),
-        Value::String(text) => Ok(Some(text)),
-        Value::Array(parts) => parts.iter().map(text_of).collect::<Result<_, _>>().map(Some),
-        _ => Err(D::Error::custom("`content` must be a string or a list of text parts")),
     }
 }
 

@@ -33,7 +33,11 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
     let reruns = Reruns::new(&variables, &prompt.globals, prompt.steps);
     let source = prompt.program.source();
     let attempt = |literals: &[Range<usize>]| {
-        let text = reruns.render(&disguise.source(source, literals))?;
+        let text = if literals.is_empty() {
+            reruns.render(&prompt.program)?
+        } else {
+            reruns.render_edited(&disguise.source(source, literals))?
+        };
         disguise.undisguised_ranges(&text, &prompt.text)
     };
     if let Some(ranges) = attempt(&[]) {

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::message::null_as_default;
+use crate::reasoning::ReasoningPlace;
 use crate::{Error, Message, Result, Tool, ToolChoice};
 
 /// A conversation to be continued.
@@ -77,7 +78,11 @@ impl ChatRequest {
     }
 
     /// The template's variables, with `messages` in place of the request's own.
-    pub(crate) fn variables(&self, messages: &[Message]) -> Result<Map<String, Value>> {
+    pub(crate) fn variables(
+        &self,
+        messages: &[Message],
+        reasoning: &ReasoningPlace,
+    ) -> Result<Map<String, Value>> {
         if messages.is_empty() {
             return Err(Error::Request("`messages` is empty; send at least one".to_owned()));
         }
@@ -85,7 +90,7 @@ impl ChatRequest {
         if let Some(name) = RESERVED.iter().find(|&&name| variables.contains_key(name)) {
             return Err(Error::Request(format!("`chat_template_kwargs` may not set `{name}`")));
         }
-        let messages = messages.iter().map(message_variable).collect::<Result<_>>()?;
+        let messages = messages.iter().map(|message| message_variable(message, reasoning)).collect();
         let tools = (!self.tools.is_empty()).then_some(&self.tools);
         variables.insert("messages".to_owned(), messages);
         variables.insert("tools".to_owned(), json!(tools));
@@ -95,20 +100,24 @@ impl ChatRequest {
     }
 }
 
-/// Requests carry a call's arguments as text; templates expect an object.
-fn message_variable(message: &Message) -> Result<Value> {
+/// A message as a template expects it.
+fn message_variable(message: &Message, reasoning: &ReasoningPlace) -> Value {
     let mut variable = json!(message);
+    reasoning.fill(&mut variable, message);
     for (index, call) in message.tool_calls.iter().enumerate() {
-        let arguments: Map<String, Value> = match call.function.arguments.trim() {
-            "" => Map::new(),
-            text => serde_json::from_str(text).map_err(|error| {
-                let name = &call.function.name;
-                Error::Request(format!(
-                    "the arguments of the call to `{name}` are not a JSON object ({error})"
-                ))
-            })?,
-        };
-        variable["tool_calls"][index]["function"]["arguments"] = arguments.into();
+        variable["tool_calls"][index]["function"]["arguments"] = arguments_object(&call.function.arguments);
     }
-    Ok(variable)
+    variable
+}
+
+/// Requests carry a call's arguments as text, and templates expect an object.
+///
+/// Agents send a broken call back with an error as its result, so that the model can try again. The text of
+/// such a call is kept, as the value of one argument.
+fn arguments_object(text: &str) -> Value {
+    match serde_json::from_str::<Option<Map<String, Value>>>(text) {
+        Ok(arguments) => arguments.unwrap_or_default().into(),
+        Err(_) if text.trim().is_empty() => json!({}),
+        Err(_) => json!({"invalid_json": text}),
+    }
 }

@@ -7,8 +7,10 @@ use jiff::{Timestamp, Zoned};
 use weftline_gguf::Metadata;
 use weftline_tokenize::Tokenizer;
 
+use crate::dropped::Required;
 use crate::fold::FOLDS;
 use crate::jinja::{Globals, Program};
+use crate::reasoning::ReasoningPlace;
 use crate::{ChatRequest, Error, Message, Prompt, Result, Role};
 
 /// A model's Jinja chat template, rendered as transformers renders it. Clones are cheap.
@@ -60,9 +62,21 @@ impl Template {
         Ok(Self { date: Some(midnight.map_err(|_| Error::Date(date.to_owned()))?), ..self })
     }
 
-    /// The prompt for `request`. Roles that the template refuses are folded, as the README says.
+    /// The prompt for `request`. The conversation is rewritten if the template would refuse it or drop a
+    /// system message, as the README describes.
     pub fn render(&self, request: &ChatRequest) -> Result<Prompt> {
+        let messages = self.printable_messages(request, Required::SystemMessages)?;
+        self.render_with_folds(request, messages)
+    }
+
+    /// Renders `messages` in place of the request's own, and folds them if the template refuses them.
+    pub(crate) fn render_with_folds(
+        &self,
+        request: &ChatRequest,
+        mut messages: Vec<Message>,
+    ) -> Result<Prompt> {
         let program = self.program(request);
+        let reasoning = ReasoningPlace::of_template(program.source());
         let globals = Globals {
             bos_token: self.bos_token.clone(),
             eos_token: self.eos_token.clone(),
@@ -70,11 +84,10 @@ impl Template {
         };
         let attempt = |messages: &[Message]| {
             render_with_nulls(messages, |messages| {
-                Prompt::render(program, request.variables(messages)?, &globals)
+                Prompt::render(program, request.variables(messages, &reasoning)?, &globals)
             })
         };
 
-        let mut messages = request.messages.clone();
         // Most templates drop a role that they do not know, without a word.
         if !program.source().contains("developer") {
             let developers = messages.iter_mut().filter(|message| message.role == Role::Developer);
@@ -85,9 +98,15 @@ impl Template {
             outcome => return outcome,
         };
         for fold in FOLDS {
-            messages = fold(messages);
-            if let Ok(prompt) = attempt(&messages) {
-                return Ok(prompt);
+            let folded = fold(messages.clone());
+            if folded == messages {
+                continue;
+            }
+            messages = folded;
+            match attempt(&messages) {
+                Ok(prompt) => return Ok(prompt),
+                Err(error @ Error::TooMuchWork(_)) => return Err(error),
+                Err(_) => {}
             }
         }
         Err(refusal)
@@ -99,7 +118,7 @@ impl Template {
 }
 
 /// Clients send null content beside tool calls. Some templates need it to stay null, while others
-/// fail on it or print `None`; those get an empty string.
+/// fail on it or print `None` or `null`; those get an empty string.
 fn render_with_nulls(messages: &[Message], render: impl Fn(&[Message]) -> Result<Prompt>) -> Result<Prompt> {
     let as_given = render(messages);
     if messages.iter().all(|message| message.content.is_some())
@@ -111,7 +130,8 @@ fn render_with_nulls(messages: &[Message], render: impl Fn(&[Message]) -> Result
     for message in &mut filled {
         message.content.get_or_insert_default();
     }
-    let nones = |prompt: &Prompt| prompt.text().matches("None").count();
+    let nones =
+        |prompt: &Prompt| prompt.text().matches("None").count() + prompt.text().matches("null").count();
     match (as_given, render(&filled)) {
         (Ok(as_given), Ok(filled)) if nones(&as_given) > nones(&filled) => Ok(filled),
         (Ok(as_given), _) => Ok(as_given),

@@ -6,13 +6,38 @@ use minijinja::machinery::{CodeGenerator, Instruction, Instructions, parse};
 use minijinja::{Error, Value};
 
 use super::NAME;
-use super::source::{refuse, syntax};
+use super::source::{prepare, refuse, syntax};
 
 /// Tests that look only at a value's kind.
 const KIND_TESTS: &[&str] = &["defined", "undefined", "none", "string", "mapping", "sequence", "iterable"];
 
-/// `source` is [prepared](super::source::prepare).
-pub(super) fn compile(source: &str) -> Result<Instructions<'_>, Error> {
+self_cell::self_cell!(
+    /// A compiled template: its instructions, and the prepared source that they borrow from.
+    pub(super) struct Code {
+        owner: String,
+        #[covariant]
+        dependent: Instructions,
+    }
+);
+
+impl Code {
+    pub(super) fn compile(source: &str) -> Result<Self, Error> {
+        Self::try_new(prepare(source)?, |prepared| compile(prepared))
+    }
+
+    pub(super) fn instructions(&self) -> &Instructions<'_> {
+        self.borrow_dependent()
+    }
+}
+
+impl std::fmt::Debug for Code {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("Code").finish_non_exhaustive()
+    }
+}
+
+/// Compiles a source that [`prepare`] returned.
+fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     let mut generator = CodeGenerator::new(NAME, source);
     generator.compile_stmt(&parse(source, NAME, syntax()?)?);
     let (plain, _) = generator.finish();
@@ -71,15 +96,17 @@ fn guard<'s>(instruction: Instruction<'s>, constant: Option<&Value>) -> Result<V
         CallFunction(name, count) => instead("@function", name, count),
         CallObject(count) => instead("@object", "", count),
         SetAttr(name) => [instead("@assign", name, Some(2)), vec![DiscardTop]].concat(),
+        // `Emit` goes through the formatter, which counts the bytes that are printed.
+        EmitRaw(text) => vec![LoadConst(Value::from_safe_string(text.to_owned())), Emit],
         Include(_) | LoadBlocks | ExportLocals | CallBlock(_) | FastSuper => {
             return refuse("a chat template stands alone, with no `include`, `import`, `extends` or `block`");
         }
         // Named one by one, so that a new kind of instruction cannot slip through.
-        EmitRaw(_) | Emit | StoreLocal(_) | Lookup(_) | GetAttr(_) | LoadConst(_) | BuildKwargs(_)
-        | UnpackList(_) | UnpackLists(_) | Sub | Div | IntDiv | Rem | Pow | Neg | Not | PushWith
-        | Iterate(_) | PushDidNotIterate | PopFrame | PopLoopFrame | Jump(_) | JumpIfFalse(_)
-        | JumpIfFalseOrPop(_) | JumpIfTrueOrPop(_) | PushAutoEscape | PopAutoEscape | BeginCapture(_)
-        | DupTop | DiscardTop | Swap | Return | IsUndefined | Enclose(_) | GetClosure => vec![instruction],
+        Emit | StoreLocal(_) | Lookup(_) | GetAttr(_) | LoadConst(_) | BuildKwargs(_) | UnpackList(_)
+        | UnpackLists(_) | Sub | Div | IntDiv | Rem | Pow | Neg | Not | PushWith | Iterate(_)
+        | PushDidNotIterate | PopFrame | PopLoopFrame | Jump(_) | JumpIfFalse(_) | JumpIfFalseOrPop(_)
+        | JumpIfTrueOrPop(_) | PushAutoEscape | PopAutoEscape | BeginCapture(_) | DupTop | DiscardTop
+        | Swap | Return | IsUndefined | Enclose(_) | GetClosure => vec![instruction],
     })
 }
 

@@ -7,6 +7,9 @@ use super::{invalid, namespace};
 
 /// The most that a value may weigh. A part counts as often as it occurs, even if it is stored once.
 pub(super) const MAX_BYTES: usize = 32 << 20;
+/// The most bytes of values and output that one rendering may make in all. A long conversation gets more
+/// steps, but no more memory.
+const MAX_ALLOCATED_BYTES: usize = 256 << 20;
 /// Deeper than any request that parses.
 const MAX_DEPTH: usize = 160;
 /// The weight of a place in a list or a map.
@@ -62,8 +65,28 @@ impl Weight {
     }
 }
 
+/// The bytes of all the values and output that a rendering has made, including those that it has freed.
+struct Allocated(usize);
+
+/// Takes the steps for an operation on `bytes`, and checks that a result of that size would fit in memory.
 pub(super) fn pay(state: &State, bytes: usize) -> Result<(), Error> {
-    state.consume_fuel((bytes / BYTES_PER_STEP) as u64)
+    state.consume_fuel((bytes / BYTES_PER_STEP) as u64)?;
+    check_memory(state, bytes)
+}
+
+/// Counts `bytes` of a new value or of output towards the memory limit.
+pub(super) fn allocate(state: &mut State, bytes: usize) -> Result<(), Error> {
+    check_memory(state, bytes)?;
+    state.get_or_insert_extension(Allocated(0)).0 += bytes;
+    Ok(())
+}
+
+fn check_memory(state: &State, more: usize) -> Result<(), Error> {
+    let allocated = state.get_extension::<Allocated>().map_or(0, |allocated| allocated.0);
+    if more > MAX_ALLOCATED_BYTES - allocated {
+        return Err(invalid(format!("it needs over {MAX_ALLOCATED_BYTES} bytes of memory")));
+    }
+    Ok(())
 }
 
 /// Pays for going over the whole of `value`.
@@ -71,10 +94,26 @@ pub(super) fn read(state: &State, value: &Value) -> Result<(), Error> {
     pay(state, Weight::of(std::slice::from_ref(value), 0)?.bytes)
 }
 
+/// Which parts of a new value took memory to make.
+#[derive(Clone, Copy)]
+pub(super) enum Made {
+    /// Only the string or container itself, as in a slice or a list literal. Its items existed before.
+    Outermost,
+    /// Possibly all of it, as in the result of a filter.
+    Whole,
+}
+
 /// Holds a new value to the limits. A lazy one becomes a list, because it could hide a chain of any length.
-pub(super) fn settle(state: &State, value: Value) -> Result<Value, Error> {
-    pay(state, ITEM * Weight::of(std::slice::from_ref(&value), 0)?.items)?;
-    if value.kind() == ValueKind::Iterable { Ok(value.try_iter()?.collect()) } else { Ok(value) }
+pub(super) fn settle(state: &mut State, value: Value, made: Made) -> Result<Value, Error> {
+    let weight = Weight::of(std::slice::from_ref(&value), 0)?;
+    pay(state, ITEM * weight.items)?;
+    let value: Value = if value.kind() == ValueKind::Iterable { value.try_iter()?.collect() } else { value };
+    let bytes = match made {
+        Made::Outermost if value.as_object().is_some() => ITEM * value.len().unwrap_or(0),
+        _ => weight.bytes,
+    };
+    allocate(state, bytes)?;
+    Ok(value)
 }
 
 /// The cost of starting to go over `value`: a text's characters are counted, and a map's keys may be copied.
@@ -96,7 +135,8 @@ pub(super) fn price(name: &str, subject: &Value, arguments: &[Value]) -> Result<
     let text = subject.as_str().unwrap_or_default();
     let length = text.len().max(subject.len().unwrap_or(0));
     let (times, each) = match name {
-        "replace" | "startswith" | "endswith" | "find" | "rfind" | "count" | "tojson" | "indent" => (0, 0),
+        "replace" => replacements(subject, weight, arguments, given),
+        "startswith" | "endswith" | "find" | "rfind" | "count" | "tojson" | "indent" => (0, 0),
         "split" | "splitlines" | "lines" => (pieces(subject, arguments.first()), 4 * ITEM),
         "format" => (text.matches(['{', '%']).count(), given.saturating_add(widest_field(text))),
         // Every item may meet the heaviest, or the total so far.
@@ -107,6 +147,18 @@ pub(super) fn price(name: &str, subject: &Value, arguments: &[Value]) -> Result<
         _ => (length, given),
     };
     Ok(times.saturating_mul(each).saturating_add(weight + given))
+}
+
+/// Bounds on how many replacements `replace` makes, and on the bytes of each.
+fn replacements(subject: &Value, weight: usize, arguments: &[Value], given: usize) -> (usize, usize) {
+    // An operand that is not a string is printed first, with escapes.
+    let printed = |weight: usize| weight.saturating_mul(8).saturating_add(2 * ITEM);
+    let argument = |index: usize| arguments.get(index).and_then(Value::as_str);
+    let times = match (subject.as_str(), argument(0)) {
+        (Some(text), Some(pattern)) => text.matches(pattern).count(),
+        _ => printed(weight),
+    };
+    (times, argument(1).map_or(printed(given), str::len))
 }
 
 fn count(value: &Value) -> usize {

@@ -6,7 +6,7 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use super::cost::{ITEM, pay, price, read, settle, skim};
+use super::cost::{ITEM, Made, pay, price, read, settle, skim};
 use super::{invalid, namespace};
 
 type Check = fn(&State, &[Value]) -> Result<(), Error>;
@@ -67,11 +67,11 @@ pub(super) fn install(environment: &mut Environment) {
     }
     for &(guard, call) in CALLS {
         environment.add_filter(guard, move |state: &mut State, operands: &Value, name: &str| {
-            call(state, name, &items(operands)?).and_then(|result| settle(state, result))
+            call(state, name, &items(operands)?).and_then(|result| settle(state, result, Made::Whole))
         });
     }
-    environment.add_filter("@settle", |state: &State, made: &Value| {
-        settle(state, made.get_item_by_index(0)?).map(|value| vec![value])
+    environment.add_filter("@settle", |state: &mut State, made: &Value| {
+        settle(state, made.get_item_by_index(0)?, Made::Outermost).map(|value| vec![value])
     });
     // These print, or hold, more than a walk over their operands finds.
     environment.remove_global("debug");
@@ -90,7 +90,7 @@ fn filter(state: &mut State, name: &str, operands: &[Value]) -> Result<Value, Er
         ("map", Some(inner)) => {
             let apply = |item| {
                 let result = filter(state, inner, &[&[item], &arguments[1..]].concat())?;
-                let result = settle(state, result)?;
+                let result = settle(state, result, Made::Whole)?;
                 read(state, &result).map(|()| result)
             };
             subject.try_iter()?.map(apply).collect()

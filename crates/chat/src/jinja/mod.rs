@@ -15,9 +15,10 @@ use std::ops::Range;
 use jiff::Zoned;
 use minijinja::machinery;
 use minijinja::value::{Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, ErrorKind, Output, State, Value};
 use serde_json::Map;
 
+use self::compile::Code;
 use crate::{Error, Result};
 
 /// What a template sees of a request.
@@ -40,10 +41,11 @@ const MAX_RERUNS: u64 = 64;
 const STEPS_PER_SOURCE_BYTE: u64 = 16;
 const MAX_DATE_FORMAT_BYTES: usize = 256;
 
-/// A template that compiles. Its instructions borrow from the source, so each rendering makes them anew.
+/// A compiled template and its source.
 #[derive(Debug)]
 pub(crate) struct Program {
     source: String,
+    code: Code,
 }
 
 /// What a template sees besides the request.
@@ -65,8 +67,8 @@ impl Program {
             return Err(Error::Limit { what: "has", bytes: source.len(), limit: MAX_SOURCE_BYTES });
         }
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        source::prepare(&source).and_then(|it| compile::compile(&it).map(drop)).map_err(syntax_error)?;
-        Ok(Self { source })
+        let code = Code::compile(&source).map_err(syntax_error)?;
+        Ok(Self { source, code })
     }
 
     pub fn source(&self) -> &str {
@@ -82,7 +84,7 @@ impl Program {
     pub fn render(&self, variables: &Variables, globals: &Globals) -> Result<(String, u64)> {
         let fuel = fuel(variables);
         let (text, steps) =
-            run(&self.source, context(variables, globals), fuel).map_err(|error| explain(error, fuel))?;
+            run(&self.code, context(variables, globals), fuel).map_err(|error| explain(error, fuel))?;
         if text.len() > FREE_BYTES {
             let limit = FREE_BYTES + MAX_GROWTH * serde_json::json!(variables).to_string().len();
             if text.len() > limit {
@@ -108,10 +110,22 @@ impl Reruns {
         Self { context: context(variables, globals), fuel, supply: Cell::new(MAX_RERUNS * limit) }
     }
 
-    pub fn render(&self, source: &str) -> Option<String> {
-        let left = self.supply.get().checked_sub(STEPS_PER_SOURCE_BYTE * source.len() as u64)?;
-        let outcome = run(source, self.context.clone(), self.fuel).ok();
-        self.supply.set(left.saturating_sub(outcome.as_ref().map_or(self.fuel, |&(_, steps)| steps)));
+    /// Renders the template as it is.
+    pub fn render(&self, program: &Program) -> Option<String> {
+        self.run(&program.code)
+    }
+
+    /// Compiles and renders an edited copy of the template's source.
+    pub fn render_edited(&self, source: &str) -> Option<String> {
+        let compile_steps = STEPS_PER_SOURCE_BYTE * source.len() as u64;
+        self.supply.set(self.supply.get().checked_sub(compile_steps)?);
+        self.run(&Code::compile(source).ok()?)
+    }
+
+    fn run(&self, code: &Code) -> Option<String> {
+        let outcome = run(code, self.context.clone(), self.fuel).ok();
+        let steps = outcome.as_ref().map_or(self.fuel, |&(_, steps)| steps);
+        self.supply.set(self.supply.get().saturating_sub(steps));
         outcome.map(|(text, _)| text)
     }
 }
@@ -121,13 +135,15 @@ fn fuel(variables: &Variables) -> u64 {
     (FUEL_PER_MESSAGE * messages as u64).clamp(FUEL, MAX_FUEL)
 }
 
-fn run(source: &str, context: Value, fuel: u64) -> Result<(String, u64), minijinja::Error> {
-    let source = source::prepare(source)?;
-    let (environment, blocks, mut text) = (environment(fuel), BTreeMap::new(), String::new());
-    let code = compile::compile(&source)?;
+/// The text that `code` prints, and the steps that it took.
+fn run(code: &Code, context: Value, fuel: u64) -> Result<(String, u64), minijinja::Error> {
+    let environment = environment(fuel);
+    let blocks = BTreeMap::new();
+    let mut text = String::new();
     let steps = {
         let mut out = machinery::make_string_output(&mut text);
-        let (_, state) = machinery::eval(&environment, &code, context, &blocks, &mut out, AutoEscape::None)?;
+        let (_, state) =
+            machinery::eval(&environment, code.instructions(), context, &blocks, &mut out, AutoEscape::None)?;
         state.fuel_levels().map_or(0, |(used, _)| used)
     };
     Ok((text, steps))
@@ -169,14 +185,26 @@ fn environment<'source>(fuel: u64) -> Environment<'source> {
     }
     environment.add_filter("string", text::string);
     environment.add_filter("indent", text::indent);
-    environment.set_formatter(|out, state, value| match value.kind() {
-        ValueKind::Number | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
-            cost::read(state, value)?;
-            Ok(out.write_str(&text::string(value))?)
-        }
-        _ => minijinja::escape_formatter(out, state, value),
-    });
+    environment.set_formatter(print);
     environment
+}
+
+/// Prints a value as Python does, and counts the output towards the rendering's memory limit.
+fn print(out: &mut Output, state: &mut State, value: &Value) -> Result<(), minijinja::Error> {
+    /// The longest HTML escape of one byte.
+    const ESCAPE_BYTES: usize = 6;
+    /// More than `None`, a boolean or the name of a function prints.
+    const OTHER_BYTES: usize = 64;
+
+    if matches!(value.kind(), ValueKind::Number | ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
+        cost::read(state, value)?;
+        let text = text::string(value);
+        cost::allocate(state, text.len())?;
+        return Ok(out.write_str(&text)?);
+    }
+    let growth = if matches!(state.auto_escape(), AutoEscape::None) { 1 } else { ESCAPE_BYTES };
+    cost::allocate(state, growth * value.as_str().map_or(OTHER_BYTES, str::len))?;
+    minijinja::escape_formatter(out, state, value)
 }
 
 fn syntax_error(error: minijinja::Error) -> Error {

@@ -20,10 +20,6 @@ fn one(mut fields: Map<String, Value>, param: &str) -> Result<Message, ApiError>
             return Err(ApiError::unsupported(&format!("{param}.{name}"), remedy));
         }
     }
-    // What other servers call it.
-    if let Some(reasoning) = fields.shift_remove("reasoning").filter(Value::is_string) {
-        fields.entry("reasoning_content").or_insert(reasoning);
-    }
     let message: Message =
         serde_json::from_value(fields.into()).map_err(|error| ApiError::invalid(param, error))?;
     if !has_content && message.role != Role::Assistant {

@@ -1,17 +1,19 @@
 //! Separates a reply into reasoning, text and tool calls as it streams.
 
-mod reasoning;
 mod turn;
+
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use self::reasoning::Tags;
 pub use self::turn::Turn;
-use crate::tools::{Form, Stuck, Toolset};
-use crate::{ToolCall, fresh_id};
+use crate::reasoning::Tags;
+use crate::tools::{Stuck, Toolset};
+use crate::{CALL_ID_LENGTH, ToolCall, fresh_id};
 
-/// Mistral's templates take ids of nine letters and digits, and no others.
-const CALL_ID_LENGTH: usize = 9;
+/// An unfinished call is parsed from its start each time. Beyond this length that happens only when the call
+/// has grown by a sixteenth, which keeps the total work linear in its length.
+const LONG_CALL_BYTES: usize = 4096;
 
 /// A piece of a reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -50,7 +52,8 @@ enum Last {
 #[derive(Clone, Debug, Default)]
 pub struct ReplyParser {
     tags: Option<Tags>,
-    toolset: Option<Toolset>,
+    /// Shared, because the parser is cloned for each reply to a request and the schemas can be large.
+    toolset: Option<Arc<Toolset>>,
     /// Whether a grammar holds the answer, which may then quote any delimiter.
     is_structured: bool,
     section: Section,
@@ -60,6 +63,8 @@ pub struct ReplyParser {
     has_called: bool,
     /// Text whose meaning depends on what follows.
     held: String,
+    /// The length that `held` must reach before it is parsed again.
+    next_parse_length: usize,
     parts: Vec<Part>,
 }
 
@@ -67,12 +72,26 @@ impl ReplyParser {
     /// Takes more of the reply, and gives the parts that became certain.
     pub fn push(&mut self, text: &str) -> Vec<Part> {
         self.held.push_str(text);
+        if self.held.len() < self.next_parse_length {
+            return Vec::new();
+        }
+        self.next_parse_length = 0;
         self.advance(false)
     }
 
     /// Ends the reply, and gives what was held back.
     pub fn finish(&mut self) -> Vec<Part> {
         self.advance(true)
+    }
+
+    /// Whether the text so far ends inside the model's reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        self.section == Section::Reasoning
+    }
+
+    /// Whether the model is reasoning, or may yet begin to.
+    pub fn may_reason(&self) -> bool {
+        self.section != Section::Answer
     }
 
     fn advance(&mut self, is_whole: bool) -> Vec<Part> {
@@ -137,16 +156,27 @@ impl ReplyParser {
 
     /// What could begin a call here.
     fn openers(&self) -> &'static [&'static str] {
-        let Some(Toolset { form, .. }) = self.toolset else { return &[] };
-        let must_lead = self.is_structured || form == Form::Llama;
-        if must_lead && self.last == Last::Words { &[] } else { form.openers() }
+        let Some(toolset) = &self.toolset else { return &[] };
+        let follows_text = self.last == Last::Words;
+        if self.is_structured && follows_text { &[] } else { toolset.openers(follows_text) }
     }
 
     /// Reads the calls that `opener` begins, after `blank` bytes of white space.
     fn calls(&mut self, blank: usize, opener: &str, is_whole: bool) -> bool {
         let Some(toolset) = &self.toolset else { return false };
-        match toolset.read(&self.held[blank..], opener, is_whole) {
-            Err(Stuck::NeedsMore) => return false,
+        let starts_line = self.last != Last::Words || self.held[..blank].contains('\n');
+        let outcome = if toolset.is_untagged(opener) && !starts_line {
+            Err(Stuck::Malformed)
+        } else {
+            toolset.read(&self.held[blank..], opener, is_whole)
+        };
+        match outcome {
+            Err(Stuck::NeedsMore) => {
+                if self.held.len() > LONG_CALL_BYTES {
+                    self.next_parse_length = self.held.len() + self.held.len() / 16;
+                }
+                return false;
+            }
             Err(Stuck::Malformed) => self.emit(blank + opener.len(), Part::Text),
             Ok((calls, length)) => {
                 for (name, arguments) in calls {

@@ -1,11 +1,13 @@
 //! Everything needed to generate and read the assistant's next turn.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 use weftline_sampling::Grammar;
 use weftline_tokenize::Tokenizer;
 
 use super::{ReplyParser, Section, Tags};
-use crate::fold::keep_instructions;
+use crate::dropped::Required;
 use crate::request::THINKING;
 use crate::tools::{Form, Lark, Toolset, adapt};
 use crate::{ChatRequest, Error, Prompt, Result, Template, Tool, ToolChoice};
@@ -29,8 +31,8 @@ pub struct Turn {
 impl Template {
     /// Prepares the reply to `request`. With an `answer`, its text must follow that grammar.
     ///
-    /// Unlike [`render`](Self::render), it writes into the messages any tools, calls, results and
-    /// instructions that the template would drop.
+    /// Unlike [`render`](Self::render), it writes into the messages any tools, calls, results, text and
+    /// reasoning that the template would drop. It is an error if a message still does not reach the prompt.
     pub fn turn(
         &self,
         request: &ChatRequest,
@@ -39,8 +41,9 @@ impl Template {
     ) -> Result<Turn> {
         let source = self.program(request).source();
         let form = Form::of_template(source);
-        let adapted = keep_instructions(adapt(request.clone(), source, form), self);
-        let prompt = self.render(&adapted)?;
+        let mut adapted = adapt(request.clone(), source, form);
+        adapted.messages = self.printable_messages(&adapted, Required::Everything)?;
+        let prompt = self.render_with_folds(&adapted, adapted.messages.clone())?;
 
         let tools = callable(request)?;
         let is_forced = matches!(request.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
@@ -48,7 +51,8 @@ impl Template {
         let is_parallel = request.parallel_tool_calls != Some(false)
             && !matches!(request.tool_choice, ToolChoice::Named(_));
         let form = form.unwrap_or(Form::Hermes);
-        let toolset = (!tools.is_empty()).then_some(Toolset { form, tools, is_parallel, is_constrained });
+        let toolset =
+            (!tools.is_empty()).then(|| Arc::new(Toolset { form, tools, is_parallel, is_constrained }));
 
         let tags = Tags::of_template(source);
         let ends_with = |tag| prompt.text().trim_end().ends_with(tag);
@@ -79,7 +83,7 @@ fn callable(request: &ChatRequest) -> Result<Vec<Tool>> {
     }
     // These end a name in one form of call or another.
     let is_unreadable =
-        |name: &str| name.is_empty() || name.trim() != name || name.contains(['"', '>', '(', '{']);
+        |name: &str| name.is_empty() || name.trim() != name || name.contains(['"', '<', '>', '(', '{']);
     if let Some(name) = tools.iter().map(Tool::name).find(|name| is_unreadable(name)) {
         return Err(Error::Request(format!(
             "a tool cannot be called {name:?}; use letters, digits, `_` and `-`"

@@ -29,11 +29,10 @@ pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) 
             continue;
         }
         if !message.tool_calls.is_empty() && (form.is_none() || !source.contains("tool_calls")) {
-            let calls = write(&std::mem::take(&mut message.tool_calls), form);
-            message.content = Some(format!("{}\n{calls}", message.text()).trim_start().to_owned());
+            write_calls_as_text(&mut message, form);
         }
         if message.role == Role::Tool && form.is_none() {
-            message = Message::user(format!("<tool_response>\n{}\n</tool_response>", message.text()));
+            write_result_as_text(&mut message);
         }
         messages.push(message);
     }
@@ -41,7 +40,7 @@ pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) 
         let tools = request.tools.drain(..).map(|tool| format!("\n{}", json!(tool)["function"]));
         let text = INSTRUCTIONS.to_owned() + &tools.collect::<String>();
         match messages.first_mut() {
-            Some(first) if matches!(first.role, Role::System | Role::Developer) => {
+            Some(first) if first.is_system() => {
                 first.content = Some(format!("{}\n\n{text}", first.text()));
             }
             Some(_) => messages.insert(0, Message::system(text)),
@@ -49,6 +48,26 @@ pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) 
         }
     }
     ChatRequest { messages, ..request }
+}
+
+/// Moves the tool calls of a message to the end of its text.
+pub(crate) fn write_calls_as_text(message: &mut Message, form: Option<Form>) {
+    let calls = write(&std::mem::take(&mut message.tool_calls), form);
+    message.content = Some(format!("{}\n{calls}", message.text()).trim_start().to_owned());
+}
+
+/// Turns a tool's result into a user message, between `<tool_response>` tags.
+pub(crate) fn write_result_as_text(message: &mut Message) {
+    message.content = Some(format!("<tool_response>\n{}\n</tool_response>", message.text()));
+    message.role = Role::User;
+    message.name = None;
+    message.tool_call_id = None;
+}
+
+/// Whether the message is a tool's result that is written as a user message.
+pub(crate) fn is_tool_response(message: &Message) -> bool {
+    let text = message.text();
+    message.role == Role::User && text.starts_with("<tool_response>") && text.ends_with("</tool_response>")
 }
 
 fn write(calls: &[ToolCall], form: Option<Form>) -> String {

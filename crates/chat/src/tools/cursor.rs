@@ -51,9 +51,61 @@ impl<'a> Cursor<'a> {
         self.eat(text)?.then_some(()).ok_or(Stuck::Malformed)
     }
 
-    /// Passes a final delimiter, which a model that ends its reply here may leave out.
-    pub fn close(&mut self, text: &str) -> Read<()> {
-        (self.eat(text)? || self.rest.is_empty()).then_some(()).ok_or(Stuck::Malformed)
+    /// Passes white space, and returns it.
+    pub fn skip_space(&mut self) -> &'a str {
+        let (space, rest) = self.rest.split_at(self.rest.len() - self.rest.trim_start().len());
+        self.rest = rest;
+        space
+    }
+
+    /// Whether `text` comes next, after any white space.
+    pub fn peek(mut self, text: &str) -> Read<bool> {
+        self.eat(text)
+    }
+
+    /// Whether one of `texts` comes next, after any white space.
+    pub fn peek_any(self, texts: &[&str]) -> Read<bool> {
+        for text in texts {
+            if self.peek(text)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Passes a call's closing tag. It may be missing if the reply ends or the next call's `opener` follows.
+    pub fn close(&mut self, tag: &str, opener: &str) -> Read<()> {
+        if self.eat(tag)? || self.rest.is_empty() || self.peek(opener)? {
+            Ok(())
+        } else {
+            Err(Stuck::Malformed)
+        }
+    }
+
+    /// Passes the name of a function or an argument, which stops before `end`.
+    ///
+    /// A name has no delimiter in it. That keeps a name whose `end` is missing from swallowing what follows.
+    pub fn name_before(&mut self, end: &str) -> Read<&'a str> {
+        let start = self.rest;
+        loop {
+            let mut ahead = *self;
+            if ahead.eat_here(end)? {
+                let name = start[..start.len() - self.rest.len()].trim_end();
+                self.rest = &start[name.len()..];
+                let name = name.trim_start();
+                return if name.is_empty() { Err(Stuck::Malformed) } else { Ok(name) };
+            }
+            if matches!(self.char()?, '"' | '<' | '>' | '{') {
+                return Err(Stuck::Malformed);
+            }
+        }
+    }
+
+    /// Like [`name_before`](Self::name_before), but passes `end` too.
+    pub fn name_until(&mut self, end: &str) -> Read<&'a str> {
+        let name = self.name_before(end)?;
+        self.expect(end)?;
+        Ok(name)
     }
 
     /// The text before `end`, which is passed too.

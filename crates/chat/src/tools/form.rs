@@ -9,6 +9,8 @@ pub(crate) enum Form {
     Qwen,
     /// `<function name="N"><param name="K">V</param></function>`
     MiniCpm,
+    /// `<tool_call>N<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>`
+    Glm,
     /// `{"name": N, "parameters": {…}}`, as the whole reply
     Llama,
     /// `[TOOL_CALLS]N[ARGS]{…}`; with `ids`, `[CALL_ID]…` follows the name
@@ -27,6 +29,7 @@ pub(crate) enum Form {
 const SIGNS: &[(&str, Form)] = &[
     ("<param name=", Form::MiniCpm),
     ("<parameter=", Form::Qwen),
+    ("<arg_key>", Form::Glm),
     ("<|tool_call>", Form::Gemma),
     ("<|tool_call_start|>", Form::Lfm),
     ("[CALL_ID]", Form::Mistral { ids: true }),
@@ -51,7 +54,7 @@ impl Form {
     /// What can begin a call; the usual one first.
     pub fn openers(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes | Self::Qwen => &["<tool_call>"],
+            Self::Hermes | Self::Qwen | Self::Glm => &["<tool_call>"],
             Self::MiniCpm => &["<function"],
             Self::Llama => &["{", "<|python_tag|>", ";"],
             Self::Mistral { .. } | Self::MistralList => &["[TOOL_CALLS]"],
@@ -69,6 +72,7 @@ impl Form {
             Self::MiniCpm => {
                 &["<function name=\"", "<param name=\"", "<![CDATA[", "]]>", "</param>", "</function>"]
             }
+            Self::Glm => &["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>"],
             Self::Mistral { .. } => &["[CALL_ID]", "[ARGS]"],
             Self::Gemma => &[GEMMA_QUOTE, "<tool_call|>"],
             Self::Lfm => &["<|tool_call_end|>"],

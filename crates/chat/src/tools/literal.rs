@@ -1,6 +1,6 @@
 //! Values as models write them: JSON, Python's literals, or Gemma's notation.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::cursor::{Cursor, Read, Stuck};
 use super::form::GEMMA_QUOTE;
@@ -18,6 +18,34 @@ pub(super) fn value(cursor: &mut Cursor) -> Read<Value> {
     nested(cursor, 0)
 }
 
+/// An object that may lack its last brace, if it ends in another object and `tag` follows that.
+pub(super) fn object_before(cursor: &mut Cursor, tag: &str) -> Read<Value> {
+    cursor.expect("{")?;
+    let mut object = Map::new();
+    while !cursor.eat("}")? {
+        let (key, value) = entry(cursor, 1)?;
+        let lacks_brace = value.is_object() && cursor.peek(tag)?;
+        object.insert(key, value);
+        if lacks_brace {
+            break;
+        }
+        if !cursor.eat(",")? && !cursor.peek("}")? {
+            return Err(Stuck::Malformed);
+        }
+    }
+    Ok(object.into())
+}
+
+/// A key, with or without quotes, and its value.
+fn entry(cursor: &mut Cursor, depth: usize) -> Read<(String, Value)> {
+    let key = match string(cursor)? {
+        Some(key) => key,
+        None => cursor.name_before(":")?.to_owned(),
+    };
+    cursor.eat(":")?;
+    Ok((key, nested(cursor, depth)?))
+}
+
 fn nested(cursor: &mut Cursor, depth: usize) -> Read<Value> {
     if depth > MAX_DEPTH {
         return Err(Stuck::Malformed);
@@ -26,15 +54,7 @@ fn nested(cursor: &mut Cursor, depth: usize) -> Read<Value> {
         return cursor.list("]", |cursor| nested(cursor, depth + 1)).map(Value::Array);
     }
     if cursor.eat("{")? {
-        let entry = |cursor: &mut Cursor| {
-            let key = match string(cursor)? {
-                Some(key) => key,
-                None => cursor.until(":").map(|key| key.trim().to_owned())?,
-            };
-            cursor.eat(":")?;
-            Ok((key, nested(cursor, depth + 1)?))
-        };
-        return cursor.list("}", entry).map(Value::from_iter);
+        return cursor.list("}", |cursor| entry(cursor, depth + 1)).map(Value::from_iter);
     }
     if let Some(text) = string(cursor)? {
         return Ok(text.into());

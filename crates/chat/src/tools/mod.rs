@@ -8,11 +8,12 @@ mod literal;
 mod read;
 mod rules;
 mod schema;
+mod tagged;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub(crate) use self::adapt::adapt;
+pub(crate) use self::adapt::{adapt, is_tool_response, write_calls_as_text, write_result_as_text};
 pub(crate) use self::cursor::Stuck;
 pub(crate) use self::form::Form;
 pub(crate) use self::lark::Lark;

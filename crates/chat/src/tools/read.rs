@@ -1,13 +1,16 @@
-//! Reads calls in each form.
+//! Parses the tool calls that a model writes, in each format.
 
 use serde_json::{Map, Value};
 
 use super::cursor::{Cursor, Read, Stuck};
-use super::schema::Parameter;
+use super::tagged::{self, TagSyntax};
 use super::{Form, Tool, literal};
 
 /// A function's name and arguments.
 type Call = (String, Map<String, Value>);
+
+/// The keys of a call in JSON that hold no argument.
+const CALL_KEYS: &[&str] = &["name", "type", "id", "call_id", "index"];
 
 /// The tools that one reply may call, and how.
 #[derive(Clone, Debug)]
@@ -20,104 +23,149 @@ pub(crate) struct Toolset {
 }
 
 impl Toolset {
+    /// The texts that can begin a call, given whether the answer has text before them.
+    pub fn openers(&self, follows_text: bool) -> &'static [&'static str] {
+        match self.form {
+            Form::Llama if follows_text => &[],
+            Form::Llama => self.form.openers(),
+            // The grammar checks only the calls that begin in the usual way.
+            _ if self.is_constrained => &self.form.openers()[..1],
+            // Models sometimes leave out `<tool_call>`.
+            Form::Hermes if !follows_text => &["<tool_call>", "{"],
+            Form::Qwen => &["<tool_call>", "<function="],
+            _ => self.form.openers(),
+        }
+    }
+
+    /// Whether `opener` begins a call that lacks its opening tag. Such a call must start a line.
+    pub fn is_untagged(&self, opener: &str) -> bool {
+        !self.form.openers().contains(&opener)
+    }
+
     /// The calls at the start of `text`, which begins with `opener`, and how many bytes they take.
     pub fn read(&self, text: &str, opener: &str, is_whole: bool) -> Read<(Vec<Call>, usize)> {
-        let body = if opener == "{" { text } else { &text[opener.len()..] };
+        let is_untagged = self.is_untagged(opener);
+        let body = if is_untagged || opener == "{" { text } else { &text[opener.len()..] };
         let cursor = &mut Cursor { rest: body, is_whole };
         let calls = match self.form {
-            Form::Hermes => {
-                let calls = json_calls(cursor)?;
-                cursor.close("</tool_call>")?;
-                calls
-            }
+            Form::Hermes if is_untagged => vec![untagged_hermes(cursor)?],
+            Form::Hermes => hermes(cursor)?,
             Form::Qwen => self.qwen(cursor)?,
             Form::MiniCpm => vec![self.minicpm(cursor)?],
-            Form::Llama => {
-                // Nothing marks a call, so other JSON must stay an answer.
-                let calls = json_calls(cursor)?;
-                calls
-                    .iter()
-                    .all(|(name, _)| self.tool(name).is_some())
-                    .then_some(calls)
-                    .ok_or(Stuck::Malformed)?
-            }
+            Form::Glm => vec![self.glm(cursor)?],
             Form::Mistral { .. } => vec![mistral(cursor)?],
-            Form::MistralList | Form::Granite => json_calls(cursor)?,
+            Form::Llama | Form::MistralList | Form::Granite => json_calls(cursor)?,
             Form::Gemma => vec![gemma(cursor)?],
             Form::Lfm => lfm(cursor, self.is_constrained)?,
         };
-        (!calls.is_empty()).then_some((calls, text.len() - cursor.rest.len())).ok_or(Stuck::Malformed)
+        // Where no tag marks a call, only the name of an offered tool tells it from an answer.
+        let needs_known_name = is_untagged || self.form == Form::Llama;
+        if calls.is_empty() || (needs_known_name && calls.iter().any(|(name, _)| self.tool(name).is_none())) {
+            return Err(Stuck::Malformed);
+        }
+        Ok((calls, text.len() - cursor.rest.len()))
     }
 
     fn tool(&self, name: &str) -> Option<&Tool> {
         self.tools.iter().find(|tool| tool.name() == name)
     }
 
-    /// The value of an argument that was written between tags.
-    fn argument(&self, function: &str, key: &str, text: &str) -> Value {
-        let root = self.tool(function).and_then(Tool::parameters).unwrap_or(&Value::Null);
-        let parameter = Parameter::of(root, key);
-        let is_json = self.is_constrained && parameter.bare().is_none();
-        is_json.then(|| literal::parse(text)).flatten().unwrap_or_else(|| parameter.convert(text))
+    /// Reads the arguments of a call to `name` in an XML-like format.
+    fn tagged_call(&self, cursor: &mut Cursor, name: &str, syntax: &TagSyntax) -> Read<Call> {
+        let schema = self.tool(name).and_then(Tool::parameters).unwrap_or(&Value::Null);
+        Ok((name.to_owned(), syntax.arguments(cursor, schema, self.is_constrained)?))
     }
 
     fn qwen(&self, cursor: &mut Cursor) -> Read<Vec<Call>> {
         let mut calls = Vec::new();
         while cursor.eat("<function=")? {
-            let (name, mut arguments) = (cursor.until(">")?.trim(), Map::new());
-            while cursor.eat("<parameter=")? {
-                let key = cursor.until(">")?;
-                let follows = |mut next: Cursor| Ok(next.eat("<parameter=")? || next.eat("</function>")?);
-                let text = cursor.until_followed("</parameter>", follows)?;
-                // One newline on each side is the form's own.
-                let text = text.strip_prefix('\n').unwrap_or(text);
-                let text = text.strip_suffix('\n').unwrap_or(text);
-                arguments.insert(key.to_owned(), self.argument(name, key, text));
+            let name = cursor.name_until(">")?;
+            calls.push(self.tagged_call(cursor, name, &tagged::QWEN)?);
+            // Models sometimes leave out `</function>`, or write it twice.
+            if !cursor.peek("</tool_call>")? {
+                cursor.expect("</function>")?;
+                cursor.eat("</function>")?;
             }
-            cursor.expect("</function>")?;
-            calls.push((name.to_owned(), arguments));
         }
-        cursor.close("</tool_call>")?;
+        cursor.close("</tool_call>", "<tool_call>")?;
         Ok(calls)
     }
 
     fn minicpm(&self, cursor: &mut Cursor) -> Read<Call> {
         cursor.expect("name=\"")?;
-        let (name, mut arguments) = (cursor.until("\">")?, Map::new());
-        while cursor.eat("<param")? {
-            cursor.expect("name=\"")?;
-            let key = cursor.until("\">")?;
-            let follows = |mut next: Cursor| Ok(next.eat("<param")? || next.eat("</function>")?);
-            let text = if cursor.eat_here("<![CDATA[")? {
-                let text =
-                    cursor.until_followed("]]>", |mut next| Ok(next.eat("</param>")? && follows(next)?))?;
-                cursor.expect("</param>")?;
-                text
-            } else {
-                cursor.until_followed("</param>", follows)?
-            };
-            arguments.insert(key.to_owned(), self.argument(name, key, text));
-        }
+        let name = cursor.name_until("\">")?;
+        let call = self.tagged_call(cursor, name, &tagged::MINICPM)?;
         cursor.expect("</function>")?;
-        Ok((name.to_owned(), arguments))
+        Ok(call)
     }
+
+    fn glm(&self, cursor: &mut Cursor) -> Read<Call> {
+        let name = cursor.name_before("<")?;
+        let (name, arguments) = self.tagged_call(cursor, name, &tagged::GLM)?;
+        cursor.expect("</tool_call>")?;
+        // Prose such as "between <tool_call> and </tool_call>" has the shape of a call with no arguments.
+        if arguments.is_empty() && self.tool(&name).is_none() {
+            return Err(Stuck::Malformed);
+        }
+        Ok((name, arguments))
+    }
+}
+
+fn hermes(cursor: &mut Cursor) -> Read<Vec<Call>> {
+    let calls = if cursor.peek("{")? {
+        vec![json_call(&literal::object_before(cursor, "</tool_call>")?)?]
+    } else {
+        json_calls(cursor)?
+    };
+    cursor.close("</tool_call>", "<tool_call>")?;
+    Ok(calls)
+}
+
+/// A Hermes call without `<tool_call>`. Only the end of the reply or another call may follow it.
+fn untagged_hermes(cursor: &mut Cursor) -> Read<Call> {
+    // Checking the first key lets other JSON stream as text without delay.
+    let mut ahead = *cursor;
+    ahead.expect("{")?;
+    ahead.expect("\"name\"")?;
+
+    let call = literal::value(cursor)?;
+    if call.get("arguments").is_none() {
+        return Err(Stuck::Malformed);
+    }
+    if !cursor.peek("{")? {
+        cursor.close("</tool_call>", "<tool_call>")?;
+    }
+    json_call(&call)
 }
 
 /// One call as a JSON object, or a list of them.
 fn json_calls(cursor: &mut Cursor) -> Read<Vec<Call>> {
-    let call = |call: &Value| {
-        let arguments = match call.get("arguments").or(call.get("parameters")) {
-            None | Some(Value::Null) => Map::new(),
-            Some(Value::String(text)) => serde_json::from_str(text).ok()?,
-            Some(arguments) => arguments.as_object()?.clone(),
-        };
-        Some((call["name"].as_str()?.to_owned(), arguments))
+    match literal::value(cursor)? {
+        Value::Array(calls) => calls.iter().map(json_call).collect(),
+        call => Ok(vec![json_call(&call)?]),
+    }
+}
+
+/// Converts `{"name": N, "arguments": {…}}`, which may be wrapped as `{"type": "function", "function": …}`.
+fn json_call(call: &Value) -> Read<Call> {
+    let fields = call.as_object().ok_or(Stuck::Malformed)?;
+    let mut other_fields = fields.iter().filter(|(key, _)| !CALL_KEYS.contains(&key.as_str()));
+    let payload = other_fields.next().map(|(key, value)| (key.as_str(), value));
+    // A further key may be a misplaced argument, which the call would lose.
+    if other_fields.next().is_some() {
+        return Err(Stuck::Malformed);
+    }
+    let arguments = match payload {
+        Some(("function", inner)) => return json_call(inner),
+        None | Some(("arguments" | "parameters", Value::Null)) => Map::new(),
+        Some(("arguments" | "parameters", Value::Object(arguments))) => arguments.clone(),
+        Some(("arguments" | "parameters", Value::String(text))) => {
+            serde_json::from_str(text).map_err(|_| Stuck::Malformed)?
+        }
+        Some(_) => return Err(Stuck::Malformed),
     };
-    let calls = match literal::value(cursor)? {
-        Value::Array(calls) => calls,
-        single => vec![single],
-    };
-    calls.iter().map(call).collect::<Option<_>>().ok_or(Stuck::Malformed)
+    let name = call["name"].as_str().ok_or(Stuck::Malformed)?;
+    Ok((name.to_owned(), arguments))
 }
 
 fn object(cursor: &mut Cursor) -> Read<Map<String, Value>> {
@@ -128,61 +176,74 @@ fn object(cursor: &mut Cursor) -> Read<Map<String, Value>> {
 }
 
 fn mistral(cursor: &mut Cursor) -> Read<Call> {
-    let name = cursor.until("[ARGS]")?;
-    let name = name.split_once("[CALL_ID]").map_or(name, |(name, _id)| name);
+    let head = cursor.name_until("[ARGS]")?;
+    if head.contains("[TOOL_CALLS]") {
+        return Err(Stuck::Malformed);
+    }
+    let name = head.split_once("[CALL_ID]").map_or(head, |(name, _id)| name);
     Ok((name.trim().to_owned(), object(cursor)?))
 }
 
 fn gemma(cursor: &mut Cursor) -> Read<Call> {
     cursor.expect("call:")?;
-    let named = cursor.rest;
-    let name = cursor.until("{")?;
-    cursor.rest = &named[name.len()..];
+    let name = cursor.name_before("{")?;
     let arguments = object(cursor)?;
-    cursor.close("<tool_call|>")?;
-    Ok((name.trim().to_owned(), arguments))
+    cursor.close("<tool_call|>", "<|tool_call>")?;
+    Ok((name.to_owned(), arguments))
 }
 
 fn lfm(cursor: &mut Cursor, is_constrained: bool) -> Read<Vec<Call>> {
-    // The templates do not escape quotes, so only what follows one tells whether it ends the string.
-    let ends_argument = |mut next: Cursor| {
-        if next.eat(")")? {
-            return Ok(next.eat("]")? || (next.eat(",")? && is_named(next, "(")?));
-        }
-        Ok(next.eat(",")? && (is_named(next, "=")? || (next.eat(")")? && next.eat("]")?)))
-    };
-    let argument = |cursor: &mut Cursor| {
-        let key = cursor.until("=")?.trim().to_owned();
-        let mut ahead = Cursor { rest: cursor.rest.trim_start(), ..*cursor };
-        let value = match ahead.char()? {
-            quote @ ('"' | '\'') if !is_constrained => {
-                *cursor = ahead;
-                literal::quoted(cursor, quote, ends_argument)?.into()
-            }
-            _ => literal::value(cursor)?,
-        };
-        Ok((key, value))
-    };
-    let call = |cursor: &mut Cursor| {
-        let name = cursor.until("(")?.trim().to_owned();
-        Ok((name, Map::from_iter(cursor.list(")", argument)?)))
-    };
     let mut ahead = *cursor;
-    // Told to, these models write JSON instead.
-    let calls = if ahead.eat("{")? || (ahead.eat("[")? && ahead.eat("{")?) {
+    ahead.eat("[")?;
+    // These models write JSON instead of Python if the prompt asks for it.
+    let calls = if ahead.peek("{")? {
         json_calls(cursor)?
     } else {
         cursor.expect("[")?;
-        cursor.list("]", call)?
+        cursor.list("]", |cursor| python_call(cursor, is_constrained))?
     };
-    cursor.close("<|tool_call_end|>")?;
+    cursor.close("<|tool_call_end|>", "<|tool_call_start|>")?;
     Ok(calls)
+}
+
+/// Reads `name(key=value, …)`.
+fn python_call(cursor: &mut Cursor, is_constrained: bool) -> Read<Call> {
+    let name = cursor.name_until("(")?;
+    let arguments = cursor.list(")", |cursor| python_argument(cursor, is_constrained))?;
+    Ok((name.to_owned(), Map::from_iter(arguments)))
+}
+
+fn python_argument(cursor: &mut Cursor, is_constrained: bool) -> Read<(String, Value)> {
+    let key = cursor.name_until("=")?;
+    // The search for `=` ran over an argument that has no name.
+    if key.contains(',') {
+        return Err(Stuck::Malformed);
+    }
+    cursor.skip_space();
+    let mut ahead = *cursor;
+    let value = match ahead.char()? {
+        quote @ ('"' | '\'') if !is_constrained => {
+            *cursor = ahead;
+            literal::quoted(cursor, quote, ends_python_argument)?.into()
+        }
+        _ => literal::value(cursor)?,
+    };
+    Ok((key.to_owned(), value))
+}
+
+/// LFM's templates do not escape quotes, so only what follows a quote tells whether it ends the string.
+fn ends_python_argument(mut next: Cursor) -> Read<bool> {
+    if next.eat(")")? {
+        return Ok(next.eat("]")? || (next.eat(",")? && is_named(next, "(")?));
+    }
+    Ok(next.eat(",")? && (is_named(next, "=")? || (next.eat(")")? && next.eat("]")?)))
 }
 
 /// Whether a word and then `sign` come next.
 fn is_named(mut cursor: Cursor, sign: &str) -> Read<bool> {
     match cursor.word() {
+        Ok(_) => cursor.eat(sign),
         Err(Stuck::Malformed) => Ok(false),
-        word => word.and_then(|_| cursor.eat(sign)),
+        Err(Stuck::NeedsMore) => Err(Stuck::NeedsMore),
     }
 }

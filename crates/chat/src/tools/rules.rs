@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 /// All that a schema may say about the arguments as a whole, where they are written one by one.
 const LIST_KEYWORDS: &[&str] =
-    &["type", "properties", "required", "additionalProperties", "$defs", "definitions", "strict"];
+    &["type", "properties", "required", "additionalProperties", "$id", "$defs", "definitions", "strict"];
 
 const MAX_ARGUMENTS: usize = 1000;
 
@@ -25,7 +25,7 @@ impl Toolset {
             // Its templates take one call a turn.
             Form::Llama => return Ok(call),
             Form::Hermes | Form::Qwen | Form::MiniCpm => ("", format!("\n{opener}"), ""),
-            Form::Mistral { .. } | Form::Gemma => ("", opener.to_owned(), ""),
+            Form::Mistral { .. } | Form::Gemma | Form::Glm => ("", opener.to_owned(), ""),
             Form::MistralList | Form::Granite => ("[", ", ".to_owned(), "]"),
             Form::Lfm => ("[", ", ".to_owned(), "]<|tool_call_end|>"),
         };
@@ -40,6 +40,7 @@ impl Toolset {
             Form::Hermes => (format!("\n{{\"name\": {quoted}, \"arguments\": "), "}\n</tool_call>"),
             Form::Qwen => (format!("\n<function={name}>\n"), "</function>\n</tool_call>"),
             Form::MiniCpm => (format!(" name=\"{name}\">"), "</function>"),
+            Form::Glm => (name.to_owned(), "</tool_call>"),
             Form::Llama => (format!("\"name\": {quoted}, \"parameters\": "), "}"),
             Form::Mistral { ids: true } => (format!("{name}[CALL_ID]000000000[ARGS]"), ""),
             Form::Mistral { ids: false } => (format!("{name}[ARGS]"), ""),
@@ -49,7 +50,7 @@ impl Toolset {
         };
         let schema = arguments_schema(tool)?;
         let arguments = match self.form {
-            Form::Qwen | Form::MiniCpm => self.one_by_one(name, &schema, "", lark)?,
+            Form::Qwen | Form::MiniCpm | Form::Glm => self.one_by_one(name, &schema, "", lark)?,
             Form::Gemma => self.one_by_one(name, &schema, ",", lark)?,
             Form::Lfm => self.one_by_one(name, &schema, ", ", lark)?,
             _ => lark.json(schema),
@@ -104,6 +105,7 @@ impl Toolset {
         let (start, end) = match self.form {
             Form::Qwen => (format!("<parameter={name}>\n"), "\n</parameter>\n"),
             Form::MiniCpm => (format!("<param name=\"{name}\">"), "</param>"),
+            Form::Glm => (format!("<arg_key>{name}</arg_key><arg_value>"), "</arg_value>"),
             Form::Gemma => (format!("{name}:"), ""),
             _ => (format!("{name}="), ""),
         };
@@ -118,6 +120,7 @@ impl Toolset {
                 choices.iter().map(choice).collect::<Vec<_>>().join(" | ")
             }
             (Some(Bare::AnyText), Form::Qwen) => format!("{} \"\\n\"", lark.until("</parameter>")),
+            (Some(Bare::AnyText), Form::Glm) => lark.until(end),
             (Some(Bare::AnyText), Form::MiniCpm) => {
                 format!(
                     "(/[^<]+/? | {} {}) {}",

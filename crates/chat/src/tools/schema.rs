@@ -93,6 +93,10 @@ impl<'a> Parameter<'a> {
         }
         let mut root = self.root.clone();
         move_references(&mut root);
+        // An `$id` would make the moved references relative to the copy of the root.
+        if let Some(root) = root.as_object_mut() {
+            root.shift_remove("$id");
+        }
         json!({"allOf": [schema], "$defs": {"root": root}})
     }
 }

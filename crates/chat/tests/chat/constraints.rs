@@ -1,13 +1,13 @@
 //! Whatever a turn's grammar allows parses to what was asked for.
 
 use serde_json::{Value, json};
-use weftline_chat::{Grammar, Template, Tool, ToolChoice, Turn};
+use weftline_chat::{Grammar, Tool, ToolChoice, Turn};
 use weftline_sampling::{GrammarCompiler, Matcher, Spelling};
 use weftline_tokenize::{Markers, TokenKind, Tokenizer};
 
 use crate::families::{FAMILIES, request};
 use crate::replies::Parsed;
-use crate::{hello, tokenizer};
+use crate::{hello, printing, tokenizer};
 
 pub fn compile(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Matcher, weftline_sampling::Error> {
     let spell = |id| match tokenizer.token_kind(id) {
@@ -37,7 +37,7 @@ fn draws(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
         let (mut decoder, mut pieces, mut wished) =
             (tokenizer.decoder().show_control(true), Vec::new(), Vec::new());
         loop {
-            let closers = ["</think>", "\n</parameter>", "</param>", "]]>", "<|\"|>", "\""];
+            let closers = ["</think>", "\n</parameter>", "</param>", "</arg_value>", "]]>", "<|\"|>", "\""];
             if wished.is_empty() && random.bool() {
                 wished = tokenizer.encode_with(random.choice(closers).unwrap(), Markers::Anywhere).ids;
                 wished.reverse();
@@ -122,7 +122,7 @@ fn a_strict_tool_leaves_the_choice_free_but_not_the_arguments() {
 
 #[test]
 fn only_dates_and_times_that_exist_are_allowed() {
-    let (tokenizer, template) = (tokenizer(&[], false), Template::new("ask").unwrap());
+    let (tokenizer, template) = (tokenizer(&[], false), printing(""));
     let check = |item: Value, real: &[&str], unreal: &[&str]| {
         let schema = Grammar::JsonSchema(json!({"type": "array", "items": item}));
         let turn = template.turn(&hello(), Some(schema), &tokenizer).unwrap();
@@ -155,10 +155,7 @@ fn the_answer_conforms_and_reasoning_is_free() {
     {
         let (tokenizer, schema) =
             (tokenizer(markers, false), Grammar::JsonSchema(json!({"enum": ["up", "down"]})));
-        let turn = Template::new(template)
-            .unwrap()
-            .turn(&hello().thinking(thinks), Some(schema), &tokenizer)
-            .unwrap();
+        let turn = printing(template).turn(&hello().thinking(thinks), Some(schema), &tokenizer).unwrap();
         assert_eq!(accepts(&turn, &tokenizer, "Any {thing}\n</think>\n\n\"up\""), thinks);
         for Parsed { reasoning, text, .. } in draws(&turn, &tokenizer, 20) {
             assert!(
@@ -194,8 +191,7 @@ fn constraints_that_cannot_be_kept_are_refused() {
     let others =
         [Grammar::Regex("(a".into()), Grammar::Regex("(?=a)".into()), Grammar::Lark("start: x".into())];
     for answer in schemas.map(Grammar::JsonSchema).into_iter().chain(others) {
-        let turn =
-            Template::new("<think>").unwrap().turn(&hello(), Some(answer.clone()), &tokenizer).unwrap();
+        let turn = printing("<think>").turn(&hello(), Some(answer.clone()), &tokenizer).unwrap();
         assert!(compile(&answer, &tokenizer).is_err(), "{answer:?}");
         assert!(compile(&turn.grammar.unwrap(), &tokenizer).is_err(), "{answer:?}");
     }
@@ -221,7 +217,7 @@ fn keywords_that_allow_everything_are_no_obstacle() {
     let record = json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": list});
     let properties = json!({"propertyNames": {"type": "string"}, "record": {"anyOf": [record]}});
     let (tokenizer, schema) = (tokenizer(&[], false), Grammar::JsonSchema(json!({"properties": properties})));
-    let turn = Template::new("").unwrap().turn(&hello(), Some(schema), &tokenizer).unwrap();
+    let turn = printing("").turn(&hello(), Some(schema), &tokenizer).unwrap();
     assert!(accepts(&turn, &tokenizer, r#"{"propertyNames":"a","record":{"b":[1,1]}}"#));
     assert!(!accepts(&turn, &tokenizer, r#"{"propertyNames":1}"#));
     assert!(!accepts(&turn, &tokenizer, r#"{"record":{"b":1}}"#));

@@ -1,10 +1,10 @@
 //! Each family's way of writing calls, and that they parse back to themselves.
 
 use serde_json::{Value, json};
-use weftline_chat::{ChatRequest, Message, Template, Tool, ToolCall};
+use weftline_chat::{ChatRequest, Message, Template, Tool};
 
 use crate::replies::{Parsed, parse};
-use crate::tokenizer;
+use crate::{printing, tokenizer};
 
 pub struct Family {
     /// What its template spells.
@@ -79,11 +79,18 @@ pub const FAMILIES: &[Family] = &[
         call: r#"<|tool_call|>[{"name": "edit", "arguments": {"path": "0042", "line": 7}}]"#,
         between: None,
     },
+    Family {
+        sign: "<tool_call><arg_key>",
+        markers: &["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        call: "<tool_call>edit<arg_key>path</arg_key><arg_value>0042</arg_value><arg_key>line</arg_key>\
+               <arg_value>7</arg_value></tool_call>",
+        between: Some(""),
+    },
 ];
 
 impl Family {
     pub fn template(&self) -> Template {
-        Template::new(&format!("{{# tools {} <think> #}}Prompt", self.sign)).unwrap()
+        printing(&format!("{{# tools {} <think> #}}", self.sign))
     }
 }
 
@@ -98,8 +105,10 @@ pub fn request() -> ChatRequest {
         "spans": {"type": "array", "items": {"$ref": "#/$defs/span"}, "maxItems": 2},
     });
     let span = json!({"type": "object", "properties": {"at": {"enum": [0.5, "end"]}}, "additionalProperties": false});
-    let schema =
-        json!({"type": "object", "properties": properties, "required": ["path"], "$defs": {"span": span}});
+    let schema = json!({
+        "$id": "https://example.com/edit", "type": "object", "properties": properties, "required": ["path"],
+        "$defs": {"span": span},
+    });
     ChatRequest::new([Message::user("Go")])
         .tool(Tool::function("edit", "Edits a file", schema))
         .tool(Tool::function("edit_none", "Does nothing", json!({"type": "object", "properties": {}})))
@@ -164,36 +173,5 @@ fn values_are_kept_exactly_and_converted_only_by_type() {
             parse(&turn.parser, reply),
             Parsed { calls: vec![edit(arguments)], ..Parsed::new("", "") }
         );
-    }
-}
-
-/// Every published template gets calls in its history, and what it prints for them is read as a reply.
-#[test]
-fn calls_that_published_templates_render_parse_back() {
-    let Some(data) = weftline_testkit::outside_data("templates") else { return };
-    let first = json!({"path": "0042", "line": 7, "force": true, "spans": [{"at": 0.5}, {"at": "end"}]});
-    let second = json!({"path": "it's \"Å\" <b> & {c}, 🦉", "text": "\tlet a = 1;\n"});
-    let tokenizer = tokenizer(&[], false);
-    let files = data.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let files: Vec<_> = files.filter(|path| path.extension().is_some_and(|end| end == "jinja")).collect();
-    assert!(!files.is_empty());
-    for path in files {
-        let template = Template::new(&std::fs::read_to_string(&path).unwrap()).unwrap().tokens_of(&tokenizer);
-        let mut request = request().thinking(false);
-        request.messages[0] = Message::user("The question");
-        let parser = template.turn(&request, None, &tokenizer).unwrap().parser;
-        request.add_generation_prompt = false;
-        for arguments in [&first, &second] {
-            let call = ToolCall::new("abcdefghi", "edit", arguments.to_string());
-            request
-                .messages
-                .splice(1.., [Message::assistant("").tool_call(call), Message::tool("abcdefghi", "Done")]);
-            let prompt = template.turn(&request, None, &tokenizer).unwrap().prompt;
-            let (before, reply) = prompt.text().split_once("The question").unwrap();
-            assert!(before.contains("Edits a file") && reply.contains("Done"), "{path:?}: {}", prompt.text());
-            // Llama's calls count only at the start of a reply.
-            let reply = reply.split_once("assistant<|end_header_id|>").map_or(reply, |(_, reply)| reply);
-            assert_eq!(parse(&parser, reply).calls, [edit(arguments.clone())], "{path:?}: {reply}");
-        }
     }
 }

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 use weftline_chat::{ChatRequest, Message, Template, Tool, ToolCall, ToolChoice, Turn};
-use weftline_testkit::{assert_refused, capped};
+use weftline_testkit::{assert_refused, capped, peak_bytes};
 
-use crate::{hello, render, tokenizer};
+use crate::{hello, printing, render, tokenizer};
 
 /// Makes `ns.x` anew `times` times, and then prints `result`.
 fn grown(start: &str, step: &str, times: u32, result: &str) -> String {
@@ -139,6 +139,35 @@ fn a_long_conversation_gets_more_steps_but_not_without_end() {
 }
 
 #[test]
+fn a_long_conversation_gets_no_more_memory() {
+    let request = ChatRequest::new(vec![Message::user(""); 3000]);
+    let in_loop = |body: &str| format!("{{% for _ in range(99999) %}}{body}{{% endfor %}}");
+    let sources = [
+        in_loop(&"a".repeat(200_000)),
+        in_loop("{{ 'a' * 99999 }}"),
+        format!("{{% set text %}}{}{{% endset %}}", in_loop(&"a".repeat(200_000))),
+        (0..60).map(|index| format!("{{% set text{index} = 'a' * 20000000 %}}")).collect(),
+        "{{ ('a' * 34000).replace('a', 'b' * 34000) }}".to_owned(),
+        "{{ '{:300000000}'.format(1) }}".to_owned(),
+    ];
+    for source in sources {
+        assert_refused("over 268435456 bytes of memory", || render(&source, &request));
+    }
+}
+
+#[test]
+fn a_request_does_not_compile_the_template() {
+    // Compiling copies the source, so it would show as memory.
+    let source = "{% if false %}{{ 1 }}{% endif %}".repeat(8000) + "<s>";
+    let template = printing(&source);
+    let tokenizer = tokenizer(&[], false);
+    let request = ChatRequest::new([Message::system("Be brief"), Message::user("What is <s>?")]);
+    let (ids, peak) = peak_bytes(|| template.turn(&request, None, &tokenizer)?.prompt.encode(&tokenizer));
+    assert!(!ids.unwrap().is_empty());
+    assert!(peak < source.len() / 2, "a request took {peak} bytes");
+}
+
+#[test]
 fn a_long_request_may_make_a_long_prompt() {
     let request = ChatRequest::new([Message::user("a".repeat(8 << 20))]);
     let printed = capped(|| render("{{ messages[0].content | trim | tojson | string }}", &request));
@@ -166,7 +195,7 @@ fn the_search_for_quoted_markers_has_one_supply_of_steps() {
 fn forced(parameters: Value) -> weftline_chat::Result<Turn> {
     let mut request = hello().tool(Tool::function("f", "", parameters));
     request.tool_choice = ToolChoice::Required;
-    Template::new("{# tools <parameter= #}")?.turn(&request, None, &tokenizer(&[], false))
+    printing("{# tools <parameter= #}").turn(&request, None, &tokenizer(&[], false))
 }
 
 #[test]
@@ -187,7 +216,9 @@ fn a_grammar_cannot_outgrow_its_request() {
 fn calls_that_become_messages_do_not_each_repeat_the_text() {
     let mut message = Message::assistant("a".repeat(1 << 20));
     message.tool_calls = vec![ToolCall::new("1", "f", "{}"); 2000];
-    let template = Template::new("{# tools Environment: ipython #}").unwrap();
+    let template = printing(
+        "{# tools Environment: ipython #}{% for m in messages %}{{ m.tool_calls | tojson }}{% endfor %}",
+    );
     let turn = capped(|| template.turn(&ChatRequest::new([message]), None, &tokenizer(&[], false))).unwrap();
     let texts = turn.request.messages.iter().map(|message| message.text().len());
     assert_eq!((texts.len(), texts.sum()), (2000, 1 << 20));

@@ -1,8 +1,10 @@
 //! Tests of the public interface.
 
+mod broken_calls;
 mod constraints;
 mod families;
 mod fuzz;
+mod histories;
 mod jinja;
 mod limits;
 mod markers;
@@ -44,6 +46,11 @@ fn show(tokenizer: &Tokenizer, ids: &[u32]) -> String {
 
 fn render(source: &str, request: &ChatRequest) -> weftline_chat::Result<String> {
     Ok(Template::new(source)?.date("2030-03-04")?.render(request)?.text().to_owned())
+}
+
+/// A template that prints the text of every message, and goes on with `source`.
+fn printing(source: &str) -> Template {
+    Template::new(&format!("{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}{source}")).unwrap()
 }
 
 fn hello() -> ChatRequest {

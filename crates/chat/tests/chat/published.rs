@@ -1,11 +1,14 @@
-//! Published templates with transformers' prompts, from `$WEFTLINE_TEST_DATA/templates`.
+//! Published templates, from `templates/` and `agents/templates/` in `$WEFTLINE_TEST_DATA`.
 
 use std::collections::BTreeMap;
 use std::fs;
 
-use weftline_chat::{ChatRequest, Error, Message, Template};
+use serde_json::json;
+use weftline_chat::{ChatRequest, Error, Message, Role, Template, ToolCall};
 use weftline_tokenize::{Markers, Tokenizer};
 
+use crate::families::request;
+use crate::replies::parse;
 use crate::{show, tokenizer};
 
 const MARKERS: &[&str] = &[
@@ -37,7 +40,7 @@ type Cases = Vec<(String, ChatRequest, Option<String>)>;
 
 /// Runs `check` on every template and fails with all the faults that it returns.
 fn for_each_template(check: impl Fn(&Template, &Tokenizer, Cases) -> Vec<String>) {
-    let Some(data) = weftline_testkit::outside_data("templates") else { return };
+    let data = weftline_testkit::outside_data("templates");
     let read = |name: &str| fs::read_to_string(data.join(name)).unwrap();
     let requests: BTreeMap<String, ChatRequest> = serde_json::from_str(&read("requests.json")).unwrap();
     let expected: BTreeMap<String, BTreeMap<String, Option<String>>> =
@@ -61,65 +64,164 @@ fn for_each_template(check: impl Fn(&Template, &Tokenizer, Cases) -> Vec<String>
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
-#[test]
-fn prompts_match_transformers() {
-    for_each_template(|template, _, cases| {
-        let fault = |(case, request, expected): (String, ChatRequest, Option<String>)| {
-            let outcome = template.render(&request).map(|prompt| prompt.text().to_owned());
-            let is_right = match (&outcome, &expected) {
-                (Ok(text), Some(expected)) => text == expected,
-                // Folded: nothing may be lost.
-                (Ok(text), None) => {
-                    request.messages.iter().all(|message| text.contains(message.text().trim()))
-                }
-                (Err(error), expected) => expected.is_none() && matches!(error, Error::Refused(_)),
+/// Every published template by its file name, with or without prompts from transformers.
+fn all_templates(tokenizer: &Tokenizer) -> Vec<(String, Template)> {
+    let mut templates = Vec::new();
+    for folder in ["templates", "agents/templates"] {
+        for entry in weftline_testkit::outside_data(folder).read_dir().unwrap() {
+            let path = entry.unwrap().path();
+            if path.extension().is_some_and(|extension| extension == "jinja") {
+                let template = Template::new(&fs::read_to_string(&path).unwrap()).unwrap();
+                templates
+                    .push((path.file_name().unwrap().display().to_string(), template.tokens_of(tokenizer)));
+            }
+        }
+    }
+    assert!(!templates.is_empty());
+    templates
+}
+
+/// A conversation with a message for each letter of `shape`, and the texts that its prompt must hold.
+///
+/// The letters are `s`ystem, `d`eveloper, `u`ser, `a`ssistant and `t`ool, `c` for two calls with null content,
+/// `b` for both text and a call, and `r` for reasoning and a call.
+fn conversation(shape: &str) -> (Vec<Message>, Vec<String>) {
+    let mut texts = Vec::new();
+    let mut text = || {
+        texts.push(format!("Text{}x", texts.len()));
+        texts.last().unwrap().clone()
+    };
+    let call = |path: String| ToolCall::new("call_7f3a9c21d4e8", "edit", json!({"path": path}).to_string());
+    let mut messages = Vec::new();
+    for letter in shape.chars() {
+        let mut message = match letter {
+            's' => Message::system(text()),
+            'd' => Message::new(Role::Developer, text()),
+            'u' => Message::user(text()),
+            'a' => Message::assistant(text()),
+            't' => Message::tool("call_7f3a9c21d4e8", text()),
+            'b' => Message::assistant(text()).tool_call(call(text())),
+            _ => Message::assistant("").tool_call(call(text())),
+        };
+        if letter == 'c' {
+            message.content = None;
+            message.tool_calls.push(call(text()));
+        } else if letter == 'r' {
+            message.reasoning_content = Some(text());
+        }
+        messages.push(message);
+    }
+    (messages, texts)
+}
+
+weftline_testkit::needs_test_data! {
+    #[test]
+    fn prompts_match_transformers() {
+        for_each_template(|template, _, cases| {
+            let fault = |(case, request, expected): (String, ChatRequest, Option<String>)| {
+                let outcome = template.render(&request).map(|prompt| prompt.text().to_owned());
+                let is_right = match (&outcome, &expected) {
+                    (Ok(text), Some(expected)) => text == expected,
+                    // Folded: nothing may be lost.
+                    (Ok(text), None) => {
+                        request.messages.iter().all(|message| text.contains(message.text().trim()))
+                    }
+                    (Err(error), expected) => expected.is_none() && matches!(error, Error::Refused(_)),
+                };
+                (!is_right).then(|| format!("{case}: {outcome:?}, expected {expected:?}"))
             };
-            (!is_right).then(|| format!("{case}: {outcome:?}, expected {expected:?}"))
-        };
-        cases.into_iter().filter_map(fault).collect()
-    });
-}
+            cases.into_iter().filter_map(fault).collect()
+        });
+    }
 
-#[test]
-fn quoting_every_marker_adds_no_marker_token() {
-    for_each_template(|template, tokenizer, _| {
-        let markers_in = |user: &str, reply: &str| {
-            let turns = [Message::user(user), Message::assistant(reply), Message::user(user)];
-            let prompt = template.render(&ChatRequest::new(turns)).map_err(|error| error.to_string())?;
-            let mut ids = prompt.encode(tokenizer).map_err(|error| error.to_string())?;
-            let is_whole = ids == tokenizer.encode_with(prompt.text(), Markers::Anywhere).ids;
-            ids.retain(|&id| id > 256);
-            Ok::<_, String>((show(tokenizer, &ids), is_whole))
-        };
-        let quote = MARKERS.join(" x ");
-        let harmless = markers_in("Is a[0] < b?", "<think>\nhm\n</think>\n\nYes");
-        let quoting = markers_in(&quote, &format!("<think>\nhm\n</think>\n\n{quote}"));
-        let plain = markers_in("Is a[0] < b?", "a[0] < b");
-        let is_right = match (&harmless, &quoting, &plain) {
-            (Ok((expected, _)), Ok((found, _)), Ok((_, is_whole))) => expected == found && *is_whole,
-            _ => false,
-        };
-        Vec::from_iter((!is_right).then(|| format!("{harmless:?}, {quoting:?}, {plain:?}")))
-    });
-}
+    #[test]
+    fn quoting_every_marker_adds_no_marker_token() {
+        for_each_template(|template, tokenizer, _| {
+            let markers_in = |user: &str, reply: &str| {
+                let turns = [Message::user(user), Message::assistant(reply), Message::user(user)];
+                let prompt = template.render(&ChatRequest::new(turns)).map_err(|error| error.to_string())?;
+                let mut ids = prompt.encode(tokenizer).map_err(|error| error.to_string())?;
+                let is_whole = ids == tokenizer.encode_with(prompt.text(), Markers::Anywhere).ids;
+                ids.retain(|&id| id > 256);
+                Ok::<_, String>((show(tokenizer, &ids), is_whole))
+            };
+            let quote = MARKERS.join(" x ");
+            let harmless = markers_in("Is a[0] < b?", "<think>\nhm\n</think>\n\nYes");
+            let quoting = markers_in(&quote, &format!("<think>\nhm\n</think>\n\n{quote}"));
+            let plain = markers_in("Is a[0] < b?", "a[0] < b");
+            let is_right = match (&harmless, &quoting, &plain) {
+                (Ok((expected, _)), Ok((found, _)), Ok((_, is_whole))) => expected == found && *is_whole,
+                _ => false,
+            };
+            Vec::from_iter((!is_right).then(|| format!("{harmless:?}, {quoting:?}, {plain:?}")))
+        });
+    }
 
-#[test]
-fn no_instruction_is_dropped() {
-    for_each_template(|template, tokenizer, _| {
-        let [first, second, late] = ["Rule one", "Rule two", "Rule three"].map(Message::system);
-        let messages = [first, second, Message::user("a"), Message::assistant("b"), late, Message::user("c")];
-        let turn = template.turn(&ChatRequest::new(messages), None, tokenizer).unwrap();
-        let text = turn.prompt.text();
-        Vec::from_iter((text.matches("Rule ").count() != 3).then(|| text.to_owned()))
-    });
-}
+    #[test]
+    fn no_part_of_a_conversation_is_dropped() {
+        let shapes = [
+            "s", "ssuasu", "duadu", "sua", "uu", "uaau", "suctt", "subt", "ubtbt", "ubtau", "ubtbtaubt", "ucttu",
+            "uat", "surt", "uaurt",
+        ];
+        let tokenizer = tokenizer(MARKERS, false);
+        let mut faults = Vec::new();
+        for (name, template) in all_templates(&tokenizer) {
+            // This template cuts the reasoning out of every message, on purpose.
+            let cuts_reasoning = name.contains("DeepSeek-R1");
+            for shape in shapes.iter().filter(|shape| !(cuts_reasoning && shape.contains('r'))) {
+                let (messages, texts) = conversation(shape);
+                let mut request = request();
+                request.messages = messages;
+                if *shape == "s" {
+                    request.tools.clear();
+                }
+                match template.turn(&request, None, &tokenizer) {
+                    Ok(turn) => {
+                        let prompt = turn.prompt.text();
+                        let wrong = texts.iter().filter(|text| prompt.matches(text.as_str()).count() != 1);
+                        faults.extend(wrong.map(|text| format!("{name}, {shape}: {text} is not there once")));
+                        faults.extend(turn.prompt.encode(&tokenizer).err().map(|error| format!("{name}, {shape}: {error}")));
+                    }
+                    Err(error) => faults.push(format!("{name}, {shape}: {error}")),
+                }
+            }
+        }
+        assert!(faults.is_empty(), "{}", faults.join("\n"));
+    }
 
-#[test]
-fn a_long_conversation_fits_the_work_limit() {
-    for_each_template(|template, tokenizer, _| {
-        let turn = [Message::user("a < b ".repeat(100)), Message::assistant("<think>c</think>d")];
-        let request = ChatRequest::new(turn.into_iter().cycle().take(501));
-        let ids = template.render(&request).and_then(|prompt| prompt.encode(tokenizer));
-        Vec::from_iter(ids.err().map(|error| error.to_string()))
-    });
+    /// Every template gets calls in its history, and what it prints for them is read as a reply.
+    #[test]
+    fn calls_that_templates_render_parse_back() {
+        let first = json!({"path": "0042", "line": 7, "force": true, "spans": [{"at": 0.5}, {"at": "end"}]});
+        let second = json!({"path": "it's \"Å\" <b> & {c}, 🦉", "text": "\tlet a = 1;\n"});
+        let tokenizer = tokenizer(&[], false);
+        for (name, template) in all_templates(&tokenizer) {
+            let mut request = request().thinking(false);
+            request.messages[0] = Message::user("The question");
+            let parser = template.turn(&request, None, &tokenizer).unwrap().parser;
+            request.add_generation_prompt = false;
+            for arguments in [&first, &second] {
+                let call = ToolCall::new("abcdefghi", "edit", arguments.to_string());
+                let exchange = [Message::assistant("").tool_call(call), Message::tool("abcdefghi", "Done")];
+                request.messages.splice(1.., exchange);
+                let prompt = template.turn(&request, None, &tokenizer).unwrap().prompt;
+                let (before, reply) = prompt.text().split_once("The question").unwrap();
+                assert!(before.contains("Edits a file") && reply.contains("Done"), "{name}: {}", prompt.text());
+                // Llama's calls count only at the start of a reply.
+                let reply = reply.split_once("assistant<|end_header_id|>").map_or(reply, |(_, reply)| reply);
+                let expected = [("edit".to_owned(), arguments.clone())];
+                assert_eq!(parse(&parser, reply).calls, expected, "{name}: {reply}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_long_conversation_fits_the_work_limit() {
+        for_each_template(|template, tokenizer, _| {
+            let turn = [Message::user("a < b ".repeat(100)), Message::assistant("<think>c</think>d")];
+            let request = ChatRequest::new(turn.into_iter().cycle().take(501));
+            let ids = template.render(&request).and_then(|prompt| prompt.encode(tokenizer));
+            Vec::from_iter(ids.err().map(|error| error.to_string()))
+        });
+    }
 }

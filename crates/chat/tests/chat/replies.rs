@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use serde_json::Value;
-use weftline_chat::{ChatRequest, Part, ReplyParser, Template, ToolChoice};
+use weftline_chat::{ChatRequest, Part, ReplyParser, ToolChoice};
 
 use crate::families::{FAMILIES, request};
-use crate::{hello, tokenizer};
+use crate::{hello, printing, tokenizer};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Parsed {
@@ -51,7 +51,7 @@ pub fn parse(parser: &ReplyParser, reply: &str) -> Parsed {
 }
 
 fn parser(source: &str, request: &ChatRequest) -> ReplyParser {
-    Template::new(source).unwrap().turn(request, None, &tokenizer(&[], false)).unwrap().parser
+    printing(source).turn(request, None, &tokenizer(&[], false)).unwrap().parser
 }
 
 #[test]
@@ -97,4 +97,16 @@ fn only_well_formed_calls_that_were_allowed_are_calls() {
     let answer = r#"{"name": "Ada", "parameters": {}}"#;
     let llama = parser("{# tools Environment: ipython #}", &request());
     assert_eq!(parse(&llama, answer), Parsed::new("", answer));
+}
+
+/// Parsing the call again for each of its 130,000 pieces would read over 30 GB.
+#[test]
+fn a_long_call_may_arrive_in_small_pieces() {
+    let path = "a<b ".repeat(1 << 17) + "c";
+    for family in FAMILIES {
+        let parser = family.template().turn(&request(), None, &tokenizer(&[], false)).unwrap().parser;
+        let reply = family.call.replace("0042", &path);
+        let parsed = Parsed::of(&parser, reply.split_inclusive(' '));
+        assert!(parsed.calls.len() == 1 && parsed.calls[0].1["path"] == path, "{}", family.call);
+    }
 }

@@ -13,7 +13,7 @@ fn parse(request: Value) -> weftline_chat::Result<ChatRequest> {
 fn parts_nulls_and_other_fields_are_accepted() {
     let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
     let request = json!({"model": "m", "tools": null, "messages": [{"role": "user", "content": parts, "tool_calls": null}]});
-    assert_eq!(parse(request).unwrap(), ChatRequest::new([Message::user("ab")]));
+    assert_eq!(parse(request).unwrap(), ChatRequest::new([Message::user("a\nb")]));
 }
 
 #[test]
@@ -38,18 +38,17 @@ fn null_content_stays_null_only_where_the_template_copes() {
     assert_eq!(render("{{ messages[0].content is none }}", &request).unwrap(), "True");
     assert_eq!(render("{{ 'a' + messages[0].content }}", &request).unwrap(), "a");
     assert_eq!(render("a{{ messages[0].content }}", &request).unwrap(), "a");
+    assert_eq!(render("{{ messages[0].content | tojson }}", &request).unwrap(), "\"\"");
 }
 
 #[test]
 fn bad_requests_name_their_fault() {
     let user = json!([{"role": "user", "content": "a"}]);
-    let call = json!([{"function": {"name": "tide", "arguments": "{oops"}}]);
     let cases = [
         (json!({"messages": []}), "`messages` is empty"),
         (json!({"messages": [{"role": "narrator", "content": "a"}]}), "narrator"),
         (json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "`image_url`"),
         (json!({"messages": [{"role": "user", "content": 4}]}), "`content`"),
-        (json!({"messages": [{"role": "assistant", "tool_calls": call}]}), "`tide`"),
         (json!({"messages": user, "tools": [{"type": "function"}]}), "a tool must"),
         (json!({"messages": user, "chat_template_kwargs": {"bos_token": "a"}}), "`bos_token`"),
     ];

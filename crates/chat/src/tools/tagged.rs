@@ -1,0 +1,311 @@
+//! Reads the arguments of tool calls in the XML-like formats, where each value lies between two tags.
+//!
+//! These formats escape nothing, so a tag inside a value is either a quotation or a sign that the model
+//! forgot to close the value. A reading in which the tags balance is preferred. If there is none, the value
+//! ends where the next argument begins or the call ends. A call whose meaning is still in doubt is malformed.
+
+use serde_json::{Map, Value};
+
+use super::cursor::{Cursor, Read, Stuck};
+use super::schema::Parameter;
+use super::{Form, literal};
+
+/// The tags of one XML-like format.
+pub(super) struct TagSyntax {
+    form: Form,
+    call_open: &'static str,
+    call_close: &'static str,
+    /// The start of the tag that names an argument and opens its value.
+    value_open: &'static str,
+    value_close: &'static str,
+    /// The tags that can follow `value_close`.
+    after_value: &'static [&'static str],
+    /// The tags that can follow `call_close`.
+    after_call: &'static [&'static str],
+}
+
+pub(super) const QWEN: TagSyntax = TagSyntax {
+    form: Form::Qwen,
+    call_open: "<function=",
+    call_close: "</function>",
+    value_open: "<parameter=",
+    value_close: "</parameter>",
+    after_value: &["<parameter", "</function>", "</tool_call>"],
+    after_call: &["</tool_call>", "<tool_call>", "<function="],
+};
+
+pub(super) const MINICPM: TagSyntax = TagSyntax {
+    form: Form::MiniCpm,
+    call_open: "<function name=",
+    call_close: "</function>",
+    value_open: "<param",
+    value_close: "</param>",
+    after_value: &["<param", "</function>"],
+    after_call: &["<function"],
+};
+
+pub(super) const GLM: TagSyntax = TagSyntax {
+    form: Form::Glm,
+    call_open: "<tool_call>",
+    call_close: "</tool_call>",
+    value_open: "<arg_key>",
+    value_close: "</arg_value>",
+    after_value: &["<arg_key>", "</tool_call>"],
+    after_call: &["<tool_call>"],
+};
+
+enum Tag<'a> {
+    CallOpen,
+    CallClose,
+    /// Opens the value of the argument with this name.
+    ValueOpen(&'a str),
+    ValueClose,
+}
+
+/// A tag that comes after the start of a value.
+struct FoundTag<'a> {
+    tag: Tag<'a>,
+    /// The text from the start of the value to the tag.
+    before: &'a str,
+    /// A cursor at the start of the tag.
+    at: Cursor<'a>,
+    /// A cursor at the end of the tag.
+    after: Cursor<'a>,
+}
+
+impl FoundTag<'_> {
+    fn starts_line(&self) -> bool {
+        self.before.ends_with('\n')
+    }
+}
+
+/// What an opening tag inside a value is, judged by its name and its place in the line.
+#[derive(PartialEq)]
+enum Opening {
+    NextArgument,
+    Quotation,
+    Ambiguous,
+}
+
+impl TagSyntax {
+    /// Reads arguments for as long as they come. `schema` is the JSON Schema of the tool's parameters.
+    pub fn arguments(
+        &self,
+        cursor: &mut Cursor,
+        schema: &Value,
+        is_constrained: bool,
+    ) -> Read<Map<String, Value>> {
+        let mut arguments = Map::new();
+        loop {
+            let space = cursor.skip_space();
+            let Some(key) = self.key(cursor)? else { return Ok(arguments) };
+            let parameter = Parameter::of(schema, key);
+            let reader = ValueReader {
+                syntax: self,
+                start: *cursor,
+                key,
+                schema,
+                earlier: &arguments,
+                is_block: self.form == Form::Qwen && cursor.rest.starts_with('\n'),
+                is_spaced: self.form != Form::Qwen && !space.is_empty(),
+            };
+            let value = if is_constrained && parameter.bare().is_none() {
+                // The grammar made this value JSON, and made the model close it.
+                let text = cursor.until_followed(self.value_close, |next| next.peek_any(self.after_value))?;
+                literal::parse(text).unwrap_or_else(|| parameter.convert(self.without_layout(text)))
+            } else {
+                parameter.convert(self.without_layout(reader.read(cursor)?))
+            };
+            if arguments.get(key).is_some_and(|earlier| *earlier != value) {
+                return Err(Stuck::Malformed);
+            }
+            arguments.insert(key.to_owned(), value);
+        }
+    }
+
+    /// Qwen's format puts one newline on each side of a value.
+    fn without_layout<'a>(&self, text: &'a str) -> &'a str {
+        if self.form != Form::Qwen {
+            return text;
+        }
+        let text = text.strip_prefix('\n').unwrap_or(text);
+        text.strip_suffix('\n').unwrap_or(text)
+    }
+
+    /// If the tag that opens a value comes next, passes it and returns the argument's name.
+    fn key<'a>(&self, cursor: &mut Cursor<'a>) -> Read<Option<&'a str>> {
+        let mut ahead = *cursor;
+        if !ahead.eat_here(self.value_open)? {
+            return Ok(None);
+        }
+        match self.rest_of_key(&mut ahead) {
+            Ok(key) => {
+                *cursor = ahead;
+                Ok(Some(key))
+            }
+            Err(Stuck::Malformed) => Ok(None),
+            Err(Stuck::NeedsMore) => Err(Stuck::NeedsMore),
+        }
+    }
+
+    fn rest_of_key<'a>(&self, cursor: &mut Cursor<'a>) -> Read<&'a str> {
+        match self.form {
+            Form::MiniCpm => {
+                cursor.expect("name=\"")?;
+                cursor.name_until("\">")
+            }
+            Form::Glm => {
+                let key = cursor.name_before("<")?;
+                cursor.eat("</arg_key>")?;
+                cursor.expect("<arg_value>")?;
+                Ok(key)
+            }
+            _ => cursor.name_until(">"),
+        }
+    }
+
+    /// Passes the tag that comes next, if one does.
+    fn tag<'a>(&self, cursor: &mut Cursor<'a>) -> Read<Option<Tag<'a>>> {
+        if cursor.eat_here(self.value_close)? {
+            Ok(Some(Tag::ValueClose))
+        } else if cursor.eat_here(self.call_close)? {
+            Ok(Some(Tag::CallClose))
+        } else if cursor.eat_here(self.call_open)? {
+            Ok(Some(Tag::CallOpen))
+        } else {
+            Ok(self.key(cursor)?.map(Tag::ValueOpen))
+        }
+    }
+}
+
+/// Finds the end of one argument's value.
+struct ValueReader<'a, 'b> {
+    syntax: &'b TagSyntax,
+    /// A cursor at the start of the value.
+    start: Cursor<'a>,
+    key: &'a str,
+    schema: &'b Value,
+    /// The arguments of this call that came before.
+    earlier: &'b Map<String, Value>,
+    /// Whether the opening tag ends its line. The call's other tags then have lines of their own too.
+    is_block: bool,
+    /// Whether the model puts white space between arguments, which is then no part of an unclosed value.
+    is_spaced: bool,
+}
+
+impl<'a> ValueReader<'a, '_> {
+    /// Returns the text of the value, and moves `cursor` past it and any closing tag.
+    fn read(&self, cursor: &mut Cursor<'a>) -> Read<&'a str> {
+        if self.syntax.form == Form::MiniCpm && cursor.eat_here("<![CDATA[")? {
+            return self.cdata(cursor);
+        }
+        let end = match self.balanced_end()? {
+            Some(end) => end,
+            None => self.unbalanced_end()?,
+        };
+        if let Tag::ValueClose = end.tag {
+            *cursor = end.after;
+            return Ok(end.before);
+        }
+        *cursor = end.at;
+        Ok(if self.is_spaced { end.before.trim_end() } else { end.before })
+    }
+
+    /// Reads the rest of a CDATA section, and the closing tag if the model wrote it.
+    fn cdata(&self, cursor: &mut Cursor<'a>) -> Read<&'a str> {
+        let syntax = self.syntax;
+        let text = cursor.until_followed("]]>", |mut next| {
+            next.eat(syntax.value_close)?;
+            next.peek_any(syntax.after_value)
+        })?;
+        // A section that the model did not end runs on into a later argument's section.
+        if text.contains("\"><![CDATA[") {
+            return Err(Stuck::Malformed);
+        }
+        cursor.eat(syntax.value_close)?;
+        Ok(text)
+    }
+
+    /// The first closing tag that matches no opening tag in the value, and after which the call goes on.
+    fn balanced_end(&self) -> Read<Option<FoundTag<'a>>> {
+        let mut open_tags = Vec::new();
+        let mut cursor = self.start;
+        while let Some(found) = self.next_tag(&mut cursor)? {
+            match found.tag {
+                Tag::ValueOpen(key) => open_tags.push(self.opening(key, &found)),
+                Tag::ValueClose => {
+                    let call_goes_on = found.after.peek_any(self.syntax.after_value)?;
+                    let is_doubled = found.after.peek(self.syntax.value_close)?;
+                    let is_in_place = found.starts_line() || !self.is_block;
+                    match open_tags.pop() {
+                        None if call_goes_on => return Ok(Some(found)),
+                        // The tag is either a slip or the last line of the value.
+                        None if is_doubled && is_in_place => return Err(Stuck::Malformed),
+                        // Either this value quotes an argument, or it is unclosed and the next quotes a tag.
+                        Some(Opening::NextArgument) if !call_goes_on && !found.starts_line() => {
+                            return Err(Stuck::Malformed);
+                        }
+                        _ => {}
+                    }
+                }
+                Tag::CallOpen | Tag::CallClose => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// The tag that ends a value which is unclosed, or which quotes an opening tag alone.
+    fn unbalanced_end(&self) -> Read<FoundTag<'a>> {
+        let mut has_call_open = false;
+        let mut cursor = self.start;
+        while let Some(found) = self.next_tag(&mut cursor)? {
+            let is_certain = match found.tag {
+                Tag::CallOpen => {
+                    has_call_open = true;
+                    continue;
+                }
+                Tag::ValueOpen(key) => match self.opening(key, &found) {
+                    Opening::NextArgument => !has_call_open,
+                    Opening::Quotation => continue,
+                    Opening::Ambiguous => false,
+                },
+                Tag::CallClose if self.ends_call(&found)? => !has_call_open,
+                Tag::CallClose => continue,
+                Tag::ValueClose => found.starts_line() && found.after.peek_any(self.syntax.after_value)?,
+            };
+            return if is_certain { Ok(found) } else { Err(Stuck::Malformed) };
+        }
+        Err(Stuck::Malformed)
+    }
+
+    /// Moves `cursor` past the next tag. `None` means that the whole reply has no more.
+    fn next_tag(&self, cursor: &mut Cursor<'a>) -> Read<Option<FoundTag<'a>>> {
+        while let Some(offset) = cursor.rest.find('<') {
+            cursor.rest = &cursor.rest[offset..];
+            let at = *cursor;
+            if let Some(tag) = self.syntax.tag(cursor)? {
+                let before = &self.start.rest[..self.start.rest.len() - at.rest.len()];
+                return Ok(Some(FoundTag { tag, before, at, after: *cursor }));
+            }
+            cursor.char()?;
+        }
+        if cursor.is_whole { Ok(None) } else { Err(Stuck::NeedsMore) }
+    }
+
+    fn opening(&self, key: &str, found: &FoundTag) -> Opening {
+        let ends_line = found.after.rest.starts_with('\n');
+        if self.is_block && !found.starts_line() && !ends_line {
+            return Opening::Quotation;
+        }
+        let is_in_place = !self.is_block || (found.starts_line() && ends_line);
+        let is_new = key != self.key && !self.earlier.contains_key(key);
+        let is_declared = self.schema["properties"].as_object().is_none_or(|names| names.contains_key(key));
+        if is_in_place && is_new && is_declared { Opening::NextArgument } else { Opening::Ambiguous }
+    }
+
+    /// Whether a call's closing tag is followed by what follows a call.
+    fn ends_call(&self, found: &FoundTag) -> Read<bool> {
+        let ends_reply = found.after.rest.trim().is_empty() && (found.starts_line() || !self.is_block);
+        Ok(ends_reply || found.after.peek_any(self.syntax.after_call)?)
+    }
+}
