@@ -5,9 +5,9 @@ mod runtime;
 
 pub use model::{Blueprint, BuildOptions, CacheType, Checkpoint, Draft, ModelError, Tensor};
 #[cfg(feature = "convert")]
-pub use model::{Quantization, convert};
+pub use model::{Quantization, convert, convert_replacing};
 pub use runtime::{
     CancelHandle, Constraint, Engine, EngineBuilder, Error, Event, Finish, Generation, LogProbs,
-    MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Result, Runners, Snapshot,
-    Speculate, Speculation, Stats, Task, Token, Usage,
+    MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Result, ResumeHandle, Runners,
+    Snapshot, Speculate, Speculation, Stats, Task, Token, Usage,
 };

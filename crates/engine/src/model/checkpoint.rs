@@ -73,7 +73,7 @@ impl Checkpoint {
         }
         let open = |name: &str| -> Result<Option<Box<dyn Source>>> {
             let file = path.join(name);
-            Ok(if file.exists() { Some(Box::new(weftline_gguf::MappedFile::open(file)?)) } else { None })
+            Ok(if file.exists() { Some(Box::new(weftline_gguf::LocalFile::open(file)?)) } else { None })
         };
         let (folder, tensors) = futures_lite::future::block_on(Folder::read(open))?;
         Ok(Self::new(Store::Folder(folder), tensors))
@@ -88,7 +88,8 @@ impl Checkpoint {
         Self::new(Store::Gguf(gguf), tensors)
     }
 
-    /// Takes the files of a Hugging Face folder from any source, by their names in the folder.
+    /// Takes the files of a Hugging Face folder from any source, by their names in the folder,
+    /// such as `config.json` and `1_Pooling/config.json`.
     pub async fn from_files(files: impl IntoIterator<Item = (String, Box<dyn Source>)>) -> Result<Self> {
         let mut files: HashMap<_, _> = files.into_iter().collect();
         let (folder, tensors) = Folder::read(|name| Ok(files.remove(name))).await?;
@@ -158,14 +159,6 @@ impl Checkpoint {
         match &self.store {
             Store::Gguf(gguf) => Ok(gguf.read_rows(&gguf.tensors()[tensor], rows).await?),
             Store::Folder(folder) => folder.read_rows(tensor, &self.tensors[tensor], rows).await,
-        }
-    }
-
-    /// Lets the rows leave memory. They can still be read again.
-    pub(super) fn release_rows(&self, tensor: usize, rows: Range<u64>) {
-        match &self.store {
-            Store::Gguf(gguf) => gguf.release_rows(&gguf.tensors()[tensor], rows),
-            Store::Folder(folder) => folder.release_rows(tensor, &self.tensors[tensor], rows),
         }
     }
 }

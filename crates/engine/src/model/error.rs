@@ -42,6 +42,8 @@ pub enum ModelError {
     OtherCheckpoint,
     #[error("cannot write {}: {cause}", path.display())]
     Write { path: std::path::PathBuf, cause: std::io::Error },
+    #[error("{} already exists", .0.display())]
+    Exists(std::path::PathBuf),
     #[error("cancelled before the model was whole")]
     Cancelled,
 }

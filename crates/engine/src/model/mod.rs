@@ -14,6 +14,7 @@ mod convert;
 mod draft;
 mod error;
 mod folder;
+mod long_rope;
 mod options;
 mod recipe;
 mod weights;
@@ -21,10 +22,11 @@ mod weights;
 pub use blueprint::Blueprint;
 pub use checkpoint::{Checkpoint, Tensor};
 #[cfg(feature = "convert")]
-pub use convert::{Quantization, convert};
+pub use convert::{Quantization, convert, convert_replacing};
 pub use draft::Draft;
 pub(crate) use draft::{DSpark, Drafter, Drafting, Rollback};
 pub use error::ModelError;
+pub(crate) use long_rope::LongRope;
 pub use options::{BuildOptions, CacheType};
 
 type Result<T, E = ModelError> = std::result::Result<T, E>;

@@ -75,13 +75,6 @@ impl Recipe {
         Ok(format.encode(&values)?.into())
     }
 
-    /// Lets what [`make`](Self::make) read for those rows leave memory.
-    pub fn release(&self, from: &Checkpoint, rows: Range<u64>) {
-        if let Self::Rows { tensor, picks } = *self {
-            from.release_rows(tensor, picks.at(rows.start)..picks.at(rows.end - 1) + 1);
-        }
-    }
-
     /// The bytes that are read for one row of the weight.
     pub fn source_row_bytes(&self, from: &Checkpoint) -> u64 {
         let Self::Rows { tensor, picks } = *self else { return 0 };

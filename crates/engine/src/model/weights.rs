@@ -35,7 +35,6 @@ impl Weights {
             for rows in chunks(weight.rows.into(), row_bytes) {
                 let bytes = recipe.make(checkpoint, rows.clone(), weight.format).await?;
                 runner.upload(*id, rows.start as u32, &bytes).await?;
-                recipe.release(checkpoint, rows);
                 report(bytes.len() as u64)?;
             }
         }

@@ -6,6 +6,7 @@ mod models_convert;
 mod models_files;
 mod models_folders;
 mod models_fuzz;
+mod models_keys;
 mod models_limits;
 mod models_support;
 mod runtime;

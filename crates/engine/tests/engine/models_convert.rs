@@ -2,10 +2,12 @@
 
 use std::ops::ControlFlow;
 
-use weftline_engine::{Checkpoint, ModelError, Quantization, convert};
-use weftline_gguf::Format;
+use serde_json::json;
+use weftline_engine::{Checkpoint, ModelError, Quantization, convert, convert_replacing};
+use weftline_gguf::{Format, Value};
 use weftline_testkit::child;
 
+use crate::models_folders::{copy, write};
 use crate::models_support::{Answers, Edit, Stored, error_against, exact, reference, tiny};
 
 fn converted(checkpoint: &Checkpoint, quantization: Quantization) -> Edit {
@@ -92,7 +94,7 @@ fn a_failure_leaves_the_old_file_and_nothing_else() {
     let halfway =
         |done, total| if done > total / 2 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
     assert!(matches!(
-        convert(&model.checkpoint(), &path, Quantization::Q4_0, halfway),
+        convert_replacing(&model.checkpoint(), &path, Quantization::Q4_0, halfway),
         Err(ModelError::Cancelled)
     ));
 
@@ -106,7 +108,8 @@ fn a_failure_leaves_the_old_file_and_nothing_else() {
 
     model.take("blk.1.ffn_up.weight");
     model.tensors.push(Stored::floats("blk.1.ffn_up.weight", &[64, 96], &[70_000.0; 64 * 96]));
-    let message = convert(&model.checkpoint(), &path, Quantization::F16, proceed).unwrap_err().to_string();
+    let message =
+        convert_replacing(&model.checkpoint(), &path, Quantization::F16, proceed).unwrap_err().to_string();
     assert!(message.contains("`blk.1.ffn_up.weight` holds 70000"), "{message}");
 
     assert_eq!(std::fs::read(&path).unwrap(), b"old");
@@ -114,7 +117,7 @@ fn a_failure_leaves_the_old_file_and_nothing_else() {
 }
 
 fn convert_llama(path: impl AsRef<std::path::Path>, halfway: fn()) -> Result<(), ModelError> {
-    convert(&Edit::of("llama").checkpoint(), path, Quantization::F16, |done, total| {
+    convert_replacing(&Edit::of("llama").checkpoint(), path, Quantization::F16, |done, total| {
         (done > total / 2).then(halfway);
         ControlFlow::Continue(())
     })
@@ -156,4 +159,68 @@ fn neither_empty_rows_nor_the_alignment_make_work() {
     model.tensors.push(Stored::floats("blk.2.unused.weight", &[0, 1 << 60], &[]));
     let file = converted(&model.checkpoint(), Quantization::F16);
     assert_eq!(file.metadata.get::<u32>("general.alignment").unwrap(), None);
+}
+
+#[test]
+fn a_file_that_exists_or_appears_meanwhile_is_not_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("out.gguf");
+    let source = Edit::of("llama").checkpoint();
+    let create_it = |_, _| {
+        std::fs::write(&path, "theirs").unwrap();
+        ControlFlow::Continue(())
+    };
+    assert!(matches!(convert(&source, &path, Quantization::F16, create_it), Err(ModelError::Exists(_))));
+    let no_work = |_, _| panic!("an existing file should be refused before any work");
+    assert!(matches!(convert(&source, &path, Quantization::F16, no_work), Err(ModelError::Exists(_))));
+    assert_eq!(std::fs::read(&path).unwrap(), b"theirs");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_source_that_is_truncated_meanwhile_is_an_error() {
+    let folder = copy("llama", |_| ());
+    let gguf = folder.path().join("source.gguf");
+    std::fs::write(&gguf, Edit::of("llama").bytes()).unwrap();
+    let safetensors = folder.path().join("model.safetensors");
+    for (source, file) in [(&*gguf, &gguf), (folder.path(), &safetensors)] {
+        let truncate_halfway = |done, total| {
+            if done > total / 2 {
+                std::fs::write(file, "").unwrap();
+            }
+            ControlFlow::Continue(())
+        };
+        let output = folder.path().join("out.gguf");
+        let outcome =
+            convert(&Checkpoint::open(source).unwrap(), &output, Quantization::F16, truncate_halfway);
+        let message = outcome.unwrap_err().to_string();
+        assert!(message.contains(&format!("cannot read {}: it was changed", file.display())), "{message}");
+        assert!(!output.exists());
+    }
+}
+
+#[test]
+fn an_embedding_model_keeps_its_eos_and_pooling() {
+    let cases: [(&str, &str, Value); 2] = [
+        ("mean", "qwen3.pooling_type", 1_u32.into()),
+        ("max", "sentence_transformers.pooling_mode", "max".into()),
+    ];
+    for (mode, key, value) in cases {
+        let folder = copy("qwen3", |_| ());
+        std::fs::create_dir(folder.path().join("1_Pooling")).unwrap();
+        write(&folder, "1_Pooling/config.json", json!({ "pooling_mode": mode }));
+        write(
+            &folder,
+            "modules.json",
+            json!([{ "type": "sentence_transformers.models.Pooling", "path": "1_Pooling" }]),
+        );
+        write(
+            &folder,
+            "tokenizer_config.json",
+            json!({ "eos_token": "<|endoftext|>", "add_eos_token": true }),
+        );
+        let file = converted(&Checkpoint::open(&folder).unwrap(), Quantization::F16);
+        assert_eq!(file.metadata.get(key).unwrap(), Some(&value));
+        assert_eq!(file.checkpoint().tokenizer().unwrap().with_eos(vec![7]), [7, 1]);
+    }
 }

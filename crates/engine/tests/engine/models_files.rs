@@ -228,3 +228,15 @@ fn sampling_defaults_may_spell_off_and_all_as_llama_cpp_does() {
     let found = model.checkpoint().sampling_defaults();
     assert_eq!((found.temperature, found.top_p, found.min_p, found.repeat_last_n), (0.0, 1.0, 0.0, u32::MAX));
 }
+
+/// Release 905e44f wrote this file, with `weftline convert tiny-models/llama/hf FILE --quant f16`.
+#[test]
+fn a_model_that_an_earlier_release_converted_still_opens() {
+    let checkpoint = Checkpoint::open(tiny("../converted/llama-f16.gguf")).unwrap();
+    assert!(error_against("llama", &checkpoint) < 1e-4);
+    let prompt = |checkpoint: &Checkpoint| {
+        let tokenizer = checkpoint.tokenizer().unwrap();
+        (tokenizer.with_bos(tokenizer.encode("that tent")), tokenizer.end_ids().to_vec())
+    };
+    assert_eq!(prompt(&checkpoint), prompt(&Checkpoint::open(tiny("llama/hf")).unwrap()));
+}

@@ -109,6 +109,23 @@ fn scaling_and_windows_mean_what_their_gguf_keys_do() {
 }
 
 #[test]
+fn mistral_has_a_window_unless_its_config_turns_it_off() {
+    let cases = [
+        (json!({}), Some(4096)),
+        (json!({ "sliding_window": null }), None),
+        (json!({ "sliding_window": 9, "layer_types": ["full_attention", "full_attention"] }), None),
+    ];
+    for (fields, expected) in cases {
+        let folder = copy("llama", |config| {
+            config["model_type"] = json!("mistral");
+            config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        });
+        let checkpoint = Checkpoint::open(&folder).unwrap();
+        assert_eq!(checkpoint.metadata().get::<u32>("llama.attention.sliding_window").unwrap(), expected);
+    }
+}
+
+#[test]
 fn the_tokenizer_template_and_sampling_defaults_are_read() {
     let folder = copy("llama", |_| ());
     write(&folder, "generation_config.json", json!({ "temperature": 0.5, "top_k": 20 }));
@@ -143,6 +160,8 @@ fn what_is_not_supported_is_refused_by_name() {
         ("hidden_act", json!("relu"), "`hidden_act`"),
         ("quantization_config", json!({ "quant_method": "awq" }), "awq"),
         ("use_sliding_window", json!(true), "`use_sliding_window`"),
+        ("is_causal", json!(false), "`is_causal`"),
+        ("rope_parameters", json!({ "full_attention": { "rope_theta": 1e6 } }), "`full_attention`"),
         ("tie_word_embeddings", json!(false), "`lm_head.weight`"),
         ("num_attention_heads", json!(0), "`num_attention_heads`"),
         ("num_hidden_layers", json!(1_u64 << 40), "`num_hidden_layers`"),

@@ -88,7 +88,7 @@ impl Loaded {
             let mut sequence = Sequence::new(0, Input::Tokens { position, ids: ids.into() }, tables.clone());
             let here = asked.positions.iter().filter_map(|wanted| wanted.checked_sub(position));
             sequence.select = here.filter(|&row| row < ids.len() as u32).collect();
-            let mut step = Step::new(self.blueprint.plan(), vec![sequence]);
+            let mut step = Step::new(self.blueprint.plan_for(asked.ids.len() as u32), vec![sequence]);
             (step.read_logits, step.read_hidden) = (true, true);
             let output = block_on(self.runner.submit(&[step])).unwrap().remove(0);
             found.logits.extend(output.logits.chunks(self.blueprint.vocabulary() as usize).map(Vec::from));
@@ -164,6 +164,16 @@ impl Edit {
     pub fn set(mut self, key: &str, value: impl Into<weftline_gguf::Value>) -> Self {
         self.metadata.insert(key, value);
         self
+    }
+
+    pub fn without(mut self, key: &str) -> Self {
+        self.metadata.remove(key).expect(key);
+        self
+    }
+
+    pub fn renamed(mut self, key: &str, name: &str) -> Self {
+        let value = self.metadata.remove(key).expect(key);
+        self.set(name, value)
     }
 
     pub fn take(&mut self, name: &str) -> Stored {

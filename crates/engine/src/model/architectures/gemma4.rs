@@ -7,13 +7,20 @@ use super::gemma3::is_windowed;
 use crate::model::Result;
 use crate::model::blocks::attention::{Attention, head_size, window};
 use crate::model::blocks::feed_forward::{dense, experts, router};
-use crate::model::blocks::rope::Rope;
+use crate::model::blocks::rope::{Rope, RopeDefaults};
 use crate::model::blocks::vocabulary::embed;
 use crate::model::builder::{Builder, Part};
 
 pub fn describe(net: &mut Builder) -> Result<()> {
+    net.require("attention.sliding_window")?;
+    net.require("attention.sliding_window_pattern")?;
+    // Only this tensor says that global layers rotate part of a head.
+    net.shape("rope_freqs.weight")?;
     // Both pairs are indexed by whether a layer is windowed.
-    let ropes = [Rope::new(net, Pairing::Halves)?, Rope::windowed(net, Pairing::Halves)?];
+    let ropes = [
+        Rope::with_defaults(net, Pairing::Halves, RopeDefaults::with_base(1e6))?,
+        Rope::windowed(net, Pairing::Halves)?,
+    ];
     let mut latest_caches = [None, None];
     let sharing = net.within("attention.shared_kv_layers", Some(0), 0..=net.layer_count - 1)?;
     let input_width = net.count_or_zero("embedding_length_per_layer_input")?;
@@ -26,7 +33,7 @@ pub fn describe(net: &mut Builder) -> Result<()> {
         let attention = Attention {
             head_size: head_size(net, if windowed { "_swa" } else { "" })?,
             window: window(net)?.filter(|_| windowed),
-            scale: Some(1.0),
+            scale: net.setting("attention.scale")?.or(Some(1.0)),
             qk_norm: true,
             value_norm: true,
             ..Attention::new(net, ropes[usize::from(windowed)])?

@@ -10,6 +10,8 @@ use crate::model::blocks::vocabulary::embed;
 use crate::model::builder::Builder;
 
 pub fn describe(net: &mut Builder) -> Result<()> {
+    // `transformers` and llama.cpp have different defaults for this key.
+    net.require("attention.scale")?;
     // Despite its name, this key says whether the model has RoPE at all.
     let turns = net.get("rope.scaling.finetuned")?.unwrap_or(true);
     let rope = turns.then(|| Rope::new(net, Pairing::Adjacent)).transpose()?;
@@ -18,7 +20,7 @@ pub fn describe(net: &mut Builder) -> Result<()> {
     let (x, mut head) = embed(net)?;
     let x = net.scale(x, net.setting("embedding_scale")?.unwrap_or(1.0))?;
     let x = net.layers(x, |net, _, x| {
-        let attention = Attention { scale: net.setting("attention.scale")?, ..Attention::new(net, rope)? };
+        let attention = Attention::new(net, rope)?;
         let x = net.residual(x, "attn_norm", |net, x| {
             let update = attention.apply(net, x)?;
             net.scale(update, branch_scale)

@@ -6,12 +6,12 @@ use crate::model::Result;
 use crate::model::blocks::attention::{Attention, window};
 use crate::model::blocks::convolution::convolve;
 use crate::model::blocks::feed_forward::swiglu;
-use crate::model::blocks::rope::Rope;
+use crate::model::blocks::rope::{Rope, RopeDefaults};
 use crate::model::blocks::vocabulary::embed;
 use crate::model::builder::{Builder, Part};
 
 pub fn describe(net: &mut Builder) -> Result<()> {
-    let rope = Rope::new(net, Pairing::Halves)?;
+    let rope = Rope::with_defaults(net, Pairing::Halves, RopeDefaults::with_base(1e6))?;
     let (x, mut head) = embed(net)?;
     let x = net.layers(x, |net, _, x| {
         let x = net.residual(x, "attn_norm", |net, x| {

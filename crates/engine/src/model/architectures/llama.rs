@@ -5,12 +5,14 @@ use weftline_kernels::Pairing;
 use crate::model::Result;
 use crate::model::blocks::attention::{Attention, window};
 use crate::model::blocks::feed_forward::swiglu;
-use crate::model::blocks::rope::Rope;
+use crate::model::blocks::rope::{Rope, RopeDefaults};
 use crate::model::blocks::vocabulary::embed;
 use crate::model::builder::Builder;
 
 pub fn describe(net: &mut Builder) -> Result<()> {
-    let rope = Rope::new(net, Pairing::Adjacent)?;
+    let is_mixtral = net.count_or_zero("expert_count")? > 0;
+    let base = if is_mixtral { 1e6 } else { 1e4 };
+    let rope = Rope::with_defaults(net, Pairing::Adjacent, RopeDefaults::with_base(base))?;
     let (x, head) = embed(net)?;
     let x = net.layers(x, |net, _, x| {
         let attention = Attention { window: window(net)?, ..Attention::new(net, rope)? };

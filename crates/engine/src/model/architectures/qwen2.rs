@@ -5,12 +5,12 @@ use weftline_kernels::Pairing;
 use crate::model::Result;
 use crate::model::blocks::attention::Attention;
 use crate::model::blocks::feed_forward::swiglu;
-use crate::model::blocks::rope::Rope;
+use crate::model::blocks::rope::{Rope, RopeDefaults};
 use crate::model::blocks::vocabulary::embed;
 use crate::model::builder::Builder;
 
 pub fn describe(net: &mut Builder) -> Result<()> {
-    let rope = Rope::new(net, Pairing::Halves)?;
+    let rope = Rope::with_defaults(net, Pairing::Halves, RopeDefaults::QWEN)?;
     let (x, head) = embed(net)?;
     let x = net.layers(x, |net, _, x| {
         let attention = Attention::new(net, rope)?;

@@ -11,6 +11,7 @@ use crate::model::blocks::vocabulary::embed;
 use crate::model::builder::Builder;
 
 pub fn describe(net: &mut Builder) -> Result<()> {
+    net.require("rope.dimension_count")?;
     // For text, every section of the multimodal RoPE has the same position, which makes it the plain one.
     let rope = Rope::new(net, Pairing::Halves)?;
     let interval = net.count_or("full_attention_interval", 4)?;

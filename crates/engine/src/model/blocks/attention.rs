@@ -54,7 +54,7 @@ pub fn window(net: &Builder) -> Result<Option<u32>> {
 }
 
 impl Attention {
-    /// Plain causal attention, with this layer's head counts.
+    /// Plain causal attention, with this layer's head counts and the scale that the metadata gives.
     pub fn new(net: &Builder, rope: impl Into<Option<Rope>>) -> Result<Self> {
         let heads = net.count("attention.head_count")?;
         let kv_heads = net.count_or("attention.head_count_kv", heads)?;
@@ -66,7 +66,7 @@ impl Attention {
             kv_heads,
             head_size: head_size(net, "")?,
             rope: rope.into(),
-            scale: None,
+            scale: net.setting("attention.scale")?,
             window: None,
             qk_norm: false,
             value_norm: false,

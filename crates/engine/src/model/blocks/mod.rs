@@ -7,3 +7,4 @@ pub mod convolution;
 pub mod feed_forward;
 pub mod rope;
 pub mod vocabulary;
+pub mod yarn;

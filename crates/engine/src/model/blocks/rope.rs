@@ -1,42 +1,70 @@
 //! Rotary position embedding, and the ways of stretching it to longer contexts.
 
-use std::f64::consts::TAU;
-
-use weftline_kernels::{Pairing, Rotation, Value};
+use weftline_kernels::{Pairing, Rotation, Value, WeightId};
 
 use super::attention::head_size;
+use super::yarn::Yarn;
 use crate::model::builder::Builder;
+use crate::model::long_rope::LongRopeFactors;
 use crate::model::{ModelError, Result};
 
 /// One set of frequencies, which many layers share.
 #[derive(Clone, Copy)]
 pub struct Rope(pub Rotation);
 
+/// What a family's RoPE is where a file does not say.
+#[derive(Clone, Copy)]
+pub struct RopeDefaults {
+    /// The base of the frequencies (`rope_theta`).
+    pub base: f32,
+    /// The factor of linear scaling, for a file that names no scaling at all.
+    pub linear_factor: f32,
+    /// The original context of every model of the family that uses YaRN, if they share one.
+    pub yarn_context: Option<u32>,
+}
+
+impl RopeDefaults {
+    /// The defaults of Llama, which most families share.
+    pub const LLAMA: Self = Self::with_base(10_000.0);
+    /// Qwen2 and Qwen3 are stretched from 32,768 tokens, which Ollama's files of them do not say.
+    pub const QWEN: Self = Self { yarn_context: Some(32_768), ..Self::LLAMA };
+
+    pub const fn with_base(base: f32) -> Self {
+        Self { base, linear_factor: 1.0, yarn_context: None }
+    }
+}
+
 impl Rope {
     /// The rotation of layers that see the whole context, with whatever scaling the model names.
     pub fn new(net: &mut Builder, pairing: Pairing) -> Result<Self> {
+        Self::with_defaults(net, pairing, RopeDefaults::LLAMA)
+    }
+
+    /// [`Rope::new`] for a family whose defaults are not Llama's.
+    pub fn with_defaults(net: &mut Builder, pairing: Pairing, defaults: RopeDefaults) -> Result<Self> {
         let width = rotated_width(net, "rope.dimension_count", head_size(net, "")?)?;
-        let base = net.positive("rope.freq_base", Some(10_000.0))?;
+        let base = net.positive("rope.freq_base", Some(defaults.base))?;
         let mut frequencies = frequencies(base, width);
         let mut magnitude = net.positive("rope.scaling.attn_factor", Some(1.0))?;
-        let factor = net.setting("rope.scaling.factor")?.or(net.setting("rope.scale_linear")?).unwrap_or(1.0);
+        let factor = net.setting("rope.scaling.factor")?.or(net.setting("rope.scale_linear")?);
         let scaling = net.get("rope.scaling.type")?.unwrap_or("linear");
         match scaling {
-            "none" | "longrope" => {}
-            "linear" => frequencies.iter_mut().for_each(|frequency| *frequency /= f64::from(factor)),
-            "yarn" => magnitude *= yarn(net, &mut frequencies, base.into(), factor.into())?,
+            "none" | "default" | "" | "longrope" => {}
+            "linear" => {
+                let factor = f64::from(factor.unwrap_or(defaults.linear_factor));
+                frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+            }
+            "yarn" => magnitude *= Yarn::read(net, factor, defaults)?.apply(&mut frequencies, base.into()),
             other => return Err(ModelError::Unsupported(format!("the RoPE scaling `{other}`"))),
         }
-        // Llama 3 and Gemma 4 store a divisor for each pair. Phi-3 stores one set for each kind of context.
-        let has_sets = net.has("rope_factors_long.weight") || net.has("rope_factors_short.weight");
-        let divisors = if has_sets || scaling == "longrope" {
-            net.skip("rope_factors_");
-            let long = net.context() > original_context(net)?;
-            Some(if long { "rope_factors_long.weight" } else { "rope_factors_short.weight" })
+        let has_two_sets = net.has("rope_factors_long.weight") || net.has("rope_factors_short.weight");
+        let frequencies = if has_two_sets || scaling == "longrope" {
+            long_rope(net, narrow(frequencies))?
         } else {
-            Some("rope_freqs.weight").filter(|name| net.has(name))
+            // Llama 3 and Gemma 4 store a divisor for each pair.
+            let divisors = Some("rope_freqs.weight").filter(|name| net.has(name));
+            net.computed("rope", narrow(frequencies), divisors)?
         };
-        let frequencies = net.computed("rope", narrow(frequencies), divisors)?;
         Ok(Self(Rotation { frequencies, pairing, magnitude }))
     }
 
@@ -55,6 +83,19 @@ impl Rope {
             ..weftline_kernels::Rope::new(x, head_size, frequencies, pairing)
         }
     }
+}
+
+/// The frequencies for short sequences under LongRoPE. If the context allows long sequences, their
+/// frequencies are recorded in the builder.
+fn long_rope(net: &mut Builder, frequencies: Vec<f32>) -> Result<WeightId> {
+    net.skip("rope_factors_");
+    let short = net.computed("rope", frequencies.clone(), Some("rope_factors_short.weight"))?;
+    let short_limit = original_context(net)?;
+    if net.context() > short_limit {
+        let long = net.computed("rope_long", frequencies, Some("rope_factors_long.weight"))?;
+        net.long_rope = Some(LongRopeFactors { short, long, short_limit });
+    }
+    Ok(short)
 }
 
 /// The context that the model was trained on before it was stretched.
@@ -78,26 +119,4 @@ pub fn frequencies(base: f32, width: u32) -> Vec<f64> {
 
 fn narrow(values: Vec<f64>) -> Vec<f32> {
     values.into_iter().map(|value| value as f32).collect()
-}
-
-/// YaRN's gain on cos and sin for a context stretched by `factor`.
-pub fn yarn_gain(factor: f64, weight: f64) -> f64 {
-    1.0 + 0.1 * weight * factor.max(1.0).ln()
-}
-
-/// YaRN leaves alone the pairs that turn often within the original context, slows those that turn
-/// seldom by `factor`, and blends between. Returns the magnitude that goes with that.
-fn yarn(net: &Builder, frequencies: &mut [f64], base: f64, factor: f64) -> Result<f32> {
-    let (pairs, context) = (frequencies.len() as f64, f64::from(original_context(net)?));
-    let pair_with = |turns: f32| pairs * (context / (f64::from(turns) * TAU)).ln() / base.ln();
-    let first = pair_with(net.positive("rope.scaling.yarn_beta_fast", Some(32.0))?).floor().max(0.0);
-    let last =
-        pair_with(net.positive("rope.scaling.yarn_beta_slow", Some(1.0))?).ceil().min(2.0 * pairs - 1.0);
-    for (pair, frequency) in frequencies.iter_mut().enumerate() {
-        let slowed = ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
-        *frequency *= 1.0 - slowed + slowed / factor;
-    }
-    let offset = net.setting("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
-    let usual = yarn_gain(factor, 1.0) / yarn_gain(factor, offset.into());
-    Ok(net.setting("rope.scaling.yarn_attn_factor")?.unwrap_or(usual as f32))
 }

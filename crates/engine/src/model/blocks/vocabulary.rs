@@ -12,12 +12,15 @@ pub struct Head {
     pub norm: &'static str,
     /// Multiplies the logits.
     pub scale: f32,
+    /// Soft-caps the logits at this value.
+    pub soft_cap: Option<f32>,
 }
 
 /// The start of the residual stream, and the head that will end it.
 pub fn embed(net: &mut Builder) -> Result<(Value, Head)> {
     let table = net.matrix(&Part::whole("token_embd", net.vocabulary.into()), net.hidden)?;
-    Ok((net.push(Op::Embed { table })?, Head { embedding: table, norm: "output_norm", scale: 1.0 }))
+    let soft_cap = net.setting("final_logit_softcapping")?;
+    Ok((net.push(Op::Embed { table })?, Head { embedding: table, norm: "output_norm", scale: 1.0, soft_cap }))
 }
 
 impl Head {
@@ -30,7 +33,7 @@ impl Head {
         let bias = net.bias(&head)?;
         let logits = net.push(Op::MatMul { x: hidden, weight, bias })?;
         let mut logits = net.scale(logits, self.scale)?;
-        if let Some(cap) = net.setting("final_logit_softcapping")? {
+        if let Some(cap) = self.soft_cap {
             logits = net.push(Op::SoftCap { x: logits, cap })?;
         }
         net.output(hidden, logits, self.embedding, weight)

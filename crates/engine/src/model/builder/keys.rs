@@ -12,20 +12,37 @@ use crate::model::{ModelError, Result};
 /// Bounds layers, heads and the like. The product of two such counts is a valid size.
 const MAX_COUNT: u32 = 1 << 12;
 
-/// Keys that change the maths in ways that no block follows, each with the values that change nothing.
-const UNSUPPORTED: &[(&str, &[f32])] = &[
-    ("attention.clamp_kqv", &[0.0]),
-    ("attention.max_alibi_bias", &[0.0]),
-    ("attn_logit_softcapping", &[0.0]),
-    ("expert_gating_func", &[0.0, 1.0]),
-    ("expert_weights_scale", &[0.0, 1.0]),
-    ("rope.scaling.alpha", &[0.0]),
-    ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0]),
+/// Keys that Ollama's converter names differently: the usual name, then Ollama's.
+const OLLAMA_NAMES: &[(&str, &str)] = &[
+    ("attention.temperature_scale", "rope.scaling_beta"),
+    ("rope.freq_base", "rope.global.freq_base"),
+    ("rope.freq_base_swa", "rope.local.freq_base"),
+    ("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast"),
+    ("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow"),
+    ("rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"),
+    ("rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim"),
 ];
 
 impl<'a> Builder<'a> {
-    fn full_key(&self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
+    /// The key as the file names it, with the architecture's prefix.
+    pub(super) fn full_key(&self, key: &str) -> String {
+        let name = match OLLAMA_NAMES.iter().find(|(usual, _)| *usual == key) {
+            Some((_, ollamas)) if !self.has_key(key) && self.has_key(ollamas) => ollamas,
+            _ => key,
+        };
+        format!("{}.{name}", self.architecture)
+    }
+
+    /// Whether the file has `key` under exactly that name.
+    pub fn has_key(&self, key: &str) -> bool {
+        let value = self.checkpoint.metadata().get::<&Value>(&format!("{}.{key}", self.architecture));
+        matches!(value, Ok(Some(_)))
+    }
+
+    /// Refuses a file without `key`, in a family where no default for it would be right.
+    pub fn require(&self, key: &str) -> Result<()> {
+        self.checkpoint.metadata().require::<&Value>(&self.full_key(key))?;
+        Ok(())
     }
 
     pub fn bad_key(&self, key: &str, found: impl Display, expected: impl Display) -> ModelError {
@@ -89,24 +106,5 @@ impl<'a> Builder<'a> {
     /// A positive number that turns something on. Writers spell "off" as 0 or leave the key out.
     pub fn setting(&self, key: &str) -> Result<Option<f32>> {
         self.entry::<f32>(key)?.filter(|&value| value != 0.0).map(|_| self.positive(key, None)).transpose()
-    }
-
-    pub(super) fn refuse_unsupported_keys(&self) -> Result<()> {
-        for (key, harmless) in UNSUPPORTED {
-            if let Some(value) = self.get::<f32>(key)?.filter(|value| !harmless.contains(value)) {
-                return Err(ModelError::Unsupported(format!("`{}` = {value}", self.full_key(key))));
-            }
-        }
-        if self.checkpoint.metadata().iter().any(|(key, _)| key.starts_with("prism.hadamard.")) {
-            return Err(ModelError::Unsupported("rotated weights (`prism.hadamard`)".into()));
-        }
-        self.refuse_if_false("expert_weights_norm")
-    }
-
-    pub fn refuse_if_false(&self, key: &str) -> Result<()> {
-        match self.get(key)? {
-            Some(false) => Err(ModelError::Unsupported(format!("`{}` = false", self.full_key(key)))),
-            _ => Ok(()),
-        }
     }
 }

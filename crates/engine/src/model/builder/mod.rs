@@ -4,6 +4,7 @@
 //! without `blk.N.`, and a key that holds an array gives that layer's entry.
 
 mod keys;
+mod unsupported;
 mod weights;
 
 use std::collections::HashMap;
@@ -12,6 +13,7 @@ use weftline_kernels::{Activation, MAX_SIZE, Op, PlanId, Program, StateId, Value
 
 pub use weights::Part;
 
+use super::long_rope::LongRopeFactors;
 use super::recipe::Recipe;
 use super::weights::Weights;
 use super::{BuildOptions, Checkpoint, ModelError, Result};
@@ -28,7 +30,7 @@ pub struct Ends {
 
 pub struct Builder<'a> {
     checkpoint: &'a Checkpoint,
-    architecture: &'a str,
+    pub architecture: &'a str,
     pub options: BuildOptions,
     pub program: &'a mut Program,
     /// The plan that ops are added to.
@@ -42,6 +44,8 @@ pub struct Builder<'a> {
     ends: Option<Ends>,
     /// Each token's row in the tables of basis caches, which all layers share.
     pub basis_index: Option<Value>,
+    /// Both sets of RoPE frequencies, if long sequences have their own.
+    pub long_rope: Option<LongRopeFactors>,
     /// The layer that is being described.
     layer: Option<u32>,
     /// The number of layers that plain decoding runs.
@@ -74,6 +78,7 @@ impl<'a> Builder<'a> {
             residuals: Vec::new(),
             ends: None,
             basis_index: None,
+            long_rope: None,
             layer: None,
             layer_count: 0,
             hidden: 0,
@@ -84,7 +89,9 @@ impl<'a> Builder<'a> {
         net.refuse_unsupported_keys()?;
         net.hidden = net.length("embedding_length")?;
         net.context_length = net.within("context_length", None, 1..=u32::MAX)?.min(MAX_SIZE);
-        net.eps = net.positive("attention.layer_norm_rms_epsilon", None)?;
+        // Some of Ollama's Gemma 3 files leave out the epsilon, which is the same in the whole family.
+        let usual_eps = (architecture == "gemma3").then_some(1e-6);
+        net.eps = net.positive("attention.layer_norm_rms_epsilon", usual_eps)?;
 
         // Trailing blocks predict further tokens, which plain decoding has no use for.
         let blocks = net.count("block_count")?;
@@ -96,6 +103,7 @@ impl<'a> Builder<'a> {
     /// What a whole model has and a draft may lack: causal attention, and a vocabulary of its own.
     pub fn begin_decoder(&mut self) -> Result<()> {
         self.refuse_if_false("attention.causal")?;
+        self.refuse_unsupported_window()?;
         self.vocabulary = self.shape("token_embd.weight")?.1;
         Ok(())
     }

@@ -10,6 +10,7 @@ use std::path::Path;
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use futures_lite::future::block_on;
+use tempfile::NamedTempFile;
 use weftline_gguf::{Error, Format, Metadata, Writer, shard_paths};
 
 pub use mix::Quantization;
@@ -20,14 +21,48 @@ use super::{Blueprint, BuildOptions, Checkpoint, ModelError, Result};
 /// Writes a supported model to `path` as a GGUF file that llama.cpp also loads. The file appears only
 /// once it is whole. `progress` gets the bytes done and their total, and may cancel.
 ///
+/// If `path` exists, or comes to exist meanwhile, it is left alone and the result is [`ModelError::Exists`].
 /// Weights that are already quantized are decoded and encoded again, which adds to their error.
 pub fn convert(
     checkpoint: &Checkpoint,
     path: impl AsRef<Path>,
     quantization: Quantization,
-    mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+    progress: impl FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<()> {
     let path = path.as_ref();
+    if path.symlink_metadata().is_ok() && !path.is_dir() {
+        return Err(ModelError::Exists(path.into()));
+    }
+    match write_beside(checkpoint, path, quantization, progress)?.persist_noclobber(path) {
+        Ok(_) => Ok(()),
+        Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => {
+            Err(ModelError::Exists(path.into()))
+        }
+        Err(failure) => Err(ModelError::Write { path: path.into(), cause: failure.error }),
+    }
+}
+
+/// Like [`convert`], but a file at `path` is replaced, once the new one is whole.
+pub fn convert_replacing(
+    checkpoint: &Checkpoint,
+    path: impl AsRef<Path>,
+    quantization: Quantization,
+    progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<()> {
+    let path = path.as_ref();
+    match write_beside(checkpoint, path, quantization, progress)?.persist(path) {
+        Ok(_) => Ok(()),
+        Err(failure) => Err(ModelError::Write { path: path.into(), cause: failure.error }),
+    }
+}
+
+/// Writes the whole model to a temporary file in the folder of `path`.
+fn write_beside(
+    checkpoint: &Checkpoint,
+    path: &Path,
+    quantization: Quantization,
+    mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<NamedTempFile> {
     let unwritable = |cause| ModelError::Write { path: path.into(), cause };
     let writing = |error| if let Error::Io(cause) = error { unwritable(cause) } else { error.into() };
     if path.is_dir() {
@@ -52,19 +87,18 @@ pub fn convert(
         let stored = tensor.supported_format()?;
         for rows in chunks(tensor.rows(), Format::F32.bytes_for(tensor.columns())) {
             progress(done, total).continue_value().ok_or(ModelError::Cancelled)?;
-            let mut bytes = block_on(checkpoint.read_rows(index, rows.clone()))?;
+            let mut bytes = block_on(checkpoint.read_rows(index, rows))?;
             if stored != format {
                 bytes = Cow::Owned(recode(&bytes, stored, |values| encode(&tensor.name, values, format))?);
             }
             writer.write(&bytes).map_err(writing)?;
             done += bytes.len() as u64;
-            checkpoint.release_rows(index, rows);
         }
     }
     progress(done, total).continue_value().ok_or(ModelError::Cancelled)?;
     writer.finish().map_err(writing)?;
     partial.as_file().sync_all().map_err(unwritable)?;
-    partial.persist(path).map(drop).map_err(|error| unwritable(error.error))
+    Ok(partial)
 }
 
 fn metadata(checkpoint: &Checkpoint, quantization: Quantization) -> Result<Metadata> {

@@ -7,7 +7,8 @@ use weftline_gguf::{Metadata, Value};
 use weftline_kernels::{MAX_HEAD_SIZE, MAX_SIZE};
 
 use super::files::parse;
-use crate::model::blocks::rope::{frequencies, yarn_gain};
+use crate::model::blocks::rope::frequencies;
+use crate::model::blocks::yarn::yarn_gain;
 use crate::model::{ModelError, Result};
 
 const FILE: &str = "config.json";
@@ -57,7 +58,7 @@ impl Config {
     fn refuse_unsupported(&self) -> Result<()> {
         let harmless = |key, value: &Json| match key {
             "hidden_act" => value == "silu" || value == "swish",
-            "truncate" | "attn_output_gate" => value == true,
+            "truncate" | "attn_output_gate" | "is_causal" => value == true,
             "layer_types" => value.as_array().is_some_and(|types| {
                 let linear = |kind| self.architecture == "qwen35" && kind == "linear_attention";
                 types.iter().all(|kind| kind == "full_attention" || linear(kind))
@@ -70,7 +71,12 @@ impl Config {
             "attn_output_gate",
             "layer_types",
             "use_sliding_window",
+            "is_causal",
+            "use_bidirectional_attention",
             "quantization_config",
+            // RoPE parameters that are given for each type of layer.
+            "full_attention",
+            "sliding_attention",
         ];
         match keys.into_iter().find(|&key| !self.json[key].is_null() && !harmless(key, &self.json[key])) {
             Some(key) => Err(ModelError::Unsupported(format!(
@@ -144,8 +150,8 @@ impl Config {
             ("rope.freq_base", self.rope_base()?.into()),
         ];
         keys.extend(self.rope_scaling()?);
-        if self.is_mistral && !self.json["sliding_window"].is_null() {
-            keys.push(("attention.sliding_window", self.size("sliding_window")?.into()));
+        if let Some(window) = self.sliding_window()? {
+            keys.push(("attention.sliding_window", window.into()));
         }
         if self.architecture == "qwen35" {
             keys.extend(self.delta_net()?);
@@ -154,6 +160,15 @@ impl Config {
         metadata.insert("general.architecture", self.architecture);
         metadata.extend(keys.into_iter().map(|(key, value)| (format!("{}.{key}", self.architecture), value)));
         Ok(metadata)
+    }
+
+    /// Mistral has a window of 4,096 unless the key is null, or `layer_types` gives every layer full attention.
+    fn sliding_window(&self) -> Result<Option<u32>> {
+        let is_off = self.json.get("sliding_window").is_some_and(Json::is_null);
+        if !self.is_mistral || is_off || !self.json["layer_types"].is_null() {
+            return Ok(None);
+        }
+        self.integer("sliding_window", Some(4096), MAX_SIZE).map(Some)
     }
 
     fn delta_net(&self) -> Result<Keys> {

@@ -1,6 +1,7 @@
 //! A Hugging Face folder, presented as the GGUF file that it would convert to.
 
 mod config;
+mod embedding;
 mod files;
 mod layout;
 mod settings;
@@ -52,6 +53,7 @@ impl Folder {
         };
         settings::add_sampling(folder.generation_config.as_deref(), &mut folder.metadata)?;
         settings::add_templates(&mut open, folder.tokenizer_config.as_deref(), &mut folder.metadata).await?;
+        embedding::add_pipeline(&mut open, config.architecture, &mut folder.metadata).await?;
 
         let mut tensors = Vec::new();
         for shard in files::read_shards(&mut open).await? {
@@ -113,12 +115,6 @@ impl Folder {
                     files::read(&*self.shards[*shard], bytes_of(*offset, format, tensor, span)).await?;
                 layout.arrange(stored, format, tensor.columns(), rows)
             }
-        }
-    }
-
-    pub fn release_rows(&self, index: usize, tensor: &Tensor, rows: Range<u64>) {
-        if let Origin::Stored { shard, offset, format: Some(format), layout } = &self.origins[index] {
-            self.shards[*shard].release(bytes_of(*offset, *format, tensor, layout.span(rows)));
         }
     }
 }

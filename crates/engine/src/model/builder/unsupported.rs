@@ -1,0 +1,107 @@
+//! Refuses a model whose metadata asks for maths that its architecture does not do.
+
+use weftline_gguf::{FromValue, Value};
+
+use super::Builder;
+use crate::model::{ModelError, Result};
+
+/// A key that changes the maths.
+struct Key {
+    name: &'static str,
+    /// The values that change nothing, with 0 for false and 1 for true.
+    neutral: &'static [f32],
+    /// The architectures that apply the key. The others refuse any value but a neutral one.
+    applied_by: &'static [&'static str],
+}
+
+const fn key(name: &'static str, neutral: &'static [f32], applied_by: &'static [&'static str]) -> Key {
+    Key { name, neutral, applied_by }
+}
+
+const KEYS: &[Key] = &[
+    key("attention.clamp_kqv", &[0.0], &[]),
+    key("attention.max_alibi_bias", &[0.0], &[]),
+    key("attention.output_scale", &[0.0, 1.0], &[]),
+    key("attention.rope_pattern", &[1.0], &["smollm3"]),
+    key("attention.shared_kv_layers", &[0.0], &["gemma4"]),
+    key("attention.temperature_scale", &[0.0], &["mistral3"]),
+    key("attention.value_scale", &[0.0, 1.0], &[]),
+    key("attn_logit_softcapping", &[0.0], &[]),
+    key("embedding_scale", &[0.0, 1.0], &["granite"]),
+    key("expert_gating_func", &[0.0, 1.0], &[]),
+    key("expert_group_count", &[0.0, 1.0], &[]),
+    key("expert_weights_norm", &[1.0], &[]),
+    key("expert_weights_scale", &[0.0, 1.0], &[]),
+    key("logit_scale", &[0.0, 1.0], &["granite"]),
+    key("residual_scale", &[0.0, 1.0], &["granite"]),
+    key("rope.scaling.alpha", &[0.0], &[]),
+    key("rope.scaling.mscale", &[0.0, 1.0], &[]),
+    key("rope.scaling.yarn_ext_factor", &[-1.0, 1.0], &[]),
+    key("rope.scaling.yarn_truncate", &[1.0], &[]),
+    key("router_logit_softcapping", &[0.0], &[]),
+    key("swiglu_clamp_exp", &[0.0], &[]),
+    key("swiglu_clamp_shexp", &[0.0], &[]),
+    key("use_parallel_residual", &[0.0], &[]),
+];
+
+/// The architectures in which the metadata says which layers have a sliding window.
+const WINDOW_BY_PATTERN: &[&str] = &["gemma3", "gemma4"];
+/// The architectures in which a sliding window holds for every layer. In the rest, the window alone does
+/// not say which layers have it (Qwen2, Qwen3, SmolLM3), or the reference has no window at all.
+const WINDOW_IN_EVERY_LAYER: &[&str] = &["lfm2", "llama", "mistral3", "phi3", "qwen3moe"];
+
+impl Builder<'_> {
+    pub(super) fn refuse_unsupported_keys(&self) -> Result<()> {
+        for key in KEYS.iter().filter(|key| !key.applied_by.contains(&self.architecture)) {
+            self.refuse_unless(key.name, |value| is_neutral(value, key.neutral))?;
+        }
+        let activations = match self.architecture {
+            "gemma3" | "gemma4" => ["gelu_pytorch_tanh", "gelu_tanh"],
+            _ => ["silu", "swish"],
+        };
+        self.refuse_unless("hidden_activation", |value| {
+            activations.iter().any(|&name| *value == name.into())
+        })?;
+        if self.checkpoint.metadata().iter().any(|(key, _)| key.starts_with("prism.hadamard.")) {
+            return Err(ModelError::Unsupported("rotated weights (`prism.hadamard`)".into()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn refuse_unsupported_window(&self) -> Result<()> {
+        // A window that spans the model's whole context changes nothing.
+        let window = self.get::<u32>("attention.sliding_window")?.unwrap_or(0);
+        if !(1..self.context_length).contains(&window) || WINDOW_BY_PATTERN.contains(&self.architecture) {
+            return Ok(());
+        }
+        self.refuse_unless("attention.sliding_window", |_| {
+            WINDOW_IN_EVERY_LAYER.contains(&self.architecture)
+        })?;
+        self.refuse_unless("attention.sliding_window_pattern", |pattern| {
+            matches!(pattern, Value::Array(_)) && is_neutral(pattern, &[1.0])
+        })
+    }
+
+    pub fn refuse_if_false(&self, key: &str) -> Result<()> {
+        self.refuse_unless(key, |value| is_neutral(value, &[1.0]))
+    }
+
+    /// Refuses the model by the name of `key`, if it has that key with a value that is not supported.
+    fn refuse_unless(&self, key: &str, is_supported: impl Fn(&Value) -> bool) -> Result<()> {
+        match self.get::<&Value>(key)? {
+            Some(value) if !is_supported(value) => {
+                Err(ModelError::Unsupported(format!("`{}` = {:.60}", self.full_key(key), value.to_string())))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Whether `value`, or each layer's entry in it, is one of the `neutral` numbers.
+fn is_neutral(value: &Value, neutral: &[f32]) -> bool {
+    match value {
+        Value::Array(entries) => entries.iter().all(|entry| is_neutral(&entry, neutral)),
+        Value::Bool(flag) => neutral.contains(&f32::from(*flag)),
+        number => f32::from_value(number).is_some_and(|number| neutral.contains(&number)),
+    }
+}

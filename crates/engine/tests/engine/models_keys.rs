@@ -1,0 +1,165 @@
+//! A missing key takes its family's default, and a key that changes the maths is applied or refused.
+
+use weftline_gguf::Value;
+
+use crate::models_support::{Answers, Edit, error_against, exact, reference, refusal};
+
+/// Asserts that `model` computes what `transformers` does for the tiny model `name`.
+#[track_caller]
+fn assert_matches(name: &str, model: &Edit) {
+    let error = error_against(name, &model.checkpoint());
+    assert!(error < 1e-4, "{name} is off by {error}");
+}
+
+#[track_caller]
+fn assert_refused(model: &Edit, key: &str) {
+    let message = refusal(&model.checkpoint());
+    assert!(message.contains(key), "{message}");
+}
+
+/// How far two models are apart, on the tokens of the tiny model `name`.
+fn distance(name: &str, a: &Edit, b: &Edit) -> f64 {
+    let answer = |model: &Edit| reference(&model.checkpoint(), exact(), &Answers::of(name));
+    answer(a).error(&answer(b))
+}
+
+fn as_ollama_writes_gemma3(model: Edit) -> Edit {
+    model
+        .renamed("gemma3.rope.freq_base", "gemma3.rope.global.freq_base")
+        .renamed("gemma3.rope.freq_base_swa", "gemma3.rope.local.freq_base")
+        .without("gemma3.attention.layer_norm_rms_epsilon")
+        .set("gemma3.final_logit_softcapping", 30_f32)
+}
+
+#[test]
+fn ollamas_gemma3_answers_as_transformers() {
+    assert_matches("gemma3", &as_ollama_writes_gemma3(Edit::of("gemma3")));
+
+    let large = Edit::of("gemma3-published").set("gemma3.context_length", 131_072_u32);
+    let large = large.without("gemma3.rope.scaling.type").without("gemma3.rope.scaling.factor");
+    assert_matches("gemma3-published", &as_ollama_writes_gemma3(large));
+
+    let other_bases =
+        Edit::of("gemma3").set("gemma3.rope.freq_base", 300_f32).set("gemma3.rope.freq_base_swa", 50_f32);
+    assert_eq!(distance("gemma3", &other_bases, &as_ollama_writes_gemma3(other_bases.clone())), 0.0);
+}
+
+#[test]
+fn a_gemma3_from_llama_cpp_means_what_it_says() {
+    assert_matches("gemma3", &Edit::of("gemma3").set("gemma3.context_length", 131_072_u32));
+
+    let mut expected = Answers::of("gemma3");
+    expected.logits.iter_mut().flatten().for_each(|logit| *logit = 2.0 * (*logit / 2.0).tanh());
+    let capped = Edit::of("gemma3").set("gemma3.final_logit_softcapping", 2_f32);
+    assert!(reference(&capped.checkpoint(), exact(), &expected).error(&expected) < 1e-4);
+}
+
+#[test]
+fn ollamas_mistral3_answers_as_transformers() {
+    let model = Edit::of("mistral3")
+        .renamed("mistral3.rope.scaling.yarn_beta_fast", "mistral3.rope.scaling.beta_fast")
+        .renamed("mistral3.rope.scaling.yarn_beta_slow", "mistral3.rope.scaling.beta_slow")
+        .renamed("mistral3.rope.scaling.yarn_log_multiplier", "mistral3.rope.scaling.mscale_all_dim")
+        .renamed("mistral3.attention.temperature_scale", "mistral3.rope.scaling_beta")
+        .set("mistral3.rope.scaling.mscale", 1_f32);
+    assert_matches("mistral3", &model);
+}
+
+#[test]
+fn yarn_keeps_its_gain_whatever_yarn_attn_factor_says() {
+    assert_matches(
+        "qwen2-yarn",
+        &Edit::of("qwen2-yarn").set("qwen2.rope.scaling.yarn_attn_factor", 0.878_f32),
+    );
+}
+
+#[test]
+fn yarn_infers_a_missing_key_only_where_its_value_is_known() {
+    const ORIGINAL: &str = "qwen2.rope.scaling.original_context_length";
+    assert_matches("qwen2-yarn", &Edit::of("qwen2-yarn").without("qwen2.rope.scaling.factor"));
+    assert_refused(&Edit::of("qwen2-yarn").without(ORIGINAL), ORIGINAL);
+    for context in [32_768_u32, 131_072] {
+        let stated = Edit::of("qwen2-yarn").set("qwen2.context_length", context).set(ORIGINAL, 32_768_u32);
+        assert_eq!(distance("qwen2-yarn", &stated, &stated.clone().without(ORIGINAL)), 0.0);
+    }
+}
+
+#[test]
+fn a_missing_rope_base_is_that_of_the_family() {
+    // Each of these was made with the default of `transformers`.
+    for name in ["gemma3", "gemma4", "granite", "lfm2", "phi3", "qwen2", "qwen3", "qwen35", "smollm3"] {
+        assert_matches(name, &Edit::of(name).without(&format!("{name}.rope.freq_base")));
+    }
+    assert_matches("llama-experts", &Edit::of("llama-experts").without("llama.rope.freq_base"));
+    assert_matches("llama-biases", &Edit::of("llama-biases").without("llama.rope.freq_base"));
+}
+
+#[test]
+fn a_missing_key_with_no_sure_default_is_refused() {
+    let keys = [
+        "gemma4.attention.sliding_window",
+        "gemma4.attention.sliding_window_pattern",
+        "granite.attention.scale",
+        "mistral3.rope.freq_base",
+        "qwen35.rope.dimension_count",
+    ];
+    for key in keys {
+        let (name, _) = key.split_once('.').unwrap();
+        assert_refused(&Edit::of(name).without(key), key);
+    }
+    let mut gemma4 = Edit::of("gemma4");
+    gemma4.take("rope_freqs.weight");
+    assert_refused(&gemma4, "rope_freqs.weight");
+}
+
+#[test]
+fn a_sliding_window_is_applied_or_refused() {
+    let with_window =
+        |name: &str, size: u32| Edit::of(name).set(&format!("{name}.attention.sliding_window"), size);
+    for name in ["lfm2", "llama", "mistral3", "qwen3moe"] {
+        // Position 8 still sees the first token through a window of 9, and position 9 does not.
+        let at = |model: &Edit, position| {
+            let asked = Answers { positions: vec![position], ..Answers::of(name) };
+            reference(&model.checkpoint(), exact(), &asked)
+        };
+        let (full, windowed) = (Edit::of(name), with_window(name, 9));
+        assert!(at(&windowed, 8).error(&at(&full, 8)) < 1e-6, "{name}");
+        assert!(at(&windowed, 9).error(&at(&full, 9)) > 1e-3, "{name}");
+
+        let pattern = format!("{name}.attention.sliding_window_pattern");
+        assert_refused(&windowed.set(&pattern, 2_u32), &pattern);
+    }
+    for name in ["granite", "qwen2", "qwen3", "qwen35", "smollm3"] {
+        assert_refused(&with_window(name, 9), &format!("`{name}.attention.sliding_window` = 9"));
+        assert_matches(name, &with_window(name, 0));
+        assert_matches(name, &with_window(name, 256));
+    }
+}
+
+#[test]
+fn an_attention_scale_is_applied_in_any_architecture() {
+    // The heads of this model are 32 wide.
+    let scaled = |scale: f32| Edit::of("qwen3").set("qwen3.attention.scale", scale);
+    assert_matches("qwen3", &scaled(32_f32.sqrt().recip()));
+    assert!(distance("qwen3", &scaled(1.0), &Edit::of("qwen3")) > 1e-2);
+}
+
+#[test]
+fn keys_of_other_families_are_refused_unless_they_change_nothing() {
+    let cases: [(&str, Value, Value); 9] = [
+        ("attention.rope_pattern", vec![true, false].into(), vec![true, true].into()),
+        ("attention.shared_kv_layers", 1_u32.into(), 0_u32.into()),
+        ("attention.temperature_scale", 0.1_f32.into(), 0_f32.into()),
+        ("embedding_scale", 12_f32.into(), 1_f32.into()),
+        ("hidden_activation", "relu".into(), "silu".into()),
+        ("logit_scale", 8_f32.into(), 1_f32.into()),
+        ("residual_scale", 0.22_f32.into(), 0_f32.into()),
+        ("rope.scaling.extrapolation_factor", 0.5_f32.into(), 1_f32.into()),
+        ("rope.scaling.yarn_truncate", false.into(), true.into()),
+    ];
+    for (key, changing, neutral) in cases {
+        let key = format!("llama.{key}");
+        assert_refused(&Edit::of("llama").set(&key, changing), &key);
+        assert_matches("llama", &Edit::of("llama").set(&key, neutral));
+    }
+}
