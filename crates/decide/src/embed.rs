@@ -1,9 +1,11 @@
 //! Embeddings: hidden states, pooled.
 
+use std::ops::Range;
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use weftline_engine::ReadoutRequest;
+use weftline_engine::{Checkpoint, Prompt, ReadoutRequest};
 
 use crate::error::refuse;
 use crate::json::{Fields, from_json};
@@ -15,13 +17,107 @@ const MAX_INPUTS: usize = 2048;
 
 /// How a text's hidden states become one vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Pooling {
     /// The last token's.
     Last,
     /// The mean of all.
     Mean,
+    /// The first token's (CLS pooling).
+    First,
+    /// The largest value in each dimension.
+    Max,
+    /// The mean in which the nth token has the weight n.
+    WeightedMean,
+    /// The sum of all, divided by the square root of their number.
+    MeanSqrtLen,
+}
+
+impl Pooling {
+    /// The positions whose hidden states it needs, in a text of `length` tokens.
+    fn positions(self, length: u32) -> Range<u32> {
+        match self {
+            Self::Last => length - 1..length,
+            Self::First => 0..1,
+            _ => 0..length,
+        }
+    }
+
+    /// Pools the first `dimensions` values of the hidden states at those positions.
+    fn pool(self, rows: &[Vec<f32>], dimensions: usize) -> Vec<f64> {
+        if self == Self::Max {
+            let largest = |column: usize| rows.iter().map(|row| row[column]).fold(f32::MIN, f32::max);
+            return (0..dimensions).map(|column| largest(column).into()).collect();
+        }
+        let count = rows.len() as f64;
+        let mut sum = vec![0.0; dimensions];
+        for (index, row) in rows.iter().enumerate() {
+            let weight = match self {
+                Self::WeightedMean => (index + 1) as f64 / (count * (count + 1.0) / 2.0),
+                Self::MeanSqrtLen => count.sqrt().recip(),
+                _ => count.recip(),
+            };
+            add_scaled(&mut sum, weight, &widen(row));
+        }
+        sum
+    }
+}
+
+/// How a model's files say that it embeds a text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Embedder {
+    /// The model's pooling, or the name of one that is not supported.
+    pooling: Result<Pooling, String>,
+    /// Goes before every text.
+    prompt: String,
+    /// How many leading values a vector keeps by default.
+    dimensions: Option<u32>,
+    /// A step of the model's pipeline that cannot be done, such as a dense layer after pooling.
+    unsupported: Option<String>,
+}
+
+impl Embedder {
+    pub(crate) fn read(checkpoint: &Checkpoint) -> Self {
+        let metadata = checkpoint.metadata();
+        let text = |key: &str| metadata.get::<&str>(key).ok().flatten();
+        let number = |key: &str| metadata.get::<u32>(key).ok().flatten();
+        let architecture = text("general.architecture").unwrap_or_default();
+        let pooling = match text("sentence_transformers.pooling_mode") {
+            Some("max") => Ok(Pooling::Max),
+            Some("weightedmean") => Ok(Pooling::WeightedMean),
+            Some("mean_sqrt_len_tokens") => Ok(Pooling::MeanSqrtLen),
+            Some(other) => Err(format!("`{other:.100}`")),
+            None => match number(&format!("{architecture}.pooling_type")) {
+                None | Some(0 | 3) => Ok(Pooling::Last),
+                Some(1) => Ok(Pooling::Mean),
+                Some(2) => Ok(Pooling::First),
+                Some(other) => Err(format!("type {other}")),
+            },
+        };
+        Self {
+            pooling,
+            prompt: text("sentence_transformers.prompt").unwrap_or_default().into(),
+            dimensions: number("sentence_transformers.truncate_dim"),
+            unsupported: text("sentence_transformers.unsupported").map(String::from),
+        }
+    }
+
+    /// The pooling that a request asks for, or else the model's own.
+    fn pooling(&self, requested: Option<Pooling>) -> Result<Pooling> {
+        if let Some(step) = &self.unsupported {
+            return refuse(
+                "pooling",
+                format!("cannot be done: the model has {step}, which is not supported"),
+            );
+        }
+        match (requested, &self.pooling) {
+            (Some(pooling), _) | (None, &Ok(pooling)) => Ok(pooling),
+            (None, Err(name)) => {
+                refuse("pooling", format!("must be given: the model's own, {name}, is not supported"))
+            }
+        }
+    }
 }
 
 /// Texts to embed. In JSON it is OpenAI's embeddings request, with `pooling` and `normalize` added.
@@ -63,7 +159,7 @@ pub struct Embeddings {
 }
 
 impl EmbedRequest {
-    /// Plain texts. They get BOS and EOS where the model's metadata says so, and no template.
+    /// Plain texts. They get BOS, EOS and a default prompt where the model's files say so, and no template.
     pub fn new(texts: impl IntoIterator<Item: Into<String>>) -> Self {
         Self { inputs: texts.into_iter().map(|text| Input::Text(text.into())).collect(), ..Self::default() }
     }
@@ -92,7 +188,10 @@ impl EmbedRequest {
                 Inputs::Many(inputs) => inputs,
                 Inputs::One(input) => vec![input],
             },
-            pooling: fields.optional("pooling", "\"last\" or \"mean\"")?,
+            pooling: fields.optional(
+                "pooling",
+                r#""last", "mean", "first", "max", "weighted_mean" or "mean_sqrt_len""#,
+            )?,
             normalize: fields.optional("normalize", "true or false")?,
             dimensions: fields.optional("dimensions", "a whole number")?,
             base64: fields.optional("encoding_format", "\"float\" or \"base64\"")? == Some(Encoding::Base64),
@@ -121,19 +220,11 @@ impl Embeddings {
 impl Decider {
     /// Embeds every input, several in each batch. If one is refused, none is run.
     pub async fn embed(&self, request: &EmbedRequest) -> Result<Embeddings> {
-        let pooling = match (request.pooling, self.info.pooling) {
-            (Some(pooling), _) => pooling,
-            (None, Some(1)) => Pooling::Mean,
-            (None, None | Some(0 | 3)) => Pooling::Last,
-            (None, Some(other)) => {
-                return refuse(
-                    "pooling",
-                    format!("must be given: the model's own, type {other}, is not supported"),
-                );
-            }
-        };
+        let embedder = &self.info.embedder;
+        let pooling = embedder.pooling(request.pooling)?;
         let width = self.info.hidden_size;
-        let dimensions = request.dimensions.unwrap_or(width);
+        let usual_dimensions = embedder.dimensions.map_or(width, |dimensions| width.min(dimensions as usize));
+        let dimensions = request.dimensions.unwrap_or(usual_dimensions);
         if !(1..=width).contains(&dimensions) {
             return refuse("dimensions", format!("must be from 1 to the model's {width}, not {dimensions}"));
         }
@@ -145,14 +236,14 @@ impl Decider {
         let tokens = prompts.iter().map(Vec::len).sum();
 
         let embed = |ids: Vec<u32>| async move {
-            let end = ids.len() as u32;
-            let positions = if pooling == Pooling::Mean { 0..end } else { end - 1..end };
-            let rows = self.engine.readout(ReadoutRequest::new(ids, positions).logits(false))?.await?.hidden;
-            let mut mean = vec![0.0; dimensions];
-            rows.iter().for_each(|row| add_scaled(&mut mean, 1.0 / rows.len() as f64, &widen(row)));
+            let positions = pooling.positions(ids.len() as u32);
+            let prompt = Prompt::new(ids).exact(self.exact);
+            let rows =
+                self.engine.readout(ReadoutRequest::new(prompt, positions).logits(false))?.await?.hidden;
+            let pooled = pooling.pool(&rows, dimensions);
             let length =
-                if request.normalize == Some(false) { 1.0 } else { dot(&mean, &mean).sqrt().max(1e-12) };
-            Result::<_>::Ok(mean.iter().map(|value| (value / length) as f32).collect::<Vec<_>>())
+                if request.normalize == Some(false) { 1.0 } else { dot(&pooled, &pooled).sqrt().max(1e-12) };
+            Result::<_>::Ok(pooled.iter().map(|value| (value / length) as f32).collect::<Vec<_>>())
         };
         let vectors = stream::iter(prompts).map(embed).buffered(self.in_flight(1)).try_collect().await?;
         Ok(Embeddings { model: self.info.name.clone(), vectors, pooling, tokens })
@@ -160,15 +251,19 @@ impl Decider {
 
     fn input_ids(&self, inputs: &[Input], index: usize) -> Result<Vec<u32>> {
         let field = if inputs.len() == 1 { "input".to_owned() } else { format!("input[{index}]") };
+        let context = self.engine.context();
         let ids = match &inputs[index] {
             Input::Ids(ids) => ids.clone(),
             Input::Text(text) if text.is_empty() => Vec::new(),
+            Input::Text(text) if self.tokenizer.surely_exceeds(text, context as usize) => {
+                return Err(Error::FarTooLong { field, context });
+            }
             Input::Text(text) => {
-                let eos = self.tokenizer.eos().filter(|_| self.info.adds_eos);
-                self.tokenizer.with_bos(self.tokenizer.encode(text)).into_iter().chain(eos).collect()
+                let ids = self.tokenizer.encode(&format!("{}{text}", self.info.embedder.prompt));
+                self.tokenizer.with_eos(self.tokenizer.with_bos(ids))
             }
         };
-        let (context, vocabulary) = (self.engine.context(), self.tokenizer.vocab_size());
+        let vocabulary = self.tokenizer.vocab_size();
         match ids.iter().find(|&&id| id as usize >= vocabulary) {
             _ if ids.is_empty() => refuse(field, "is empty; give some text"),
             _ if ids.len() > context as usize => Err(Error::TooLong { field, tokens: ids.len(), context }),
