@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use futures_util::{Stream, StreamExt, stream};
 
+use crate::decider::QueueShare;
 use crate::error::refuse;
 use crate::json::{self, join};
 use crate::probe::{self, Probe, Reading};
@@ -20,6 +21,9 @@ pub(crate) const LOW_LABEL_MASS: f64 = 0.05;
 /// Of all the prompts of a request, each of which holds the state.
 const MAX_PROMPT_BYTES: usize = 64 << 20;
 
+/// The keys of a head's file that say which task it learnt. It goes on answering that task, whatever is asked.
+const TASK_KEYS: [&str; 4] = ["profile", "type", "question", "labels"];
+
 /// How one question is answered.
 pub(crate) struct Plan<'a> {
     pub id: &'a str,
@@ -32,10 +36,14 @@ pub(crate) struct Plan<'a> {
 impl Decider {
     /// Answers every question of `request`. Its state is evaluated once.
     pub async fn ask(&self, request: &Request) -> Result<Response> {
+        self.ask_within(request, self.share_queue(1)).await
+    }
+
+    async fn ask_within(&self, request: &Request, share: QueueShare) -> Result<Response> {
         let mut warnings = Vec::new();
         let plans = self.plans(&request.questions, &mut warnings)?;
         let (probes, clipped) = self.probes(&request.state, request.clip, &plans)?;
-        let (readings, input_tokens) = probe::read(&self.engine, &probes).await?;
+        let (readings, input_tokens) = probe::read(self, &probes, share).await?;
         let mut answers = Vec::new();
         for ((plan, probe), reading) in plans.iter().zip(&probes).zip(&readings) {
             let answer = plan.answer(probe, reading);
@@ -54,9 +62,12 @@ impl Decider {
         &self,
         requests: impl IntoIterator<Item = Request>,
     ) -> impl Stream<Item = Result<Response>> {
+        let requests = requests.into_iter();
+        let (_, most_requests) = requests.size_hint();
+        let share = self.share_queue(most_requests.unwrap_or(usize::MAX));
         stream::iter(requests)
-            .map(move |request| async move { self.ask(&request).await })
-            .buffered(self.in_flight(probe::WAVE))
+            .map(move |request| async move { self.ask_within(&request, share).await })
+            .buffered(share.states)
     }
 
     /// The prompt that [`ask`](Self::ask) would evaluate for each question. Nothing is run.
@@ -98,13 +109,19 @@ impl Decider {
                 format!("is {name:?}, which cannot tell options apart; fit a choice"),
             );
         }
-        for (key, here) in head.map(|_| self.origin(question)).unwrap_or_default() {
-            if let Some(fitted) =
-                head.and_then(|head| head.origin.get(&key)).filter(|&fitted| *fitted != here)
-            {
-                warnings.push(format!(
-                    "{path}: the head {name:?} was fitted with {key} {fitted}, not {here}; fit it again"
-                ));
+        if let Some(head) = head {
+            let is_found_by_id = question.head.is_none() && name == id;
+            for (key, here) in self.origin(question) {
+                let Some(fitted) = head.origin.get(&key).filter(|&fitted| *fitted != here) else { continue };
+                let mismatch =
+                    format!("the head {name:?} was fitted with {key} {fitted}, not {here}; fit it again");
+                if is_found_by_id && TASK_KEYS.contains(&key.as_str()) {
+                    return refuse(
+                        path,
+                        format!("cannot be answered, since {mismatch}, or name it in `head`"),
+                    );
+                }
+                warnings.push(format!("{path}: {mismatch}"));
             }
         }
         let logits = method != Method::Head;
@@ -136,15 +153,19 @@ impl Decider {
             let (text, dropped) =
                 budget.map_or((Cow::from(state), None), |n| clip(state, n, &self.tokenizer));
             let probes = self.probe_all(plans, &text);
-            let (Err(Error::TooLong { tokens, .. }), Some(Clip::ToContext)) = (&probes, cut) else {
-                return Ok((probes?, dropped));
-            };
-            match (self.tokenizer.encode(&text).len() + context as usize).saturating_sub(*tokens) {
-                0 => {
-                    return refuse("questions", format!("leave no room in a context of {context}; raise it"));
+            let fits_context = cut == Some(Clip::ToContext);
+            let room = match probes {
+                Err(Error::TooLong { tokens, .. }) if fits_context => {
+                    (self.tokenizer.encode(&text).len() + context as usize).saturating_sub(tokens)
                 }
-                fewer => budget = Some(fewer),
+                // The state has at most one context of tokens, so a question has more.
+                Err(Error::FarTooLong { .. }) if fits_context => 0,
+                _ => return Ok((probes?, dropped)),
+            };
+            if room == 0 {
+                return refuse("questions", format!("leave no room in a context of {context}; raise it"));
             }
+            budget = Some(room);
         }
     }
 
@@ -180,8 +201,9 @@ impl Decider {
         }
 
         let state = if rules.trim { state.trim() } else { state };
-        let prompt =
-            self.frame.as_ref().map_err(Clone::clone)?.prompt(layout, state, question, &self.tokenizer);
+        let context = self.engine.context();
+        let frame = self.frame.as_ref().map_err(Clone::clone)?;
+        let prompt = frame.prompt(layout, state, question, &self.tokenizer, context)?;
         let spellings = match plan.logits {
             false => Vec::new(),
             true => labels::spell(question.labels(), &prompt, rules.first_tokens, &self.tokenizer).or_else(
@@ -203,7 +225,7 @@ impl Decider {
                 _ => vec![a, prompt.ids.len().saturating_sub(1) as u32],
             }
         });
-        let (probe, context) = (Probe { prompt, marks, spellings }, self.engine.context());
+        let probe = Probe { prompt, marks, spellings };
         match probe.length() {
             tokens if tokens > context as usize => {
                 Err(Error::TooLong { field: "state".into(), tokens, context })

@@ -10,12 +10,24 @@ use weftline_chat::Template;
 use weftline_engine::{Blueprint, Checkpoint, Engine};
 use weftline_tokenize::Tokenizer;
 
+use crate::embed::Embedder;
 use crate::head::damaged;
 use crate::prompt::Frame;
 use crate::{Error, Head, Kind, Profile, Question, Result};
 
 /// The most states, windows or inputs that are under way at once.
 const IN_FLIGHT: usize = 16;
+/// The most passes of one state that are started together. It bounds the logits that are held.
+const MAX_WAVE: usize = 32;
+
+/// How a call keeps within the engine's queue.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueShare {
+    /// How many states are under way at once.
+    pub states: usize,
+    /// How many passes each of them may start together.
+    pub passes: usize,
+}
 
 /// Anything, so long as threads can share it where there are threads.
 #[cfg(not(target_family = "wasm"))]
@@ -35,9 +47,7 @@ pub struct ModelInfo {
     pub weight_format: String,
     /// The width of a hidden state.
     pub hidden_size: usize,
-    /// The file's `pooling_type`.
-    pub(crate) pooling: Option<u32>,
-    pub(crate) adds_eos: bool,
+    pub(crate) embedder: Embedder,
 }
 
 impl ModelInfo {
@@ -57,8 +67,7 @@ impl ModelInfo {
             name: text("general.name").unwrap_or(architecture).to_owned(),
             weight_format: if ["f32", "f16", "bf16"].contains(&&*format) { "float".into() } else { format },
             hidden_size: blueprint.hidden_size() as usize,
-            pooling: metadata.get(&format!("{architecture}.pooling_type")).ok().flatten(),
-            adds_eos: metadata.get("tokenizer.ggml.add_eos_token").ok().flatten().unwrap_or(false),
+            embedder: Embedder::read(checkpoint),
         }
     }
 }
@@ -74,6 +83,8 @@ pub struct Decider {
     /// Embeddings need no template, so a missing one is an error only when a question is asked.
     pub(crate) frame: Result<Frame>,
     pub(crate) heads: BTreeMap<String, Arc<Head>>,
+    /// Whether passes run at exact precision, whatever the precision of generation.
+    pub(crate) exact: bool,
     template: Result<Template>,
     /// Last, so that it is dropped after the engine.
     _owner: Option<Arc<dyn Owner>>,
@@ -89,7 +100,23 @@ impl Decider {
     ) -> Self {
         let (profile, template) = (Arc::new(Profile::default()), template.map_err(Error::Template));
         let frame = Frame::new(&profile.0, &template);
-        Self { engine, tokenizer, info, profile, frame, heads: BTreeMap::new(), template, _owner: None }
+        Self {
+            engine,
+            tokenizer,
+            info,
+            profile,
+            frame,
+            heads: BTreeMap::new(),
+            exact: true,
+            template,
+            _owner: None,
+        }
+    }
+
+    /// Whether to run at exact precision, as by default, or else at the precision that the model generates at.
+    pub fn exact(mut self, exact: bool) -> Self {
+        self.exact = exact;
+        self
     }
 
     /// Keeps whatever drives the engine's loop alive for as long as this decider is.
@@ -105,7 +132,8 @@ impl Decider {
     }
 
     /// Loads a head, which questions then find by `name`. It answers the question whose id is `name`
-    /// unasked. `head` and `head_score` serve any question whose method needs a head and finds no other.
+    /// unasked, but refuses it if it was fitted for another question. `head` and `head_score` serve
+    /// any question whose method needs a head and finds no other.
     pub fn head(mut self, name: impl Into<String>, head: Head) -> Result<Self> {
         let (own, models) = (head.hidden_size(), self.info.hidden_size);
         if own != models {
@@ -131,6 +159,12 @@ impl Decider {
     /// How many states may be under way at once without filling the queue, if each starts `passes` together.
     pub(crate) fn in_flight(&self, passes: usize) -> usize {
         (self.engine.max_requests() / passes).clamp(1, IN_FLIGHT)
+    }
+
+    /// Divides the engine's queue among as many of `states` as can be under way at once.
+    pub(crate) fn share_queue(&self, states: usize) -> QueueShare {
+        let states = states.clamp(1, self.in_flight(1));
+        QueueShare { states, passes: (self.engine.max_requests() / states).clamp(1, MAX_WAVE) }
     }
 
     /// What a head that is fitted here for `question` records.

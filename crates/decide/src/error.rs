@@ -29,6 +29,12 @@ pub enum Error {
          clip or scan it, or raise the context"
     )]
     TooLong { field: String, tokens: usize, context: u32 },
+    /// A text is so much longer than the context that its tokens were not all counted. Nothing was run.
+    #[error(
+        "`{field}` is too long: it has far more tokens than the {context} that the context holds; \
+         clip or scan it, or raise the context"
+    )]
+    FarTooLong { field: String, context: u32 },
     /// An example given to [`Decider::fit`](crate::Decider::fit) cannot be used. `index` counts from 0.
     #[error("example {}: {cause}", index + 1)]
     Example { index: usize, cause: Box<Error> },
@@ -41,7 +47,9 @@ impl Error {
     /// The name of the field at fault, if one is.
     pub fn field(&self) -> Option<&str> {
         match self {
-            Self::Field { field, .. } | Self::TooLong { field, .. } => Some(field),
+            Self::Field { field, .. } | Self::TooLong { field, .. } | Self::FarTooLong { field, .. } => {
+                Some(field)
+            }
             Self::Head { field, .. } => Some(field),
             Self::Example { cause, .. } => cause.field(),
             _ => None,

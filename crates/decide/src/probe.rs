@@ -1,14 +1,12 @@
 //! Evaluates the prompts of one state: what they share once, and the rest as a batch.
 
-use weftline_engine::{self as engine, Engine, ReadoutRequest};
+use weftline_engine::{self as engine, ReadoutRequest};
 
+use crate::decider::QueueShare;
 use crate::error::refuse;
 use crate::labels::Spelling;
 use crate::math::log_sum_exp;
-use crate::{Prompt, Result};
-
-/// Passes that are started together. It bounds the logits held and the places taken in the engine's queue.
-pub(crate) const WAVE: usize = 32;
+use crate::{Decider, Prompt, Result};
 
 /// What to read from one prompt.
 pub(crate) struct Probe {
@@ -46,7 +44,12 @@ impl Probe {
 }
 
 /// The reading of each probe, and the number of tokens evaluated for their prompts.
-pub(crate) async fn read(engine: &Engine, probes: &[Probe]) -> Result<(Vec<Reading>, usize)> {
+pub(crate) async fn read(
+    decider: &Decider,
+    probes: &[Probe],
+    share: QueueShare,
+) -> Result<(Vec<Reading>, usize)> {
+    let engine = &decider.engine;
     if probes.iter().any(|probe| probe.prompt.ids.is_empty()) {
         return refuse("state", "has no tokens, and the profile adds none; give some text");
     }
@@ -56,13 +59,13 @@ pub(crate) async fn read(engine: &Engine, probes: &[Probe]) -> Result<(Vec<Readi
     }
     let shared = shared_prefix(probes);
     let snapshot = match passes.len() > 1 && !shared.is_empty() {
-        true => Some(engine.snapshot(shared)?.await?),
+        true => Some(engine.snapshot(engine::Prompt::new(shared).exact(decider.exact))?.await?),
         false => None,
     };
     let request = |&(index, spelling): &(usize, Option<usize>)| {
         let probe = &probes[index];
         let reply = spelling.map_or(&[][..], |spelling| &probe.spellings[spelling].ids);
-        let mut prompt = engine::Prompt::new([&probe.prompt.ids, reply].concat());
+        let mut prompt = engine::Prompt::new([&probe.prompt.ids, reply].concat()).exact(decider.exact);
         if let Some(snapshot) = &snapshot {
             prompt = prompt.snapshot(snapshot);
         }
@@ -78,7 +81,7 @@ pub(crate) async fn read(engine: &Engine, probes: &[Probe]) -> Result<(Vec<Readi
     };
 
     let mut readings = vec![Reading::default(); probes.len()];
-    for wave in passes.chunks(WAVE.min(engine.max_requests())) {
+    for wave in passes.chunks(share.passes) {
         let tasks = engine.readout_all(wave.iter().map(request).collect::<Vec<_>>())?;
         for (&(index, spelling), task) in wave.iter().zip(tasks) {
             let (probe, reading, mut readout) = (&probes[index], &mut readings[index], task.await?);

@@ -58,9 +58,19 @@ impl Frame {
         Ok(Self { before: before.to_owned(), after: format!("{after}{close}") })
     }
 
-    pub fn prompt(&self, layout: &Layout, state: &str, question: &Question, tokenizer: &Tokenizer) -> Prompt {
-        let (mut draft, mut state_end, mut decide_end, mut option_ends) =
-            (Draft::default(), 0, None, Vec::new());
+    /// Lays out and tokenizes a prompt. One that is over twice the `context` may be refused, with no exact count.
+    pub fn prompt(
+        &self,
+        layout: &Layout,
+        state: &str,
+        question: &Question,
+        tokenizer: &Tokenizer,
+        context: u32,
+    ) -> Result<Prompt> {
+        let mut draft = Draft::default();
+        let mut state_end = 0;
+        let mut decide_end = None;
+        let mut option_ends = Vec::new();
         draft.trusted(&self.before);
         draft.fill(&layout.prompt, |draft, name| {
             match name {
@@ -80,6 +90,9 @@ impl Frame {
         draft.trusted(&self.after);
         draft.trusted(&layout.reply);
 
+        if tokenizer.surely_exceeds(&draft.text, (context as usize).saturating_mul(2)) {
+            return Err(Error::FarTooLong { field: "state".into(), context });
+        }
         let encoding = tokenizer.encode_with(&draft.text, Markers::Within(&draft.own));
         let ids = tokenizer.with_bos(encoding.ids);
         // The token that holds the last character before `end`, counted from the back because of BOS.
@@ -89,7 +102,7 @@ impl Frame {
         };
         let (state, decide, options) =
             (mark(state_end), mark(decide_end), option_ends.into_iter().map(mark).collect());
-        Prompt { text: draft.text, ids, state, decide, options }
+        Ok(Prompt { text: draft.text, ids, state, decide, options })
     }
 }
 

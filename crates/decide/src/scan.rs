@@ -105,6 +105,12 @@ impl Decider {
         let plan = &Plan { id: "scan", question, layout: self.profile.0.scan(), logits: true, head: None };
         let tokens = match self.probe(plan, "") {
             Err(Error::TooLong { tokens, .. }) => tokens,
+            Err(Error::FarTooLong { context, .. }) => {
+                return refuse(
+                    "question",
+                    format!("takes more than the context of {context} tokens; shorten it"),
+                );
+            }
             bare => bare?.length(),
         };
         let context = self.engine.context() as usize;
@@ -117,12 +123,13 @@ impl Decider {
         let ranges = self.windows(request, room)?;
 
         let (total, mut scan, mut label_mass) = (ranges.len(), Scan::default(), 0.0);
+        let share = self.share_queue(total);
         let ask = |range: Range<usize>| async move {
             let probes = [self.probe(plan, &request.state[range.clone()])?];
-            let (readings, tokens) = probe::read(&self.engine, &probes).await?;
+            let (readings, tokens) = probe::read(self, &probes, share).await?;
             Result::<_>::Ok((range, plan.answer(&probes[0], &readings[0]), tokens))
         };
-        let mut answers = stream::iter(ranges).map(ask).buffered(self.in_flight(probe::WAVE));
+        let mut answers = stream::iter(ranges).map(ask).buffered(share.states);
         while let Some(answered) = answers.next().await {
             let (Range { start, end }, answer, tokens) = answered?;
             let window = Window { start, end, probability: answer.probabilities()[0] };

@@ -95,8 +95,9 @@ impl Decider {
 
         let total = work.len();
         let mut samples: Vec<Vec<Sample>> = plans.iter().map(|_| Vec::new()).collect();
-        let read = |item: Item| async { (probe::read(&self.engine, &item.probes).await, item) };
-        let mut readings = stream::iter(work).map(read).buffered(self.in_flight(probe::WAVE)).enumerate();
+        let share = self.share_queue(total);
+        let read = |item: Item| async move { (probe::read(self, &item.probes, share).await, item) };
+        let mut readings = stream::iter(work).map(read).buffered(share.states).enumerate();
         while let Some((done, (read, item))) = readings.next().await {
             for ((probe, reading), (question, label)) in item.probes.iter().zip(read?.0).zip(item.labels) {
                 let by_logits = plans[question].answer(probe, &reading);

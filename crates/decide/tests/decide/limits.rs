@@ -43,6 +43,17 @@ fn the_prompts_of_a_request_are_bounded_together() {
 }
 
 #[test]
+fn a_prompt_far_past_the_context_is_refused_without_a_full_count() {
+    let decider = decider();
+    let long = "a".repeat(16 << 20);
+    let ask = |state: &str, question: &str| Request::new(state).question("q", Question::yes_no(question));
+    assert_refused("far more tokens than the 256", || decider.prompts(&ask(&long, "?")));
+    assert_refused("leave no room", || decider.prompts(&ask("a", &long).clip(Clip::ToContext)));
+    assert_refused("`question` takes more", || wait(decider.scan(&ScanRequest::new("a", &*long))));
+    assert!(decider.prompts(&ask(&long[..100_000], "?").clip(Clip::ToContext)).is_ok());
+}
+
+#[test]
 fn an_endless_engine_takes_only_what_it_keeps() {
     let (decider, text) = (decider_with(BuildOptions::default().endless(true).context(64)), "a".repeat(100));
     let request = Request::new(&*text).question("q", Question::yes_no("?"));

@@ -1,5 +1,7 @@
 //! Damaged and oversized head files, profiles and requests. The front door's tests check the answers.
 
+mod batching;
+mod embeddings;
 mod fuzz;
 mod limits;
 
