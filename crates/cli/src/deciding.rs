@@ -34,6 +34,12 @@ impl ProfileFlag {
         }
     }
 
+    /// The profile's file, unless it is built in.
+    pub fn file(&self) -> Option<PathBuf> {
+        let is_built_in = self.profile.to_str().and_then(Profile::built_in).is_some();
+        (!is_built_in).then(|| self.profile.clone())
+    }
+
     /// A built-in profile's name, or a file's JSON.
     pub fn as_written(&self) -> Result<Value> {
         match self.profile.to_str().filter(|name| Profile::built_in(name).is_some()) {
@@ -60,7 +66,7 @@ impl HeadFlag {
             if let Some((_, other, _)) = heads.iter().find(|(other, ..)| *other == name) {
                 bail!("{} and {} are both the head `{name}`; rename one", other.display(), path.display());
             }
-            let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            let bytes = input::file_bytes(&path)?;
             let head = Head::from_bytes(&bytes).with_context(|| path.display().to_string())?;
             heads.push((name, path, head));
         }
@@ -91,6 +97,11 @@ impl Heads {
         })
     }
 
+    /// The files that they were read from.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.0.iter().map(|(_, path, _)| path.clone())
+    }
+
     /// Their names and contents.
     pub fn bytes(&self) -> Vec<u8> {
         self.0.iter().flat_map(|(name, _, head)| [name.as_bytes(), &head.to_bytes()].concat()).collect()
@@ -107,6 +118,13 @@ pub struct ExactFlags {
 }
 
 impl ExactFlags {
+    /// The local files that [`open`](Self::open) reads.
+    pub fn files(&self, model: &ModelName) -> Vec<PathBuf> {
+        let mut files = model.local_files();
+        files.extend(self.template.chat_template_file.clone());
+        files
+    }
+
     /// Opens the model, by default without rounding activations.
     pub fn open(&self, model: &ModelName) -> Result<Model> {
         let builder = self.template.apply(self.load.apply(model.builder().precision(Precision::Exact))?)?;

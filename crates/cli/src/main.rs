@@ -6,6 +6,7 @@ mod documents;
 mod input;
 mod load;
 mod output;
+mod overwrite;
 mod progress;
 mod sampling;
 

@@ -1,7 +1,7 @@
 //! Results go to standard output, and everything else to standard error.
 
 use std::fmt::Display;
-use std::fs;
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -34,12 +34,20 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     line(serde_json::to_string(value)?)
 }
 
-/// Writes a result to a file, which is replaced only once the new one is whole.
-pub fn file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let partial = path.with_added_extension("partial");
-    fs::write(&partial, bytes)
-        .and_then(|()| fs::rename(&partial, path))
-        .inspect_err(|_| drop(fs::remove_file(&partial)))
+/// Writes a result to a file, which appears only once it is whole. Only with `replace` may it exist already.
+pub fn file(path: &Path, bytes: &[u8], replace: bool) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    // `tempfile` would make it readable only by its owner.
+    let mut partial =
+        tempfile::Builder::new().suffix(".partial").make_in(folder, |path| File::create_new(path))?;
+    partial.write_all(bytes)?;
+    partial.as_file().sync_all()?;
+    if replace {
+        partial.persist(path)?;
+    } else {
+        partial.persist_noclobber(path)?;
+    }
+    Ok(())
 }
 
 /// Writes rows in aligned columns.

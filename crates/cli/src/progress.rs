@@ -2,6 +2,8 @@
 
 use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -14,6 +16,23 @@ const COUNT: &str = "{msg} {wide_bar} {pos}/{len}  {eta}";
 
 /// Work that ends sooner than this shows no bar.
 const PATIENCE: Duration = Duration::from_millis(300);
+
+/// A wait for another program gets its explanation after this long.
+const SILENT_WAIT: Duration = Duration::from_secs(1);
+
+/// Calls `wait`, which may block on another program, and shows `message` if that takes over a second.
+pub fn explain_wait<T>(message: &str, wait: impl FnOnce() -> T) -> T {
+    let (waiting, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            if ended.recv_timeout(SILENT_WAIT) == Err(RecvTimeoutError::Timeout) {
+                output::note(message);
+            }
+        });
+        let _waiting = waiting;
+        wait()
+    })
+}
 
 /// One bar for one stage after another. It shows only on a terminal, and vanishes when dropped.
 #[derive(Default)]

@@ -37,19 +37,25 @@ pub struct SamplingFlags {
     /// Never draw these token ids
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     ban: Vec<u32>,
-    /// Equal seeds give equal replies [default: a fresh one]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    seed: Option<u64>,
+    /// Equal seeds give equal replies; -1 takes a fresh one [default: a fresh one]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = seed)]
+    seed: Option<i128>,
 }
 
 impl SamplingFlags {
     /// Writes the flags that were given over `settings`.
     pub fn apply(&self, settings: &mut Settings) {
         let mut given = Sampling::default();
-        (given.temperature, given.seed, given.bias) = (self.temp, self.seed, self.bias.clone());
-        (given.top_k, given.top_p, given.min_p) = (self.top_k, self.top_p, self.min_p);
-        (given.repeat_penalty, given.repeat_last_n) = (self.repeat_penalty, self.repeat_last_n);
-        (given.presence_penalty, given.frequency_penalty) = (self.presence_penalty, self.frequency_penalty);
+        given.temperature = self.temp;
+        given.seed = self.seed.and_then(Sampling::fixed_seed);
+        given.bias = self.bias.clone();
+        given.top_k = self.top_k;
+        given.top_p = self.top_p;
+        given.min_p = self.min_p;
+        given.repeat_penalty = self.repeat_penalty;
+        given.repeat_last_n = self.repeat_last_n;
+        given.presence_penalty = self.presence_penalty;
+        given.frequency_penalty = self.frequency_penalty;
         given.apply(settings);
         settings.banned.extend(&self.ban);
     }
@@ -60,6 +66,11 @@ impl SamplingFlags {
         self.apply(&mut settings);
         settings.validate(u32::MAX).map_err(|error| crate::commands::Usage(error.to_string()))
     }
+}
+
+fn seed(text: &str) -> Result<i128, &'static str> {
+    let range = i128::from(i64::MIN)..=i128::from(u64::MAX);
+    text.parse().ok().filter(|seed| range.contains(seed)).ok_or("write a whole number that fits in 64 bits")
 }
 
 fn bias(text: &str) -> Result<(u32, f32), &'static str> {

@@ -1,6 +1,6 @@
 use std::ffi::OsString;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
@@ -8,7 +8,7 @@ use weftline::hub::{Hub, Reference};
 use weftline_engine::{Checkpoint, ModelError, Quantization};
 
 use crate::progress::Bar;
-use crate::{load, output};
+use crate::{load, output, overwrite};
 
 /// Write a model as one GGUF file, which llama.cpp also loads
 #[derive(clap::Args)]
@@ -27,6 +27,9 @@ pub struct Convert {
     /// How to store the weights
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f16", ignore_case = true)]
     quant: Quant,
+    /// Replace OUT.gguf if it exists
+    #[arg(long)]
+    force: bool,
     /// Never touch the network
     #[arg(long)]
     offline: bool,
@@ -45,13 +48,13 @@ enum Quant {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
+        self.check_output()?;
         load::check_before_download(&self.model, self.offline)?;
         let mut bar = Bar::default();
         let hub = Hub::from_env().with_offline(self.offline);
         let source = hub.resolve(&Reference::parse(&self.model)?, |progress| bar.hub(progress))?;
-        if is_part_of(&source, &self.output) {
-            bail!("{} is the model itself; write to another file", self.output.display());
-        }
+        // A download takes long enough for a file to appear meanwhile.
+        self.check_output()?;
         let quantization = match self.quant {
             Quant::F16 => Quantization::F16,
             Quant::Q8 => Quantization::Q8_0,
@@ -70,7 +73,17 @@ impl Convert {
                 ControlFlow::Continue(())
             }
         };
-        match weftline_engine::convert(&Checkpoint::open(source)?, &self.output, quantization, progress) {
+        let checkpoint = Checkpoint::open(source)?;
+        // Without --force, what exists is an empty file.
+        let outcome = if self.force || self.output.exists() {
+            weftline_engine::convert_replacing(&checkpoint, &self.output, quantization, progress)
+        } else {
+            weftline_engine::convert(&checkpoint, &self.output, quantization, progress)
+        };
+        match outcome {
+            Err(ModelError::Exists(path)) => {
+                bail!("{} appeared meanwhile; add --force to replace it", path.display())
+            }
             Err(ModelError::Cancelled) => bail!("interrupted, so {} was not written", self.output.display()),
             outcome => outcome?,
         }
@@ -79,13 +92,14 @@ impl Convert {
         output::note(format_args!("wrote {} ({})", self.output.display(), output::size(bytes)));
         Ok(())
     }
-}
 
-/// Whether `file` is a part of the model at `source`, or is in its folder and no earlier conversion.
-fn is_part_of(source: &Path, file: &Path) -> bool {
-    let Ok(file) = file.canonicalize() else { return false };
-    let is_file = |path: &Path| path.canonicalize().is_ok_and(|path| path == file);
-    let mut members = source.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    weftline::gguf::shard_paths(source).iter().any(|shard| is_file(shard))
-        || members.any(|path| path.extension().is_none_or(|end| end != "gguf") && is_file(&path))
+    fn check_output(&self) -> Result<()> {
+        if overwrite::is_input(&self.output, &load::local_files(&self.model)) {
+            bail!(
+                "{} is the model itself or another input, which --force never replaces; write to another file",
+                self.output.display()
+            );
+        }
+        overwrite::check_replaceable(&self.output, self.force)
+    }
 }

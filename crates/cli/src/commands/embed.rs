@@ -4,11 +4,11 @@ use anyhow::Result;
 use clap::ValueEnum;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 use weftline::decide::{self, EmbedRequest, Error, Pooling};
 
 use crate::deciding::{self, ExactFlags};
-use crate::documents::{Document, DocumentFlags, SomeFailed};
+use crate::documents::{Document, DocumentFlags, Inputs, SomeFailed};
 use crate::load::ModelName;
 use crate::output;
 use crate::progress::Bar;
@@ -32,7 +32,7 @@ pub struct Embed {
     input: Vec<PathBuf>,
     #[command(flatten)]
     documents: DocumentFlags,
-    /// How hidden states become one vector [default: as the model's metadata says, else last]
+    /// How hidden states become one vector [default: as the model's files say, else last]
     #[arg(long, value_enum)]
     pooling: Option<Pool>,
     /// Do not scale each vector to length 1
@@ -46,23 +46,38 @@ pub struct Embed {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
 enum Pool {
     /// The last token's
     Last,
     /// The mean of all
     Mean,
+    /// The first token's (CLS pooling)
+    First,
+    /// The largest value in each dimension
+    Max,
+    /// The mean in which the nth token has the weight n
+    WeightedMean,
+    /// The sum of all, divided by the square root of their number
+    MeanSqrtLen,
 }
 
 #[derive(Serialize)]
 struct Line<'a> {
-    id: &'a Value,
+    id: &'a RawValue,
     embedding: &'a [f32],
     tokens: usize,
 }
 
+#[derive(Serialize)]
+struct ErrorLine<'a> {
+    id: &'a RawValue,
+    error: String,
+}
+
 impl Embed {
     pub fn run(self) -> Result<()> {
-        let documents = self.documents.read(&self.input, None)?;
+        let documents = self.documents.read(&Inputs::list(&self.input)?, &[])?;
         let decider = self.load.open(&self.model)?.decider();
         let embed = async |document: &Document| {
             // An editor's final newline would be the last token of every file.
@@ -70,11 +85,19 @@ impl Embed {
             request.pooling = self.pooling.map(|pool| match pool {
                 Pool::Last => Pooling::Last,
                 Pool::Mean => Pooling::Mean,
+                Pool::First => Pooling::First,
+                Pool::Max => Pooling::Max,
+                Pool::WeightedMean => Pooling::WeightedMean,
+                Pool::MeanSqrtLen => Pooling::MeanSqrtLen,
             });
             request.normalize = Some(!self.no_normalize);
             match decider.embed(&request).await {
                 Err(Error::TooLong { tokens, context, .. }) => Err(format!(
                     "{} has {tokens} tokens, but the context holds {context}; split it or raise --ctx-size",
+                    document.place
+                )),
+                Err(Error::FarTooLong { context, .. }) => Err(format!(
+                    "{} has far more tokens than the {context} that the context holds; split it or raise --ctx-size",
                     document.place
                 )),
                 // That one is the model's fault.
@@ -98,7 +121,7 @@ impl Embed {
                     let embedded = embedded?;
                     output::json(&Line { id, embedding: &embedded.vectors[0], tokens: embedded.tokens })?;
                 }
-                Err(error) => output::json(&json!({"id": id, "error": error}))?,
+                Err(error) => output::json(&ErrorLine { id, error })?,
             }
             bar.count("embedding", index + 1, total);
         }

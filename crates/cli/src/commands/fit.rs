@@ -6,10 +6,10 @@ use serde_json::Value;
 use weftline::decide::{self, Error, Example, FitReport, Named, Quality, Questions};
 
 use crate::deciding::{self, ExactFlags, ProfileFlag};
-use crate::documents::{Document, DocumentFlags};
+use crate::documents::{Document, DocumentFlags, Inputs};
 use crate::load::ModelName;
-use crate::output;
 use crate::progress::Bar;
+use crate::{output, overwrite};
 
 /// Train a head for each question from labelled examples
 #[derive(clap::Args)]
@@ -32,6 +32,9 @@ pub struct Fit {
     /// The folder to write ID.bin into, for each question
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
+    /// Replace heads of the same names in that folder
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     documents: DocumentFlags,
     /// With one question, the column or key of its labels [default: its id, else label]
@@ -51,8 +54,15 @@ pub struct Fit {
 
 impl Fit {
     pub fn run(self) -> Result<()> {
-        let (profile, (questions, _)) = (self.profile.read()?, deciding::questions(&self.questions)?);
-        let documents = self.documents.read(&self.examples, None)?;
+        let profile = self.profile.read()?;
+        let (questions, _) = deciding::questions(&self.questions)?;
+        let inputs = Inputs::list(&self.examples)?;
+        self.check_output(&questions, &inputs)?;
+        let mut labels: Vec<&str> = questions.iter().map(|(id, _)| id).collect();
+        if labels.len() == 1 {
+            labels.push(self.label_column.as_deref().unwrap_or("label"));
+        }
+        let documents = self.documents.read(&inputs, &labels)?;
         let columns = self.label_columns(&questions, &documents)?;
         let texts = documents.iter().map(|document| document.text.as_deref());
         let texts: Vec<&str> =
@@ -80,8 +90,10 @@ impl Fit {
         })?;
 
         for (id, fitted) in fitted.iter() {
-            let path = self.output.join(format!("{id}.bin"));
-            output::file(&path, &fitted.head.to_bytes())
+            let path = self.head_path(id);
+            // Fitting takes long enough for a file to appear meanwhile.
+            overwrite::check_replaceable(&path, self.force)?;
+            output::file(&path, &fitted.head.to_bytes(), self.force || path.exists())
                 .with_context(|| format!("cannot write {}", path.display()))?;
             output::note(format_args!("wrote {}", path.display()));
             let FitReport { head, logits, majority, .. } = &fitted.report;
@@ -91,6 +103,34 @@ impl Fit {
         }
         let reports: Named<_> = fitted.iter().map(|(id, fitted)| (id, &fitted.report)).collect();
         if self.json { output::json(&reports) } else { show(&reports) }
+    }
+
+    fn head_path(&self, id: &str) -> PathBuf {
+        self.output.join(format!("{id}.bin"))
+    }
+
+    /// Refuses to write a head that would lose a file. The folder's other files do not matter.
+    fn check_output(&self, questions: &Questions, inputs: &Inputs) -> Result<()> {
+        let mut sources = self.load.files(&self.model);
+        sources.push(self.questions.clone());
+        sources.extend(self.profile.file());
+        sources.extend(inputs.paths());
+        overwrite::check_not_input(&self.output, &sources)?;
+        if self.output.exists() && !self.output.is_dir() {
+            bail!(
+                "{} is a file, which --force never replaces with a folder; choose another --output",
+                self.output.display()
+            );
+        }
+        for (id, _) in questions.iter() {
+            if id.is_empty() || id.contains(|c: char| c.is_control() || "/\\:*?\"<>|".contains(c)) {
+                bail!("the question id {id:?} cannot name a head's file; use letters, digits, - and _");
+            }
+            let path = self.head_path(id);
+            overwrite::check_not_input(&path, &sources)?;
+            overwrite::check_replaceable(&path, self.force)?;
+        }
+        Ok(())
     }
 
     /// Each question's id and the columns that may hold its labels.
@@ -106,9 +146,6 @@ impl Fit {
             ));
         }
         let column = |(id, _): (&'a str, _)| {
-            if id.is_empty() || id.contains(|c: char| c.is_control() || "/\\:*?\"<>|".contains(c)) {
-                bail!("the question id {id:?} cannot name a head's file; use letters, digits, - and _");
-            }
             let wanted = self.label_column.as_deref().unwrap_or(id);
             let fallback = (is_alone && self.label_column.is_none()).then_some("label");
             let names: Vec<_> = [wanted].into_iter().chain(fallback).collect();

@@ -1,18 +1,22 @@
 //! Documents from JSON Lines, tables, text files and folders.
 
+mod columns;
+mod inputs;
 mod records;
+mod rows;
 mod table;
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::ValueEnum;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
 
+use self::columns::Columns;
+use self::inputs::InputFile;
+pub use self::inputs::Inputs;
 use crate::input;
-
-/// Where a record's text is looked for without `--column`.
-const TEXT_COLUMNS: [&str; 2] = ["state", "text"];
 
 /// Some documents failed, each on its own line of the output.
 #[derive(Debug, thiserror::Error)]
@@ -23,8 +27,8 @@ pub struct SomeFailed {
 }
 
 pub struct Document {
-    /// Its own id, its file's name, or its number from 1.
-    pub id: Value,
+    /// Its own id, its file's name, or its number from 1. It is JSON text, so that no number is rounded.
+    pub id: Box<RawValue>,
     /// The file and line, for messages.
     pub place: String,
     /// The text, or why there is none.
@@ -35,16 +39,61 @@ pub struct Document {
 
 impl Document {
     pub fn field(&self, name: &str) -> Option<&Value> {
-        field(&self.fields, name)
+        columns::field(&self.fields, name)
+    }
+
+    /// A whole file as one document.
+    fn of_file(name: String, text: Result<String>) -> Result<Self> {
+        let text = text.map_err(|error| format!("{error:#}")).and_then(|text| filled(text, &name));
+        Ok(Self { id: to_raw_value(&name)?, place: name, text, fields: Map::new() })
+    }
+
+    /// `number` is its id if the record has none.
+    fn of_record(record: Record, number: usize, columns: &Columns) -> Result<Self> {
+        let Record { place, value, mut long_numbers } = record;
+        let (mut text, fields) = match value {
+            Ok(Value::Object(fields)) => (columns.text_of(&fields), fields),
+            Ok(Value::String(text)) => (Ok(text), Map::new()),
+            Ok(_) => (Err("is neither a JSON object nor a string".into()), Map::new()),
+            Err(fault) => (Err(fault), Map::new()),
+        };
+        let is_blank = |id: &Value| id.is_null() || id.as_str().is_some_and(|id| id.trim().is_empty());
+        let id = match columns::key(&fields, columns.id_name()) {
+            Some(key) if !is_blank(&fields[key]) => match long_numbers.remove(key) {
+                Some(as_written) => as_written,
+                None => to_raw_value(&fields[key])?,
+            },
+            _ => {
+                if let Some(column) = columns.id {
+                    text = text.and(Err(format!("has no `{column}`; check --id-column")));
+                }
+                to_raw_value(&number)?
+            }
+        };
+        let text = text.map_err(|fault| format!("{place} {fault}")).and_then(|text| filled(text, &place));
+        Ok(Self { id, place, text, fields })
     }
 }
 
-/// One line or row: where it begins, and its value or its fault.
-type Record = (String, Result<Value, String>);
+/// One JSON value, or one row of a table.
+struct Record {
+    /// Where it begins, for messages.
+    place: String,
+    /// Its value, or its fault.
+    value: Result<Value, String>,
+    /// The numbers that `value` holds rounded, as they were written, by their keys.
+    long_numbers: BTreeMap<String, Box<RawValue>>,
+}
+
+impl Record {
+    fn new(place: String, value: Result<Value, String>) -> Self {
+        Self { place, value, long_numbers: BTreeMap::new() }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
-    /// A JSON object or string on each line, or one JSON list of them
+    /// JSON objects or strings one after another, or one JSON list of them
     Jsonl,
     /// A table with a header, separated by commas, semicolons, tabs or bars
     Csv,
@@ -61,148 +110,77 @@ pub struct DocumentFlags {
     /// The column or key that names each document [default: id, else its number]
     #[arg(long, value_name = "NAME")]
     id_column: Option<String>,
-    /// How to read the files [default: by their extensions]
+    /// How to read the files [default: by their extensions and contents]
     #[arg(long, value_enum)]
     format: Option<Format>,
 }
 
 impl DocumentFlags {
-    /// The documents of `inputs` in order, but for the file `output`. A folder's files are texts.
-    pub fn read(&self, inputs: &[PathBuf], output: Option<&Path>) -> Result<Vec<Document>> {
-        let output = output.and_then(|path| path.canonicalize().ok());
-        let is_output = |path: &Path| output.is_some() && path.canonicalize().ok() == output;
+    /// The documents of `inputs`, in order. `labels` are the other columns that the command will read.
+    pub fn read(&self, inputs: &Inputs, labels: &[&str]) -> Result<Vec<Document>> {
+        let columns = Columns { text: self.column.as_deref(), id: self.id_column.as_deref(), labels };
         let mut documents = Vec::new();
-        for input in inputs {
-            if is_output(input) {
-                bail!("{} is both an input and the output; choose another --output", input.display());
-            }
-            if !input.is_dir() {
-                self.read_file(input, self.format, &mut documents)?;
-                continue;
-            }
-            let format = self.format.or(self.column.is_none().then_some(Format::Text));
-            for path in files_under(input)?.iter().filter(|path| !is_output(path)) {
-                self.read_file(path, format, &mut documents)?;
-            }
+        for file in &inputs.files {
+            self.read_file(file, &columns, &mut documents)?;
         }
         if documents.is_empty() {
-            let names: Vec<_> = inputs.iter().map(|path| name(path)).collect();
-            bail!("there are no documents in {}; check the input", names.join(", "));
+            bail!("there are no documents in {}; check the input", inputs.names);
         }
         Ok(documents)
     }
 
-    fn read_file(&self, path: &Path, format: Option<Format>, documents: &mut Vec<Document>) -> Result<()> {
-        let (name, extension) = (name(path), path.extension().unwrap_or_default().to_ascii_lowercase());
-        let format = match extension.to_str() {
-            _ if format.is_some() => format,
-            Some("jsonl" | "ndjson" | "json") => Some(Format::Jsonl),
-            Some("csv" | "tsv") => Some(Format::Csv),
-            Some("xlsx" | "xls" | "ods") => bail!("{name} is a workbook; save its sheet as CSV (UTF-8)"),
-            _ if path == "-" || self.column.is_some() => None,
-            _ => Some(Format::Text),
+    fn read_file(&self, file: &InputFile, columns: &Columns, documents: &mut Vec<Document>) -> Result<()> {
+        let path = &file.path;
+        let name = input::name(path);
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        if file.is_in_folder && self.format.is_none() && self.column.is_none() {
+            let text = match &*extension {
+                "csv" | "tsv" | "jsonl" | "ndjson" => Err(anyhow::anyhow!(
+                    "{name} holds many records; name it as an input, or add --format text to read it whole"
+                )),
+                _ => input::file_text(path),
+            };
+            documents.push(Document::of_file(name, text)?);
+            return Ok(());
+        }
+
+        let known_format = match &*extension {
+            _ if self.format.is_some() => self.format,
+            "jsonl" | "ndjson" | "json" => Some(Format::Jsonl),
+            "csv" | "tsv" => Some(Format::Csv),
+            "xlsx" | "xls" | "ods" => bail!("{name} is a workbook; save its sheet as CSV"),
+            _ => None,
         };
         let text = input::file_text(path);
-        let format = format.unwrap_or(match &text {
-            Ok(text) if is_json(text) => Format::Jsonl,
+        let format = known_format.unwrap_or_else(|| match &text {
+            Ok(text) if (path == "-" || self.column.is_some()) && records::is_json(text) => Format::Jsonl,
             _ if self.column.is_some() => Format::Csv,
+            Ok(text) if table::is_table(text, columns) => Format::Csv,
             _ => Format::Text,
         });
         let records = match format {
-            Format::Jsonl => records::read(&text?, &name),
-            Format::Csv => table::read(&text?, &name, &self.text_columns(), self.id_column.as_deref())?,
+            Format::Jsonl => records::read(&without_inner_marks(&text?), &name, columns),
+            Format::Csv => table::read(&without_inner_marks(&text?), &name, columns)?,
             // A name that is mistyped is no document at all.
             Format::Text if path != "-" && path.symlink_metadata().is_err() => return text.map(drop),
             Format::Text => {
-                let text = text.map_err(|error| format!("{error:#}")).and_then(|text| filled(text, &name));
-                documents.push(Document { id: name.clone().into(), place: name, text, fields: Map::new() });
+                documents.push(Document::of_file(name, text)?);
                 return Ok(());
             }
         };
-        for (place, value) in records {
-            documents.push(self.document(documents.len() + 1, place, value));
+        columns.check_state_is_text(&records, &name)?;
+        for record in records {
+            documents.push(Document::of_record(record, documents.len() + 1, columns)?);
         }
         Ok(())
     }
-
-    fn text_columns(&self) -> Vec<&str> {
-        self.column.as_deref().map_or(TEXT_COLUMNS.into(), |column| vec![column])
-    }
-
-    fn document(&self, number: usize, place: String, value: Result<Value, String>) -> Document {
-        let (text, fields) = match value {
-            Ok(Value::Object(fields)) => (self.text_of(&fields), fields),
-            Ok(Value::String(text)) => (Ok(text), Map::new()),
-            Ok(_) => (Err("is neither a JSON object nor a string".into()), Map::new()),
-            Err(fault) => (Err(fault), Map::new()),
-        };
-        let is_blank = |id: &Value| id.is_null() || id.as_str().is_some_and(|id| id.trim().is_empty());
-        let id =
-            field(&fields, self.id_column.as_deref().unwrap_or("id")).filter(|id| !is_blank(id)).cloned();
-        let text = match (&id, &self.id_column) {
-            (None, Some(column)) => text.and(Err(format!("has no `{column}`; check --id-column"))),
-            _ => text,
-        };
-        let text = text.map_err(|fault| format!("{place} {fault}")).and_then(|text| filled(text, &place));
-        Document { id: id.unwrap_or(number.into()), place, text, fields }
-    }
-
-    fn text_of(&self, fields: &Map<String, Value>) -> Result<String, String> {
-        let columns = self.text_columns();
-        let mut found = columns.iter().filter_map(|column| field(fields, column));
-        match found.next() {
-            Some(_) if found.next().is_some() => {
-                Err(format!("has both `{}`; name the text with --column", columns.join("` and `")))
-            }
-            Some(Value::String(text)) => Ok(text.clone()),
-            Some(Value::Null) => Ok(String::new()),
-            Some(other) => Ok(other.to_string()),
-            None => {
-                let keys: Vec<_> = fields.keys().collect();
-                Err(format!(
-                    "has no `{}`, only {keys:?}; name the text with --column",
-                    columns.join("` or `")
-                ))
-            }
-        }
-    }
 }
 
-/// Whether `text` begins as JSON does, unlike a log's `[INFO] ...`.
-fn is_json(text: &str) -> bool {
-    let Some(rest) = text.trim_start().strip_prefix(['{', '[']) else { return false };
-    rest.trim_start().starts_with(['"', '{', '}', ']'])
+/// Exports that were joined into one file each still begin with a byte order mark.
+fn without_inner_marks(text: &str) -> String {
+    text.replace("\n\u{FEFF}", "\n")
 }
 
 fn filled(text: String, place: &str) -> Result<String, String> {
     if text.trim().is_empty() { Err(format!("{place} has no text")) } else { Ok(text) }
-}
-
-/// Whether two names of a column differ only in case and surrounding space.
-fn is_same(a: &str, b: &str) -> bool {
-    a.trim().to_lowercase() == b.trim().to_lowercase()
-}
-
-fn field<'a>(fields: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
-    fields.get(name).or_else(|| fields.iter().find(|(key, _)| is_same(key, name)).map(|(_, value)| value))
-}
-
-fn name(path: &Path) -> String {
-    if path == "-" { "standard input".into() } else { path.display().to_string() }
-}
-
-/// In order of name, without hidden files, and without following links to folders.
-fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = folder.read_dir().and_then(|entries| entries.collect::<Result<Vec<_>, _>>());
-    let mut entries = entries.with_context(|| format!("cannot read {}", folder.display()))?;
-    entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    entries.sort_by_key(|entry| entry.file_name());
-    let mut files = Vec::new();
-    for entry in entries {
-        match entry.path() {
-            path if entry.file_type()?.is_dir() => files.extend(files_under(&path)?),
-            path => files.extend((path.is_file() || !path.exists()).then_some(path)),
-        }
-    }
-    Ok(files)
 }

@@ -1,114 +1,170 @@
 //! Tables as spreadsheets save them: any separator, titles above the header, blank rows.
 
+use std::cmp::Reverse;
+
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use super::{Record, is_same};
+use super::Record;
+use super::columns::Columns;
+use super::rows::{Quotes, Row, rows};
+use crate::output;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// For a table of one column, whose cells need no quotes around any separator.
 const NO_SEPARATOR: u8 = 0;
 /// How many rows may stand above the header.
 const TITLE_ROWS: usize = 50;
+/// The most words in a cell that [`is_table`] takes for the name of a column.
+const NAME_WORDS: usize = 3;
 
-struct Row {
-    line: usize,
-    cells: Vec<String>,
-    /// Whether a stray quote has swallowed the lines after it.
-    is_open: bool,
+/// The row that names the columns.
+struct Header<'a> {
+    separator: u8,
+    /// The number of rows above it that are not blank.
+    index: usize,
+    row: Row<'a>,
 }
 
-impl Row {
-    fn filled(&self) -> usize {
-        self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
-    }
-
-    fn count(&self, column: &str) -> usize {
-        self.cells.iter().filter(|cell| is_same(cell, column)).count()
-    }
-}
-
-/// The rows below the header, which is the row that names one of `columns`.
-pub fn read(text: &str, name: &str, columns: &[&str], id_column: Option<&str>) -> Result<Vec<Record>> {
-    // Exports that were joined each begin with a byte order mark.
-    let text = &text.replace("\n\u{FEFF}", "\n");
-    let Some((separator, index, header)) = find_header(text, columns) else {
-        let tops = SEPARATORS
-            .iter()
-            .rev()
-            .filter_map(|&separator| rows(text, separator).find(|row| row.filled() > 1));
-        let top = tops.min_by_key(|row| row.line).or(rows(text, NO_SEPARATOR).next()).map(|row| row.cells);
-        let (wanted, top) = (columns.join("` or `"), top.unwrap_or_default());
-        bail!("{name} has no column `{wanted}`; name the text with --column, from a header such as {top:?}");
-    };
-    if let Some(column) = id_column.filter(|column| header.count(column) == 0) {
-        bail!("{name} has no column `{column}`; choose --id-column from {:?}", header.cells);
-    }
-    if let Some(column) = header.cells.iter().find(|cell| !cell.trim().is_empty() && header.count(cell) > 1) {
-        bail!("{name} has two columns named `{column}`; rename one");
-    }
-
-    let mut records = Vec::new();
-    // Exports that were joined repeat their header. With one column, such a row may as well be a text.
-    let is_record = |row: &Row| row.cells != header.cells || header.filled() == 1;
-    for row in rows(text, separator).skip(index + 1).filter(is_record) {
-        let place = format!("line {} of {name}", row.line);
-        if row.is_open {
-            bail!("{place} opens a quote that is not closed; close it, and double any quote inside a cell");
-        }
-        let (found, expected) = (row.cells.len(), header.cells.len());
-        let value = if row.cells.iter().skip(expected).any(|cell| !cell.trim().is_empty()) {
-            let separator = char::from(separator);
-            Err(format!(
-                "has {found} cells, but the header has {expected}; quote any cell that holds {separator:?}"
-            ))
-        } else {
-            let cells = row.cells.into_iter().chain(std::iter::repeat(String::new()));
-            Ok(header.cells.iter().map(|column| column.trim()).zip(cells).collect::<Value>())
+/// Whether a text of unknown format is a table: a row of short names, and then rows just as wide.
+pub fn is_table(text: &str, columns: &Columns) -> bool {
+    SEPARATORS.into_iter().any(|separator| {
+        let top: Vec<Row> = rows(text, separator, Quotes::Enclose).take(TITLE_ROWS).collect();
+        let [header, body @ ..] = &top[..] else { return false };
+        // Prose has a space after each comma.
+        let is_name = |cell: &String| {
+            cell.is_empty()
+                || (cell.starts_with(|c: char| c.is_alphabetic() || c == '_')
+                    && cell.split_whitespace().count() <= NAME_WORDS)
         };
-        records.push((place, value));
-    }
-    Ok(records)
+        if header.filled() < 2 || !header.cells.iter().all(is_name) {
+            return false;
+        }
+        let is_as_wide = |row: &Row| row.cells.len() == header.cells.len();
+        if header.cells.iter().any(|cell| columns.is_text(cell)) {
+            body.iter().any(is_as_wide)
+        } else {
+            body.len() >= 2 && body.iter().all(is_as_wide)
+        }
+    })
 }
 
-/// The separator, the header's index among the rows, and the header.
-fn find_header(text: &str, columns: &[&str]) -> Option<(u8, usize, Row)> {
+/// The rows below the header, which is the row that names the text's column. `name` is for messages.
+pub fn read(text: &str, name: &str, columns: &Columns) -> Result<Vec<Record>> {
+    let Some(header) = find_header(text, columns) else {
+        let wanted = columns.text_names().join("` or `");
+        bail!(
+            "{name} has no column `{wanted}`; name the text with --column, from a header such as {:?}, \
+             or add --format text to read it whole",
+            top_row(text)
+        );
+    };
+    header.check(text, name, columns)?;
+    let body = header.body(text, name)?;
+    if columns.text.is_none()
+        && let Some(column) = header.row.cells.iter().find(|cell| columns.is_text(cell))
+    {
+        let line = header.row.line;
+        output::note(format_args!("reading the column `{}` of {name}, below line {line}", column.trim()));
+    }
+
+    // Exports that were joined repeat their header. With one column, such a row may as well be a text.
+    let is_record = |row: &Row| row.cells != header.row.cells || header.row.filled() == 1;
+    Ok(body.into_iter().filter(is_record).map(|row| header.record(row, name)).collect())
+}
+
+impl Header<'_> {
+    /// Refuses a header that leaves it unclear which cells to read.
+    fn check(&self, text: &str, name: &str, columns: &Columns) -> Result<()> {
+        let Self { row, index, separator } = self;
+        if let Some(column) = columns.id.filter(|column| row.count(column) == 0) {
+            bail!("{name} has no column `{column}`; choose --id-column from {:?}", row.cells);
+        }
+        // Under `id,type,body`, the row `1,text,Hello` is data, though one of its cells is `text`.
+        if columns.text.is_none()
+            && *index > 0
+            && !row.follows_blank
+            && row.count(columns.id_name()) == 0
+            && let Some(above) = rows(text, *separator, Quotes::Enclose)
+                .take(*index)
+                .find(|above| above.filled() >= row.filled() && !above.cells[0].starts_with("sep="))
+        {
+            bail!(
+                "line {} of {name} may be its header or a row of data below {:?}; name the text with --column",
+                row.line,
+                above.cells
+            );
+        }
+        if let Some(column) = row.cells.iter().find(|cell| columns.is_read(cell) && row.count(cell) > 1) {
+            bail!("{name} has two columns named `{column}`; rename one");
+        }
+        Ok(())
+    }
+
+    /// The rows below the header.
+    fn body<'a>(&self, text: &'a str, name: &str) -> Result<Vec<Row<'a>>> {
+        let below = |quotes| rows(text, self.separator, quotes).skip_while(|row| row.line <= self.row.line);
+        let body: Vec<Row> = below(Quotes::Enclose).collect();
+        let is_tsv = self.separator == b'\t';
+        // Spreadsheets quote the cells of a TSV as they do those of a CSV, but most other programs never quote.
+        if is_tsv && body.iter().any(|row| row.encloses_tab_rows() || !row.misquoted_cells().is_empty()) {
+            let lines: Vec<Row> = below(Quotes::Literal).collect();
+            if lines.iter().all(|line| line.cells.len() == self.row.cells.len()) {
+                return Ok(lines);
+            }
+        }
+        if let Some(row) = body.iter().find(|row| row.has_open_quote() || (is_tsv && row.encloses_tab_rows()))
+        {
+            bail!(
+                "line {} of {name} opens a quote that takes in the rows after it; close it, \
+                 and double any quote inside a cell",
+                row.line
+            );
+        }
+        Ok(body)
+    }
+
+    fn record(&self, row: Row, name: &str) -> Record {
+        let place = format!("line {} of {name}", row.line);
+        let found = row.cells.len();
+        let expected = self.row.cells.len();
+        if row.cells.iter().skip(expected).any(|cell| !cell.trim().is_empty()) {
+            let separator = char::from(self.separator);
+            let fault = format!(
+                "has {found} cells, but the header has {expected}; quote any cell that holds {separator:?}"
+            );
+            return Record::new(place, Err(fault));
+        }
+        let cells = row.cells.into_iter().chain(std::iter::repeat(String::new()));
+        let fields: Value = self.row.cells.iter().map(|column| column.trim()).zip(cells).collect();
+        Record::new(place, Ok(fields))
+    }
+}
+
+fn find_header<'a>(text: &'a str, columns: &Columns) -> Option<Header<'a>> {
     let mut found = Vec::new();
     for separator in [NO_SEPARATOR].into_iter().chain(SEPARATORS) {
-        let top = rows(text, separator).take(TITLE_ROWS).enumerate();
-        let naming = top.filter(|(_, row)| columns.iter().any(|column| row.count(column) > 0));
-        found.extend(naming.map(|(index, row)| (separator, index, row)));
+        for (index, row) in rows(text, separator, Quotes::Enclose).take(TITLE_ROWS).enumerate() {
+            if row.cells.iter().any(|cell| columns.is_text(cell)) {
+                found.push(Header { separator, index, row });
+            }
+        }
     }
     // A title may be the column's very name, and then a fuller row heads rows as wide as itself.
-    let first = found.iter().map(|&(_, index, _)| index).min()?;
-    let is_alone = found.iter().all(|(_, index, row)| *index > first || row.filled() == 1);
-    let heads_a_table = |separator, index, header: &Row| {
-        rows(text, separator).nth(index + 1).is_some_and(|next| next.cells.len() >= header.filled())
+    let first = found.iter().map(|header| header.index).min()?;
+    let is_alone = found.iter().all(|header| header.index > first || header.row.filled() == 1);
+    let heads_a_table = |header: &Header| {
+        let next = rows(text, header.separator, Quotes::Enclose).nth(header.index + 1);
+        next.is_some_and(|next| next.cells.len() >= header.row.filled())
     };
-    found.retain(|(separator, index, row)| {
-        *index == first || (is_alone && heads_a_table(*separator, *index, row))
-    });
-    found.into_iter().min_by_key(|(_, index, row)| (std::cmp::Reverse(row.filled()), *index))
+    found.retain(|header| header.index == first || (is_alone && heads_a_table(header)));
+    found.into_iter().min_by_key(|header| (Reverse(header.row.filled()), header.index))
 }
 
-/// The rows that are not blank.
-fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
-    let mut options = csv::ReaderBuilder::new();
-    let mut reader =
-        options.delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
-    let (mut record, mut line) = (csv::StringRecord::new(), 1);
-    let all = std::iter::from_fn(move || {
-        let start = reader.position().byte() as usize;
-        let has_more = reader.read_record(&mut record).expect("any valid text is a flexible table");
-        let source = &text[start..reader.position().byte() as usize];
-        let is_quoted = |cell: &str| source.contains(&format!("\"{}\"", cell.replace('"', "\"\"")));
-        let row = Row {
-            line: line + source.bytes().take_while(|&byte| byte == b'\n').count(),
-            cells: record.iter().map(str::to_owned).collect(),
-            is_open: record.iter().any(|cell| cell.contains('\n') && !is_quoted(cell)),
-        };
-        line += source.matches('\n').count();
-        has_more.then_some(row)
-    });
-    all.filter(|row| row.filled() > 0)
+/// The cells of the row that is most likely the header, for a message.
+fn top_row(text: &str) -> Vec<String> {
+    let first_wide_row =
+        |&separator: &u8| rows(text, separator, Quotes::Enclose).find(|row| row.filled() > 1);
+    let top = SEPARATORS.iter().rev().filter_map(first_wide_row).min_by_key(|row| row.line);
+    top.or_else(|| rows(text, NO_SEPARATOR, Quotes::Enclose).next()).map(|row| row.cells).unwrap_or_default()
 }

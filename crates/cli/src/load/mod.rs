@@ -16,8 +16,8 @@ use weftline_engine::ModelError;
 pub use self::draft::DraftFlags;
 pub use self::flags::{Features, LoadFlags};
 pub use self::template::TemplateFlag;
-use crate::output;
 use crate::progress::Bar;
+use crate::{output, overwrite};
 
 /// Which model a command is about.
 #[derive(clap::Args)]
@@ -52,6 +52,11 @@ impl ModelName {
         local_path(&self.model)
     }
 
+    /// Those of the model's files that are on this machine. It downloads nothing.
+    pub fn local_files(&self) -> Vec<PathBuf> {
+        local_files(&self.model)
+    }
+
     /// Reads only the model's header.
     pub fn inspect(&self, builder: Builder) -> Result<Inspection> {
         Ok(builder.inspect(&*self.model)?)
@@ -74,6 +79,11 @@ pub fn check_before_download(name: &OsStr, offline: bool) -> Result<()> {
         Ok(_) | Err(Error::Hub(_) | Error::Model(ModelError::Options(_))) => Ok(()),
         Err(error) => Err(error.into()),
     }
+}
+
+/// Those files of the model `name` that are on this machine. It downloads nothing.
+pub fn local_files(name: &OsStr) -> Vec<PathBuf> {
+    overwrite::model_files(&local_path(name).unwrap_or_else(|_| name.into()))
 }
 
 fn local_path(name: &OsStr) -> Result<PathBuf> {

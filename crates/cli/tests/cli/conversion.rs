@@ -18,16 +18,14 @@ fn convert_writes_a_file_that_answers_as_its_folder_does() {
 #[test]
 fn convert_may_write_into_its_folder_but_not_over_the_model() {
     let sandbox = Sandbox::new();
-    for file in std::fs::read_dir(tiny("llama/hf")).unwrap().flatten() {
-        sandbox.write(&format!("hf/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
-    }
+    sandbox.copy_folder(&tiny("llama/hf"), "hf");
     sandbox.run("convert hf hf/model.safetensors").assert_fails(1, "the model itself");
     for shard in ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"] {
         sandbox.write(shard, "GGUF");
     }
     sandbox.run("convert m-00001-of-00002.gguf m-00002-of-00002.gguf").assert_fails(1, "the model itself");
     for _ in 0..2 {
-        assert_eq!(sandbox.run("convert hf hf/model.gguf").text(), "");
+        assert_eq!(sandbox.run("convert hf hf/model.gguf --force").text(), "");
     }
 }
 
@@ -40,7 +38,8 @@ fn a_conversion_that_is_killed_or_cannot_write_leaves_the_old_file_and_the_next_
 
     let sandbox = Sandbox::new();
     let convert_after = |setup: &str| {
-        let script = format!("ulimit -c 0; ulimit -f 64; {setup} exec \"$0\" convert llama.gguf out/m.gguf");
+        let script =
+            format!("ulimit -c 0; ulimit -f 64; {setup} exec \"$0\" convert llama.gguf out/m.gguf --force");
         let mut shell = Command::new("sh");
         shell.args(["-c", &script, env!("CARGO_BIN_EXE_weftline")]).current_dir(sandbox.0.path());
         shell.output().unwrap()
@@ -60,7 +59,7 @@ fn a_conversion_that_is_killed_or_cannot_write_leaves_the_old_file_and_the_next_
     assert_eq!(convert_after("").status.code(), None);
     assert_eq!(std::fs::read(folder.join("m.gguf")).unwrap(), b"old");
 
-    assert_eq!(sandbox.run("convert llama.gguf out/m.gguf").text(), "");
+    assert_eq!(sandbox.run("convert llama.gguf out/m.gguf --force").text(), "");
     assert_eq!(names(), ["m.gguf"]);
     assert_eq!(sandbox.run("inspect out/m.gguf --backend cpu --json").json()["supported"], true);
 }

@@ -2,21 +2,22 @@ use serde_json::{Value, json};
 
 use crate::support::{Outcome, Sandbox, as_saved};
 
-const MODEL: &str = "llama.gguf --backend reference -c 256 --chat-template-file chat.jinja";
+pub const MODEL: &str = "llama.gguf --backend reference -c 256 --chat-template-file chat.jinja";
 const QUESTIONS: &str = r#"{"broken": {"type": "noul", "instructions": "Broken?"}}"#;
 const CLEAN: &str = "id,text\na,\"Café, \"\"shut\"\"\"\nb,\"two\nlines; really\"\n";
 
-fn sandbox() -> Sandbox {
+/// It also holds `q.json`, with one yes/no question.
+pub fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write("q.json", QUESTIONS);
     sandbox
 }
 
-fn ask(sandbox: &Sandbox, rest: &str) -> Outcome {
+pub fn ask(sandbox: &Sandbox, rest: &str) -> Outcome {
     sandbox.run(&format!("ask {MODEL} --questions q.json {rest}"))
 }
 
-fn lines(text: &str) -> Vec<Value> {
+pub fn lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
@@ -89,7 +90,7 @@ fn a_table_that_cannot_be_read_says_why() {
         ),
         (b"id,text,Text\n1,a,b", "two columns named `text`"),
         (b"id,text\n1,a\n\n2,\"b\n3,c\n4,\"d\"", "line 4 of t.csv opens a quote"),
-        (b"id,text\n1,caf\xE9", "not valid UTF-8"),
+        (b"id,text\n1,tr\xC3\xA8s\n2,caf\xE9", "not valid UTF-8 on line 3"),
         (b"id,text\n", "no documents"),
     ] {
         sandbox.write("t.csv", table);
@@ -193,7 +194,7 @@ fn a_fitted_head_is_found_by_its_questions_id() {
     let sandbox = sandbox();
     let rows: String = (0..40).map(|n| format!("{n} is {}\n", ["broken;TRUE", "fine;no"][n % 2])).collect();
     sandbox.write("e.csv", format!("text;label\n{rows}"));
-    let fit = format!("fit {MODEL} --questions q.json e.csv --output heads --json");
+    let fit = format!("fit {MODEL} --questions q.json e.csv --output heads --force --json");
     let report = &sandbox.run(&fit).json()["broken"];
     assert!(
         report["held_out"] == 10

@@ -12,7 +12,7 @@ fn a_mistake_in_the_arguments_is_one_line_and_status_2() {
         ("run llama.gguf hi --temp -1", "temperature"),
         ("run llama.gguf hi --top-p nan", "top-p"),
         ("run llama.gguf hi --bias 5", "504=-2.5"),
-        ("run llama.gguf hi --seed -1", "'-1' for '--seed"),
+        ("run llama.gguf hi --seed 1.5", "'1.5' for '--seed"),
         ("run llama.gguf hi -n -1", "'-1' for '--max-tokens"),
         ("run llama.gguf hi -t 0", "--threads"),
         ("run llama.gguf hi --backend cpu --device 0", "--device"),
@@ -30,14 +30,14 @@ fn a_mistake_in_the_arguments_is_one_line_and_status_2() {
 fn any_other_failure_is_one_line_and_status_1() {
     let sandbox = Sandbox::new();
     sandbox.write("page.gguf", "<html>\nSign in\n</html>");
-    sandbox.write("latin1.txt", b"one\ncaf\xE9");
+    sandbox.write("damaged.txt", b"tr\xC3\xA8s\ncaf\xE9");
     for (line, cause) in [
         ("run missing.gguf hi", "missing.gguf"),
         ("run page.gguf hi", "not a GGUF file"),
         ("run acme/absent hi --offline", "offline"),
         ("run llama.gguf hi", "--raw"),
         ("run llama.gguf -f missing.txt", "cannot read missing.txt"),
-        ("run llama.gguf -f latin1.txt", "line 2"),
+        ("run llama.gguf -f damaged.txt", "line 2"),
         ("run llama.gguf ######### --raw -c 8", "9 tokens, but the context holds 8"),
         ("run llama.gguf hi --raw --ban 288", "token 288"),
         ("run llama.gguf hi --raw --device no-such-card", "no-such-card"),

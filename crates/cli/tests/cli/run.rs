@@ -1,3 +1,5 @@
+use std::io::{BufRead, BufReader, Write};
+
 use serde_json::{Value, json};
 
 use crate::support::{Sandbox, as_saved};
@@ -35,6 +37,13 @@ fn the_streamed_text_is_the_text_of_the_json() {
         (12, &json!(12))
     );
     assert_eq!(reply["stats"]["seed"], 3);
+}
+
+#[test]
+fn a_seed_of_minus_one_is_a_fresh_seed() {
+    let sandbox = Sandbox::new();
+    let seed = || sandbox.run(&format!("{RAW} hi -n 1 --seed -1")).json()["stats"]["seed"].as_u64().unwrap();
+    assert_ne!(seed(), seed());
 }
 
 #[test]
@@ -97,4 +106,18 @@ fn a_full_context_is_announced() {
     let outcome = Sandbox::new().run(&format!("{RAW} hi -c 8 --ignore-eos"));
     assert_eq!(outcome.json()["ids"].as_array().unwrap().len(), 6);
     assert!(outcome.stderr.contains("the context of 8 tokens is full"), "{}", outcome.stderr);
+}
+
+#[test]
+fn a_standard_input_that_stays_open_is_announced_and_still_read() {
+    let sandbox = Sandbox::new();
+    let mut child = sandbox.command(RAW, &["-n", "1", "two"]).spawn().unwrap();
+    let mut stderr = BufReader::new(child.stderr.take().unwrap());
+    let mut notice = String::new();
+    stderr.read_line(&mut notice).unwrap();
+    assert!(notice.starts_with("waiting for standard input to end; if nothing is to come"), "{notice}");
+
+    child.stdin.take().unwrap().write_all(b"one ").unwrap();
+    let reply: Value = serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(reply["prompt_ids"], ids_of(&sandbox, "one two"));
 }

@@ -1,5 +1,6 @@
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -56,6 +57,27 @@ impl Sandbox {
         std::fs::write(path, contents).unwrap();
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    /// Copies the files of `folder`, without its subfolders, into the sandbox's folder `name`.
+    pub fn copy_folder(&self, folder: &str, name: &str) {
+        for entry in std::fs::read_dir(folder).unwrap() {
+            let path = entry.unwrap().path();
+            if path.is_file() {
+                self.write(
+                    &format!("{name}/{}", path.file_name().unwrap().display()),
+                    std::fs::read(&path).unwrap(),
+                );
+            }
+        }
+    }
+
     /// `line` is split at spaces, and then `more` is added.
     pub fn command(&self, line: &str, more: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_weftline"));
@@ -69,17 +91,22 @@ impl Sandbox {
         let mut child = self.command(line, more).spawn().unwrap();
         // A command that fails early does not read its input.
         drop(child.stdin.take().unwrap().write_all(stdin.as_ref()));
-        let output = child.wait_with_output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Outcome {
-            status: output.status.code().unwrap(),
-            stdout: text(output.stdout),
-            stderr: text(output.stderr),
-        }
+        child.wait_with_output().unwrap().into()
     }
 
     pub fn run(&self, line: &str) -> Outcome {
         self.call(line, &[], "")
+    }
+}
+
+impl From<Output> for Outcome {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self {
+            status: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 }
 

@@ -1,4 +1,5 @@
 mod results;
+mod sink;
 mod weights;
 
 use std::collections::HashSet;
@@ -13,12 +14,13 @@ use serde_json::{Value, json};
 use weftline::decide::{self, Clip, Decider, Error, Method, Request, Response};
 
 use self::results::Results;
+use self::sink::{IfExists, Sink};
 use super::Usage;
-use crate::deciding::{self, ExactFlags, HeadFlag, ProfileFlag};
-use crate::documents::{Document, DocumentFlags};
+use crate::deciding::{self, ExactFlags, HeadFlag, Heads, ProfileFlag};
+use crate::documents::{Document, DocumentFlags, Inputs};
 use crate::load::ModelName;
 use crate::progress::Bar;
-use crate::{input, output};
+use crate::{input, output, overwrite};
 
 /// Answer yes/no, choice and score questions about texts, with probabilities
 #[derive(clap::Args)]
@@ -48,6 +50,9 @@ pub struct Ask {
     /// Keep what the output already holds, and go on from there
     #[arg(long, requires = "output")]
     resume: bool,
+    /// Replace the output if it exists
+    #[arg(long, conflicts_with = "resume")]
+    force: bool,
     /// Cut the middle out of a text that is longer than this, or than the context holds
     #[arg(long, value_name = "TOKENS")]
     clip: Option<Option<OsString>>,
@@ -103,35 +108,46 @@ impl Ask {
         output::json(&response)
     }
 
-    /// Refuses an output that would replace the model, or a file that says what to ask.
-    fn check_output(&self) -> Result<()> {
-        let Some(output) = self.output.as_ref().and_then(|path| path.canonicalize().ok()) else {
-            return Ok(());
-        };
-        let mut sources = weftline::gguf::shard_paths(self.model.model.as_ref());
-        sources.extend(
-            self.questions
-                .iter()
-                .chain(&self.load.template.chat_template_file)
-                .chain(&self.heads.heads)
-                .cloned(),
-        );
-        sources.push(self.profile.profile.clone());
-        // In a folder of weights or heads, an earlier output may be replaced, and nothing else.
-        let is_lines = output.extension().is_some_and(|extension| extension == "jsonl");
-        let holds = |source: PathBuf| source == output || (!is_lines && output.parent() == Some(&source));
-        if sources.iter().filter_map(|source| source.canonicalize().ok()).any(holds) {
-            bail!("{} is both an input and the output; choose another --output", output.display());
+    /// Opens `--output` unless that would lose a file. An output that is resumed is taken out of `inputs`.
+    fn open_output(&self, inputs: &mut Inputs, questions: &Path, heads: &Heads) -> Result<Sink> {
+        let Some(path) = &self.output else { return Ok(Sink::Stdout) };
+        if inputs.remove_from_folders(path) && !self.resume {
+            bail!(
+                "{} is both an input and the output, since it is in an input folder, and --force never replaces an \
+                 input; choose another --output, or add --resume if an earlier run wrote it",
+                path.display()
+            );
         }
-        Ok(())
+        let mut sources = self.load.files(&self.model);
+        sources.push(questions.to_owned());
+        sources.extend(self.profile.file());
+        sources.extend(heads.files());
+        sources.extend(inputs.paths());
+        overwrite::check_not_input(path, &sources)?;
+
+        let if_exists = if self.resume {
+            IfExists::Resume
+        } else if self.force {
+            IfExists::Replace
+        } else {
+            IfExists::Refuse
+        };
+        let sink = Sink::open(path, if_exists)?;
+        if self.resume
+            && let Sink::File(file) = &sink
+        {
+            results::check_resumable(file)?;
+        }
+        Ok(sink)
     }
 
-    fn ask_documents(&self, questions: &Path, clip: Option<Clip>) -> Result<()> {
-        self.check_output()?;
-        let (profile, heads, (questions, as_written)) =
-            (self.profile.read()?, self.heads.read()?, deciding::questions(questions)?);
-        let inputs = if self.input.is_empty() { &["-".into()] } else { &self.input[..] };
-        let documents = self.documents.read(inputs, self.output.as_deref())?;
+    fn ask_documents(&self, questions_file: &Path, clip: Option<Clip>) -> Result<()> {
+        let profile = self.profile.read()?;
+        let heads = self.heads.read()?;
+        let (questions, as_written) = deciding::questions(questions_file)?;
+        let mut inputs = Inputs::list(&self.input)?;
+        let sink = self.open_output(&mut inputs, questions_file, &heads)?;
+        let documents = self.documents.read(&inputs, &[])?;
         let decider = heads.add_to(self.load.open(&self.model)?.decider().profile(profile))?;
         let request = |text: &str| Request::new(text).questions(&questions).clip(clip);
         // A fault in the questions would fail every document.
@@ -144,12 +160,9 @@ impl Ask {
         // Only the lines of a file have digests.
         let weights =
             if self.output.is_some() { weights::digest(&self.model.local_path()?)? } else { Vec::new() };
-        let mut results = Results::new(&[settings.to_string().as_bytes(), &weights, &heads.bytes()].concat());
-        let done = match &self.output {
-            Some(path) if self.resume => results.resume(path, &documents)?,
-            Some(path) => results.create(path).map(|()| 0)?,
-            None => 0,
-        };
+        let mut results =
+            Results::new(sink, &[settings.to_string().as_bytes(), &weights, &heads.bytes()].concat());
+        let done = if self.resume { results.resume(&documents, &decider.info().name)? } else { 0 };
         answer(&decider, &documents[done..], request, &mut results)?;
         results.finish(documents.len())
     }
@@ -176,6 +189,10 @@ fn answer(
             }
             Ok(Err(Error::TooLong { tokens, context, .. })) => Err(format!(
                 "{} makes a prompt of {tokens} tokens, but the context holds {context}; use --clip or a larger --ctx-size",
+                document.place
+            )),
+            Ok(Err(Error::FarTooLong { context, .. })) => Err(format!(
+                "{} has far more tokens than the {context} that the context holds; use --clip or a larger --ctx-size",
                 document.place
             )),
             Ok(Err(error)) if deciding::spares_the_rest(&error) => {

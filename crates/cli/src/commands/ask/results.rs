@@ -1,101 +1,168 @@
-//! A line for each document, written so that a run can be taken up again.
+//! A line for each document, written so that an interrupted run can be resumed.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, bail};
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use super::sink::{OutputFile, Sink, cannot_write};
 use crate::documents::{Document, SomeFailed};
 use crate::output;
 
+/// The lines of one run.
 pub struct Results {
-    /// Without one, lines go to standard output.
-    file: Option<(File, PathBuf)>,
-    /// Of all that decides an answer, but for the document.
+    sink: Sink,
+    /// The hash of all that decides an answer, but for the document.
     settings: Sha256,
+    /// While the file still holds the output that this run replaces, the error lines that wait for an answer.
+    held_back: Option<String>,
+    first_error: Option<String>,
     failed: usize,
 }
 
+#[derive(Serialize)]
+struct Line<'a> {
+    id: &'a RawValue,
+    #[serde(flatten)]
+    body: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    digest: Option<String>,
+}
+
+/// Refuses a file that no run of `ask` wrote. Unlike [`Results::resume`], this needs no model.
+pub fn check_resumable(file: &OutputFile) -> Result<()> {
+    let Some(line) = file.lines()?.next().transpose()? else { return Ok(()) };
+    let is_ours = match serde_json::from_slice::<Value>(&line) {
+        Ok(found) => found["digest"].is_string(),
+        Err(_) => !line.ends_with(b"\n") && begins_like(&line, r#"{"id":"#),
+    };
+    if is_ours { Ok(()) } else { Err(foreign_line(file, 1)) }
+}
+
 impl Results {
-    pub fn new(settings: &[u8]) -> Self {
-        Self { file: None, settings: Sha256::new_with_prefix(settings), failed: 0 }
-    }
-
-    pub fn create(&mut self, path: &Path) -> Result<()> {
-        let file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
-        self.file = Some((file, path.to_owned()));
-        Ok(())
-    }
-
-    /// Keeps the whole lines of `path`, which must answer the first of `documents`, and says how many.
-    pub fn resume(&mut self, path: &Path, documents: &[Document]) -> Result<usize> {
-        let cannot = || format!("cannot resume {}", path.display());
-        let mut options = File::options();
-        let mut file =
-            options.read(true).write(true).create(true).truncate(false).open(path).with_context(cannot)?;
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).with_context(cannot)?;
-
-        let (mut done, mut length) = (0, 0);
-        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-            let begins_like_ours = line.iter().zip(br#"{"id":"#).all(|(found, ours)| found == ours);
-            if !line.ends_with(b"\n") && begins_like_ours {
-                break;
-            }
-            let found: Value = serde_json::from_slice(line).unwrap_or_default();
-            let is_answer = |document: &Document| found["digest"] == self.digest(document);
-            if !documents.get(done).is_some_and(is_answer) {
-                bail!(
-                    "{}: line {} was not written for these documents, questions, heads, model and flags; \
-                     leave out --resume, or choose another --output",
-                    cannot(),
-                    done + 1
-                );
-            }
-            self.failed += usize::from(found.get("error").is_some());
-            (done, length) = (done + 1, length + line.len() as u64);
+    /// Unless [`resume`](Self::resume) is called, the first answer replaces what a file holds.
+    pub fn new(sink: Sink, settings: &[u8]) -> Self {
+        let replaces = matches!(&sink, Sink::File(file) if !file.is_empty());
+        Self {
+            sink,
+            settings: Sha256::new_with_prefix(settings),
+            held_back: replaces.then(String::new),
+            first_error: None,
+            failed: 0,
         }
-        file.set_len(length)
-            .and_then(|()| io::Seek::seek(&mut file, io::SeekFrom::End(0)))
-            .with_context(cannot)?;
+    }
+
+    /// Keeps the file's whole lines, which must answer the first of `documents`, and returns their number.
+    /// `model` is the name that responses record.
+    pub fn resume(&mut self, documents: &[Document], model: &str) -> Result<usize> {
+        let Sink::File(file) = &mut self.sink else { return Ok(0) };
+        let mut done = 0;
+        let mut length = 0;
+        for line in file.lines()? {
+            let line = line?;
+            let Some(document) = documents.get(done) else { return Err(foreign_line(file, done + 1)) };
+            let is_whole = line.ends_with(b"\n");
+            match serde_json::from_slice::<Value>(&line) {
+                Ok(found) if is_line_of(&found, document, &self.settings) => {
+                    if is_whole {
+                        self.failed += usize::from(found.get("error").is_some());
+                        done += 1;
+                        length += line.len() as u64;
+                    }
+                }
+                Err(_) if !is_whole && is_start_of_line(&line, document, model) => {}
+                _ => return Err(foreign_line(file, done + 1)),
+            }
+        }
+        file.truncate(length)?;
+        self.held_back = None;
         output::note(format_args!("resuming after {done} of {} documents", documents.len()));
-        self.file = Some((file, path.to_owned()));
         Ok(done)
     }
 
     pub fn is_on_terminal(&self) -> bool {
-        self.file.is_none() && io::stdout().is_terminal()
+        matches!(self.sink, Sink::Stdout) && io::stdout().is_terminal()
     }
 
     /// `outcome` is the response, or why there is none.
     pub fn write(&mut self, document: &Document, outcome: Result<Value, String>) -> Result<()> {
-        self.failed += usize::from(outcome.is_err());
-        let mut line = json!({"id": document.id});
-        let body = outcome.unwrap_or_else(|error| json!({"error": error}));
-        body.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
-        let Some((_, path)) = &self.file else { return output::line(line) };
-        let cannot = format!("cannot write {}", path.display());
-        line["digest"] = self.digest(document).into();
-        self.file
-            .iter_mut()
-            .try_for_each(|(file, _)| file.write_all(format!("{line}\n").as_bytes()))
-            .context(cannot)
+        let is_answer = outcome.is_ok();
+        let body = outcome.unwrap_or_else(|error| {
+            self.failed += 1;
+            self.first_error.get_or_insert_with(|| error.clone());
+            json!({"error": error})
+        });
+        let text = document.text.as_deref().unwrap_or_default();
+        let digest = (!matches!(self.sink, Sink::Stdout)).then(|| digest(&self.settings, &document.id, text));
+        let line = serde_json::to_string(&Line { id: &document.id, body, digest })? + "\n";
+
+        match &mut self.sink {
+            Sink::Stdout => output::text(line),
+            Sink::Stream { writer, path } => match writer.write_all(line.as_bytes()) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(output::ClosedPipe.into()),
+                written => written.with_context(|| cannot_write(path)),
+            },
+            Sink::File(file) => {
+                let Some(held_back) = &mut self.held_back else { return file.append(&line) };
+                held_back.push_str(&line);
+                if is_answer {
+                    file.truncate(0)?;
+                    file.append(held_back)?;
+                    self.held_back = None;
+                }
+                Ok(())
+            }
+        }
     }
 
     pub fn finish(self, total: usize) -> Result<()> {
+        if let Sink::File(file) = &self.sink
+            && self.held_back.is_some()
+        {
+            let cause = self.first_error.unwrap_or_default();
+            bail!("no document was answered, so {} was not replaced: {cause}", file.path().display());
+        }
         match self.failed {
             0 => Ok(()),
             failed => Err(SomeFailed { failed, total }.into()),
         }
     }
+}
 
-    fn digest(&self, document: &Document) -> String {
-        let text = document.text.as_deref().unwrap_or_default();
-        let digest =
-            self.settings.clone().chain_update(document.id.to_string()).chain_update(text).finalize();
-        digest[..6].iter().map(|byte| format!("{byte:02x}")).collect()
-    }
+/// Stored outputs hold this digest, so it must never change.
+fn digest(settings: &Sha256, id: &RawValue, text: &str) -> String {
+    let digest = settings.clone().chain_update(id.get()).chain_update(text).finalize();
+    digest[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Whether `found` is the line that a run with these `settings` wrote for `document`.
+fn is_line_of(found: &Value, document: &Document, settings: &Sha256) -> bool {
+    let has_digest_of = |text: &str| found["digest"] == digest(settings, &document.id, text);
+    // A document that could not be read then has the digest of an empty text, even if it can be read today.
+    has_digest_of(document.text.as_deref().unwrap_or_default())
+        || (found.get("error").is_some() && has_digest_of(""))
+}
+
+/// Whether `fragment`, which was cut off before its digest, begins as the line for `document` does.
+fn is_start_of_line(fragment: &[u8], document: &Document, model: &str) -> bool {
+    let id = document.id.get();
+    let answer = format!(r#"{{"id":{id},"model":{},"answers":"#, json!(model));
+    let error = format!(r#"{{"id":{id},"error":"#);
+    begins_like(fragment, &answer) || begins_like(fragment, &error)
+}
+
+/// Whether the two agree for as long as the shorter one lasts.
+fn begins_like(fragment: &[u8], start: &str) -> bool {
+    fragment.iter().zip(start.as_bytes()).all(|(found, expected)| found == expected)
+}
+
+fn foreign_line(file: &OutputFile, number: usize) -> anyhow::Error {
+    anyhow::anyhow!(
+        "cannot resume {}: line {number} was not written for these documents, questions, heads, model and flags; \
+         choose another --output, or use --force in place of --resume",
+        file.path().display()
+    )
 }

@@ -97,7 +97,7 @@ impl Run {
     fn read_prompt(&self) -> Result<Option<String>> {
         let on_terminal = io::stdin().is_terminal();
         let file = self.file.as_deref().map(input::file_text).transpose()?;
-        let piped = (!on_terminal).then(input::stdin_text).transpose()?;
+        let piped = (!on_terminal).then(input::optional_stdin_text).transpose()?;
         let parts: Vec<String> = [file, piped, self.prompt.clone()].into_iter().flatten().collect();
         if parts.is_empty() && !self.raw && !self.json {
             return Ok(None);

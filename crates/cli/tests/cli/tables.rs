@@ -1,0 +1,119 @@
+//! Tables and records are read as their authors meant them, or refused with the cause.
+
+use serde_json::json;
+
+use crate::decisions::{MODEL, ask, lines, sandbox};
+use crate::support::Sandbox;
+
+/// Asserts that `file` gives the lines of a clean file with these texts, and the ids "1", "2" and so on.
+#[track_caller]
+fn assert_reads_as(sandbox: &Sandbox, file: &str, contents: impl AsRef<[u8]>, texts: &[&str]) {
+    let record = |(index, text): (usize, &&str)| json!({"id": (index + 1).to_string(), "text": text});
+    let clean: Vec<_> = texts.iter().enumerate().map(record).collect();
+    sandbox.write("clean.json", json!(clean).to_string());
+    sandbox.write(file, contents);
+    assert_eq!(ask(sandbox, file).text(), ask(sandbox, "clean.json").text());
+}
+
+#[test]
+fn a_csv_from_excel_for_windows_is_decoded() {
+    let saved = b"id;text;price\r\n1;Caf\xE9 tr\xE8s bon;12,5\r\n2;It\x92s fine;3,0\r\n";
+    assert_reads_as(&sandbox(), "t.csv", saved, &["Café très bon", "It’s fine"]);
+}
+
+#[test]
+fn stray_quotes_in_a_tsv_are_text() {
+    let sandbox = sandbox();
+    let saved = "id\ttext\n1\t\"Never again, he said\n2\tfine\n3\tThe screen is 27\"\n4\tlast\n";
+    let texts = ["\"Never again, he said", "fine", "The screen is 27\"", "last"];
+    assert_reads_as(&sandbox, "t.tsv", saved, &texts);
+    assert_reads_as(&sandbox, "t.tsv", "id\ttext\n1\t\"Great\" lamp\n", &["\"Great\" lamp"]);
+    assert_reads_as(&sandbox, "t.tsv", "id\ttext\n1\t\"a \"\"b\"\"\nc\"\n", &["a \"b\"\nc"]);
+
+    sandbox.write("t.tsv", "id\ttext\tnote\n1\t\"Never\n2\tfine\n3\t27\"\n");
+    ask(&sandbox, "t.tsv").assert_fails(1, "line 2 of t.tsv opens a quote");
+}
+
+#[test]
+fn only_columns_that_are_read_need_names_of_their_own() {
+    let sandbox = sandbox();
+    assert_reads_as(&sandbox, "t.csv", "id,text,note,Note\n1,good,a,b\n", &["good"]);
+    sandbox.write("t.csv", "id,text,ID\n1,good,2\n");
+    ask(&sandbox, "t.csv").assert_fails(1, "two columns named `id`");
+    sandbox.write("t.csv", "text,broken,broken\ngood,yes,no\n");
+    let fit = sandbox.run(&format!("fit {MODEL} --questions q.json t.csv -o heads"));
+    fit.assert_fails(1, "two columns named `broken`");
+}
+
+#[test]
+fn json_by_columns_or_with_indentation_gives_its_records() {
+    let sandbox = sandbox();
+    for saved in [
+        r#"{"id":{"0":"1","1":"2"},"text":{"0":"good","1":"bad"}}"#,
+        r#"{"id":["1","2"],"text":["good","bad"]}"#,
+        "{\n \"id\": \"1\",\n \"text\": \"good\",\n \"tags\": [\n  \"red\"\n ]\n}\n{\n \"id\": \"2\",\n \"text\": \"bad\"\n}\n",
+    ] {
+        assert_reads_as(&sandbox, "t.jsonl", saved, &["good", "bad"]);
+    }
+    let structured = r#"{"id":"1","state":{"from":"Ann","body":"good"}}"#;
+    assert_reads_as(&sandbox, "t.json", structured, &[r#"{"from":"Ann","body":"good"}"#]);
+
+    sandbox.write("t.jsonl", "{\n \"text\": \"good\"\n}\n{\n \"tags\": [\n  \"red\"\n ],,\n}\n");
+    let found = lines(&ask(&sandbox, "t.jsonl").stdout);
+    assert_eq!(found.len(), 2);
+    assert!(found[0]["answers"].is_object() && found[1]["error"].as_str().unwrap().contains("line 7"));
+}
+
+#[test]
+fn a_long_id_keeps_every_digit() {
+    let sandbox = sandbox();
+    let ids = ["123456789012345678901234", "123456789012345678901235"];
+    let [first, second] = ids;
+    for saved in [
+        format!("{{\"id\":{first},\"text\":\"a\"}}\n{{\"id\": {second}, \"text\":\"\"}}\n"),
+        format!(r#"{{"id":[{first},{second}],"text":["a",""]}}"#),
+    ] {
+        sandbox.write("t.json", saved);
+        for outcome in [ask(&sandbox, "t.json"), sandbox.run("embed llama.gguf --backend reference t.json")] {
+            let found: Vec<&str> =
+                outcome.stdout.lines().map(|line| line.split_once(',').unwrap().0).collect();
+            assert_eq!(found, ids.map(|id| format!(r#"{{"id":{id}"#)));
+        }
+    }
+}
+
+#[test]
+fn a_column_that_may_not_be_the_text_must_be_named() {
+    let sandbox = sandbox();
+    sandbox.write("t.csv", "id,state,comment\n1,CA,The lamp is broken\n2,NY,Works well\n");
+    ask(&sandbox, "t.csv").assert_fails(1, "`--column comment` or `--column state`");
+    assert_eq!(lines(ask(&sandbox, "t.csv --column state").text()).len(), 2);
+    sandbox.write("t.jsonl", r#"{"state": "open", "body": "The lamp is broken"}"#);
+    ask(&sandbox, "t.jsonl").assert_fails(1, "`--column body`");
+    assert_reads_as(
+        &sandbox,
+        "t.csv",
+        "id,state,source\n1,The lamp is broken,mail\n",
+        &["The lamp is broken"],
+    );
+    assert!(ask(&sandbox, "t.csv").stderr.contains("reading the column `state` of t.csv"));
+
+    sandbox.write("t.csv", "id,type,body\n1,image,A lamp\n2,text,Hello\n3,text,Bye\n");
+    ask(&sandbox, "t.csv").assert_fails(1, "line 3 of t.csv may be its header or a row of data");
+}
+
+#[test]
+fn a_table_is_never_one_document_unasked() {
+    let sandbox = sandbox();
+    let piped =
+        |flags: &str, text: &str| sandbox.call(&format!("ask {MODEL} --questions q.json {flags}"), &[], text);
+    assert_reads_as(&sandbox, "t.txt", "id\ttext\n1\tgood\n2\tbad\n", &["good", "bad"]);
+    assert_eq!(lines(piped("", "id,text\n1,good\n2,bad\n").text()).len(), 2);
+    piped("", "id,body\n1,good\n2,bad\n").assert_fails(1, "--column");
+    assert_eq!(lines(piped("--format text", "id,body\n1,good\n2,bad\n").text()).len(), 1);
+    assert_eq!(lines(piped("", "Hello, Ann\nIt broke, sadly\nYours, Bo\n").text()).len(), 1);
+
+    sandbox.write("docs/t.csv", "id,text\n1,good\n2,bad\n");
+    let in_folder = ask(&sandbox, "docs");
+    assert!(in_folder.status == 3 && in_folder.stdout.contains("holds many records"), "{}", in_folder.stdout);
+}
