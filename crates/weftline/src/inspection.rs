@@ -2,20 +2,66 @@
 
 use std::fmt;
 
-use weftline_engine::{Blueprint, Checkpoint};
+use weftline_engine::{Blueprint, Checkpoint, ModelError};
 use weftline_gguf::Metadata;
 use weftline_kernels::{Draw, Input, PAGE_TOKENS, Sequence, Step};
 
 use crate::open::Text;
 use crate::source::Found;
-use crate::{Builder, Device, MemoryEstimate, ModelSource, Result, Template, Tensor, Tokenizer};
+use crate::{Builder, Device, Error, MemoryEstimate, ModelSource, Result, Template, Tensor, Tokenizer};
 
 /// A model of which only the header has been read, with the options that it would be opened with.
 pub struct Inspection {
-    checkpoint: Checkpoint,
-    draft: Option<Checkpoint>,
+    checkpoint: Result<Checkpoint, Unsupported>,
+    draft: Option<Result<Checkpoint, Unsupported>>,
     builder: Builder,
     download_bytes: Option<u64>,
+}
+
+/// A safetensors checkpoint that cannot be presented as a GGUF, and so has no tensors to show.
+#[derive(Debug)]
+struct Unsupported {
+    /// Holds `general.architecture`, if that is what is not supported.
+    metadata: Metadata,
+    reason: Reason,
+}
+
+/// The kinds of [`ModelError`] that mean an unsupported checkpoint. Any other means files that cannot be read.
+#[derive(Clone, Debug)]
+enum Reason {
+    Architecture { name: String, supported: String },
+    Feature(String),
+    MissingTensor(String),
+}
+
+impl Unsupported {
+    /// Gives `error` back unless it says that a checkpoint, or a draft's checkpoint, is not supported.
+    fn from_error(error: Error) -> Result<Self> {
+        let cause = match &error {
+            Error::Model(ModelError::InDraft(cause)) => &**cause,
+            Error::Model(cause) => cause,
+            _ => return Err(error),
+        };
+        let mut metadata = Metadata::default();
+        let reason = match cause {
+            ModelError::Architecture { name, supported } => {
+                metadata.insert("general.architecture", name.as_str());
+                Reason::Architecture { name: name.clone(), supported: supported.clone() }
+            }
+            ModelError::Unsupported(feature) => Reason::Feature(feature.clone()),
+            ModelError::MissingTensor(name) => Reason::MissingTensor(name.clone()),
+            _ => return Err(error),
+        };
+        Ok(Self { metadata, reason })
+    }
+
+    fn to_error(&self) -> ModelError {
+        match self.reason.clone() {
+            Reason::Architecture { name, supported } => ModelError::Architecture { name, supported },
+            Reason::Feature(feature) => ModelError::Unsupported(feature),
+            Reason::MissingTensor(name) => ModelError::MissingTensor(name),
+        }
+    }
 }
 
 /// Where a model would run.
@@ -40,11 +86,21 @@ pub struct KernelList {
 
 impl Builder {
     /// Reads a model's header. Of a remote model only the header is fetched, and nothing is stored.
+    ///
+    /// A model that is not supported is no error here. [`Inspection::memory`] gives the reason.
     pub fn inspect(mut self, source: impl Into<ModelSource>) -> Result<Inspection> {
-        let (model, draft) = (self.finder.find(source.into())?, self.find_draft()?);
-        let download_bytes =
-            draft.iter().chain([&model]).filter_map(Found::download_bytes).reduce(u64::saturating_add);
-        let (checkpoint, draft) = (model.headers?, draft.map(|draft| draft.headers).transpose()?);
+        let mut download_bytes = None;
+        let mut headers_of = |found: Result<Found>| match found {
+            Ok(found) => {
+                if let Some(bytes) = found.download_bytes() {
+                    download_bytes = Some(bytes.saturating_add(download_bytes.unwrap_or(0)));
+                }
+                found.headers.map(Ok)
+            }
+            Err(error) => Unsupported::from_error(error).map(Err),
+        };
+        let checkpoint = headers_of(self.finder.find(source.into()))?;
+        let draft = self.find_draft().transpose().map(headers_of).transpose()?;
         Ok(Inspection { checkpoint, draft, builder: self, download_bytes })
     }
 }
@@ -52,33 +108,37 @@ impl Builder {
 impl Inspection {
     /// The keys and values of the header. A folder's are those of the GGUF that it would convert to.
     pub fn metadata(&self) -> &Metadata {
-        self.checkpoint.metadata()
+        match &self.checkpoint {
+            Ok(checkpoint) => checkpoint.metadata(),
+            Err(unsupported) => &unsupported.metadata,
+        }
     }
 
-    /// Every tensor.
+    /// Every tensor, under its GGUF name. A safetensors checkpoint that is not supported shows none.
     pub fn tensors(&self) -> &[Tensor] {
-        self.checkpoint.tensors()
+        self.checkpoint.as_ref().map(Checkpoint::tensors).unwrap_or_default()
     }
 
     /// The size of the model's files and its draft's that have yet to be downloaded, if any have.
+    /// A safetensors checkpoint that is not supported is never downloaded, and does not count.
     pub fn download_bytes(&self) -> Option<u64> {
         self.download_bytes
     }
 
-    /// Builds the tokenizer, which works even if the rest of the model is not supported.
+    /// Builds the tokenizer, which works even if the rest of a GGUF model is not supported.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Ok(self.checkpoint.tokenizer()?)
+        Ok(self.checkpoint()?.tokenizer()?)
     }
 
     /// Builds the chat template, likewise.
     pub fn template(&self) -> Result<Template> {
-        Text::read(&self.checkpoint, None, self.builder.template.as_deref())?.template().cloned()
+        Text::read(self.checkpoint()?, None, self.builder.template.as_deref())?.template().cloned()
     }
 
     /// The memory that the model and its draft need, or an error that names what about it is not supported.
     pub fn memory(&self) -> Result<MemoryEstimate> {
         let blueprint = self.blueprint()?;
-        crate::draft::check_tokens(self.draft.as_ref(), &self.tokenizer()?)?;
+        crate::draft::check_tokens(self.draft()?, &self.tokenizer()?)?;
         Ok(self.builder.options.engine(&blueprint, &weftline_kernels::Device::new("any")).estimate())
     }
 
@@ -113,7 +173,19 @@ impl Inspection {
     }
 
     fn blueprint(&self) -> Result<Blueprint> {
-        self.builder.blueprint(&self.checkpoint, self.draft.as_ref())
+        self.builder.blueprint(self.checkpoint()?, self.draft()?)
+    }
+
+    fn checkpoint(&self) -> Result<&Checkpoint> {
+        self.checkpoint.as_ref().map_err(|unsupported| unsupported.to_error().into())
+    }
+
+    fn draft(&self) -> Result<Option<&Checkpoint>> {
+        match &self.draft {
+            None => Ok(None),
+            Some(Ok(draft)) => Ok(Some(draft)),
+            Some(Err(unsupported)) => Err(ModelError::InDraft(Box::new(unsupported.to_error())).into()),
+        }
     }
 }
 

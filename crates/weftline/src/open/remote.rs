@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 pub(crate) fn find(model: RemoteModel) -> Result<Found> {
     let headers = match read_headers(&model) {
+        // A download would be one more request before the time that the server asked for.
+        Err(error @ Error::Hub(weftline_hub::Error::RateLimited { .. })) => return Err(error),
         // A server that cannot give ranges may still give the whole; if not, the download says why.
         Err(error @ Error::Hub(_)) => Err(error),
         headers => Ok(headers?),

@@ -1,8 +1,11 @@
 //! Models on a loopback server.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
+use serde_json::{Value, json};
 use weftline::hub::Hub;
 use weftline::{Error, LoadProgress, Model};
 
@@ -82,4 +85,74 @@ fn a_remote_draft_is_downloaded_and_a_bad_draft_stops_the_models_download() {
     assert_eq!(to_download(), Some(FILE_BYTES as u64));
     builder().draft_model(&url).open(tiny_path("llama")).unwrap();
     assert_eq!(to_download(), None);
+}
+
+/// A hub whose repository `o/r` is a checkpoint. Each request for a file gets `status`, which may be followed by
+/// header lines, and `config` as its body. Gives the hub's address and the count of those requests.
+fn serve_checkpoint(config: &Value, status: &'static str) -> (String, Arc<AtomicUsize>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let config = config.to_string();
+    let hash = "0".repeat(40);
+    let entry = |path| json!({"type": "file", "path": path, "size": config.len(), "oid": hash});
+    let tree = json!([entry("config.json"), entry("model.safetensors")]).to_string();
+    let revision = json!({"sha": hash}).to_string();
+    let file_requests = Arc::new(AtomicUsize::new(0));
+    let counter = file_requests.clone();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let head: String = lines.take_while(|line| !line.is_empty()).collect();
+            let (status, body) = if head.contains("/revision/") {
+                ("200 OK", &revision)
+            } else if head.contains("/tree/") {
+                ("200 OK", &tree)
+            } else {
+                counter.fetch_add(1, Ordering::Relaxed);
+                (status, &config)
+            };
+            let length = body.len();
+            let answer =
+                format!("HTTP/1.1 {status}\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n{body}");
+            drop(stream.write_all(answer.as_bytes()));
+        }
+    });
+    (endpoint, file_requests)
+}
+
+#[test]
+fn an_unsupported_checkpoint_is_a_result_of_inspection_and_is_not_downloaded() {
+    let cases = [
+        (json!({"model_type": "t5"}), "`t5`", Some("t5")),
+        (json!({"model_type": "llama", "quantization_config": {"bits": 4}}), "`quantization_config`", None),
+    ];
+    for (config, cause, architecture) in cases {
+        let (endpoint, _) = serve_checkpoint(&config, "200 OK");
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let cache = folder.path().join("cache");
+        let builder = || on_reference().hub(Hub::new(&cache).with_endpoint(&endpoint));
+
+        for name in ["o/r", folder.path().to_str().unwrap()] {
+            let inspection = builder().inspect(name).unwrap();
+            let reason = inspection.memory().unwrap_err().to_string();
+            assert!(reason.contains(cause), "{reason}");
+            assert_eq!(builder().open(name).unwrap_err().to_string(), reason);
+            assert_eq!(inspection.metadata().get::<&str>("general.architecture").unwrap(), architecture);
+
+            let with_draft = builder().draft_model(name).inspect(tiny_path("llama")).unwrap();
+            assert_eq!(with_draft.memory().unwrap_err().to_string(), format!("in the draft: {reason}"));
+        }
+        assert!(!cache.exists());
+    }
+}
+
+#[test]
+fn a_rate_limit_on_the_header_is_not_followed_by_a_download() {
+    let (endpoint, file_requests) =
+        serve_checkpoint(&json!({}), "429 Too Many Requests\r\nretry-after: 3600");
+    let cache = tempfile::tempdir().unwrap();
+    let error = on_reference().hub(Hub::new(cache.path()).with_endpoint(endpoint)).open("o/r").unwrap_err();
+    assert!(error.to_string().contains("in 3600 seconds"), "{error}");
+    assert_eq!(file_requests.load(Ordering::Relaxed), 1);
 }
