@@ -6,7 +6,7 @@ const number = (text?: string) => (text ? Number(text) : undefined);
 
 export function loadOptions(): EngineOptions {
   const { backend, precision, context } = fields(form);
-  return { backend, precision, context: number(context) } as EngineOptions;
+  return { backend, precision: precision || undefined, context: number(context) } as EngineOptions;
 }
 
 export function chatRequest(history: Message[]): ChatRequest {

@@ -2,6 +2,7 @@
 #![cfg(target_family = "wasm")]
 
 mod bridge;
+mod hub;
 mod model;
 mod open;
 mod source;

@@ -4,7 +4,6 @@ import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { gzipSync } from "node:zlib";
-import { choose } from "../dist/files/names.js";
 import { APP, INSTALLED, openPage, PACKAGE } from "./support/browser.js";
 import { tiny } from "./support/models.js";
 import { serveModels } from "./support/server.js";
@@ -49,33 +48,5 @@ export default () => {
       cwd: APP,
       stdio: "inherit",
     });
-  });
-
-  test("a reference picks one model of a repository", () => {
-    const split = ["big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"];
-    const names = [
-      "README.md",
-      "mmproj-F16.gguf",
-      "m-F16.gguf",
-      "m-Q4_K_M.gguf",
-      "m-UD-Q4_K_M.gguf",
-      "m-Q6_K.gguf",
-      "m-Q6_K_L.gguf",
-      ...split,
-    ];
-    const cases = [
-      [undefined, ["m-Q4_K_M.gguf"]],
-      ["f16", ["m-F16.gguf"]],
-      ["Q6_K", ["m-Q6_K.gguf"]],
-      ["Q8_0", split],
-      ["UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]],
-      ["m-Q6_K_L.gguf", ["m-Q6_K_L.gguf"]],
-    ];
-    for (const [wanted, files] of cases) assert.deepEqual(choose("o/r", names, wanted), files);
-    assert.throws(() => choose("o/r", names, "Q2_K"), /has no model `Q2_K`.*m-F16/);
-    assert.throws(() => choose("o/r", ["model.safetensors"]), /no GGUF/);
-    for (const model of ["m-Q4_K_M-imatrix.gguf", "no-mmproj/m.gguf", "m-00001-of-99999.gguf"]) {
-      assert.deepEqual(choose("o/r", [model, "imatrix_m.gguf"]), [model]);
-    }
   });
 };

@@ -9,6 +9,7 @@ const all = [
   "engine",
   "storage",
   "ranges",
+  "hub",
   "devices",
   "shaders",
   "decisions",

@@ -82,12 +82,17 @@ function toOrder(source: types.ModelSource, options: types.InspectOptions): Orde
     cache,
     cacheDir,
     offline,
-    hub: { endpoint: node?.env.HF_ENDPOINT, token: node?.env.HF_TOKEN, ...hub },
+    hub: { endpoint: node?.env.HF_ENDPOINT || undefined, token: tokenFromEnvironment(), ...hub },
   };
   const order = { source: normalize(source), fetching, engine: JSON.parse(toJson(engine)) };
   if (draft === "lookup") order.engine.draft = draft;
   const hasFiles = draft !== undefined && draft !== "lookup" && engine.speculate !== "off";
   return hasFiles ? { ...order, draft: normalize(draft, "draft") } : order;
+}
+
+function tokenFromEnvironment(): string | undefined {
+  const isWithheld = /^(1|on|yes|true)$/i.test(node?.env.HF_HUB_DISABLE_IMPLICIT_TOKEN ?? "");
+  return isWithheld ? undefined : node?.env.HF_TOKEN;
 }
 
 /** A worker has another base URL than the page. */

@@ -4,6 +4,8 @@ import { node } from "../node.js";
 export interface Bytes {
   size: number;
   read(start: number, end: number): Promise<Uint8Array>;
+  /** Throws if any bytes that were read are damaged. Only a file that is checked while it is read has this. */
+  verify?(): Promise<void>;
 }
 
 export function ofBlob(blob: Blob): Bytes {

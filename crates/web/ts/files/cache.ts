@@ -1,16 +1,26 @@
 import type { CacheEntry } from "../types/options.js";
 import { type Bytes, ofParts } from "./bytes.js";
 import type { Folders } from "./folders.js";
-import type { Http, Remote } from "./http.js";
+import type { Remote } from "./http.js";
 
 const RECORD = "record.json";
 
 interface Record {
   source: string;
-  files: Pick<Remote, "size" | "version">[];
+  files: StoredFile[];
+  /** Set from before the first part is written until every file has been verified. */
+  isDownloading?: boolean;
 }
 
-interface Part {
+interface StoredFile {
+  size: number;
+  version: string | null;
+  /** The hub's hash, once the parts have been checked against it. */
+  hash?: string;
+}
+
+/** A range of one of a model's files, which is stored as a file of its own. */
+export interface Part {
   file: number;
   name: string;
   start: number;
@@ -22,7 +32,7 @@ const partSize = (size: number) => Math.min(Math.max(Math.ceil(size / 64), 1 << 
 
 /**
  * One model in the cache: a folder with a record and the model's files in parts. Each part is written
- * whole, so what is there can be trusted whenever the page was closed.
+ * whole, so a download can resume whenever the page was closed.
  */
 export class Entry {
   private constructor(
@@ -53,23 +63,32 @@ export class Entry {
 
   async summary(): Promise<CacheEntry> {
     const size = this.record.files.reduce((sum, file) => sum + file.size, 0);
-    return { source: this.source, size, stored: size - length(await this.missing()) };
+    return { source: this.source, size, stored: size - lengthOf(await this.missing()) };
   }
 
   async isComplete(): Promise<boolean> {
-    return this.record.files.length > 0 && (await this.missing()).length === 0;
+    return this.record.files.length > 0 && !this.record.isDownloading && (await this.missing()).length === 0;
   }
 
   /** Whether it holds these very files, in whole or in part. */
   matches(files: Remote[]): boolean {
-    return JSON.stringify(identities(files)) === JSON.stringify(this.record.files);
+    const isStored = (file: Remote, index: number) => {
+      const stored = this.record.files[index];
+      if (stored?.size !== file.size) return false;
+      return stored.hash && file.hash ? stored.hash === file.hash.hex : stored.version === file.version;
+    };
+    return files.length === this.record.files.length && files.every(isStored);
+  }
+
+  /** Whether the parts of a file have been checked against a hash. */
+  isVerified(file: number): boolean {
+    return this.record.files[file]?.hash !== undefined;
   }
 
   files(): Bytes[] {
     return this.record.files.map(({ size }, file) =>
       ofParts(size, partSize(size), async (index, start, end) => {
-        const part = await this.folders.open(this.folder, `${file}-${index}`);
-        if (!part) throw new Error("it was removed from the cache");
+        const part = await this.open(`${file}-${index}`);
         return part.read(start, end);
       }),
     );
@@ -79,53 +98,72 @@ export class Entry {
     return this.folders.remove(this.folder);
   }
 
-  /** Downloads what is missing. Another tab that does the same is waited for. */
-  fill(files: Remote[], http: Http, signal: AbortSignal, onLeft: (bytes: number) => void): Promise<void> {
-    const fill = async () => {
-      this.record = (await readRecord(this.folders, this.folder)) ?? { ...this.record, files: [] };
-      if (!this.matches(files)) {
-        await this.remove();
-        this.record.files = identities(files);
-        await this.folders.write(this.folder, RECORD, new TextEncoder().encode(JSON.stringify(this.record)));
-      }
-      const missing = await this.missing();
-      let left = length(missing);
-      if (left > (await this.folders.room())) throw new Error("there is not enough room");
-      const arrived = (count: number) => {
-        left -= count;
-        onLeft(left);
-      };
-      arrived(0);
-      for (const [index, file] of files.entries()) {
-        const first = missing.find((part) => part.file === index);
-        if (!first) continue;
-        const parts = this.parts().filter((part) => part.file === index && part.start >= first.start);
-        left += length(parts) - length(missing.filter((part) => part.file === index));
-        await this.store(parts, http.stream(file, first.start, file.size), arrived);
-      }
+  /** Runs `change` on the latest record, once no other tab is changing this entry. */
+  exclusively(signal: AbortSignal, change: () => Promise<void>): Promise<void> {
+    const run = async () => {
+      this.record = (await readRecord(this.folders, this.folder)) ?? { source: this.source, files: [] };
+      await change();
     };
     const locks = globalThis.navigator?.locks;
-    return locks ? locks.request(`weftline/${this.folder}`, { signal }, fill) : fill();
+    return locks ? locks.request(`weftline/${this.folder}`, { signal }, run) : run();
   }
 
-  /** Cuts `stream` into consecutive `parts`. */
-  private async store(parts: Part[], stream: AsyncGenerator<Uint8Array>, arrived: (count: number) => void) {
-    let rest: Uint8Array = new Uint8Array();
-    try {
-      for (const { name, start, end } of parts) {
-        const bytes = new Uint8Array(end - start);
-        for (let filled = 0; filled < bytes.length; ) {
-          if (rest.length === 0) rest = (await stream.next()).value;
-          const taken = rest.subarray(0, bytes.length - filled);
-          bytes.set(taken, filled);
-          [filled, rest] = [filled + taken.length, rest.subarray(taken.length)];
-          arrived(taken.length);
-        }
-        await this.folders.write(this.folder, name, bytes);
-      }
-    } finally {
-      await stream.return(undefined);
+  /** Prepares to store `files`, and deletes any others. Throws if there is no room for what is missing. */
+  async beginDownload(files: Remote[]): Promise<void> {
+    if (!this.matches(files)) {
+      await this.remove();
+      this.record.files = files.map(({ size, version }) => ({ size, version }));
     }
+    this.record.isDownloading = true;
+    await this.save();
+    if (lengthOf(await this.missing()) > (await this.folders.room()))
+      throw new Error("there is not enough room");
+  }
+
+  endDownload(): Promise<void> {
+    this.record.isDownloading = undefined;
+    return this.save();
+  }
+
+  /** Records that the parts of a file have the hub's hash, or with `undefined` that they have yet to be checked. */
+  setHash(file: number, hash: string | undefined): Promise<void> {
+    this.record.files = this.record.files.map((stored, index) =>
+      index === file ? { ...stored, hash } : stored,
+    );
+    return this.save();
+  }
+
+  async read(part: Part): Promise<Uint8Array> {
+    return (await this.open(part.name)).read(0, part.end - part.start);
+  }
+
+  write(part: Part, bytes: Uint8Array<ArrayBuffer>): Promise<void> {
+    return this.folders.write(this.folder, part.name, bytes);
+  }
+
+  /** Deletes the parts of one file. */
+  async discard(file: number): Promise<void> {
+    for (const part of this.partsOf(file)) await this.folders.removeFile(this.folder, part.name);
+  }
+
+  partsOf(file: number): Part[] {
+    return this.parts().filter((part) => part.file === file);
+  }
+
+  async missing(): Promise<Part[]> {
+    const parts = this.parts();
+    const found = await Promise.all(parts.map((part) => this.folders.open(this.folder, part.name)));
+    return parts.filter((part, index) => found[index]?.size !== part.end - part.start);
+  }
+
+  private async open(name: string): Promise<Bytes> {
+    const part = await this.folders.open(this.folder, name);
+    if (!part) throw new Error("it was removed from the cache");
+    return part;
+  }
+
+  private save(): Promise<void> {
+    return this.folders.write(this.folder, RECORD, new TextEncoder().encode(JSON.stringify(this.record)));
   }
 
   private parts(): Part[] {
@@ -136,16 +174,9 @@ export class Entry {
       }),
     );
   }
-
-  private async missing(): Promise<Part[]> {
-    const parts = this.parts();
-    const found = await Promise.all(parts.map((part) => this.folders.open(this.folder, part.name)));
-    return parts.filter((part, index) => found[index]?.size !== part.end - part.start);
-  }
 }
 
-const length = (parts: Part[]) => parts.reduce((sum, part) => sum + part.end - part.start, 0);
-const identities = (files: Remote[]) => files.map(({ size, version }) => ({ size, version }));
+export const lengthOf = (parts: Part[]) => parts.reduce((sum, part) => sum + part.end - part.start, 0);
 
 async function readRecord(folders: Folders, folder: string): Promise<Record | undefined> {
   const file = await folders.open(folder, RECORD);

@@ -2,9 +2,11 @@ import { describe, failure, WeftlineError } from "../error.js";
 import type { FetchOptions } from "../types/options.js";
 import { type Bytes, ofBlob, ofPath } from "./bytes.js";
 import { Entry } from "./cache.js";
+import { Download } from "./download.js";
 import { openFolders } from "./folders.js";
 import { Http } from "./http.js";
 import { parseRepository, shards } from "./names.js";
+import { ofRanges, ofVerifiedRanges } from "./ranges.js";
 
 /** How long a cached model waits to hear whether the server has a newer one. */
 const REVALIDATE_MS = 4000;
@@ -27,7 +29,8 @@ interface Observer {
 
 export async function find(source: Source, options: FetchOptions, signal: AbortSignal): Promise<Found> {
   if (typeof source !== "string") return { files: source.map(ofBlob) };
-  if (/^(blob|data):/.test(source)) return { files: [await new Http(options, signal).whole(source)] };
+  if (/^(blob|data):/.test(source))
+    return { files: [await new Http(options, signal).whole({ url: source })] };
   const isRemote = /^https?:\/\//.test(source) || (parseRepository(source) && !(await ofPath(source)));
   if (isRemote) return findRemote(source, options, signal);
   const open = async (path: string) =>
@@ -65,11 +68,17 @@ async function findRemote(source: string, options: FetchOptions, signal: AbortSi
   const http = new Http(options, signal);
   const impatient = new Http(options, AbortSignal.any([signal, AbortSignal.timeout(REVALIDATE_MS)]));
   const remotes = cached ? await impatient.locate(source).catch(() => []) : await http.locate(source);
-  if (cached && (remotes.length === 0 || cached.matches(remotes))) return { files: cached.files() };
+  if (cached && remotes.length === 0) return { files: cached.files() };
+  if (cached?.matches(remotes)) {
+    const check = new Download(cached, remotes, http, signal).verifyStored();
+    // If storage fails during the check, the download below says why.
+    const isIntact = await check.then(() => cached.isComplete()).catch(() => false);
+    if (isIntact) return { files: cached.files() };
+  }
 
   const uncached = "so it runs uncached and will be downloaded again next time";
   if (remotes.some((remote) => remote.size === 0)) {
-    const files = await Promise.all(remotes.map((remote) => http.whole(remote.url)));
+    const files = await Promise.all(remotes.map((remote) => http.whole(remote)));
     const download = async ({ warn }: Observer) => {
       if (opening) warn(`the server does not tell the model's size, ${uncached}`);
       return files;
@@ -77,24 +86,29 @@ async function findRemote(source: string, options: FetchOptions, signal: AbortSi
     return { files, download };
   }
 
-  const files = remotes.map((remote) => http.ranges(remote));
+  const files = remotes.map((remote) => ofRanges(remote, http));
   const total = remotes.reduce((sum, remote) => sum + remote.size, 0);
   const download = async ({ progress, warn }: Observer) => {
     try {
-      await (await opening)?.fill(remotes, http, signal, (left) => progress(total - left, total));
-      if (entry) return entry.files();
+      // This throws the reason that there is no entry, if storage could not be opened.
+      await opening;
+      if (entry) {
+        await new Download(entry, remotes, http, signal).run((left) => progress(total - left, total));
+        return entry.files();
+      }
     } catch (error) {
       if (error instanceof WeftlineError || signal.aborted) throw error;
       await entry?.remove().catch(() => {});
       warn(`the model cannot be stored (${describe(error)}), ${uncached}`);
     }
-    if (remotes.every((remote) => remote.hasRanges)) return files;
+    if (remotes.every((remote) => remote.hasRanges))
+      return remotes.map((remote) => ofVerifiedRanges(remote, http));
     let done = 0;
     const arrived = (count: number) => {
       done += count;
       progress(done, total);
     };
-    return Promise.all(remotes.map((remote) => http.whole(remote.url, arrived)));
+    return Promise.all(remotes.map((remote) => http.whole(remote, arrived)));
   };
   return { files, download };
 }

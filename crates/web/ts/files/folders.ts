@@ -8,6 +8,7 @@ export interface Folders {
   open(folder: string, name: string): Promise<Bytes | undefined>;
   write(folder: string, name: string, bytes: Uint8Array<ArrayBuffer>): Promise<void>;
   remove(folder: string): Promise<void>;
+  removeFile(folder: string, name: string): Promise<void>;
   /** How many more bytes may be written. */
   room(): Promise<number>;
 }
@@ -39,6 +40,11 @@ export async function openFolders({ cacheDir }: CacheOptions): Promise<Folders> 
       await writer.close();
     },
     remove: (folder) => root.removeEntry(folder, { recursive: true }).catch(unlessMissing),
+    removeFile: (folder, name) =>
+      root
+        .getDirectoryHandle(folder)
+        .then((found) => found.removeEntry(name))
+        .catch(unlessMissing),
     async room() {
       const { quota = Infinity, usage = 0 } = await navigator.storage.estimate();
       return quota - usage;
@@ -61,6 +67,7 @@ async function onDisk(node: NodeJS.Process, chosen?: string): Promise<Folders> {
       await fs.rename(draft, join(root, folder, name));
     },
     remove: (folder) => fs.rm(join(root, folder), { recursive: true, force: true }),
+    removeFile: (folder, name) => fs.rm(join(root, folder, name), { force: true }),
     room: () => fs.statfs(root).then(({ bavail, bsize }) => bavail * bsize),
   };
 }

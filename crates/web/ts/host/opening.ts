@@ -45,6 +45,7 @@ export class Opening {
     }
     const [model, facts] = await this.open(files, order.engine, emit);
     try {
+      for (const file of files) await file.verify?.();
       if (order.profile) model.setProfile(order.profile);
       for (const [name, bytes] of heads) model.addHead(name, bytes);
       return [model, facts];

@@ -113,7 +113,7 @@ export type CompletionChunk = Reply<TextChoice> & { usage?: Usage | null };
 export interface EmbeddingRequest {
   input: string | number[] | (string | number[])[];
   model?: string;
-  pooling?: "last" | "mean";
+  pooling?: "last" | "mean" | "first" | "max" | "weighted_mean" | "mean_sqrt_len";
   normalize?: boolean;
   dimensions?: number;
 }

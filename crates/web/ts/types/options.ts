@@ -46,7 +46,7 @@ export interface EngineOptions {
   speculate?: "auto" | "on" | "off";
   /** Encodes float weights while loading. */
   quantize?: "q8_0" | "q4_0";
-  /** `exact` never rounds activations to int8. Use it where single probabilities matter. */
+  /** `exact` never rounds activations to int8. By default generation is `fast` and decisions are `exact`. */
   precision?: "fast" | "exact";
   /** The most requests in one batch; 32 by default. */
   parallel?: number;

@@ -1,0 +1,43 @@
+//! The hub client's file selection and hashes, so that the package downloads what the command does.
+
+use wasm_bindgen::prelude::*;
+use weftline_hub::{Error, Format, HashKind, select_files};
+
+use crate::bridge::Failure;
+
+/// The paths of the GGUF model that `wanted`, a tag or a file name, means among a repository's file `names`.
+#[wasm_bindgen(js_name = selectGguf)]
+pub fn select_gguf(repo: &str, names: Vec<String>, wanted: Option<String>) -> Result<Vec<String>, JsValue> {
+    let message = match select_files(repo, &names, wanted.as_deref()) {
+        Ok(selection) if selection.format == Format::Gguf => return Ok(selection.files),
+        Ok(_) | Err(Error::NoModel { .. }) => {
+            format!("{repo} has no GGUF model; use a repository that has, often named {repo}-GGUF")
+        }
+        Err(error) => error.to_string(),
+    };
+    Err(Failure::new("not_found", message).into())
+}
+
+/// Hashes a file as its bytes arrive, which Web Crypto cannot do.
+#[wasm_bindgen]
+pub struct Hasher(weftline_hub::Hasher);
+
+#[wasm_bindgen]
+impl Hasher {
+    /// A hasher for a file of `size` bytes: SHA-256 if the file is in Git LFS, and else Git's object id.
+    #[wasm_bindgen(constructor)]
+    pub fn new(is_lfs: bool, size: f64) -> Self {
+        let kind = if is_lfs { HashKind::Sha256 } else { HashKind::GitSha1 };
+        Self(weftline_hub::Hasher::new(kind, size as u64).expect("both kinds have a hasher"))
+    }
+
+    /// Adds the next bytes of the file.
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    /// Frees the hasher, and returns the hash in hexadecimal.
+    pub fn finish(self) -> String {
+        self.0.finish()
+    }
+}
