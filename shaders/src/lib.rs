@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod flush;
+mod optional;
 mod param;
 pub mod shared;
 
@@ -31,7 +32,7 @@ static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = Laz
     templates.set_syntax(
         SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?,
     );
-    templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    templates.set_undefined_behavior(UndefinedBehavior::Strict);
     templates.add_template_owned("shared", shared::wgsl())?;
     FILES.iter().try_for_each(|(name, source)| templates.add_template(name, source))?;
     Ok(templates)
@@ -90,12 +91,16 @@ impl Shader {
 
     /// The WGSL source.
     pub fn render(&self) -> Result<String, Error> {
-        let declare = |(index, &(name, access)): (usize, &(&'static str, Access))| {
+        let mut bound = Params::default();
+        for (index, &(name, access)) in self.bindings.iter().enumerate() {
             let access = if access == Access::Read { "read" } else { "read_write" };
-            (name, Param::Text(format!("@group(0) @binding({index}) var<storage, {access}> {name}").into()))
-        };
+            let declaration = format!("@group(0) @binding({index}) var<storage, {access}> {name}");
+            bound.0.push((name, declaration.into()));
+        }
+        bound.default_to_none(optional::buffers(self.file));
         let mut params = self.params.clone();
-        params.0.push(("bound", Params(self.bindings.iter().enumerate().map(declare).collect()).into()));
+        params.default_to_none(optional::params(self.file));
+        params.0.push(("bound", bound.into()));
 
         let failed = |cause: &minijinja::Error| Error { file: self.file, cause: format!("{cause:#}") };
         let templates = TEMPLATES.as_ref().map_err(failed)?;
@@ -104,5 +109,25 @@ impl Shader {
             .get_template(self.file)
             .and_then(|file| file.render(context))
             .map_err(|cause| failed(&cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gate(params: Params) -> Result<String, Error> {
+        let mut shader = Shader::new("map", params! { op: "gate", width: 64_u32, activation: "silu" });
+        shader.set(params);
+        shader.bind("x", Access::Read);
+        shader.bind("other", Access::Read);
+        shader.bind("out", Access::Write);
+        shader.render()
+    }
+
+    #[test]
+    fn a_misspelt_flag_is_an_error() {
+        assert!(gate(params! { whole_row: true }).unwrap().contains("other[row]"));
+        assert!(gate(params! { whole_rows: true }).is_err());
     }
 }

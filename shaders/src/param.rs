@@ -16,6 +16,17 @@ macro_rules! params {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Params(#[doc(hidden)] pub Vec<(&'static str, Param)>);
 
+impl Params {
+    /// Adds `none` under each of `names` that has no value yet.
+    pub(crate) fn default_to_none(&mut self, names: &[&'static str]) {
+        for &name in names {
+            if self.0.iter().all(|(given, _)| *given != name) {
+                self.0.push((name, Param::None));
+            }
+        }
+    }
+}
+
 /// A value for a template. Make one with `into`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "each variant is named for its type")]

@@ -28,7 +28,7 @@ const LOWEST = -1e30;
 // A result for `attention_merge` has the sums, then their maximum and total.
 const RESULT_SIZE = HEAD_SIZE{{ " + 2" if partial else "" }};
 {% set loads = range(tile * across // threads) %}
-{% set writes = bound.keys is defined %}
+{% set writes = bound.keys is not none %}
 
 {% for name in ["queries", "keys", "values", "out"] if bound[name] %}
 {{ bound[name] }}: array<f32>;

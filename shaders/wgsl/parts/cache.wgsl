@@ -23,7 +23,7 @@ alias Eight = mat2x4<f32>;
 
 {% for name, own in [("cache", cache), ("source", source)] if bound[name] %}
 {% set words = own.bits // 4 if own.bits <= 8 else 1 %}
-{% set element = {32: "Eight", 16: "vec4<u32>"}[own.bits] or "u32" %}
+{% set element = {32: "Eight", 16: "vec4<u32>"}[own.bits] if own.bits > 8 else "u32" %}
 {# A quantized piece is loaded with its word of scales. #}
 alias {{ name | title }}Piece = {{ "vec" ~ (words + 1) ~ "<u32>" if own.bits <= 8 else element }};
 {{ bound[name] }}: array<{{ element }}>;

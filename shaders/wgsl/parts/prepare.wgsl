@@ -1,7 +1,7 @@
 // The start of `attention_split`: brings its heads into workgroup memory, normed and turned.
 
 {% from "parts/head" import declare_head %}
-{% set writes = bound.keys is defined %}
+{% set writes = bound.keys is not none %}
 // The rows whose keys and values are not in the cache yet: those of the step's one sequence, or the row alone.
 const FRESH = {{ fresh_rows }}u;
 // The queries, and then the fresh keys and the fresh values.

@@ -64,7 +64,7 @@ fn load_{{ f.name }}(row: u32, chunk: u32) -> {{ f.name }} {
     return raw;
 }
 
-{% if f.table %}
+{% if f.scale_bytes and f.table %}
 fn look_up_{{ f.name }}(codes: u32) -> u32 {
     let code = vec4(codes) >> vec4(0u, 8u, 16u, 24u);
     let odd = (code & vec4(4u)) != vec4(0u);
@@ -116,7 +116,7 @@ fn levels_{{ f.name }}(raw: {{ f.name }}, chunk: u32) -> Levels {
 
 {% endif %}
 // The values are divided by this, so that they fit in an f16 tile. `row_factor` makes up for it.
-const HEADROOM_{{ f.name }} = {{ f.headroom if encoding is defined and encoding == "f16" else 1 }}.0;
+const HEADROOM_{{ f.name }} = {{ f.headroom if encoding == "f16" else 1 }}.0;
 
 fn values_{{ f.name }}(raw: {{ f.name }}, chunk: u32) -> array<vec4<f32>, 8> {
     {% if f.scale_bytes %}
