@@ -130,5 +130,14 @@ pub fn phases(t: &mut Trial) -> Outcome {
         replies.push(tokens);
     }
     require!(replies[0] == replies[1], "whole steps drew {:?}, but split ones {:?}", replies[0], replies[1]);
-    pair.advance(&mut strands, &[1, 1])
+    pair.advance(&mut strands, &[1, 1])?;
+
+    // A constrained reply may end while its next forward step runs. The sample step then has nothing to sample.
+    let mut forward = Step::new(pair.plan, vec![strands[0].feed(&prompt[..1])]);
+    forward.phase = Phase::Forward;
+    let mut idle = forward.clone();
+    idle.phase = Phase::Sample;
+    let sampled = reply(&mut pair, &[forward, idle])?;
+    require!(sampled.is_empty(), "a sample step that asks for no token gave {sampled:?}");
+    Ok(())
 }

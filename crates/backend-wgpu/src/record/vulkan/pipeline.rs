@@ -27,6 +27,8 @@ fn to_spirv(source: &str) -> Result<Vec<u32>, String> {
         zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
         force_loop_bounding: false,
         emit_int_div_checks: false,
+        // Only graphics shaders need this capability, and some devices with f16 lack it.
+        use_storage_input_output_16: false,
         ..spv::Options::default()
     };
     let entry = spv::PipelineOptions { shader_stage: naga::ShaderStage::Compute, entry_point: "main".into() };

@@ -37,6 +37,10 @@ impl Recording {
     /// Makes a descriptor set for each dispatch.
     fn describe(&mut self, list: &[Bound<'_, Pipeline>]) -> VkResult<Vec<vk::DescriptorSet>> {
         const KIND: vk::DescriptorType = vk::DescriptorType::STORAGE_BUFFER;
+        // A step that samples for no sequence has no dispatch, and Vulkan forbids an empty pool.
+        if list.is_empty() {
+            return Ok(Vec::new());
+        }
         let device = &self.vulkan.raw;
         let sizes = [vk::DescriptorPoolSize {
             ty: KIND,
