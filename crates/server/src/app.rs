@@ -3,45 +3,75 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tokio::sync::Semaphore;
+use axum::extract::FromRef;
 use weftline::decide::Decider;
-use weftline::openai::{ApiError, OpenAi};
+use weftline::openai::{ApiError, Completion, OpenAi, Prepared};
 
-use crate::failure::Failure;
-use crate::guard::Guard;
-use crate::metrics::Responses;
+use crate::body::{Body, BodyLimit};
+use crate::stage::Stage;
 
-/// How many requests are rendered and tokenized at once. Each may take many times its size in memory.
-const PREPARERS: usize = 8;
+/// The size from which a request's body waits among the large ones to be parsed and tokenized.
+const LARGE_BODY_BYTES: usize = 256 << 10;
+/// The size from which a grammar waits among the large ones to be compiled.
+const LARGE_GRAMMAR_BYTES: usize = 16 << 10;
 
 pub(crate) struct App {
     pub api: OpenAi,
     pub decider: Decider,
-    pub guard: Guard,
-    pub body_limit: usize,
-    pub responses: Responses,
-    /// In seconds since 1970.
+    /// When the server started, in seconds since 1970.
     pub started: u64,
-    preparers: Arc<Semaphore>,
+    /// Parsing bodies, rendering templates and tokenizing.
+    pub reading: Stage,
+    /// Compiling schemas and grammars. Requests that have none never wait for it.
+    pub compiling: Stage,
+    body_limit: BodyLimit,
 }
 
 impl App {
-    pub fn new(api: OpenAi, decider: Decider, guard: Guard, body_limit: usize) -> Self {
-        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let preparers = Arc::new(Semaphore::new(PREPARERS));
-        Self { api, decider, guard, body_limit, responses: Responses::default(), started, preparers }
+    pub fn new(api: OpenAi, decider: Decider, body_limit: usize) -> Self {
+        Self {
+            api,
+            decider,
+            started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            reading: Stage::new(LARGE_BODY_BYTES),
+            compiling: Stage::new(LARGE_GRAMMAR_BYTES),
+            body_limit: BodyLimit(body_limit),
+        }
     }
 
-    /// Runs the part of a request that keeps a thread busy, where it holds up no stream.
-    pub async fn prepare<T: Send + 'static>(
-        self: Arc<Self>,
-        work: impl FnOnce(&OpenAi) -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, Failure> {
-        let turn = self.preparers.clone().acquire_owned().await;
-        let outcome = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            work(&self.api)
-        });
-        Ok(outcome.await.map_err(|error| ApiError::new(500, "internal_error", error))??)
+    /// Runs `work` on a request's body in the reading stage.
+    pub async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        body: Body,
+        work: impl FnOnce(&Self, Body) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let app = self.clone();
+        self.reading.run(body.max_len(), move || work(&app, body)).await
+    }
+
+    /// Compiles the request's grammar, if it has one, and hands the request to the engine.
+    pub async fn start(&self, prepared: Prepared) -> Result<Completion, ApiError> {
+        match prepared.grammar_bytes() {
+            Some(bytes) => self.compiling.run(bytes, || prepared.start()).await,
+            None => self.reading.run(0, || prepared.start()).await,
+        }
+    }
+
+    /// Refuses a request that names a model which is not served. One that names none gets the served model.
+    pub fn check_model(&self, requested: Option<&str>) -> Result<(), ApiError> {
+        let served = self.api.name();
+        match requested {
+            Some(name) if !name.is_empty() && name != served => {
+                let message = format!("there is no model `{name}`; this server has `{served}`");
+                Err(ApiError::new(404, "model_not_found", message).param("model"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl FromRef<Arc<App>> for BodyLimit {
+    fn from_ref(app: &Arc<App>) -> Self {
+        app.body_limit
     }
 }

@@ -8,26 +8,40 @@ use futures_lite::future::or;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
+use tokio_io_timeout::TimeoutStream;
+
+/// By default the kernel buffers megabytes for a connection. That is tens of thousands of tokens generated for
+/// a client that does not read, before a write has to wait and the write timeout begins.
+const SEND_BUFFER_BYTES: usize = 128 << 10;
+
+/// How long a connection may wait for its client.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeouts {
+    /// For the whole of the next request's headers.
+    pub header: Duration,
+    /// For the client to take any more of a response.
+    pub write: Duration,
+}
 
 /// Serves until `stop` is ready, and ends when the requests that are then open have.
 pub(crate) async fn serve(
     mut listener: TcpListener,
     router: Router,
-    header_timeout: Duration,
+    timeouts: Timeouts,
     stop: impl Future<Output = ()>,
 ) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(header_timeout);
+    http.timer(TokioTimer::new()).header_read_timeout(timeouts.header);
     // Each connection holds a receiver.
     let drain = watch::Sender::new(());
     let accept = async {
         loop {
             // Unlike the listener's own method, this one outlasts errors such as too many open files.
             let (stream, _) = Listener::accept(&mut listener).await;
-            // A token must not wait for the next to fill a packet.
-            drop(stream.set_nodelay(true));
+            let stream = Box::pin(configure(stream, timeouts.write));
             let connection =
                 http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
             let mut draining = drain.subscribe();
@@ -46,4 +60,14 @@ pub(crate) async fn serve(
     drop(listener);
     drain.send_replace(());
     drain.closed().await;
+}
+
+/// A write that times out closes the connection, which cancels the replies that it was streaming.
+fn configure(stream: TcpStream, write_timeout: Duration) -> TimeoutStream<TcpStream> {
+    // A token must not wait for the next to fill a packet. Either option fails only if the client is gone.
+    drop(stream.set_nodelay(true));
+    drop(SockRef::from(&stream).set_send_buffer_size(SEND_BUFFER_BYTES));
+    let mut stream = TimeoutStream::new(stream);
+    stream.set_write_timeout(Some(write_timeout));
+    stream
 }

@@ -13,18 +13,28 @@ use crate::body::Body;
 use crate::failure::Failure;
 use crate::json::Json;
 
+/// How the names of System One's hosted models begin. Its clients send `jev-latest` when their user names no
+/// model, so these names stand for the served one.
+const SYSTEM_ONE_MODELS: &str = "jev-";
+
 pub(crate) async fn ask(State(app): State<Arc<App>>, body: Body) -> Result<Json, Failure> {
-    let limit = app.body_limit;
+    if body.is_multipart {
+        return Err(ApiError::unsupported("assets", ": images cannot be read; send text only").into());
+    }
+    let bytes = body.max_len();
     let request =
-        app.clone().prepare(move |_| decide::Request::from_json(&body.text(limit)?).map_err(refusal)).await?;
-    let mut response = apart(app.decider.ask(&request)).await.map_err(refusal)?;
+        app.read(body, |_, body| decide::Request::from_json(&body.json_text()?).map_err(refusal)).await?;
+    app.check_model(request.model.as_deref().filter(|name| !name.starts_with(SYSTEM_ONE_MODELS)))?;
+    let mut response = app.reading.drive(bytes, app.decider.ask(&request)).await.map_err(refusal)?;
     response.model = app.api.name().to_owned();
     Ok(Json(json!(response)))
 }
 
-pub(crate) async fn embed(State(app): State<Arc<App>>, Json(body): Json) -> Result<Json, Failure> {
-    let request = EmbedRequest::from_value(body).map_err(refusal)?;
-    let mut embeddings = apart(app.decider.embed(&request)).await.map_err(refusal)?;
+pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Json, Failure> {
+    let bytes = body.max_len();
+    let request = app.read(body, |_, body| EmbedRequest::from_value(body.json()?).map_err(refusal)).await?;
+    app.check_model(request.model.as_deref())?;
+    let mut embeddings = app.reading.drive(bytes, app.decider.embed(&request)).await.map_err(refusal)?;
     embeddings.model = app.api.name().to_owned();
     Ok(Json(embeddings.to_openai(request.base64)))
 }
@@ -34,18 +44,6 @@ pub(crate) fn listing(app: &App) -> Value {
     let started = jiff::Timestamp::try_from(SystemTime::UNIX_EPOCH + Duration::from_secs(app.started));
     let date = started.unwrap_or_default().strftime("%Y-%m-%d").to_string();
     json!({"name": app.api.name(), "description": "A local model, served by Weftline", "release_date": date})
-}
-
-/// Polls `work`, which tokenizes as it goes, where it holds up no stream. Dropping this still cancels it.
-async fn apart<T>(work: impl Future<Output = T>) -> T {
-    let can_block =
-        tokio::runtime::Handle::current().runtime_flavor() == tokio::runtime::RuntimeFlavor::MultiThread;
-    let mut work = std::pin::pin!(work);
-    std::future::poll_fn(|context| match can_block {
-        true => tokio::task::block_in_place(|| work.as_mut().poll(context)),
-        false => work.as_mut().poll(context),
-    })
-    .await
 }
 
 fn refusal(error: decide::Error) -> ApiError {

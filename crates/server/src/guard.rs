@@ -12,7 +12,6 @@ use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 use weftline::openai::ApiError;
 
-use crate::app::App;
 use crate::failure::Failure;
 
 /// Probes and scrapers have no key.
@@ -95,13 +94,13 @@ fn is_listed(list: &[String], name: &str) -> bool {
 
 /// Stands before every route, and tells browsers what an allowed page may do.
 pub(crate) async fn admit(
-    State(app): State<Arc<App>>,
+    State(guard): State<Arc<Guard>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    app.guard.check_host(request.headers())?;
+    guard.check_host(request.headers())?;
     let origin = request.headers().get(header::ORIGIN).cloned();
-    origin.iter().try_for_each(|origin| app.guard.check_origin(origin))?;
+    origin.iter().try_for_each(|origin| guard.check_origin(origin))?;
 
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
@@ -114,7 +113,7 @@ pub(crate) async fn admit(
         ];
         (StatusCode::NO_CONTENT, headers).into_response()
     } else {
-        match app.guard.check_key(&request) {
+        match guard.check_key(&request) {
             Ok(()) => next.run(request).await,
             Err(refusal) => Failure::from(refusal).into_response(),
         }

@@ -10,5 +10,6 @@ mod json;
 mod metrics;
 mod routes;
 mod server;
+mod stage;
 
 pub use server::Server;

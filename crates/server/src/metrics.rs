@@ -19,12 +19,12 @@ impl Responses {
     }
 }
 
-pub(crate) async fn count(State(app): State<Arc<App>>, response: Response) -> Response {
-    *app.responses.lock().entry(response.status().as_u16()).or_default() += 1;
+pub(crate) async fn count(State(responses): State<Arc<Responses>>, response: Response) -> Response {
+    *responses.lock().entry(response.status().as_u16()).or_default() += 1;
     response
 }
 
-pub(crate) async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
+pub(crate) async fn report(State((app, responses)): State<(Arc<App>, Arc<Responses>)>) -> impl IntoResponse {
     let stats = app.api.model().stats();
     let drafts = stats.speculation;
     let usage = stats.used_bytes as f64 / stats.pool_limit_bytes.max(1) as f64;
@@ -40,6 +40,8 @@ pub(crate) async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
         ("vllm:spec_decode_num_draft_tokens_total", "Tokens drafted.", drafts.drafted as f64),
         ("vllm:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted.", drafts.accepted as f64),
         ("weftline_speculation_fallbacks_total", "Times that drafting gave way.", drafts.fallbacks as f64),
+        ("weftline_grammars_waiting", "Grammars that wait to be compiled.", app.compiling.waiting() as f64),
+        ("weftline_grammars_compiled_total", "Grammars compiled.", app.compiling.admitted() as f64),
         ("weftline_device_bytes", "Memory that the backend holds.", stats.device_bytes as f64),
         (
             "weftline_prefix_cache_bytes",
@@ -53,7 +55,7 @@ pub(crate) async fn report(State(app): State<Arc<App>>) -> impl IntoResponse {
         text += &format!("{}{metric}{{model_name=\"{name}\"}} {value}\n", heading(metric, help));
     }
     text += &heading("weftline_http_responses_total", "Responses, by status.");
-    for (status, count) in app.responses.lock().iter() {
+    for (status, count) in responses.lock().iter() {
         text += &format!("weftline_http_responses_total{{status=\"{status}\"}} {count}\n");
     }
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)

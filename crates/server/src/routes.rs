@@ -16,13 +16,17 @@ use serde_json::{Value, json};
 use weftline::openai::{ApiError, Completion};
 
 use crate::app::App;
+use crate::body::Body;
+use crate::decisions;
 use crate::failure::Failure;
+use crate::guard::{self, Guard};
 use crate::json::Json;
-use crate::{decisions, guard, metrics};
+use crate::metrics::{self, Responses};
 
 type Shared = State<Arc<App>>;
 
-pub(crate) fn router(app: Arc<App>) -> Router {
+pub(crate) fn router(app: Arc<App>, guard: Guard) -> Router {
+    let responses = Arc::new(Responses::default());
     Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(complete))
@@ -32,20 +36,22 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/v1/models/{*name}", get(model))
         .route("/tokenize", post(tokenize))
         .route("/health", get(health))
-        .route("/metrics", get(metrics::report))
+        .route("/metrics", get(metrics::report).with_state((app.clone(), responses.clone())))
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(app.clone(), guard::admit))
-        .layer(middleware::map_response_with_state(app.clone(), metrics::count))
+        .layer(middleware::from_fn_with_state(Arc::new(guard), guard::admit))
+        .layer(middleware::map_response_with_state(responses, metrics::count))
         .with_state(app)
 }
 
-async fn chat(State(app): Shared, Json(body): Json) -> Result<Response, Failure> {
-    send(app.prepare(|api| api.chat(body)).await?).await
+async fn chat(State(app): Shared, body: Body) -> Result<Response, Failure> {
+    let prepared = app.read(body, |app, body| app.api.prepare_chat(body.json()?)).await?;
+    send(app.start(prepared).await?).await
 }
 
-async fn complete(State(app): Shared, Json(body): Json) -> Result<Response, Failure> {
-    send(app.prepare(|api| api.complete(body)).await?).await
+async fn complete(State(app): Shared, body: Body) -> Result<Response, Failure> {
+    let prepared = app.read(body, |app, body| app.api.prepare_completion(body.json()?)).await?;
+    send(app.start(prepared).await?).await
 }
 
 /// When the client leaves, this future or the stream is dropped, and that cancels the completion.
@@ -59,8 +65,13 @@ async fn send(completion: Completion) -> Result<Response, Failure> {
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
 }
 
-async fn tokenize(State(app): Shared, Json(body): Json) -> Result<Json, Failure> {
-    app.prepare(|api| api.tokenize(body)).await.map(Json)
+async fn tokenize(State(app): Shared, body: Body) -> Result<Json, Failure> {
+    let tokens = app.read(body, |app, body| {
+        let request = body.json()?;
+        app.check_model(request["model"].as_str())?;
+        app.api.tokenize(request)
+    });
+    Ok(Json(tokens.await?))
 }
 
 async fn models(State(app): Shared) -> Json {
@@ -74,10 +85,7 @@ async fn model(
 ) -> Result<Json, Failure> {
     let unreadable = |_| ApiError::invalid("model", format!("{} is not UTF-8 once decoded", uri.path()));
     let Path(name) = name.map_err(unreadable)?;
-    if name != app.api.name() {
-        let message = format!("there is no model `{name}`; this server has `{}`", app.api.name());
-        return Err(ApiError::new(404, "model_not_found", message).into());
-    }
+    app.check_model(Some(&name))?;
     Ok(Json(description(&app)))
 }
 

@@ -11,8 +11,12 @@ use weftline::decide::Decider;
 use weftline::openai::OpenAi;
 
 use crate::app::App;
+use crate::connections::{self, Timeouts};
 use crate::guard::Guard;
-use crate::{connections, routes};
+use crate::routes;
+
+/// A timer adds its timeout to the present, which must not overflow.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// A server for one model. By default it answers only requests that name this machine and come from
 /// no web page but its own. The model's builder sets the batch size and the queue's length.
@@ -23,16 +27,21 @@ pub struct Server {
     decider: Decider,
     guard: Guard,
     body_limit: usize,
-    header_timeout: Duration,
+    timeouts: Timeouts,
     drain_timeout: Duration,
 }
 
 impl Server {
     /// Serves `model` under `name`.
     pub fn new(model: Model, name: impl Into<String>) -> Self {
-        let (decider, api, guard) = (model.decider(), OpenAi::new(model, name), Guard::default());
-        let (header_timeout, drain_timeout) = (Duration::from_secs(60), Duration::from_secs(300));
-        Self { api, decider, guard, body_limit: 8 << 20, header_timeout, drain_timeout }
+        Self {
+            decider: model.decider(),
+            api: OpenAi::new(model, name),
+            guard: Guard::default(),
+            body_limit: 8 << 20,
+            timeouts: Timeouts { header: Duration::from_secs(60), write: Duration::from_secs(30) },
+            drain_timeout: Duration::from_secs(300),
+        }
     }
 
     /// Answers `/v1/systemone` with the profile and heads of `decider`.
@@ -68,8 +77,14 @@ impl Server {
     /// How long a connection may take over its next request's headers before it is closed; a minute by
     /// default. Idle time counts.
     pub fn header_timeout(mut self, timeout: Duration) -> Self {
-        // The timer adds it to the present, which must not overflow.
-        self.header_timeout = timeout.min(Duration::from_secs(u32::MAX.into()));
+        self.timeouts.header = timeout.min(LONGEST_TIMEOUT);
+        self
+    }
+
+    /// How long a client may read nothing of a response that waits for it; 30 seconds by default. Its
+    /// connection is then closed, and its replies are cancelled.
+    pub fn write_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.write = timeout.min(LONGEST_TIMEOUT);
         self
     }
 
@@ -103,12 +118,11 @@ impl Server {
         self.guard.is_public = !listener.local_addr()?.ip().is_loopback();
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
-        let router = routes::router(Arc::new(App::new(self.api, self.decider, self.guard, self.body_limit)));
+        let router = routes::router(Arc::new(App::new(self.api, self.decider, self.body_limit)), self.guard);
 
         let (drain, draining) = oneshot::channel::<()>();
         let serving = async {
-            connections::serve(listener, router, self.header_timeout, async { draining.await.unwrap_or(()) })
-                .await;
+            connections::serve(listener, router, self.timeouts, async { draining.await.unwrap_or(()) }).await;
             Ok(())
         };
         let deadline = async {

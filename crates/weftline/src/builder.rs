@@ -146,9 +146,12 @@ impl Builder {
         self
     }
 
-    /// Whether products with quantized weights may round their inputs to int8, as by default.
+    /// Whether matmuls with quantized weights may round their inputs to int8. By default they do in
+    /// generation ([`Precision::Fast`]) and do not in decisions and embeddings ([`Precision::Exact`]).
+    /// A precision that is given here applies to everything.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.options.precision = precision;
+        self.options.is_precision_given = true;
         self
     }
 

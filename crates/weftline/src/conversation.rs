@@ -3,7 +3,7 @@
 use weftline_chat::Turn;
 use weftline_tokenize::{Encoding, TokenKind};
 
-use crate::{ChatRequest, Grammar, Message, Model, Prompt, Result, Role, Template, Tokenizer};
+use crate::{ChatRequest, Error, Grammar, Message, Model, Prompt, Result, Role, Template, Tokenizer, length};
 
 /// What [`Model::chat`](crate::Model::chat) replies to. It converts from a string, which is one message
 /// from the user, from a list of [`Message`]s, and from a [`ChatRequest`].
@@ -46,30 +46,46 @@ impl Conversation {
     }
 
     /// The prompt, how to constrain and read its reply, and how many messages were dropped to make it fit.
-    pub(crate) fn prompt(self, model: &Model, answer: Option<Grammar>) -> Result<(Prompt, Turn, usize)> {
-        let (template, tokenizer, context) =
-            (model.template()?, model.tokenizer(), model.engine().max_length());
-        let encode = |request| Encoded::new(request, answer.clone(), template, tokenizer);
-        let whole = encode(self.request)?;
-        let leaves =
-            |encoded: &Encoded, room: u32| encoded.ids.len() <= context.saturating_sub(room) as usize;
-        let Some(room) = self.room.filter(|&room| !leaves(&whole, room)) else {
-            return Ok((whole.prompt(template, tokenizer), whole.turn, 0));
+    pub(crate) fn prompt(self, model: &Model, answer: Option<&Grammar>) -> Result<(Prompt, Turn, usize)> {
+        let whole = Encoded::new(&self.request, answer, model);
+        let (encoded, dropped_messages) = match self.room {
+            Some(room) if is_too_long(&whole, room, model) => self.drop_oldest_turns(room, answer, model)?,
+            _ => (whole?, 0),
         };
+        let prompt = encoded.prompt(model.template()?, model.tokenizer());
+        Ok((prompt, encoded.turn, dropped_messages))
+    }
 
-        // A turn begins with the user, so no tool's result is parted from its call.
-        let (first, messages) = (opening(&whole.request), &whole.request.messages);
-        let cuts: Vec<_> =
-            (first + 1..messages.len()).filter(|&at| messages[at].role == Role::User).collect();
-        let from = |cut| {
-            let mut request = whole.request.clone();
+    /// Drops the fewest turns that free `room` tokens and half the context, or else all but the last turn.
+    /// It gives the rest, and the number of messages dropped.
+    fn drop_oldest_turns(
+        &self,
+        room: u32,
+        answer: Option<&Grammar>,
+        model: &Model,
+    ) -> Result<(Encoded, usize)> {
+        let room = room.max(model.engine().max_length() / 2);
+        let messages = &self.request.messages;
+        let first = opening(&self.request);
+        let encode_from = |cut: usize| {
+            let mut request = self.request.clone();
             request.messages.drain(first..cut);
-            encode(request)
+            Encoded::new(&request, answer, model)
         };
-        let too_long = |&cut: &usize| from(cut).is_ok_and(|rest| !leaves(&rest, room.max(context / 2)));
-        let cut = cuts.get(cuts.partition_point(too_long)).or(cuts.last()).copied().unwrap_or(first);
-        let rest = from(cut)?;
-        Ok((rest.prompt(template, tokenizer), rest.turn, cut - first))
+        // A turn begins with the user, so no tool's result is parted from its call.
+        let cuts: Vec<usize> =
+            (first + 1..messages.len()).filter(|&at| messages[at].role == Role::User).collect();
+        let fitting = cuts.partition_point(|&cut| is_too_long(&encode_from(cut), room, model));
+        let cut = cuts.get(fitting).or(cuts.last()).copied().unwrap_or(first);
+        Ok((encode_from(cut)?, cut - first))
+    }
+}
+
+/// Whether a conversation leaves less than `room` tokens of the context for its reply.
+fn is_too_long(encoded: &Result<Encoded>, room: u32, model: &Model) -> bool {
+    match encoded {
+        Ok(encoded) => encoded.ids.len() > model.engine().max_length().saturating_sub(room) as usize,
+        Err(error) => matches!(error, Error::ContextExceeded { .. }),
     }
 }
 
@@ -82,8 +98,8 @@ fn opening(request: &ChatRequest) -> usize {
         .count()
 }
 
+/// A conversation that fits the context, rendered and tokenized.
 struct Encoded {
-    request: ChatRequest,
     turn: Turn,
     encoding: Encoding,
     /// Those of the encoding, with exactly the BOS that the model wants.
@@ -91,15 +107,14 @@ struct Encoded {
 }
 
 impl Encoded {
-    fn new(
-        request: ChatRequest,
-        answer: Option<Grammar>,
-        template: &Template,
-        tokenizer: &Tokenizer,
-    ) -> Result<Self> {
-        let turn = template.turn(&request, answer, tokenizer)?;
+    fn new(request: &ChatRequest, answer: Option<&Grammar>, model: &Model) -> Result<Self> {
+        let tokenizer = model.tokenizer();
+        let turn = model.template()?.turn(request, answer.cloned(), tokenizer)?;
+        length::check_text(model, turn.prompt.text())?;
         let encoding = turn.prompt.encoding(tokenizer)?;
-        Ok(Self { request, turn, ids: tokenizer.with_bos(encoding.ids.clone()), encoding })
+        let ids = tokenizer.with_bos(encoding.ids.clone());
+        length::check_ids(model, &ids)?;
+        Ok(Self { turn, encoding, ids })
     }
 
     fn prompt(&self, template: &Template, tokenizer: &Tokenizer) -> Prompt {

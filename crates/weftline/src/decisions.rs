@@ -9,8 +9,8 @@ impl Model {
     /// The async side of [`decide`], which also takes profiles and heads, batches many states and fits
     /// heads. It keeps the model open.
     ///
-    /// Open a quantized model with [`Precision::Exact`](crate::Precision::Exact), or rounding moves each
-    /// probability by a few hundredths.
+    /// It runs at [`Precision::Exact`](crate::Precision::Exact), unless the model was opened with another
+    /// [`precision`](crate::Builder::precision).
     pub fn decider(&self) -> Decider {
         let template = self.template().cloned().map_err(|error| match error {
             Error::NoTemplate => {
@@ -19,6 +19,7 @@ impl Model {
             broken => broken.to_string(),
         });
         Decider::new(self.engine().clone(), self.tokenizer().clone(), template, self.info().clone())
+            .exact(self.decides_exactly())
             .owned_by(self.clone())
     }
 

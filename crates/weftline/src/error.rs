@@ -62,10 +62,10 @@ pub enum Error {
     Constraint(String),
     /// The prompt is longer than the context. Nothing was run.
     #[error(
-        "the prompt has {tokens} tokens, but the context holds {context}; shorten it or raise the context"
+        "the prompt has at least {tokens} tokens, but the context holds {context}; shorten it or raise the context"
     )]
     ContextExceeded {
-        /// The length of the prompt.
+        /// The length of the prompt. A text far beyond the context is not counted, and gives `context + 1`.
         tokens: usize,
         /// The most tokens that the model takes.
         context: u32,

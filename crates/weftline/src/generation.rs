@@ -1,12 +1,13 @@
 //! A reply under way.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_lite::{Stream, future};
 use weftline_chat::ReplyParser;
 
-use crate::{CancelHandle, Event, Model, Parts, Reply, Result};
+use crate::answer_stops::AnswerStops;
+use crate::{CancelHandle, Error, Event, Model, Parts, Reply, Result};
 
 /// A reply under way: both a blocking [`Iterator`] and an async [`Stream`] of [`Event`]s.
 ///
@@ -28,6 +29,7 @@ pub(crate) struct Origin {
     pub dropped_messages: usize,
     pub seed: u64,
     pub parser: ReplyParser,
+    pub answer_stops: Option<AnswerStops>,
 }
 
 impl Generation {
@@ -72,8 +74,14 @@ impl Generation {
     }
 
     /// Skips the remaining events and gives the whole reply.
-    pub async fn reply(self) -> Result<Reply> {
-        Ok(self.events.reply().await?)
+    pub async fn reply(mut self) -> Result<Reply> {
+        while let Some(event) = self.next_event().await {
+            if let Event::Done(reply) = event? {
+                return Ok(reply);
+            }
+        }
+        let misuse = "the reply has already been taken from this generation";
+        Err(Error::Engine(weftline_engine::Error::Invalid(misuse.into())))
     }
 
     /// Blocks this thread until the whole reply is there.
@@ -86,8 +94,24 @@ impl Generation {
 impl Stream for Generation {
     type Item = Result<Event>;
 
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        Pin::new(&mut self.events).poll_next(context).map_err(Into::into)
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { events, origin, .. } = self.get_mut();
+        let Some(stops) = &mut origin.answer_stops else {
+            return Pin::new(events).poll_next(context).map_err(Into::into);
+        };
+        loop {
+            if let Some(event) = stops.pop() {
+                return Poll::Ready(Some(Ok(event)));
+            }
+            let Some(event) = ready!(Pin::new(&mut *events).poll_next(context)) else {
+                return Poll::Ready(None);
+            };
+            let had_matched = stops.has_matched();
+            stops.push(event?);
+            if stops.has_matched() && !had_matched {
+                events.cancel_handle().cancel();
+            }
+        }
     }
 }
 

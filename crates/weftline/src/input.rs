@@ -3,49 +3,85 @@
 use weftline_chat::ReplyParser;
 use weftline_sampling::Matcher;
 
-use crate::{Conversation, Grammar, Markers, Model, Prompt, Result};
+use crate::{Conversation, Grammar, Markers, Model, Prompt, Result, length};
 
+/// What a request continues.
 #[derive(Debug)]
 pub(crate) enum Input {
     Chat(Conversation),
     Text(String),
     Ids(Prompt),
-    /// The work is done, as when several replies share it.
+    /// Already tokenized and compiled, as when several replies share that work.
     Resolved(Box<Resolved>),
 }
 
+/// An input whose tokens fit the context.
 #[derive(Clone, Debug)]
-pub(crate) struct Resolved {
+pub(crate) struct Tokenized {
     pub prompt: Prompt,
     pub dropped_messages: usize,
     pub parser: ReplyParser,
-    /// Control tokens that the parser must see.
+    /// Special tokens that the parser must see.
     pub delimiters: Vec<u32>,
+}
+
+/// All that a reply needs from its input.
+#[derive(Debug)]
+pub(crate) struct Resolved {
+    pub input: Tokenized,
     pub matcher: Option<Matcher>,
 }
 
 impl Input {
-    /// `answer` is what the text of the reply must follow.
-    pub fn resolve(self, model: &Model, answer: Option<Grammar>) -> Result<Resolved> {
-        let tokenizer = model.tokenizer();
-        let compile = |grammar: Option<Grammar>| grammar.map(|grammar| model.compile(&grammar)).transpose();
-        let prompt = match self {
+    /// Tokenizes the input and compiles its grammar. `answer` is what the text of the reply must follow.
+    pub fn resolve(self, model: &Model, answer: Option<&Grammar>) -> Result<Resolved> {
+        let (input, whole_reply) = match self {
             Self::Resolved(resolved) => return Ok(*resolved),
-            Self::Chat(conversation) => {
-                let (prompt, turn, dropped_messages) = conversation.prompt(model, answer.clone())?;
-                // An answer that nothing can begin would go unnoticed behind the reasoning.
-                if answer != turn.grammar {
-                    compile(answer)?;
-                }
-                let (parser, delimiters, matcher) = (turn.parser, turn.delimiters, compile(turn.grammar)?);
-                return Ok(Resolved { prompt, dropped_messages, parser, delimiters, matcher });
-            }
-            Self::Text(text) => {
-                tokenizer.with_bos(tokenizer.encode_with(&text, Markers::Anywhere).ids).into()
-            }
-            Self::Ids(prompt) => prompt,
+            Self::Chat(conversation) => Tokenized::chat(model, conversation, answer)?,
+            Self::Text(text) => (Tokenized::text(model, &text)?, None),
+            Self::Ids(prompt) => (Tokenized::ids(model, prompt)?, None),
         };
-        let (parser, matcher) = (ReplyParser::default(), compile(answer)?);
-        Ok(Resolved { prompt, dropped_messages: 0, parser, delimiters: Vec::new(), matcher })
+        Ok(Resolved { input, matcher: compile(model, answer, whole_reply.as_ref())? })
     }
+}
+
+impl Tokenized {
+    /// It also gives the grammar of the whole reply, if any: reasoning, and then tool calls or `answer`.
+    pub fn chat(
+        model: &Model,
+        conversation: Conversation,
+        answer: Option<&Grammar>,
+    ) -> Result<(Self, Option<Grammar>)> {
+        let (prompt, turn, dropped_messages) = conversation.prompt(model, answer)?;
+        Ok((
+            Self { prompt, dropped_messages, parser: turn.parser, delimiters: turn.delimiters },
+            turn.grammar,
+        ))
+    }
+
+    pub fn text(model: &Model, text: &str) -> Result<Self> {
+        length::check_text(model, text)?;
+        let ids = model.tokenizer().encode_with(text, Markers::Anywhere).ids;
+        Self::ids(model, model.tokenizer().with_bos(ids).into())
+    }
+
+    pub fn ids(model: &Model, prompt: Prompt) -> Result<Self> {
+        length::check_ids(model, prompt.ids())?;
+        Ok(Self { prompt, dropped_messages: 0, parser: ReplyParser::default(), delimiters: Vec::new() })
+    }
+}
+
+/// Compiles what a reply must follow: the grammar of the whole reply if it has one, or else `answer`.
+pub(crate) fn compile(
+    model: &Model,
+    answer: Option<&Grammar>,
+    whole_reply: Option<&Grammar>,
+) -> Result<Option<Matcher>> {
+    if let (Some(answer), Some(whole_reply)) = (answer, whole_reply)
+        && answer != whole_reply
+    {
+        // An answer that nothing can begin would go unnoticed behind the reasoning.
+        model.compile(answer)?;
+    }
+    whole_reply.or(answer).map(|grammar| model.compile(grammar)).transpose()
 }

@@ -3,6 +3,7 @@
 #[cfg(all(feature = "hub", target_family = "wasm"))]
 compile_error!("the `hub` feature needs files and sockets; turn off default features for wasm");
 
+mod answer_stops;
 mod builder;
 mod cancel;
 mod constraint;
@@ -14,6 +15,7 @@ mod error;
 mod generation;
 mod input;
 mod inspection;
+mod length;
 mod model;
 mod open;
 pub mod openai;

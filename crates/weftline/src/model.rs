@@ -172,6 +172,10 @@ impl Model {
         &self.0.loaded.info
     }
 
+    pub(crate) fn decides_exactly(&self) -> bool {
+        self.0.loaded.decides_exactly
+    }
+
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.loaded.engine
     }

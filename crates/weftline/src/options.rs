@@ -10,6 +10,8 @@ pub(crate) struct ModelOptions {
     pub context: Option<u32>,
     pub endless: bool,
     pub precision: Precision,
+    /// Whether the user chose `precision`. It then applies to decisions too, which are otherwise exact.
+    pub is_precision_given: bool,
     pub cache: Option<CacheType>,
     pub quantize: Option<Format>,
     pub looks_up: bool,

@@ -5,12 +5,11 @@ use std::hash::{BuildHasher, RandomState};
 
 use weftline_kernels::MaybeSend;
 
+use crate::answer_stops::AnswerStops;
 use crate::constraint::Masks;
 use crate::generation::Origin;
-use crate::input::{Input, Resolved};
-use crate::{
-    Conversation, Error, Generation, Grammar, Model, Prompt, Result, Settings, Snapshot, Tool, ToolChoice,
-};
+use crate::input::{Input, Resolved, Tokenized};
+use crate::{Conversation, Error, Generation, Grammar, Model, Result, Settings, Snapshot, Tool, ToolChoice};
 
 /// A reply to ask for. It starts from the model's own sampling defaults and a fresh seed.
 #[must_use = "nothing runs until `stream` or `run`"]
@@ -91,7 +90,8 @@ impl Request {
         self.option(|request| request.max_tokens(count))
     }
 
-    /// Ends the text before `text`. It may be called more than once.
+    /// Ends the text before `text`. It may be called more than once. Inside a chat model's reasoning it has
+    /// no effect, unless `text` holds a special token such as `</think>`.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stop.push(text.into());
         self
@@ -168,16 +168,24 @@ impl Request {
         if self.misused {
             return Err(Error::NotChat);
         }
-        let Resolved { prompt, dropped_messages, parser, delimiters, matcher } =
-            self.input.resolve(&self.model, self.answer)?;
-        let prompt = self.snapshot.iter().fold(prompt, Prompt::snapshot);
-        let origin =
-            Origin { prompt_ids: prompt.ids().to_vec(), dropped_messages, seed: self.settings.seed, parser };
+        let Resolved { input, matcher } = self.input.resolve(&self.model, self.answer.as_ref())?;
+        let Tokenized { mut prompt, dropped_messages, parser, delimiters } = input;
+        if let Some(snapshot) = &self.snapshot {
+            prompt = prompt.snapshot(snapshot);
+        }
+        let (stop, answer_stops) = AnswerStops::split(self.stop, &parser, self.model.tokenizer());
+        let origin = Origin {
+            prompt_ids: prompt.ids().to_vec(),
+            dropped_messages,
+            seed: self.settings.seed,
+            parser,
+            answer_stops,
+        };
         let mut request = self
             .options
             .prompt(prompt)
             .settings(self.settings)
-            .stop(self.stop)
+            .stop(stop)
             .show_tokens(delimiters)
             .ignore_end_tokens(self.ignores_end);
         if let Some(matcher) = matcher {
@@ -186,7 +194,7 @@ impl Request {
                     "a constrained reply needs its end token; do not ignore it".into(),
                 ));
             }
-            request = request.constraint(Masks(matcher));
+            request = request.constraint(Masks::new(matcher));
         }
         Ok((request, origin))
     }

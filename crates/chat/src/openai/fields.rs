@@ -80,8 +80,25 @@ impl Fields {
 
     /// Takes a field that must be there.
     pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, ApiError> {
-        let missing = || ApiError::new(400, "missing_required_parameter", format!("`{name}` is required"));
-        self.optional(name)?.ok_or_else(|| missing().param(name))
+        self.optional(name)?.ok_or_else(|| missing(name))
+    }
+
+    /// Takes a field that must be there, without making a copy of its JSON.
+    pub(super) fn required_json(&mut self, name: &str) -> Result<Value, ApiError> {
+        self.0.shift_remove(name).ok_or_else(|| missing(name))
+    }
+
+    /// Refuses a request whose fields, apart from the `exempt` ones, hold more than `limit` JSON values.
+    pub(super) fn limit_values(&self, limit: usize, exempt: &[&str]) -> Result<(), ApiError> {
+        let mut total = 0;
+        for (name, value) in self.0.iter().filter(|(name, _)| !exempt.contains(&name.as_str())) {
+            total += count_values(value);
+            if total > limit {
+                let cause = format!("it takes the request past {limit} JSON values; shorten it");
+                return Err(ApiError::invalid(name, cause));
+            }
+        }
+        Ok(())
     }
 
     /// Takes a number that may be absent.
@@ -110,6 +127,18 @@ impl Fields {
             }
         }
         Ok(())
+    }
+}
+
+fn missing(name: &str) -> ApiError {
+    ApiError::new(400, "missing_required_parameter", format!("`{name}` is required")).param(name)
+}
+
+fn count_values(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(count_values).sum::<usize>(),
+        Value::Object(fields) => 1 + fields.values().map(count_values).sum::<usize>(),
+        _ => 1,
     }
 }
 

@@ -13,6 +13,14 @@ const MAX_CHOICES: u32 = 128;
 const MAX_TOP_LOGPROBS: u32 = 20;
 const MAX_STOPS: usize = 32;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 1024;
+/// The most entries of `logit_bias` times the number of replies, since each reply has its own copy.
+const MAX_BIASES: usize = 1 << 20;
+/// The most JSON values in a request. Messages, tools and schemas are copied several times on their way
+/// through the template and the grammar compiler, at about 100 bytes a value.
+const MAX_VALUES: usize = 250_000;
+/// Fields that become compact lists at once and have limits of their own, so [`MAX_VALUES`] leaves them out.
+const COMPACT_FIELDS: [&str; 2] = ["prompt", "logit_bias"];
 /// OpenAI's default for `/completions`. A chat has none.
 const COMPLETION_TOKENS: u32 = 16;
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
@@ -60,8 +68,7 @@ pub enum Input {
 }
 
 /// One prompt of a completion.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(untagged)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum TextOrIds {
     /// Text, in which control tokens may be spelled.
     Text(String),
@@ -70,7 +77,7 @@ pub enum TextOrIds {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "it must be a string or a list of them (for a prompt, token ids too)")]
+#[serde(untagged, expecting = "it must be a string or a list of them")]
 enum OneOrMany<T> {
     Many(Vec<T>),
     One(T),
@@ -95,13 +102,19 @@ impl Request {
     /// Reads the body of a request to `/chat/completions`.
     pub fn chat(body: Value) -> Result<Self, ApiError> {
         let mut fields = Fields::new(body)?;
+        fields.limit_values(MAX_VALUES, &COMPACT_FIELDS)?;
         let mut chat = ChatRequest::new(messages::read(&mut fields)?);
         chat.chat_template_kwargs = fields.optional("chat_template_kwargs")?.unwrap_or_default();
+        if let Some(enabled) = fields.optional("enable_thinking")?
+            && !sets_thinking(&chat)
+        {
+            chat = chat.thinking(enabled);
+        }
         if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
             if !EFFORTS.contains(&effort.as_str()) {
                 return Err(ApiError::invalid("reasoning_effort", format!("write one of {EFFORTS:?}")));
             }
-            if !THINKING.iter().any(|&name| chat.chat_template_kwargs.contains_key(name)) {
+            if !sets_thinking(&chat) {
                 chat = chat.thinking(effort != "none");
             }
             chat.chat_template_kwargs.entry("reasoning_effort").or_insert(effort.into());
@@ -121,32 +134,33 @@ impl Request {
                 }
                 _ => None,
             };
-        Self::read(Input::Chat(chat), logprobs, fields)
+        Self::read(Input::Chat(chat), logprobs, None, fields)
     }
 
     /// Reads the body of a request to `/completions`.
     pub fn completion(body: Value) -> Result<Self, ApiError> {
         let mut fields = Fields::new(body)?;
-        let prompts = fields.required::<OneOrMany<TextOrIds>>("prompt")?.into_vec();
-        if prompts.is_empty() {
-            return Err(ApiError::invalid("prompt", "it is empty; send at least one"));
-        }
+        fields.limit_values(MAX_VALUES, &COMPACT_FIELDS)?;
+        let prompts = prompts(fields.required_json("prompt")?)?;
         let echo = fields.optional("echo")?.unwrap_or(false);
         let logprobs = fields.within("logprobs", 0..=MAX_TOP_LOGPROBS)?;
         if echo && logprobs.is_some() {
             return Err(ApiError::unsupported("echo", " together with `logprobs`; leave one out"));
         }
-        let mut request = Self::read(Input::Prompts { prompts, echo }, logprobs, fields)?;
-        request.max_tokens.get_or_insert(COMPLETION_TOKENS);
-        Ok(request)
+        Self::read(Input::Prompts { prompts, echo }, logprobs, Some(COMPLETION_TOKENS), fields)
     }
 
-    fn read(input: Input, logprobs: Option<u32>, mut fields: Fields) -> Result<Self, ApiError> {
+    fn read(
+        input: Input,
+        logprobs: Option<u32>,
+        default_max_tokens: Option<u32>,
+        mut fields: Fields,
+    ) -> Result<Self, ApiError> {
         let stream_options: StreamOptions = fields.optional("stream_options")?.unwrap_or_default();
         let request = Self {
             input,
             n: fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1),
-            max_tokens: fields.optional("max_completion_tokens")?.or(fields.optional("max_tokens")?),
+            max_tokens: max_tokens(&mut fields, default_max_tokens)?,
             sampling: Sampling::read(&mut fields)?,
             stop: fields.optional("stop")?.map(OneOrMany::into_vec).unwrap_or_default(),
             stop_token_ids: fields.optional("stop_token_ids")?.unwrap_or_default(),
@@ -157,17 +171,29 @@ impl Request {
             include_usage: stream_options.include_usage == Some(true),
         };
         fields.finish()?;
-        if request.choices() > MAX_CHOICES as usize {
+        request.check_limits()?;
+        Ok(request)
+    }
+
+    fn check_limits(&self) -> Result<(), ApiError> {
+        if self.choices() > MAX_CHOICES as usize {
             return Err(ApiError::invalid(
                 "n",
                 format!("a request may ask for {MAX_CHOICES} replies in all"),
             ));
         }
-        if request.stop.len() > MAX_STOPS || request.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+        if self.stop.len() > MAX_STOPS || self.stop.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
             let limit = format!("it may hold {MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes");
             return Err(ApiError::invalid("stop", limit));
         }
-        Ok(request)
+        if self.stop_token_ids.len() > MAX_STOP_TOKENS {
+            return Err(ApiError::invalid("stop_token_ids", format!("it may hold {MAX_STOP_TOKENS} ids")));
+        }
+        if self.sampling.bias.len() > MAX_BIASES / self.choices() {
+            let limit = format!("its entries times the number of replies may be at most {MAX_BIASES}");
+            return Err(ApiError::invalid("logit_bias", limit));
+        }
+        Ok(())
     }
 
     /// How many replies it asks for in all.
@@ -175,6 +201,40 @@ impl Request {
         let prompts = if let Input::Prompts { prompts, .. } = &self.input { prompts.len() } else { 1 };
         prompts * self.n as usize
     }
+}
+
+fn sets_thinking(chat: &ChatRequest) -> bool {
+    THINKING.iter().any(|&name| chat.chat_template_kwargs.contains_key(name))
+}
+
+/// The limit on a reply's length under either of its names. As in llama.cpp, -1 means that there is none.
+fn max_tokens(fields: &mut Fields, default: Option<u32>) -> Result<Option<u32>, ApiError> {
+    let newer = fields.within("max_completion_tokens", -1..=i64::from(u32::MAX))?;
+    let older = fields.within("max_tokens", -1..=i64::from(u32::MAX))?;
+    Ok(match newer.or(older) {
+        Some(count) => u32::try_from(count).ok(),
+        None => default,
+    })
+}
+
+/// Reads a text, a list of token ids, or a list of either. An untagged enum would buffer millions of ids twice.
+fn prompts(value: Value) -> Result<Vec<TextOrIds>, ApiError> {
+    let prompts = match value {
+        Value::Array(items) if !items.first().is_some_and(Value::is_number) => items,
+        single => vec![single],
+    };
+    if prompts.is_empty() {
+        return Err(ApiError::invalid("prompt", "it is empty; send at least one"));
+    }
+    if prompts.len() > MAX_CHOICES as usize {
+        return Err(ApiError::invalid("prompt", format!("it may hold {MAX_CHOICES} prompts")));
+    }
+    let malformed = |_| ApiError::invalid("prompt", "it must be a text, token ids, or a list of either");
+    let read = |prompt| match prompt {
+        Value::String(text) => Ok(TextOrIds::Text(text)),
+        ids => serde_json::from_value(ids).map(TextOrIds::Ids).map_err(malformed),
+    };
+    prompts.into_iter().map(read).collect()
 }
 
 /// The one constraint among `response_format` and the fields that other servers have added.

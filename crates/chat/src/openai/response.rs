@@ -35,6 +35,8 @@ pub struct TokenLogProbs {
     pub chosen: (Vec<u8>, f32),
     /// Likeliest first.
     pub top: Vec<(Vec<u8>, f32)>,
+    /// How many characters of the reply come before the token.
+    pub text_offset: usize,
 }
 
 #[derive(Debug, Default)]
@@ -43,9 +45,8 @@ struct Choice {
     text: String,
     calls: Vec<ToolCall>,
     logprobs: Vec<TokenLogProbs>,
-    /// How many calls have gone out in chunks, and how many characters have had their log-probabilities.
+    /// How many calls have gone out in chunks.
     sent_calls: usize,
-    sent_characters: usize,
     has_begun: bool,
     finish_reason: Option<&'static str>,
 }
@@ -80,7 +81,7 @@ impl Responder {
         &mut self,
         index: usize,
         parts: impl IntoIterator<Item = Part>,
-        logprobs: Option<TokenLogProbs>,
+        logprobs: impl IntoIterator<Item = TokenLogProbs>,
     ) {
         let choice = &mut self.choices[index];
         choice.logprobs.extend(logprobs);
@@ -207,17 +208,13 @@ impl Choice {
             }
             return json!({"content": content, "refusal": null});
         }
-        let offset = |token: &TokenLogProbs| {
-            let next = self.sent_characters + text(&token.chosen).chars().count();
-            std::mem::replace(&mut self.sent_characters, next)
-        };
         let top =
             |token: &TokenLogProbs| Value::from_iter(token.top.iter().map(|top| (text(top), number(top))));
         json!({
             "tokens": Value::from_iter(tokens.iter().map(|token| text(&token.chosen))),
             "token_logprobs": Value::from_iter(tokens.iter().map(|token| number(&token.chosen))),
             "top_logprobs": Value::from_iter(tokens.iter().map(top)),
-            "text_offset": Value::from_iter(tokens.iter().map(offset)),
+            "text_offset": Value::from_iter(tokens.iter().map(|token| token.text_offset)),
         })
     }
 }

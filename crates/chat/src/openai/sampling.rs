@@ -6,6 +6,9 @@ use weftline_sampling::Settings;
 
 use super::{ApiError, Fields};
 
+/// The seeds with which llama.cpp's clients ask for a fresh one: -1, and the same as 32 unsigned bits.
+const FRESH_SEEDS: [i128; 2] = [-1, 0xFFFF_FFFF];
+
 /// The sampling settings that a request names. The rest keep the model's own values.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -30,6 +33,8 @@ impl Sampling {
             return Err(ApiError::invalid("logit_bias", "each bias must be from -100 to 100"));
         }
         let penalty = fields.within("repetition_penalty", 0.01..=100.0)?;
+        let seed = fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?;
+        let repeat_last_n = fields.within("repeat_last_n", -1..=i64::from(u32::MAX))?;
         Ok(Self {
             temperature: fields.within("temperature", 0.0..=2.0)?,
             // Other servers write -1 for the whole vocabulary.
@@ -37,12 +42,19 @@ impl Sampling {
             top_p: fields.within("top_p", 0.0..=1.0)?,
             min_p: fields.within("min_p", 0.0..=1.0)?,
             repeat_penalty: fields.within("repeat_penalty", 0.01..=100.0)?.or(penalty),
-            repeat_last_n: fields.optional("repeat_last_n")?,
+            // llama.cpp's clients write -1 for the whole context.
+            repeat_last_n: repeat_last_n.map(|count| u32::try_from(count).unwrap_or(u32::MAX)),
             presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?,
             frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?,
             bias: bias.into_iter().collect(),
-            seed: fields.within("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.map(|seed| seed as u64),
+            seed: seed.and_then(Self::fixed_seed),
         })
+    }
+
+    /// The seed that a user's number stands for, or `None` if it is -1 or 4,294,967,295, which ask for a
+    /// fresh seed. Any other negative number is a seed of its own.
+    pub fn fixed_seed(number: i128) -> Option<u64> {
+        (!FRESH_SEEDS.contains(&number)).then_some(number as u64)
     }
 
     /// Changes what the request named, and leaves the rest.

@@ -24,12 +24,22 @@ fn defaults_from_routers_change_nothing() {
 
 #[test]
 fn only_the_named_settings_change() {
-    let request =
-        chat(json!({"temperature": 0, "top_k": -1, "seed": -1, "logit_bias": {"7": -100}})).unwrap();
+    let request = chat(json!({"temperature": 0, "top_k": -1, "seed": 9, "logit_bias": {"7": -100}})).unwrap();
     let (mut found, mut expected) = (Settings::default(), Settings::greedy());
     request.sampling.apply(&mut found);
-    (expected.top_k, expected.seed, expected.bias) = (0, u64::MAX, vec![(7, -100.0)]);
+    (expected.top_k, expected.seed, expected.bias) = (0, 9, vec![(7, -100.0)]);
     assert_eq!(found, expected);
+}
+
+#[test]
+fn minus_one_means_what_it_does_in_llama_cpp() {
+    let seed = |seed: i64| chat(json!({"seed": seed})).unwrap().sampling.seed;
+    assert_eq!([-1, 0xFFFF_FFFF, -2, 0].map(seed), [None, None, Some(u64::MAX - 1), Some(0)]);
+    assert_eq!(chat(json!({"repeat_last_n": -1})).unwrap().sampling.repeat_last_n, Some(u32::MAX));
+
+    let limit =
+        |limit: Value| Request::completion(json!({"prompt": "a", "max_tokens": limit})).unwrap().max_tokens;
+    assert_eq!([json!(-1), json!(0), Value::Null].map(limit), [None, Some(0), Some(16)]);
 }
 
 #[test]
@@ -44,7 +54,9 @@ fn a_refusal_names_its_field() {
         ("n", json!(1.5), "invalid_value"),
         ("reasoning_effort", json!("off"), "invalid_value"),
         ("stream_options", json!({"include_usage": "yes"}), "invalid_value"),
-        ("max_tokens", json!(-1), "invalid_value"),
+        ("max_tokens", json!(-2), "invalid_value"),
+        ("stop_token_ids", json!(vec![1; 1025]), "invalid_value"),
+        ("json_schema", json!({"enum": vec![1; 250_000]}), "invalid_value"),
         ("top_logprobs", json!(2), "invalid_value"),
         ("stop", json!([1]), "invalid_value"),
         ("tool_choice", json!("any"), "invalid_value"),
@@ -105,11 +117,17 @@ fn either_switch_for_reasoning_reaches_either_kind_of_template() {
         (json!({"chat_template_kwargs": {"enable_thinking": true}}), "True True"),
         (json!({"chat_template_kwargs": {"thinking": false}, "reasoning_effort": "low"}), "False False"),
         (json!({"reasoning_effort": "none"}), "False False"),
+        (json!({"enable_thinking": false}), "False False"),
     ];
+    let template = "{{ messages[0].content }} {{ enable_thinking }} {{ thinking }}";
     for (fields, expected) in cases {
-        assert_eq!(prompt("{{ enable_thinking }} {{ thinking }}", fields).unwrap(), expected);
+        assert_eq!(prompt(template, fields).unwrap(), format!("Hi {expected}"));
     }
-    assert!(prompt("<think>\n", json!({"reasoning_effort": "none"})).unwrap_err().contains("always reasons"));
+    assert!(
+        prompt("{{ messages[0].content }}<think>\n", json!({"reasoning_effort": "none"}))
+            .unwrap_err()
+            .contains("always reasons")
+    );
 }
 
 #[test]

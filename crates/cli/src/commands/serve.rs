@@ -24,7 +24,7 @@ pub struct Serve {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// What replies call the model [default: MODEL, without any folders]
+    /// What requests and replies call the model [default: MODEL, without any folders]
     #[arg(long)]
     name: Option<String>,
     /// Require this key as a bearer token
@@ -49,6 +49,9 @@ pub struct Serve {
     /// How long a connection may be idle, or take over a request's headers
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     header_timeout: NonZero<u64>,
+    /// How long a client may read nothing of a response before its replies are cancelled
+    #[arg(long, value_name = "SECONDS", default_value = "30")]
+    write_timeout: NonZero<u64>,
     /// How long open requests may take after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     drain_timeout: u64,
@@ -83,6 +86,7 @@ impl Serve {
             .decider(decider)
             .body_limit(self.body_limit)
             .header_timeout(Duration::from_secs(self.header_timeout.get()))
+            .write_timeout(Duration::from_secs(self.write_timeout.get()))
             .drain_timeout(Duration::from_secs(self.drain_timeout))
             .allow_host(&self.host);
         server = self.allow_host.iter().fold(server, |server, host| server.allow_host(host));

@@ -121,10 +121,10 @@ def test_a_heads_arithmetic_matches_numpy(client, head):
 
 def test_openais_client_gets_embeddings(server):
     create = server.client().embeddings.create
-    packed = create(model="any", input=[[5, 9, 2], [7]])
-    plain = create(model="any", input=[5, 9, 2], encoding_format="float")
+    packed = create(model="tiny", input=[[5, 9, 2], [7]])
+    plain = create(model="tiny", input=[5, 9, 2], encoding_format="float")
     last = hidden([5, 9, 2], [2])[0]
     assert packed.data[0].embedding == pytest.approx(last / np.linalg.norm(last), abs=1e-6)
     assert plain.data[0].embedding == pytest.approx(packed.data[0].embedding)
     assert ([item.index for item in packed.data], packed.usage.prompt_tokens) == ([0, 1], 4)
-    assert len(create(model="any", input="A lamp", dimensions=8).data[0].embedding) == 8
+    assert len(create(model="tiny", input="A lamp", dimensions=8).data[0].embedding) == 8

@@ -1,6 +1,6 @@
 //! What is refused, and that it is refused before any stream starts.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::client::{CHAT, Response, chat};
 use crate::rig::{CONTEXT, Rig};
@@ -113,4 +113,33 @@ fn a_key_guards_all_but_probes_and_preflights() {
         preflight.status == 204
             && preflight.head.contains("access-control-allow-origin: http://localhost:3000")
     );
+}
+
+#[test]
+fn only_generation_answers_to_the_name_of_another_model() {
+    let rig = Rig::new();
+    let questions = json!({"q": {"type": "noul", "instructions": "Hot?"}});
+    let ask = |route: &str, request: &Value, model: Value| {
+        let mut request = request.clone();
+        request["model"] = model;
+        rig.ask(route, &request)
+    };
+    let embedding = json!({"input": "a"});
+    let decision = json!({"state": "a", "questions": questions});
+    let tokenizing = json!({"prompt": "a"});
+    for (route, request) in [
+        ("POST /v1/embeddings", &embedding),
+        ("POST /v1/systemone", &decision),
+        ("POST /tokenize", &tokenizing),
+    ] {
+        let refusal = ask(route, request, json!("nomic-embed-text"));
+        assert_eq!(refusal.failure(), "404 model_not_found");
+        assert!(refusal.body.contains("`tiny`"), "{}", refusal.body);
+        assert_eq!(ask(route, request, json!("tiny")).status, 200);
+        assert_eq!(rig.ask(route, request).status, 200);
+    }
+    assert_eq!(ask("POST /v1/systemone", &decision, json!("jev-latest")).json()["model"], "tiny");
+    assert_eq!(ask("POST /v1/embeddings", &embedding, json!("jev-latest")).status, 404);
+    assert_eq!(ask(CHAT, &chat(json!({"max_tokens": 1})), json!("gpt-4")).json()["model"], "tiny");
+    assert_eq!(ask("POST /v1/completions", &tokenizing, json!("gpt-4")).json()["model"], "tiny");
 }

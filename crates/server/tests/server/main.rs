@@ -3,5 +3,7 @@
 mod client;
 mod guards;
 mod lifecycle;
+mod limits;
+mod log_probs;
 mod replies;
 mod rig;

@@ -1,7 +1,9 @@
 //! What replies hold, streamed and whole.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
-use weftline::{CacheType, Grammar, Speculate, Tool, ToolChoice};
+use weftline::{CacheType, Finish, Grammar, Speculate, Tool, ToolChoice};
 
 use crate::client::{CHAT, chat};
 use crate::rig::{Rig, wait_until};
@@ -56,6 +58,48 @@ fn a_stop_string_ends_the_text() {
     rig.script("a##ENDb");
     let choice = &rig.ask(CHAT, &chat(json!({"stop": "##END"}))).json()["choices"][0];
     assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["a", "stop"]);
+}
+
+#[test]
+fn stop_strings_have_no_effect_inside_reasoning() {
+    let script = "End with DONE.\n\nYes</think>\n\nFour. DONE and more";
+    // Each reply has a server of its own, since a step that runs past a stop would eat into the next script.
+    let ask = |stop: &str, stream: bool| {
+        let rig = Rig::new();
+        rig.script(script);
+        rig.ask(CHAT, &chat(json!({"enable_thinking": true, "stop": stop, "stream": stream})))
+    };
+    for (stop, answer) in
+        [("DONE", "Four. "), ("\n\n", "Four. DONE and more"), ("more!", "Four. DONE and more")]
+    {
+        let choice = &ask(stop, false).json()["choices"][0];
+        assert_eq!(choice["message"]["reasoning_content"], "End with DONE.\n\nYes");
+        assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], [answer, "stop"]);
+        assert_eq!(joined(&ask(stop, true).chunks(), 0, "/delta/content"), answer);
+    }
+    assert_eq!(ask("</think>", false).json()["choices"][0]["message"]["content"], "");
+
+    let rig = Rig::new();
+    rig.script(script);
+    let request =
+        rig.model.chat("Hi").thinking(true).stop("DONE").sampling(|settings| settings.banned = vec![1]);
+    let reply = request.run().unwrap();
+    assert_eq!(reply.text, "End with DONE.\n\nYes</think>\n\nFour. ");
+    assert_eq!(reply.finish, Finish::Stop("DONE".into()));
+    assert!(rig.model.tokenizer().decode(&reply.ids).ends_with("Four. DONE"));
+    assert_eq!(reply.usage.generated_tokens as usize, reply.ids.len());
+}
+
+#[test]
+fn a_seed_of_minus_one_is_fresh_for_each_request_and_each_choice() {
+    let rig = Rig::new();
+    let mut replies = HashSet::new();
+    for seed in [-1, -1, 0xFFFF_FFFF_i64, 0xFFFF_FFFF] {
+        let request = chat(json!({"seed": seed, "n": 2, "temperature": 2, "top_p": 1, "max_tokens": 24}));
+        let choices = &rig.ask(CHAT, &request).json()["choices"];
+        replies.extend([0, 1].map(|index| choices[index]["message"]["content"].to_string()));
+    }
+    assert_eq!(replies.len(), 8);
 }
 
 #[test]

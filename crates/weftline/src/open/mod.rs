@@ -29,6 +29,8 @@ pub(crate) struct Loaded {
     #[cfg(feature = "gpu")]
     pub gpu: Option<weftline_backend_wgpu::Gpu>,
     pub info: crate::decide::ModelInfo,
+    /// Whether decisions run at exact precision, whatever the precision of generation.
+    pub decides_exactly: bool,
     pub defaults: Settings,
     pub vocabulary: u32,
     pub hidden_size: u32,
@@ -62,6 +64,7 @@ async fn load(
         gpu: site.gpu().cloned(),
         device: site.device,
         info: crate::decisions::info(&checkpoint, &blueprint, builder.options.quantize),
+        decides_exactly: !builder.options.is_precision_given,
         defaults: checkpoint.sampling_defaults(),
         vocabulary: blueprint.vocabulary(),
         hidden_size: blueprint.hidden_size(),

@@ -7,10 +7,11 @@ use std::task::{Context, Poll, ready};
 use futures_lite::{Stream, StreamExt, future};
 use serde_json::Value;
 use weftline_chat::ReplyParser;
-use weftline_chat::openai::{Ending, Input, Request, Responder, TextOrIds, TokenLogProbs, Usage};
+use weftline_chat::openai::{ApiError, Ending, Input, Request, Responder, TextOrIds, Usage};
 
-use super::{ApiError, OpenAi};
-use crate::{Event, Finish, Generation, Part, Token, Tokenizer};
+use super::log_probs::LogProbQueue;
+use crate::input::Tokenized;
+use crate::{Event, Finish, Generation, Part, Tokenizer};
 
 /// A request under way. Read it as a [`Stream`] of chunks, or await its [`response`](Self::response).
 /// Dropping it cancels it.
@@ -20,7 +21,6 @@ pub struct Completion {
     /// The unfinished replies, in the order in which they get their turn.
     choices: VecDeque<Choice>,
     responder: Responder,
-    tokenizer: Tokenizer,
     usage: Usage,
     replies_per_prompt: usize,
     is_stream: bool,
@@ -33,12 +33,20 @@ struct Choice {
     index: usize,
     generation: Generation,
     parser: ReplyParser,
+    log_probs: LogProbQueue,
 }
 
 impl Completion {
-    pub(super) fn new(request: &Request, api: &OpenAi, generations: Vec<Generation>) -> Self {
-        let (tokenizer, replies_per_prompt) = (api.model.tokenizer().clone(), request.n as usize);
-        let mut responder = Responder::new(request, &api.name);
+    /// `generations` holds the request's `n` replies to each of `inputs` in turn.
+    pub(super) fn new(
+        request: &Request,
+        model_name: &str,
+        tokenizer: &Tokenizer,
+        inputs: &[Tokenized],
+        generations: Vec<Generation>,
+    ) -> Self {
+        let replies_per_prompt = request.n as usize;
+        let mut responder = Responder::new(request, model_name);
         if let Input::Prompts { prompts, echo: true } = &request.input {
             for index in 0..generations.len() {
                 let text = match &prompts[index / replies_per_prompt] {
@@ -48,12 +56,14 @@ impl Completion {
                 responder.push(index, [Part::Text(text)], None);
             }
         }
-        let choice =
-            |(index, generation): (_, Generation)| Choice { index, parser: generation.parser(), generation };
+        let choice = |(index, generation): (usize, Generation)| {
+            let log_probs =
+                LogProbQueue::new(request, tokenizer, &inputs[index / replies_per_prompt].delimiters);
+            Choice { index, parser: generation.parser(), generation, log_probs }
+        };
         Self {
             choices: generations.into_iter().enumerate().map(choice).collect(),
             responder,
-            tokenizer,
             usage: Usage::default(),
             replies_per_prompt,
             is_stream: request.stream,
@@ -77,15 +87,17 @@ impl Completion {
     fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<usize>, ApiError>> {
         for _ in 0..self.choices.len() {
             self.choices.rotate_left(1);
-            let Some(Choice { index, generation, parser }) = self.choices.back_mut() else { break };
+            let Some(Choice { index, generation, parser, log_probs }) = self.choices.back_mut() else {
+                break;
+            };
             let Poll::Ready(Some(event)) = generation.poll_next(context) else { continue };
             let index = *index;
             match event {
                 Ok(Event::Token(token)) => {
-                    self.responder.push(index, parser.push(&token.text), log_probs(&token, &self.tokenizer));
+                    self.responder.push(index, parser.push(&token.text), log_probs.push(&token));
                 }
                 Ok(Event::Done(reply)) => {
-                    self.responder.push(index, parser.finish(), None);
+                    self.responder.push(index, parser.finish(), log_probs.finish(&reply.finish));
                     self.responder.end(
                         index,
                         if reply.finish == Finish::Length { Ending::Length } else { Ending::Stop },
@@ -107,16 +119,6 @@ impl Completion {
         }
         if self.choices.is_empty() { Poll::Ready(Ok(None)) } else { Poll::Pending }
     }
-}
-
-/// The token that ends a reply is no part of its text, so it gets none.
-fn log_probs(token: &Token, tokenizer: &Tokenizer) -> Option<TokenLogProbs> {
-    let found = token.log_probs.as_ref().filter(|_| !tokenizer.is_end(token.id))?;
-    let spell = |&(id, log_prob): &(u32, f32)| (tokenizer.token_bytes(id).to_vec(), log_prob);
-    Some(TokenLogProbs {
-        chosen: spell(&(token.id, found.chosen)),
-        top: found.top.iter().map(spell).collect(),
-    })
 }
 
 impl Stream for Completion {

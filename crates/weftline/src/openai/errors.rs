@@ -22,7 +22,9 @@ impl From<Error> for ApiError {
                 Engine::EmptyPrompt | Engine::Token { .. } | Engine::Sampling(_) | Engine::Invalid(_),
             ) => (400, "invalid_value"),
             Error::Decide(Decide::Json(_)) => (400, "invalid_json"),
-            Error::Decide(Decide::TooLong { .. }) => (400, "context_length_exceeded"),
+            Error::Decide(Decide::TooLong { .. } | Decide::FarTooLong { .. }) => {
+                (400, "context_length_exceeded")
+            }
             Error::Decide(Decide::Template(_)) => (400, "template_error"),
             Error::Decide(_) => (400, "invalid_value"),
             Error::Engine(Engine::SnapshotMismatch { .. } | Engine::ForeignSnapshot) => {

@@ -2,13 +2,15 @@
 
 mod completion;
 mod errors;
+mod log_probs;
+mod prepared;
 
 use serde_json::{Value, json};
 pub use weftline_chat::openai::ApiError;
-use weftline_chat::openai::{Fields, Input as Asked, Request, TextOrIds};
+use weftline_chat::openai::{Fields, Input, Request};
 
 pub use self::completion::Completion;
-use crate::input::Input;
+pub use self::prepared::Prepared;
 use crate::{Error, Markers, Model};
 
 /// Answers OpenAI's requests with one model. Each call checks its whole request before anything runs.
@@ -52,73 +54,56 @@ impl OpenAi {
 
     /// Starts a request to `/chat/completions`.
     pub fn chat(&self, body: Value) -> Result<Completion, ApiError> {
-        self.start(Request::chat(body)?)
+        self.prepare_chat(body)?.start()
     }
 
     /// Starts a request to `/completions`.
     pub fn complete(&self, body: Value) -> Result<Completion, ApiError> {
-        self.start(Request::completion(body)?)
+        self.prepare_completion(body)?.start()
+    }
+
+    /// The first half of [`chat`](Self::chat), which leaves the request's grammar to be compiled.
+    pub fn prepare_chat(&self, body: Value) -> Result<Prepared, ApiError> {
+        self.prepare(Request::chat(body)?)
+    }
+
+    /// The first half of [`complete`](Self::complete), which leaves the request's grammar to be compiled.
+    pub fn prepare_completion(&self, body: Value) -> Result<Prepared, ApiError> {
+        self.prepare(Request::completion(body)?)
     }
 
     /// The ids of a `prompt`, or those that a chat request with `messages` would give the model.
     pub fn tokenize(&self, body: Value) -> Result<Value, ApiError> {
-        let ids = if body.get("messages").is_some() {
-            let inputs = inputs(&Request::chat(body)?.input).into_iter();
-            let resolved = inputs.map(|input| Ok(input.resolve(&self.model, None)?.prompt.ids().to_vec()));
-            resolved.collect::<Result<Vec<_>, ApiError>>()?.concat()
-        } else {
-            // Each field has vLLM's name and llama.cpp's.
-            let mut fields = Fields::new(body)?;
-            let text: String = fields.optional("content")?.map_or_else(|| fields.required("prompt"), Ok)?;
-            let adds_bos =
-                fields.optional("add_special_tokens")?.or(fields.optional("add_special")?) == Some(true);
-            let markers = match fields.optional("parse_special")? {
-                Some(true) => Markers::Anywhere,
-                _ => Markers::Nowhere,
-            };
-            fields.finish()?;
-            let ids = self.model.tokenizer().encode_with(&text, markers).ids;
-            if adds_bos { self.model.tokenizer().with_bos(ids) } else { ids }
-        };
+        let ids = if body.get("messages").is_some() { self.chat_ids(body)? } else { self.text_ids(body)? };
         Ok(json!({"count": ids.len(), "max_model_len": self.model.context(), "tokens": ids}))
     }
 
-    fn start(&self, request: Request) -> Result<Completion, ApiError> {
-        let mut replies = Vec::new();
-        for input in inputs(&request.input) {
-            let resolved = input.resolve(&self.model, request.answer.clone())?;
-            for index in 0..request.n {
-                let mut reply = crate::Request::new(&self.model, Input::Resolved(Box::new(resolved.clone())))
-                    .sampling(|settings| request.sampling.apply(settings))
-                    .sampling(|settings| settings.seed = settings.seed.wrapping_add(index.into()))
-                    .end_tokens(request.stop_token_ids.iter().copied())
-                    .ignore_end_tokens(request.ignore_eos);
-                reply = self.snapshot.iter().fold(reply, crate::Request::snapshot);
-                reply = request.stop.iter().fold(reply, crate::Request::stop);
-                reply = request.max_tokens.into_iter().fold(reply, crate::Request::max_tokens);
-                replies.push(request.logprobs.into_iter().fold(reply, crate::Request::log_probs));
-            }
-        }
-        match self.model.stream_all(replies) {
-            // Trying again would never help.
-            Err(Error::Engine(weftline_engine::Error::QueueFull { limit })) if request.choices() > limit => {
-                Err(ApiError::invalid(
-                    "n",
-                    format!("the batch and the queue hold {limit} replies; ask for fewer"),
-                ))
-            }
-            started => Ok(Completion::new(&request, self, started?)),
-        }
+    /// They may exceed the context, since clients count tokens to find out whether they do.
+    fn chat_ids(&self, body: Value) -> Result<Vec<u32>, ApiError> {
+        let Input::Chat(chat) = Request::chat(body)?.input else {
+            unreachable!("a chat request holds a conversation");
+        };
+        let tokenizer = self.model.tokenizer();
+        let turn = self.model.template()?.turn(&chat, None, tokenizer).map_err(Error::from)?;
+        Ok(turn.prompt.encode(tokenizer).map_err(Error::from)?)
     }
-}
 
-fn inputs(asked: &Asked) -> Vec<Input> {
-    let input = |prompt: &TextOrIds| match prompt {
-        TextOrIds::Text(text) => Input::Text(text.clone()),
-        TextOrIds::Ids(ids) => Input::Ids(ids.clone().into()),
-    };
-    match asked {
-        Asked::Chat(chat) => vec![Input::Chat(chat.clone().into())],
-        Asked::Prompts { prompts, .. } => prompts.iter().map(input).collect(),
+    fn text_ids(&self, body: Value) -> Result<Vec<u32>, ApiError> {
+        // Each field has vLLM's name and llama.cpp's.
+        let mut fields = Fields::new(body)?;
+        let text: String = fields.optional("content")?.map_or_else(|| fields.required("prompt"), Ok)?;
+        let adds_bos =
+            fields.optional("add_special_tokens")?.or(fields.optional("add_special")?) == Some(true);
+        let markers = match fields.optional("parse_special")? {
+            Some(true) => Markers::Anywhere,
+            _ => Markers::Nowhere,
+        };
+        fields.finish()?;
+        let ids = self.model.tokenizer().encode_with(&text, markers).ids;
+        Ok(if adds_bos { self.model.tokenizer().with_bos(ids) } else { ids })
+    }
+
+    fn prepare(&self, request: Request) -> Result<Prepared, ApiError> {
+        Prepared::new(self.model.clone(), self.name.clone(), self.snapshot.clone(), request)
     }
 }

@@ -33,8 +33,11 @@ fn only_plain_text_prompts_can_spell_control_tokens() {
 
 #[test]
 fn thinking_reaches_the_template() {
-    let model = on_reference().chat_template("{{ enable_thinking }}").open(tiny_path("llama")).unwrap();
-    assert_eq!(prompt_ids(model.chat("hi").thinking(false)), ids_of(&model, "False"));
+    let model = on_reference()
+        .chat_template("{{ messages[0].content }}{{ enable_thinking }}")
+        .open(tiny_path("llama"))
+        .unwrap();
+    assert_eq!(prompt_ids(model.chat("hi").thinking(false)), ids_of(&model, "hiFalse"));
 }
 
 #[test]

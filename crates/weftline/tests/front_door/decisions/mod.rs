@@ -3,6 +3,7 @@
 mod fitting;
 mod heads;
 mod long_texts;
+mod precision;
 mod prompts;
 mod refusals;
 mod sharing;
