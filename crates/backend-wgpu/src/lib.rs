@@ -24,6 +24,7 @@ mod runner;
 mod samplers;
 mod step_tables;
 mod timing;
+mod upload;
 mod weights;
 
 pub use adapter::{Adapter, AdapterKind, adapters};

@@ -24,7 +24,8 @@ use crate::readback::Staging;
 use crate::record::Recording;
 use crate::resource::Resource;
 use crate::rules::Rules;
-use crate::weights::{Placement, Uploader, Vectors};
+use crate::upload::Uploader;
+use crate::weights::{Placement, Vectors};
 
 pub struct GpuRunner {
     context: Arc<Context>,

@@ -4,11 +4,10 @@ use rayon::prelude::*;
 use weftline_kernels::{Error, Pending, Result, Weight};
 use wgpu::util::StagingBelt;
 
-use super::Shard;
-use super::row_factor::FACTOR_BYTES;
 use crate::buffers::Buffers;
 use crate::device::Device;
 use crate::resource::Resource;
+use crate::weights::{FACTOR_BYTES, Shard};
 
 /// Room for one of the engine's chunks, which repacking makes slightly larger.
 const STAGING_BYTES: u64 = 20 << 20;
