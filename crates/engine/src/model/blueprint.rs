@@ -6,7 +6,7 @@ use weftline_kernels::{Backend, Capacity, Device, Op, PlanId, Precision, Program
 use super::builder::Builder;
 use super::draft::{self, Draft, Drafter, Drafting, Rollback};
 use super::weights::Weights;
-use super::{BuildOptions, Checkpoint, ModelError, Result, architectures};
+use super::{BuildOptions, Checkpoint, LongRope, ModelError, Result, architectures};
 use crate::{EngineBuilder, Runners};
 
 /// A model's program, and where each of its weights comes from. Making one reads no weight, so it also
@@ -15,6 +15,7 @@ use crate::{EngineBuilder, Runners};
 pub struct Blueprint {
     program: Arc<Program>,
     plan: PlanId,
+    pub(crate) long_rope: Option<LongRope>,
     weights: Weights,
     vocabulary: u32,
     hidden_size: u32,
@@ -45,8 +46,9 @@ impl Blueprint {
         let mut net = Builder::new(checkpoint, architecture, *options, &mut program, plan)?;
         net.begin_decoder()?;
         describe(&mut net)?;
-        let (vocabulary, hidden_size, context_length) = (net.vocabulary, net.hidden, net.context_length);
-        let (context, ends) = (net.context(), net.ends());
+        let Builder { vocabulary, hidden: hidden_size, context_length, long_rope: rope_factors, .. } = net;
+        let context = net.context();
+        let ends = net.ends();
         let weights = net.finish()?;
 
         let options = options.context(options.context.or(options.endless.then_some(context)));
@@ -54,9 +56,15 @@ impl Blueprint {
         let rollback =
             if drafter.is_some() { Rollback::plan(&mut program, plan, ends.logits)? } else { None };
         program.push(plan, Op::Sample { logits: ends.logits })?;
+        if rollback.is_some() && rope_factors.is_some() {
+            return Err(ModelError::Unsupported("a draft for a recurrent model with LongRoPE".into()));
+        }
+        let long_rope =
+            rope_factors.map(|factors| LongRope::plan(&mut program, plan, factors)).transpose()?;
         Ok(Self {
             program: Arc::new(program),
             plan,
+            long_rope,
             weights,
             vocabulary,
             hidden_size,
@@ -71,9 +79,18 @@ impl Blueprint {
         &self.program
     }
 
-    /// The forward pass, from tokens to the hidden states, the logits and a draw.
+    /// The forward pass, from tokens to the hidden states, the logits and a sampled token.
     pub fn plan(&self) -> PlanId {
         self.plan
+    }
+
+    /// The forward pass for a sequence of `length` tokens. It is [`plan`](Self::plan), unless the model has
+    /// other RoPE factors for sequences that are longer than its original context, as Phi-3 does.
+    pub fn plan_for(&self, length: u32) -> PlanId {
+        match self.long_rope {
+            Some(long_rope) if length > long_rope.short_limit => long_rope.plan,
+            _ => self.plan,
+        }
     }
 
     /// The width of the logits.

@@ -54,7 +54,7 @@ impl BuildOptions {
     }
 
     /// The most tokens that attention sees; by default the model's own limit, or at most 8,192 if
-    /// endless. It chooses between the long and the short RoPE factors of models that have both.
+    /// endless.
     #[must_use]
     pub fn context(self, tokens: impl Into<Option<u32>>) -> Self {
         Self { context: tokens.into(), ..self }

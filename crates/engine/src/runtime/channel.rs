@@ -1,4 +1,4 @@
-//! Carries one request's events from the loop to its reader.
+//! Carries one request's events from the engine loop to its caller, with backpressure.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -6,8 +6,8 @@ use std::task::{Context, Poll, Waker};
 
 use crate::{Event, Progress, Token};
 
-/// Sending never blocks or fails. Instead the channel says when it is full, and the scheduler leaves
-/// the request out until the reader has taken half.
+/// Sending never blocks or fails. Instead the channel says when it is full, and the scheduler pauses
+/// the request until its caller has read half of the events.
 pub(crate) struct Channel {
     capacity: usize,
     state: Mutex<State>,
@@ -36,10 +36,10 @@ impl Channel {
         });
     }
 
-    /// A reader that lags sees only the latest progress.
-    pub fn advance(&self, done: u32) {
+    /// Reports that `done` prompt tokens are computed. A caller who lags sees only the latest report.
+    pub fn report_progress(&self, done: u32) {
         self.update(|state| {
-            // A request that gave way may evaluate some tokens again.
+            // A request that was preempted may compute some tokens again.
             state.progress_unread |= done > state.progress.done;
             state.progress.done = state.progress.done.max(done);
         });
@@ -61,7 +61,8 @@ impl Channel {
         self.lock().progress
     }
 
-    /// The next event, or `None` once it is closed and empty. Calls `resume` if it stops being full.
+    /// The next event, or `None` once the channel is closed and empty. Calls `resume` when the channel stops
+    /// being full.
     pub fn poll(&self, context: &Context<'_>, resume: impl FnOnce()) -> Poll<Option<Event>> {
         let mut state = self.lock();
         if std::mem::take(&mut state.progress_unread) {
@@ -85,7 +86,9 @@ impl Channel {
         change(&mut state);
         let reader = state.reader.take();
         drop(state);
-        reader.into_iter().for_each(Waker::wake);
+        if let Some(reader) = reader {
+            reader.wake();
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

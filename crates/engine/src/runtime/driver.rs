@@ -1,4 +1,4 @@
-//! The engine's one loop: it takes commands, submits the scheduler's steps, and hands back their outputs.
+//! The engine loop: it takes commands, submits the scheduler's steps, and processes their outputs.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,38 +8,39 @@ use web_time::Instant;
 use weftline_kernels::{self as kernels, BoxFuture, MaybeSend, Output, Pending, Phase, Runner, Step};
 
 use super::inbox::{Command, Inbox};
-use super::memory::Growth;
-use super::queue::Queue;
+use super::kv_cache::Growth;
 use super::schedule::{Batch, Entry, Next, Scheduler};
-use super::speculate::{Round, SmallModel, Speculator};
+use super::speculate::{DraftModel, RoundOutcome, Speculator};
+use super::submitter::Submitter;
 use crate::{Error, Result, Stats};
 
+/// Makes the future that the loop awaits after each step.
 pub(super) trait Pause: FnMut() -> BoxFuture<'static, ()> + MaybeSend {}
 
 impl<F: FnMut() -> BoxFuture<'static, ()> + MaybeSend> Pause for F {}
 
-/// A step that has been submitted.
-struct Flight {
+/// A step that has been submitted, and whose output has not been processed.
+struct InFlightStep {
     entries: Vec<Entry>,
     output: Pending<Vec<Output>>,
-    /// Its draws, if they were submitted apart.
-    draws: Option<Pending<Vec<Output>>>,
-    /// The tokens that it decodes, if it has one row.
-    solo: Option<u32>,
+    /// The sampled tokens, if sampling was submitted apart from the forward pass.
+    sampling: Option<Pending<Vec<Output>>>,
+    /// The number of tokens that the step decodes, if it serves one sequence. Speculation times such steps.
+    lone_decode_tokens: Option<u32>,
 }
 
 pub(super) struct Driver {
-    flights: VecDeque<Flight>,
+    in_flight: VecDeque<InFlightStep>,
     /// How many steps may be in flight. With two, the device never waits for the host.
-    depth: usize,
-    /// When the device could begin on the oldest of them.
+    max_in_flight: usize,
+    /// When the device could begin the oldest step in flight.
     busy_since: Instant,
-    queue: Queue,
+    submitter: Submitter,
     scheduler: Scheduler,
     speculator: Option<Speculator>,
     inbox: Arc<Inbox>,
     pause: Option<Box<dyn Pause>>,
-    /// Callers who wait for the next report.
+    /// Callers who wait until the statistics are next published.
     listeners: Vec<oneshot::Sender<()>>,
     device_bytes: u64,
 }
@@ -54,10 +55,10 @@ impl Driver {
         pause: Option<Box<dyn Pause>>,
     ) -> Self {
         let mut driver = Self {
-            flights: VecDeque::new(),
-            depth: if overlaps { 2 } else { 1 },
+            in_flight: VecDeque::new(),
+            max_in_flight: if overlaps { 2 } else { 1 },
             busy_since: Instant::now(),
-            queue: Queue::new(runner),
+            submitter: Submitter::new(runner),
             scheduler,
             speculator,
             inbox,
@@ -66,7 +67,7 @@ impl Driver {
             device_bytes: 0,
         };
         driver.measure_memory();
-        driver.report();
+        driver.publish();
         driver
     }
 
@@ -76,27 +77,26 @@ impl Driver {
                 Ok(()) => {}
                 Err(error @ Error::DeviceLost(_)) => return self.shut_down(&error),
                 Err(error) => {
-                    self.flights.clear();
+                    self.in_flight.clear();
                     self.scheduler.fail_running(&error);
                 }
             }
         }
     }
 
-    /// Returns whether anyone still holds the engine.
+    /// Carries out the commands that have arrived. Returns whether anyone still holds the engine.
     fn take_commands(&mut self) -> bool {
         for command in self.inbox.take() {
             match command {
-                Command::Submit(jobs) => jobs.into_iter().for_each(|job| self.scheduler.add(job)),
-                Command::Cancel(id) => self.scheduler.end(id, Err(Error::Cancelled)),
+                Command::Submit(jobs) => self.scheduler.add(jobs),
+                Command::Cancel(id) => self.scheduler.finish(id, Err(Error::Cancelled)),
                 Command::Resume(id) => self.scheduler.resume(id),
-                Command::Unpin(id) => self.scheduler.unpin(id),
+                Command::DropSnapshot(id) => self.scheduler.drop_snapshot(id),
                 Command::ClearCache(listener) => {
-                    self.scheduler.memory.clear_cache();
-                    self.speculator
-                        .iter_mut()
-                        .filter_map(Speculator::small_model)
-                        .for_each(SmallModel::clear_cache);
+                    self.scheduler.kv_cache.clear_prefix_cache();
+                    if let Some(draft_model) = self.draft_model() {
+                        draft_model.clear_cache();
+                    }
                     self.listeners.push(listener);
                 }
                 Command::Exit => return false,
@@ -105,122 +105,129 @@ impl Driver {
         true
     }
 
-    /// Submits a step if one more may fly, or else waits for an output, or else for a command.
+    /// Submits a step if one more may be in flight, or else waits for an output, or else for a command.
     async fn advance(&mut self) -> Result<()> {
         if self.speculate().await? {
             return Ok(());
         }
-        let next = if self.flights.len() < self.depth { self.scheduler.next() } else { Next::Wait };
-        self.report();
+        let has_room = self.in_flight.len() < self.max_in_flight;
+        let next = if has_room { self.scheduler.next() } else { Next::Wait };
+        self.publish();
         match next {
-            Next::Run(batch) => self.launch(batch).await,
+            Next::Run(batch) => self.submit(batch).await,
             Next::Grow(growth) => self.grow(growth).await,
-            Next::Wait if !self.flights.is_empty() => self.land().await,
+            Next::Wait if !self.in_flight.is_empty() => self.process_output().await,
             Next::Wait => {
-                self.scheduler.memory.restore_ceilings();
+                self.scheduler.kv_cache.forget_refusals();
                 self.measure_memory();
-                self.report();
+                self.publish();
                 self.inbox.wait().await;
                 Ok(())
             }
         }
     }
 
-    /// Works towards a round of speculation, and returns whether one is due.
+    /// Runs a round of speculative decoding, or prepares for one. Returns false if a plain step is due.
     async fn speculate(&mut self) -> Result<bool> {
         let Some(speculator) = &mut self.speculator else { return Ok(false) };
-        let Some(count) = speculator.wish(&mut self.scheduler) else { return Ok(false) };
-        if !self.flights.is_empty() {
-            return self.land().await.map(|()| true);
+        let Some(draft_length) = speculator.draft_length(&mut self.scheduler) else { return Ok(false) };
+        if !self.in_flight.is_empty() {
+            self.process_output().await?;
+            return Ok(true);
         }
-        match speculator.round(count, &mut self.scheduler, &mut self.queue).await? {
-            Round::Advanced => self.end_step().await,
-            Round::Grow(growth) => self.grow(growth).await?,
-            Round::Declined => return Ok(false),
+        match speculator.run_round(draft_length, &mut self.scheduler, &mut self.submitter).await? {
+            RoundOutcome::Advanced => self.end_step().await,
+            RoundOutcome::Grow(growth) => self.grow(growth).await?,
+            RoundOutcome::Declined => return Ok(false),
         }
         Ok(true)
     }
 
-    async fn launch(&mut self, Batch { mut step, entries }: Batch) -> Result<()> {
-        let solo = (step.rows() == 1 && step.selected() == 1).then_some(step.repeats);
-        if self.flights.is_empty() {
+    async fn submit(&mut self, Batch { mut step, entries }: Batch) -> Result<()> {
+        let lone_decode_tokens = (step.rows() == 1 && step.selected() == 1).then_some(step.repeats);
+        if self.in_flight.is_empty() {
             self.busy_since = Instant::now();
         }
-        if !entries.iter().any(|entry| entry.masked) {
-            self.flights.push_back(Flight {
-                entries,
-                output: self.queue.submit(vec![step]),
-                draws: None,
-                solo,
-            });
+        if !entries.iter().any(|entry| entry.needs_mask) {
+            let output = self.submitter.submit(vec![step]);
+            self.in_flight.push_back(InFlightStep { entries, output, sampling: None, lone_decode_tokens });
             return Ok(());
         }
-        // The forward pass needs no mask, so it runs while the host learns the last token and makes one.
-        let mut sample = Step::new(step.plan, step.sequences.clone());
-        (step.phase, sample.phase) = (Phase::Forward, Phase::Sample);
-        step.sequences.iter_mut().for_each(|sequence| sequence.draw = None);
-        let output = self.queue.submit(vec![step]);
-        while !self.flights.is_empty() {
-            self.land().await?;
+
+        // A grammar's mask depends on the last token, which may still be in flight. The forward pass needs
+        // no mask, so it is submitted first, and runs while the host learns that token and makes the mask.
+        let mut sample_step = Step::new(step.plan, step.sequences.clone());
+        sample_step.phase = Phase::Sample;
+        sample_step.exact = step.exact;
+        step.phase = Phase::Forward;
+        for sequence in &mut step.sequences {
+            sequence.draw = None;
         }
-        for (entry, sequence) in entries.iter().zip(&mut sample.sequences).filter(|(entry, _)| entry.masked) {
-            match self.scheduler.mask(entry.id) {
-                Some(mask) => sequence.mask = mask,
-                None => sequence.draw = None,
+        let output = self.submitter.submit(vec![step]);
+        while !self.in_flight.is_empty() {
+            self.process_output().await?;
+        }
+        for (entry, sequence) in entries.iter().zip(&mut sample_step.sequences) {
+            if entry.needs_mask {
+                self.scheduler.apply_mask(entry.id, sequence);
             }
         }
-        self.flights.push_back(Flight {
-            entries,
-            output,
-            draws: Some(self.queue.submit(vec![sample])),
-            solo,
-        });
+        let sampling = Some(self.submitter.submit(vec![sample_step]));
+        self.in_flight.push_back(InFlightStep { entries, output, sampling, lone_decode_tokens });
         Ok(())
     }
 
-    async fn land(&mut self) -> Result<()> {
-        let Some(flight) = self.flights.pop_front() else { return Ok(()) };
-        let mut output = flight.output.await?.pop().unwrap_or_default();
-        if let Some(draws) = flight.draws {
-            output.drawn = draws.await?.pop().unwrap_or_default().drawn;
+    /// Awaits the oldest step in flight, and gives its output to the scheduler.
+    async fn process_output(&mut self) -> Result<()> {
+        let Some(step) = self.in_flight.pop_front() else { return Ok(()) };
+        let mut output = step.output.await?.pop().unwrap_or_default();
+        if let Some(sampling) = step.sampling {
+            output.drawn = sampling.await?.pop().unwrap_or_default().drawn;
         }
-        self.scheduler.land(&flight.entries, &output);
-        let since = std::mem::replace(&mut self.busy_since, Instant::now());
-        if let (Some(speculator), Some(tokens)) = (&mut self.speculator, flight.solo) {
-            speculator.stepped(tokens, self.busy_since - since);
+        self.scheduler.process_output(&step.entries, &output);
+
+        let began = std::mem::replace(&mut self.busy_since, Instant::now());
+        if let (Some(speculator), Some(tokens)) = (&mut self.speculator, step.lone_decode_tokens) {
+            speculator.record_plain_step(tokens, self.busy_since - began);
         }
         self.end_step().await;
         Ok(())
     }
 
     async fn end_step(&mut self) {
-        self.report();
+        self.publish();
         if let Some(pause) = &mut self.pause {
             pause().await;
         }
     }
 
     async fn grow(&mut self, growth: Growth) -> Result<()> {
-        match self.queue.runner.reserve(growth.pool, growth.size).await {
-            Ok(()) => self.scheduler.memory.grown(growth),
-            Err(kernels::Error::OutOfMemory(_)) => self.scheduler.memory.refused(growth),
+        match self.submitter.runner.reserve(growth.pool, growth.size).await {
+            Ok(()) => self.scheduler.kv_cache.grown(growth),
+            Err(kernels::Error::OutOfMemory(_)) => self.scheduler.kv_cache.refused(growth),
             Err(error) => return Err(error.into()),
         }
         self.measure_memory();
         Ok(())
     }
 
-    fn measure_memory(&mut self) {
-        let draft = self.speculator.as_mut().and_then(Speculator::small_model);
-        let draft_bytes = draft.map_or(0, |model| model.engine.stats().device_bytes);
-        self.device_bytes = self.queue.runner.memory_in_use() + draft_bytes;
+    fn draft_model(&mut self) -> Option<&mut DraftModel> {
+        self.speculator.as_mut()?.draft_model()
     }
 
-    /// Publishes the statistics before any answer, so that a caller who has one sees its memory freed.
-    fn report(&mut self) {
+    fn measure_memory(&mut self) {
+        let draft_bytes = self.draft_model().map_or(0, |model| model.engine.stats().device_bytes);
+        self.device_bytes = self.submitter.runner.memory_in_use() + draft_bytes;
+    }
+
+    /// Publishes the statistics, and then answers the finished jobs. In that order, a caller who has an
+    /// answer also sees that its memory is free.
+    fn publish(&mut self) {
         let stats = Stats { device_bytes: self.device_bytes, ..self.scheduler.stats() };
-        self.inbox.report(stats, self.scheduler.ended.len());
-        self.scheduler.ended.drain(..).for_each(|(job, outcome)| job.answer(outcome));
+        self.inbox.publish(stats, self.scheduler.finished.len());
+        for (job, outcome) in self.scheduler.finished.drain(..) {
+            job.answer(outcome);
+        }
         for listener in self.listeners.drain(..) {
             // The caller need not have kept the future.
             listener.send(()).ok();
@@ -230,11 +237,11 @@ impl Driver {
     fn shut_down(&mut self, error: &Error) {
         for command in self.inbox.close(error.clone()) {
             if let Command::Submit(jobs) = command {
-                jobs.into_iter().for_each(|job| self.scheduler.add(job));
+                self.scheduler.add(jobs);
             }
         }
         self.scheduler.fail_all(error);
-        self.report();
+        self.publish();
     }
 }
 

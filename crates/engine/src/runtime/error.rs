@@ -16,7 +16,7 @@ pub enum Error {
     Token { token: u32, vocabulary: u32 },
     #[error("position {position} is out of range; it must be below {end}")]
     Position { position: u32, end: u32 },
-    /// A setting is out of range, or no token could be drawn.
+    /// A setting is out of range, or no token could be sampled.
     #[error(transparent)]
     Sampling(weftline_sampling::Error),
     #[error(
@@ -26,6 +26,9 @@ pub enum Error {
     NonFinite,
     #[error("the constraint on the reply failed: {0}")]
     Constraint(String),
+    /// Code that the request brought along panicked. Other requests are not affected.
+    #[error("the request's {culprit} panicked: {message}")]
+    Panicked { culprit: &'static str, message: String },
     #[error("the snapshot belongs to another model; take it again with this one")]
     ForeignSnapshot,
     #[error("the prompt must begin with the {tokens} tokens of its snapshot, and add at least one")]

@@ -1,4 +1,4 @@
-//! Carries commands from every handle to the loop, and its statistics and health back.
+//! Carries commands from every handle to the engine loop, and the loop's statistics and health back.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
@@ -15,17 +15,16 @@ pub(crate) type JobId = u64;
 pub(crate) enum Command {
     Submit(Vec<Job>),
     Cancel(JobId),
-    /// The reader of a full channel has caught up.
+    /// A paused job may be able to go on: its caller has read its events, or its mask is ready.
     Resume(JobId),
-    /// The snapshot was dropped.
-    Unpin(JobId),
+    DropSnapshot(JobId),
     ClearCache(oneshot::Sender<()>),
     Exit,
 }
 
-/// Dropping a job can send a command, so none may be dropped under the lock.
+/// Dropping a job can send a command, so no job may be dropped while the inbox is locked.
 pub(crate) struct Inbox {
-    /// The most requests that may be open.
+    /// The most requests that may be running or waiting.
     pub limit: usize,
     state: Mutex<State>,
 }
@@ -55,7 +54,9 @@ impl Inbox {
     /// Accepts all of `jobs` or none.
     pub fn submit(&self, jobs: Vec<Job>) -> Result<()> {
         let mut state = self.lock();
-        state.failure.clone().map_or(Ok(()), Err)?;
+        if let Some(error) = &state.failure {
+            return Err(error.clone());
+        }
         if state.open + jobs.len() > self.limit {
             return Err(Error::QueueFull { limit: self.limit });
         }
@@ -88,11 +89,11 @@ impl Inbox {
         .await;
     }
 
-    /// Records the loop's state, and that `ended` more requests have left the queue.
-    pub fn report(&self, stats: Stats, ended: usize) {
+    /// Records the loop's statistics, and that `finished` more requests have ended.
+    pub fn publish(&self, stats: Stats, finished: usize) {
         let mut state = self.lock();
         state.stats = stats;
-        state.open -= ended;
+        state.open -= finished;
     }
 
     pub fn stats(&self) -> Stats {
@@ -104,7 +105,7 @@ impl Inbox {
         self.lock().failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Refuses everything from now on, for the first reason given, and returns the commands not yet taken.
+    /// Refuses every later call with `error`, unless an earlier error stands. Returns the commands not yet taken.
     pub fn close(&self, error: Error) -> Vec<Command> {
         let mut state = self.lock();
         state.failure.get_or_insert(error);
@@ -120,5 +121,7 @@ fn deliver(mut state: MutexGuard<'_, State>, command: Command) {
     state.commands.push(command);
     let driver = state.driver.take();
     drop(state);
-    driver.into_iter().for_each(Waker::wake);
+    if let Some(driver) = driver {
+        driver.wake();
+    }
 }

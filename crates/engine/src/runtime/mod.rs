@@ -1,24 +1,31 @@
-//! Runs requests on a compiled program.
+//! Runs requests on a compiled program, with continuous batching.
 //!
-//! `api` is what callers hold, and `inbox` and `channel` tie it to the loop in `driver`. The loop asks
-//! `schedule` for each step, which asks `memory` for pages and slots; `work` turns outputs into results.
-//! With a draft, the loop gives a reply that runs alone to `speculate`.
+//! | Module | Job |
+//! |---|---|
+//! | `api` | The handles, requests and results that callers hold |
+//! | `inbox`, `channel` | Carry commands to the engine loop, and events back |
+//! | `driver` | The engine loop: submits steps to the backend and awaits their outputs |
+//! | `schedule` | Builds each step: admission, chunked prefill and preemption |
+//! | `kv_cache` | The paged KV cache's bookkeeping, and prefix caching |
+//! | `work` | Turns a step's output into a reply's tokens, or into logits and scores |
+//! | `speculate` | Speculative decoding: drafting and draft verification |
 
 mod api;
 mod channel;
 mod driver;
 mod error;
 mod inbox;
-mod memory;
-mod queue;
+mod kv_cache;
 mod schedule;
 mod speculate;
+mod submitter;
+mod variant;
 mod work;
 
 pub use api::{
     CancelHandle, Constraint, Engine, EngineBuilder, Event, Finish, Generation, LogProbs, MemoryEstimate,
-    Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Runners, Snapshot, Speculate, Speculation,
-    Stats, Task, Token, Usage,
+    Progress, Prompt, Readout, ReadoutRequest, Reply, Request, ResumeHandle, Runners, Snapshot, Speculate,
+    Speculation, Stats, Task, Token, Usage,
 };
 pub use error::{Error, Result};
 

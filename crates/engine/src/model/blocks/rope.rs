@@ -45,9 +45,12 @@ impl Rope {
         let width = rotated_width(net, "rope.dimension_count", head_size(net, "")?)?;
         let base = net.positive("rope.freq_base", Some(defaults.base))?;
         let mut frequencies = frequencies(base, width);
-        let mut magnitude = net.positive("rope.scaling.attn_factor", Some(1.0))?;
         let factor = net.setting("rope.scaling.factor")?.or(net.setting("rope.scale_linear")?);
         let scaling = net.get("rope.scaling.type")?.unwrap_or("linear");
+        let has_two_sets = net.has("rope_factors_long.weight") || net.has("rope_factors_short.weight");
+        let is_long_rope = has_two_sets || scaling == "longrope";
+        let usual_magnitude = if is_long_rope { long_rope_magnitude(net)? } else { 1.0 };
+        let mut magnitude = net.positive("rope.scaling.attn_factor", Some(usual_magnitude))?;
         match scaling {
             "none" | "default" | "" | "longrope" => {}
             "linear" => {
@@ -57,8 +60,7 @@ impl Rope {
             "yarn" => magnitude *= Yarn::read(net, factor, defaults)?.apply(&mut frequencies, base.into()),
             other => return Err(ModelError::Unsupported(format!("the RoPE scaling `{other}`"))),
         }
-        let has_two_sets = net.has("rope_factors_long.weight") || net.has("rope_factors_short.weight");
-        let frequencies = if has_two_sets || scaling == "longrope" {
+        let frequencies = if is_long_rope {
             long_rope(net, narrow(frequencies))?
         } else {
             // Llama 3 and Gemma 4 store a divisor for each pair.
@@ -96,6 +98,13 @@ fn long_rope(net: &mut Builder, frequencies: Vec<f32>) -> Result<WeightId> {
         net.long_rope = Some(LongRopeFactors { short, long, short_limit });
     }
     Ok(short)
+}
+
+/// LongRoPE's gain on cos and sin, for a file that does not state it. It applies at every length.
+fn long_rope_magnitude(net: &Builder) -> Result<f32> {
+    let original = f64::from(original_context(net)?.max(2));
+    let stretch = (f64::from(net.context_length) / original).max(1.0);
+    Ok((1.0 + stretch.ln() / original.ln()).sqrt() as f32)
 }
 
 /// The context that the model was trained on before it was stretched.

@@ -5,39 +5,41 @@ use futures_channel::oneshot;
 use weftline_kernels::{Device, PlanId, Program};
 use weftline_tokenize::Tokenizer;
 
-use crate::runtime::channel::Channel;
 use crate::runtime::inbox::{Command, Inbox, JobId};
 use crate::runtime::schedule::Job;
-use crate::runtime::work::{Answer, Reader, Work, Writer};
+use crate::runtime::work::{Answer, GenerationState, ScoringState, Work};
 use crate::{
-    EngineBuilder, Error, Generation, Prompt, Readout, ReadoutRequest, Request, Result, Snapshot, Stats, Task,
+    EngineBuilder, Error, Generation, Prompt, Readout, ReadoutRequest, Request, Result, ResumeHandle,
+    Snapshot, Stats, Task,
 };
 
 /// A handle to a running model. Clones share it, and their calls are batched together.
 ///
 /// Every call checks its request at once, so a refusal comes before any output.
 #[derive(Clone)]
-pub struct Engine(Arc<Link>);
+pub struct Engine(Arc<Shared>);
 
-/// Ends the loop when the last handle, task or generation lets go of it.
-struct Link {
+/// Dropping this ends the engine loop. Every handle, task and generation holds it.
+struct Shared {
     inbox: Arc<Inbox>,
-    model: Model,
+    model: ModelInfo,
 }
 
 /// What requests are checked against.
-pub(crate) struct Model {
+pub(crate) struct ModelInfo {
     /// The most tokens in a sequence.
-    pub context: u32,
-    /// In endless mode, how many of them attention sees.
-    pub kept: Option<u32>,
+    pub max_length: u32,
+    /// In endless mode, how many tokens attention sees.
+    pub endless_context: Option<u32>,
+    /// For a model with LongRoPE, the longest sequence that uses the short factors.
+    pub short_rope_limit: Option<u32>,
     pub vocabulary: u32,
     /// 0 if the plan has no hidden states.
     pub hidden_size: u32,
     pub tokenizer: Option<Tokenizer>,
 }
 
-impl Drop for Link {
+impl Drop for Shared {
     fn drop(&mut self) {
         self.inbox.send(Command::Exit);
     }
@@ -55,8 +57,8 @@ impl Engine {
         EngineBuilder::new(program, plan, context_length, device.clone())
     }
 
-    pub(super) fn new(inbox: Arc<Inbox>, model: Model) -> Self {
-        Self(Arc::new(Link { inbox, model }))
+    pub(super) fn new(inbox: Arc<Inbox>, model: ModelInfo) -> Self {
+        Self(Arc::new(Shared { inbox, model }))
     }
 
     /// Starts a reply.
@@ -65,7 +67,8 @@ impl Engine {
         self.inbox().submit(vec![job]).map(|()| generation)
     }
 
-    /// Starts all of `requests` in the same step, or none. A prefix that they share is evaluated once.
+    /// Starts all of `requests` together, or none. A prefix that they share is computed once. When the batch
+    /// is full, they count as one request in the sharing of its places.
     pub fn generate_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Generation>> {
         let (jobs, generations) = requests.into_iter().map(|r| self.generation(r)).collect::<Result<_>>()?;
         self.inbox().submit(jobs).map(|()| generations)
@@ -73,26 +76,26 @@ impl Engine {
 
     /// Starts a pass that reads logits, hidden states or scores.
     pub fn readout(&self, request: ReadoutRequest) -> Result<Task<Readout>> {
-        let (job, task) = self.reading(request)?;
+        let (job, task) = self.scoring(request)?;
         self.inbox().submit(vec![job]).map(|()| task)
     }
 
-    /// Starts all of `requests` in the same step, or none.
+    /// Starts all of `requests` together, or none.
     pub fn readout_all(
         &self,
         requests: impl IntoIterator<Item = ReadoutRequest>,
     ) -> Result<Vec<Task<Readout>>> {
-        let (jobs, tasks) = requests.into_iter().map(|r| self.reading(r)).collect::<Result<_>>()?;
+        let (jobs, tasks) = requests.into_iter().map(|r| self.scoring(r)).collect::<Result<_>>()?;
         self.inbox().submit(jobs).map(|()| tasks)
     }
 
-    /// Evaluates `prompt` and keeps its state for as long as the snapshot lives.
+    /// Prefills `prompt`, and keeps its KV cache for as long as the snapshot lives.
     pub fn snapshot(&self, prompt: impl Into<Prompt>) -> Result<Task<Snapshot>> {
         let prompt = prompt.into();
         self.check(&prompt)?;
         let (job, task) = self.job(1, |id, answer| {
-            let snapshot = Snapshot::new(id, prompt.ids.clone(), self.inbox().clone());
-            Ok((prompt, Work::Pin(snapshot, answer)))
+            let snapshot = Snapshot::new(id, &prompt, self.inbox().clone());
+            Ok((prompt, Work::Snapshot(snapshot, answer)))
         })?;
         self.inbox().submit(vec![job]).map(|()| task)
     }
@@ -106,19 +109,19 @@ impl Engine {
         async { cleared.await.unwrap_or(()) }
     }
 
-    /// The most tokens in a prompt and its reply together, or if it is endless, how many of them it sees.
+    /// The most tokens in a prompt and its reply together. In endless mode, how many of them attention sees.
     pub fn context(&self) -> u32 {
-        self.0.model.kept.unwrap_or(self.0.model.context)
+        self.0.model.endless_context.unwrap_or(self.0.model.max_length)
     }
 
     /// Whether prompts and replies may run past the [`context`](Self::context).
     pub fn is_endless(&self) -> bool {
-        self.0.model.kept.is_some()
+        self.0.model.endless_context.is_some()
     }
 
-    /// The most tokens in a prompt and its reply together, even if it is endless.
+    /// The most tokens in a prompt and its reply together, also in endless mode.
     pub fn max_length(&self) -> u32 {
-        self.0.model.context
+        self.0.model.max_length
     }
 
     /// How many requests may be running or waiting before calls fail with [`Error::QueueFull`].
@@ -126,7 +129,7 @@ impl Engine {
         self.inbox().limit
     }
 
-    /// Its load and memory.
+    /// The engine's load and memory.
     pub fn stats(&self) -> Stats {
         self.inbox().stats()
     }
@@ -142,43 +145,48 @@ impl Engine {
 
     fn generation(&self, request: Request) -> Result<(Job, Generation)> {
         self.check(&request.prompt)?;
-        let (job, task) = self.job(request.buffer, |_, answer| {
-            let (prompt, writer) = Writer::new(request, &self.0.model)?;
-            Ok((prompt, Work::Write(Box::new(writer), answer)))
+        let (job, task) = self.job(request.buffer, |id, answer| {
+            let resume = ResumeHandle::new(id, self.inbox().clone());
+            let (prompt, generation) = GenerationState::new(request, &self.0.model, resume)?;
+            Ok((prompt, Work::Generation(Box::new(generation), answer)))
         })?;
         Ok((job, Generation::new(task)))
     }
 
-    fn reading(&self, request: ReadoutRequest) -> Result<(Job, Task<Readout>)> {
+    fn scoring(&self, request: ReadoutRequest) -> Result<(Job, Task<Readout>)> {
         self.check(&request.prompt)?;
         self.job(1, |_, answer| {
-            let (prompt, reader) = Reader::new(request, &self.0.model)?;
-            Ok((prompt, Work::Read(Box::new(reader), answer)))
+            let (prompt, scoring) = ScoringState::new(request, &self.0.model)?;
+            Ok((prompt, Work::Scoring(Box::new(scoring), answer)))
         })
     }
 
+    /// Makes a job whose channel holds `buffer` events, and the task through which its caller follows it.
     fn job<T>(
         &self,
         buffer: usize,
-        work: impl FnOnce(JobId, Answer<T>) -> Result<(Prompt, Work)>,
+        make_work: impl FnOnce(JobId, Answer<T>) -> Result<(Prompt, Work)>,
     ) -> Result<(Job, Task<T>)> {
-        let (id, (answer, result)) = (self.inbox().next_id(), oneshot::channel());
-        let (prompt, work) = work(id, answer)?;
-        let channel = Arc::new(Channel::new(buffer, prompt.ids.len() as u32));
-        Ok((Job::new(id, prompt, work, channel.clone()), Task::new(id, self.clone(), channel, result)))
+        let id = self.inbox().next_id();
+        let (answer, result) = oneshot::channel();
+        let (prompt, work) = make_work(id, answer)?;
+        let job = Job::new(id, prompt, work, buffer, self.0.model.short_rope_limit);
+        let task = Task::new(id, self.clone(), job.channel.0.clone(), result);
+        Ok((job, task))
     }
 
     fn check(&self, prompt: &Prompt) -> Result<()> {
         self.health()?;
-        let (ids, Model { context, vocabulary, .. }) = (&prompt.ids, &self.0.model);
+        let ModelInfo { max_length, vocabulary, .. } = self.0.model;
+        let ids = &prompt.ids;
         if ids.is_empty() {
             return Err(Error::EmptyPrompt);
         }
-        if ids.len() > *context as usize {
-            return Err(Error::PromptTooLong { tokens: ids.len(), context: *context });
+        if ids.len() > max_length as usize {
+            return Err(Error::PromptTooLong { tokens: ids.len(), context: max_length });
         }
-        if let Some(&token) = ids.iter().find(|&token| token >= vocabulary) {
-            return Err(Error::Token { token, vocabulary: *vocabulary });
+        if let Some(&token) = ids.iter().find(|&&token| token >= vocabulary) {
+            return Err(Error::Token { token, vocabulary });
         }
         if let Some(&position) = prompt.boundaries.iter().find(|&&length| length as usize > ids.len()) {
             return Err(Error::Position { position, end: ids.len() as u32 + 1 });

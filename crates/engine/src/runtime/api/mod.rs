@@ -12,12 +12,12 @@ mod task;
 
 pub use builder::{EngineBuilder, Runners};
 pub use engine::Engine;
-pub(crate) use engine::Model;
+pub(crate) use engine::ModelInfo;
 pub use prompt::{Prompt, Snapshot};
 pub use readout::{Readout, ReadoutRequest};
 pub use reply::{Event, Finish, LogProbs, Progress, Reply, Token, Usage};
-pub(crate) use request::Hook;
+pub(crate) use request::LogitsHook;
 pub use request::{Constraint, Request};
 pub use speculation::{Speculate, Speculation};
 pub use stats::{MemoryEstimate, Stats};
-pub use task::{CancelHandle, Generation, Task};
+pub use task::{CancelHandle, Generation, ResumeHandle, Task};

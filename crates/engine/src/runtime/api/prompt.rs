@@ -10,16 +10,17 @@ pub struct Prompt {
     pub(crate) boundaries: Vec<u32>,
     pub(crate) snapshot: Option<Snapshot>,
     pub(crate) cached: bool,
+    exact: bool,
 }
 
 impl Prompt {
     /// A prompt of exactly these tokens; no BOS is added.
     pub fn new(ids: impl Into<Vec<u32>>) -> Self {
-        Self { ids: ids.into(), boundaries: Vec::new(), snapshot: None, cached: true }
+        Self { ids: ids.into(), boundaries: Vec::new(), snapshot: None, cached: true, exact: false }
     }
 
     /// The lengths of prefixes that later prompts are likely to share, such as the ends of messages.
-    /// Recurrent and windowed layers can resume only where their state was kept, and it is kept here.
+    /// A recurrent or sliding-window model can reuse a prefix only at a checkpoint, and saves one at these.
     #[must_use]
     pub fn boundaries(mut self, lengths: impl IntoIterator<Item = u32>) -> Self {
         self.boundaries = lengths.into_iter().collect();
@@ -40,9 +41,23 @@ impl Prompt {
         self
     }
 
-    /// Its tokens.
+    /// Whether to compute this request at [`Precision::Exact`](weftline_kernels::Precision::Exact), even if
+    /// the model was loaded at fast precision. A prompt that continues an exact snapshot is exact too.
+    ///
+    /// Exact requests share steps and cached prefixes only with each other.
+    #[must_use]
+    pub fn exact(mut self, exact: bool) -> Self {
+        self.exact = exact;
+        self
+    }
+
+    /// The prompt's tokens.
     pub fn ids(&self) -> &[u32] {
         &self.ids
+    }
+
+    pub(crate) fn is_exact(&self) -> bool {
+        self.exact || self.snapshot.as_ref().is_some_and(|snapshot| snapshot.0.exact)
     }
 }
 
@@ -58,28 +73,29 @@ impl From<&[u32]> for Prompt {
     }
 }
 
-/// An evaluated prefix that any number of requests can continue from, at once. Dropping the last clone
-/// frees it.
+/// A prefix whose KV cache is kept, so that any number of requests can continue from it at once. Dropping
+/// the last clone frees it.
 #[derive(Clone)]
-pub struct Snapshot(Arc<Pinned>);
+pub struct Snapshot(Arc<SnapshotInner>);
 
-struct Pinned {
+struct SnapshotInner {
     id: JobId,
     ids: Vec<u32>,
+    exact: bool,
     inbox: Arc<Inbox>,
 }
 
 impl Snapshot {
-    pub(crate) fn new(id: JobId, ids: Vec<u32>, inbox: Arc<Inbox>) -> Self {
-        Self(Arc::new(Pinned { id, ids, inbox }))
+    pub(crate) fn new(id: JobId, prompt: &Prompt, inbox: Arc<Inbox>) -> Self {
+        Self(Arc::new(SnapshotInner { id, ids: prompt.ids.clone(), exact: prompt.is_exact(), inbox }))
     }
 
-    /// The tokens that it holds.
+    /// The snapshot's tokens.
     pub fn ids(&self) -> &[u32] {
         &self.0.ids
     }
 
-    /// A prompt of its tokens and then `more`, which continues from it.
+    /// A prompt that continues from the snapshot with the tokens `more`.
     pub fn extend(&self, more: &[u32]) -> Prompt {
         Prompt::new([self.ids(), more].concat()).snapshot(self)
     }
@@ -93,9 +109,9 @@ impl Snapshot {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for SnapshotInner {
     fn drop(&mut self) {
-        self.inbox.send(Command::Unpin(self.id));
+        self.inbox.send(Command::DropSnapshot(self.id));
     }
 }
 

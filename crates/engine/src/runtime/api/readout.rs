@@ -1,6 +1,6 @@
 use crate::{Prompt, Usage};
 
-/// What to read from one pass over a prompt.
+/// Asks for the logits, hidden states or token scores at some positions of a prompt, from one forward pass.
 #[derive(Clone, Debug)]
 pub struct ReadoutRequest {
     pub(crate) prompt: Prompt,
@@ -15,10 +15,9 @@ pub struct ReadoutRequest {
 impl ReadoutRequest {
     /// Reads logits and hidden states at `positions`, which may come in any order and number.
     pub fn new(prompt: impl Into<Prompt>, positions: impl IntoIterator<Item = u32>) -> Self {
-        let (prompt, positions) = (prompt.into(), positions.into_iter().collect());
         Self {
-            prompt,
-            positions,
+            prompt: prompt.into(),
+            positions: positions.into_iter().collect(),
             logits: true,
             last_logits: false,
             hidden: true,
@@ -62,7 +61,7 @@ impl ReadoutRequest {
     }
 }
 
-/// What was read, in the order of the request's positions. Whatever was not asked for is empty.
+/// The result of a [`ReadoutRequest`], in the order of the request's positions. Whatever was not asked for is empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Readout {
@@ -72,6 +71,6 @@ pub struct Readout {
     pub hidden: Vec<Vec<f32>>,
     /// The natural logarithm of the probability of the token after each position.
     pub scores: Vec<f32>,
-    /// What it cost. Tokens after the last position are neither evaluated nor counted.
+    /// What the readout cost. Tokens after the last position are neither computed nor counted.
     pub usage: Usage,
 }

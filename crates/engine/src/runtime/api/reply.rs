@@ -6,7 +6,7 @@ use crate::Speculation;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// More of the prompt has been evaluated.
+    /// More of the prompt has been prefilled.
     Prefill(Progress),
     /// The next token.
     Token(Token),
@@ -21,11 +21,11 @@ impl Event {
     }
 }
 
-/// How much of a prompt has been evaluated.
+/// How much of a prompt has been prefilled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Tokens evaluated or found in a cache.
+    /// Tokens computed or found in a cache.
     pub done: u32,
     /// Tokens in all.
     pub total: u32,
@@ -35,11 +35,11 @@ pub struct Progress {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
-    /// Its id.
+    /// The token's id.
     pub id: u32,
-    /// The text that became certain with it. Part of a character or of a stop string is held back.
+    /// The text that became certain with this token. Part of a character or of a stop string is held back.
     pub text: String,
-    /// Present if the request asked for them.
+    /// The log-probabilities, if the request asked for them.
     pub log_probs: Option<LogProbs>,
 }
 
@@ -47,9 +47,9 @@ pub struct Token {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LogProbs {
-    /// That of the token that was drawn.
+    /// The log-probability of the token that was sampled.
     pub chosen: f32,
-    /// The likeliest tokens and theirs, likeliest first.
+    /// The likeliest tokens and their log-probabilities, likeliest first.
     pub top: Vec<(u32, f32)>,
 }
 
@@ -57,13 +57,13 @@ pub struct LogProbs {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Reply {
-    /// Its text, without the end token or stop string. Empty if the engine has no tokenizer.
+    /// The text, without the EOS token or stop string. Empty if the engine has no tokenizer.
     pub text: String,
-    /// Its tokens, with the end token or those of the stop string.
+    /// The tokens, with the EOS token or those of the stop string.
     pub ids: Vec<u32>,
-    /// Why it ended.
+    /// Why the reply ended.
     pub finish: Finish,
-    /// Its counts and speeds.
+    /// The token counts and times.
     pub usage: Usage,
 }
 
@@ -71,13 +71,13 @@ pub struct Reply {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model drew an end token.
+    /// The model sampled an EOS token, or one of the request's own end tokens.
     End,
     /// The text reached this stop string.
     Stop(String),
-    /// It reached its token limit or filled the context.
+    /// The reply reached its token limit or filled the context.
     Length,
-    /// A [`CancelHandle`](crate::CancelHandle) ended it.
+    /// A [`CancelHandle`](crate::CancelHandle) ended the reply.
     Cancelled,
 }
 
@@ -87,22 +87,22 @@ pub enum Finish {
 pub struct Usage {
     /// The length of the prompt.
     pub prompt_tokens: u32,
-    /// How many of those came from the prefix cache or a snapshot.
+    /// How many prompt tokens came from the prefix cache or a snapshot.
     pub cached_tokens: u32,
     /// The length of the reply.
     pub generated_tokens: u32,
-    /// From the call to the first step.
+    /// The time from the call to the first step.
     pub queued: Duration,
-    /// From the first step to the end of the prompt, which gives the first token.
+    /// The time from the first step to the end of the prompt, which gives the first token.
     pub prefill: Duration,
-    /// From the first token to the last.
+    /// The time from the first token to the last.
     pub decode: Duration,
-    /// What drafting added to the reply.
+    /// The counts of speculative decoding.
     pub speculation: Speculation,
 }
 
 impl Usage {
-    /// Prompt tokens evaluated per second, not counting cached ones; 0 if there were none.
+    /// Prompt tokens computed per second, not counting cached ones; 0 if there were none.
     pub fn prefill_tps(&self) -> f64 {
         rate(self.prompt_tokens - self.cached_tokens, self.prefill)
     }

@@ -1,10 +1,11 @@
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use weftline_kernels::MaybeSend;
 use weftline_sampling::Settings;
 
-use crate::Prompt;
+use crate::{Prompt, ResumeHandle};
 
 /// A reply to generate.
 pub struct Request {
@@ -16,27 +17,39 @@ pub struct Request {
     pub(crate) ignore_end: bool,
     pub(crate) shown_tokens: Vec<u32>,
     pub(crate) log_probs: Option<u32>,
-    pub(crate) hook: Option<Box<dyn Hook>>,
+    pub(crate) hook: Option<Box<dyn LogitsHook>>,
     pub(crate) constraint: Option<Box<dyn Constraint>>,
     pub(crate) buffer: usize,
 }
 
-/// Limits which tokens may come next, as a grammar does. It runs on the engine's loop, while the device
-/// computes the logits that the mask is for.
+/// Limits which tokens may come next, as a grammar does.
+///
+/// The engine loop calls these methods, and asks for a mask while the device computes the logits that the
+/// mask is for. A constraint that can be slow should compute its masks on another thread, and implement
+/// [`wait_for_mask`](Self::wait_for_mask). A panic fails only the constraint's own request.
 pub trait Constraint: MaybeSend {
     /// Allows token `t` if bit `t % 32` of word `t / 32` is set. `None` allows every token.
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String>;
 
-    /// Takes the token that was drawn under the last mask, unless that was an end token.
+    /// Takes the token that was sampled under the last mask, unless that token ended the reply as an EOS.
     fn accept(&mut self, token: u32) -> Result<(), String>;
+
+    /// Waits for up to `timeout` until [`mask`](Self::mask) would return at once, and tells whether it would.
+    ///
+    /// After returning false, the constraint must call `resume` once the mask is ready. Its request is paused
+    /// until then, and the rest of the batch goes on.
+    fn wait_for_mask(&mut self, timeout: Duration, resume: &ResumeHandle) -> bool {
+        let _ = (timeout, resume);
+        true
+    }
 }
 
-pub(crate) trait Hook: FnMut(&[u32], &mut [f32]) + MaybeSend {}
+pub(crate) trait LogitsHook: FnMut(&[u32], &mut [f32]) + MaybeSend {}
 
-impl<F: FnMut(&[u32], &mut [f32]) + MaybeSend> Hook for F {}
+impl<F: FnMut(&[u32], &mut [f32]) + MaybeSend> LogitsHook for F {}
 
 impl Request {
-    /// Continues `prompt` with default settings, until an end token or the end of the context.
+    /// Continues `prompt` with default settings, until an EOS token or the end of the context.
     pub fn new(prompt: impl Into<Prompt>) -> Self {
         Self {
             prompt: prompt.into(),
@@ -60,14 +73,14 @@ impl Request {
         self
     }
 
-    /// How tokens are drawn. The tokenizer's suppressed ids are always banned.
+    /// How tokens are sampled. The tokenizer's suppressed ids are always banned.
     #[must_use]
     pub fn settings(mut self, settings: Settings) -> Self {
         self.settings = settings;
         self
     }
 
-    /// The most tokens to generate, an end token included. With 0 the prompt is only evaluated.
+    /// The most tokens to generate, an EOS token included. With 0 the prompt is only prefilled.
     #[must_use]
     pub fn max_tokens(mut self, count: u32) -> Self {
         self.max_tokens = Some(count);
@@ -81,44 +94,46 @@ impl Request {
         self
     }
 
-    /// Tokens that end the reply, beside the tokenizer's own.
+    /// Tokens that end the reply, beside the tokenizer's EOS tokens.
     #[must_use]
     pub fn end_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
         self.end_tokens = ids.into_iter().collect();
         self
     }
 
-    /// Whether to go on past the tokenizer's end tokens.
+    /// Whether to go on past the tokenizer's EOS tokens.
     #[must_use]
     pub fn ignore_end_tokens(mut self, ignore: bool) -> Self {
         self.ignore_end = ignore;
         self
     }
 
-    /// Control tokens that appear in the text by name. The others spell nothing, and so does the
-    /// token that ends the reply.
+    /// Special tokens whose names should appear in the text. Other special tokens add no text, and neither
+    /// does the token that ends the reply.
     #[must_use]
     pub fn show_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
         self.shown_tokens = ids.into_iter().collect();
         self
     }
 
-    /// Gives each token its [`LogProbs`](crate::LogProbs), with `top` alternatives. It samples on the host.
+    /// Gives each token its [`LogProbs`](crate::LogProbs), with `top` alternatives. The request then samples
+    /// on the host.
     #[must_use]
     pub fn log_probs(mut self, top: u32) -> Self {
         self.log_probs = Some(top);
         self
     }
 
-    /// Lets `hook` change the logits before each draw, given the prompt and reply so far. Negative
-    /// infinity bans a token. It samples on the host, and runs on the engine's loop.
+    /// Lets `hook` change the logits before each token is sampled, given the prompt and reply so far.
+    /// Negative infinity bans a token. The request then samples on the host, and the hook runs on the engine
+    /// loop. A panic in the hook fails only this request.
     #[must_use]
     pub fn logits_hook(mut self, hook: impl FnMut(&[u32], &mut [f32]) + MaybeSend + 'static) -> Self {
         self.hook = Some(Box::new(hook));
         self
     }
 
-    /// Draws only what `constraint` allows.
+    /// Samples only tokens that `constraint` allows.
     #[must_use]
     pub fn constraint(mut self, constraint: impl Constraint + 'static) -> Self {
         self.constraint = Some(Box::new(constraint));

@@ -1,10 +1,10 @@
 use std::ops::AddAssign;
 
-/// When a model that has a [`Draft`](crate::Draft) uses it. Only a reply that runs alone ever does.
+/// When to use a model's [`Draft`](crate::Draft) for speculative decoding. Only a reply that runs alone does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Speculate {
-    /// While that is measured to be faster than plain decoding, with the length of draft that is fastest.
+    /// While speculation is measured to be faster than plain decoding, with the draft length that is fastest.
     #[default]
     Auto,
     /// Always, with the longest draft.
@@ -13,22 +13,22 @@ pub enum Speculate {
     Off,
 }
 
-/// What drafting has achieved.
+/// The counts of speculative decoding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Speculation {
     /// Passes of the model that verified drafts. Each gives one more token than it accepts.
     pub rounds: u64,
-    /// The drafts that they verified.
+    /// Draft tokens that were verified.
     pub drafted: u64,
-    /// The drafts that were right.
+    /// Draft tokens that were accepted.
     pub accepted: u64,
     /// How often drafting stopped because it lost time or lacked memory, or the draft model failed.
     pub fallbacks: u64,
 }
 
 impl Speculation {
-    /// The share of drafts that were right; 0 if there were none.
+    /// The acceptance rate of the draft tokens; 0 if there were none.
     pub fn acceptance(&self) -> f64 {
         self.accepted as f64 / self.drafted.max(1) as f64
     }

@@ -25,6 +25,24 @@ impl CancelHandle {
     }
 }
 
+/// Lets a [`Constraint`](crate::Constraint) say from any thread that its late mask is ready.
+#[derive(Clone)]
+pub struct ResumeHandle {
+    id: JobId,
+    inbox: Arc<Inbox>,
+}
+
+impl ResumeHandle {
+    pub(super) fn new(id: JobId, inbox: Arc<Inbox>) -> Self {
+        Self { id, inbox }
+    }
+
+    /// Has the engine look at the paused request again. It does nothing to a request that has ended.
+    pub fn resume(&self) {
+        self.inbox.send(Command::Resume(self.id));
+    }
+}
+
 /// A request under way, as a future of its result. It runs unpolled, and dropping it cancels it.
 #[must_use = "dropping it cancels the request"]
 pub struct Task<T> {
@@ -44,12 +62,12 @@ impl<T> Task<T> {
         Self { id, engine, channel, result }
     }
 
-    /// A handle that cancels it.
+    /// A handle that cancels the request.
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle { id: self.id, inbox: self.engine.inbox().clone() }
     }
 
-    /// How much of its prompt has been evaluated.
+    /// How much of the prompt has been prefilled.
     pub fn progress(&self) -> Progress {
         self.channel.progress()
     }
@@ -91,7 +109,7 @@ impl Generation {
         Self { task, ended: false }
     }
 
-    /// A handle that cancels it.
+    /// A handle that cancels the request.
     pub fn cancel_handle(&self) -> CancelHandle {
         self.task.cancel_handle()
     }
@@ -148,6 +166,12 @@ impl Iterator for Generation {
 impl fmt::Debug for CancelHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CancelHandle").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ResumeHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResumeHandle").field("id", &self.id).finish_non_exhaustive()
     }
 }
 

@@ -1,125 +1,188 @@
-//! Chooses the rows of the next step, and builds it.
+//! Builds the next step: one token for each decoding sequence, and chunked prefill in the room that is left.
 
 use std::collections::BTreeMap;
 
 use weftline_kernels::{Input, PlanId, Step};
 
 use super::job::Phase;
-use super::running::{Running, Want};
+use super::running::{Demand, RunningJob};
 use crate::Stats;
+use crate::model::LongRope;
 use crate::runtime::inbox::JobId;
-use crate::runtime::memory::Memory;
+use crate::runtime::kv_cache::KvCacheManager;
+use crate::runtime::variant::Variant;
 use crate::runtime::work::Work;
 
-/// The bounds on a step, and the widths of its outputs.
+/// The plans that a step can run, the bounds on its size, and the widths of its outputs.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
+pub(crate) struct StepLimits {
     pub plan: PlanId,
-    pub lanes: u32,
-    /// The rows that a step with prompts in it should have.
+    pub long_rope: Option<LongRope>,
+    /// The most sequences in a step.
+    pub slots: u32,
+    /// The token budget of a step that includes prefill.
     pub chunk: u32,
+    /// The most tokens whose logits or hidden states a step computes.
     pub selected: u32,
-    pub repeats: u32,
+    /// The most passes of a multi-step decode.
+    pub decode_steps: u32,
     pub vocabulary: u32,
     pub hidden_size: u32,
 }
 
-/// A step, and whose each of its sequences is.
+impl StepLimits {
+    /// The forward pass for sequences of `variant`.
+    pub fn plan_for(&self, variant: Variant) -> PlanId {
+        match self.long_rope {
+            Some(long_rope) if variant.long_rope => long_rope.plan,
+            _ => self.plan,
+        }
+    }
+}
+
+/// A step, and an entry for each of its sequences.
 pub(crate) struct Batch {
     pub step: Step,
     pub entries: Vec<Entry>,
 }
 
+/// Ties one sequence of a step to its job.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry {
     pub id: JobId,
-    /// Whether its draw needs a mask, which depends on every token before it.
-    pub masked: bool,
-    /// The position after the last that the step can write.
+    /// Whether the sequence samples under a constraint's mask, which depends on every earlier token.
+    pub needs_mask: bool,
+    /// The position after the last that the step can compute.
     pub(super) end: u32,
+    /// How many of the step's selected rows are this sequence's.
     pub(super) selected: u32,
 }
 
-/// How many tokens each job consumes in a step.
-pub(super) struct Choice {
-    pub counts: Vec<(JobId, u32)>,
-    repeats: u32,
+/// The jobs of the next step, and how many tokens each computes.
+pub(super) struct Selection {
+    pub tokens: Vec<(JobId, u32)>,
+    pub variant: Variant,
+    decode_steps: u32,
 }
 
-/// Every job that wants a single row gets it, so replies keep flowing. Prompts fill the rest, oldest first.
-pub(super) fn choose(running: &BTreeMap<JobId, Running>, limits: &Limits) -> Choice {
-    let (mut counts, mut prompts, mut repeats) = (Vec::new(), Vec::new(), limits.repeats);
-    for (&id, job) in running {
-        let want = job.want();
-        match want {
-            Some(Want::Decode(_) | Want::Feed(1)) => counts.push((id, 1)),
-            Some(Want::Feed(rows)) => prompts.push((id, job, rows)),
+/// Selects the jobs of the next step, if any job can run. `previous` is the variant of the last step.
+pub(super) fn select(
+    running: &BTreeMap<JobId, RunningJob>,
+    limits: &StepLimits,
+    previous: Variant,
+) -> Option<Selection> {
+    // The variants that have work take turns.
+    let ready = running.values().filter(|running| running.demand().is_some());
+    let variants = ready.map(|running| running.job.variant);
+    let variant = variants.min_by_key(|&variant| (variant <= previous, variant))?;
+
+    let mut decoding = Vec::new();
+    let mut prefilling = Vec::new();
+    let mut decode_steps = limits.decode_steps;
+    for running in running.values().filter(|running| running.job.variant == variant) {
+        if running.needs_host_for_each_token() {
+            decode_steps = 1;
+        }
+        match running.demand() {
+            Some(Demand::Decode(tokens_left)) => {
+                decoding.push(running.job.id);
+                decode_steps = decode_steps.min(tokens_left);
+            }
+            Some(Demand::Prefill(1)) => {
+                decoding.push(running.job.id);
+                decode_steps = 1;
+            }
+            Some(Demand::Prefill(tokens)) => {
+                prefilling.push((running, tokens));
+                decode_steps = 1;
+            }
             None => {}
         }
-        repeats = match want {
-            _ if job.is_stepwise() => 1,
-            Some(Want::Feed(_)) => 1,
-            Some(Want::Decode(left)) => repeats.min(left),
-            None => repeats,
-        };
     }
-    counts.iter_mut().for_each(|(_, count)| *count = repeats);
 
-    let singles = counts.len() as u32;
-    let mut rows_left = limits.chunk.saturating_sub(singles).max(limits.chunk.div_ceil(2));
-    let mut selected_left = limits.selected - singles;
-    for (id, job, wanted) in prompts {
-        if rows_left == 0 {
-            break;
-        }
-        let (rows, selected) = job.fit(wanted.min(rows_left), selected_left);
-        counts.extend((rows > 0).then_some((id, rows)));
-        (rows_left, selected_left) = (rows_left - rows, selected_left - selected);
-    }
-    Choice { counts, repeats }
+    // However many sequences decode, half a chunk is left for prefill.
+    let decoding_count = decoding.len() as u32;
+    let token_budget = limits.chunk.saturating_sub(decoding_count).max(limits.chunk.div_ceil(2));
+    let mut tokens: Vec<_> = decoding.into_iter().map(|id| (id, decode_steps)).collect();
+    tokens.extend(divide_chunk(prefilling, token_budget, limits.selected - decoding_count));
+    Some(Selection { tokens, variant, decode_steps })
 }
 
-/// Builds the step for a choice that the memory has room for, and books it as submitted.
+/// Chunked prefill: divides a budget of tokens and of selected rows among `prompts`, which come oldest first,
+/// each with the most tokens that it can take.
+///
+/// The prompts with the fewest tokens left go first, so a short request does not wait for a long one. Half
+/// of the tokens are reserved for the oldest prompt, so a stream of short requests cannot starve it.
+fn divide_chunk(
+    mut prompts: Vec<(&RunningJob, u32)>,
+    mut token_budget: u32,
+    mut selected_budget: u32,
+) -> Vec<(JobId, u32)> {
+    let Some(&(oldest, oldest_demand)) = prompts.first() else { return Vec::new() };
+    let mut reserved = oldest_demand.min(token_budget.div_ceil(2));
+    prompts.sort_by_key(|(running, _)| running.uncomputed());
+
+    let mut shares = Vec::new();
+    for (running, demand) in prompts {
+        if running.job.id == oldest.job.id {
+            reserved = 0;
+        }
+        let (tokens, selected) = running.fit(demand.min(token_budget - reserved), selected_budget);
+        if tokens > 0 {
+            shares.push((running.job.id, tokens));
+            token_budget -= tokens;
+            selected_budget -= selected;
+        }
+    }
+    shares
+}
+
+/// Builds the step for a selection that the KV cache has room for, and records it as submitted.
 pub(super) fn build(
-    choice: &Choice,
-    plan: PlanId,
-    running: &mut BTreeMap<JobId, Running>,
-    memory: &mut Memory,
+    selection: &Selection,
+    limits: &StepLimits,
+    running: &mut BTreeMap<JobId, RunningJob>,
+    kv_cache: &mut KvCacheManager,
     stats: &mut Stats,
 ) -> Batch {
-    let (mut step, mut entries) = (Step::new(plan, Vec::new()), Vec::new());
-    step.repeats = choice.repeats;
-    for &(id, count) in &choice.counts {
-        let running = running.get_mut(&id).expect("it was chosen from these");
-        let sequence = running.sequence(count, memory, &mut step.copies);
-        let (job, selected) = (&mut running.job, sequence.select.len() as u32);
-        let (logits, hidden, constrained) = match &job.work {
-            Work::Write(writer, _) => (writer.on_host, false, writer.is_constrained()),
-            Work::Read(reader, _) => (reader.reads_logits(), reader.reads_hidden, false),
-            Work::Pin(..) => (false, false, false),
-        };
-        step.read_logits |= logits && selected > 0;
-        step.read_hidden |= hidden && selected > 0;
+    let mut step = Step::new(limits.plan_for(selection.variant), Vec::new());
+    step.exact = selection.variant.exact;
+    step.repeats = selection.decode_steps;
+
+    let mut entries = Vec::new();
+    for &(id, tokens) in &selection.tokens {
+        let running = running.get_mut(&id).expect("only running jobs are selected");
+        let sequence = running.next_sequence(tokens, kv_cache, &mut step.copies);
+        let selected = sequence.select.len() as u32;
+        let job = &mut running.job;
+        let mut needs_mask = false;
+        match &job.work {
+            Work::Generation(generation, _) if selected > 0 => {
+                step.read_logits |= generation.samples_on_host;
+                needs_mask = generation.is_constrained() && sequence.draw.is_some();
+            }
+            Work::Scoring(scoring, _) if selected > 0 => {
+                step.read_logits |= scoring.reads_logits();
+                step.read_hidden |= scoring.reads_hidden;
+            }
+            _ => {}
+        }
         if job.phase == Phase::Queued {
             job.enter(Phase::Prefill);
             stats.prompt_tokens += u64::from(job.usage.prompt_tokens);
             stats.cached_tokens += u64::from(job.usage.cached_tokens);
         }
-        entries.push(Entry {
-            id,
-            masked: constrained && sequence.draw.is_some(),
-            end: running.fed,
-            selected,
-        });
+        entries.push(Entry { id, needs_mask, end: running.computed, selected });
         step.sequences.push(sequence);
     }
-    // Only now may pages be freed: this step still reads them, so none of its sequences may get them.
+
+    // Pages are freed only after every sequence has its own, because this step still reads them.
     for (entry, sequence) in entries.iter().zip(&step.sequences) {
-        let running = running.get_mut(&entry.id).expect("it was chosen from these");
+        let running = running.get_mut(&entry.id).expect("only running jobs are selected");
         if let Input::Tokens { ids, .. } = &sequence.input {
-            running.share(ids.len() as u32, memory);
+            running.cache_chunk(ids.len() as u32, kv_cache);
         }
-        running.slide(memory);
+        running.free_outside_window(kv_cache);
     }
     stats.steps += 1;
     Batch { step, entries }

@@ -1,4 +1,4 @@
-//! A request as the loop knows it, whether or not it has a place in the batch.
+//! One generation, readout or snapshot as the scheduler sees it, whether it is waiting or running.
 
 use std::sync::Arc;
 
@@ -6,25 +6,34 @@ use web_time::Instant;
 
 use crate::runtime::channel::Channel;
 use crate::runtime::inbox::JobId;
-use crate::runtime::work::{Work, Writer};
+use crate::runtime::variant::Variant;
+use crate::runtime::work::{GenerationState, Work};
 use crate::{Prompt, Result, Snapshot, Usage};
 
 pub(crate) struct Job {
     pub id: JobId,
-    /// The prompt, then every token known to be drawn, even past a stop string.
+    /// Jobs that were submitted in one call form a group, such as the `n` choices of one request. The
+    /// scheduler shares the sequence slots among groups. A group is named by the id of its first job.
+    pub(super) group: JobId,
+    /// The job's place in the queue. Lower tickets are admitted first.
+    pub(super) ticket: u64,
+    /// The prompt, then every token known to be sampled, even past a stop string.
     pub tokens: Vec<u32>,
+    /// The lengths of prefixes that later prompts are likely to share.
     pub boundaries: Vec<u32>,
     pub snapshot: Option<Snapshot>,
-    pub cached: bool,
+    pub uses_prefix_cache: bool,
+    pub variant: Variant,
+    /// For a model with LongRoPE, the longest sequence that uses the short factors.
+    short_rope_limit: Option<u32>,
     pub work: Work,
-    pub channel: Outlet,
+    pub channel: Sender,
     pub usage: Usage,
     pub phase: Phase,
-    /// When `phase` began.
-    since: Instant,
+    phase_began: Instant,
 }
 
-/// Which of a request's times is running.
+/// The part of a job's life whose time is being measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     Queued,
@@ -32,63 +41,100 @@ pub(crate) enum Phase {
     Decode,
 }
 
-/// Closes the channel however the job ends, so that no reader waits for ever.
-pub(crate) struct Outlet(pub Arc<Channel>);
+/// The job's end of its channel. Dropping it closes the channel, so that no caller waits for ever.
+pub(crate) struct Sender(pub Arc<Channel>);
 
-impl Drop for Outlet {
+impl Drop for Sender {
     fn drop(&mut self) {
         self.0.close();
     }
 }
 
 impl Job {
-    pub fn new(id: JobId, prompt: Prompt, work: Work, channel: Arc<Channel>) -> Self {
-        let Prompt { ids: tokens, boundaries, snapshot, cached } = prompt;
-        let usage = Usage { prompt_tokens: tokens.len() as u32, ..Usage::default() };
-        let (channel, phase, since) = (Outlet(channel), Phase::Queued, Instant::now());
-        Self { id, tokens, boundaries, snapshot, cached, work, channel, usage, phase, since }
+    pub fn new(id: JobId, prompt: Prompt, work: Work, buffer: usize, short_rope_limit: Option<u32>) -> Self {
+        let long_rope = short_rope_limit.is_some_and(|limit| prompt.ids.len() > limit as usize);
+        let variant = Variant { exact: prompt.is_exact(), long_rope };
+        let mut tokens = prompt.ids;
+        if let Work::Scoring(scoring, _) = &work {
+            // Attention is causal, so later tokens cannot change a result.
+            tokens.truncate(scoring.last_position() as usize + 1);
+        }
+        let prompt_tokens = tokens.len() as u32;
+        Self {
+            id,
+            group: id,
+            ticket: 0,
+            tokens,
+            boundaries: prompt.boundaries,
+            snapshot: prompt.snapshot,
+            uses_prefix_cache: prompt.cached,
+            variant,
+            short_rope_limit,
+            work,
+            channel: Sender(Arc::new(Channel::new(buffer, prompt_tokens))),
+            usage: Usage { prompt_tokens, ..Usage::default() },
+            phase: Phase::Queued,
+            phase_began: Instant::now(),
+        }
     }
 
     pub fn length(&self) -> u32 {
         self.tokens.len() as u32
     }
 
-    /// Whether it must wait for its reader.
+    /// Whether the job must wait, for its caller to read events or for a slow constraint's mask.
     pub fn is_paused(&self) -> bool {
-        self.channel.0.is_full()
+        self.channel.0.is_full() || self.generation().is_some_and(GenerationState::is_waiting_for_mask)
     }
 
-    /// The tokens that may come from a cache: those before the first whose row it needs.
-    pub fn reusable(&self) -> &[u32] {
+    /// The tokens that may come from a cache: those before the first whose output the job needs.
+    pub fn reusable_prefix(&self) -> &[u32] {
         let length = match &self.work {
-            Work::Write(..) => self.length() - 1,
-            Work::Read(reader, _) => reader.next_position().unwrap_or(0),
-            Work::Pin(..) => self.length(),
+            Work::Generation(..) => self.length() - 1,
+            Work::Scoring(scoring, _) => scoring.next_position().unwrap_or(0),
+            Work::Snapshot(..) => self.length(),
         };
         &self.tokens[..length as usize]
     }
 
-    /// Its writer, if it has tokens left to draw.
-    pub fn writer(&self) -> Option<&Writer> {
+    /// The state of its generation, if it has tokens left to sample.
+    pub fn generation(&self) -> Option<&GenerationState> {
         match &self.work {
-            Work::Write(writer, _) if self.length() < writer.limit => Some(writer),
+            Work::Generation(generation, _) if self.length() < generation.max_length => Some(generation),
             _ => None,
         }
     }
 
-    /// Adds the time so far to the running phase, and goes on with `next`.
+    /// The length that `generation` can reach with the KV cache entries of the job's present variant. The
+    /// last token is only sampled, so it needs no entry.
+    pub fn reachable_length(&self, generation: &GenerationState) -> u32 {
+        match self.short_rope_limit {
+            Some(limit) if !self.variant.long_rope => generation.max_length.min(limit.saturating_add(1)),
+            _ => generation.max_length,
+        }
+    }
+
+    /// Whether the sequence has grown too long for the short RoPE factors. As in transformers, all of it is
+    /// then computed again with the long ones.
+    pub fn has_outgrown_short_rope(&self) -> bool {
+        !self.variant.long_rope && self.short_rope_limit.is_some_and(|limit| self.length() > limit)
+    }
+
+    /// Adds the time so far to the present phase, and goes on with `next`.
     pub fn enter(&mut self, next: Phase) {
         let now = Instant::now();
-        *match self.phase {
+        let total = match self.phase {
             Phase::Queued => &mut self.usage.queued,
             Phase::Prefill => &mut self.usage.prefill,
             Phase::Decode => &mut self.usage.decode,
-        } += now - self.since;
-        (self.phase, self.since) = (next, now);
+        };
+        *total += now - self.phase_began;
+        self.phase = next;
+        self.phase_began = now;
     }
 
     pub fn answer(self, outcome: Result<()>) {
-        // Closed first, so that a caller who drops the finished task has nothing to cancel.
+        // The channel closes first, so that a caller who drops the finished task has nothing to cancel.
         drop(self.channel);
         self.work.answer(outcome, self.usage);
     }

@@ -1,13 +1,14 @@
-//! Decides who runs. It hands out steps and takes their outputs, and never sees a device.
+//! The continuous batching scheduler. It builds steps and processes their outputs, and never sees a device.
 
 mod batch;
+mod checkpoints;
+mod fairness;
 mod job;
-mod marks;
-mod round;
 mod running;
 mod scheduler;
+mod verification;
 
-pub(super) use batch::{Batch, Entry, Limits};
+pub(super) use batch::{Batch, Entry, StepLimits};
 pub(super) use job::Job;
-pub(super) use round::{Soloist, Stage};
 pub(super) use scheduler::{Next, Scheduler};
+pub(super) use verification::{DraftCandidate, RoundInput};

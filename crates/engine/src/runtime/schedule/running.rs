@@ -1,243 +1,349 @@
-//! A job that has a lane: what it asks of the next step, and what it makes of each output.
+//! A job that holds a sequence slot: what it asks of the next step, and what it does with each output.
 
 use std::ops::Range;
 
 use weftline_kernels::{Draw, Drawn, Input, Sequence, Transfer};
 
+use super::checkpoints;
 use super::job::{Job, Phase};
-use super::marks::marks;
 use crate::runtime::inbox::JobId;
-use crate::runtime::memory::{Memory, Start, State};
-use crate::runtime::work::{Work, Writer};
-use crate::{LogProbs, Result, Snapshot};
+use crate::runtime::kv_cache::{KvCacheManager, SequenceCache};
+use crate::runtime::work::{GenerationState, SampledToken, Work};
+use crate::{Result, Snapshot};
 
-pub(super) struct Running {
+pub(super) struct RunningJob {
     pub job: Job,
-    pub lane: u32,
-    /// `None` while it waits for its leader.
-    pub state: Option<State>,
-    /// A job that is about to evaluate this many of the same tokens.
-    pub leader: Option<(JobId, u32)>,
-    /// The tokens consumed once every submitted step has run; fewer if the lane stops by itself.
-    pub fed: u32,
-    /// How many submitted steps it has not seen the output of.
-    pub flying: u32,
-    /// The lengths at which it keeps a checkpoint.
-    pub marks: Vec<u32>,
-    lane_status: Lane,
+    /// The sequence slot, in which the backend keeps the sequence's length, last token and sampler.
+    pub slot: u32,
+    /// The job's pages and recurrent state. It is `None` while the job waits for a shared prefix.
+    pub cache: Option<SequenceCache>,
+    pub waits_for: Option<SharedPrefix>,
+    /// How many tokens are in the KV cache once every submitted step has run. The true number is lower if
+    /// the device samples a stop token meanwhile.
+    pub computed: u32,
+    /// How many submitted steps include the job and have not been processed.
+    pub steps_in_flight: u32,
+    /// The lengths at which prefill stops to save a checkpoint.
+    pub checkpoints: Vec<u32>,
+    status: SlotStatus,
 }
 
-/// Where a lane's tokens come from.
+/// A prefix that another running job is about to compute. Waiting for it is cheaper than computing it twice.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SharedPrefix {
+    pub computed_by: JobId,
+    pub length: u32,
+}
+
+/// Where a sequence slot's next token comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Lane {
-    /// The host.
-    Fed,
-    /// Its own sampler.
-    Drawing,
-    /// It drew an end token, which it will not consume.
+enum SlotStatus {
+    /// The host sends the tokens.
+    FedByHost,
+    /// The device samples each token and feeds it back.
+    Sampling,
+    /// The device sampled a stop token, which it will not compute.
     Stopped,
-    /// It consumed its last token, and could draw no other.
+    /// The device computed the last token, but failed to sample the next.
     Faulted,
+    /// The device computed the last token, but the constraint's mask came too late to sample the next.
+    MissedMask,
 }
 
 /// What a job could do in the next step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Want {
-    /// Consume up to this many tokens from the host.
-    Feed(u32),
-    /// Consume and draw up to this many tokens on the device.
+pub(super) enum Demand {
+    /// Compute up to this many tokens that the host sends.
+    Prefill(u32),
+    /// Compute and sample up to this many tokens on the device.
     Decode(u32),
 }
 
-impl Running {
-    pub fn new(job: Job, lane: u32, leader: Option<(JobId, u32)>) -> Self {
-        Self { job, lane, state: None, leader, fed: 0, flying: 0, marks: Vec::new(), lane_status: Lane::Fed }
+/// The logits and hidden state of one selected token. Either is empty if the step did not read it back.
+pub(super) struct OutputRow<'a> {
+    pub logits: &'a [f32],
+    pub hidden: &'a [f32],
+}
+
+impl RunningJob {
+    pub fn new(job: Job, slot: u32, waits_for: Option<SharedPrefix>) -> Self {
+        Self {
+            job,
+            slot,
+            cache: None,
+            waits_for,
+            computed: 0,
+            steps_in_flight: 0,
+            checkpoints: Vec::new(),
+            status: SlotStatus::FedByHost,
+        }
     }
 
-    /// Takes as much of its tokens as it can from its snapshot or the cache.
-    pub fn start(&mut self, memory: &mut Memory) {
+    /// Takes the longest prefix that the job's snapshot or the prefix cache holds.
+    pub fn start(&mut self, kv_cache: &mut KvCacheManager) {
         let job = &mut self.job;
-        let Start { state, length, shared } =
-            memory.start(job.reusable(), job.snapshot.as_ref().map(Snapshot::id), job.cached);
-        if job.cached && memory.needs_checkpoints() {
-            self.marks.extend(marks(length, shared, job.length(), &job.boundaries));
+        let snapshot = job.snapshot.as_ref().map(Snapshot::id);
+        let hit = kv_cache.lookup(job.variant, job.reusable_prefix(), snapshot, job.uses_prefix_cache);
+        if job.uses_prefix_cache && kv_cache.needs_checkpoints() {
+            self.checkpoints.extend(checkpoints::positions(
+                hit.length,
+                hit.shared,
+                job.length(),
+                &job.boundaries,
+            ));
         }
         if job.phase == Phase::Queued {
-            job.usage.cached_tokens = length;
+            job.usage.cached_tokens = hit.length;
         }
-        (self.state, self.fed, self.leader) = (Some(state), length, None);
+        self.cache = Some(hit.cache);
+        self.computed = hit.length;
+        self.waits_for = None;
     }
 
-    pub fn want(&self) -> Option<Want> {
-        if self.state.is_none() || self.job.is_paused() {
+    /// How many of the job's known tokens no submitted step computes.
+    pub fn uncomputed(&self) -> u32 {
+        self.job.length().saturating_sub(self.computed)
+    }
+
+    pub fn demand(&self) -> Option<Demand> {
+        if self.cache.is_none() || self.job.is_paused() || self.status == SlotStatus::MissedMask {
             return None;
         }
-        let want = match &self.job.work {
-            Work::Write(writer, _) if self.lane_status == Lane::Drawing => {
-                Want::Decode(writer.limit - self.fed - 1)
+        let demand = match &self.job.work {
+            Work::Generation(generation, _) if self.status == SlotStatus::Sampling => {
+                Demand::Decode(self.job.reachable_length(generation) - self.computed - 1)
             }
-            Work::Read(reader, _) if reader.token_by_token => {
-                Want::Feed((self.job.length() - self.fed).min(1))
-            }
+            Work::Scoring(scoring, _) if scoring.token_by_token => Demand::Prefill(self.uncomputed().min(1)),
             _ => {
-                let stops = self.marks.iter().copied().filter(|&mark| mark > self.fed);
-                Want::Feed(stops.fold(self.job.length(), u32::min) - self.fed)
+                let ahead = self.checkpoints.iter().copied().filter(|&length| length > self.computed);
+                let stop = ahead.fold(self.job.length(), u32::min);
+                Demand::Prefill(stop - self.computed)
             }
         };
-        Some(want).filter(|want| !matches!(want, Want::Feed(0) | Want::Decode(0)))
-    }
-
-    /// Whether each of its tokens needs the host, so that repeats for others would starve it.
-    pub fn is_stepwise(&self) -> bool {
-        self.job.writer().is_some_and(Writer::needs_host) && !self.job.is_paused()
-    }
-
-    /// How many of the next `rows` tokens it can feed with at most `room` selected, and how many those select.
-    pub fn fit(&self, rows: u32, room: u32) -> (u32, u32) {
-        let selected = self.selected(self.fed..self.fed + rows);
-        selected.get(room as usize).map_or((rows, selected.len() as u32), |&row| (row, room))
-    }
-
-    /// Which of the positions `at` it selects, counted from the first.
-    fn selected(&self, at: Range<u32>) -> Vec<u32> {
-        match &self.job.work {
-            Work::Read(reader, _) => reader.within(at.clone()).iter().map(|row| row - at.start).collect(),
-            _ if at.end == self.job.length() && self.job.writer().is_some() => vec![at.end - at.start - 1],
-            _ => Vec::new(),
+        match demand {
+            Demand::Prefill(0) | Demand::Decode(0) => None,
+            demand => Some(demand),
         }
     }
 
-    /// Its part in a step that consumes `count` more tokens. The memory must have room.
-    pub fn sequence(&mut self, count: u32, memory: &mut Memory, copies: &mut Vec<Transfer>) -> Sequence {
-        let at = self.fed..self.fed + count;
-        let state = self.state.as_mut().expect("only a job that has started wants a step");
-        let (pages, slot) = memory.write(state, at.clone(), copies);
-        let mut sequence = Sequence::new(self.lane, Input::Drawn, pages);
-        sequence.slot = slot;
-        if self.lane_status == Lane::Drawing {
-            (sequence.select, sequence.draw) = (vec![0], Some(Draw::Continue));
+    /// Whether the host takes part in each token. A multi-step decode of other jobs would starve this one.
+    pub fn needs_host_for_each_token(&self) -> bool {
+        self.job.generation().is_some_and(GenerationState::needs_host) && !self.job.is_paused()
+    }
+
+    /// Whether the job cannot go on from its present KV cache entries, and must be admitted anew.
+    pub fn must_restart(&self) -> bool {
+        self.steps_in_flight == 0
+            && (self.status == SlotStatus::MissedMask || self.job.has_outgrown_short_rope())
+    }
+
+    /// Records that the step in flight samples nothing for this job, because its mask was late.
+    pub fn miss_mask(&mut self) {
+        self.status = SlotStatus::MissedMask;
+    }
+
+    /// How many of its next `tokens` the job can compute with at most `max_selected` selected rows, and how
+    /// many rows it then selects.
+    pub fn fit(&self, tokens: u32, max_selected: u32) -> (u32, u32) {
+        let selected = self.selected_rows(self.computed..self.computed + tokens);
+        match selected.get(max_selected as usize) {
+            Some(&first_excess_row) => (first_excess_row, max_selected),
+            None => (tokens, selected.len() as u32),
+        }
+    }
+
+    /// The `positions` whose logits or hidden states the job needs, counted from the first.
+    fn selected_rows(&self, positions: Range<u32>) -> Vec<u32> {
+        if let Work::Scoring(scoring, _) = &self.job.work {
+            let wanted = scoring.positions_within(positions.clone());
+            return wanted.iter().map(|position| position - positions.start).collect();
+        }
+        if positions.end == self.job.length() && self.job.generation().is_some() {
+            return vec![positions.end - positions.start - 1];
+        }
+        Vec::new()
+    }
+
+    /// The job's part in a step that computes `tokens` more tokens. The KV cache must have room for them.
+    pub fn next_sequence(
+        &mut self,
+        tokens: u32,
+        kv_cache: &mut KvCacheManager,
+        copies: &mut Vec<Transfer>,
+    ) -> Sequence {
+        let positions = self.computed..self.computed + tokens;
+        let cache = self.cache.as_mut().expect("only a job that has started has a demand");
+        let blocks = kv_cache.allocate(cache, positions.clone(), copies);
+        let mut sequence = Sequence::new(self.slot, Input::Drawn, blocks.block_tables);
+        sequence.slot = blocks.state_slot;
+
+        if self.status == SlotStatus::Sampling {
+            sequence.select = vec![0];
+            sequence.draw = Some(Draw::Continue);
         } else {
-            let ids = self.job.tokens[at.start as usize..at.end as usize].to_vec();
-            (sequence.input, sequence.select) =
-                (Input::Tokens { position: at.start, ids }, self.selected(at.clone()));
-            let writer = self.job.writer().filter(|writer| at.end == self.job.length() && !writer.on_host);
-            sequence.draw = writer.map(|writer| writer.start());
-            self.lane_status = if sequence.draw.is_some() { Lane::Drawing } else { Lane::Fed };
+            let ids = self.job.tokens[positions.start as usize..positions.end as usize].to_vec();
+            sequence.input = Input::Tokens { position: positions.start, ids };
+            sequence.select = self.selected_rows(positions.clone());
+            if let Some(generation) = self.job.generation()
+                && positions.end == self.job.length()
+                && !generation.samples_on_host
+            {
+                sequence.draw = Some(generation.device_sampler());
+                self.status = SlotStatus::Sampling;
+            }
         }
-        (self.fed, self.flying) = (at.end, self.flying + 1);
+        self.computed = positions.end;
+        self.steps_in_flight += 1;
         sequence
     }
 
-    /// Shares the `rows` tokens that it was just fed. That walks its whole prefix, so single tokens wait
-    /// until it leaves, as do those from which no other sequence could resume.
-    pub fn share(&self, rows: u32, memory: &mut Memory) {
-        let marked = self.marks.contains(&self.fed);
-        let is_useful = marked || (rows > 1 && memory.has_global_pages());
-        if let Some(state) = self.state.as_ref().filter(|_| self.job.cached && is_useful) {
-            memory.share(&self.job.tokens[..self.fed as usize], state, marked);
+    /// Adds the prefill chunk of `tokens` that was just scheduled to the prefix cache.
+    ///
+    /// An insertion walks the whole prefix. So single tokens, and chunks from which no sequence could resume,
+    /// are left for [`cache_all`](Self::cache_all).
+    pub fn cache_chunk(&self, tokens: u32, kv_cache: &mut KvCacheManager) {
+        let is_checkpoint = self.checkpoints.contains(&self.computed);
+        if is_checkpoint || (tokens > 1 && kv_cache.has_full_attention()) {
+            self.cache_prefix(self.computed, is_checkpoint, kv_cache);
         }
     }
 
-    /// The tokens that it is sure to have consumed when all its steps have run.
-    fn settled(&self) -> u32 {
-        if self.lane_status == Lane::Fed { self.fed } else { self.job.length() - 1 }
+    /// Adds every token that the job has computed to the prefix cache, as it leaves its slot.
+    pub fn cache_all(&self, kv_cache: &mut KvCacheManager) {
+        // Steps in flight cannot change earlier KV cache entries. But they advance a recurrent state, by
+        // tokens that the host does not know yet.
+        let is_checkpoint = match self.status {
+            SlotStatus::FedByHost | SlotStatus::Stopped => true,
+            SlotStatus::Sampling => self.steps_in_flight == 0 || !kv_cache.is_recurrent(),
+            SlotStatus::Faulted => !kv_cache.is_recurrent(),
+            SlotStatus::MissedMask => false,
+        };
+        self.cache_prefix(self.surely_computed(), is_checkpoint, kv_cache);
     }
 
-    pub fn slide(&mut self, memory: &mut Memory) {
-        let settled = self.settled();
-        self.state.iter_mut().for_each(|state| memory.slide(state, settled));
+    fn cache_prefix(&self, length: u32, is_checkpoint: bool, kv_cache: &mut KvCacheManager) {
+        if let Some(cache) = &self.cache
+            && self.job.uses_prefix_cache
+        {
+            kv_cache.cache_prefix(
+                self.job.variant,
+                &self.job.tokens[..length as usize],
+                cache,
+                is_checkpoint,
+            );
+        }
     }
 
-    /// Takes the output of a step that ended at `end`: what it drew, and the logits and hidden state of
-    /// each row that it selected. Returns whether the job is complete.
-    pub fn land<'a>(
+    /// How many tokens are sure to be in the KV cache once the steps in flight have run.
+    fn surely_computed(&self) -> u32 {
+        if self.status == SlotStatus::FedByHost { self.computed } else { self.job.length() - 1 }
+    }
+
+    /// Frees the pages that have left the sliding windows.
+    pub fn free_outside_window(&mut self, kv_cache: &mut KvCacheManager) {
+        let position = self.surely_computed();
+        if let Some(cache) = &mut self.cache {
+            kv_cache.free_outside_window(cache, position);
+        }
+    }
+
+    /// Processes the output of a step that computed the job up to position `end`: the tokens that the device
+    /// sampled, and the rows that the job selected. Returns whether the job is finished.
+    pub fn process_output<'a>(
         &mut self,
         end: u32,
-        drawn: &Drawn,
-        mut rows: impl Iterator<Item = (&'a [f32], &'a [f32])>,
+        sampled: &Drawn,
+        mut rows: impl Iterator<Item = OutputRow<'a>>,
     ) -> Result<bool> {
-        self.flying -= 1;
+        self.steps_in_flight -= 1;
         let job = &mut self.job;
-        let (is_fed, draws) = (end >= job.length(), job.writer().is_some());
+        let prefill_is_done = end >= job.length();
+        let samples = prefill_is_done && job.generation().is_some();
         if job.phase == Phase::Prefill {
-            job.channel.0.advance(end);
+            job.channel.0.report_progress(end);
         }
-        if is_fed {
+        if prefill_is_done {
             job.enter(Phase::Decode);
         }
         match &mut job.work {
-            Work::Read(reader, _) => rows.try_for_each(|(logits, hidden)| reader.take(logits, hidden))?,
-            Work::Write(writer, _) if is_fed && draws => {
-                let on_host = rows.next().filter(|_| writer.on_host);
-                let on_host = on_host.map(|(logits, _)| writer.draw(&job.tokens, logits)).transpose()?;
-                let tokens = on_host.into_iter().chain(drawn.tokens.iter().map(|&id| (id, None)));
-                return self.write(tokens, drawn);
+            Work::Scoring(scoring, _) => {
+                for row in rows {
+                    scoring.push(row.logits, row.hidden)?;
+                }
+                Ok(prefill_is_done)
             }
-            _ => {}
+            Work::Generation(generation, _) if samples && generation.samples_on_host => {
+                let row = rows.next().expect("a job that samples selects its last token");
+                match generation.sample(&job.tokens, row.logits)? {
+                    Some(token) => self.append([token]),
+                    None => {
+                        self.miss_mask();
+                        Ok(false)
+                    }
+                }
+            }
+            Work::Generation(..) if samples => self.append_from_device(sampled),
+            _ => Ok(prefill_is_done),
         }
-        Ok(is_fed)
     }
 
-    /// Takes the output of a step that verified `drafts`: what the lane drew, or else each row's logits.
-    /// Returns whether the job is complete.
-    pub fn land_round<'a>(
+    /// Processes the output of a step that verified `drafts`: the tokens that the device sampled, or else each
+    /// row's logits for the host to sample from. Returns whether the job is finished.
+    pub fn process_verification<'a>(
         &mut self,
         drafts: &[u32],
-        drawn: &Drawn,
+        sampled: &Drawn,
         logits: impl Iterator<Item = &'a [f32]>,
     ) -> Result<bool> {
         self.job.enter(Phase::Decode);
-        let mut is_complete = self.write(drawn.tokens.iter().map(|&id| (id, None)), drawn)?;
+        let mut is_finished = self.append_from_device(sampled)?;
         for (row, logits) in logits.enumerate() {
-            let Job { work: Work::Write(writer, _), tokens, .. } = &mut self.job else { break };
-            let (token, log_probs) = writer.draw(tokens, logits)?;
-            is_complete = self.write([(token, log_probs)].into_iter(), drawn)?;
-            if is_complete || drafts.get(row) != Some(&token) {
+            let Work::Generation(generation, _) = &mut self.job.work else { break };
+            // A late mask ends the round as a rejected draft does.
+            let Some(token) = generation.sample(&self.job.tokens, logits)? else { break };
+            let draft_is_accepted = drafts.get(row) == Some(&token.id);
+            is_finished = self.append([token])?;
+            if is_finished || !draft_is_accepted {
                 break;
             }
         }
-        (self.fed, self.lane_status) = (self.job.length() - 1, Lane::Fed);
-        Ok(is_complete)
+        self.computed = self.job.length() - 1;
+        self.status = SlotStatus::FedByHost;
+        Ok(is_finished)
     }
 
-    fn write(
-        &mut self,
-        tokens: impl Iterator<Item = (u32, Option<LogProbs>)>,
-        drawn: &Drawn,
-    ) -> Result<bool> {
-        let Job { work: Work::Write(writer, _), tokens: known, channel, usage, .. } = &mut self.job else {
-            return Ok(false);
-        };
+    /// Appends the tokens that the device sampled, and notes whether its slot has stopped.
+    fn append_from_device(&mut self, sampled: &Drawn) -> Result<bool> {
+        let is_finished =
+            self.append(sampled.tokens.iter().map(|&id| SampledToken { id, log_probs: None }))?;
+        if let Some(fault) = &sampled.fault {
+            // A fault past a stop string does not spoil the reply.
+            if !is_finished {
+                return Err(fault.clone().into());
+            }
+            self.status = SlotStatus::Faulted;
+        } else if let Work::Generation(generation, _) = &self.job.work
+            && sampled.tokens.last().is_some_and(|last| generation.device_stop_tokens().contains(last))
+        {
+            self.status = SlotStatus::Stopped;
+        }
+        Ok(is_finished)
+    }
+
+    /// Appends sampled tokens to the sequence, and streams those that belong to the reply. Returns whether
+    /// the reply is finished.
+    fn append(&mut self, tokens: impl IntoIterator<Item = SampledToken>) -> Result<bool> {
+        let job = &mut self.job;
+        let Work::Generation(generation, _) = &mut job.work else { return Ok(false) };
         let mut events = Vec::new();
-        for (id, log_probs) in tokens {
-            known.push(id);
-            if writer.finish().is_none() {
-                events.push(writer.push(id, log_probs)?);
+        for token in tokens {
+            job.tokens.push(token.id);
+            if !generation.is_finished() {
+                events.push(generation.push(token)?);
             }
         }
-        usage.generated_tokens += events.len() as u32;
-        channel.0.send(events);
-        let has_stopped = drawn.tokens.last().is_some_and(|last| writer.lane_stops().contains(last));
-        self.lane_status = match &drawn.fault {
-            // A fault past a stop string does not spoil the reply.
-            Some(fault) if writer.finish().is_none() => return Err(fault.clone().into()),
-            Some(_) => Lane::Faulted,
-            None if has_stopped => Lane::Stopped,
-            None => self.lane_status,
-        };
-        Ok(writer.finish().is_some())
-    }
-
-    /// Offers what it has consumed to the cache. Steps in flight cannot change those positions, but they
-    /// do move a slot on, by tokens that are not known yet.
-    pub fn share_all(&self, memory: &mut Memory) {
-        let Some(state) = self.state.as_ref().filter(|_| self.job.cached) else { return };
-        let slot_is_settled = match self.lane_status {
-            Lane::Fed | Lane::Stopped => true,
-            Lane::Drawing => self.flying == 0,
-            Lane::Faulted => false,
-        };
-        let checkpoint = slot_is_settled || !memory.is_recurrent();
-        memory.share(&self.job.tokens[..self.settled() as usize], state, checkpoint);
+        job.usage.generated_tokens += events.len() as u32;
+        job.channel.0.send(events);
+        Ok(generation.is_finished())
     }
 }

@@ -1,254 +1,382 @@
+//! Moves jobs between the queue and the batch: admission, preemption and completion.
+
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
-use weftline_kernels::{Drawn, Output, PAGE_TOKENS};
+use weftline_kernels::{Drawn, Output, PAGE_TOKENS, Sequence};
 
-use super::batch::{self, Batch, Entry, Limits};
+use super::batch::{self, Batch, Entry, StepLimits};
+use super::fairness::Shares;
 use super::job::Job;
-use super::running::Running;
+use super::running::{OutputRow, RunningJob, SharedPrefix};
 use crate::runtime::inbox::JobId;
-use crate::runtime::memory::{Growth, Memory, Room, common_prefix};
-use crate::runtime::work::Work;
+use crate::runtime::kv_cache::{Growth, KvCacheManager, Room, common_prefix};
+use crate::runtime::variant::Variant;
+use crate::runtime::work::{NextMask, Work};
 use crate::{Error, Result, Stats};
 
-/// What the loop should do now.
+/// A prompt with fewer uncomputed tokens than this saves no checkpoints while a long prompt is in prefill.
+/// Each checkpoint would delay its first token by one of the long prompt's steps.
+const SHORT_PROMPT: u32 = 128;
+
+/// What the engine loop should do now.
 pub(crate) enum Next {
     Run(Batch),
     Grow(Growth),
-    /// Nothing, until an output or a command comes.
+    /// Nothing, until an output or a command arrives.
     Wait,
 }
 
+/// Whether admission has done all that it should.
+#[derive(PartialEq, Eq)]
+pub(super) enum Admission {
+    Done,
+    /// A job must be preempted, which can happen only after its steps in flight.
+    WaitsForOutput,
+}
+
+/// Jobs are kept by id, which orders them by age.
 pub(crate) struct Scheduler {
-    pub(super) limits: Limits,
-    pub memory: Memory,
-    /// Ids are in order of age, so a job that gave way returns to the front.
+    pub(super) limits: StepLimits,
+    pub kv_cache: KvCacheManager,
     waiting: BTreeMap<JobId, Job>,
-    pub(super) running: BTreeMap<JobId, Running>,
-    /// Jobs that gave way while they waited for their readers.
+    pub(super) running: BTreeMap<JobId, RunningJob>,
+    /// Jobs that lost their slots while they were paused. They rejoin the queue when they can go on.
     parked: HashMap<JobId, Job>,
-    /// Jobs that have yet to be answered.
-    pub ended: Vec<(Job, Result<()>)>,
-    free_lanes: Vec<u32>,
-    /// Whether memory ran short since a job or a snapshot last ended. More jobs would only be pushed out.
-    crowded: bool,
+    /// Jobs whose callers have yet to be answered.
+    pub finished: Vec<(Job, Result<()>)>,
+    free_slots: Vec<u32>,
+    last_ticket: u64,
+    last_variant: Variant,
+    /// Whether the KV cache has run out since a job or a snapshot last ended. If so, a job that is admitted
+    /// would only be preempted again.
+    memory_is_short: bool,
     pub(super) stats: Stats,
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, memory: Memory) -> Self {
+    pub fn new(limits: StepLimits, kv_cache: KvCacheManager) -> Self {
         Self {
             limits,
-            memory,
+            kv_cache,
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             parked: HashMap::new(),
-            ended: Vec::new(),
-            free_lanes: (0..limits.lanes).rev().collect(),
-            crowded: false,
+            finished: Vec::new(),
+            free_slots: (0..limits.slots).rev().collect(),
+            last_ticket: 0,
+            last_variant: Variant::default(),
+            memory_is_short: false,
             stats: Stats::default(),
         }
     }
 
-    pub fn add(&mut self, job: Job) {
-        self.waiting.insert(job.id, job);
+    /// Queues the jobs of one call, as one group.
+    pub fn add(&mut self, jobs: Vec<Job>) {
+        let Some(group) = jobs.first().map(|job| job.id) else { return };
+        self.last_ticket += 1;
+        for mut job in jobs {
+            job.group = group;
+            job.ticket = self.last_ticket;
+            self.waiting.insert(job.id, job);
+        }
     }
 
+    /// Looks again at a paused job, whose caller has read its events or whose mask is ready.
     pub fn resume(&mut self, id: JobId) {
-        self.parked.remove(&id).into_iter().for_each(|job| self.add(job));
+        let running = self.running.get_mut(&id).map(|running| &mut running.job);
+        let Some(job) = running.or(self.parked.get_mut(&id)).or(self.waiting.get_mut(&id)) else { return };
+        if let Work::Generation(generation, _) = &mut job.work
+            && let Err(error) = generation.poll_mask()
+        {
+            return self.finish(id, Err(error));
+        }
+        if let Some(job) = self.parked.remove(&id) {
+            self.requeue(job);
+        }
     }
 
-    /// Ends a job wherever it is, if it has not ended. Its lane and memory are free at once.
-    pub fn end(&mut self, id: JobId, outcome: Result<()>) {
-        let job = if let Some(running) = self.running.get_mut(&id) {
+    /// Ends a job wherever it is, unless it has ended. Its slot and memory are free at once.
+    pub fn finish(&mut self, id: JobId, outcome: Result<()>) {
+        if let Some(running) = self.running.get_mut(&id) {
             if matches!(outcome, Ok(()) | Err(Error::Cancelled)) {
-                running.share_all(&mut self.memory);
+                running.cache_all(&mut self.kv_cache);
             }
-            if let (Work::Pin(..), Ok(())) = (&running.job.work, &outcome) {
-                running.state.take().into_iter().for_each(|state| self.memory.pin(id, running.fed, state));
+            if let (Work::Snapshot(..), Ok(())) = (&running.job.work, &outcome)
+                && let Some(cache) = running.cache.take()
+            {
+                self.kv_cache.keep_snapshot(id, running.job.variant, running.computed, cache);
             }
-            self.vacate(id)
-        } else {
-            self.waiting.remove(&id).or_else(|| self.parked.remove(&id))
-        };
-        self.crowded &= job.is_none();
-        self.ended.extend(job.map(|job| (job, outcome)));
+        }
+        let job = self.free_slot(id).or_else(|| self.waiting.remove(&id)).or_else(|| self.parked.remove(&id));
+        if let Some(job) = job {
+            self.finished.push((job, outcome));
+            self.memory_is_short = false;
+        }
     }
 
-    /// Frees a snapshot's memory.
-    pub fn unpin(&mut self, id: JobId) {
-        self.memory.unpin(id);
-        self.crowded = false;
+    pub fn drop_snapshot(&mut self, id: JobId) {
+        self.kv_cache.drop_snapshot(id);
+        self.memory_is_short = false;
     }
 
-    /// Fails the running jobs after a step failed, and forgets all that was booked on the faith of it.
+    /// Fails the running jobs after a step failed. The prefix cache and the snapshots may name entries that
+    /// the step never wrote, so they are dropped too.
     pub fn fail_running(&mut self, error: &Error) {
         while let Some(&id) = self.running.keys().next() {
-            self.end(id, Err(error.clone()));
+            self.finish(id, Err(error.clone()));
         }
-        self.memory.clear_cache();
-        while self.memory.unpin_oldest() {}
+        self.kv_cache.clear_prefix_cache();
+        while self.kv_cache.evict_oldest_snapshot() {}
     }
 
     pub fn fail_all(&mut self, error: &Error) {
         self.fail_running(error);
-        let jobs =
-            std::mem::take(&mut self.waiting).into_values().chain(self.parked.drain().map(|(_, job)| job));
-        self.ended.extend(jobs.map(|job| (job, Err(error.clone()))));
+        let waiting = std::mem::take(&mut self.waiting).into_values();
+        let parked = std::mem::take(&mut self.parked).into_values();
+        for job in waiting.chain(parked) {
+            self.finished.push((job, Err(error.clone())));
+        }
     }
 
     pub fn next(&mut self) -> Next {
         loop {
-            self.admit();
-            let choice = batch::choose(&self.running, &self.limits);
-            if choice.counts.is_empty() {
+            if self.admit() == Admission::WaitsForOutput {
                 return Next::Wait;
             }
-            let writes = choice.counts.iter().filter_map(|(id, count)| {
-                let Running { state, fed, .. } = &self.running[id];
-                Some((state.as_ref()?, *fed..fed + count))
-            });
-            match self.memory.make_room(&writes.collect::<Vec<_>>()) {
+            let Some(selection) = batch::select(&self.running, &self.limits, self.last_variant) else {
+                return Next::Wait;
+            };
+            let mut writes = Vec::new();
+            for (id, tokens) in &selection.tokens {
+                let running = &self.running[id];
+                let cache = running.cache.as_ref().expect("only a job that has started is selected");
+                writes.push((cache, running.computed..running.computed + tokens));
+            }
+            match self.kv_cache.make_room(&writes) {
                 Room::Enough => {
-                    let Self { limits, running, memory, stats, .. } = self;
-                    return Next::Run(batch::build(&choice, limits.plan, running, memory, stats));
+                    self.last_variant = selection.variant;
+                    let Self { limits, running, kv_cache, stats, .. } = self;
+                    return Next::Run(batch::build(&selection, limits, running, kv_cache, stats));
                 }
                 Room::Grow(growth) => return Next::Grow(growth),
-                // Outputs may end a job, and a job can give way only when all its tokens are known.
-                Room::Short if self.running.values().any(|running| running.flying > 0) => return Next::Wait,
-                Room::Short => self.relieve(),
+                // An output may finish a job, and a job can be preempted only when all its tokens are known.
+                Room::Short if self.running.values().any(|running| running.steps_in_flight > 0) => {
+                    return Next::Wait;
+                }
+                Room::Short => self.free_memory(),
             }
         }
     }
 
-    /// The mask for a job's next draw. `None` if it has ended, as it does if its constraint fails.
-    pub fn mask(&mut self, id: JobId) -> Option<Option<Arc<[u32]>>> {
-        let Work::Write(writer, _) = &mut self.running.get_mut(&id)?.job.work else { return None };
-        writer.mask().map_err(|error| self.end(id, Err(error))).ok()
+    /// Gives `sequence` the mask of its job's constraint. If there is no mask to be had, because the job has
+    /// ended or the mask is late, the sequence samples nothing.
+    pub fn apply_mask(&mut self, id: JobId, sequence: &mut Sequence) {
+        if let Some(running) = self.running.get_mut(&id)
+            && let Work::Generation(generation, _) = &mut running.job.work
+        {
+            match generation.next_mask() {
+                Ok(NextMask::Ready(mask)) => {
+                    sequence.mask = mask;
+                    return;
+                }
+                Ok(NextMask::Late) => running.miss_mask(),
+                Err(error) => self.finish(id, Err(error)),
+            }
+        }
+        sequence.draw = None;
     }
 
-    /// Takes the output of the oldest step in flight.
-    pub fn land(&mut self, entries: &[Entry], output: &Output) {
-        fn row(rows: &[f32], index: u32, width: u32) -> &[f32] {
-            rows.chunks(width.max(1) as usize).nth(index as usize).unwrap_or_default()
-        }
-        let (Limits { vocabulary, hidden_size, .. }, nothing, mut next_row) =
-            (self.limits, Drawn::default(), 0);
+    /// Gives each job its part of the output of the oldest step in flight.
+    pub fn process_output(&mut self, entries: &[Entry], output: &Output) {
+        let StepLimits { vocabulary, hidden_size, .. } = self.limits;
+        let nothing_sampled = Drawn::default();
+        let mut next_row = 0;
         for (index, entry) in entries.iter().enumerate() {
             let selected = next_row..next_row + entry.selected;
             next_row = selected.end;
-            let rows = selected
-                .map(|at| (row(&output.logits, at, vocabulary), row(&output.hidden, at, hidden_size)));
-            let drawn = output.drawn.get(index).unwrap_or(&nothing);
-            self.deliver(entry.id, |running| running.land(entry.end, drawn, rows));
+            let rows = selected.map(|row| OutputRow {
+                logits: row_of(&output.logits, row, vocabulary),
+                hidden: row_of(&output.hidden, row, hidden_size),
+            });
+            let sampled = output.drawn.get(index).unwrap_or(&nothing_sampled);
+            self.update(entry.id, |running| running.process_output(entry.end, sampled, rows));
         }
     }
 
-    /// Lets a job that is still running take an output, and ends it if that completes or fails it.
-    pub(super) fn deliver(&mut self, id: JobId, take: impl FnOnce(&mut Running) -> Result<bool>) {
+    /// Calls `process` on a job if it is still running. The job ends if `process` fails or returns true.
+    pub(super) fn update(&mut self, id: JobId, process: impl FnOnce(&mut RunningJob) -> Result<bool>) {
         let Some(running) = self.running.get_mut(&id) else { return };
-        let before = running.job.usage.generated_tokens;
-        let outcome = take(running);
-        self.stats.generated_tokens += u64::from(running.job.usage.generated_tokens - before);
+        let generated_before = running.job.usage.generated_tokens;
+        let outcome = process(running);
+        self.stats.generated_tokens += u64::from(running.job.usage.generated_tokens - generated_before);
         match outcome {
-            Ok(false) => running.slide(&mut self.memory),
-            outcome => self.end(id, outcome.map(drop)),
+            Ok(true) => self.finish(id, Ok(())),
+            Ok(false) if running.must_restart() => self.return_to_queue(id),
+            Ok(false) => running.free_outside_window(&mut self.kv_cache),
+            Err(error) => self.finish(id, Err(error)),
         }
     }
 
     pub fn stats(&self) -> Stats {
-        self.memory.describe(Stats { running: self.running.len(), ..self.stats })
+        self.kv_cache.add_stats(Stats { running: self.running.len(), ..self.stats })
     }
 
-    /// Starts the jobs whose leaders are far enough, and gives lanes to those that wait.
-    pub(super) fn admit(&mut self) {
-        while let Some(id) = self.ready_follower() {
+    /// Starts the jobs whose shared prefixes have been computed, and gives slots to waiting jobs.
+    pub(super) fn admit(&mut self) -> Admission {
+        while let Some(id) = self.job_with_prefix_ready() {
             self.start(id);
         }
         while !self.waiting.is_empty() {
-            if self.crowded && !self.running.values().all(|running| running.job.is_paused()) {
-                break;
+            let lacks_memory =
+                self.memory_is_short && self.running.values().any(|running| !running.job.is_paused());
+            if !lacks_memory
+                && self.free_slots.is_empty()
+                && let Some(paused) = self.paused_job()
+            {
+                self.preempt(paused);
             }
-            if self.free_lanes.is_empty() {
-                self.paused().into_iter().for_each(|id| self.preempt(id));
+            if lacks_memory || self.free_slots.is_empty() {
+                match Shares::count(&self.running).over_its_share(&self.running, &self.waiting) {
+                    None => break,
+                    Some(holder) if holder.steps_in_flight > 0 => return Admission::WaitsForOutput,
+                    Some(holder) => self.preempt(holder.job.id),
+                }
             }
-            let Some(lane) = self.free_lanes.pop() else { break };
-            let (id, job) = self.waiting.pop_first().expect("the loop's condition");
-            let leader = self.find_leader(&job);
-            self.running.insert(id, Running::new(job, lane, leader));
-            if leader.is_none() {
-                self.start(id);
-            }
+            self.admit_next();
+        }
+        Admission::Done
+    }
+
+    /// Gives a free slot to the waiting job whose turn it is.
+    fn admit_next(&mut self) {
+        let next = Shares::count(&self.running).next_to_admit(&self.waiting);
+        let id = next.expect("a job is waiting").id;
+        let job = self.waiting.remove(&id).expect("the job is waiting");
+
+        // The rest of its group goes to the back of the queue, so groups take turns even at a single slot.
+        self.last_ticket += 1;
+        for sibling in self.waiting.values_mut().filter(|other| other.group == job.group) {
+            sibling.ticket = self.last_ticket;
+        }
+
+        let slot = self.free_slots.pop().expect("a slot is free");
+        let shared_prefix = self.find_shared_prefix(&job);
+        self.running.insert(id, RunningJob::new(job, slot, shared_prefix));
+        if shared_prefix.is_none() {
+            self.start(id);
         }
     }
 
-    fn ready_follower(&self) -> Option<JobId> {
-        let is_done = |(id, length)| self.running.get(&id).is_none_or(|leader| leader.fed >= length);
-        self.running.values().find(|running| running.leader.is_some_and(is_done)).map(|r| r.job.id)
+    /// A job that need no longer wait for its shared prefix.
+    fn job_with_prefix_ready(&self) -> Option<JobId> {
+        let is_ready = |prefix: SharedPrefix| {
+            self.running.get(&prefix.computed_by).is_none_or(|other| other.computed >= prefix.length)
+        };
+        let running = self.running.values().find(|running| running.waits_for.is_some_and(is_ready))?;
+        Some(running.job.id)
     }
 
     fn start(&mut self, id: JobId) {
+        let is_long_prefill =
+            |other: &RunningJob| other.job.id != id && other.uncomputed() > self.limits.chunk;
+        let is_beside_long_prefill = self.running.values().any(is_long_prefill);
         let running = self.running.get_mut(&id).expect("only a running job starts");
-        running.start(&mut self.memory);
-        // Only a snapshot can be found whole.
-        if running.fed == running.job.length() {
-            self.end(id, Ok(()));
+        running.start(&mut self.kv_cache);
+        if is_beside_long_prefill && running.uncomputed() < SHORT_PROMPT {
+            running.checkpoints.clear();
+        }
+        // Only a snapshot can be found whole in a cache.
+        if running.uncomputed() == 0 {
+            self.finish(id, Ok(()));
         }
     }
 
-    /// A running job that has yet to evaluate a page or more of what `job` needs, and how much of it.
-    fn find_leader(&mut self, job: &Job) -> Option<(JobId, u32)> {
-        let mut best = None;
-        for (&id, other) in self.running.iter().filter(|(_, other)| job.cached && other.job.cached) {
-            let least = best.map_or(0, |(_, length)| length).max(other.fed) + PAGE_TOKENS;
-            if other.job.length() >= least {
-                let shared = common_prefix(job.reusable(), &other.job.tokens);
-                best = if shared >= least { Some((id, shared)) } else { best };
+    /// The longest prefix of `job` of which another running job has at least a page left to compute.
+    fn find_shared_prefix(&mut self, job: &Job) -> Option<SharedPrefix> {
+        let mut best: Option<SharedPrefix> = None;
+        for other in self.running.values() {
+            let can_share =
+                job.uses_prefix_cache && other.job.uses_prefix_cache && job.variant == other.job.variant;
+            let min_length = best.map_or(0, |best| best.length).max(other.computed) + PAGE_TOKENS;
+            if can_share && other.job.length() >= min_length {
+                let length = common_prefix(job.reusable_prefix(), &other.job.tokens);
+                if length >= min_length {
+                    best = Some(SharedPrefix { computed_by: other.job.id, length });
+                }
             }
         }
-        let (id, shared) = best?;
-        let marks = &mut self.running.get_mut(&id)?.marks;
-        let near =
-            marks.iter().copied().filter(|mark| (shared - PAGE_TOKENS / 2..=shared).contains(mark)).max();
-        marks.extend((near.is_none() && self.memory.needs_checkpoints()).then_some(shared));
-        Some((id, near.unwrap_or(shared)))
+        let mut prefix = best?;
+
+        // The other job must save a checkpoint there, unless it already saves one shortly before.
+        let checkpoints = &mut self.running.get_mut(&prefix.computed_by)?.checkpoints;
+        let nearby = prefix.length - PAGE_TOKENS / 2..=prefix.length;
+        match checkpoints.iter().copied().filter(|length| nearby.contains(length)).max() {
+            Some(length) => prefix.length = length,
+            None if self.kv_cache.needs_checkpoints() => checkpoints.push(prefix.length),
+            None => {}
+        }
+        Some(prefix)
     }
 
-    /// Frees memory: first from a paused job, then from the youngest, and for a lone job from a snapshot.
-    fn relieve(&mut self) {
-        let Some(&youngest) = self.running.keys().next_back() else { return };
-        if let Some(paused) = self.paused() {
+    /// Frees KV cache memory: first from a paused job, then from another job, and for a lone job from a
+    /// snapshot. If none of that is possible, the lone job fails.
+    fn free_memory(&mut self) {
+        let Some(victim) = Shares::count(&self.running).next_to_preempt(&self.running) else { return };
+        let id = victim.job.id;
+        let tokens = victim.job.tokens.len();
+        if let Some(paused) = self.paused_job() {
             self.preempt(paused);
         } else if self.running.len() > 1 {
-            self.preempt(youngest);
-            self.crowded = true;
-        } else if !self.memory.unpin_oldest() {
-            let tokens = self.running[&youngest].job.tokens.len();
-            self.end(youngest, Err(Error::OutOfMemory { tokens }));
+            self.preempt(id);
+            self.memory_is_short = true;
+        } else if !self.kv_cache.evict_oldest_snapshot() {
+            self.finish(id, Err(Error::OutOfMemory { tokens }));
         }
     }
 
-    fn paused(&self) -> Option<JobId> {
-        self.running
-            .values()
-            .rfind(|running| running.flying == 0 && running.job.is_paused())
-            .map(|r| r.job.id)
+    /// The youngest paused job that can be preempted now.
+    fn paused_job(&self) -> Option<JobId> {
+        let can_leave = |running: &&RunningJob| running.steps_in_flight == 0 && running.job.is_paused();
+        self.running.values().rfind(can_leave).map(|running| running.job.id)
     }
 
-    /// Sends a job back to wait. What the cache loses of it meanwhile is evaluated again.
+    /// Preemption by recomputation: a job gives up its slot and memory for others, and goes on later.
     fn preempt(&mut self, id: JobId) {
-        self.running[&id].share_all(&mut self.memory);
         self.stats.preemptions += 1;
-        match self.vacate(id) {
-            Some(job) if job.is_paused() => drop(self.parked.insert(id, job)),
-            job => job.into_iter().for_each(|job| self.add(job)),
+        self.return_to_queue(id);
+    }
+
+    /// Takes a job out of the batch. It will compute again whatever the prefix cache loses meanwhile.
+    fn return_to_queue(&mut self, id: JobId) {
+        self.running[&id].cache_all(&mut self.kv_cache);
+        let mut job = self.free_slot(id).expect("the job is running");
+        if job.has_outgrown_short_rope() {
+            job.variant.long_rope = true;
+        }
+        self.requeue(job);
+    }
+
+    /// A job keeps its ticket, so it returns near the front of the queue.
+    fn requeue(&mut self, job: Job) {
+        if job.is_paused() {
+            self.parked.insert(job.id, job);
+        } else {
+            self.waiting.insert(job.id, job);
         }
     }
 
-    fn vacate(&mut self, id: JobId) -> Option<Job> {
-        let Running { job, lane, state, .. } = self.running.remove(&id)?;
-        state.into_iter().for_each(|state| self.memory.release(state));
-        self.free_lanes.push(lane);
-        Some(job)
+    /// Frees the slot and memory of a job, if it is running.
+    fn free_slot(&mut self, id: JobId) -> Option<Job> {
+        let running = self.running.remove(&id)?;
+        if let Some(cache) = running.cache {
+            self.kv_cache.release(cache);
+        }
+        self.free_slots.push(running.slot);
+        Some(running.job)
     }
+}
+
+/// One row of a step's output, or nothing if the step did not read that output back.
+fn row_of(rows: &[f32], index: u32, width: u32) -> &[f32] {
+    rows.chunks(width.max(1) as usize).nth(index as usize).unwrap_or_default()
 }

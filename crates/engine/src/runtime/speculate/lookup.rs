@@ -1,26 +1,32 @@
-//! Drafts that need no model: a text that has begun to repeat itself is likely to go on.
+//! Prompt lookup decoding (n-gram drafts): a text that has begun to repeat itself is likely to go on.
 
-/// The fewest and the most of the latest tokens that are compared.
-const SHORTEST: usize = 2;
-const LONGEST: usize = 8;
+/// The shortest and the longest n-gram that counts as a match.
+const MIN_NGRAM: usize = 2;
+const MAX_NGRAM: usize = 8;
 
-/// What followed the latest of the longest earlier occurrences of the end of `tokens`. It is at most `most`
-/// tokens, and fewer than twice those that matched.
-pub fn draft(tokens: &[u32], most: u32) -> Vec<u32> {
-    let (mut matched, mut next) = (SHORTEST - 1, None);
-    for end in (1..tokens.len()).rev().filter(|&end| tokens.last() == Some(&tokens[end - 1])) {
-        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONGEST);
-        let length = pairs.take_while(|(a, b)| a == b).count();
-        if length > matched {
-            (matched, next) = (length, Some(end));
+/// Finds the longest n-gram at the end of `tokens` that also occurs earlier, and drafts what followed its
+/// latest occurrence. The draft has at most `max_drafts` tokens, and fewer than twice as many as the n-gram.
+pub fn draft(tokens: &[u32], max_drafts: u32) -> Vec<u32> {
+    let mut best_length = MIN_NGRAM - 1;
+    let mut best_end = None;
+    for end in (1..tokens.len()).rev() {
+        if tokens.last() != Some(&tokens[end - 1]) {
+            continue;
         }
-        if matched == LONGEST {
+        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(MAX_NGRAM);
+        let length = pairs.take_while(|(earlier, latest)| earlier == latest).count();
+        if length > best_length {
+            best_length = length;
+            best_end = Some(end);
+        }
+        if best_length == MAX_NGRAM {
             break;
         }
     }
-    // A short period is continued by repeating it.
-    let following = next.into_iter().flat_map(|next| tokens[next..].iter().cycle());
-    following.take((2 * matched - 1).min(most as usize)).copied().collect()
+    let Some(end) = best_end else { return Vec::new() };
+    let length = (2 * best_length - 1).min(max_drafts as usize);
+    // A text with a short period is continued by repeating the period.
+    tokens[end..].iter().cycle().take(length).copied().collect()
 }
 
 #[cfg(test)]

@@ -1,11 +1,11 @@
-//! Speculative decoding. A round drafts some tokens, and the model then takes them all in one pass.
+//! Speculative decoding. A round drafts some tokens, and the target model verifies them all in one pass.
 //!
-//! From each row it draws just what plain decoding would, and it goes on to the next row only if that
-//! was the draft. So a reply is the same with any draft or none. Drafts draw with the same noise, which
-//! makes them right as often as their logits allow.
+//! Draft verification samples from each row exactly what plain decoding would, and goes on to the next row
+//! only if the sample equals the draft. So a reply is the same with any draft or none. A draft model samples
+//! with the same Gumbel noise as the target, which makes it right as often as its logits allow.
 
+mod draft_model;
 mod lookup;
-mod small_model;
 mod steps;
 mod tuner;
 
@@ -14,72 +14,75 @@ use std::time::Duration;
 use web_time::Instant;
 use weftline_kernels::{Capacity, MAX_DRAFTS, Output, Step};
 
-pub(super) use self::small_model::SmallModel;
-use self::steps::Steps;
+pub(super) use self::draft_model::DraftModel;
+use self::steps::RoundSteps;
 use self::tuner::Tuner;
 use super::inbox::JobId;
-use super::memory::{Growth, Room};
-use super::queue::Queue;
-use super::schedule::{Limits, Scheduler, Soloist, Stage};
+use super::kv_cache::{Growth, Room};
+use super::schedule::{DraftCandidate, RoundInput, Scheduler, StepLimits};
+use super::submitter::Submitter;
 use crate::model::{DSpark, Drafter, Drafting};
 use crate::{Error, Result, Speculate};
 
-/// The most tokens that a small model drafts: each costs it a step.
-const SMALL_MODEL_DRAFTS: u32 = 7;
-/// The tokens that are decoded plainly after a round could not run.
-const REST: usize = 64;
+/// The most tokens that a draft model drafts in a round. Each costs it a step.
+const MAX_MODEL_DRAFTS: u32 = 7;
+/// How many tokens are decoded plainly after a round could not run.
+const RETRY_AFTER: usize = 64;
 
-enum Source {
-    Lookup,
-    Model(SmallModel),
+/// Where draft tokens come from.
+enum DraftSource {
+    PromptLookup,
+    Model(DraftModel),
     DSpark(DSpark),
 }
 
-/// What came of the wish for a round.
-pub(super) enum Round {
-    /// It ran, or got nearer to running.
+/// What came of an attempt to run a round.
+pub(super) enum RoundOutcome {
+    /// The round ran, or the draft model got nearer to being ready for one.
     Advanced,
-    /// It needs more memory first.
+    /// The round needs more memory first.
     Grow(Growth),
     /// The reply should take a plain step.
     Declined,
 }
 
 pub(super) struct Speculator {
-    source: Source,
-    steps: Steps,
-    longest: u32,
-    /// `None` if it always drafts the longest.
+    source: DraftSource,
+    steps: RoundSteps,
+    max_drafts: u32,
+    /// Chooses the draft length. Without it, every draft is as long as it can be.
     tuner: Option<Tuner>,
-    standing: Standing,
+    state: SpeculationState,
 }
 
-/// How the latest soloist is faring.
+/// What is known about the sequence that is speculating.
 #[derive(Default)]
-struct Standing {
+struct SpeculationState {
     id: Option<JobId>,
-    /// Whether a fallback has been counted since its last round.
+    /// Whether a fallback to plain decoding has been counted since the last round.
     has_fallen_back: bool,
-    /// The length before which no round is tried.
-    resumes: usize,
-    /// The latest lookup: how many tokens it searched, and what it found.
-    found: (usize, Vec<u32>),
+    /// The sequence length before which no round is tried.
+    retry_at: usize,
+    /// The sequence length at the latest prompt lookup, and the drafts that it found.
+    lookup_length: usize,
+    lookup_drafts: Vec<u32>,
 }
 
-impl Standing {
-    /// The loop turns several times for each token, and only the first searches.
+impl SpeculationState {
+    /// The drafts of prompt lookup. The loop asks several times for each token, so they are remembered.
     fn look_up(&mut self, tokens: &[u32]) -> &[u32] {
-        if self.found.0 != tokens.len() {
-            self.found = (tokens.len(), lookup::draft(tokens, MAX_DRAFTS));
+        if self.lookup_length != tokens.len() {
+            self.lookup_length = tokens.len();
+            self.lookup_drafts = lookup::draft(tokens, MAX_DRAFTS);
         }
-        &self.found.1
+        &self.lookup_drafts
     }
 }
 
 impl Speculator {
-    /// What a runner needs for rounds, beyond the `plain` steps.
+    /// The capacity that a runner needs for both rounds and `plain` steps.
     pub fn capacity(drafting: &Drafting, plain: Capacity) -> Capacity {
-        let block = if let Drafter::DSpark(plans, _) = &drafting.drafter { plans.size } else { 1 };
+        let block = if let Drafter::DSpark(dspark, _) = &drafting.drafter { dspark.size } else { 1 };
         Capacity {
             rows: plain.rows.max(block).max(MAX_DRAFTS + 1),
             selected: plain.selected.max(MAX_DRAFTS + 1),
@@ -90,125 +93,158 @@ impl Speculator {
 
     pub fn new(
         drafting: &Drafting,
-        small_model: Option<SmallModel>,
+        draft_model: Option<DraftModel>,
         when: Speculate,
-        limits: &Limits,
+        limits: &StepLimits,
         overlaps: bool,
     ) -> Result<Self> {
-        let (source, longest) = match (&drafting.drafter, small_model) {
-            (Drafter::Lookup, _) => (Source::Lookup, MAX_DRAFTS),
-            (Drafter::DSpark(plans, _), _) => (Source::DSpark(*plans), plans.size.min(MAX_DRAFTS)),
-            (Drafter::Model(_), Some(model)) => (Source::Model(model), SMALL_MODEL_DRAFTS),
+        let (source, max_drafts) = match (&drafting.drafter, draft_model) {
+            (Drafter::Lookup, _) => (DraftSource::PromptLookup, MAX_DRAFTS),
+            (Drafter::DSpark(dspark, _), _) => (DraftSource::DSpark(*dspark), dspark.size.min(MAX_DRAFTS)),
+            (Drafter::Model(_), Some(model)) => (DraftSource::Model(model), MAX_MODEL_DRAFTS),
             (Drafter::Model(_), None) => {
                 return Err(Error::Invalid("the draft model has not been loaded".into()));
             }
         };
-        let steps = Steps { model: limits.plan, rollback: drafting.rollback, lane: limits.lanes };
-        let tuner = (when == Speculate::Auto).then(|| Tuner::new(longest, overlaps));
-        Ok(Self { source, steps, longest, tuner, standing: Standing::default() })
+        let steps = RoundSteps { rollback: drafting.rollback, spare_slot: limits.slots };
+        let tuner = (when == Speculate::Auto).then(|| Tuner::new(max_drafts, overlaps));
+        Ok(Self { source, steps, max_drafts, tuner, state: SpeculationState::default() })
     }
 
-    /// How many tokens the next round should draft, if there should be one.
-    pub fn wish(&mut self, scheduler: &mut Scheduler) -> Option<u32> {
-        let soloist = scheduler.soloist()?;
-        if self.standing.id != Some(soloist.id) {
-            self.standing = Standing { id: Some(soloist.id), ..Standing::default() };
-            self.tuner.iter_mut().for_each(Tuner::restart);
+    /// How many tokens the next round should draft, or `None` if a plain step is due.
+    pub fn draft_length(&mut self, scheduler: &mut Scheduler) -> Option<u32> {
+        let DraftCandidate { id, tokens, max_drafts } = scheduler.draft_candidate()?;
+        if self.state.id != Some(id) {
+            self.state = SpeculationState { id: Some(id), ..SpeculationState::default() };
+            if let Some(tuner) = &mut self.tuner {
+                tuner.forget_step_time();
+            }
         }
-        let (tokens, room) = (soloist.tokens, soloist.room);
+        if tokens.len() < self.state.retry_at {
+            return None;
+        }
         let lag = match &self.source {
-            _ if tokens.len() < self.standing.resumes => return None,
-            Source::Lookup if self.standing.look_up(tokens).is_empty() => return None,
-            Source::Model(model) => model.lag(tokens),
+            DraftSource::PromptLookup if self.state.look_up(tokens).is_empty() => return None,
+            DraftSource::Model(model) => model.lag(tokens),
             _ => 0,
         };
-        let count = self.tuner.as_ref().map_or(Some(self.longest), |tuner| tuner.length(lag, room))?;
-        if count == 0 {
+        let length = match &self.tuner {
+            Some(tuner) => tuner.draft_length(lag, max_drafts)?,
+            None => self.max_drafts,
+        };
+        if length == 0 {
             self.fall_back(scheduler, 0);
+            return None;
         }
-        (count > 0).then(|| count.min(room))
+        Some(length.min(max_drafts))
     }
 
-    /// Runs the round that [`wish`](Self::wish) asked for. No step may be in flight.
-    pub async fn round(&mut self, count: u32, scheduler: &mut Scheduler, queue: &mut Queue) -> Result<Round> {
-        let start = Instant::now();
-        let Some(Soloist { id, tokens, .. }) = scheduler.soloist() else { return Ok(Round::Declined) };
-        let (mut drafts, later) = (Vec::new(), tokens.len() + REST);
-        let rows = match &mut self.source {
-            Source::Lookup => {
-                drafts.extend(self.standing.look_up(tokens).iter().copied().take(count as usize));
+    /// Runs one round with the length that [`draft_length`](Self::draft_length) gave. No step may be in flight.
+    pub async fn run_round(
+        &mut self,
+        length: u32,
+        scheduler: &mut Scheduler,
+        submitter: &mut Submitter,
+    ) -> Result<RoundOutcome> {
+        let began = Instant::now();
+        let Some(DraftCandidate { id, tokens, .. }) = scheduler.draft_candidate() else {
+            return Ok(RoundOutcome::Declined);
+        };
+        let retry_at = tokens.len() + RETRY_AFTER;
+        let mut drafts = Vec::new();
+        let positions = match &mut self.source {
+            DraftSource::PromptLookup => {
+                drafts.extend(self.state.look_up(tokens).iter().take(length as usize));
                 drafts.len() as u32 + 1
             }
-            Source::DSpark(plans) => plans.size.max(count + 1),
-            Source::Model(model) if model.lag(tokens) > 2 * MAX_DRAFTS => {
-                let Some((evaluated, time)) = model.catch_up(tokens).await else {
+            DraftSource::DSpark(dspark) => dspark.size.max(length + 1),
+            DraftSource::Model(model) if model.lag(tokens) > 2 * MAX_DRAFTS => {
+                let Some((computed, time)) = model.catch_up(tokens).await else {
                     return Ok(self.fall_back(scheduler, usize::MAX));
                 };
-                self.tuner.iter_mut().for_each(|tuner| tuner.caught_up(evaluated, time.as_secs_f64()));
-                return Ok(Round::Advanced);
-            }
-            Source::Model(_) => count + 1,
-        };
-        match scheduler.make_room(id, rows) {
-            Room::Enough => {}
-            Room::Grow(growth) => return Ok(Round::Grow(growth)),
-            Room::Short => return Ok(self.fall_back(scheduler, later)),
-        }
-        if let Source::Model(model) = &mut self.source {
-            let (tokens, sampler) = scheduler.draft_from(id);
-            drafts = model.draft(tokens, sampler.settings().clone(), count).await;
-            if drafts.is_empty() {
-                return Ok(self.fall_back(scheduler, later));
-            }
-        }
-
-        let (plans, mut stage) = (self.steps, scheduler.stage(id, rows));
-        let (mut steps, input) = match &self.source {
-            Source::DSpark(dspark) => {
-                let mut steps = plans.draft(dspark, &stage, scheduler.draft_from(id).1, count);
-                if stage.draw.is_some() {
-                    (steps, plans.proposed(&stage, count))
-                } else {
-                    steps.extend(dspark.confidence.map(|plan| plans.confidence(plan, &stage, count)));
-                    let outputs = run(queue, &mut stage, steps).await?;
-                    (Vec::new(), stage.input(steps::drafts(&outputs, count)))
+                if let Some(tuner) = &mut self.tuner {
+                    tuner.record_catch_up(computed, time.as_secs_f64());
                 }
+                return Ok(RoundOutcome::Advanced);
             }
-            _ => (Vec::new(), stage.input(drafts)),
+            DraftSource::Model(_) => length + 1,
         };
-        steps.push(plans.verify(&stage, input.clone()));
-        let output = run(queue, &mut stage, steps).await?.pop().unwrap_or_default();
-        let gained = scheduler.land_round(id, &input, &output);
-        // A DSpark draft that was cut for low confidence has cost its time, and counts as rejected.
-        let drafted = if matches!(self.source, Source::DSpark(_)) { count } else { input.rows() - 1 };
-        let time = start.elapsed().as_secs_f64();
-        queue.defer(plans.commit(&stage, gained));
-
-        self.standing.has_fallen_back = false;
-        self.tuner.iter_mut().for_each(|tuner| tuner.verified(drafted, gained, time));
-        Ok(Round::Advanced)
-    }
-
-    /// Takes the time of a step in which one reply decoded `tokens` plainly.
-    pub fn stepped(&mut self, tokens: u32, time: Duration) {
-        self.tuner.iter_mut().for_each(|tuner| tuner.stepped(tokens, time.as_secs_f64()));
-    }
-
-    pub fn small_model(&mut self) -> Option<&mut SmallModel> {
-        if let Source::Model(model) = &mut self.source { Some(model) } else { None }
-    }
-
-    fn fall_back(&mut self, scheduler: &mut Scheduler, resumes: usize) -> Round {
-        if let Standing { id: Some(id), has_fallen_back: false, .. } = self.standing {
-            scheduler.fall_back(id);
+        match scheduler.make_room_for_round(id, positions) {
+            Room::Enough => {}
+            Room::Grow(growth) => return Ok(RoundOutcome::Grow(growth)),
+            Room::Short => return Ok(self.fall_back(scheduler, retry_at)),
         }
-        (self.standing.has_fallen_back, self.standing.resumes) = (true, resumes);
-        Round::Declined
+        if let DraftSource::Model(model) = &mut self.source {
+            let (tokens, sampler) = scheduler.draft_prompt(id);
+            drafts = model.draft(tokens, sampler.settings().clone(), length).await;
+            if drafts.is_empty() {
+                return Ok(self.fall_back(scheduler, retry_at));
+            }
+        }
+
+        let mut round = scheduler.begin_round(id, positions);
+        let mut steps = Vec::new();
+        let input = match &self.source {
+            // The drafts stay on the device, and drafting shares a submission with verification.
+            DraftSource::DSpark(dspark) if round.sampler.is_some() => {
+                let (_, sampler) = scheduler.draft_prompt(id);
+                steps = self.steps.dspark_draft(dspark, &round, sampler, length);
+                self.steps.drafts_on_device(&round, length)
+            }
+            // The host samples, so it must know the drafts.
+            DraftSource::DSpark(dspark) => {
+                let (_, sampler) = scheduler.draft_prompt(id);
+                let mut drafting = self.steps.dspark_draft(dspark, &round, sampler, length);
+                if let Some(plan) = dspark.confidence {
+                    drafting.push(self.steps.dspark_confidence(plan, &round, length));
+                }
+                let outputs = run(submitter, &mut round, drafting).await?;
+                round.input(steps::confident_drafts(&outputs, length))
+            }
+            _ => round.input(drafts),
+        };
+        steps.push(self.steps.verify(&round, input.clone()));
+        let output = run(submitter, &mut round, steps).await?.pop().unwrap_or_default();
+        let gained = scheduler.process_verification(id, &input, &output);
+        let seconds = began.elapsed().as_secs_f64();
+        submitter.defer(self.steps.commit(&round, gained));
+
+        self.state.has_fallen_back = false;
+        if let Some(tuner) = &mut self.tuner {
+            // A DSpark draft that was cut for low confidence has cost its time, and counts as rejected.
+            let drafted =
+                if matches!(self.source, DraftSource::DSpark(_)) { length } else { input.rows() - 1 };
+            tuner.record_round(drafted, gained, seconds);
+        }
+        Ok(RoundOutcome::Advanced)
+    }
+
+    /// Records the time of a step in which one reply decoded `tokens` without drafts.
+    pub fn record_plain_step(&mut self, tokens: u32, time: Duration) {
+        if let Some(tuner) = &mut self.tuner {
+            tuner.record_plain_step(tokens, time.as_secs_f64());
+        }
+    }
+
+    pub fn draft_model(&mut self) -> Option<&mut DraftModel> {
+        if let DraftSource::Model(model) = &mut self.source { Some(model) } else { None }
+    }
+
+    /// Decodes plainly until the sequence has `retry_at` tokens.
+    fn fall_back(&mut self, scheduler: &mut Scheduler, retry_at: usize) -> RoundOutcome {
+        if let Some(id) = self.state.id
+            && !self.state.has_fallen_back
+        {
+            scheduler.record_fallback(id);
+        }
+        self.state.has_fallen_back = true;
+        self.state.retry_at = retry_at;
+        RoundOutcome::Declined
     }
 }
 
-/// Submits `steps` at once, after the stage's copies if those are still to be made.
-async fn run(queue: &mut Queue, stage: &mut Stage, mut steps: Vec<Step>) -> Result<Vec<Output>> {
-    steps[0].copies = std::mem::take(&mut stage.copies);
-    Ok(queue.submit(steps).await?)
+/// Runs `steps` in one submission, after the round's copies if those are still to be made.
+async fn run(submitter: &mut Submitter, round: &mut RoundInput, mut steps: Vec<Step>) -> Result<Vec<Output>> {
+    steps[0].copies = std::mem::take(&mut round.copies);
+    Ok(submitter.submit(steps).await?)
 }

@@ -1,81 +1,98 @@
-//! The steps of a round.
+//! Builds the steps of a round of speculative decoding.
 
 use weftline_kernels::{Draw, Input, Output, PlanId, Step};
 use weftline_sampling::Sampler;
 
 use crate::model::{DSpark, Rollback};
-use crate::runtime::schedule::Stage;
+use crate::runtime::schedule::RoundInput;
 
-/// Where the host waits for the drafts anyway, it cuts them at the first that is less likely than this.
-const LEAST_CONFIDENCE: f32 = 0.2;
+/// When the host reads a DSpark draft back anyway, it cuts the draft at the first token whose predicted
+/// chance of acceptance is under this.
+const MIN_CONFIDENCE: f32 = 0.2;
 
-/// What every round of a model is made with.
-#[derive(Clone, Copy)]
-pub struct Steps {
-    pub model: PlanId,
+pub struct RoundSteps {
+    /// The plans that undo rejected drafts in a recurrent state, if the model has one.
     pub rollback: Option<Rollback>,
-    /// A lane that no job has, for drafting and committing.
-    pub lane: u32,
+    /// A sequence slot that no job has, for drafting and committing.
+    pub spare_slot: u32,
 }
 
-impl Steps {
-    /// The model's pass over the anchor and the drafts.
-    pub fn verify(&self, stage: &Stage, input: Input) -> Step {
-        let mut sequence = stage.sequence(stage.lane, input);
+impl RoundSteps {
+    /// Draft verification: the target model's pass over the anchor and the drafts.
+    pub fn verify(&self, round: &RoundInput, input: Input) -> Step {
+        let mut sequence = round.sequence(round.slot, input);
         sequence.select = (0..sequence.input.rows()).collect();
-        (sequence.draw, sequence.verify, sequence.slot) =
-            (stage.draw.clone(), stage.draw.is_some(), stage.scratch);
-        let mut step = Step::new(self.rollback.map_or(self.model, |plans| plans.verify), vec![sequence]);
-        step.read_logits = stage.draw.is_none();
+        sequence.draw = round.sampler.clone();
+        sequence.verify = round.sampler.is_some();
+        sequence.slot = round.scratch_state_slot;
+
+        let plan = self.rollback.map_or(round.plan, |rollback| rollback.verify);
+        let mut step = round.step(plan, sequence);
+        step.read_logits = round.sampler.is_none();
         step
     }
 
-    /// Moves the reply's recurrent state past the first `rows` that were verified.
-    pub fn commit(&self, stage: &Stage, rows: u32) -> Option<Step> {
-        let plans = self.rollback.filter(|_| rows > 0)?;
-        Some(Step::new(
-            plans.commit,
-            vec![stage.sequence(self.lane, stage.input(vec![0; rows as usize - 1]))],
-        ))
+    /// Advances the reply's recurrent state over the first `tokens` that were verified.
+    pub fn commit(&self, round: &RoundInput, tokens: u32) -> Option<Step> {
+        let rollback = self.rollback.filter(|_| tokens > 0)?;
+        // The plan replays stored activations, so the token ids do not matter.
+        let input = round.input(vec![0; tokens as usize - 1]);
+        Some(round.step(rollback.commit, round.sequence(self.spare_slot, input)))
     }
 
-    /// Leaves `count` drafts in the spare lane.
-    pub fn draft(&self, plans: &DSpark, stage: &Stage, sampler: Sampler, count: u32) -> Vec<Step> {
-        let block = stage.sequence(self.lane, stage.input(vec![plans.mask; plans.size as usize - 1]));
-        let markov = |input, draw, row, repeats| {
-            let mut sequence = stage.sequence(self.lane, input);
-            (sequence.select, sequence.draw, sequence.buffer_row) = (vec![0], Some(draw), Some(row));
-            let mut step = Step::new(plans.markov, vec![sequence]);
-            step.repeats = repeats;
-            step
+    /// Runs DSpark's block, and samples `length` drafts from it with the Markov head. They stay in the spare slot.
+    pub fn dspark_draft(
+        &self,
+        dspark: &DSpark,
+        round: &RoundInput,
+        sampler: Sampler,
+        length: u32,
+    ) -> Vec<Step> {
+        let masks = round.input(vec![dspark.mask; dspark.size as usize - 1]);
+        let block = round.step(dspark.block, round.sequence(self.spare_slot, masks));
+
+        let markov_step = |input, sampler, block_row| {
+            let mut sequence = round.sequence(self.spare_slot, input);
+            sequence.select = vec![0];
+            sequence.draw = Some(sampler);
+            sequence.buffer_row = Some(block_row);
+            round.step(dspark.markov, sequence)
         };
         let start = Draw::Start { sampler: sampler.into(), stop: Vec::new() };
-        let mut steps = vec![Step::new(plans.block, vec![block]), markov(stage.input([]), start, 0, 1)];
-        steps.extend((count > 1).then(|| markov(Input::Drawn, Draw::Continue, 1, count - 1)));
+        let mut steps = vec![block, markov_step(round.input([]), start, 0)];
+        if length > 1 {
+            let mut rest = markov_step(Input::Drawn, Draw::Continue, 1);
+            rest.repeats = length - 1;
+            steps.push(rest);
+        }
         steps
     }
 
-    /// The anchor and the first `count` drafts in the spare lane.
-    pub fn proposed(&self, stage: &Stage, count: u32) -> Input {
-        Input::Proposed { position: stage.position, anchor: stage.anchor, lane: self.lane, count }
+    /// The anchor, and the first `count` drafts that the spare slot sampled.
+    pub fn drafts_on_device(&self, round: &RoundInput, count: u32) -> Input {
+        Input::Proposed { position: round.position, anchor: round.anchor, lane: self.spare_slot, count }
     }
 
-    /// Reads how likely each of `count` drafts is to be accepted.
-    pub fn confidence(&self, plan: PlanId, stage: &Stage, count: u32) -> Step {
-        let mut sequence = stage.sequence(stage.lane, self.proposed(stage, count - 1));
-        sequence.select = (0..count).collect();
-        let mut step = Step::new(plan, vec![sequence]);
+    /// Reads back DSpark's prediction of how likely each of `length` drafts is to be accepted.
+    pub fn dspark_confidence(&self, plan: PlanId, round: &RoundInput, length: u32) -> Step {
+        let mut sequence = round.sequence(round.slot, self.drafts_on_device(round, length - 1));
+        sequence.select = (0..length).collect();
+        let mut step = round.step(plan, sequence);
         step.read_hidden = true;
         step
     }
 }
 
-/// The drafts in the outputs of [`Steps::draft`], cut by those of [`Steps::confidence`] if it followed.
-pub fn drafts(outputs: &[Output], count: u32) -> Vec<u32> {
-    let drawn = outputs.iter().flat_map(|output| &output.drawn).flat_map(|drawn| &drawn.tokens);
-    let mut confidence =
-        outputs.iter().flat_map(|output| &output.hidden).map(|logit| 1.0 / (1.0 + (-logit).exp()));
-    let count = confidence.position(|chance| chance < LEAST_CONFIDENCE).unwrap_or(count as usize);
-    // A lane that failed to draw proposes token 0.
-    drawn.copied().chain(std::iter::repeat(0)).take(count).collect()
+/// The drafts in the outputs of [`RoundSteps::dspark_draft`]. If [`RoundSteps::dspark_confidence`] followed
+/// it, they end before the first that is unlikely to be accepted.
+pub fn confident_drafts(outputs: &[Output], length: u32) -> Vec<u32> {
+    let sigmoid = |logit: f32| 1.0 / (1.0 + (-logit).exp());
+    let mut confidence_logits = outputs.iter().flat_map(|output| &output.hidden);
+    let first_unlikely = confidence_logits.position(|&logit| sigmoid(logit) < MIN_CONFIDENCE);
+
+    let sampled = outputs.iter().flat_map(|output| &output.drawn);
+    let mut drafts: Vec<u32> = sampled.flat_map(|sampled| &sampled.tokens).copied().collect();
+    // If sampling failed, the missing drafts are token 0.
+    drafts.resize(first_unlikely.unwrap_or(length as usize), 0);
+    drafts
 }

@@ -1,34 +1,41 @@
-//! Chooses how many tokens to draft, from measured times and acceptance. It reads no clock.
+//! Chooses the draft length from measured times and the acceptance rate. It reads no clock itself.
 
 use std::collections::VecDeque;
 
-/// The lengths of draft that are tried. With the anchor they are powers of two, which devices round up to.
+/// The draft lengths that are tried. With the anchor they are powers of two, to which devices round up.
 const LENGTHS: [u32; 4] = [1, 3, 7, 15];
-/// How much faster than plain decoding a length must promise to be.
-const LEAST_GAIN: f64 = 1.03;
-/// The share of plain decoding's time that may go on finding out whether drafts have become useful.
+/// How much faster than plain decoding a draft length must promise to be.
+const MIN_SPEEDUP: f64 = 1.03;
+/// The share of plain decoding's time that may be lost on probes: rounds that test whether drafts have
+/// become useful.
 const PROBE_SHARE: f64 = 0.015;
-/// What each round leaves of the weight of those before it.
-const MEMORY: f64 = 0.8;
-/// The tokens that a reply is expected to have left, unless its limit is nearer.
-const HORIZON: u32 = 512;
+/// The factor by which each round discounts the acceptance counts of earlier rounds.
+const DECAY: f64 = 0.8;
+/// How many more tokens a reply is expected to have, unless its limit is nearer.
+const EXPECTED_TOKENS: u32 = 512;
 /// After this many rounds in a row, plain steps are timed again.
-const STALE_ROUNDS: u32 = 128;
+const RETIME_AFTER: u32 = 128;
+/// The cost of a round with one draft, in plain steps, that is assumed until a round has been timed.
+const ASSUMED_COST: f64 = 1.2;
 
-/// The latest times of one kind of step.
+/// The latest few measurements of one kind of step.
 #[derive(Clone, Debug)]
-struct Times {
+struct Timings {
     latest: VecDeque<f64>,
-    /// Whether to ignore the next, which includes compiling its kernels.
+    /// Whether to ignore the next measurement, because it includes compiling kernels.
     is_cold: bool,
 }
 
-impl Times {
+impl Timings {
+    const KEPT: usize = 5;
+
     fn add(&mut self, time: f64) {
-        if !std::mem::take(&mut self.is_cold) {
-            self.latest.push_front(time);
-            self.latest.truncate(5);
+        if self.is_cold {
+            self.is_cold = false;
+            return;
         }
+        self.latest.push_front(time);
+        self.latest.truncate(Self::KEPT);
     }
 
     fn median(&self) -> Option<f64> {
@@ -40,100 +47,120 @@ impl Times {
 
 #[derive(Debug)]
 pub struct Tuner {
-    longest: u32,
-    /// In seconds.
-    step: Times,
-    /// The rounds since it was last timed.
-    step_age: u32,
-    /// For each of [`LENGTHS`], in plain steps.
-    rounds: [Times; 4],
-    /// The seconds that a draft model takes for each token that it has missed.
-    catch_up: Times,
-    /// Recent drafts that were accepted, and recent rounds that ended in a rejection.
+    max_drafts: u32,
+    /// The seconds that plain decoding takes for a token.
+    plain_step: Timings,
+    rounds_since_plain_step: u32,
+    /// For each of [`LENGTHS`], the cost of a round in plain steps.
+    rounds: [Timings; 4],
+    /// The seconds that a draft model takes to prefill each token that it has missed.
+    catch_up: Timings,
+    /// A decaying count of accepted drafts.
     accepted: f64,
+    /// A decaying count of rounds that ended in a rejection.
     rejected: f64,
     /// The seconds that probes may still lose.
-    credit: f64,
+    probe_budget: f64,
 }
 
 impl Tuner {
-    /// For drafts of at most `longest`, on a device that `compiles` kernels as it first needs them.
-    pub fn new(longest: u32, compiles: bool) -> Self {
-        let step = Times { latest: VecDeque::new(), is_cold: compiles };
-        let rounds = [(); 4].map(|()| step.clone());
-        let catch_up = step.clone();
-        Self { longest, step, step_age: 0, rounds, catch_up, accepted: 2.0, rejected: 1.0, credit: 0.0 }
+    /// `compiles_lazily` says whether the device compiles each kernel when it first needs it.
+    pub fn new(max_drafts: u32, compiles_lazily: bool) -> Self {
+        let untimed = Timings { latest: VecDeque::new(), is_cold: compiles_lazily };
+        Self {
+            max_drafts,
+            plain_step: untimed.clone(),
+            rounds_since_plain_step: 0,
+            rounds: std::array::from_fn(|_| untimed.clone()),
+            catch_up: untimed,
+            accepted: 2.0,
+            rejected: 1.0,
+            probe_budget: 0.0,
+        }
     }
 
-    /// Forgets the time of a plain step, which depends on the reply's length and on the machine's load.
-    pub fn restart(&mut self) {
-        self.step.latest.clear();
+    /// Forgets the time of a plain step, which depends on the sequence's length and on the machine's load.
+    pub fn forget_step_time(&mut self) {
+        self.plain_step.latest.clear();
     }
 
-    /// How many tokens to draft now for a reply with `room` for more, if the drafter must first evaluate `lag`.
-    /// It is 0 if drafting would lose time, and `None` until plain steps have been timed.
-    pub fn length(&self, lag: u32, room: u32) -> Option<u32> {
-        let (step, entry) = (self.step()?, f64::from(lag) * self.catch_up.median().unwrap_or(0.0));
-        let pays = |gain: f64| f64::from(room.min(HORIZON)) * step * (1.0 - 1.0 / gain) > entry;
-        Some(match self.best() {
-            Some((length, gain)) => u32::from(pays(gain)) * length,
-            None => u32::from(self.credit >= (self.cost(0) - 1.0) * step + entry),
-        })
+    /// How many tokens to draft for a reply that can have `tokens_left` more, if the draft model must first
+    /// prefill `lag` tokens. It is 0 if drafting would lose time, and `None` until plain steps have been timed.
+    pub fn draft_length(&self, lag: u32, tokens_left: u32) -> Option<u32> {
+        let step_seconds = self.step_seconds()?;
+        let catch_up_seconds = f64::from(lag) * self.catch_up.median().unwrap_or(0.0);
+        if let Some((length, speedup)) = self.best() {
+            let plain_seconds = f64::from(tokens_left.min(EXPECTED_TOKENS)) * step_seconds;
+            let saved_seconds = plain_seconds * (1.0 - 1.0 / speedup);
+            return Some(if saved_seconds > catch_up_seconds { length } else { 0 });
+        }
+        let probe_seconds = (self.round_cost(0) - 1.0) * step_seconds + catch_up_seconds;
+        Some(if self.probe_budget >= probe_seconds { LENGTHS[0] } else { 0 })
     }
 
-    pub fn stepped(&mut self, tokens: u32, time: f64) {
-        self.step.add(time / f64::from(tokens));
-        (self.step_age, self.credit) = (0, self.credit + PROBE_SHARE * time);
+    pub fn record_plain_step(&mut self, tokens: u32, seconds: f64) {
+        self.plain_step.add(seconds / f64::from(tokens));
+        self.rounds_since_plain_step = 0;
+        self.probe_budget += PROBE_SHARE * seconds;
     }
 
-    pub fn caught_up(&mut self, tokens: u32, time: f64) {
-        self.catch_up.add(time / f64::from(tokens.max(1)));
-        self.credit -= if self.best().is_none() { time } else { 0.0 };
-    }
-
-    /// Takes a round in which `drafted` drafts gave `gained` tokens.
-    pub fn verified(&mut self, drafted: u32, gained: u32, time: f64) {
-        let Some(step) = self.step() else { return };
+    pub fn record_catch_up(&mut self, tokens: u32, seconds: f64) {
+        self.catch_up.add(seconds / f64::from(tokens.max(1)));
         if self.best().is_none() {
-            self.credit += f64::from(gained) * step - time;
-        }
-        self.rounds[LENGTHS.partition_point(|&length| length < drafted)].add(time / step);
-        self.accepted = MEMORY * self.accepted + f64::from(gained.saturating_sub(1));
-        self.rejected = MEMORY * self.rejected + f64::from(gained <= drafted);
-
-        self.step_age += 1;
-        if self.step_age == STALE_ROUNDS {
-            self.restart();
-            // So that a length which was slow once is tried again in the end.
-            self.rounds.iter_mut().for_each(|times| _ = times.latest.pop_back());
+            self.probe_budget -= seconds;
         }
     }
 
-    /// The time of a plain step, once that is known well enough. A clock can be too coarse to tell.
-    fn step(&self) -> Option<f64> {
-        self.step.median().filter(|&time| time > 0.0 && self.step.latest.len() >= 2)
+    /// Records a round in which `drafted` drafts gave `gained` tokens.
+    pub fn record_round(&mut self, drafted: u32, gained: u32, seconds: f64) {
+        let Some(step_seconds) = self.step_seconds() else { return };
+        if self.best().is_none() {
+            self.probe_budget += f64::from(gained) * step_seconds - seconds;
+        }
+        self.rounds[length_index(drafted)].add(seconds / step_seconds);
+        self.accepted = DECAY * self.accepted + f64::from(gained.saturating_sub(1));
+        self.rejected = DECAY * self.rejected + f64::from(gained <= drafted);
+
+        self.rounds_since_plain_step += 1;
+        if self.rounds_since_plain_step == RETIME_AFTER {
+            self.forget_step_time();
+            // Old measurements expire, so a length that was slow once is tried again in the end.
+            for timings in &mut self.rounds {
+                timings.latest.pop_back();
+            }
+        }
     }
 
-    /// The length that promises the most tokens a second and its gain, if that beats plain decoding.
+    /// The time of a plain step, once it has been measured twice. A coarse clock may measure zero.
+    fn step_seconds(&self) -> Option<f64> {
+        self.plain_step.median().filter(|&seconds| seconds > 0.0 && self.plain_step.latest.len() >= 2)
+    }
+
+    /// The draft length that promises the most tokens a second, and its speedup, if it beats plain decoding.
     fn best(&self) -> Option<(u32, f64)> {
-        let chance = self.accepted / (self.accepted + self.rejected);
-        let classes = 0..=LENGTHS.partition_point(|&length| length < self.longest);
-        let gains = classes.map(|class| {
-            let length = LENGTHS[class].min(self.longest);
-            let tokens: f64 = (0..=length as i32).map(|drafts| chance.powi(drafts)).sum();
-            (length, tokens / self.cost(class))
+        let acceptance_rate = self.accepted / (self.accepted + self.rejected);
+        let speedups = (0..=length_index(self.max_drafts)).map(|index| {
+            let length = LENGTHS[index].min(self.max_drafts);
+            let expected_tokens: f64 = (0..=length as i32).map(|drafts| acceptance_rate.powi(drafts)).sum();
+            (length, expected_tokens / self.round_cost(index))
         });
-        gains.filter(|&(_, gain)| gain > LEAST_GAIN).max_by(|a, b| a.1.total_cmp(&b.1))
+        speedups.filter(|&(_, speedup)| speedup > MIN_SPEEDUP).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
-    /// A round's time in plain steps. For a length that has not been tried, it is a hopeful guess from the nearest.
-    fn cost(&self, class: usize) -> f64 {
-        let measured =
-            self.rounds.iter().enumerate().filter_map(|(other, times)| Some((other, times.median()?)));
-        let (other, cost) = measured.min_by_key(|(other, _)| other.abs_diff(class)).unwrap_or((0, 1.2));
-        let ratio = f64::from(LENGTHS[class]) / f64::from(LENGTHS[other]);
+    /// The cost of a round of `LENGTHS[index]` drafts, in plain steps. A length that has not been timed gets
+    /// an optimistic estimate from the nearest that has.
+    fn round_cost(&self, index: usize) -> f64 {
+        let timed = (0..LENGTHS.len()).filter_map(|other| Some((other, self.rounds[other].median()?)));
+        let (nearest, cost) =
+            timed.min_by_key(|(other, _)| other.abs_diff(index)).unwrap_or((0, ASSUMED_COST));
+        let ratio = f64::from(LENGTHS[index]) / f64::from(LENGTHS[nearest]);
         1.0 + (cost - 1.0).max(0.0) * ratio.min(ratio.sqrt())
     }
+}
+
+/// The index of the first of [`LENGTHS`] that is at least `drafts`.
+fn length_index(drafts: u32) -> usize {
+    LENGTHS.partition_point(|&length| length < drafts)
 }
 
 #[cfg(test)]
@@ -143,18 +170,21 @@ mod tests {
     /// Decodes `tokens` at one second a plain step, with drafts that are right up to `right` in a row. Gives
     /// the time for each token, and the length of the last round.
     fn decode(tuner: &mut Tuner, tokens: u32, right: u32, round: impl Fn(f64) -> f64) -> (f64, u32) {
-        let (mut done, mut time, mut last) = (0, 0.0, 0);
+        let mut done = 0;
+        let mut time = 0.0;
+        let mut last = 0;
         while done < tokens {
-            let length = tuner.length(0, 1000).unwrap_or(0);
+            let length = tuner.draft_length(0, 1000).unwrap_or(0);
             let (gained, cost) =
                 if length == 0 { (1, 1.0) } else { (length.min(right) + 1, round(length.into())) };
             if length == 0 {
-                tuner.stepped(1, cost);
+                tuner.record_plain_step(1, cost);
             } else {
-                tuner.verified(length, gained, cost);
+                tuner.record_round(length, gained, cost);
                 last = length;
             }
-            (done, time) = (done + gained, time + cost);
+            done += gained;
+            time += cost;
         }
         (time / f64::from(done), last)
     }
@@ -185,7 +215,8 @@ mod tests {
 
     #[test]
     fn drafting_resumes_when_drafts_become_right() {
-        let (mut tuner, round) = (Tuner::new(15, false), |n| 1.0 + 0.3 * n);
+        let mut tuner = Tuner::new(15, false);
+        let round = |n| 1.0 + 0.3 * n;
         decode(&mut tuner, 500, 0, round);
         assert!(tuner.best().is_none());
         let (time, length) = decode(&mut tuner, 300, 15, round);
@@ -194,8 +225,9 @@ mod tests {
 
     #[test]
     fn steps_that_were_slow_once_do_not_keep_a_losing_draft_going() {
-        let (mut tuner, round) = (Tuner::new(15, false), |n| 1.0 + 1.3 * n);
-        (0..5).for_each(|_| tuner.stepped(1, 30.0));
+        let mut tuner = Tuner::new(15, false);
+        let round = |n| 1.0 + 1.3 * n;
+        (0..5).for_each(|_| tuner.record_plain_step(1, 30.0));
         decode(&mut tuner, 400, 1, round);
         let (time, _) = decode(&mut tuner, 500, 1, round);
         assert!(time < 1.05, "{time}");
@@ -203,13 +235,14 @@ mod tests {
 
     #[test]
     fn a_draft_model_catches_up_only_if_that_can_pay() {
-        let (mut winning, mut losing) = (Tuner::new(7, false), Tuner::new(7, false));
+        let mut winning = Tuner::new(7, false);
+        let mut losing = Tuner::new(7, false);
         decode(&mut winning, 100, 7, |n| 1.0 + 0.3 * n);
         decode(&mut losing, 100, 0, |n| 1.0 + 0.3 * n);
-        winning.caught_up(10, 1.0);
-        losing.caught_up(10, 1.0);
-        (0..200).for_each(|_| losing.stepped(1, 1.0));
-        assert_eq!((winning.length(1000, 12), winning.length(1000, 400)), (Some(0), Some(7)));
-        assert_eq!((losing.length(200, 400), losing.length(5, 400)), (Some(0), Some(1)));
+        winning.record_catch_up(10, 1.0);
+        losing.record_catch_up(10, 1.0);
+        (0..200).for_each(|_| losing.record_plain_step(1, 1.0));
+        assert_eq!((winning.draft_length(1000, 12), winning.draft_length(1000, 400)), (Some(0), Some(7)));
+        assert_eq!((losing.draft_length(200, 400), losing.draft_length(5, 400)), (Some(0), Some(1)));
     }
 }

@@ -136,6 +136,17 @@ fn the_queue_is_bounded() {
 }
 
 #[test]
+fn a_batch_is_no_larger_than_the_devices_buffers_allow() {
+    let mut setup = Setup { vocabulary: 300, ..scripted() };
+    setup.device.max_value_bytes = Some(8 * 300 * 4);
+    let mut rig = setup.start_with(|builder| builder.parallel(64).queue(0)).unwrap();
+    for generation in rig.engine.generate_all((0..64).map(|_| greedy(vec![0], 3))).unwrap() {
+        assert_eq!(rig.finish(generation.reply()).unwrap().ids, [1, 2, 3]);
+    }
+    assert_eq!(rig.log().steps.iter().map(Step::selected).max(), Some(8));
+}
+
+#[test]
 fn a_readout_takes_any_number_of_positions_in_any_order() {
     for kind in KINDS {
         let mut setup = Setup::overlapping(kind);

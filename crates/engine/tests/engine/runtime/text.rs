@@ -77,6 +77,16 @@ fn a_stop_string_may_span_tokens() {
 }
 
 #[test]
+fn a_stop_string_may_name_a_special_token() {
+    let script = ["one", "#", "<s>", "more"];
+    for (stop, text) in [("<s>", "one#"), ("#<s>", "one")] {
+        let reply = reply(&script, |request| request.stop([stop]));
+        assert_eq!((&*reply.text, reply.ids.len(), reply.finish), (text, 3, Finish::Stop(stop.into())));
+    }
+    assert_eq!(reply(&script, |request| request.stop(["s>"])).text, "one#more");
+}
+
+#[test]
 fn held_text_is_released_once_however_the_reply_ends() {
     let ended = reply(&["one", "▁pear", "</s>"], |request| request.stop(["pear tree"]));
     assert_eq!((&*ended.text, ended.finish), ("one pear", Finish::End));

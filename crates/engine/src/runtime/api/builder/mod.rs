@@ -10,9 +10,9 @@ use weftline_kernels::{BoxFuture, Device, MAX_SIZE, MaybeSend, PAGE_TOKENS, Plan
 use weftline_tokenize::Tokenizer;
 
 pub use self::start::Runners;
-use crate::model::Drafting;
+use crate::model::{Drafting, LongRope};
 use crate::runtime::driver::Pause;
-use crate::runtime::memory::Budget;
+use crate::runtime::kv_cache::PrefixCacheBudget;
 use crate::{Blueprint, Speculate};
 
 /// The options of an [`Engine`]. [Load](Blueprint::load) the model for its [`capacity`](Self::capacity),
@@ -21,17 +21,18 @@ use crate::{Blueprint, Speculate};
 pub struct EngineBuilder {
     program: Arc<Program>,
     plan: PlanId,
+    long_rope: Option<LongRope>,
     context_length: u32,
     device: Device,
     tokenizer: Option<Tokenizer>,
     context: Option<u32>,
     parallel: u32,
     queue: usize,
-    cache_budget: Budget,
+    cache_budget: PrefixCacheBudget,
     /// The tokens that attention sees, in endless mode.
-    kept: Option<u32>,
+    endless_context: Option<u32>,
     drafting: Option<Arc<Drafting>>,
-    small_model: Option<Box<EngineBuilder>>,
+    draft_model: Option<Box<EngineBuilder>>,
     speculate: Speculate,
     pause: Option<Box<dyn Pause>>,
 }
@@ -41,37 +42,41 @@ impl EngineBuilder {
         Self {
             program,
             plan,
+            long_rope: None,
             context_length: context_length.min(MAX_SIZE),
             device,
             tokenizer: None,
             context: None,
             parallel: 32,
             queue: 1024,
-            cache_budget: Budget::AtLeast(1 << 30),
-            kept: None,
+            cache_budget: PrefixCacheBudget::AtLeast(1 << 30),
+            endless_context: None,
             drafting: None,
-            small_model: None,
+            draft_model: None,
             speculate: Speculate::default(),
             pause: None,
         }
     }
 
     pub(crate) fn from_blueprint(model: &Blueprint, device: &Device) -> Self {
-        let small = |model| {
-            // Each round leaves a rejected branch in a draft model's cache, so that cache is kept small.
-            let builder = Self::from_blueprint(model, device).parallel(1);
-            let checkpoint = builder.layout().estimate(2 * PAGE_TOKENS).sequence;
-            Box::new(Self { cache_budget: Budget::AtLeast(4 * checkpoint), ..builder })
-        };
         Self {
-            kept: model.kept,
+            long_rope: model.long_rope,
+            endless_context: model.kept,
             drafting: model.drafting.clone(),
-            small_model: model.small_model().map(small),
+            draft_model: model.small_model().map(|draft| Box::new(Self::for_draft_model(draft, device))),
             ..Self::new(model.program().clone(), model.plan(), model.context_length(), device.clone())
         }
     }
 
-    /// Gives replies their text, end tokens and stop strings. Without one they are only ids.
+    fn for_draft_model(model: &Blueprint, device: &Device) -> Self {
+        let mut builder = Self::from_blueprint(model, device).parallel(1);
+        // Each round leaves a rejected branch in a draft model's prefix cache, so that cache is kept small.
+        let checkpoint_bytes = builder.memory_plan().estimate(2 * PAGE_TOKENS).sequence;
+        builder.cache_budget = PrefixCacheBudget::AtLeast(4 * checkpoint_bytes);
+        builder
+    }
+
+    /// Gives replies their text, EOS tokens and stop strings. Without one they are only ids.
     pub fn tokenizer(mut self, tokenizer: Tokenizer) -> Self {
         self.tokenizer = Some(tokenizer);
         self
@@ -79,7 +84,7 @@ impl EngineBuilder {
 
     /// The most tokens in a prompt and its reply. It is an error if they cannot fit in memory. By default
     /// it is the model's own length, cut to what memory allows. It may be set beyond that length.
-    /// In endless mode the blueprint has settled it.
+    /// In endless mode, the blueprint's context is used instead.
     pub fn context(mut self, tokens: u32) -> Self {
         self.context = Some(tokens);
         self
@@ -100,7 +105,7 @@ impl EngineBuilder {
     /// The most bytes that the prefix cache holds. By default it is 1 GiB, or twice the longest sequence
     /// so far if that is more. The cache always gives way to running requests.
     pub fn cache_budget(mut self, bytes: u64) -> Self {
-        self.cache_budget = Budget::Fixed(bytes);
+        self.cache_budget = PrefixCacheBudget::Fixed(bytes);
         self
     }
 

@@ -1,10 +1,10 @@
-//! The steps, memory and context that follow from an engine's options.
+//! The step size, memory and context that follow from an engine's options.
 
-use weftline_kernels::{Capacity, MAX_SIZE, PAGE_TOKENS, Plan, Pool, Value};
+use weftline_kernels::{Capacity, MAX_SIZE, PAGE_TOKENS, Plan, Pool, Rows, Value};
 
 use crate::runtime::ENDLESS_LENGTH;
-use crate::runtime::memory::Layout;
-use crate::runtime::schedule::Limits;
+use crate::runtime::kv_cache::MemoryPlan;
+use crate::runtime::schedule::StepLimits;
 use crate::runtime::speculate::Speculator;
 use crate::{EngineBuilder, Error, MemoryEstimate, Result};
 
@@ -13,72 +13,90 @@ const SELECTED_ROWS: u32 = 64;
 const MAX_PARALLEL: u32 = 1024;
 
 impl EngineBuilder {
-    /// What to compile the program for.
+    /// The largest step that the engine will submit. Compile the program for this.
     pub fn capacity(&self) -> Capacity {
-        let Limits { lanes, chunk, selected, repeats, .. } = self.limits();
-        // However many sequences decode, half a chunk is left for prompts.
-        let rows = chunk.max(lanes + chunk.div_ceil(2));
-        let plain = Capacity { rows, selected: selected.min(rows), lanes, repeats };
-        self.drafting.as_deref().map_or(plain, |drafting| Speculator::capacity(drafting, plain))
+        let StepLimits { slots, chunk, selected, decode_steps, .. } = self.step_limits();
+        // However many sequences decode, half a chunk is left for prefill.
+        let rows = chunk.max(slots + chunk.div_ceil(2));
+        let plain = Capacity { rows, selected: selected.min(rows), lanes: slots, repeats: decode_steps };
+        match &self.drafting {
+            Some(drafting) => Speculator::capacity(drafting, plain),
+            None => plain,
+        }
     }
 
-    /// The memory that the model will need. It takes no weights and no runner.
+    /// The memory that the model will need. Working it out needs no weights and no runner.
     pub fn estimate(&self) -> MemoryEstimate {
-        let estimate = self.layout().estimate(self.wanted().unwrap_or(self.context_length));
-        MemoryEstimate { context: self.kept.unwrap_or(estimate.context), ..estimate }
+        let estimate = self.memory_plan().estimate(self.required_length().unwrap_or(self.context_length));
+        MemoryEstimate { context: self.endless_context.unwrap_or(estimate.context), ..estimate }
     }
 
     /// The context that the device's memory allows, or the error that [`start`](Self::start) would give
     /// for it. Call it before a long load; the runner's own limits may still lower it.
     pub fn fitted_context(&self) -> Result<u32> {
-        self.fit(&self.layout(), |_| u32::MAX).map(|length| self.kept.unwrap_or(length))
+        let max_length = self.max_length(&self.memory_plan(), |_| u32::MAX)?;
+        Ok(self.endless_context.unwrap_or(max_length))
     }
 
-    pub(super) fn limits(&self) -> Limits {
-        let plan = self.program.plans().find(|&(id, _)| id == self.plan).map(|(_, plan)| plan);
-        let width =
-            |of: fn(&Plan) -> Option<Value>| plan.and_then(|plan| Some(plan.width(of(plan)?))).unwrap_or(0);
-        let lanes = self.parallel.clamp(1, MAX_PARALLEL);
-        Limits {
+    pub(super) fn step_limits(&self) -> StepLimits {
+        // A step's activations and logits must each fit in one of the device's buffers. Requests that get no
+        // slot for that reason wait in the queue.
+        let max_tokens = self.device.max_rows(&self.program, Rows::Tokens);
+        let max_selected = self.device.max_rows(&self.program, Rows::Selected);
+        let slots = self.parallel.min(MAX_PARALLEL).min(max_selected).min(max_tokens / 2).max(1);
+        StepLimits {
             plan: self.plan,
-            lanes,
-            chunk: self.device.prefill_rows.max(1),
-            selected: lanes.max(SELECTED_ROWS),
-            repeats: self.device.repeats.max(1),
-            vocabulary: width(Plan::logits),
-            hidden_size: width(Plan::hidden),
+            long_rope: self.long_rope,
+            slots,
+            chunk: self.device.prefill_rows.min(max_tokens).max(1),
+            selected: SELECTED_ROWS.min(max_selected).max(slots),
+            decode_steps: self.device.repeats.max(1),
+            vocabulary: self.output_width(Plan::logits).unwrap_or(0),
+            hidden_size: self.output_width(Plan::hidden).unwrap_or(0),
         }
     }
 
-    pub(super) fn layout(&self) -> Layout {
-        let draft = self.small_model.as_ref().map(|model| model.layout());
-        Layout::new(&self.program, self.capacity()).beside(draft)
+    /// The width of one of the plan's outputs, if the plan belongs to the program and has that output.
+    fn output_width(&self, output: fn(&Plan) -> Option<Value>) -> Option<u32> {
+        let (_, plan) = self.program.plans().find(|&(id, _)| id == self.plan)?;
+        Some(plan.width(output(plan)?))
     }
 
-    /// The longest sequence that must fit, if that is not left to the engine.
-    fn wanted(&self) -> Option<u32> {
-        self.kept.map(|_| ENDLESS_LENGTH).or(self.context)
+    pub(super) fn memory_plan(&self) -> MemoryPlan {
+        let plan = MemoryPlan::new(&self.program, self.capacity());
+        match &self.draft_model {
+            Some(draft) => plan.with_draft(draft.memory_plan()),
+            None => plan,
+        }
     }
 
-    pub(super) fn fit(&self, layout: &Layout, limit: impl Fn(Pool) -> u32) -> Result<u32> {
+    /// The longest sequence that must fit in memory, unless the engine may choose.
+    fn required_length(&self) -> Option<u32> {
+        if self.endless_context.is_some() { Some(ENDLESS_LENGTH) } else { self.context }
+    }
+
+    /// The longest sequence that the engine will take, given the runner's `limit` on each pool.
+    pub(super) fn max_length(&self, plan: &MemoryPlan, limit: impl Fn(Pool) -> u32) -> Result<u32> {
         self.validate()?;
-        match (layout.fit(self.wanted(), self.context_length, self.device.memory, limit), self.kept) {
-            // A window holds a step more than its tokens.
-            (Err(Error::ContextTooLarge { fits, .. }), Some(context)) => {
-                let fits = fits.min(context).saturating_sub(self.capacity().rows + 3 * PAGE_TOKENS);
-                Err(Error::ContextTooLarge { context, fits })
-            }
-            (fitted, _) => fitted,
+        let fitted = plan.fit_context(self.required_length(), self.context_length, self.device.memory, limit);
+        if let Some(context) = self.endless_context
+            && let Err(Error::ContextTooLarge { fits, .. }) = fitted
+        {
+            // Beside its own tokens, a sliding window holds a step's tokens and up to three partial pages.
+            let fits = fits.min(context).saturating_sub(self.capacity().rows + 3 * PAGE_TOKENS);
+            return Err(Error::ContextTooLarge { context, fits });
         }
+        fitted
     }
 
     fn validate(&self) -> Result<()> {
-        let (context, parallel) = (self.context.unwrap_or(self.context_length), self.parallel);
+        let context = self.context.unwrap_or(self.context_length);
+        let parallel = self.parallel;
         let fault = if !(1..=MAX_SIZE).contains(&context) {
             format!("the context must be from 1 to {MAX_SIZE} tokens, not {context}")
         } else if !(1..=MAX_PARALLEL).contains(&parallel) {
             format!("the number of parallel requests must be from 1 to {MAX_PARALLEL}, not {parallel}")
-        } else if self.limits().vocabulary == 0 {
+        } else if self.output_width(Plan::logits).is_none() {
             format!("the program has no {:?} that gives logits", self.plan)
         } else {
             return Ok(());

@@ -1,24 +1,24 @@
-//! From a loaded model to a handle and its loop.
+//! Makes the handle and the engine loop for a loaded model.
 
 use std::fmt;
 use std::sync::Arc;
 
 use weftline_kernels::{BoxFuture, Runner};
 
-use crate::runtime::api::Model;
+use crate::runtime::api::ModelInfo;
 use crate::runtime::driver::Driver;
 use crate::runtime::inbox::Inbox;
-use crate::runtime::memory::Memory;
-use crate::runtime::schedule::{Limits, Scheduler};
-use crate::runtime::speculate::{SmallModel, Speculator};
+use crate::runtime::kv_cache::KvCacheManager;
+use crate::runtime::schedule::Scheduler;
+use crate::runtime::speculate::{DraftModel, Speculator};
 use crate::{Engine, EngineBuilder, Result, Speculate};
 
-/// A model's compiled program with all its weights, and a small draft model's if it has one.
+/// A model's compiled program with all its weights, and its draft model's if it has one.
 #[non_exhaustive]
 pub struct Runners {
-    /// The model's.
+    /// The runner of the model itself.
     pub target: Box<dyn Runner>,
-    /// The small draft model's.
+    /// The runner of its draft model.
     pub draft: Option<Box<dyn Runner>>,
 }
 
@@ -40,29 +40,42 @@ impl EngineBuilder {
     /// Nothing runs unless the loop is polled. Natively that blocks, so give it a thread. It ends, and frees
     /// the model, when the last handle, task and generation are gone, or when the device is lost.
     pub fn start(mut self, runners: impl Into<Runners>) -> Result<(Engine, BoxFuture<'static, ()>)> {
-        let Runners { target: runner, draft } = runners.into();
-        let (layout, limits) = (self.layout(), self.limits());
-        let context = self.fit(&layout, |pool| runner.limit(pool))?;
-        let ceilings = layout.ceilings(context, self.device.memory, |pool| runner.limit(pool));
-        let scheduler = Scheduler::new(limits, Memory::new(&layout, &ceilings, self.cache_budget));
+        let Runners { target: runner, draft: draft_runner } = runners.into();
+        let memory_plan = self.memory_plan();
+        let limits = self.step_limits();
+        let max_length = self.max_length(&memory_plan, |pool| runner.limit(pool))?;
+        let max_pool_sizes =
+            memory_plan.max_pool_sizes(max_length, self.device.memory, |pool| runner.limit(pool));
+        let kv_cache = KvCacheManager::new(&memory_plan, &max_pool_sizes, self.cache_budget);
+        let scheduler = Scheduler::new(limits, kv_cache);
 
-        let small_model = self.small_model.take().zip(draft).map(|(mut builder, runner)| {
-            // The layout has set its memory aside. Beyond its own context it only drafts less well.
-            (builder.device.memory, builder.context_length) = (None, context);
-            builder.start(runner).map(|(engine, work)| SmallModel::new(engine, work, &limits))
-        });
-        let (when, small_model) = (self.speculate, small_model.transpose()?);
-        let speculator = self
-            .drafting
-            .filter(|_| when != Speculate::Off)
-            .map(|drafting| Speculator::new(&drafting, small_model, when, &limits, self.device.overlaps));
+        let mut draft_model = None;
+        if let (Some(mut builder), Some(runner)) = (self.draft_model.take(), draft_runner) {
+            // The target's plan has set memory aside for the draft model.
+            builder.device.memory = None;
+            // Beyond its own context, a draft model only drafts less well.
+            builder.context_length = max_length;
+            let (engine, engine_loop) = builder.start(runner)?;
+            draft_model = Some(DraftModel::new(engine, engine_loop, &limits));
+        }
+        let overlaps = self.device.overlaps;
+        let speculator = match &self.drafting {
+            Some(drafting) if self.speculate != Speculate::Off => {
+                Some(Speculator::new(drafting, draft_model, self.speculate, &limits, overlaps)?)
+            }
+            _ => None,
+        };
 
-        let inbox = Arc::new(Inbox::new(self.queue.saturating_add(limits.lanes as usize)));
-        let speculator = speculator.transpose()?;
-        let driver =
-            Driver::new(runner, scheduler, speculator, inbox.clone(), self.device.overlaps, self.pause);
-        let Limits { vocabulary, hidden_size, .. } = limits;
-        let model = Model { context, kept: self.kept, vocabulary, hidden_size, tokenizer: self.tokenizer };
+        let inbox = Arc::new(Inbox::new(self.queue.saturating_add(self.parallel as usize)));
+        let driver = Driver::new(runner, scheduler, speculator, inbox.clone(), overlaps, self.pause);
+        let model = ModelInfo {
+            max_length,
+            endless_context: self.endless_context,
+            short_rope_limit: self.long_rope.map(|long_rope| long_rope.short_limit),
+            vocabulary: limits.vocabulary,
+            hidden_size: limits.hidden_size,
+            tokenizer: self.tokenizer,
+        };
         Ok((Engine::new(inbox, model), Box::pin(driver.run())))
     }
 }

@@ -1,11 +1,13 @@
 //! Holds a reply to a grammar.
 
-use std::sync::Arc;
+#[cfg_attr(not(target_family = "wasm"), path = "threaded.rs")]
+#[cfg_attr(target_family = "wasm", path = "inline.rs")]
+mod masks;
 
-use weftline_engine::Constraint;
-use weftline_sampling::{GrammarCompiler, Matcher, Spelling};
+use weftline_sampling::{GrammarCompiler, Spelling};
 use weftline_tokenize::TokenKind;
 
+pub(crate) use self::masks::Masks;
 use crate::Tokenizer;
 
 /// Indexes a model's tokens; it has `vocabulary` logits, which may be more or fewer.
@@ -19,16 +21,4 @@ pub(crate) fn compiler(
     };
     let ends: Vec<_> = tokenizer.end_ids().iter().copied().filter(|&id| id < vocabulary).collect();
     GrammarCompiler::new((0..vocabulary).map(spell), &ends)
-}
-
-pub(crate) struct Masks(pub Matcher);
-
-impl Constraint for Masks {
-    fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
-        self.0.mask().map(Some).map_err(|error| error.to_string())
-    }
-
-    fn accept(&mut self, token: u32) -> Result<(), String> {
-        self.0.accept(token).map_err(|error| error.to_string())
-    }
 }
