@@ -7,8 +7,8 @@
 use std::collections::HashSet;
 
 use crate::fold::{no_system, one_leading_system};
-use crate::reasoning::Tags;
-use crate::tools::{Form, is_tool_response, write_calls_as_text, write_result_as_text};
+use crate::reasoning::ReasoningTags;
+use crate::tools::{CallFormat, is_tool_response, write_calls_as_text, write_result_as_text};
 use crate::{ChatRequest, Error, Message, Result, Role, Template};
 
 /// A label is this prefix and a number. It has only digits, which no filter changes.
@@ -125,8 +125,8 @@ fn probe(messages: &[Message], required: Required) -> (Vec<Message>, Vec<Place>)
 /// Moves each dropped part to a place that more templates print.
 fn rewrite(messages: &[Message], dropped: &[Place], source: &str) -> Vec<Message> {
     let dropped: HashSet<&Place> = dropped.iter().collect();
-    let form = Form::of_template(source);
-    let tags = Tags::of_template(source);
+    let format = CallFormat::of_template(source);
+    let tags = ReasoningTags::of_template(source);
     let mut rewritten = Vec::with_capacity(messages.len());
     let mut drops_system = false;
     for (index, mut message) in messages.iter().cloned().enumerate() {
@@ -134,7 +134,7 @@ fn rewrite(messages: &[Message], dropped: &[Place], source: &str) -> Vec<Message
             write_reasoning_as_text(&mut message, tags);
         }
         if dropped.contains(&(index, Field::Calls)) {
-            write_calls_as_text(&mut message, form);
+            write_calls_as_text(&mut message, format);
         }
         if dropped.contains(&(index, Field::Text)) {
             if message.is_system() {
@@ -157,7 +157,7 @@ fn rewrite(messages: &[Message], dropped: &[Place], source: &str) -> Vec<Message
 }
 
 /// Moves the reasoning to the start of the message's text, between the model's reasoning tags if it has any.
-fn write_reasoning_as_text(message: &mut Message, tags: Option<Tags>) {
+fn write_reasoning_as_text(message: &mut Message, tags: Option<ReasoningTags>) {
     let reasoning = message.reasoning_content.take().unwrap_or_default();
     let mut text = match tags {
         Some(tags) => format!("{}\n{reasoning}\n{}", tags.open, tags.close),

@@ -16,31 +16,31 @@ pub enum Error {
     /// The template does not parse.
     #[error("the chat template is not valid Jinja: {0}; supply another template")]
     Syntax(String),
-    /// The template broke down on this request.
+    /// The template failed on this request, or left out one of its messages.
     #[error("the chat template failed on this request: {0}; change the request or supply another template")]
     Render(String),
     /// The template called `raise_exception` with this message.
     #[error("the model's chat template refused the request: {0}")]
     Refused(String),
-    /// The template did more work than any sensible request needs.
+    /// Rendering took more than this many steps.
     #[error(
         "the chat template passed its limit of {0} steps; shorten the conversation or supply another template"
     )]
     TooMuchWork(u64),
-    /// The template, or what it made of this request, is longer than any real one.
+    /// The template's source, or the prompt that it rendered, exceeds its size limit.
     #[error("the chat template {what} {bytes} bytes, over the limit of {limit}; supply another template")]
     Limit {
-        /// `has` or `printed`.
+        /// `has` if the source is too long, or `printed` if the prompt is.
         what: &'static str,
-        /// The length.
+        /// The actual size in bytes.
         bytes: usize,
-        /// The most that it may be.
+        /// The largest size allowed, in bytes.
         limit: usize,
     },
-    /// The request is not one that any template could render.
+    /// The request is invalid.
     #[error("invalid chat request: {0}")]
     Request(String),
-    /// The template transformed a quoted marker so that it cannot be told from the template's own.
+    /// The request quotes a special token that cannot be told apart from those that the template wrote.
     #[error(
         "the request quotes the model's markers in a way that this template cannot keep as plain text; remove them"
     )]

@@ -1,4 +1,4 @@
-//! Ids for calls and replies.
+//! Random ids for tool calls and responses.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -7,10 +7,11 @@ pub(crate) const CALL_ID_LENGTH: usize = 9;
 
 const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
 
-/// Random letters and digits. They ignore the sampling seed, since a conversation's ids must differ.
+/// An id of random letters and digits. It ignores the sampling seed, because ids in a conversation must differ.
 pub(crate) fn fresh_id(length: usize) -> String {
-    // In a browser the hasher's keys are only a counter, so the time goes in as well.
-    let (hasher, now) = (RandomState::new(), web_time::UNIX_EPOCH.elapsed().unwrap_or_default());
+    // In a browser the hasher's keys are only a counter, so the time is hashed too.
+    let hasher = RandomState::new();
+    let now = web_time::UNIX_EPOCH.elapsed().unwrap_or_default();
     let letter = |index| ALPHABET[(hasher.hash_one((now, index)) % ALPHABET.len() as u64) as usize];
     (0..length).map(letter).map(char::from).collect()
 }

@@ -28,7 +28,7 @@ pub enum Role {
 #[serde(try_from = "JsonMessage")]
 #[non_exhaustive]
 pub struct Message {
-    /// Who wrote it.
+    /// Who wrote the message.
     pub role: Role,
     /// The text. In JSON it may also be a list of text parts, which are joined by newlines.
     pub content: Option<String>,
@@ -86,7 +86,7 @@ impl Message {
         self
     }
 
-    /// Adds a piece of a reply.
+    /// Appends a part of a streamed reply.
     pub fn push(&mut self, part: &Part) {
         match part {
             Part::Reasoning(text) => self.reasoning_content.get_or_insert_default().push_str(text),
@@ -95,7 +95,7 @@ impl Message {
         }
     }
 
-    /// The content, or nothing.
+    /// The content, or an empty string if it is null.
     pub fn text(&self) -> &str {
         self.content.as_deref().unwrap_or_default()
     }
@@ -115,7 +115,7 @@ impl Message {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// What the tool's result will refer to.
+    /// The id that the tool's result gives as its `tool_call_id`.
     #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "String::is_empty")]
     pub id: String,
     #[serde(default, deserialize_with = "null_as_default", rename = "type")]
@@ -150,6 +150,7 @@ impl ToolCall {
     }
 }
 
+/// Reads JSON text, which clients send either as a string or as the value itself.
 fn json_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     Ok(match Value::deserialize(deserializer)? {
         Value::Null => String::new(),
@@ -158,7 +159,7 @@ fn json_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Er
     })
 }
 
-/// Clients write null for a field that they leave out.
+/// Reads null as the default value, because clients write null for a field that they leave out.
 pub(crate) fn null_as_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,

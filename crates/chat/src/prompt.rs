@@ -8,8 +8,8 @@ use weftline_tokenize::{Encoding, Markers, Tokenizer};
 use crate::jinja::{Globals, Program};
 use crate::{Result, provenance};
 
-/// The text that a template made of a request. It remembers how, so that encoding can tell the
-/// template's markers from those that a message quotes.
+/// The text that a chat template rendered for a request. It keeps the template and its inputs, so that
+/// encoding can tell the template's special tokens from those that a message quotes.
 #[derive(Clone, Debug)]
 pub struct Prompt {
     pub(crate) text: String,
@@ -35,8 +35,8 @@ impl Prompt {
         &self.text
     }
 
-    /// The ids to give the model. Only the template's own text makes control and marker tokens, and
-    /// there is one BOS if the template prints it or the model wants it.
+    /// The token ids to give the model. Only the template's own text becomes special tokens. There is
+    /// exactly one BOS if the template prints it or the tokenizer adds it.
     pub fn encode(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         Ok(tokenizer.with_bos(self.encoding(tokenizer)?.ids))
     }

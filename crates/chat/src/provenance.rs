@@ -1,15 +1,15 @@
-//! Tells the markers that a template wrote from those that came from the request.
+//! Tells the special tokens that a template wrote from those that the request only quotes.
 //!
-//! Templates trim, split, join and escape their inputs, so the inputs cannot be looked for in the
-//! prompt. Instead the prompt is rendered again with a character that each marker needs, usually
-//! `<`, replaced throughout the request by an unused stand-in. Whatever the template then does, a
-//! marker that survives intact is its own. The result counts only if putting the characters back
-//! gives the true prompt exactly.
+//! A *marker* is the text of a special token, such as `<|im_end|>`. Templates trim, split, join and escape
+//! their inputs, so the inputs cannot be looked for in the prompt. Instead the prompt is rendered again from
+//! a *disguised* request. In that request one character of each marker, usually `<`, is replaced everywhere
+//! by an unused stand-in. A marker that is still intact in the result must be the template's own. The result
+//! counts only if putting the characters back gives the true prompt exactly.
 //!
-//! It will not if the template looks for such a character in the request, as when it cuts an earlier
-//! reply at `</think>`. Then the template's string literals get stand-ins too, which is a mere
-//! renaming and must give the same prompt, and all that can be restored without changing it are.
-//! That leaves disguised only the literals that the template searches for.
+//! That check fails if the template searches the request for a marker, as when it cuts an earlier reply at
+//! `</think>`. The template's string literals are then disguised too. This only renames a character, so it
+//! must give the same prompt. Next, every literal that can be restored without changing the prompt is
+//! restored. Only the literals that the template searches for stay disguised.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
@@ -19,10 +19,11 @@ use serde_json::{Map, Value};
 use crate::jinja::Reruns;
 use crate::{Error, Prompt, Result};
 
-/// Each costs a rendering or two to sort out. Published templates have under a hundred.
+/// The most string literals with markers in a template. Each costs a rendering or two to classify.
+/// Published templates have under a hundred.
 const MAX_LITERALS: usize = 512;
 
-/// The parts of the prompt in which markers are the template's. `markers` are all that it spells.
+/// The byte ranges of the prompt in which markers are the template's own. `markers` lists every marker in it.
 pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Result<Vec<Range<usize>>> {
     let guards = markers.iter().filter_map(|marker| guard(&prompt.text[marker.clone()]));
     let disguise = Disguise::new(guards.collect(), prompt)?;
@@ -50,7 +51,7 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
         return Err(Error::QuotedMarker);
     }
     let searched = fewest(literals.clone(), |fewer| attempt(fewer).is_some());
-    // Splitting at a marker and joining with it again puts back the request's own.
+    // If a template splits text at a marker and joins it with the same marker, that marker is the request's.
     let rejoins = |literal: &Range<usize>| {
         is_joiner(source, literal)
             && searched.iter().any(|other| source[other.clone()] == source[literal.clone()])
@@ -59,10 +60,11 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
     attempt(&literals).ok_or(Error::QuotedMarker)
 }
 
-/// Drops all the `items` that `suffices` can do without. Few are needed, so they go in runs that
-/// halve on a failure.
+/// Removes every item without which `suffices` still holds. Few items are needed, so they are removed in
+/// runs, and a run is halved when removing it fails.
 fn fewest<T: Clone>(mut items: Vec<T>, suffices: impl Fn(&[T]) -> bool) -> Vec<T> {
-    let (mut kept, mut run) = (0, items.len().div_ceil(2));
+    let mut kept = 0;
+    let mut run = items.len().div_ceil(2);
     while kept < items.len() {
         let end = items.len().min(kept + run);
         let fewer = [&items[..kept], &items[end..]].concat();
@@ -71,7 +73,8 @@ fn fewest<T: Clone>(mut items: Vec<T>, suffices: impl Fn(&[T]) -> bool) -> Vec<T
         } else if end - kept > 1 {
             run = (end - kept) / 2;
         } else {
-            (kept, run) = (kept + 1, items.len().div_ceil(2));
+            kept += 1;
+            run = items.len().div_ceil(2);
         }
     }
     items
@@ -84,7 +87,7 @@ fn is_joiner(source: &str, literal: &Range<usize>) -> bool {
     before.ends_with("join(") || after.starts_with(".join(")
 }
 
-/// The character of a marker that the request is denied: one that templates rarely depend on.
+/// The character of a marker to disguise. Brackets and punctuation come first, as templates rarely test them.
 fn guard(marker: &str) -> Option<char> {
     let first = |wanted: fn(char) -> bool| marker.chars().find(|&character| wanted(character));
     first(|character| matches!(character, '<' | '['))
@@ -92,7 +95,7 @@ fn guard(marker: &str) -> Option<char> {
         .or(marker.chars().next())
 }
 
-/// Replaces `guards[i]`, which are sorted, with `stand_ins[i]`.
+/// A substitution of `stand_ins[i]` for `guards[i]`. The guards are sorted.
 struct Disguise {
     guards: Vec<char>,
     stand_ins: Vec<char>,
@@ -100,7 +103,7 @@ struct Disguise {
 
 impl Disguise {
     fn new(guards: BTreeSet<char>, prompt: &Prompt) -> Result<Self> {
-        // Rare ideographs: printable and caseless, so that no filter rewrites them.
+        // These rare ideographs are printable and have no case, so no filter rewrites them.
         let candidates = '\u{20000}'..='\u{2A6D6}';
         let texts = prompt.text.chars().chain(prompt.program.source().chars());
         let taken: HashSet<char> = texts.filter(|character| candidates.contains(character)).collect();
@@ -133,7 +136,7 @@ impl Disguise {
         }
     }
 
-    /// `source` with the given literals, which are in order, disguised.
+    /// A copy of `source` in which the given literals are disguised. `literals` must be in source order.
     fn source(&self, source: &str, literals: &[Range<usize>]) -> String {
         let mut source = source.to_owned();
         for literal in literals.iter().rev() {
@@ -144,7 +147,8 @@ impl Disguise {
 
     /// The ranges of `truth` between the stand-ins of `disguised`, if the two are otherwise equal.
     fn undisguised_ranges(&self, disguised: &str, truth: &str) -> Option<Vec<Range<usize>>> {
-        let (mut ranges, mut from) = (Vec::new(), 0);
+        let mut ranges = Vec::new();
+        let mut from = 0;
         let mut disguised = disguised.chars();
         for (at, expected) in truth.char_indices() {
             let found = disguised.next()?;

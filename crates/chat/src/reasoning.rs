@@ -6,7 +6,7 @@ use crate::{Message, Role};
 
 /// The tags around a model's reasoning.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Tags {
+pub(crate) struct ReasoningTags {
     pub open: &'static str,
     pub close: &'static str,
     /// Tags around the answer that follows the reasoning.
@@ -14,17 +14,17 @@ pub(crate) struct Tags {
 }
 
 /// A text to look for in a template's source, and the tags of the models that have it. The first match counts.
-const SIGNS: &[(&str, Tags)] = &[
-    ("<|channel>", Tags { open: "<|channel>thought", close: "<channel|>", wrappers: &[] }),
-    ("[THINK]", Tags { open: "[THINK]", close: "[/THINK]", wrappers: &[] }),
+const SIGNS: &[(&str, ReasoningTags)] = &[
+    ("<|channel>", ReasoningTags { open: "<|channel>thought", close: "<channel|>", wrappers: &[] }),
+    ("[THINK]", ReasoningTags { open: "[THINK]", close: "[/THINK]", wrappers: &[] }),
     (
         "<response></response>",
-        Tags { open: "<think>", close: "</think>", wrappers: &["<response>", "</response>"] },
+        ReasoningTags { open: "<think>", close: "</think>", wrappers: &["<response>", "</response>"] },
     ),
-    ("think>", Tags { open: "<think>", close: "</think>", wrappers: &[] }),
+    ("think>", ReasoningTags { open: "<think>", close: "</think>", wrappers: &[] }),
 ];
 
-impl Tags {
+impl ReasoningTags {
     pub fn of_template(source: &str) -> Option<Self> {
         SIGNS.iter().find(|(sign, _)| source.contains(sign)).map(|&(_, tags)| tags)
     }

@@ -9,20 +9,20 @@ use crate::{Error, Message, Result, Tool, ToolChoice};
 
 /// A conversation to be continued.
 ///
-/// It parses from a whole OpenAI request and skips the other fields, such as sampling settings, so
-/// a type that holds those can flatten it.
+/// It deserializes from a whole OpenAI request and ignores the other fields, such as sampling settings.
+/// A type that holds those fields can therefore include it with `#[serde(flatten)]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ChatRequest {
     /// The conversation so far.
     pub messages: Vec<Message>,
-    /// What the model may call.
+    /// The tools that the model may call.
     #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<Tool>,
-    /// Whether the model may or must call one.
+    /// Whether the model may or must call a tool.
     #[serde(default, deserialize_with = "null_as_default")]
     pub tool_choice: ToolChoice,
-    /// Whether a reply may hold several calls, as by default.
+    /// Whether a reply may hold several tool calls. `None` means that it may.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parallel_tool_calls: Option<bool>,
     /// Further variables for the template, such as `enable_thinking`.
@@ -40,7 +40,7 @@ fn yes() -> bool {
 /// Template variables that the request's own fields or the model set.
 const RESERVED: &[&str] = &["messages", "tools", "add_generation_prompt", "bos_token", "eos_token"];
 
-/// What templates call the switch for reasoning.
+/// The template variables that turn reasoning on or off.
 pub(crate) const THINKING: [&str; 2] = ["enable_thinking", "thinking"];
 
 impl ChatRequest {

@@ -56,7 +56,7 @@ impl Template {
         Self { bos_token: tokenizer.bos().map(name), eos_token: tokenizer.eos().map(name), ..self }
     }
 
-    /// Fixes what `strftime_now` sees at the start of a day written `YYYY-MM-DD`.
+    /// Makes `strftime_now` see midnight UTC on `date`, written `YYYY-MM-DD`, instead of the clock.
     pub fn date(self, date: &str) -> Result<Self> {
         let midnight = date.parse().and_then(|day: jiff::civil::Date| day.to_zoned(TimeZone::UTC));
         Ok(Self { date: Some(midnight.map_err(|_| Error::Date(date.to_owned()))?), ..self })
@@ -88,10 +88,13 @@ impl Template {
             })
         };
 
-        // Most templates drop a role that they do not know, without a word.
+        // Most templates silently drop a role that they do not know.
         if !program.source().contains("developer") {
-            let developers = messages.iter_mut().filter(|message| message.role == Role::Developer);
-            developers.for_each(|message| message.role = Role::System);
+            for message in &mut messages {
+                if message.role == Role::Developer {
+                    message.role = Role::System;
+                }
+            }
         }
         let refusal = match attempt(&messages) {
             Err(refusal @ Error::Refused(_)) => refusal,
@@ -112,6 +115,7 @@ impl Template {
         Err(refusal)
     }
 
+    /// The compiled template that renders `request`.
     pub(crate) fn program(&self, request: &ChatRequest) -> &Arc<Program> {
         self.tool_use.as_ref().filter(|_| !request.tools.is_empty()).unwrap_or(&self.default)
     }

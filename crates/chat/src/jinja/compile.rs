@@ -8,7 +8,7 @@ use minijinja::{Error, Value};
 use super::NAME;
 use super::source::{prepare, refuse, syntax};
 
-/// Tests that look only at a value's kind.
+/// The Jinja tests that look only at a value's kind, and so need no guard.
 const KIND_TESTS: &[&str] = &["defined", "undefined", "none", "string", "mapping", "sequence", "iterable"];
 
 self_cell::self_cell!(
@@ -45,7 +45,8 @@ fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     check_scopes(&code)?;
 
     let targets: BTreeSet<u32> = code.iter_mut().filter_map(|it| target(it).copied()).collect();
-    let (mut guarded, mut moved_to) = (Instructions::new(NAME, source), vec![0]);
+    let mut guarded = Instructions::new(NAME, source);
+    let mut moved_to = vec![0];
     let mut constant = None;
     for (instruction, at) in code.iter().zip(0..) {
         let line = plain.get_line(at).unwrap_or(0) as u16;
@@ -64,15 +65,15 @@ fn compile(source: &str) -> Result<Instructions<'_>, Error> {
     Ok(guarded)
 }
 
-/// What runs in place of `instruction`. `constant` is its last operand, where that is known.
+/// The instructions that replace `instruction`. `constant` is its last operand, if that is a known constant.
 fn guard<'s>(instruction: Instruction<'s>, constant: Option<&Value>) -> Result<Vec<Instruction<'s>>, Error> {
     use Instruction::*;
-    // Shows a guard the top of the stack, and puts back what it returns.
+    // Passes the top `count` values of the stack to a guard, and pushes what the guard returns.
     let show =
         |guard, count| vec![BuildList(Some(count)), ApplyFilter(guard, Some(1), !0), UnpackList(count)];
     let before = |guard, count| [show(guard, count), vec![instruction.clone()]].concat();
     let settled = |code: Vec<_>| [code, show("@settle", 1)].concat();
-    // Has a guard do the instruction's work.
+    // Replaces the instruction by a guard that does the same work.
     let instead = |guard, name: &str, count: Option<u16>| {
         vec![BuildList(count.map(usize::from)), LoadConst(name.into()), ApplyFilter(guard, Some(2), !0)]
     };
@@ -101,7 +102,7 @@ fn guard<'s>(instruction: Instruction<'s>, constant: Option<&Value>) -> Result<V
         Include(_) | LoadBlocks | ExportLocals | CallBlock(_) | FastSuper => {
             return refuse("a chat template stands alone, with no `include`, `import`, `extends` or `block`");
         }
-        // Named one by one, so that a new kind of instruction cannot slip through.
+        // There is no wildcard, so that a new instruction in minijinja cannot go unguarded.
         Emit | StoreLocal(_) | Lookup(_) | GetAttr(_) | LoadConst(_) | BuildKwargs(_) | UnpackList(_)
         | UnpackLists(_) | Sub | Div | IntDiv | Rem | Pow | Neg | Not | PushWith | Iterate(_)
         | PushDidNotIterate | PopFrame | PopLoopFrame | Jump(_) | JumpIfFalse(_) | JumpIfFalseOrPop(_)
@@ -110,6 +111,7 @@ fn guard<'s>(instruction: Instruction<'s>, constant: Option<&Value>) -> Result<V
     })
 }
 
+/// The jump target of an instruction, if it has one.
 fn target<'a>(instruction: &'a mut Instruction) -> Option<&'a mut u32> {
     use Instruction::*;
     match instruction {
@@ -119,12 +121,13 @@ fn target<'a>(instruction: &'a mut Instruction) -> Option<&'a mut u32> {
     }
 }
 
-/// `break` and `continue` are bare jumps. One that leaves a scope open makes the interpreter panic.
+/// Refuses a `break` or `continue` that jumps out of an open scope, which would make the interpreter panic.
 fn check_scopes(code: &[Instruction]) -> Result<(), Error> {
     use Instruction::*;
     let body = |it: &Instruction| if let BuildMacro(_, body, _) = it { Some(*body) } else { None };
     let bodies: BTreeSet<u32> = code.iter().filter_map(body).collect();
-    let (mut depths, mut depth) = (vec![0], 0);
+    let mut depths = vec![0];
+    let mut depth = 0;
     for (instruction, next) in code.iter().zip(1..) {
         depth += match instruction {
             PushWith | PushLoop(_) | BeginCapture(_) | PushAutoEscape => 1,

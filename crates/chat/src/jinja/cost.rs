@@ -1,22 +1,22 @@
-//! What values weigh and what work on them costs, both in bytes.
+//! Estimates the size of template values and the cost of operations on them, both in bytes.
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, State, Value};
 
 use super::{invalid, namespace};
 
-/// The most that a value may weigh. A part counts as often as it occurs, even if it is stored once.
+/// The largest size of a value. A part counts as often as it occurs, even if it is stored once.
 pub(super) const MAX_BYTES: usize = 32 << 20;
 /// The most bytes of values and output that one rendering may make in all. A long conversation gets more
 /// steps, but no more memory.
 const MAX_ALLOCATED_BYTES: usize = 256 << 20;
-/// Deeper than any request that parses.
+/// The deepest nesting of a value. No request that parses as JSON is this deep.
 const MAX_DEPTH: usize = 160;
-/// The weight of a place in a list or a map.
+/// The bytes counted for each item of a list or a map.
 pub(super) const ITEM: usize = 32;
-/// The longest that a float prints.
+/// The bytes counted for a float: the longest text that one prints as.
 const FLOAT: usize = 330;
-/// minijinja's own rate.
+/// The bytes of work that count as one step. minijinja uses the same rate.
 const BYTES_PER_STEP: usize = 64;
 
 pub(super) fn too_large() -> Error {
@@ -50,7 +50,8 @@ impl Weight {
             namespace::check_constant(value)?;
         }
         let mut add = |item: Value| {
-            (self.bytes, self.items) = (self.bytes + ITEM, self.items + 1);
+            self.bytes += ITEM;
+            self.items += 1;
             self.add(&item, depth + 1)
         };
         if value.kind() == ValueKind::Map {
@@ -89,7 +90,7 @@ fn check_memory(state: &State, more: usize) -> Result<(), Error> {
     Ok(())
 }
 
-/// Pays for going over the whole of `value`.
+/// Takes the steps for traversing all of `value`.
 pub(super) fn read(state: &State, value: &Value) -> Result<(), Error> {
     pay(state, Weight::of(std::slice::from_ref(value), 0)?.bytes)
 }
@@ -116,7 +117,7 @@ pub(super) fn settle(state: &mut State, value: Value, made: Made) -> Result<Valu
     Ok(value)
 }
 
-/// The cost of starting to go over `value`: a text's characters are counted, and a map's keys may be copied.
+/// The cost of starting to iterate over `value`, which counts a string's characters or copies a map's keys.
 pub(super) fn skim(value: &Value) -> usize {
     match value.as_str() {
         Some(text) => text.len(),
@@ -139,11 +140,11 @@ pub(super) fn price(name: &str, subject: &Value, arguments: &[Value]) -> Result<
         "startswith" | "endswith" | "find" | "rfind" | "count" | "tojson" | "indent" => (0, 0),
         "split" | "splitlines" | "lines" => (pieces(subject, arguments.first()), 4 * ITEM),
         "format" => (text.matches(['{', '%']).count(), given.saturating_add(widest_field(text))),
-        // Every item may meet the heaviest, or the total so far.
+        // Each item may be compared with the largest one, or added to the total so far.
         "sort" | "dictsort" | "groupby" | "unique" | "min" | "max" => (length + given, weight + given),
         "sum" if !arguments.is_empty() => (length, weight + given),
         "batch" | "slice" => (length.saturating_add(arguments.first().map_or(0, count)), 4 * ITEM + given),
-        // Every item or character may meet all the arguments.
+        // Each item or character may be combined with all the arguments.
         _ => (length, given),
     };
     Ok(times.saturating_mul(each).saturating_add(weight + given))

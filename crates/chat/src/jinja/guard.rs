@@ -12,7 +12,7 @@ use super::{invalid, namespace};
 type Check = fn(&State, &[Value]) -> Result<(), Error>;
 type Call = fn(&mut State, &str, &[Value]) -> Result<Value, Error>;
 
-/// Each pays for an instruction, given its operands.
+/// Guards that run before an instruction, and take the steps that its operands will cost.
 const CHECKS: &[(&str, Check)] = &[
     ("@read", |state, operands| operands.iter().try_for_each(|operand| read(state, operand))),
     // The interpreter itself charges for joining texts.
@@ -34,7 +34,7 @@ const CHECKS: &[(&str, Check)] = &[
     }),
 ];
 
-/// Each does an instruction's work, given the name in it and its operands.
+/// Guards that replace an instruction. Each receives the name that the instruction holds, and its operands.
 const CALLS: &[(&str, Call)] = &[
     ("@filter", filter),
     ("@test", |state, name, operands| {
@@ -73,20 +73,21 @@ pub(super) fn install(environment: &mut Environment) {
     environment.add_filter("@settle", |state: &mut State, made: &Value| {
         settle(state, made.get_item_by_index(0)?, Made::Outermost).map(|value| vec![value])
     });
-    // These print, or hold, more than a walk over their operands finds.
+    // The cost of these cannot be estimated from their operands.
     environment.remove_global("debug");
     environment.remove_filter("pprint");
     environment.remove_filter("chain");
 }
 
 fn filter(state: &mut State, name: &str, operands: &[Value]) -> Result<Value, Error> {
-    let (subject, arguments) = (&operands[0], &operands[1..]);
+    let subject = &operands[0];
+    let arguments = &operands[1..];
     pay(state, price(name, subject, arguments)?)?;
     match (name, arguments.first().and_then(Value::as_str)) {
         ("map", Some(inner)) if inner == "map" || inner.starts_with('@') => {
             Err(invalid(format!("map: it cannot apply `{inner}`")))
         }
-        // minijinja's own would call the filter unguarded.
+        // minijinja's `map` would call the inner filter without a guard.
         ("map", Some(inner)) => {
             let apply = |item| {
                 let result = filter(state, inner, &[&[item], &arguments[1..]].concat())?;
@@ -104,7 +105,7 @@ fn filter(state: &mut State, name: &str, operands: &[Value]) -> Result<Value, Er
     }
 }
 
-/// An item whose key cannot be looked up would equal every other, and sorting panics on such an order.
+/// Checks that every item has the sort key. One without it would equal every other, and sorting would panic.
 fn check_sort_keys(state: &mut State, subject: &Value, arguments: &[Value]) -> Result<(), Error> {
     let keys = arguments.last().and_then(|options| options.get_attr("attribute").ok()).unwrap_or_default();
     for key in keys.as_str().into_iter().flat_map(|keys| keys.split(',')) {
@@ -115,7 +116,7 @@ fn check_sort_keys(state: &mut State, subject: &Value, arguments: &[Value]) -> R
 }
 
 fn call(state: &mut State, function: &Value, arguments: &[Value]) -> Result<Value, Error> {
-    // A macro, which is a map, pays as it goes.
+    // A macro has the kind `Map`, and its own instructions are guarded.
     if function.kind() != ValueKind::Map {
         arguments.iter().try_for_each(|argument| read(state, argument))?;
     }

@@ -6,7 +6,7 @@ use minijinja::{Error, Value};
 use super::cost::{MAX_BYTES, too_large};
 use super::{invalid, text};
 
-/// Of an indent or a separator.
+/// The most bytes in an indent or a separator.
 const MAX_SPACING: usize = 64;
 
 struct Writer {

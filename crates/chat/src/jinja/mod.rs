@@ -28,7 +28,7 @@ const NAME: &str = "chat template";
 
 /// The most instructions that one rendering may take. Creating 64 bytes of text counts as one.
 const FUEL: u64 = 4_000_000;
-/// Some templates look back over the conversation from every message, so a long one gets more.
+/// A long conversation gets more steps, because some templates scan all earlier messages for each message.
 const FUEL_PER_MESSAGE: u64 = 8_000;
 const MAX_FUEL: u64 = 20_000_000;
 const MAX_SOURCE_BYTES: usize = 256 << 10;
@@ -37,7 +37,7 @@ const FREE_BYTES: usize = 1 << 20;
 const MAX_GROWTH: usize = 8;
 /// All the [`Reruns`] of a prompt may take this many times the steps that one rendering may.
 const MAX_RERUNS: u64 = 64;
-/// What compiling a byte of source counts as.
+/// The steps that compiling one byte of source counts as.
 const STEPS_PER_SOURCE_BYTE: u64 = 16;
 const MAX_DATE_FORMAT_BYTES: usize = 256;
 
@@ -75,12 +75,12 @@ impl Program {
         &self.source
     }
 
-    /// Where the source has string literals.
+    /// The byte ranges of the string literals in the source.
     pub fn literals(&self) -> Result<Vec<Range<usize>>> {
         source::literals(&self.source).map_err(syntax_error)
     }
 
-    /// The text, and the steps that it took.
+    /// Renders the template, and returns the text and the number of steps that it took.
     pub fn render(&self, variables: &Variables, globals: &Globals) -> Result<(String, u64)> {
         let fuel = fuel(variables);
         let (text, steps) =
@@ -95,7 +95,7 @@ impl Program {
     }
 }
 
-/// Renders edited copies of a template, all from one supply of steps.
+/// Further renderings of a template or of edited copies of it, which share one budget of steps.
 pub(crate) struct Reruns {
     context: Value,
     fuel: u64,
@@ -103,7 +103,7 @@ pub(crate) struct Reruns {
 }
 
 impl Reruns {
-    /// `steps` are what the template itself took. A copy gets more, since an edit may widen characters.
+    /// `steps` is what the first rendering took. Each rerun gets more, because its characters may be wider.
     pub fn new(variables: &Variables, globals: &Globals, steps: u64) -> Self {
         let limit = fuel(variables);
         let fuel = limit.min(4 * steps + 100_000);
@@ -176,7 +176,7 @@ fn environment<'source>(fuel: u64) -> Environment<'source> {
         Err(invalid("refused".to_owned()).with_source(Raised(text::string(&message))))
     });
 
-    // Where minijinja's answers differ from Python's.
+    // These replace minijinja's built-ins, whose results differ from Python's.
     for name in ["iterable", "sequence"] {
         environment.add_test(name, |value: &Value| {
             use ValueKind::{Iterable, Map, Seq, String, Undefined};

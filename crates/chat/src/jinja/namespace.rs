@@ -50,7 +50,8 @@ pub(super) fn assign(target: &Value, name: &str, value: &Value) -> Result<(), Er
     Ok(())
 }
 
-/// Only namespaces and loops change. Inside another value, one could take it past the limits unseen.
+/// Refuses a namespace or a loop as part of another value. They are mutable, so they could grow that value
+/// past the limits after it was checked.
 pub(super) fn check_constant(value: &Value) -> Result<(), Error> {
     if value.as_object().is_some_and(|it| it.is::<Namespace>() || it.type_name().ends_with("::Loop")) {
         return Err(invalid("a namespace or a loop cannot be put inside another value".to_owned()));

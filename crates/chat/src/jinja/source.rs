@@ -1,4 +1,4 @@
-//! What must be checked or changed in a template's source before it is parsed.
+//! Checks and rewrites a template's source before it is parsed.
 
 use std::ops::Range;
 
@@ -6,10 +6,10 @@ use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Error, ErrorKind};
 
-/// Of the words and operators in one tag, and of the `elif` tags in a template. Each makes the syntax
-/// tree deeper, and the parser does not bound that: it would overflow the stack.
+/// The most words and operators in one tag, and the most `elif` tags in a template. Each makes the syntax
+/// tree deeper. The parser has no limit on that depth, and would overflow the stack.
 const MAX_LINKS: usize = 400;
-/// Looking a name up is one step, however long it is.
+/// The longest identifier. A lookup counts as one step, however long the name is.
 const MAX_NAME_BYTES: usize = 256;
 
 pub(super) fn syntax() -> Result<SyntaxConfig, Error> {
@@ -26,19 +26,22 @@ fn tokens(source: &str) -> Result<Vec<(Token<'_>, Range<usize>)>, Error> {
     placed.collect()
 }
 
-/// The inside of each pair of quotes in a tag, in order.
+/// The byte range of each string literal, without its quotes, in source order.
 pub(super) fn literals(source: &str) -> Result<Vec<Range<usize>>, Error> {
     let quoted = tokens(source)?.into_iter().filter(|(it, _)| matches!(it, Token::Str(_) | Token::String(_)));
     Ok(quoted.map(|(_, place)| place.start + 1..place.end - 1).collect())
 }
 
-/// The source to give the parser.
+/// Checks the source against the limits, and returns the text to give minijinja's parser.
 pub(super) fn prepare(source: &str) -> Result<String, Error> {
     use Token::*;
-    let (mut prepared, mut copied) = (std::string::String::new(), 0);
-    let (mut links, mut branches) = (0, 0);
+    let mut prepared = std::string::String::new();
+    let mut copied = 0;
+    let mut links = 0;
+    let mut branches = 0;
     for pair in tokens(source)?.windows(2) {
-        let ((previous, _), (token, place)) = (&pair[0], &pair[1]);
+        let (previous, _) = &pair[0];
+        let (token, place) = &pair[1];
         links = match token {
             VariableStart | BlockStart | VariableEnd | BlockEnd | TemplateData(_) => 0,
             Str(_) | String(_) | Int(_) | Int128(_) | Float(_) => links,

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub use self::turn::Turn;
-use crate::reasoning::Tags;
-use crate::tools::{Stuck, Toolset};
+use crate::reasoning::ReasoningTags;
+use crate::tools::{ParseError, Toolset};
 use crate::{CALL_ID_LENGTH, ToolCall, fresh_id};
 
 /// An unfinished call is parsed from its start each time. Beyond this length that happens only when the call
@@ -29,14 +29,14 @@ pub enum Part {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Section {
-    /// Reasoning may yet begin.
+    /// The reply has no text so far, and may still open a reasoning block.
     Start,
     Reasoning,
     #[default]
     Answer,
 }
 
-/// What was read last, which decides the white space that is only layout.
+/// What the parser read last. It decides whether the white space that follows is layout or text.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Last {
     #[default]
@@ -46,22 +46,24 @@ enum Last {
     Call,
 }
 
-/// Parses one reply. The parts join to the same reasoning, text and calls however the reply is cut, and
-/// a call that is malformed or unfinished stays text. Get one from [`Template::turn`](crate::Template::turn);
-/// the default takes everything as text.
+/// A streaming parser that splits one reply into reasoning, text and tool calls.
+///
+/// The result does not depend on how the reply is divided into chunks. A malformed or unfinished call stays
+/// text. Get a parser from [`Template::turn`](crate::Template::turn). The default parser treats everything
+/// as text.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyParser {
-    tags: Option<Tags>,
+    tags: Option<ReasoningTags>,
     /// Shared, because the parser is cloned for each reply to a request and the schemas can be large.
     toolset: Option<Arc<Toolset>>,
-    /// Whether a grammar holds the answer, which may then quote any delimiter.
+    /// Whether a grammar constrains the answer. Such an answer may quote any delimiter as plain text.
     is_structured: bool,
     section: Section,
     last: Last,
     /// Delimiters around the answer, which some models write after they have reasoned.
     wrappers: &'static [&'static str],
     has_called: bool,
-    /// Text whose meaning depends on what follows.
+    /// Text that is held back, because its meaning depends on what follows.
     held: String,
     /// The length that `held` must reach before it is parsed again.
     next_parse_length: usize,
@@ -69,7 +71,7 @@ pub struct ReplyParser {
 }
 
 impl ReplyParser {
-    /// Takes more of the reply, and gives the parts that became certain.
+    /// Takes the next chunk of the reply, and returns the parts that are now complete or certain.
     pub fn push(&mut self, text: &str) -> Vec<Part> {
         self.held.push_str(text);
         if self.held.len() < self.next_parse_length {
@@ -79,7 +81,7 @@ impl ReplyParser {
         self.advance(false)
     }
 
-    /// Ends the reply, and gives what was held back.
+    /// Ends the reply, and returns the parts that were held back.
     pub fn finish(&mut self) -> Vec<Part> {
         self.advance(true)
     }
@@ -94,6 +96,7 @@ impl ReplyParser {
         self.section != Section::Answer
     }
 
+    /// Parses as much of `held` as possible. Each section's method returns whether to go on parsing.
     fn advance(&mut self, is_whole: bool) -> Vec<Part> {
         loop {
             let goes_on = match (self.section, self.tags) {
@@ -107,17 +110,18 @@ impl ReplyParser {
         }
     }
 
-    fn start(&mut self, tags: Tags, is_whole: bool) -> bool {
+    fn start(&mut self, tags: ReasoningTags, is_whole: bool) -> bool {
         let text = self.held.trim_start();
         if let Some(rest) = text.strip_prefix(tags.open) {
-            (self.held, self.section) = (rest.to_owned(), Section::Reasoning);
+            self.held = rest.to_owned();
+            self.section = Section::Reasoning;
         } else if is_whole || !tags.open.starts_with(text) {
             self.section = Section::Answer;
         }
         self.section != Section::Start
     }
 
-    fn reasoning(&mut self, tags: Tags, is_whole: bool) -> bool {
+    fn reasoning(&mut self, tags: ReasoningTags, is_whole: bool) -> bool {
         if self.last != Last::Words {
             self.held.drain(..self.held.len() - self.held.trim_start().len());
         }
@@ -125,7 +129,8 @@ impl ReplyParser {
         let blank = self.emit_words(at, Part::Reasoning);
         if close.is_some() {
             self.held.drain(..blank + tags.close.len());
-            (self.section, self.last) = (Section::Answer, Last::Tag);
+            self.section = Section::Answer;
+            self.last = Last::Tag;
             self.wrappers = if self.is_structured { &[] } else { tags.wrappers };
         }
         close.is_some()
@@ -144,7 +149,7 @@ impl ReplyParser {
         let blank = self.emit_words(at, Part::Text);
         match delimiter {
             Some(wrapper) if self.wrappers.contains(&wrapper) => {
-                drop(self.held.drain(..blank + wrapper.len()))
+                self.held.drain(..blank + wrapper.len());
             }
             Some(opener) if self.openers().contains(&opener) => return self.calls(blank, opener, is_whole),
             Some(_) => {}
@@ -154,7 +159,7 @@ impl ReplyParser {
         delimiter.is_some()
     }
 
-    /// What could begin a call here.
+    /// The texts that could begin a tool call at this point of the reply.
     fn openers(&self) -> &'static [&'static str] {
         let Some(toolset) = &self.toolset else { return &[] };
         let follows_text = self.last == Last::Words;
@@ -166,27 +171,24 @@ impl ReplyParser {
         let Some(toolset) = &self.toolset else { return false };
         let starts_line = self.last != Last::Words || self.held[..blank].contains('\n');
         let outcome = if toolset.is_untagged(opener) && !starts_line {
-            Err(Stuck::Malformed)
+            Err(ParseError::Malformed)
         } else {
             toolset.read(&self.held[blank..], opener, is_whole)
         };
         match outcome {
-            Err(Stuck::NeedsMore) => {
+            Err(ParseError::NeedsMore) => {
                 if self.held.len() > LONG_CALL_BYTES {
                     self.next_parse_length = self.held.len() + self.held.len() / 16;
                 }
                 return false;
             }
-            Err(Stuck::Malformed) => self.emit(blank + opener.len(), Part::Text),
+            Err(ParseError::Malformed) => self.emit(blank + opener.len(), Part::Text),
             Ok((calls, length)) => {
                 for (name, arguments) in calls {
                     if toolset.is_parallel || !self.has_called {
                         let arguments = Value::Object(arguments).to_string();
-                        self.parts.push(Part::ToolCall(ToolCall::new(
-                            fresh_id(CALL_ID_LENGTH),
-                            name,
-                            arguments,
-                        )));
+                        let call = ToolCall::new(fresh_id(CALL_ID_LENGTH), name, arguments);
+                        self.parts.push(Part::ToolCall(call));
                     }
                     self.has_called = true;
                 }
@@ -197,7 +199,7 @@ impl ReplyParser {
         true
     }
 
-    /// Emits the first `length` bytes but for their final white space, and gives the length of that.
+    /// Emits the first `length` held bytes without their trailing white space, and returns its length.
     fn emit_words(&mut self, length: usize, part: fn(String) -> Part) -> usize {
         let words = self.held[..length].trim_end().len();
         self.emit(words, part);
@@ -212,12 +214,18 @@ impl ReplyParser {
     }
 }
 
-/// Where the first delimiter is, and which. With none, where one could still begin, or else the end.
+/// The offset of the first delimiter in `text`, and that delimiter.
+///
+/// If there is none, the offset is where a delimiter could still begin, or else the end of the text.
 fn find(text: &str, delimiters: &[&'static str], is_whole: bool) -> (usize, Option<&'static str>) {
-    let found = text.char_indices().find_map(|(at, _)| {
-        let whole = delimiters.iter().copied().find(|delimiter| text[at..].starts_with(delimiter));
-        let is_begun = !is_whole && delimiters.iter().any(|delimiter| delimiter.starts_with(&text[at..]));
-        (whole.is_some() || is_begun).then_some((at, whole))
-    });
-    found.unwrap_or((text.len(), None))
+    for (at, _) in text.char_indices() {
+        let rest = &text[at..];
+        if let Some(&delimiter) = delimiters.iter().find(|&&delimiter| rest.starts_with(delimiter)) {
+            return (at, Some(delimiter));
+        }
+        if !is_whole && delimiters.iter().any(|delimiter| delimiter.starts_with(rest)) {
+            return (at, None);
+        }
+    }
+    (text.len(), None)
 }

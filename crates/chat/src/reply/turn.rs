@@ -6,10 +6,10 @@ use serde_json::Value;
 use weftline_sampling::Grammar;
 use weftline_tokenize::Tokenizer;
 
-use super::{ReplyParser, Section, Tags};
+use super::{ReasoningTags, ReplyParser, Section};
 use crate::dropped::Required;
 use crate::request::THINKING;
-use crate::tools::{Form, Lark, Toolset, adapt};
+use crate::tools::{CallFormat, Lark, Toolset, adapt};
 use crate::{ChatRequest, Error, Prompt, Result, Template, Tool, ToolChoice};
 
 /// How to generate and read one reply.
@@ -18,18 +18,18 @@ use crate::{ChatRequest, Error, Prompt, Result, Template, Tool, ToolChoice};
 pub struct Turn {
     /// The request as the template saw it.
     pub request: ChatRequest,
-    /// What to give the model.
+    /// The prompt to give the model.
     pub prompt: Prompt,
-    /// What the whole reply, with any reasoning, must follow.
+    /// The grammar that the whole reply must follow, including any reasoning, if the reply is constrained.
     pub grammar: Option<Grammar>,
-    /// Reads the reply's text.
+    /// The parser for the reply's text.
     pub parser: ReplyParser,
-    /// Tokens that the parser needs to see by name, even those that a decoder would hide.
+    /// The special tokens whose text the parser must receive, even if a decoder would skip them.
     pub delimiters: Vec<u32>,
 }
 
 impl Template {
-    /// Prepares the reply to `request`. With an `answer`, its text must follow that grammar.
+    /// Prepares the reply to `request`. If `answer` is given, the answer's text must follow that grammar.
     ///
     /// Unlike [`render`](Self::render), it writes into the messages any tools, calls, results, text and
     /// reasoning that the template would drop. It is an error if a message still does not reach the prompt.
@@ -40,8 +40,8 @@ impl Template {
         tokenizer: &Tokenizer,
     ) -> Result<Turn> {
         let source = self.program(request).source();
-        let form = Form::of_template(source);
-        let mut adapted = adapt(request.clone(), source, form);
+        let format = CallFormat::of_template(source);
+        let mut adapted = adapt(request.clone(), source, format);
         adapted.messages = self.printable_messages(&adapted, Required::Everything)?;
         let prompt = self.render_with_folds(&adapted, adapted.messages.clone())?;
 
@@ -50,11 +50,11 @@ impl Template {
         let is_constrained = is_forced || answer.is_some() || tools.iter().any(Tool::is_strict);
         let is_parallel = request.parallel_tool_calls != Some(false)
             && !matches!(request.tool_choice, ToolChoice::Named(_));
-        let form = form.unwrap_or(Form::Hermes);
+        let format = format.unwrap_or(CallFormat::Hermes);
         let toolset =
-            (!tools.is_empty()).then(|| Arc::new(Toolset { form, tools, is_parallel, is_constrained }));
+            (!tools.is_empty()).then(|| Arc::new(Toolset { format, tools, is_parallel, is_constrained }));
 
-        let tags = Tags::of_template(source);
+        let tags = ReasoningTags::of_template(source);
         let ends_with = |tag| prompt.text().trim_end().ends_with(tag);
         let is_off =
             THINKING.iter().any(|&name| adapted.chat_template_kwargs.get(name) == Some(&Value::Bool(false)));
@@ -64,7 +64,7 @@ impl Template {
                 return Err(Error::Request(cause.to_owned()));
             }
             Some(tags) if ends_with(tags.open) => Section::Reasoning,
-            // Left free, a model sometimes reasons although it was told not to.
+            // An unconstrained model sometimes reasons although it was told not to.
             Some(tags) if !is_constrained || !(is_off || ends_with(tags.close)) => Section::Start,
             _ => Section::Answer,
         };
@@ -75,13 +75,14 @@ impl Template {
     }
 }
 
+/// The tools that the reply may call, after their names and `tool_choice` are checked.
 fn callable(request: &ChatRequest) -> Result<Vec<Tool>> {
     let ChatRequest { tools, tool_choice, .. } = request;
     let mut names = std::collections::HashSet::new();
     if let Some(twice) = tools.iter().find(|tool| !names.insert(tool.name())) {
         return Err(Error::Request(format!("two tools are called `{}`; rename one", twice.name())));
     }
-    // These end a name in one form of call or another.
+    // Each of these characters ends a name in some tool-call format.
     let is_unreadable =
         |name: &str| name.is_empty() || name.trim() != name || name.contains(['"', '<', '>', '(', '{']);
     if let Some(name) = tools.iter().map(Tool::name).find(|name| is_unreadable(name)) {
@@ -104,7 +105,7 @@ fn callable(request: &ChatRequest) -> Result<Vec<Tool>> {
     }
 }
 
-/// Free reasoning where the parser expects some, then calls or an answer.
+/// The grammar of a reply: unconstrained reasoning if the parser expects any, then tool calls or an answer.
 fn grammar(
     parser: &ReplyParser,
     answer: Option<Grammar>,
@@ -119,15 +120,24 @@ fn grammar(
         }
         _ => String::new(),
     };
-    if let Some(answer) = answer.as_ref().filter(|_| reasoning.is_empty() && parser.toolset.is_none()) {
+    if let Some(answer) = &answer
+        && reasoning.is_empty()
+        && parser.toolset.is_none()
+    {
         return Ok(answer.clone());
     }
-    let mut choices = Vec::from_iter(answer.filter(|_| !is_forced).map(|answer| lark.part(answer)));
+    let mut choices = Vec::new();
+    if let Some(answer) = answer
+        && !is_forced
+    {
+        choices.push(lark.part(answer));
+    }
     if let Some(toolset) = &parser.toolset {
-        let (opener, calls) = (toolset.form.openers()[0], toolset.after_opener(&mut lark)?);
+        let opener = toolset.format.openers()[0];
+        let calls = toolset.after_opener(&mut lark)?;
         let lead = if is_forced || parser.is_structured {
             lark.literal(opener)
-        } else if toolset.form == Form::Llama {
+        } else if toolset.format == CallFormat::Llama {
             choices.push(r"/[^{;\s](?s:.*)/".to_owned());
             format!("{}? {}", lark.literal("<|python_tag|>"), lark.literal(opener))
         } else {
@@ -139,11 +149,22 @@ fn grammar(
     Ok(lark.finish(&format!("{reasoning} ({})", choices.join(" | "))))
 }
 
+/// The ids of the special tokens in the reasoning tags and tool-call delimiters that `parser` looks for.
 fn delimiters(parser: &ReplyParser, tokenizer: &Tokenizer) -> Vec<u32> {
-    let of_reasoning = parser.tags.iter().flat_map(|tags| [&[tags.open, tags.close], tags.wrappers].concat());
-    let of_calls = parser.toolset.iter().flat_map(|set| [set.form.openers(), set.form.delimiters()].concat());
-    let ids = |text: &'static str| {
-        tokenizer.find_markers(text).into_iter().filter_map(move |marker| tokenizer.marker_id(&text[marker]))
-    };
-    of_reasoning.chain(of_calls).flat_map(ids).collect()
+    let mut texts: Vec<&str> = Vec::new();
+    if let Some(tags) = parser.tags {
+        texts.extend([tags.open, tags.close]);
+        texts.extend(tags.wrappers);
+    }
+    if let Some(toolset) = &parser.toolset {
+        texts.extend(toolset.format.openers());
+        texts.extend(toolset.format.delimiters());
+    }
+    let mut ids = Vec::new();
+    for text in texts {
+        for marker in tokenizer.find_markers(text) {
+            ids.extend(tokenizer.marker_id(&text[marker]));
+        }
+    }
+    ids
 }

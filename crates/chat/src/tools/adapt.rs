@@ -1,8 +1,8 @@
-//! Writes into the messages what a template would silently drop: tools, earlier calls and their results.
+//! Writes tools, earlier calls and their results into the messages, for templates that do not support them.
 
 use serde_json::{Map, Value, json};
 
-use super::Form;
+use super::CallFormat;
 use crate::request::THINKING;
 use crate::{ChatRequest, Message, Role, ToolCall, ToolChoice};
 
@@ -10,33 +10,34 @@ const INSTRUCTIONS: &str = "You can call the functions below. For each call, wri
     <tool_call>\n{\"name\": the function's name, \"arguments\": a JSON object}\n</tool_call>\n\
     Results come back between <tool_response> tags. If you need no function, just answer.\n\nFunctions:";
 
-/// The request to give the template with this `source`, which writes calls in `form`, if in any.
-pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) -> ChatRequest {
+/// Adapts a request to the template with this `source`, whose tool-call format is `format`, if it has one.
+pub(crate) fn adapt(mut request: ChatRequest, source: &str, format: Option<CallFormat>) -> ChatRequest {
     if request.tool_choice == ToolChoice::None {
         request.tools.clear();
     }
-    // A template reads only one name of the switch.
+    // A template reads only one of the variables that turn reasoning on or off, so all of them are set.
     if let Some(enabled) = THINKING.iter().find_map(|&name| request.chat_template_kwargs.get(name)?.as_bool())
     {
         request = request.thinking(enabled);
     }
     let mut messages: Vec<Message> = Vec::new();
     for mut message in std::mem::take(&mut request.messages) {
-        if form == Some(Form::Llama) && message.tool_calls.len() > 1 {
-            let (role, later) = (message.role, message.tool_calls.split_off(1));
+        if format == Some(CallFormat::Llama) && message.tool_calls.len() > 1 {
+            let role = message.role;
+            let later = message.tool_calls.split_off(1);
             messages.push(message);
             messages.extend(later.into_iter().map(|call| Message::new(role, "").tool_call(call)));
             continue;
         }
-        if !message.tool_calls.is_empty() && (form.is_none() || !source.contains("tool_calls")) {
-            write_calls_as_text(&mut message, form);
+        if !message.tool_calls.is_empty() && (format.is_none() || !source.contains("tool_calls")) {
+            write_calls_as_text(&mut message, format);
         }
-        if message.role == Role::Tool && form.is_none() {
+        if message.role == Role::Tool && format.is_none() {
             write_result_as_text(&mut message);
         }
         messages.push(message);
     }
-    if form.is_none() && !request.tools.is_empty() {
+    if format.is_none() && !request.tools.is_empty() {
         let tools = request.tools.drain(..).map(|tool| format!("\n{}", json!(tool)["function"]));
         let text = INSTRUCTIONS.to_owned() + &tools.collect::<String>();
         match messages.first_mut() {
@@ -51,8 +52,8 @@ pub(crate) fn adapt(mut request: ChatRequest, source: &str, form: Option<Form>) 
 }
 
 /// Moves the tool calls of a message to the end of its text.
-pub(crate) fn write_calls_as_text(message: &mut Message, form: Option<Form>) {
-    let calls = write(&std::mem::take(&mut message.tool_calls), form);
+pub(crate) fn write_calls_as_text(message: &mut Message, format: Option<CallFormat>) {
+    let calls = write(&std::mem::take(&mut message.tool_calls), format);
     message.content = Some(format!("{}\n{calls}", message.text()).trim_start().to_owned());
 }
 
@@ -70,20 +71,24 @@ pub(crate) fn is_tool_response(message: &Message) -> bool {
     message.role == Role::User && text.starts_with("<tool_response>") && text.ends_with("</tool_response>")
 }
 
-fn write(calls: &[ToolCall], form: Option<Form>) -> String {
-    let each = |separator: &str, write: fn(&str, &str) -> String| {
-        let one = |ToolCall { function, .. }: &ToolCall| {
-            write(
-                &function.name,
-                Some(function.arguments.trim()).filter(|text| !text.is_empty()).unwrap_or("{}"),
-            )
+/// The text of `calls`, in the format of LFM or Granite for those families, and in Hermes's for any other.
+fn write(calls: &[ToolCall], format: Option<CallFormat>) -> String {
+    let mut written = Vec::new();
+    for ToolCall { function, .. } in calls {
+        let arguments = match function.arguments.trim() {
+            "" => "{}",
+            text => text,
         };
-        calls.iter().map(one).collect::<Vec<_>>().join(separator)
-    };
-    match form {
-        Some(Form::Lfm) => format!("<|tool_call_start|>[{}]<|tool_call_end|>", each(", ", as_python)),
-        Some(Form::Granite) => format!("<|tool_call|>[{}]", each(", ", as_json)),
-        _ => each("\n", |name, arguments| format!("<tool_call>\n{}\n</tool_call>", as_json(name, arguments))),
+        written.push(match format {
+            Some(CallFormat::Lfm) => as_python(&function.name, arguments),
+            Some(CallFormat::Granite) => as_json(&function.name, arguments),
+            _ => format!("<tool_call>\n{}\n</tool_call>", as_json(&function.name, arguments)),
+        });
+    }
+    match format {
+        Some(CallFormat::Lfm) => format!("<|tool_call_start|>[{}]<|tool_call_end|>", written.join(", ")),
+        Some(CallFormat::Granite) => format!("<|tool_call|>[{}]", written.join(", ")),
+        _ => written.join("\n"),
     }
 }
 

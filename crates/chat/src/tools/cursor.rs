@@ -1,57 +1,57 @@
-//! Reading text of which the end may not have come yet.
+//! A cursor for parsing streamed text, whose end may not have arrived yet.
 
-/// Why reading stopped.
+/// Why a parser returned no result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stuck {
-    /// The answer depends on text still to come.
+pub(crate) enum ParseError {
+    /// The result depends on text that has not arrived yet.
     NeedsMore,
-    /// No further text could make it right.
+    /// The text is invalid, whatever follows it.
     Malformed,
 }
 
-pub(super) type Read<T> = Result<T, Stuck>;
+pub(super) type ParseResult<T> = Result<T, ParseError>;
 
-/// Never guesses at what is to come, so what it reads does not depend on how a stream was cut.
+/// A position in streamed text. It never guesses at text to come, so results do not depend on chunk boundaries.
 #[derive(Clone, Copy)]
 pub(super) struct Cursor<'a> {
     pub rest: &'a str,
-    /// Whether `rest` is all there will be.
+    /// Whether the stream has ended, so that nothing follows `rest`.
     pub is_whole: bool,
 }
 
 impl<'a> Cursor<'a> {
-    /// What it means to run out of text.
-    fn ran_out(&self) -> Stuck {
-        if self.is_whole { Stuck::Malformed } else { Stuck::NeedsMore }
+    /// The error for reaching the end of `rest`.
+    fn ran_out(&self) -> ParseError {
+        if self.is_whole { ParseError::Malformed } else { ParseError::NeedsMore }
     }
 
-    pub fn char(&mut self) -> Read<char> {
+    pub fn char(&mut self) -> ParseResult<char> {
         let character = self.rest.chars().next().ok_or(self.ran_out())?;
         self.rest = &self.rest[character.len_utf8()..];
         Ok(character)
     }
 
-    /// Passes `text` if it comes at once.
-    pub fn eat_here(&mut self, text: &str) -> Read<bool> {
+    /// Consumes `text` if it comes next, with no white space before it.
+    pub fn eat_here(&mut self, text: &str) -> ParseResult<bool> {
         match self.rest.strip_prefix(text) {
             Some(rest) => self.rest = rest,
-            None if !self.is_whole && text.starts_with(self.rest) => return Err(Stuck::NeedsMore),
+            None if !self.is_whole && text.starts_with(self.rest) => return Err(ParseError::NeedsMore),
             None => return Ok(false),
         }
         Ok(true)
     }
 
-    /// Passes white space, and `text` if it comes next.
-    pub fn eat(&mut self, text: &str) -> Read<bool> {
+    /// Consumes white space, and then `text` if it comes next.
+    pub fn eat(&mut self, text: &str) -> ParseResult<bool> {
         self.rest = self.rest.trim_start();
         self.eat_here(text)
     }
 
-    pub fn expect(&mut self, text: &str) -> Read<()> {
-        self.eat(text)?.then_some(()).ok_or(Stuck::Malformed)
+    pub fn expect(&mut self, text: &str) -> ParseResult<()> {
+        self.eat(text)?.then_some(()).ok_or(ParseError::Malformed)
     }
 
-    /// Passes white space, and returns it.
+    /// Consumes white space, and returns it.
     pub fn skip_space(&mut self) -> &'a str {
         let (space, rest) = self.rest.split_at(self.rest.len() - self.rest.trim_start().len());
         self.rest = rest;
@@ -59,12 +59,12 @@ impl<'a> Cursor<'a> {
     }
 
     /// Whether `text` comes next, after any white space.
-    pub fn peek(mut self, text: &str) -> Read<bool> {
+    pub fn peek(mut self, text: &str) -> ParseResult<bool> {
         self.eat(text)
     }
 
     /// Whether one of `texts` comes next, after any white space.
-    pub fn peek_any(self, texts: &[&str]) -> Read<bool> {
+    pub fn peek_any(self, texts: &[&str]) -> ParseResult<bool> {
         for text in texts {
             if self.peek(text)? {
                 return Ok(true);
@@ -73,19 +73,19 @@ impl<'a> Cursor<'a> {
         Ok(false)
     }
 
-    /// Passes a call's closing tag. It may be missing if the reply ends or the next call's `opener` follows.
-    pub fn close(&mut self, tag: &str, opener: &str) -> Read<()> {
+    /// Consumes a call's closing tag. It may be missing if the reply ends or the next call's `opener` follows.
+    pub fn close(&mut self, tag: &str, opener: &str) -> ParseResult<()> {
         if self.eat(tag)? || self.rest.is_empty() || self.peek(opener)? {
             Ok(())
         } else {
-            Err(Stuck::Malformed)
+            Err(ParseError::Malformed)
         }
     }
 
-    /// Passes the name of a function or an argument, which stops before `end`.
+    /// Consumes the name of a function or an argument, which stops before `end`.
     ///
     /// A name has no delimiter in it. That keeps a name whose `end` is missing from swallowing what follows.
-    pub fn name_before(&mut self, end: &str) -> Read<&'a str> {
+    pub fn name_before(&mut self, end: &str) -> ParseResult<&'a str> {
         let start = self.rest;
         loop {
             let mut ahead = *self;
@@ -93,28 +93,33 @@ impl<'a> Cursor<'a> {
                 let name = start[..start.len() - self.rest.len()].trim_end();
                 self.rest = &start[name.len()..];
                 let name = name.trim_start();
-                return if name.is_empty() { Err(Stuck::Malformed) } else { Ok(name) };
+                return if name.is_empty() { Err(ParseError::Malformed) } else { Ok(name) };
             }
             if matches!(self.char()?, '"' | '<' | '>' | '{') {
-                return Err(Stuck::Malformed);
+                return Err(ParseError::Malformed);
             }
         }
     }
 
-    /// Like [`name_before`](Self::name_before), but passes `end` too.
-    pub fn name_until(&mut self, end: &str) -> Read<&'a str> {
+    /// Like [`name_before`](Self::name_before), but consumes `end` too.
+    pub fn name_until(&mut self, end: &str) -> ParseResult<&'a str> {
         let name = self.name_before(end)?;
         self.expect(end)?;
         Ok(name)
     }
 
-    /// The text before `end`, which is passed too.
-    pub fn until(&mut self, end: &str) -> Read<&'a str> {
+    /// Returns the text before the next `end`, and consumes both.
+    pub fn until(&mut self, end: &str) -> ParseResult<&'a str> {
         self.until_followed(end, |_| Ok(true))
     }
 
-    /// The text before the first `end` after which `follows` holds. For forms that escape nothing.
-    pub fn until_followed(&mut self, end: &str, follows: impl Fn(Self) -> Read<bool>) -> Read<&'a str> {
+    /// Like [`until`](Self::until), but skips each `end` after which `follows` is false. Formats that escape
+    /// nothing need this.
+    pub fn until_followed(
+        &mut self,
+        end: &str,
+        follows: impl Fn(Self) -> ParseResult<bool>,
+    ) -> ParseResult<&'a str> {
         for (at, _) in self.rest.match_indices(end) {
             let after = Self { rest: &self.rest[at + end.len()..], ..*self };
             if follows(after)? {
@@ -124,17 +129,21 @@ impl<'a> Cursor<'a> {
         Err(self.ran_out())
     }
 
-    /// A name, number or keyword, after any white space.
-    pub fn word(&mut self) -> Read<&'a str> {
+    /// Consumes a name, number or keyword, after any white space.
+    pub fn word(&mut self) -> ParseResult<&'a str> {
         let text = self.rest.trim_start();
         let ends = |character: char| character.is_whitespace() || "\"'()[]{}<>,:=".contains(character);
-        let length = text.find(ends).or(self.is_whole.then_some(text.len())).ok_or(Stuck::NeedsMore)?;
+        let length = text.find(ends).or(self.is_whole.then_some(text.len())).ok_or(ParseError::NeedsMore)?;
         self.rest = &text[length..];
-        (length > 0).then(|| &text[..length]).ok_or(Stuck::Malformed)
+        (length > 0).then(|| &text[..length]).ok_or(ParseError::Malformed)
     }
 
-    /// Items with commas between them, up to and including `end`.
-    pub fn list<T>(&mut self, end: &str, mut item: impl FnMut(&mut Self) -> Read<T>) -> Read<Vec<T>> {
+    /// Consumes comma-separated items, up to and including `end`.
+    pub fn list<T>(
+        &mut self,
+        end: &str,
+        mut item: impl FnMut(&mut Self) -> ParseResult<T>,
+    ) -> ParseResult<Vec<T>> {
         let mut items = Vec::new();
         while !self.eat(end)? {
             items.push(item(self)?);

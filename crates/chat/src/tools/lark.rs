@@ -1,4 +1,4 @@
-//! Writes Lark for one vocabulary. Each method gives an expression to use in a rule.
+//! Builds a Lark grammar for one tokenizer. Most methods return an expression to use in a rule.
 
 use serde_json::Value;
 use weftline_sampling::Grammar;
@@ -7,7 +7,8 @@ use weftline_tokenize::Tokenizer;
 use crate::{Error, Result};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
-/// Each argument that refers to a definition carries a copy of it, so a grammar can outgrow its request.
+/// The largest grammar. Each argument that has a `$ref` carries a copy of the definitions, so a grammar can be
+/// much larger than its request.
 const MAX_BYTES: usize = 2 << 20;
 
 pub(crate) struct Lark<'a> {
@@ -23,26 +24,31 @@ impl<'a> Lark<'a> {
         Self { tokenizer, definitions: Vec::new(), parts: Vec::new(), bytes: 0 }
     }
 
-    /// Exactly `text`, with the tokens that a template would get for it.
+    /// Matches exactly `text`. Special tokens in it are matched by id, as they would be in a prompt.
     pub fn literal(&self, text: &str) -> String {
-        let (mut pieces, mut from) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut from = 0;
         for marker in self.tokenizer.find_markers(text) {
             if let Some(id) = self.tokenizer.marker_id(&text[marker.clone()]) {
-                pieces.extend((from < marker.start).then(|| quote(&text[from..marker.start])));
+                if from < marker.start {
+                    pieces.push(quote(&text[from..marker.start]));
+                }
                 pieces.push(format!("<[{id}]>"));
                 from = marker.end;
             }
         }
-        pieces.extend((from < text.len() || pieces.is_empty()).then(|| quote(&text[from..])));
+        if from < text.len() || pieces.is_empty() {
+            pieces.push(quote(&text[from..]));
+        }
         pieces.join(" ")
     }
 
-    /// Any text that does not spell `word`.
+    /// Matches any text that does not contain `word`.
     pub fn text_without(&mut self, word: &str) -> String {
         self.define("TEXT", "", &format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", quote(word)))
     }
 
-    /// Any text up to and including the first `end`.
+    /// Matches any text up to and including the first `end`.
     pub fn until(&mut self, end: &str) -> String {
         match self.tokenizer.find_markers(end).first() {
             Some(marker) if marker.start == 0 => {
@@ -56,19 +62,19 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// A text of another grammar.
+    /// Matches what another grammar matches.
     pub fn part(&mut self, grammar: Grammar) -> String {
         self.parts.push(grammar);
         format!("@part_{}", self.parts.len() - 1)
     }
 
-    /// JSON that follows `schema`.
+    /// Matches JSON that follows `schema`.
     pub fn json(&mut self, schema: Value) -> String {
         self.bytes += schema.to_string().len();
         self.part(Grammar::JsonSchema(schema))
     }
 
-    /// Refuses to go on with a grammar that has grown too large.
+    /// Returns an error if the grammar has grown past its size limit.
     pub fn check_size(&self) -> Result<()> {
         if self.bytes <= MAX_BYTES {
             return Ok(());
@@ -78,7 +84,7 @@ impl<'a> Lark<'a> {
         )))
     }
 
-    /// A name for `expression`, so that it can be used twice without being spelled twice.
+    /// Defines a rule for `expression` and returns its name, so that it can be reused without a copy.
     pub fn rule(&mut self, expression: &str) -> String {
         self.define("rule", "", expression)
     }

@@ -2,24 +2,24 @@
 
 use serde_json::{Map, Value};
 
-use super::cursor::{Cursor, Read, Stuck};
-use super::form::GEMMA_QUOTE;
+use super::call_format::GEMMA_QUOTE;
+use super::cursor::{Cursor, ParseError, ParseResult};
 
-/// Bounds the recursion, well inside what JSON readers accept.
+/// The deepest nesting of a value. It bounds the recursion, and is well within what JSON parsers accept.
 const MAX_DEPTH: usize = 100;
 
-/// The value that is the whole of `text`.
+/// Parses `text` as exactly one value.
 pub(super) fn parse(text: &str) -> Option<Value> {
     let mut cursor = Cursor { rest: text, is_whole: true };
     value(&mut cursor).ok().filter(|_| cursor.rest.trim().is_empty())
 }
 
-pub(super) fn value(cursor: &mut Cursor) -> Read<Value> {
+pub(super) fn value(cursor: &mut Cursor) -> ParseResult<Value> {
     nested(cursor, 0)
 }
 
 /// An object that may lack its last brace, if it ends in another object and `tag` follows that.
-pub(super) fn object_before(cursor: &mut Cursor, tag: &str) -> Read<Value> {
+pub(super) fn object_before(cursor: &mut Cursor, tag: &str) -> ParseResult<Value> {
     cursor.expect("{")?;
     let mut object = Map::new();
     while !cursor.eat("}")? {
@@ -30,14 +30,14 @@ pub(super) fn object_before(cursor: &mut Cursor, tag: &str) -> Read<Value> {
             break;
         }
         if !cursor.eat(",")? && !cursor.peek("}")? {
-            return Err(Stuck::Malformed);
+            return Err(ParseError::Malformed);
         }
     }
     Ok(object.into())
 }
 
 /// A key, with or without quotes, and its value.
-fn entry(cursor: &mut Cursor, depth: usize) -> Read<(String, Value)> {
+fn entry(cursor: &mut Cursor, depth: usize) -> ParseResult<(String, Value)> {
     let key = match string(cursor)? {
         Some(key) => key,
         None => cursor.name_before(":")?.to_owned(),
@@ -46,9 +46,9 @@ fn entry(cursor: &mut Cursor, depth: usize) -> Read<(String, Value)> {
     Ok((key, nested(cursor, depth)?))
 }
 
-fn nested(cursor: &mut Cursor, depth: usize) -> Read<Value> {
+fn nested(cursor: &mut Cursor, depth: usize) -> ParseResult<Value> {
     if depth > MAX_DEPTH {
-        return Err(Stuck::Malformed);
+        return Err(ParseError::Malformed);
     }
     if cursor.eat("[")? {
         return cursor.list("]", |cursor| nested(cursor, depth + 1)).map(Value::Array);
@@ -63,12 +63,12 @@ fn nested(cursor: &mut Cursor, depth: usize) -> Read<Value> {
         "True" => Ok(true.into()),
         "False" => Ok(false.into()),
         "None" => Ok(Value::Null),
-        word => serde_json::from_str(word).map_err(|_| Stuck::Malformed),
+        word => serde_json::from_str(word).map_err(|_| ParseError::Malformed),
     }
 }
 
-/// A string, if one comes next.
-fn string(cursor: &mut Cursor) -> Read<Option<String>> {
+/// Parses a quoted string, if one comes next.
+fn string(cursor: &mut Cursor) -> ParseResult<Option<String>> {
     if cursor.eat(GEMMA_QUOTE)? {
         return Ok(Some(cursor.until(GEMMA_QUOTE)?.to_owned()));
     }
@@ -80,13 +80,13 @@ fn string(cursor: &mut Cursor) -> Read<Option<String>> {
     Ok(None)
 }
 
-/// The rest of a string, which ends at the first bare `quote` after which `follows` holds.
+/// Parses a string after its opening quote. It ends at the first unescaped `quote` after which `follows` holds.
 pub(super) fn quoted(
     cursor: &mut Cursor,
     quote: char,
-    follows: impl Fn(Cursor) -> Read<bool>,
-) -> Read<String> {
-    // UTF-16, since that is what `\u` escapes spell.
+    follows: impl Fn(Cursor) -> ParseResult<bool>,
+) -> ParseResult<String> {
+    // The string is built in UTF-16, because `\u` escapes are UTF-16 code units.
     let mut units = Vec::new();
     loop {
         let character = match cursor.char()? {
@@ -121,8 +121,9 @@ pub(super) fn quoted(
     }
 }
 
-fn hexadecimal(cursor: &mut Cursor, digits: usize) -> Read<Option<u16>> {
-    let (mut ahead, mut number) = (*cursor, 0);
+fn hexadecimal(cursor: &mut Cursor, digits: usize) -> ParseResult<Option<u16>> {
+    let mut ahead = *cursor;
+    let mut number = 0;
     for _ in 0..digits {
         let Some(digit) = ahead.char()?.to_digit(16) else { return Ok(None) };
         number = number * 16 + digit as u16;

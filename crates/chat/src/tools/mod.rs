@@ -1,8 +1,8 @@
-//! Tools, and each family's way of calling them.
+//! Tools, and the tool-call format of each model family.
 
 mod adapt;
+mod call_format;
 mod cursor;
-mod form;
 mod lark;
 mod literal;
 mod read;
@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub(crate) use self::adapt::{adapt, is_tool_response, write_calls_as_text, write_result_as_text};
-pub(crate) use self::cursor::Stuck;
-pub(crate) use self::form::Form;
+pub(crate) use self::call_format::CallFormat;
+pub(crate) use self::cursor::ParseError;
 pub(crate) use self::lark::Lark;
 pub(crate) use self::read::Toolset;
 
@@ -31,7 +31,7 @@ impl Tool {
         Self(json!({"type": "function", "function": function}))
     }
 
-    /// Holds the arguments to the schema even where the model is free not to call.
+    /// Constrains the arguments to the schema, even when the model is free not to call the tool.
     #[must_use]
     pub fn strict(mut self) -> Self {
         self.0["function"]["strict"] = true.into();
@@ -47,7 +47,7 @@ impl Tool {
         self.0["function"]["name"].as_str().unwrap_or_default()
     }
 
-    /// The JSON Schema of its arguments.
+    /// The JSON Schema of the function's arguments.
     pub fn parameters(&self) -> Option<&Value> {
         self.0["function"].get("parameters").filter(|schema| !schema.is_null())
     }
@@ -70,14 +70,14 @@ impl TryFrom<Value> for Tool {
 #[serde(try_from = "Value", into = "Value")]
 #[non_exhaustive]
 pub enum ToolChoice {
-    /// It is not shown the tools.
+    /// The model is not shown the tools.
     None,
-    /// It decides.
+    /// The model decides whether to call a tool.
     #[default]
     Auto,
-    /// It must make at least one call.
+    /// The model must make at least one call.
     Required,
-    /// It must call this function, once.
+    /// The model must call this function exactly once.
     Named(String),
 }
 

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use super::cursor::{Cursor, Read, Stuck};
+use super::cursor::{Cursor, ParseError, ParseResult};
 use super::tagged::{self, TagSyntax};
-use super::{Form, Tool, literal};
+use super::{CallFormat, Tool, literal};
 
 /// A function's name and arguments.
 type Call = (String, Map<String, Value>);
@@ -15,7 +15,7 @@ const CALL_KEYS: &[&str] = &["name", "type", "id", "call_id", "index"];
 /// The tools that one reply may call, and how.
 #[derive(Clone, Debug)]
 pub(crate) struct Toolset {
-    pub form: Form,
+    pub format: CallFormat,
     pub tools: Vec<Tool>,
     pub is_parallel: bool,
     /// Whether a grammar holds the calls to their schemas.
@@ -25,43 +25,43 @@ pub(crate) struct Toolset {
 impl Toolset {
     /// The texts that can begin a call, given whether the answer has text before them.
     pub fn openers(&self, follows_text: bool) -> &'static [&'static str] {
-        match self.form {
-            Form::Llama if follows_text => &[],
-            Form::Llama => self.form.openers(),
+        match self.format {
+            CallFormat::Llama if follows_text => &[],
+            CallFormat::Llama => self.format.openers(),
             // The grammar checks only the calls that begin in the usual way.
-            _ if self.is_constrained => &self.form.openers()[..1],
+            _ if self.is_constrained => &self.format.openers()[..1],
             // Models sometimes leave out `<tool_call>`.
-            Form::Hermes if !follows_text => &["<tool_call>", "{"],
-            Form::Qwen => &["<tool_call>", "<function="],
-            _ => self.form.openers(),
+            CallFormat::Hermes if !follows_text => &["<tool_call>", "{"],
+            CallFormat::Qwen => &["<tool_call>", "<function="],
+            _ => self.format.openers(),
         }
     }
 
     /// Whether `opener` begins a call that lacks its opening tag. Such a call must start a line.
     pub fn is_untagged(&self, opener: &str) -> bool {
-        !self.form.openers().contains(&opener)
+        !self.format.openers().contains(&opener)
     }
 
     /// The calls at the start of `text`, which begins with `opener`, and how many bytes they take.
-    pub fn read(&self, text: &str, opener: &str, is_whole: bool) -> Read<(Vec<Call>, usize)> {
+    pub fn read(&self, text: &str, opener: &str, is_whole: bool) -> ParseResult<(Vec<Call>, usize)> {
         let is_untagged = self.is_untagged(opener);
         let body = if is_untagged || opener == "{" { text } else { &text[opener.len()..] };
         let cursor = &mut Cursor { rest: body, is_whole };
-        let calls = match self.form {
-            Form::Hermes if is_untagged => vec![untagged_hermes(cursor)?],
-            Form::Hermes => hermes(cursor)?,
-            Form::Qwen => self.qwen(cursor)?,
-            Form::MiniCpm => vec![self.minicpm(cursor)?],
-            Form::Glm => vec![self.glm(cursor)?],
-            Form::Mistral { .. } => vec![mistral(cursor)?],
-            Form::Llama | Form::MistralList | Form::Granite => json_calls(cursor)?,
-            Form::Gemma => vec![gemma(cursor)?],
-            Form::Lfm => lfm(cursor, self.is_constrained)?,
+        let calls = match self.format {
+            CallFormat::Hermes if is_untagged => vec![untagged_hermes(cursor)?],
+            CallFormat::Hermes => hermes(cursor)?,
+            CallFormat::Qwen => self.qwen(cursor)?,
+            CallFormat::MiniCpm => vec![self.minicpm(cursor)?],
+            CallFormat::Glm => vec![self.glm(cursor)?],
+            CallFormat::Mistral { .. } => vec![mistral(cursor)?],
+            CallFormat::Llama | CallFormat::MistralList | CallFormat::Granite => json_calls(cursor)?,
+            CallFormat::Gemma => vec![gemma(cursor)?],
+            CallFormat::Lfm => lfm(cursor, self.is_constrained)?,
         };
         // Where no tag marks a call, only the name of an offered tool tells it from an answer.
-        let needs_known_name = is_untagged || self.form == Form::Llama;
+        let needs_known_name = is_untagged || self.format == CallFormat::Llama;
         if calls.is_empty() || (needs_known_name && calls.iter().any(|(name, _)| self.tool(name).is_none())) {
-            return Err(Stuck::Malformed);
+            return Err(ParseError::Malformed);
         }
         Ok((calls, text.len() - cursor.rest.len()))
     }
@@ -71,12 +71,12 @@ impl Toolset {
     }
 
     /// Reads the arguments of a call to `name` in an XML-like format.
-    fn tagged_call(&self, cursor: &mut Cursor, name: &str, syntax: &TagSyntax) -> Read<Call> {
+    fn tagged_call(&self, cursor: &mut Cursor, name: &str, syntax: &TagSyntax) -> ParseResult<Call> {
         let schema = self.tool(name).and_then(Tool::parameters).unwrap_or(&Value::Null);
         Ok((name.to_owned(), syntax.arguments(cursor, schema, self.is_constrained)?))
     }
 
-    fn qwen(&self, cursor: &mut Cursor) -> Read<Vec<Call>> {
+    fn qwen(&self, cursor: &mut Cursor) -> ParseResult<Vec<Call>> {
         let mut calls = Vec::new();
         while cursor.eat("<function=")? {
             let name = cursor.name_until(">")?;
@@ -91,7 +91,7 @@ impl Toolset {
         Ok(calls)
     }
 
-    fn minicpm(&self, cursor: &mut Cursor) -> Read<Call> {
+    fn minicpm(&self, cursor: &mut Cursor) -> ParseResult<Call> {
         cursor.expect("name=\"")?;
         let name = cursor.name_until("\">")?;
         let call = self.tagged_call(cursor, name, &tagged::MINICPM)?;
@@ -99,19 +99,19 @@ impl Toolset {
         Ok(call)
     }
 
-    fn glm(&self, cursor: &mut Cursor) -> Read<Call> {
+    fn glm(&self, cursor: &mut Cursor) -> ParseResult<Call> {
         let name = cursor.name_before("<")?;
         let (name, arguments) = self.tagged_call(cursor, name, &tagged::GLM)?;
         cursor.expect("</tool_call>")?;
         // Prose such as "between <tool_call> and </tool_call>" has the shape of a call with no arguments.
         if arguments.is_empty() && self.tool(&name).is_none() {
-            return Err(Stuck::Malformed);
+            return Err(ParseError::Malformed);
         }
         Ok((name, arguments))
     }
 }
 
-fn hermes(cursor: &mut Cursor) -> Read<Vec<Call>> {
+fn hermes(cursor: &mut Cursor) -> ParseResult<Vec<Call>> {
     let calls = if cursor.peek("{")? {
         vec![json_call(&literal::object_before(cursor, "</tool_call>")?)?]
     } else {
@@ -122,7 +122,7 @@ fn hermes(cursor: &mut Cursor) -> Read<Vec<Call>> {
 }
 
 /// A Hermes call without `<tool_call>`. Only the end of the reply or another call may follow it.
-fn untagged_hermes(cursor: &mut Cursor) -> Read<Call> {
+fn untagged_hermes(cursor: &mut Cursor) -> ParseResult<Call> {
     // Checking the first key lets other JSON stream as text without delay.
     let mut ahead = *cursor;
     ahead.expect("{")?;
@@ -130,7 +130,7 @@ fn untagged_hermes(cursor: &mut Cursor) -> Read<Call> {
 
     let call = literal::value(cursor)?;
     if call.get("arguments").is_none() {
-        return Err(Stuck::Malformed);
+        return Err(ParseError::Malformed);
     }
     if !cursor.peek("{")? {
         cursor.close("</tool_call>", "<tool_call>")?;
@@ -139,7 +139,7 @@ fn untagged_hermes(cursor: &mut Cursor) -> Read<Call> {
 }
 
 /// One call as a JSON object, or a list of them.
-fn json_calls(cursor: &mut Cursor) -> Read<Vec<Call>> {
+fn json_calls(cursor: &mut Cursor) -> ParseResult<Vec<Call>> {
     match literal::value(cursor)? {
         Value::Array(calls) => calls.iter().map(json_call).collect(),
         call => Ok(vec![json_call(&call)?]),
@@ -147,44 +147,44 @@ fn json_calls(cursor: &mut Cursor) -> Read<Vec<Call>> {
 }
 
 /// Converts `{"name": N, "arguments": {…}}`, which may be wrapped as `{"type": "function", "function": …}`.
-fn json_call(call: &Value) -> Read<Call> {
-    let fields = call.as_object().ok_or(Stuck::Malformed)?;
+fn json_call(call: &Value) -> ParseResult<Call> {
+    let fields = call.as_object().ok_or(ParseError::Malformed)?;
     let mut other_fields = fields.iter().filter(|(key, _)| !CALL_KEYS.contains(&key.as_str()));
     let payload = other_fields.next().map(|(key, value)| (key.as_str(), value));
     // A further key may be a misplaced argument, which the call would lose.
     if other_fields.next().is_some() {
-        return Err(Stuck::Malformed);
+        return Err(ParseError::Malformed);
     }
     let arguments = match payload {
         Some(("function", inner)) => return json_call(inner),
         None | Some(("arguments" | "parameters", Value::Null)) => Map::new(),
         Some(("arguments" | "parameters", Value::Object(arguments))) => arguments.clone(),
         Some(("arguments" | "parameters", Value::String(text))) => {
-            serde_json::from_str(text).map_err(|_| Stuck::Malformed)?
+            serde_json::from_str(text).map_err(|_| ParseError::Malformed)?
         }
-        Some(_) => return Err(Stuck::Malformed),
+        Some(_) => return Err(ParseError::Malformed),
     };
-    let name = call["name"].as_str().ok_or(Stuck::Malformed)?;
+    let name = call["name"].as_str().ok_or(ParseError::Malformed)?;
     Ok((name.to_owned(), arguments))
 }
 
-fn object(cursor: &mut Cursor) -> Read<Map<String, Value>> {
+fn object(cursor: &mut Cursor) -> ParseResult<Map<String, Value>> {
     match literal::value(cursor)? {
         Value::Object(arguments) => Ok(arguments),
-        _ => Err(Stuck::Malformed),
+        _ => Err(ParseError::Malformed),
     }
 }
 
-fn mistral(cursor: &mut Cursor) -> Read<Call> {
+fn mistral(cursor: &mut Cursor) -> ParseResult<Call> {
     let head = cursor.name_until("[ARGS]")?;
     if head.contains("[TOOL_CALLS]") {
-        return Err(Stuck::Malformed);
+        return Err(ParseError::Malformed);
     }
     let name = head.split_once("[CALL_ID]").map_or(head, |(name, _id)| name);
     Ok((name.trim().to_owned(), object(cursor)?))
 }
 
-fn gemma(cursor: &mut Cursor) -> Read<Call> {
+fn gemma(cursor: &mut Cursor) -> ParseResult<Call> {
     cursor.expect("call:")?;
     let name = cursor.name_before("{")?;
     let arguments = object(cursor)?;
@@ -192,7 +192,7 @@ fn gemma(cursor: &mut Cursor) -> Read<Call> {
     Ok((name.to_owned(), arguments))
 }
 
-fn lfm(cursor: &mut Cursor, is_constrained: bool) -> Read<Vec<Call>> {
+fn lfm(cursor: &mut Cursor, is_constrained: bool) -> ParseResult<Vec<Call>> {
     let mut ahead = *cursor;
     ahead.eat("[")?;
     // These models write JSON instead of Python if the prompt asks for it.
@@ -207,17 +207,17 @@ fn lfm(cursor: &mut Cursor, is_constrained: bool) -> Read<Vec<Call>> {
 }
 
 /// Reads `name(key=value, …)`.
-fn python_call(cursor: &mut Cursor, is_constrained: bool) -> Read<Call> {
+fn python_call(cursor: &mut Cursor, is_constrained: bool) -> ParseResult<Call> {
     let name = cursor.name_until("(")?;
     let arguments = cursor.list(")", |cursor| python_argument(cursor, is_constrained))?;
     Ok((name.to_owned(), Map::from_iter(arguments)))
 }
 
-fn python_argument(cursor: &mut Cursor, is_constrained: bool) -> Read<(String, Value)> {
+fn python_argument(cursor: &mut Cursor, is_constrained: bool) -> ParseResult<(String, Value)> {
     let key = cursor.name_until("=")?;
     // The search for `=` ran over an argument that has no name.
     if key.contains(',') {
-        return Err(Stuck::Malformed);
+        return Err(ParseError::Malformed);
     }
     cursor.skip_space();
     let mut ahead = *cursor;
@@ -232,7 +232,7 @@ fn python_argument(cursor: &mut Cursor, is_constrained: bool) -> Read<(String, V
 }
 
 /// LFM's templates do not escape quotes, so only what follows a quote tells whether it ends the string.
-fn ends_python_argument(mut next: Cursor) -> Read<bool> {
+fn ends_python_argument(mut next: Cursor) -> ParseResult<bool> {
     if next.eat(")")? {
         return Ok(next.eat("]")? || (next.eat(",")? && is_named(next, "(")?));
     }
@@ -240,10 +240,10 @@ fn ends_python_argument(mut next: Cursor) -> Read<bool> {
 }
 
 /// Whether a word and then `sign` come next.
-fn is_named(mut cursor: Cursor, sign: &str) -> Read<bool> {
+fn is_named(mut cursor: Cursor, sign: &str) -> ParseResult<bool> {
     match cursor.word() {
         Ok(_) => cursor.eat(sign),
-        Err(Stuck::Malformed) => Ok(false),
-        Err(Stuck::NeedsMore) => Err(Stuck::NeedsMore),
+        Err(ParseError::Malformed) => Ok(false),
+        Err(ParseError::NeedsMore) => Err(ParseError::NeedsMore),
     }
 }

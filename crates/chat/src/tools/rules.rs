@@ -1,33 +1,33 @@
-//! The grammar of valid calls in each form.
+//! The grammar of valid tool calls in each format.
 
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::form::GEMMA_QUOTE;
+use super::call_format::GEMMA_QUOTE;
 use super::schema::{Bare, NOTES, Parameter, items};
-use super::{Form, Lark, Tool, Toolset};
+use super::{CallFormat, Lark, Tool, Toolset};
 use crate::{Error, Result};
 
-/// All that a schema may say about the arguments as a whole, where they are written one by one.
+/// The keywords allowed at the top of a tool's schema, in formats that write arguments one by one.
 const LIST_KEYWORDS: &[&str] =
     &["type", "properties", "required", "additionalProperties", "$id", "$defs", "definitions", "strict"];
 
 const MAX_ARGUMENTS: usize = 1000;
 
 impl Toolset {
-    /// One or more calls, after the first one's opener.
+    /// The grammar of one or more calls, without the opener of the first.
     pub fn after_opener(&self, lark: &mut Lark) -> Result<String> {
         let calls = self.tools.iter().map(|tool| self.call(tool, lark)).collect::<Result<Vec<_>>>()?;
         let call = lark.rule(&calls.join(" | "));
-        let opener = self.form.openers()[0];
-        let (start, between, end) = match self.form {
-            // Its templates take one call a turn.
-            Form::Llama => return Ok(call),
-            Form::Hermes | Form::Qwen | Form::MiniCpm => ("", format!("\n{opener}"), ""),
-            Form::Mistral { .. } | Form::Gemma | Form::Glm => ("", opener.to_owned(), ""),
-            Form::MistralList | Form::Granite => ("[", ", ".to_owned(), "]"),
-            Form::Lfm => ("[", ", ".to_owned(), "]<|tool_call_end|>"),
+        let opener = self.format.openers()[0];
+        let (start, between, end) = match self.format {
+            // Llama's templates accept only one call per turn.
+            CallFormat::Llama => return Ok(call),
+            CallFormat::Hermes | CallFormat::Qwen | CallFormat::MiniCpm => ("", format!("\n{opener}"), ""),
+            CallFormat::Mistral { .. } | CallFormat::Gemma | CallFormat::Glm => ("", opener.to_owned(), ""),
+            CallFormat::MistralList | CallFormat::Granite => ("[", ", ".to_owned(), "]"),
+            CallFormat::Lfm => ("[", ", ".to_owned(), "]<|tool_call_end|>"),
         };
         let more =
             if self.is_parallel { format!("({} {call})*", lark.literal(&between)) } else { String::new() };
@@ -35,31 +35,36 @@ impl Toolset {
     }
 
     fn call(&self, tool: &Tool, lark: &mut Lark) -> Result<String> {
-        let (name, quoted) = (tool.name(), Value::from(tool.name()));
-        let (start, end) = match self.form {
-            Form::Hermes => (format!("\n{{\"name\": {quoted}, \"arguments\": "), "}\n</tool_call>"),
-            Form::Qwen => (format!("\n<function={name}>\n"), "</function>\n</tool_call>"),
-            Form::MiniCpm => (format!(" name=\"{name}\">"), "</function>"),
-            Form::Glm => (name.to_owned(), "</tool_call>"),
-            Form::Llama => (format!("\"name\": {quoted}, \"parameters\": "), "}"),
-            Form::Mistral { ids: true } => (format!("{name}[CALL_ID]000000000[ARGS]"), ""),
-            Form::Mistral { ids: false } => (format!("{name}[ARGS]"), ""),
-            Form::MistralList | Form::Granite => (format!("{{\"name\": {quoted}, \"arguments\": "), "}"),
-            Form::Gemma => (format!("call:{name}{{"), "}<tool_call|>"),
-            Form::Lfm => (format!("{name}("), ")"),
+        let name = tool.name();
+        let quoted = Value::from(tool.name());
+        let (start, end) = match self.format {
+            CallFormat::Hermes => (format!("\n{{\"name\": {quoted}, \"arguments\": "), "}\n</tool_call>"),
+            CallFormat::Qwen => (format!("\n<function={name}>\n"), "</function>\n</tool_call>"),
+            CallFormat::MiniCpm => (format!(" name=\"{name}\">"), "</function>"),
+            CallFormat::Glm => (name.to_owned(), "</tool_call>"),
+            CallFormat::Llama => (format!("\"name\": {quoted}, \"parameters\": "), "}"),
+            CallFormat::Mistral { ids: true } => (format!("{name}[CALL_ID]000000000[ARGS]"), ""),
+            CallFormat::Mistral { ids: false } => (format!("{name}[ARGS]"), ""),
+            CallFormat::MistralList | CallFormat::Granite => {
+                (format!("{{\"name\": {quoted}, \"arguments\": "), "}")
+            }
+            CallFormat::Gemma => (format!("call:{name}{{"), "}<tool_call|>"),
+            CallFormat::Lfm => (format!("{name}("), ")"),
         };
         let schema = arguments_schema(tool)?;
-        let arguments = match self.form {
-            Form::Qwen | Form::MiniCpm | Form::Glm => self.one_by_one(name, &schema, "", lark)?,
-            Form::Gemma => self.one_by_one(name, &schema, ",", lark)?,
-            Form::Lfm => self.one_by_one(name, &schema, ", ", lark)?,
+        let arguments = match self.format {
+            CallFormat::Qwen | CallFormat::MiniCpm | CallFormat::Glm => {
+                self.one_by_one(name, &schema, "", lark)?
+            }
+            CallFormat::Gemma => self.one_by_one(name, &schema, ",", lark)?,
+            CallFormat::Lfm => self.one_by_one(name, &schema, ", ", lark)?,
             _ => lark.json(schema),
         };
         lark.check_size()?;
         Ok(format!("{} {arguments} {}", lark.literal(&start), lark.literal(end)))
     }
 
-    /// The arguments in the schema's order, each optional unless it is required.
+    /// The grammar of the arguments in the schema's order. Each is optional unless the schema requires it.
     fn one_by_one(&self, function: &str, root: &Value, separator: &str, lark: &mut Lark) -> Result<String> {
         let keys = |map: &Value| map.as_object().into_iter().flat_map(|map| map.keys().cloned()).collect();
         let keywords: Vec<String> = keys(root);
@@ -70,7 +75,8 @@ impl Toolset {
                  `{function}`; move it into a property"
             )));
         }
-        let (mut names, mut required): (Vec<String>, _) = (keys(&root["properties"]), HashSet::new());
+        let mut names: Vec<String> = keys(&root["properties"]);
+        let mut required = HashSet::new();
         for name in items(&root["required"]).iter().filter_map(Value::as_str) {
             if required.insert(name) && root["properties"].get(name).is_none() {
                 names.push(name.to_owned());
@@ -79,12 +85,13 @@ impl Toolset {
         if names.len() > MAX_ARGUMENTS {
             return Err(Error::Request(format!("`{function}` has over {MAX_ARGUMENTS} parameters")));
         }
-        if self.form == Form::Gemma {
+        if self.format == CallFormat::Gemma {
             names.sort_by_key(|name| name.to_lowercase());
         }
 
-        // The arguments from some place on: where none came before, and where one did.
-        let (mut first, mut later) = (lark.literal(""), lark.literal(""));
+        // Both rules match the remaining arguments: `first` if none came before, and `later` after another one.
+        let mut first = lark.literal("");
+        let mut later = lark.literal("");
         let separator = lark.literal(separator);
         for name in names.iter().rev() {
             let argument = self.one_argument(name, Parameter::of(root, name), lark);
@@ -102,15 +109,15 @@ impl Toolset {
     }
 
     fn one_argument(&self, name: &str, parameter: Parameter, lark: &mut Lark) -> String {
-        let (start, end) = match self.form {
-            Form::Qwen => (format!("<parameter={name}>\n"), "\n</parameter>\n"),
-            Form::MiniCpm => (format!("<param name=\"{name}\">"), "</param>"),
-            Form::Glm => (format!("<arg_key>{name}</arg_key><arg_value>"), "</arg_value>"),
-            Form::Gemma => (format!("{name}:"), ""),
+        let (start, end) = match self.format {
+            CallFormat::Qwen => (format!("<parameter={name}>\n"), "\n</parameter>\n"),
+            CallFormat::MiniCpm => (format!("<param name=\"{name}\">"), "</param>"),
+            CallFormat::Glm => (format!("<arg_key>{name}</arg_key><arg_value>"), "</arg_value>"),
+            CallFormat::Gemma => (format!("{name}:"), ""),
             _ => (format!("{name}="), ""),
         };
-        let quote = if self.form == Form::Gemma { GEMMA_QUOTE } else { "" };
-        let value = match (parameter.bare().filter(|_| self.form != Form::Lfm), self.form) {
+        let quote = if self.format == CallFormat::Gemma { GEMMA_QUOTE } else { "" };
+        let value = match (parameter.bare().filter(|_| self.format != CallFormat::Lfm), self.format) {
             (None, _) => {
                 let schema = if parameter.schema.is_null() { json!({}) } else { parameter.standalone() };
                 format!("{} {}", lark.json(schema), lark.literal(end))
@@ -119,9 +126,9 @@ impl Toolset {
                 let choice = |choice: &&str| lark.literal(&format!("{quote}{choice}{quote}{end}"));
                 choices.iter().map(choice).collect::<Vec<_>>().join(" | ")
             }
-            (Some(Bare::AnyText), Form::Qwen) => format!("{} \"\\n\"", lark.until("</parameter>")),
-            (Some(Bare::AnyText), Form::Glm) => lark.until(end),
-            (Some(Bare::AnyText), Form::MiniCpm) => {
+            (Some(Bare::AnyText), CallFormat::Qwen) => format!("{} \"\\n\"", lark.until("</parameter>")),
+            (Some(Bare::AnyText), CallFormat::Glm) => lark.until(end),
+            (Some(Bare::AnyText), CallFormat::MiniCpm) => {
                 format!(
                     "(/[^<]+/? | {} {}) {}",
                     lark.literal("<![CDATA["),
@@ -138,7 +145,7 @@ impl Toolset {
     }
 }
 
-/// A tool's schema, closed to arguments that it does not name unless it says otherwise.
+/// A tool's schema, with `additionalProperties: false` as the default if it lists all its arguments.
 fn arguments_schema(tool: &Tool) -> Result<Value> {
     let mut schema = tool.parameters().cloned().unwrap_or_else(|| json!({"properties": {}}));
     let lists_all = schema["properties"].is_object()

@@ -6,18 +6,18 @@ use serde_json::{Value, json};
 
 use super::literal;
 
-/// Keywords that only describe.
+/// Annotation keywords, which do not constrain a value.
 pub(super) const NOTES: &[&str] =
     &["title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment"];
 
-/// The schema of one argument, within the schema of all of them.
+/// The schema of one argument, and the tool's whole schema, against which references resolve.
 #[derive(Clone, Copy)]
 pub(super) struct Parameter<'a> {
     pub schema: &'a Value,
     pub root: &'a Value,
 }
 
-/// How a grammar can allow an argument as bare text, the way that XML-like forms write strings.
+/// The values of an argument that can be written as bare text, without quotes, as XML-like formats write strings.
 pub(super) enum Bare<'a> {
     AnyText,
     OneOf(Vec<&'a str>),
@@ -28,19 +28,23 @@ impl<'a> Parameter<'a> {
         Self { schema: root["properties"].get(name).unwrap_or(&root["additionalProperties"]), root }
     }
 
-    /// The value of bare text. It stays a string unless the schema asks for another type.
+    /// Converts bare text to a value. It stays a string unless the schema asks for another type.
     pub fn convert(self, text: &str) -> Value {
         let types = self.types();
-        let is_wanted = |value: &Value| match types.is_empty() {
-            true => self.schema.is_object() && !value.is_string(),
-            false => !value.is_string() && (types.contains(&type_of(value)) || !types.contains(&"string")),
+        let Some(value) = literal::parse(text).filter(|value| !value.is_string()) else { return text.into() };
+        let is_wanted = if types.is_empty() {
+            self.schema.is_object()
+        } else {
+            types.contains(&type_of(&value)) || !types.contains(&"string")
         };
-        literal::parse(text).filter(is_wanted).unwrap_or_else(|| text.into())
+        if is_wanted { value } else { text.into() }
     }
 
-    /// The types that it names, through any unions and references, which may be circular.
+    /// The JSON types that the schema allows, following unions and references, which may be circular.
     fn types(self) -> Vec<&'a str> {
-        let (mut types, mut pending, mut seen) = (Vec::new(), vec![self.schema], HashSet::new());
+        let mut types = Vec::new();
+        let mut pending = vec![self.schema];
+        let mut seen = HashSet::new();
         while let Some(schema) = pending.pop() {
             if !seen.insert(std::ptr::from_ref(schema)) {
                 continue;
@@ -58,7 +62,7 @@ impl<'a> Parameter<'a> {
         self.root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
     }
 
-    /// `None` if only JSON can hold the argument to its schema.
+    /// The bare text that the argument allows. `None` if only a JSON grammar can enforce its schema.
     pub fn bare(self) -> Option<Bare<'a>> {
         let schema =
             self.target(self.schema).filter(|_| has_only(self.schema, &["$ref"])).unwrap_or(self.schema);
@@ -85,7 +89,7 @@ impl<'a> Parameter<'a> {
         self.types().contains(&"null")
     }
 
-    /// Its schema as a document of its own, with what it refers to.
+    /// The argument's schema as a self-contained document, including the definitions that it refers to.
     pub fn standalone(self) -> Value {
         let mut schema = self.schema.clone();
         if !move_references(&mut schema) {
@@ -101,7 +105,7 @@ impl<'a> Parameter<'a> {
     }
 }
 
-/// Points every reference below `$defs/root`, and tells whether there was one.
+/// Rewrites every `$ref` to point below `$defs/root`, and returns whether there was any.
 fn move_references(schema: &mut Value) -> bool {
     let mut found = false;
     if let Some(Value::String(path)) = schema.get_mut("$ref") {

@@ -6,13 +6,13 @@
 
 use serde_json::{Map, Value};
 
-use super::cursor::{Cursor, Read, Stuck};
+use super::cursor::{Cursor, ParseError, ParseResult};
 use super::schema::Parameter;
-use super::{Form, literal};
+use super::{CallFormat, literal};
 
 /// The tags of one XML-like format.
 pub(super) struct TagSyntax {
-    form: Form,
+    format: CallFormat,
     call_open: &'static str,
     call_close: &'static str,
     /// The start of the tag that names an argument and opens its value.
@@ -25,7 +25,7 @@ pub(super) struct TagSyntax {
 }
 
 pub(super) const QWEN: TagSyntax = TagSyntax {
-    form: Form::Qwen,
+    format: CallFormat::Qwen,
     call_open: "<function=",
     call_close: "</function>",
     value_open: "<parameter=",
@@ -35,7 +35,7 @@ pub(super) const QWEN: TagSyntax = TagSyntax {
 };
 
 pub(super) const MINICPM: TagSyntax = TagSyntax {
-    form: Form::MiniCpm,
+    format: CallFormat::MiniCpm,
     call_open: "<function name=",
     call_close: "</function>",
     value_open: "<param",
@@ -45,7 +45,7 @@ pub(super) const MINICPM: TagSyntax = TagSyntax {
 };
 
 pub(super) const GLM: TagSyntax = TagSyntax {
-    form: Form::Glm,
+    format: CallFormat::Glm,
     call_open: "<tool_call>",
     call_close: "</tool_call>",
     value_open: "<arg_key>",
@@ -94,7 +94,7 @@ impl TagSyntax {
         cursor: &mut Cursor,
         schema: &Value,
         is_constrained: bool,
-    ) -> Read<Map<String, Value>> {
+    ) -> ParseResult<Map<String, Value>> {
         let mut arguments = Map::new();
         loop {
             let space = cursor.skip_space();
@@ -106,8 +106,8 @@ impl TagSyntax {
                 key,
                 schema,
                 earlier: &arguments,
-                is_block: self.form == Form::Qwen && cursor.rest.starts_with('\n'),
-                is_spaced: self.form != Form::Qwen && !space.is_empty(),
+                is_block: self.format == CallFormat::Qwen && cursor.rest.starts_with('\n'),
+                is_spaced: self.format != CallFormat::Qwen && !space.is_empty(),
             };
             let value = if is_constrained && parameter.bare().is_none() {
                 // The grammar made this value JSON, and made the model close it.
@@ -117,7 +117,7 @@ impl TagSyntax {
                 parameter.convert(self.without_layout(reader.read(cursor)?))
             };
             if arguments.get(key).is_some_and(|earlier| *earlier != value) {
-                return Err(Stuck::Malformed);
+                return Err(ParseError::Malformed);
             }
             arguments.insert(key.to_owned(), value);
         }
@@ -125,15 +125,15 @@ impl TagSyntax {
 
     /// Qwen's format puts one newline on each side of a value.
     fn without_layout<'a>(&self, text: &'a str) -> &'a str {
-        if self.form != Form::Qwen {
+        if self.format != CallFormat::Qwen {
             return text;
         }
         let text = text.strip_prefix('\n').unwrap_or(text);
         text.strip_suffix('\n').unwrap_or(text)
     }
 
-    /// If the tag that opens a value comes next, passes it and returns the argument's name.
-    fn key<'a>(&self, cursor: &mut Cursor<'a>) -> Read<Option<&'a str>> {
+    /// If the tag that opens a value comes next, consumes it and returns the argument's name.
+    fn key<'a>(&self, cursor: &mut Cursor<'a>) -> ParseResult<Option<&'a str>> {
         let mut ahead = *cursor;
         if !ahead.eat_here(self.value_open)? {
             return Ok(None);
@@ -143,18 +143,18 @@ impl TagSyntax {
                 *cursor = ahead;
                 Ok(Some(key))
             }
-            Err(Stuck::Malformed) => Ok(None),
-            Err(Stuck::NeedsMore) => Err(Stuck::NeedsMore),
+            Err(ParseError::Malformed) => Ok(None),
+            Err(ParseError::NeedsMore) => Err(ParseError::NeedsMore),
         }
     }
 
-    fn rest_of_key<'a>(&self, cursor: &mut Cursor<'a>) -> Read<&'a str> {
-        match self.form {
-            Form::MiniCpm => {
+    fn rest_of_key<'a>(&self, cursor: &mut Cursor<'a>) -> ParseResult<&'a str> {
+        match self.format {
+            CallFormat::MiniCpm => {
                 cursor.expect("name=\"")?;
                 cursor.name_until("\">")
             }
-            Form::Glm => {
+            CallFormat::Glm => {
                 let key = cursor.name_before("<")?;
                 cursor.eat("</arg_key>")?;
                 cursor.expect("<arg_value>")?;
@@ -164,8 +164,8 @@ impl TagSyntax {
         }
     }
 
-    /// Passes the tag that comes next, if one does.
-    fn tag<'a>(&self, cursor: &mut Cursor<'a>) -> Read<Option<Tag<'a>>> {
+    /// Consumes the tag that comes next, if one does.
+    fn tag<'a>(&self, cursor: &mut Cursor<'a>) -> ParseResult<Option<Tag<'a>>> {
         if cursor.eat_here(self.value_close)? {
             Ok(Some(Tag::ValueClose))
         } else if cursor.eat_here(self.call_close)? {
@@ -195,8 +195,8 @@ struct ValueReader<'a, 'b> {
 
 impl<'a> ValueReader<'a, '_> {
     /// Returns the text of the value, and moves `cursor` past it and any closing tag.
-    fn read(&self, cursor: &mut Cursor<'a>) -> Read<&'a str> {
-        if self.syntax.form == Form::MiniCpm && cursor.eat_here("<![CDATA[")? {
+    fn read(&self, cursor: &mut Cursor<'a>) -> ParseResult<&'a str> {
+        if self.syntax.format == CallFormat::MiniCpm && cursor.eat_here("<![CDATA[")? {
             return self.cdata(cursor);
         }
         let end = match self.balanced_end()? {
@@ -212,7 +212,7 @@ impl<'a> ValueReader<'a, '_> {
     }
 
     /// Reads the rest of a CDATA section, and the closing tag if the model wrote it.
-    fn cdata(&self, cursor: &mut Cursor<'a>) -> Read<&'a str> {
+    fn cdata(&self, cursor: &mut Cursor<'a>) -> ParseResult<&'a str> {
         let syntax = self.syntax;
         let text = cursor.until_followed("]]>", |mut next| {
             next.eat(syntax.value_close)?;
@@ -220,14 +220,14 @@ impl<'a> ValueReader<'a, '_> {
         })?;
         // A section that the model did not end runs on into a later argument's section.
         if text.contains("\"><![CDATA[") {
-            return Err(Stuck::Malformed);
+            return Err(ParseError::Malformed);
         }
         cursor.eat(syntax.value_close)?;
         Ok(text)
     }
 
     /// The first closing tag that matches no opening tag in the value, and after which the call goes on.
-    fn balanced_end(&self) -> Read<Option<FoundTag<'a>>> {
+    fn balanced_end(&self) -> ParseResult<Option<FoundTag<'a>>> {
         let mut open_tags = Vec::new();
         let mut cursor = self.start;
         while let Some(found) = self.next_tag(&mut cursor)? {
@@ -240,10 +240,10 @@ impl<'a> ValueReader<'a, '_> {
                     match open_tags.pop() {
                         None if call_goes_on => return Ok(Some(found)),
                         // The tag is either a slip or the last line of the value.
-                        None if is_doubled && is_in_place => return Err(Stuck::Malformed),
+                        None if is_doubled && is_in_place => return Err(ParseError::Malformed),
                         // Either this value quotes an argument, or it is unclosed and the next quotes a tag.
                         Some(Opening::NextArgument) if !call_goes_on && !found.starts_line() => {
-                            return Err(Stuck::Malformed);
+                            return Err(ParseError::Malformed);
                         }
                         _ => {}
                     }
@@ -255,7 +255,7 @@ impl<'a> ValueReader<'a, '_> {
     }
 
     /// The tag that ends a value which is unclosed, or which quotes an opening tag alone.
-    fn unbalanced_end(&self) -> Read<FoundTag<'a>> {
+    fn unbalanced_end(&self) -> ParseResult<FoundTag<'a>> {
         let mut has_call_open = false;
         let mut cursor = self.start;
         while let Some(found) = self.next_tag(&mut cursor)? {
@@ -273,13 +273,13 @@ impl<'a> ValueReader<'a, '_> {
                 Tag::CallClose => continue,
                 Tag::ValueClose => found.starts_line() && found.after.peek_any(self.syntax.after_value)?,
             };
-            return if is_certain { Ok(found) } else { Err(Stuck::Malformed) };
+            return if is_certain { Ok(found) } else { Err(ParseError::Malformed) };
         }
-        Err(Stuck::Malformed)
+        Err(ParseError::Malformed)
     }
 
     /// Moves `cursor` past the next tag. `None` means that the whole reply has no more.
-    fn next_tag(&self, cursor: &mut Cursor<'a>) -> Read<Option<FoundTag<'a>>> {
+    fn next_tag(&self, cursor: &mut Cursor<'a>) -> ParseResult<Option<FoundTag<'a>>> {
         while let Some(offset) = cursor.rest.find('<') {
             cursor.rest = &cursor.rest[offset..];
             let at = *cursor;
@@ -289,7 +289,7 @@ impl<'a> ValueReader<'a, '_> {
             }
             cursor.char()?;
         }
-        if cursor.is_whole { Ok(None) } else { Err(Stuck::NeedsMore) }
+        if cursor.is_whole { Ok(None) } else { Err(ParseError::NeedsMore) }
     }
 
     fn opening(&self, key: &str, found: &FoundTag) -> Opening {
@@ -304,7 +304,7 @@ impl<'a> ValueReader<'a, '_> {
     }
 
     /// Whether a call's closing tag is followed by what follows a call.
-    fn ends_call(&self, found: &FoundTag) -> Read<bool> {
+    fn ends_call(&self, found: &FoundTag) -> ParseResult<bool> {
         let ends_reply = found.after.rest.trim().is_empty() && (found.starts_line() || !self.is_block);
         Ok(ends_reply || found.after.peek_any(self.syntax.after_call)?)
     }

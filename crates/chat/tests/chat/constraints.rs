@@ -33,9 +33,11 @@ fn accepts(turn: &Turn, tokenizer: &Tokenizer, reply: &str) -> bool {
 fn draws(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
     let start = compile(turn.grammar.as_ref().unwrap(), tokenizer).unwrap();
     let draw = |seed| {
-        let (mut random, mut matcher) = (fastrand::Rng::with_seed(seed), start.clone());
-        let (mut decoder, mut pieces, mut wished) =
-            (tokenizer.decoder().show_control(true), Vec::new(), Vec::new());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut matcher = start.clone();
+        let mut decoder = tokenizer.decoder().show_control(true);
+        let mut pieces = Vec::new();
+        let mut wished = Vec::new();
         loop {
             let closers = ["</think>", "\n</parameter>", "</param>", "</arg_value>", "]]>", "<|\"|>", "\""];
             if wished.is_empty() && random.bool() {
@@ -122,7 +124,8 @@ fn a_strict_tool_leaves_the_choice_free_but_not_the_arguments() {
 
 #[test]
 fn only_dates_and_times_that_exist_are_allowed() {
-    let (tokenizer, template) = (tokenizer(&[], false), printing(""));
+    let tokenizer = tokenizer(&[], false);
+    let template = printing("");
     let check = |item: Value, real: &[&str], unreal: &[&str]| {
         let schema = Grammar::JsonSchema(json!({"type": "array", "items": item}));
         let turn = template.turn(&hello(), Some(schema), &tokenizer).unwrap();
@@ -153,8 +156,8 @@ fn the_answer_conforms_and_reasoning_is_free() {
     for (markers, thinks) in
         [&[][..], &["<think>", "</think>"]].into_iter().flat_map(|m| [(m, true), (m, false)])
     {
-        let (tokenizer, schema) =
-            (tokenizer(markers, false), Grammar::JsonSchema(json!({"enum": ["up", "down"]})));
+        let tokenizer = tokenizer(markers, false);
+        let schema = Grammar::JsonSchema(json!({"enum": ["up", "down"]}));
         let turn = printing(template).turn(&hello().thinking(thinks), Some(schema), &tokenizer).unwrap();
         assert_eq!(accepts(&turn, &tokenizer, "Any {thing}\n</think>\n\n\"up\""), thinks);
         for Parsed { reasoning, text, .. } in draws(&turn, &tokenizer, 20) {
@@ -168,7 +171,8 @@ fn the_answer_conforms_and_reasoning_is_free() {
 
 #[test]
 fn a_structured_answer_may_quote_a_call_or_give_way_to_one() {
-    let (family, tokenizer) = (&FAMILIES[0], tokenizer(&[], false));
+    let family = &FAMILIES[0];
+    let tokenizer = tokenizer(&[], false);
     let turn =
         family.template().turn(&request(), Some(Grammar::Regex("(?s)A: .*".into())), &tokenizer).unwrap();
     let quoting = format!("A: {}", family.call);
@@ -216,7 +220,8 @@ fn keywords_that_allow_everything_are_no_obstacle() {
     let list = json!({"type": "array", "uniqueItems": false});
     let record = json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": list});
     let properties = json!({"propertyNames": {"type": "string"}, "record": {"anyOf": [record]}});
-    let (tokenizer, schema) = (tokenizer(&[], false), Grammar::JsonSchema(json!({"properties": properties})));
+    let tokenizer = tokenizer(&[], false);
+    let schema = Grammar::JsonSchema(json!({"properties": properties}));
     let turn = printing("").turn(&hello(), Some(schema), &tokenizer).unwrap();
     assert!(accepts(&turn, &tokenizer, r#"{"propertyNames":"a","record":{"b":[1,1]}}"#));
     assert!(!accepts(&turn, &tokenizer, r#"{"propertyNames":1}"#));

@@ -25,7 +25,8 @@ const MARKERS: &[&str] = &["<|end|>", "<think>", "</think>"];
 
 #[test]
 fn a_damaged_reply_parses_the_same_however_it_is_cut() {
-    let (mut forced, mut parsers) = (request(), Vec::new());
+    let mut forced = request();
+    let mut parsers = Vec::new();
     forced.tool_choice = ToolChoice::Required;
     for family in FAMILIES {
         for request in [&request(), &forced] {
@@ -99,7 +100,8 @@ fn any_value_of_a_chat_request_may_change() {
         let Input::Chat(chat) = &request.input else { panic!("it is a chat") };
         let Ok(turn) = pick(random, &templates).turn(chat, request.answer, &tokenizer) else { return false };
         // The template ends each message, and nothing that the request says may do so.
-        let (ids, end) = (turn.prompt.encode(&tokenizer).unwrap(), tokenizer.marker_id("<|end|>"));
+        let ids = turn.prompt.encode(&tokenizer).unwrap();
+        let end = tokenizer.marker_id("<|end|>");
         assert!(ids.iter().filter(|&&id| Some(id) == end).count() <= turn.request.messages.len());
         turn.grammar.is_none_or(|grammar| compile(&grammar, &tokenizer).is_ok_and(|mut it| it.mask().is_ok()))
     });

@@ -203,7 +203,8 @@ fn a_grammar_cannot_outgrow_its_request() {
     let properties =
         |count: u32, schema: Value| (0..count).map(|n| (n.to_string(), schema.clone())).collect();
     let schema = |properties: Value, long: Value| json!({"properties": properties, "$defs": {"long": long}});
-    let (shared, numbers) = (json!({"$ref": "#/$defs/long"}), Value::from_iter(0..100_000));
+    let shared = json!({"$ref": "#/$defs/long"});
+    let numbers = Value::from_iter(0..100_000);
     assert_refused("over 1000 parameters", || forced(schema(properties(1001, json!({})), json!({}))));
     for long in [json!({"enum": numbers}), json!({"enum": vec!["a"; 100_000]})] {
         assert_refused("grammar of the `tools`", || forced(schema(properties(1000, shared.clone()), long)));

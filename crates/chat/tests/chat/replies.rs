@@ -21,7 +21,9 @@ impl Parsed {
     }
 
     pub fn of<'a>(parser: &ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Self {
-        let (mut parser, mut parsed, mut ids) = (parser.clone(), Self::default(), HashSet::new());
+        let mut parser = parser.clone();
+        let mut parsed = Self::default();
+        let mut ids = HashSet::new();
         let streamed: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
         for part in streamed.into_iter().chain(parser.finish()) {
             match part {
@@ -82,7 +84,8 @@ fn text_streams_as_soon_as_it_is_certain() {
 
 #[test]
 fn only_well_formed_calls_that_were_allowed_are_calls() {
-    let (hermes, call) = ("{# tools <tool_call> #}", FAMILIES[0].call);
+    let hermes = "{# tools <tool_call> #}";
+    let call = FAMILIES[0].call;
     let parsed = parse(&parser(hermes, &request()), &format!("Use <tool_call> so.\n{call}\nDone."));
     assert_eq!((&*parsed.text, parsed.calls.len()), ("Use <tool_call> so.\nDone.", 1));
 

@@ -1,11 +1,11 @@
-//! The ways in which model families write a call.
+//! The tool-call formats of the model families, and how to detect them from a chat template.
 
-/// A family's way of writing calls.
+/// The format in which a model family writes tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum CallFormat {
     /// `<tool_call>{"name": N, "arguments": {…}}</tool_call>`
     Hermes,
-    /// `<tool_call><function=N><parameter=K>V</parameter></function></tool_call>`, a part to a line
+    /// `<tool_call><function=N><parameter=K>V</parameter></function></tool_call>`, with each tag on its own line
     Qwen,
     /// `<function name="N"><param name="K">V</param></function>`
     MiniCpm,
@@ -25,33 +25,33 @@ pub(crate) enum Form {
     Granite,
 }
 
-/// What a template's source spells, and the form that this betrays. The first match counts.
-const SIGNS: &[(&str, Form)] = &[
-    ("<param name=", Form::MiniCpm),
-    ("<parameter=", Form::Qwen),
-    ("<arg_key>", Form::Glm),
-    ("<|tool_call>", Form::Gemma),
-    ("<|tool_call_start|>", Form::Lfm),
-    ("[CALL_ID]", Form::Mistral { ids: true }),
-    ("[ARGS]", Form::Mistral { ids: false }),
-    ("[TOOL_CALLS]", Form::MistralList),
-    ("<tool_call>", Form::Hermes),
-    ("<|tool_call|>", Form::Granite),
-    ("List of tools: ", Form::Lfm),
-    ("Environment: ipython", Form::Llama),
+/// A text to look for in a template's source, and the format of the models that have it. The first match counts.
+const SIGNS: &[(&str, CallFormat)] = &[
+    ("<param name=", CallFormat::MiniCpm),
+    ("<parameter=", CallFormat::Qwen),
+    ("<arg_key>", CallFormat::Glm),
+    ("<|tool_call>", CallFormat::Gemma),
+    ("<|tool_call_start|>", CallFormat::Lfm),
+    ("[CALL_ID]", CallFormat::Mistral { ids: true }),
+    ("[ARGS]", CallFormat::Mistral { ids: false }),
+    ("[TOOL_CALLS]", CallFormat::MistralList),
+    ("<tool_call>", CallFormat::Hermes),
+    ("<|tool_call|>", CallFormat::Granite),
+    ("List of tools: ", CallFormat::Lfm),
+    ("Environment: ipython", CallFormat::Llama),
 ];
 
 /// Gemma's quotation mark.
 pub(super) const GEMMA_QUOTE: &str = "<|\"|>";
 
-impl Form {
-    /// The form of a template that shows the model its tools.
+impl CallFormat {
+    /// The format that a template teaches. `None` if it is unknown, or the template never shows the tools.
     pub fn of_template(source: &str) -> Option<Self> {
-        let (_, form) = SIGNS.iter().find(|(sign, _)| source.contains(sign))?;
-        source.contains("tools").then_some(*form)
+        let (_, format) = SIGNS.iter().find(|(sign, _)| source.contains(sign))?;
+        source.contains("tools").then_some(*format)
     }
 
-    /// What can begin a call; the usual one first.
+    /// The texts that can begin a call. The usual one comes first.
     pub fn openers(self) -> &'static [&'static str] {
         match self {
             Self::Hermes | Self::Qwen | Self::Glm => &["<tool_call>"],
@@ -64,7 +64,7 @@ impl Form {
         }
     }
 
-    /// The rest of a call's fixed text, any part of which a vocabulary may have as a control token.
+    /// The other fixed texts of a call. A vocabulary may have any part of them as a special token.
     pub fn delimiters(self) -> &'static [&'static str] {
         match self {
             Self::Hermes => &["</tool_call>"],
