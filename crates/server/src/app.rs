@@ -8,6 +8,7 @@ use weftline::decide::Decider;
 use weftline::openai::{ApiError, Completion, OpenAi, Prepared};
 
 use crate::body::{Body, BodyLimit};
+use crate::metrics::Metrics;
 use crate::stage::Stage;
 
 /// The size from which a request's body waits among the large ones to be parsed and tokenized.
@@ -18,6 +19,7 @@ const LARGE_GRAMMAR_BYTES: usize = 16 << 10;
 pub(crate) struct App {
     pub api: OpenAi,
     pub decider: Decider,
+    pub metrics: Arc<Metrics>,
     /// When the server started, in seconds since 1970.
     pub started: u64,
     /// Parsing bodies, rendering templates and tokenizing.
@@ -32,6 +34,7 @@ impl App {
         Self {
             api,
             decider,
+            metrics: Arc::new(Metrics::new()),
             started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             reading: Stage::new(LARGE_BODY_BYTES),
             compiling: Stage::new(LARGE_GRAMMAR_BYTES),
@@ -51,10 +54,12 @@ impl App {
 
     /// Compiles the request's grammar, if it has one, and hands the request to the engine.
     pub async fn start(&self, prepared: Prepared) -> Result<Completion, ApiError> {
-        match prepared.grammar_bytes() {
-            Some(bytes) => self.compiling.run(bytes, || prepared.start()).await,
-            None => self.reading.run(0, || prepared.start()).await,
-        }
+        let completion = match prepared.grammar_bytes() {
+            Some(bytes) => self.compiling.run(bytes, || prepared.start()).await?,
+            None => self.reading.run(0, || prepared.start()).await?,
+        };
+        let metrics = self.metrics.clone();
+        Ok(completion.on_reply(move |usage| metrics.observe_reply(usage)))
     }
 
     /// Refuses a request that names a model which is not served. One that names none gets the served model.

@@ -7,10 +7,10 @@ use axum::serve::Listener;
 use futures_lite::future::or;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
 use tokio_io_timeout::TimeoutStream;
 
 /// By default the kernel buffers megabytes for a connection. That is tens of thousands of tokens generated for
@@ -35,8 +35,7 @@ pub(crate) async fn serve(
 ) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(timeouts.header);
-    // Each connection holds a receiver.
-    let drain = watch::Sender::new(());
+    let open = GracefulShutdown::new();
     let accept = async {
         loop {
             // Unlike the listener's own method, this one outlasts errors such as too many open files.
@@ -44,22 +43,13 @@ pub(crate) async fn serve(
             let stream = Box::pin(configure(stream, timeouts.write));
             let connection =
                 http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-            let mut draining = drain.subscribe();
-            tokio::spawn(async move {
-                let mut connection = std::pin::pin!(connection);
-                tokio::select! {
-                    _ = connection.as_mut() => return,
-                    _ = draining.changed() => connection.as_mut().graceful_shutdown(),
-                }
-                // A connection's failure concerns only its client.
-                drop(connection.await);
-            });
+            // A connection's failure concerns only its client, so nothing waits for the result.
+            tokio::spawn(open.watch(connection));
         }
     };
     or(stop, accept).await;
     drop(listener);
-    drain.send_replace(());
-    drain.closed().await;
+    open.shutdown().await;
 }
 
 /// A write that times out closes the connection, which cancels the replies that it was streaming.

@@ -1,67 +1,114 @@
-//! Prometheus's text format. What gateways read has vLLM's names.
+//! Metrics for Prometheus. Those that gateways and dashboards read have vLLM's names.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use weftline::{Stats, Usage};
 
-use crate::app::App;
+use crate::stage::Stage;
 
-/// How many responses have had each status.
-#[derive(Default)]
-pub(crate) struct Responses(Mutex<BTreeMap<u16, u64>>);
+/// The media type of [`Metrics::report`].
+pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-impl Responses {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<u16, u64>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+/// What the server counts itself. The other metrics are read from the model at each scrape.
+pub(crate) struct Metrics {
+    responses: Family<[(&'static str, u16); 1], Counter>,
+    time_to_first_token: Histogram,
+    time_per_output_token: Histogram,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        Self {
+            responses: Family::default(),
+            // From 1 ms to about 4 minutes, and from 0.5 ms to about 4 seconds.
+            time_to_first_token: Histogram::new(exponential_buckets(0.001, 2.0, 19)),
+            time_per_output_token: Histogram::new(exponential_buckets(0.0005, 2.0, 14)),
+        }
+    }
+
+    /// Records the latencies of a finished reply.
+    pub fn observe_reply(&self, usage: &Usage) {
+        if usage.generated_tokens > 0 {
+            self.time_to_first_token.observe((usage.queued + usage.prefill).as_secs_f64());
+        }
+        if usage.generated_tokens > 1 {
+            self.time_per_output_token
+                .observe(usage.decode.as_secs_f64() / f64::from(usage.generated_tokens - 1));
+        }
+    }
+
+    /// All metrics, in the OpenMetrics text format.
+    pub fn report(&self, model_name: &str, stats: &Stats, compiling: &Stage) -> String {
+        let mut registry = Registry::default();
+        registry.register("weftline_http_responses", "Responses, by status", self.responses.clone());
+
+        // The library writes a label's value as it is given.
+        let model_name = model_name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        let of_model = registry.sub_registry_with_label(("model_name".into(), model_name.into()));
+        register_gauges(of_model, stats, compiling);
+        register_counters(of_model, stats, compiling);
+        of_model.register(
+            "vllm:time_to_first_token_seconds",
+            "Time from a reply's arrival in the queue to its first token",
+            self.time_to_first_token.clone(),
+        );
+        of_model.register(
+            "vllm:request_time_per_output_token_seconds",
+            "Mean time between the tokens of a reply",
+            self.time_per_output_token.clone(),
+        );
+
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry)
+            .expect("writing to a string cannot fail");
+        text
     }
 }
 
-pub(crate) async fn count(State(responses): State<Arc<Responses>>, response: Response) -> Response {
-    *responses.lock().entry(response.status().as_u16()).or_default() += 1;
+/// Counts each response by its status.
+pub(crate) async fn count_response(State(metrics): State<Arc<Metrics>>, response: Response) -> Response {
+    metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
     response
 }
 
-pub(crate) async fn report(State((app, responses)): State<(Arc<App>, Arc<Responses>)>) -> impl IntoResponse {
-    let stats = app.api.model().stats();
-    let drafts = stats.speculation;
-    let usage = stats.used_bytes as f64 / stats.pool_limit_bytes.max(1) as f64;
-    let series = [
-        ("vllm:num_requests_running", "Requests in the batch.", stats.running as f64),
-        ("vllm:num_requests_waiting", "Requests that wait for a place in it.", stats.waiting as f64),
-        ("vllm:kv_cache_usage_perc", "Share of the cache that requests hold, from 0 to 1.", usage),
-        ("vllm:prompt_tokens_total", "Prompt tokens.", stats.prompt_tokens as f64),
-        ("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.", stats.cached_tokens as f64),
-        ("vllm:generation_tokens_total", "Tokens generated.", stats.generated_tokens as f64),
-        ("vllm:num_preemptions_total", "Times that a request gave way to others.", stats.preemptions as f64),
-        ("vllm:spec_decode_num_drafts_total", "Rounds of speculation.", drafts.rounds as f64),
-        ("vllm:spec_decode_num_draft_tokens_total", "Tokens drafted.", drafts.drafted as f64),
-        ("vllm:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted.", drafts.accepted as f64),
-        ("weftline_speculation_fallbacks_total", "Times that drafting gave way.", drafts.fallbacks as f64),
-        ("weftline_grammars_waiting", "Grammars that wait to be compiled.", app.compiling.waiting() as f64),
-        ("weftline_grammars_compiled_total", "Grammars compiled.", app.compiling.admitted() as f64),
-        ("weftline_device_bytes", "Memory that the backend holds.", stats.device_bytes as f64),
-        (
-            "weftline_prefix_cache_bytes",
-            "Memory that only the prefix cache holds.",
-            stats.cached_bytes as f64,
-        ),
+fn register_gauges(registry: &mut Registry, stats: &Stats, compiling: &Stage) {
+    let cache_usage = stats.used_bytes as f64 / stats.pool_limit_bytes.max(1) as f64;
+    let help = "Share of the KV cache that requests hold, from 0 to 1";
+    registry.register("vllm:kv_cache_usage_perc", help, ConstGauge::new(cache_usage));
+    let gauges = [
+        ("vllm:num_requests_running", "Requests in the batch", stats.running as i64),
+        ("vllm:num_requests_waiting", "Requests that wait for a place in the batch", stats.waiting as i64),
+        ("weftline_grammars_waiting", "Grammars that wait to be compiled", compiling.waiting() as i64),
+        ("weftline_device_bytes", "Memory that the backend holds", stats.device_bytes as i64),
+        ("weftline_prefix_cache_bytes", "Memory that only the prefix cache holds", stats.cached_bytes as i64),
     ];
-    let name = app.api.name().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-    let mut text = String::new();
-    for (metric, help, value) in series {
-        text += &format!("{}{metric}{{model_name=\"{name}\"}} {value}\n", heading(metric, help));
+    for (name, help, value) in gauges {
+        registry.register(name, help, ConstGauge::new(value));
     }
-    text += &heading("weftline_http_responses_total", "Responses, by status.");
-    for (status, count) in responses.lock().iter() {
-        text += &format!("weftline_http_responses_total{{status=\"{status}\"}} {count}\n");
-    }
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
-fn heading(metric: &str, help: &str) -> String {
-    let kind = if metric.ends_with("_total") { "counter" } else { "gauge" };
-    format!("# HELP {metric} {help}\n# TYPE {metric} {kind}\n")
+/// The library adds `_total` to the name of each counter.
+fn register_counters(registry: &mut Registry, stats: &Stats, compiling: &Stage) {
+    let speculation = stats.speculation;
+    let counters: [(&str, &str, u64); 9] = [
+        ("vllm:prompt_tokens", "Prompt tokens", stats.prompt_tokens),
+        ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache", stats.cached_tokens),
+        ("vllm:generation_tokens", "Tokens generated", stats.generated_tokens),
+        ("vllm:num_preemptions", "Times that a request gave way to others", stats.preemptions),
+        ("vllm:spec_decode_num_drafts", "Rounds of speculation", speculation.rounds),
+        ("vllm:spec_decode_num_draft_tokens", "Tokens drafted", speculation.drafted),
+        ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted", speculation.accepted),
+        ("weftline_speculation_fallbacks", "Times that drafting gave way", speculation.fallbacks),
+        ("weftline_grammars_compiled", "Grammars compiled", compiling.admitted()),
+    ];
+    for (name, help, value) in counters {
+        registry.register(name, help, ConstCounter::new(value));
+    }
 }

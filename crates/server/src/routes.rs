@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::{Method, Uri};
+use axum::http::{Method, Uri, header};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -21,12 +21,11 @@ use crate::decisions;
 use crate::failure::Failure;
 use crate::guard::{self, Guard};
 use crate::json::Json;
-use crate::metrics::{self, Responses};
+use crate::metrics;
 
 type Shared = State<Arc<App>>;
 
 pub(crate) fn router(app: Arc<App>, guard: Guard) -> Router {
-    let responses = Arc::new(Responses::default());
     Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(complete))
@@ -36,11 +35,11 @@ pub(crate) fn router(app: Arc<App>, guard: Guard) -> Router {
         .route("/v1/models/{*name}", get(model))
         .route("/tokenize", post(tokenize))
         .route("/health", get(health))
-        .route("/metrics", get(metrics::report).with_state((app.clone(), responses.clone())))
+        .route("/metrics", get(report_metrics))
         .fallback(not_found)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::new(guard), guard::admit))
-        .layer(middleware::map_response_with_state(responses, metrics::count))
+        .layer(middleware::map_response_with_state(app.metrics.clone(), metrics::count_response))
         .with_state(app)
 }
 
@@ -97,6 +96,11 @@ fn description(app: &App) -> Value {
 async fn health(State(app): Shared) -> Result<Json, Failure> {
     app.api.model().health()?;
     Ok(Json(json!({"status": "ok"})))
+}
+
+async fn report_metrics(State(app): Shared) -> impl IntoResponse {
+    let report = app.metrics.report(app.api.name(), &app.api.model().stats(), &app.compiling);
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], report)
 }
 
 async fn not_found(uri: Uri) -> Failure {

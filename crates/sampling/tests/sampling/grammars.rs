@@ -43,6 +43,13 @@ fn an_ambiguous_grammar_fails_at_the_limit_on_work() {
 }
 
 #[test]
+fn right_recursion_has_room_for_about_500_items() {
+    let mut matcher = compile(&Grammar::Lark("start: list\nlist: /[a-z]/ list | /[a-z]/".into())).unwrap();
+    follow(&mut matcher, &"a".repeat(480)).unwrap();
+    assert!(follow(&mut matcher, &"a".repeat(100)).is_err());
+}
+
+#[test]
 fn long_texts_and_wide_rules_stay_within_the_limit_on_work() {
     let mut list = compile(&Grammar::Lark("start: e\ne: e /[a-z ]/ | /[a-z ]/".into())).unwrap();
     follow(&mut list, &"a".repeat(5000)).unwrap();

@@ -214,3 +214,12 @@ fn metrics_count_drafts() {
     assert!(0.0 < rounds && rounds < accepted && accepted <= drafted, "{rounds} {drafted} {accepted}");
     assert_eq!(rig.metric("weftline_speculation_fallbacks_total"), 0.0);
 }
+
+#[test]
+fn metrics_have_the_latencies_of_each_reply() {
+    let rig = Rig::new();
+    rig.ask(CHAT, &chat(json!({"n": 2, "max_tokens": 3})));
+    rig.ask(CHAT, &chat(json!({"stream": true, "max_tokens": 1})));
+    assert_eq!(rig.metric("vllm:time_to_first_token_seconds_count{model_name=\"tiny\"}"), 3.0);
+    assert_eq!(rig.metric("vllm:request_time_per_output_token_seconds_count"), 2.0);
+}

@@ -1,6 +1,7 @@
 //! The replies to one request, under way.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -26,6 +27,16 @@ pub struct Completion {
     is_stream: bool,
     owes_usage: bool,
     chunks: VecDeque<Value>,
+    observer: Option<Observer>,
+}
+
+/// What [`Completion::on_reply`] was given.
+struct Observer(Box<dyn Fn(&crate::Usage) + Send + Sync>);
+
+impl fmt::Debug for Observer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Observer")
+    }
 }
 
 #[derive(Debug)]
@@ -69,7 +80,14 @@ impl Completion {
             is_stream: request.stream,
             owes_usage: request.include_usage,
             chunks: VecDeque::new(),
+            observer: None,
         }
+    }
+
+    /// Calls `observer` with the token counts and times of each reply that finishes.
+    pub fn on_reply(mut self, observer: impl Fn(&crate::Usage) + Send + Sync + 'static) -> Self {
+        self.observer = Some(Observer(Box::new(observer)));
+        self
     }
 
     /// Whether the request asked for chunks.
@@ -106,6 +124,9 @@ impl Completion {
                     if index.is_multiple_of(self.replies_per_prompt) {
                         self.usage.prompt_tokens += u64::from(reply.usage.prompt_tokens);
                         self.usage.cached_tokens += u64::from(reply.usage.cached_tokens);
+                    }
+                    if let Some(Observer(observer)) = &self.observer {
+                        observer(&reply.usage);
                     }
                     self.choices.pop_back();
                 }
