@@ -6,7 +6,7 @@ use weftline_chat::openai::{Input, Request};
 use crate::load::{ModelName, TemplateFlag};
 use crate::{input, output};
 
-/// Turn an OpenAI chat request on standard input into the exact prompt text
+/// Turn an OpenAI chat request on standard input into the text that the chat template renders
 #[derive(clap::Args)]
 #[command(after_help = r#"Examples:
   echo '{"messages": [{"role": "user", "content": "Hi"}]}' | weftline prompt model.gguf
@@ -24,7 +24,8 @@ pub struct Prompt {
 impl Prompt {
     pub fn run(self) -> Result<()> {
         let builder = self.template.apply(self.model.builder())?;
-        let mut template = match self.model.inspect(builder)?.template() {
+        let inspection = self.model.inspect(builder)?;
+        let mut template = match inspection.template() {
             Err(Error::NoTemplate) => {
                 bail!("the model has no chat template; give one with --chat-template-file")
             }
@@ -33,7 +34,22 @@ impl Prompt {
         if let Some(date) = &self.date {
             template = template.date(date)?;
         }
-        output::text(template.render(&read(&input::stdin_text()?)?)?.text())
+        let request = read(&input::stdin_text()?)?;
+        let rendered = template.render(&request)?;
+        // Rendering needs no tokenizer, so one that is not supported only skips this comparison.
+        if let Ok(tokenizer) = inspection.tokenizer() {
+            match template.turn(&request, None, &tokenizer) {
+                Ok(turn) if turn.prompt.text() == rendered.text() => {}
+                Ok(_) => output::note(
+                    "`run` and `serve` give the model another prompt, which includes what this template drops",
+                ),
+                Err(error) => {
+                    let cause = output::one_line(&error.to_string());
+                    output::note(format_args!("`run` and `serve` would refuse this request: {cause}"));
+                }
+            }
+        }
+        output::text(rendered.text())
     }
 }
 

@@ -1,14 +1,18 @@
 //! Turning bytes into text, however the user's editor or spreadsheet saved it.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail};
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
 use crate::output;
 
 const BYTE_ORDER_MARK: char = '\u{FEFF}';
 /// Windows writes `\r\n` (or `\r\r\n`, after a second conversion), and old Macs a lone `\r`.
 const LINE_ENDS: [&str; 4] = ["\r\r\n", "\r\n", "\r", "\n"];
+/// The fewest distinct characters that must set a detected encoding apart from Windows-1252.
+const TELLING_CHARACTERS: usize = 3;
 
 /// Decodes a text, drops its byte order mark, and ends every line with `\n`. `name` is for messages.
 pub fn decode(bytes: &[u8], name: &str) -> Result<String> {
@@ -22,6 +26,7 @@ pub fn decode(bytes: &[u8], name: &str) -> Result<String> {
         if text.contains(|c: char| c.is_control() && !c.is_whitespace() && c != '\x1B') {
             bail!("{name} is not text, since it is not Unicode and holds control codes; save it as UTF-8");
         }
+        check_detection(&text, bytes, name)?;
         output::note(format_args!("reading {name} as {}, since it is not UTF-8", encoding.name()));
     }
     let mut text = text.trim_start_matches(BYTE_ORDER_MARK).to_owned();
@@ -59,6 +64,21 @@ fn encoding_of(bytes: &[u8]) -> &'static Encoding {
             detector.guess(None, Utf8Detection::Deny)
         }
     }
+}
+
+/// Refuses a `text` whose encoding was detected from too little. The detector takes a lone `£` for a Polish `Ł`.
+fn check_detection(text: &str, bytes: &[u8], name: &str) -> Result<()> {
+    let western: HashSet<char> = WINDOWS_1252.decode_without_bom_handling(bytes).0.chars().collect();
+    let telling: HashSet<char> = text.chars().filter(|c| !western.contains(c)).collect();
+    if telling.len() < TELLING_CHARACTERS
+        && let Some(index) = text.lines().position(|line| line.contains(|c| telling.contains(&c)))
+    {
+        bail!(
+            "{name} is not UTF-8, and line {} reads differently in other encodings; save it as UTF-8",
+            index + 1
+        );
+    }
+    Ok(())
 }
 
 /// A damaged UTF-8 file must be refused as such. Read in a legacy encoding, all its accents would be garbled.
@@ -112,7 +132,7 @@ fn restore_line_ends(offsets: &mut [&mut usize], text: &str, original: &str) {
 
 #[cfg(test)]
 mod tests {
-    use encoding_rs::{GBK, SHIFT_JIS, WINDOWS_1251, WINDOWS_1252};
+    use encoding_rs::{GBK, SHIFT_JIS, WINDOWS_1250, WINDOWS_1251};
 
     use super::*;
 
@@ -133,6 +153,7 @@ mod tests {
     fn legacy_encodings_are_detected() {
         for (encoding, text) in [
             (WINDOWS_1252, "Café très bon. It’s 5 €.\n"),
+            (WINDOWS_1250, "Lampa przyszła zepsuta, proszę o zwrot pieniędzy. Już mam dość.\n"),
             (WINDOWS_1251, "Лампа пришла разбитой, верните деньги.\n"),
             (SHIFT_JIS, "ランプが壊れて届きました。返金してください。\n"),
             (GBK, "台灯到货时已经坏了，请给我退款。\n"),
@@ -142,11 +163,12 @@ mod tests {
     }
 
     #[test]
-    fn damaged_and_binary_files_are_refused() {
+    fn damaged_binary_and_ambiguous_files_are_refused() {
         let refusal = |bytes: &[u8]| decode(bytes, "f").unwrap_err().to_string();
         assert!(refusal(b"tr\xC3\xA8s\ncaf\xE9").contains("not valid UTF-8 on line 2"));
         assert!(refusal(b"\xFF\xFEa\0b").contains("not valid UTF-16"));
         assert!(refusal(b"\xFF\xFE\0\0a\0\0\0").contains("not text"));
+        assert!(refusal(b"one\nIt costs \xA35\n").contains("line 2 reads differently"));
         assert!(refusal(b"PK\x03\x04\xFF").contains("not text"));
     }
 

@@ -40,6 +40,20 @@ fn inspect_names_what_is_not_supported() {
 }
 
 #[test]
+fn inspect_gives_a_result_for_an_unsupported_checkpoint_from_the_hub() {
+    let sandbox = Sandbox::new();
+    let commit = "0".repeat(40);
+    let snapshot = format!("cache/models--acme--odd/snapshots/{commit}");
+    sandbox.write("cache/models--acme--odd/refs/main", &commit);
+    sandbox.copy_folder(&tiny("llama/hf"), &snapshot);
+    let config = json!({"model_type": "oddity", "architectures": ["OddityForCausalLM"]});
+    sandbox.write(&format!("{snapshot}/config.json"), config.to_string());
+    let found = sandbox.run("inspect acme/odd --json").json();
+    assert_eq!(found["supported"], false);
+    assert!(found["reason"].as_str().unwrap().to_lowercase().contains("oddity"), "{found}");
+}
+
+#[test]
 fn inspect_survives_a_very_long_value() {
     let (sandbox, mut metadata) = (Sandbox::new(), Metadata::new());
     metadata.insert("general.architecture", "x".repeat(70_000));

@@ -61,3 +61,15 @@ fn prompt_reads_a_request_as_the_server_does() {
     render(request.to_string()).assert_fails(1, "`continue_final_message` is not supported");
     render("{".into()).assert_fails(1, "not JSON");
 }
+
+#[test]
+fn prompt_says_when_the_model_would_get_what_the_template_drops() {
+    let sandbox = Sandbox::new();
+    let request = json!({
+        "messages": [{"role": "user", "content": "Hi"}],
+        "tools": [{"type": "function", "function": {"name": "wave"}}],
+    });
+    let outcome = sandbox.call("prompt llama.gguf --chat-template-file chat.jinja", &[], request.to_string());
+    assert_eq!(outcome.text(), "user: Hi\n>");
+    assert!(outcome.stderr.contains("what this template drops"), "{}", outcome.stderr);
+}
