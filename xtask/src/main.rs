@@ -12,6 +12,7 @@ mod synth;
 mod systems;
 mod test;
 mod toolchain;
+mod validation;
 mod vulkan;
 mod web;
 
@@ -23,7 +24,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every test, after setting up a software GPU driver and an Arm emulator if need be
+    /// Run every test, after setting up a software GPU driver, Vulkan's validation layer and an Arm emulator if need be
     Test(test::Options),
     /// Check formatting, clippy (for the browser too), ruff, Biome and TypeScript
     Lint,
@@ -33,6 +34,9 @@ enum Task {
     Synth(synth::Options),
     /// Build the npm package and its demo
     Web(web::Options),
+    /// Make a synchronization fault, with which `test` proves that the validation layer works
+    #[command(hide = true)]
+    VulkanHazard,
 }
 
 fn main() -> ExitCode {
@@ -42,6 +46,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Synth(options) => synth::run(&options),
         Task::Web(options) => web::run(&options),
+        Task::VulkanHazard => validation::record_hazard(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::{arm, process, python, simd128, stages, stranger, systems, vulkan, web};
+use crate::{arm, process, python, simd128, stages, stranger, systems, validation, vulkan, web};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,7 +20,7 @@ pub struct Options {
 
 #[derive(Clone, Debug, PartialEq, ValueEnum)]
 enum Stage {
-    /// `cargo test`
+    /// `cargo test`; on Linux under Vulkan's validation layer, where any message is a failure
     Rust,
     /// The parity of the NEON kernels, under QEMU
     Arm,
@@ -57,11 +57,13 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn rust(options: &Options) -> Result<()> {
+    let mut cargo = process::cargo();
     // Metal and DirectX 12 come with their systems, the latter with a software device.
     if cfg!(target_os = "linux") {
         eprintln!("Vulkan devices: {}", vulkan::ensure_device()?.join(", "));
+        validation::ensure_layer()?;
+        validation::enable(&mut cargo);
     }
-    let mut cargo = process::cargo();
     cargo.args(["test", "--workspace", "--no-fail-fast"]).args(&options.cargo_arguments);
     process::run(cargo.envs(process::full(options.full)))
 }
