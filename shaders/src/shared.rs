@@ -69,7 +69,7 @@ shared! {
     const PAGE = 32;
     /// The most candidates of a draw. The vocabulary is also cut into this many groups.
     const TOP_K = 256;
-    /// The most drafts that a lane proposes, or that a sequence verifies.
+    /// The most drafts that a slot proposes, or that a sequence verifies.
     const DRAFTS = 15;
     ---
     /// One row of a step. The host leaves a drawn row's position `NONE`, and `begin` fills it in.
@@ -81,17 +81,17 @@ shared! {
         end: u32,
         /// Where its sequence's page tables begin. They are interleaved: a page for each group in turn.
         table: u32,
-        lane: u32,
         slot: u32,
+        state_slot: u32,
         /// The rows that its sequence has in this step.
         count: u32,
-        /// If not 0, one more than the lane that proposed the token. The host's `token` is then an index into
-        /// that lane's drafts.
+        /// If not 0, one more than the slot that proposed the token. The host's `token` is then an index into
+        /// that slot's drafts.
         proposer: u32,
         /// The row that it loads from a buffer.
         source: u32,
         /// For a drawn row, the number of passes over which `source` advances.
-        repeats: u32,
+        decode_steps: u32,
     }
     /// The rows of one sequence.
     struct Span {
@@ -99,7 +99,7 @@ shared! {
         count: u32,
     }
     /// What the device remembers of a sequence.
-    struct Lane {
+    struct Slot {
         length: u32,
         token: u32,
         finished: u32,
@@ -109,7 +109,7 @@ shared! {
     /// A request for a token. A sequence that verifies has one for each of its rows, in order.
     struct Draw {
         /// `NONE` in the draws that pad a step to its bucket.
-        lane: u32,
+        slot: u32,
         /// Its row of the logits.
         row: u32,
         /// Where its mask begins, or `NONE`.
@@ -122,7 +122,7 @@ shared! {
         /// Where its sequence's drafts begin among the step's rows.
         drafts: u32,
     }
-    /// A lane's sampler.
+    /// A slot's sampler.
     struct Sampler {
         position: u32,
         /// The position at which it started.
@@ -132,7 +132,7 @@ shared! {
         candidates: u32,
         /// 0 for none.
         soft_cap: f32,
-        /// Where the lane's row of one `Adjustment` per token begins in its shard of the table, or `NONE`.
+        /// Where the slot's row of one `Adjustment` per token begins in its shard of the table, or `NONE`.
         adjustments: u32,
         repeat_penalty: f32,
         repeat_last_n: u32,
@@ -146,7 +146,7 @@ shared! {
         /// The first tokens that it drew, then zeros.
         drafts: [u32; DRAFTS as usize],
     }
-    /// What sets one token apart in one lane.
+    /// What sets one token apart in one slot.
     struct Adjustment {
         /// The bits of an f32, or `NONE` for a banned token, since WGSL need not have infinities.
         bias: u32,

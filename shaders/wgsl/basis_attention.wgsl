@@ -67,7 +67,7 @@ fn main(
     for (var base = seen.first + group.y * THREADS; base < seen.end; base += grid.y * THREADS) {
         let count = min(THREADS, seen.end - base);
         if t < count {
-            let basis = find_basis(row.slot, cache[tag_index(row.table, base + t)], cache_head);
+            let basis = find_basis(row.state_slot, cache[tag_index(row.table, base + t)], cache_head);
             let entry = Entry(base + t, cache_page(row.table, base + t, cache_head), basis);
             entries[t] = entry;
             scores[t] = score(entry, query);

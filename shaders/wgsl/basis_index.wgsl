@@ -8,7 +8,7 @@ const TABLE_ROWS = {{ table_rows }}u;
 
 {{ bound.spans }}: array<Span>;
 {{ bound.rows }}: array<Row>;
-// For each slot: the tokens, then their count.
+// For each state slot: the tokens, then their count.
 {{ bound.state }}: array<u32>;
 {{ bound.out }}: array<vec2<f32>>;
 
@@ -21,7 +21,7 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
     if span.count == 0 || rows[span.first].end == 0 {
         return;
     }
-    let start = rows[span.first].slot * (TABLE_ROWS + 1);
+    let start = rows[span.first].state_slot * (TABLE_ROWS + 1);
     var count = select(min(state[start + TABLE_ROWS], TABLE_ROWS), 0u, rows[span.first].position == 0);
     if t == 0 { found = vec2(NONE); }
     workgroupBarrier();

@@ -25,7 +25,7 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
         return;
     }
     let table_row = u32(index[group.y].x);
-    let basis = find_basis(row.slot, table_row, group.x);
+    let basis = find_basis(row.state_slot, table_row, group.x);
     let start = (group.y * CACHE_HEADS + group.x) * HEAD_SIZE;
     {% if fills %}
     if index[group.y].y > 0 {

@@ -1,11 +1,11 @@
-// Starts a pass: takes the tokens and positions that only the device knows from the lanes, and advances every
-// lane. The host pads the rows to whole workgroups.
+// Starts a pass: takes the tokens and positions that only the device knows from the slots, and advances every
+// slot. The host pads the rows to whole workgroups.
 
 {% include "shared" %}
 {{ bound.requests }}: array<Row>;
 {{ bound.samplers }}: array<Sampler>;
 {{ bound.rows }}: array<Row>;
-{{ bound.lanes }}: array<Lane>;
+{{ bound.slots }}: array<Slot>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
@@ -15,18 +15,18 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     }
     var repeat = 0u;
     if row.position == NONE {
-        let lane = lanes[row.lane];
+        let slot = slots[row.slot];
         row.position = 0;
-        if lane.finished == 0 {
-            row.token = lane.token;
-            row.position = lane.length;
-            row.end = lane.length + 1;
-            row.source += lane.repeat;
-            repeat = (lane.repeat + 1) % row.repeats;
+        if slot.finished == 0 {
+            row.token = slot.token;
+            row.position = slot.length;
+            row.end = slot.length + 1;
+            row.source += slot.repeat;
+            repeat = (slot.repeat + 1) % row.decode_steps;
         }
     }
     if row.position + 1 == row.end {
-        lanes[row.lane] = Lane(row.end, row.token, 0, repeat);
+        slots[row.slot] = Slot(row.end, row.token, 0, repeat);
     }
     rows[id.x] = row;
 }

@@ -19,7 +19,7 @@ fn history(span: Span, channel: u32, index: u32) -> f32 {
         return x[(span.first + index - HISTORY) * CHANNELS + channel];
     }
     let row = rows[span.first];
-    return select(state[(row.slot * HISTORY + index) * CHANNELS + channel], 0.0, row.position == 0);
+    return select(state[(row.state_slot * HISTORY + index) * CHANNELS + channel], 0.0, row.position == 0);
 }
 
 @compute @workgroup_size(64)
@@ -46,7 +46,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         {% for j in range(taps - 1) %}
         // A sequence of one tile has just left its latest rows in the registers.
         if tile.count < tile.span.count { x{{ j }} = history(tile.span, channel, tile.span.count + {{ j }}); }
-        state[(row.slot * HISTORY + {{ j }}) * CHANNELS + channel] = x{{ j }};
+        state[(row.state_slot * HISTORY + {{ j }}) * CHANNELS + channel] = x{{ j }};
         {% endfor %}
     }
 }

@@ -94,7 +94,7 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
     let inside = group.x * COLUMNS + t % COLUMNS < SIZE;
     let column = min(group.x * COLUMNS + t % COLUMNS, SIZE - 1);
     // A head's state is stored by quads of key dimensions, and then by columns.
-    let start = (row.slot * HEADS + head) * QUADS * SIZE + column;
+    let start = (row.state_slot * HEADS + head) * QUADS * SIZE + column;
     {% for n in held %}
     let quad{{ n }} = min({{ n }} * LANES + lane, QUADS - 1);
     let holds{{ n }} = {{ n + 1 }} * LANES <= QUADS || {{ n }} * LANES + lane < QUADS;

@@ -1,4 +1,4 @@
-// The second half of a draw: finds the k best tokens exactly, draws one, and leaves it in the lane. In a step
+// The second half of a draw: finds the k best tokens exactly, draws one, and leaves it in the slot. In a step
 // that verifies, it leaves it for `sample_accept` instead.
 //
 // The k best tokens lie in the k groups with the best peaks, and none is worse than the last of those peaks.
@@ -133,12 +133,12 @@ fn choose(t: u32, count: u32, settings: Sampler, position: u32) -> u32 {
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
     let peak = peaks[group.x * TOP_K + t];
     let draw = draws[group.x];
-    if draw.lane == NONE {
+    if draw.slot == NONE {
         return;
     }
-    let settings = samplers[draw.lane];
+    let settings = samplers[draw.slot];
     {% if not bound.results %}
-    let finished = lanes[draw.lane].finished != 0;
+    let finished = slots[draw.slot].finished != 0;
     let filled = ring_filled(draw.sequence);
     {% endif %}
     let count = rank_tokens(t, group.x, peak, broadcast(t, settings.candidates));
@@ -150,7 +150,7 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
     {% if bound.results %}
     results[group.x] = result;
     {% else %}
-    if !finished { observe(draw.lane, settings, 0, result); }
+    if !finished { observe(draw.slot, settings, 0, result); }
     record(draw.sequence, filled, select(result, NONE, finished));
     {% endif %}
 }

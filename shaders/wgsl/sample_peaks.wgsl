@@ -29,7 +29,7 @@ fn adjusted_key(draw: Draw, token: u32, raw: f32) -> u32 {
     if draw.mask != NONE && ((masks[draw.mask + token / 32] >> (token % 32)) & 1) == 0 {
         return 0;
     }
-    let settings = &samplers[draw.lane];
+    let settings = &samplers[draw.slot];
     var logit = raw;
     if (*settings).soft_cap != 0.0 {
         logit = soft_cap(logit, (*settings).soft_cap);
@@ -61,7 +61,7 @@ fn adjusted_key(draw: Draw, token: u32, raw: f32) -> u32 {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
     let draw = draws[group.y];
-    if draw.lane == NONE {
+    if draw.slot == NONE {
         return;
     }
     let slot = group.y * TOP_K + group.x;

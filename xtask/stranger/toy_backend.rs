@@ -4,7 +4,7 @@ use std::future::ready;
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Backend, BoxFuture, Capacity, Checker, Device, Drawn, Error, Input, Op, Output, Pending, Pool, Precision,
+    Backend, BoxFuture, Capacity, Checker, Device, SampledTokens, Error, StepInput, Op, Output, Pending, Pool, Precision,
     Program, Result, Runner, Step, Value, WeightId,
 };
 use weftline_parity::{Suite, cases};
@@ -52,9 +52,9 @@ impl ToyRunner {
 
     fn run(&self, step: &Step) -> Output {
         let plan = &self.program[step.plan];
-        let mut output = Output { drawn: vec![Drawn::default(); step.sequences.len()], ..Output::default() };
+        let mut output = Output { sampled: vec![SampledTokens::default(); step.sequences.len()], ..Output::default() };
         for sequence in &step.sequences {
-            let Input::Tokens { ids, .. } = &sequence.input else { unreachable!("no plan here can draw") };
+            let StepInput::Tokens { ids, .. } = &sequence.input else { unreachable!("no plan here can draw") };
             let mut values = Vec::new();
             for (_, op) in plan.ops() {
                 values.push(self.compute(op, &values, ids, &sequence.select));

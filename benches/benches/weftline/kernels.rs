@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use criterion::{Criterion, Throughput};
-use weftline_kernels::{Activation, Attention, CacheEncoding, Draw, Format, Op, Result};
+use weftline_kernels::{Activation, Attention, CacheEncoding, Format, Op, Result, Sampling};
 use weftline_sampling::Sampler;
 
 use crate::devices::Device;
@@ -72,10 +72,10 @@ pub fn attention(criterion: &mut Criterion, devices: &[Device]) {
     const CACHED: u32 = 4;
     let build = |rows, depth| -> Result<Workload> {
         let mut work = Workload::new(rows, depth);
-        let group = work.program.add_group(None)?;
+        let group = work.program.add_kv_cache_group(None)?;
         let (mut queries, keys) = (work.input(WIDTH)?, work.input(CACHED * HEAD_SIZE)?);
         for _ in 0..LAYERS {
-            let cache = work.program.add_cache(group, CACHED, HEAD_SIZE, CacheEncoding::F16)?;
+            let cache = work.program.add_kv_cache(group, CACHED, HEAD_SIZE, CacheEncoding::F16)?;
             work.push(Op::CacheWrite { keys, values: keys, cache })?;
             queries = work.push(Op::Attention(Attention::new(queries, cache, 0.1)))?;
         }
@@ -100,7 +100,8 @@ pub fn sample(criterion: &mut Criterion, devices: &[Device]) {
         let logits = work.push(Op::Select { x })?;
         work.program.set_logits(work.plan, logits)?;
         work.push(Op::Sample { logits })?;
-        work.step.sequences[0].draw = Some(Draw::Start { sampler: Arc::new(sampler), stop: Vec::new() });
+        work.step.sequences[0].sampling =
+            Some(Sampling::Start { sampler: Arc::new(sampler), stop: Vec::new() });
         Ok(work)
     };
     let mut group = criterion.benchmark_group("sample");

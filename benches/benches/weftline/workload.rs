@@ -6,8 +6,8 @@ use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, BenchmarkId};
 use futures_lite::future::block_on;
 use weftline_kernels::{
-    Backend, Capacity, Format, Input, Op, PAGE_TOKENS, PlanId, Pool, Precision, Program, Result, Runner,
-    Sequence, Step, Value, WeightId,
+    Backend, Capacity, Format, Op, PAGE_TOKENS, PlanId, Pool, Precision, Program, Result, Runner, Sequence,
+    Step, StepInput, Value, WeightId,
 };
 use weftline_parity::random_weights;
 
@@ -61,8 +61,8 @@ impl Workload {
 
     /// Times the step on each device. Nothing is loaded for a benchmark that is filtered out.
     pub fn bench(mut self, group: &mut BenchmarkGroup<WallTime>, devices: &[Device], parameter: &str) {
-        let pages: Vec<_> = (0..(self.depth + self.step.rows()).div_ceil(PAGE_TOKENS)).collect();
-        self.step.sequences[0].pages = vec![pages; self.program.groups().len()];
+        let pages: Vec<_> = (0..(self.depth + self.step.tokens()).div_ceil(PAGE_TOKENS)).collect();
+        self.step.sequences[0].block_tables = vec![pages; self.program.kv_cache_groups().len()];
         for (name, backend) in devices {
             let mut loaded = None;
             group.bench_function(BenchmarkId::new(*name, parameter), |bencher| {
@@ -76,19 +76,19 @@ impl Workload {
 
     /// Uploads the weights, fills the caches, and runs the step once so that its kernels are compiled.
     fn load(&self, backend: &dyn Backend) -> Result<Box<dyn Runner>> {
-        let capacity = Capacity { rows: MOST_ROWS, selected: 1, lanes: 1, repeats: 1 };
+        let capacity = Capacity { tokens: MOST_ROWS, selected: 1, slots: 1, decode_steps: 1 };
         let mut runner = backend.compile(Arc::new(self.program.clone()), capacity, Precision::Fast)?;
         for (id, weight) in self.program.weights() {
             let bytes = random_weights(weight.format, weight.columns, weight.rows, id.index() as u64);
             block_on(runner.upload(id, 0, &bytes))?;
         }
-        let pages = &self.step.sequences[0].pages;
-        for ((group, _), table) in self.program.groups().zip(pages) {
+        let pages = &self.step.sequences[0].block_tables;
+        for ((group, _), table) in self.program.kv_cache_groups().zip(pages) {
             block_on(runner.reserve(Pool::Pages(group), table.len() as u32))?;
         }
         for position in (0..self.depth).step_by(MOST_ROWS as usize) {
             let mut step = tokens(self.plan, position, MOST_ROWS.min(self.depth - position));
-            step.sequences[0].pages = pages.clone();
+            step.sequences[0].block_tables = pages.clone();
             block_on(runner.submit(&[step]))?;
         }
         block_on(runner.submit(std::slice::from_ref(&self.step)))?;
@@ -98,5 +98,5 @@ impl Workload {
 
 fn tokens(plan: PlanId, position: u32, rows: u32) -> Step {
     let ids = (position..position + rows).map(|at| at % TOKENS).collect();
-    Step::new(plan, vec![Sequence::new(0, Input::Tokens { position, ids }, Vec::new())])
+    Step::new(plan, vec![Sequence::new(0, StepInput::Tokens { position, ids }, Vec::new())])
 }

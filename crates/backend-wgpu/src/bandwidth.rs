@@ -27,7 +27,7 @@ pub async fn measure(context: &Context) -> Result<f64> {
     }
 
     let dispatch = Dispatch::new("bandwidth", params! { loads: LOADS }, [groups as u32, 1, 1]);
-    let dispatch = dispatch.reads("x", Resource::Transit).writes("out", Resource::Drawn);
+    let dispatch = dispatch.reads("x", Resource::Transit).writes("out", Resource::SampledTokens);
     let recording = context
         .pipelines
         .record(&[dispatch], |resource| if resource == Resource::Transit { &x } else { &out })?;

@@ -90,7 +90,7 @@ impl Gpu {
         description.max_value_bytes = Some(1 << max_buffer_bytes(&capabilities, &options).ilog2());
         description.overlaps = true;
         // A submission must stay well inside a desktop's watchdog, and a cancel waits for it.
-        (description.prefill_rows, description.repeats) = match adapter.kind {
+        (description.prefill_tokens, description.decode_steps) = match adapter.kind {
             AdapterKind::Discrete => (512, 4),
             AdapterKind::Integrated | AdapterKind::Other => (256, 2),
             AdapterKind::Software => (64, 2),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
-use weftline_kernels::{Drawn, Pending, Result};
+use weftline_kernels::{Pending, Result, SampledTokens};
 use weftline_shaders::shared::{NO_CANDIDATE, NON_FINITE, NONE};
 
 use crate::device::{Device, lock};
@@ -124,15 +124,15 @@ impl Staging {
 }
 
 /// The last `count` results in one sequence's `record`: how far its ring is filled, then the ring.
-pub fn drawn(record: &[u32], count: usize) -> Drawn {
-    let (mut drawn, ring) = (Drawn::default(), &record[1..]);
+pub fn sampled(record: &[u32], count: usize) -> SampledTokens {
+    let (mut sampled, ring) = (SampledTokens::default(), &record[1..]);
     for &result in ring.iter().cycle().skip(record[0] as usize + ring.len() - count).take(count) {
         match result {
             NONE => {}
-            NON_FINITE => drawn.fault = Some(weftline_sampling::Error::NonFinite),
-            NO_CANDIDATE => drawn.fault = Some(weftline_sampling::Error::NoCandidate),
-            token => drawn.tokens.push(token),
+            NON_FINITE => sampled.fault = Some(weftline_sampling::Error::NonFinite),
+            NO_CANDIDATE => sampled.fault = Some(weftline_sampling::Error::NoCandidate),
+            token => sampled.tokens.push(token),
         }
     }
-    drawn
+    sampled
 }

@@ -1,13 +1,13 @@
 //! The names of a runner's buffers. Lowering uses these names and never sees a buffer itself.
 
-use weftline_kernels::{BufferId, CacheId, PlanId, StateId, Value};
+use weftline_kernels::{BufferId, KvCacheId, PlanId, StateId, Value};
 
 /// Names a buffer. `weftline_shaders::shared` has the types of the tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
     Weights(usize),
     Constants(usize),
-    Cache(CacheId),
+    Cache(KvCacheId),
     State(StateId),
     Buffer(BufferId),
     /// A value that outlives its step, to be read back or drawn from.
@@ -17,7 +17,7 @@ pub enum Resource {
         width: u32,
         index: u32,
     },
-    /// A page or slot on its way to another place in the same buffer.
+    /// A page or state slot on its way to another place in the same buffer.
     Transit,
     // The host writes these for each step.
     Requests,
@@ -30,10 +30,10 @@ pub enum Resource {
     Starts(u32),
     Listed(u32),
     /// What each sequence of a step drew.
-    Drawn,
+    SampledTokens,
     // Kernels keep these up to date.
     Rows,
-    Lanes,
+    Slots,
     Samplers,
     /// One shard of the table of the samplers' penalties and biases.
     Adjustments(u32),
@@ -42,10 +42,10 @@ pub enum Resource {
 impl Resource {
     /// Whether each step of a submission needs its own.
     pub fn belongs_to_step(self) -> bool {
-        use Resource::{Drawn, Draws, Listed, Masks, Requests, Selected, Spans, Starts, Tables};
+        use Resource::{Draws, Listed, Masks, Requests, SampledTokens, Selected, Spans, Starts, Tables};
         matches!(
             self,
-            Requests | Spans | Tables | Selected | Masks | Draws(_) | Starts(_) | Listed(_) | Drawn
+            Requests | Spans | Tables | Selected | Masks | Draws(_) | Starts(_) | Listed(_) | SampledTokens
         )
     }
 
@@ -54,10 +54,10 @@ impl Resource {
         matches!(self, Self::Cache(_) | Self::State(_) | Self::Adjustments(_))
     }
 
-    /// Whether steps allocate it as they need it, so that it can be freed when no lane is in use.
+    /// Whether steps allocate it as they need it, so that it can be freed when no slot is in use.
     pub fn is_made_on_demand(self) -> bool {
-        use Resource::{Buffer, Cache, Lanes, Samplers, State, Weights};
-        !matches!(self, Weights(_) | Cache(_) | State(_) | Buffer(_) | Lanes | Samplers)
+        use Resource::{Buffer, Cache, Samplers, Slots, State, Weights};
+        !matches!(self, Weights(_) | Cache(_) | State(_) | Buffer(_) | Slots | Samplers)
     }
 
     /// Whether nothing may depend on what it holds before it is written.

@@ -10,7 +10,7 @@ use crate::resource::Resource;
 
 /// Queues the writes of the settings of the samplers that `step` starts.
 pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, adjustments: &AdjustmentTable, step: &Step) {
-    for (lane, host, stop) in new_samplers(step) {
+    for (slot, host, stop) in new_samplers(step) {
         let settings = host.settings();
         let sampler = shared::Sampler {
             position: host.position(),
@@ -19,7 +19,7 @@ pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, adjustments: &Adju
             seed_high: (settings.seed >> 32) as u32,
             candidates: settings.candidates(host.vocabulary()),
             soft_cap: settings.soft_cap.unwrap_or(0.0),
-            adjustments: adjustments.location(lane).map_or(NONE, |location| location.offset),
+            adjustments: adjustments.location(slot).map_or(NONE, |location| location.offset),
             repeat_penalty: settings.repeat_penalty,
             repeat_last_n: settings.repeat_last_n,
             presence_penalty: settings.presence_penalty,
@@ -32,7 +32,7 @@ pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, adjustments: &Adju
             }),
             drafts: Default::default(),
         };
-        let offset = u64::from(lane) * size_of::<shared::Sampler>() as u64;
+        let offset = u64::from(slot) * size_of::<shared::Sampler>() as u64;
         queue.write_buffer(&buffers[Resource::Samplers], offset, bytemuck::bytes_of(&sampler));
     }
 }
@@ -50,8 +50,8 @@ pub fn write_adjustments(
         let mut starts = Vec::new();
         let mut listed = Vec::new();
         let mut shard_bytes = 0;
-        for (lane, host, _) in new_samplers(step) {
-            let Some(location) = adjustments.location(lane).filter(|location| location.shard == shard) else {
+        for (slot, host, _) in new_samplers(step) {
+            let Some(location) = adjustments.location(slot).filter(|location| location.shard == shard) else {
                 continue;
             };
             shard_bytes = adjustments.shard_bytes(location).max(shard_bytes);

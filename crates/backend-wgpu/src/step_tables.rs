@@ -1,6 +1,6 @@
 //! Turns a step into the tables that kernels read.
 
-use weftline_kernels::{self as seam, Input, PAGE_TOKENS, Phase, Result, Sequence, Step};
+use weftline_kernels::{self as seam, PAGE_TOKENS, Phase, Result, Sequence, Step, StepInput};
 use weftline_shaders::shared::{self, Draw, NONE, Row, Span};
 
 use crate::adjustments::AdjustmentTable;
@@ -29,15 +29,15 @@ pub fn write(
 
 /// The draws that one pass makes for `sequence`.
 pub fn draw_count(sequence: &Sequence) -> u32 {
-    if sequence.verify { sequence.input.rows() } else { sequence.draw.is_some().into() }
+    if sequence.verify { sequence.input.tokens() } else { sequence.sampling.is_some().into() }
 }
 
 fn write_rows(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
     let (mut rows, mut spans, mut tables, mut selected) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for Sequence { lane, input, pages, slot, select, buffer_row, .. } in &step.sequences {
-        let (first, count) = (rows.len() as u32, input.rows());
+    for Sequence { slot, input, block_tables: pages, state_slot, select, buffer_row, .. } in &step.sequences {
+        let (first, count) = (rows.len() as u32, input.tokens());
         let (table, source) = (tables.len() as u32, buffer_row.unwrap_or(first));
-        let row = Row { table, lane: *lane, slot: *slot, count, source, ..Row::default() };
+        let row = Row { table, slot: *slot, state_slot: *state_slot, count, source, ..Row::default() };
         let known = |start: u32, index: u32, token: u32| Row {
             token,
             position: start + index,
@@ -46,16 +46,20 @@ fn write_rows(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()>
             ..row
         };
         match *input {
-            Input::Drawn => {
-                rows.push(Row { position: NONE, repeats: buffer_row.map_or(1, |_| step.repeats), ..row });
+            StepInput::LastSampled => {
+                rows.push(Row {
+                    position: NONE,
+                    decode_steps: buffer_row.map_or(1, |_| step.decode_steps),
+                    ..row
+                });
             }
-            Input::Tokens { position, ref ids } => {
+            StepInput::Tokens { position, ref ids } => {
                 rows.extend(ids.iter().zip(0..).map(|(&token, index)| known(position, index, token)));
             }
-            Input::Proposed { position, anchor, lane, count } => {
+            StepInput::Drafted { position, anchor, slot, count } => {
                 rows.push(known(position, 0, anchor));
                 rows.extend(
-                    (0..count).map(|draft| Row { proposer: lane + 1, ..known(position, draft + 1, draft) }),
+                    (0..count).map(|draft| Row { proposer: slot + 1, ..known(position, draft + 1, draft) }),
                 );
             }
         }
@@ -88,10 +92,10 @@ fn write_draws(
             masks.resize(start + bucket.vocabulary.div_ceil(32) as usize, 0);
             start as u32
         });
-        rows += sequence.input.rows();
+        rows += sequence.input.tokens();
         selected += sequence.select.len() as u32;
         draws.extend((0..count).map(|ahead| Draw {
-            lane: sequence.lane,
+            slot: sequence.slot,
             row: selected - count + ahead,
             mask,
             sequence: index,
@@ -100,9 +104,10 @@ fn write_draws(
             drafts,
         }));
     }
-    let blank = Draw { lane: NONE, ..Draw::default() };
+    let blank = Draw { slot: NONE, ..Draw::default() };
     for shard in 0..bucket.shards {
-        let in_shard = |&draw: &Draw| if adjustments.shard_of(draw.lane) == shard { draw } else { blank };
+        let in_shard =
+            |&sampling: &Draw| if adjustments.shard_of(sampling.slot) == shard { sampling } else { blank };
         let mut table: Vec<Draw> = draws.iter().map(in_shard).collect();
         table.resize(bucket.draws() as usize, blank);
         buffers.write(Resource::Draws(shard), &table)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 use weftline_backend_wgpu::{AdapterKind, Gpu, GpuOptions};
 use weftline_kernels::{
-    Activation, Backend, Capacity, Format, Input, Op, PlanId, Precision, Program, Result, Sequence, Step,
+    Activation, Backend, Capacity, Format, Op, PlanId, Precision, Program, Result, Sequence, Step, StepInput,
     Value, Weight,
 };
 
@@ -63,14 +63,14 @@ fn compare(format: Format, counts: &[u32], tolerance: f32) -> Result<()> {
     let is_short = gpu.adapter().kind == AdapterKind::Software && !is_full;
     let counts = if is_short { &counts[..1] } else { counts };
     let (program, plan) = layer(format).map(|(program, plan)| (Arc::new(program), plan))?;
-    let capacity = Capacity { rows: ROWS, selected: ROWS, lanes: 1, repeats: 1 };
+    let capacity = Capacity { tokens: ROWS, selected: ROWS, slots: 1, decode_steps: 1 };
     let (mut runner, mut seed) = (gpu.compile(program.clone(), capacity, Precision::Fast)?, 1);
     for (id, weight) in program.weights() {
         block_on(runner.upload(id, 0, &contents(weight, &mut seed)))?;
     }
     let step = |ids: Vec<u32>| {
         let select = (0..ids.len() as u32).collect();
-        let mut sequence = Sequence::new(0, Input::Tokens { position: 0, ids }, Vec::new());
+        let mut sequence = Sequence::new(0, StepInput::Tokens { position: 0, ids }, Vec::new());
         sequence.select = select;
         let mut step = Step::new(plan, vec![sequence]);
         step.read_hidden = true;

@@ -1,4 +1,4 @@
-use crate::{CacheId, Rotation, StateId, Value};
+use crate::{KvCacheId, RopeParams, StateId, Value};
 
 /// For each head of each row, `softmax(scale * query · keys) · values` over the positions that the row sees.
 /// With `g` query heads for each cached head, query head `h` reads cached head `h / g`.
@@ -16,7 +16,7 @@ pub struct Attention {
     /// Whole heads, side by side.
     pub queries: Value,
     /// It must hold every position that a row sees in it, this step's too.
-    pub cache: CacheId,
+    pub cache: KvCacheId,
     /// Multiplies the scores.
     pub scale: f32,
     /// A row at position `p` sees nothing before `p + 1 - window`, except through `sinks` and `older`.
@@ -28,12 +28,12 @@ pub struct Attention {
     /// The positions that the window has passed, as [`Op::CacheAge`](crate::Op::CacheAge) stored them with a lag
     /// of `window`. It is `Q8_0` or `Q4_0`, with the heads of `cache`, in a group without a window. It needs
     /// `causal`, a window, and an `F16` `cache`.
-    pub older: Option<CacheId>,
+    pub older: Option<KvCacheId>,
 }
 
 impl Attention {
     /// Causal attention to every position so far.
-    pub fn new(queries: Value, cache: CacheId, scale: f32) -> Self {
+    pub fn new(queries: Value, cache: KvCacheId, scale: f32) -> Self {
         Self { queries, cache, scale, window: None, causal: true, sinks: None, older: None }
     }
 }
@@ -52,8 +52,8 @@ pub struct Sinks {
 pub struct Basis {
     /// Encoded as [`CacheEncoding::Basis`](crate::CacheEncoding::Basis). A position that names no row of the
     /// table, whatever its page holds, has a basis of zeros.
-    pub cache: CacheId,
-    /// The table: a row is one token's keys and values in f16, which take [`Cache::width`](crate::Cache::width)
+    pub cache: KvCacheId,
+    /// The table: a row is one token's keys and values in f16, which take [`KvCache::width`](crate::KvCache::width)
     /// of the state's numbers. It need not be cleared at position 0, as a row is written before it is read.
     pub table: StateId,
 }
@@ -71,5 +71,5 @@ pub struct BasisAttention {
     /// A row at position `p` sees nothing before `p + 1 - window`.
     pub window: Option<u32>,
     /// How to turn the keys, if at all.
-    pub rotation: Option<Rotation>,
+    pub rotation: Option<RopeParams>,
 }

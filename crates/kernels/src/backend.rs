@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{BoxFuture, GroupId, MaybeSend, Op, Output, Plan, Program, Result, Rows, Step, WeightId};
+use crate::{BoxFuture, KvCacheGroupId, MaybeSend, Op, Output, Plan, Program, Result, Rows, Step, WeightId};
 
 /// Work that has been handed to a device. It borrows nothing, so more can be handed over meanwhile.
 /// Natively, polling it may block until the device is done, so drive it on a thread of its own.
@@ -31,14 +31,14 @@ pub trait Runner: MaybeSend {
     /// The size beyond which `pool` cannot grow, however much memory is free.
     fn limit(&self, pool: Pool) -> u32;
 
-    /// Grows `pool` to at least `size` pages or slots, keeping their contents. Unlike the other calls, it may do
+    /// Grows `pool` to at least `size` pages or state slots, keeping their contents. Unlike the other calls, it may do
     /// nothing until its future is polled. After a failure the pool has its old size and contents.
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>>;
 
     /// Runs `steps` in order, and gives the output of each. If one is invalid, none runs.
     ///
     /// After any other failure, such as a lack of memory, some of the steps may have run, and submissions that
-    /// are already pending may fail too. Every lane forgets its token and sampler, but the runner stays usable
+    /// are already pending may fail too. Every slot forgets its token and sampler, but the runner stays usable
     /// unless the device is lost.
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>>;
 
@@ -60,9 +60,9 @@ pub struct Device {
     /// The most bytes that all rows of one value may take in a step, if the device limits the size of a buffer.
     pub max_value_bytes: Option<u64>,
     /// The rows that a prefill step should have: enough to be fast, and few enough to be short.
-    pub prefill_rows: u32,
+    pub prefill_tokens: u32,
     /// How many decode repeats are worth one submission.
-    pub repeats: u32,
+    pub decode_steps: u32,
     /// Whether it works while the host does, so that the next step should be submitted early.
     pub overlaps: bool,
 }
@@ -74,8 +74,8 @@ impl Device {
             name: name.into(),
             memory: None,
             max_value_bytes: None,
-            prefill_rows: 256,
-            repeats: 1,
+            prefill_tokens: 256,
+            decode_steps: 1,
             overlaps: false,
         }
     }
@@ -100,23 +100,23 @@ impl Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     /// Tokens in one pass.
-    pub rows: u32,
+    pub tokens: u32,
     /// Selected rows.
     pub selected: u32,
-    /// Lanes, and so sequences.
-    pub lanes: u32,
+    /// Slots, and so sequences.
+    pub slots: u32,
     /// Repeats.
-    pub repeats: u32,
+    pub decode_steps: u32,
 }
 
 impl Capacity {
     /// The most tokens in one pass of `plan`: its rows must also fit the buffers that it stores to and loads from.
     pub fn rows_for(&self, program: &Program, plan: &Plan) -> u32 {
-        let mut rows = self.rows;
+        let mut rows = self.tokens;
         for (_, op) in plan.ops() {
             match *op {
                 Op::Store { buffer, .. } => rows = rows.min(program[buffer].rows),
-                Op::Load { buffer } => rows = rows.min(program[buffer].rows.saturating_mul(self.lanes)),
+                Op::Load { buffer } => rows = rows.min(program[buffer].rows.saturating_mul(self.slots)),
                 _ => {}
             }
         }
@@ -128,9 +128,9 @@ impl Capacity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pool {
     /// The pages of a cache group.
-    Pages(GroupId),
-    /// The slots of recurrent state.
-    Slots,
+    Pages(KvCacheGroupId),
+    /// The state slots of recurrent state.
+    StateSlots,
 }
 
 /// How matmuls may round their inputs. Sums are always f32, and any backend may be more exact than is asked.

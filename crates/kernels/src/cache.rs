@@ -1,9 +1,9 @@
-use crate::{GroupId, PAGE_TOKENS};
+use crate::{KvCacheGroupId, PAGE_TOKENS};
 
 /// Caches that share a page table: page `n` of the group is page `n` of each of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Group {
+pub struct KvCacheGroup {
     /// A row at position `p` reads nothing before `p + 1 - window`, so older pages can be reused.
     pub window: Option<u32>,
     /// Whether a sequence's first page is read even after the window has passed it. Pushing an attention
@@ -14,9 +14,9 @@ pub struct Group {
 /// The keys and values of one layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Cache {
+pub struct KvCache {
     /// Whose page table it follows.
-    pub group: GroupId,
+    pub group: KvCacheGroupId,
     /// The number of key heads, and of value heads.
     pub heads: u32,
     /// The width of a head: a multiple of 8.
@@ -25,7 +25,7 @@ pub struct Cache {
     pub encoding: CacheEncoding,
 }
 
-impl Cache {
+impl KvCache {
     /// The width of one position's keys, and of its values.
     pub fn width(&self) -> u32 {
         self.heads * self.head_size
@@ -53,7 +53,7 @@ impl Cache {
 
 /// How a cache stores its numbers.
 ///
-/// A quantized cache cuts each head into [blocks](Cache::block), and a value reads as `code * scale`. A block's
+/// A quantized cache cuts each head into [blocks](KvCache::block), and a value reads as `code * scale`. A block's
 /// scale is clamped to ±65504 and rounded to f16. Its codes are `value / scale` with that rounded scale, rounded
 /// to the nearest integer, ties to even, and clamped to their range. With a scale of zero they are 0.
 /// A block with a value that is not finite reads as NaN.

@@ -14,26 +14,26 @@ mod step;
 
 pub use attention::{Attention, Basis, BasisAttention, Sinks};
 pub use backend::{Backend, Capacity, Device, Pending, Pool, Precision, Runner};
-pub use cache::{Cache, CacheEncoding, Group};
+pub use cache::{CacheEncoding, KvCache, KvCacheGroup};
 pub use checker::Checker;
 pub use error::{Error, Result};
 pub use op::{Activation, DeltaNet, Op};
 pub use plan::{Outputs, Plan, Rows, Value};
-pub use program::{Buffer, BufferId, CacheId, GroupId, PlanId, Program, StateId, Weight, WeightId};
-pub use rope::{Pairing, PositionScale, Rope, Rotation};
-pub use step::{Draw, Drawn, Input, Output, Phase, Sequence, Step, Transfer};
+pub use program::{Buffer, BufferId, KvCacheGroupId, KvCacheId, PlanId, Program, StateId, Weight, WeightId};
+pub use rope::{Pairing, PositionScale, Rope, RopeParams};
+pub use step::{BlockCopy, Output, Phase, SampledTokens, Sampling, Sequence, Step, StepInput};
 pub use weftline_gguf::{BoxFuture, Format, MaybeSend, MaybeSync};
-/// The version of the sampler that [`Draw::Start`] takes.
+/// The version of the sampler that [`Sampling::Start`] takes.
 pub use weftline_sampling as sampling;
 pub use weftline_sampling::MAX_TOP_K;
 
 /// The tokens in one page of a key/value cache.
 pub const PAGE_TOKENS: u32 = 32;
 
-/// The most drafts that a sequence verifies in one step, and that a lane keeps for [`Input::Proposed`].
+/// The most drafts that a sequence verifies in one step, and that a slot keeps for [`StepInput::Drafted`].
 pub const MAX_DRAFTS: u32 = 15;
 
-/// The most stop tokens that a lane watches for.
+/// The most stop tokens that a slot watches for.
 pub const MAX_STOP_TOKENS: usize = 16;
 
 /// The widest attention or delta-net head.

@@ -1,4 +1,4 @@
-use crate::{Attention, Basis, BasisAttention, BufferId, CacheId, Rope, StateId, Value, WeightId};
+use crate::{Attention, Basis, BasisAttention, BufferId, KvCacheId, Rope, StateId, Value, WeightId};
 
 /// One part of a model. It maps rows of f32 to rows of f32, a row for each token.
 ///
@@ -29,12 +29,12 @@ pub enum Op {
     /// `y[i] = Σ_j (-1)^popcount(i & j) * x[j] / sqrt(size)`. `size` is a power of two from 8 to 512.
     Hadamard { x: Value, size: u32 },
     /// Stores each row's keys and values at its position. It makes no value.
-    CacheWrite { keys: Value, values: Value, cache: CacheId },
+    CacheWrite { keys: Value, values: Value, cache: KvCacheId },
     /// A row at position `p >= lag` reads position `p - lag` of `from`, which this step may have written, and
     /// stores it at position `p` of `to`. `from` is `F16`, and its group's window is above `lag`; `to` is `Q8_0` or
     /// `Q4_0`, with the same heads. It comes before any attention with `to` as its [`older`](Attention::older) cache,
     /// and makes no value.
-    CacheAge { from: CacheId, to: CacheId, lag: u32 },
+    CacheAge { from: KvCacheId, to: KvCacheId, lag: u32 },
     /// Softmax attention over a cache.
     Attention(Attention),
     /// Finds each row's token in its sequence's [`Basis`] tables of `rows` rows. In the order of positions, a token
@@ -72,7 +72,7 @@ pub enum Op {
     /// It sees what earlier ops of the pass stored, and not what later ones store. A buffer begins as zeros.
     Load { buffer: BufferId },
     /// Draws a token from the last selected row of each sequence that asks for one, as
-    /// [`Sampler::draw`](weftline_sampling::Sampler::draw) does, and leaves it in the lane. A sequence
+    /// [`Sampler::draw`](weftline_sampling::Sampler::draw) does, and leaves it in the slot. A sequence
     /// that [verifies](crate::Sequence::verify) draws from its rows in turn. It makes no value.
     Sample { logits: Value },
 }

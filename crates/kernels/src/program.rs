@@ -2,8 +2,8 @@ use std::ops::Index;
 
 use crate::error::ensure;
 use crate::{
-    Attention, Cache, CacheEncoding, Format, Group, MAX_HEAD_SIZE, MAX_SIZE, Op, Plan, Pool, Result, Rows,
-    Value, shapes,
+    Attention, CacheEncoding, Format, KvCache, KvCacheGroup, MAX_HEAD_SIZE, MAX_SIZE, Op, Plan, Pool, Result,
+    Rows, Value, shapes,
 };
 
 /// A matrix of a model's parameters.
@@ -47,8 +47,8 @@ pub struct Buffer {
 #[derive(Clone, Debug, Default)]
 pub struct Program {
     weights: Vec<Weight>,
-    groups: Vec<Group>,
-    caches: Vec<Cache>,
+    kv_cache_groups: Vec<KvCacheGroup>,
+    kv_caches: Vec<KvCache>,
     states: Vec<u32>,
     buffers: Vec<Buffer>,
     plans: Vec<Plan>,
@@ -87,11 +87,11 @@ macro_rules! ids {
 ids! {
     /// Names a [`Weight`].
     WeightId => weights: Weight;
-    /// Names a [`Group`].
-    GroupId => groups: Group;
-    /// Names a [`Cache`].
-    CacheId => caches: Cache;
-    /// Names a recurrent state, which is this many f32 in every slot.
+    /// Names a [`KvCacheGroup`].
+    KvCacheGroupId => kv_cache_groups: KvCacheGroup;
+    /// Names a [`KvCache`].
+    KvCacheId => kv_caches: KvCache;
+    /// Names a recurrent state, which is this many f32 in every state slot.
     StateId => states: u32;
     /// Names a [`Buffer`].
     BufferId => buffers: Buffer;
@@ -125,26 +125,29 @@ impl Program {
     }
 
     /// Declares a group of caches. Every sequence of a step has a page table for each group.
-    pub fn add_group(&mut self, window: Option<u32>) -> Result<GroupId> {
+    pub fn add_kv_cache_group(&mut self, window: Option<u32>) -> Result<KvCacheGroupId> {
         sized("the attention window", window.unwrap_or(1))?;
-        Ok(GroupId(append(&mut self.groups, Group { window, keeps_first_page: false })))
+        Ok(KvCacheGroupId(append(
+            &mut self.kv_cache_groups,
+            KvCacheGroup { window, keeps_first_page: false },
+        )))
     }
 
     /// Declares a key/value cache.
-    pub fn add_cache(
+    pub fn add_kv_cache(
         &mut self,
-        group: GroupId,
+        group: KvCacheGroupId,
         heads: u32,
         head_size: u32,
         encoding: CacheEncoding,
-    ) -> Result<CacheId> {
-        ensure!(group.index() < self.groups.len(), Shape, "{group:?} belongs to another program");
+    ) -> Result<KvCacheId> {
+        ensure!(group.index() < self.kv_cache_groups.len(), Shape, "{group:?} belongs to another program");
         shapes::head_size(head_size)?;
         ensure!((1..=MAX_SIZE / MAX_HEAD_SIZE).contains(&heads), Shape, "a cache cannot have {heads} heads");
-        Ok(CacheId(append(&mut self.caches, Cache { group, heads, head_size, encoding })))
+        Ok(KvCacheId(append(&mut self.kv_caches, KvCache { group, heads, head_size, encoding })))
     }
 
-    /// Declares a recurrent state of `size` numbers a slot. Each backend chooses their order.
+    /// Declares a recurrent state of `size` numbers a state slot. Each backend chooses their order.
     pub fn add_state(&mut self, size: u32) -> Result<StateId> {
         Ok(StateId(append(&mut self.states, sized("the size of a recurrent state", size)?)))
     }
@@ -166,7 +169,7 @@ impl Program {
         let shape = shapes::infer(self, self.plan(plan)?, &op)?;
         if let Op::Attention(Attention { cache, sinks: Some(_), .. }) = op {
             let group = self[cache].group;
-            self.groups[group.index()].keeps_first_page = true;
+            self.kv_cache_groups[group.index()].keeps_first_page = true;
         }
         let plan = &mut self.plans[plan.index()];
         plan.shapes.push(shape);
@@ -199,13 +202,13 @@ impl Program {
         Ok(&self[plan])
     }
 
-    /// The bytes of one page or slot of `pool`, over all of its caches or states.
-    pub fn unit_bytes(&self, pool: Pool) -> u64 {
+    /// The bytes of one page or state slot of `pool`, over all of its caches or states.
+    pub fn block_bytes(&self, pool: Pool) -> u64 {
         match pool {
             Pool::Pages(group) => {
-                self.caches.iter().filter(|c| c.group == group).map(Cache::page_bytes).sum()
+                self.kv_caches.iter().filter(|c| c.group == group).map(KvCache::page_bytes).sum()
             }
-            Pool::Slots => self.states.iter().map(|&size| 4 * u64::from(size)).sum(),
+            Pool::StateSlots => self.states.iter().map(|&size| 4 * u64::from(size)).sum(),
         }
     }
 }

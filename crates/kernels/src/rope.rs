@@ -32,15 +32,15 @@ impl Rope {
     }
 
     /// Its turn, apart from what is turned.
-    pub fn rotation(&self) -> Rotation {
-        Rotation { frequencies: self.frequencies, pairing: self.pairing, magnitude: self.magnitude }
+    pub fn rotation(&self) -> RopeParams {
+        RopeParams { frequencies: self.frequencies, pairing: self.pairing, magnitude: self.magnitude }
     }
 }
 
 /// The turn of a [`Rope`], for an op that applies it to cached keys.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "`Rope` documents them")]
-pub struct Rotation {
+pub struct RopeParams {
     pub frequencies: WeightId,
     pub pairing: Pairing,
     pub magnitude: f32,

@@ -10,13 +10,13 @@ use crate::{Outputs, PlanId, Pool, Precision};
 pub struct Step {
     /// The plan to run.
     pub plan: PlanId,
-    /// Copies of pages and slots, made in order before the plan runs.
-    pub copies: Vec<Transfer>,
+    /// Copies of pages and state slots, made in order before the plan runs.
+    pub copies: Vec<BlockCopy>,
     /// The batch. With none, the step only copies.
     pub sequences: Vec<Sequence>,
-    /// How many passes to run. Above 1, every sequence must be [`Input::Drawn`] and draw, and only tokens
+    /// How many passes to run. Above 1, every sequence must be [`StepInput::LastSampled`] and draw, and only tokens
     /// are read back: each pass consumes the token that the pass before it drew.
-    pub repeats: u32,
+    pub decode_steps: u32,
     /// Which part of the plan to run.
     pub phase: Phase,
     /// Whether this step multiplies in f32, even if the program was compiled with [`Precision::Fast`].
@@ -34,7 +34,7 @@ impl Step {
             plan,
             copies: Vec::new(),
             sequences,
-            repeats: 1,
+            decode_steps: 1,
             phase: Phase::Whole,
             exact: false,
             read_hidden: false,
@@ -48,8 +48,8 @@ impl Step {
     }
 
     /// The number of tokens in one pass.
-    pub fn rows(&self) -> u32 {
-        self.sequences.iter().map(|sequence| sequence.input.rows()).fold(0, u32::saturating_add)
+    pub fn tokens(&self) -> u32 {
+        self.sequences.iter().map(|sequence| sequence.input.tokens()).fold(0, u32::saturating_add)
     }
 
     /// The number of selected rows.
@@ -63,7 +63,7 @@ impl Step {
         Outputs {
             hidden: any && self.read_hidden,
             logits: any && (self.read_logits || self.phase == Phase::Forward),
-            tokens: self.sequences.iter().any(|sequence| sequence.draw.is_some()),
+            tokens: self.sequences.iter().any(|sequence| sequence.sampling.is_some()),
         }
     }
 }
@@ -75,15 +75,15 @@ pub enum Phase {
     Whole,
     /// Every op but the draw, keeping the logits on the device. No sequence may draw.
     Forward,
-    /// Only the draw. It must directly follow a `Forward` step with the same lanes and selections, and
+    /// Only the draw. It must directly follow a `Forward` step with the same slots and selections, and
     /// reads back only tokens. Inputs are not consumed again.
     Sample,
 }
 
-/// Copies one page or slot onto another.
+/// Copies one page or state slot onto another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields say it")]
-pub struct Transfer {
+pub struct BlockCopy {
     pub pool: Pool,
     pub from: u32,
     pub to: u32,
@@ -95,28 +95,28 @@ pub struct Transfer {
 pub struct Sequence {
     /// Where the backend keeps the sequence's length, drawn token, sampler and finished flag between
     /// steps, so that the host can submit a step before it knows the result of the last.
-    pub lane: u32,
+    pub slot: u32,
     /// Its new tokens.
-    pub input: Input,
+    pub input: StepInput,
     /// For each cache group, the page of every [`PAGE_TOKENS`](crate::PAGE_TOKENS) positions up to the last
     /// that the step can write. Pages wholly before a window are never read, and may be any valid page,
-    /// except the first in a group that [keeps it](crate::Group::keeps_first_page).
+    /// except the first in a group that [keeps it](crate::KvCacheGroup::keeps_first_page).
     /// What a page holds beyond the sequence's length is arbitrary, and must not affect a result.
-    pub pages: Vec<Vec<u32>>,
-    /// Its slot of recurrent state, if the program has any. At position 0 the state reads as zeros.
-    pub slot: u32,
+    pub block_tables: Vec<Vec<u32>>,
+    /// Its state slot of recurrent state, if the program has any. At position 0 the state reads as zeros.
+    pub state_slot: u32,
     /// The rows of its input that [`Op::Select`](crate::Op::Select) keeps, in ascending order.
     pub select: Vec<u32>,
     /// Whether to draw a token, from its last row, which must be selected.
-    pub draw: Option<Draw>,
+    pub sampling: Option<Sampling>,
     /// The tokens that this draw may give, as in [`Sampler::draw`]. Not with repeats.
     pub mask: Option<Arc<[u32]>>,
     /// Whether its tokens after the first are drafts. It then draws from row 0, and from each further row while
-    /// the token just drawn is that row's input and has not finished the lane. The sampler observes each token, so
-    /// they are those of plain decoding. The lane's length becomes the input's position plus the number drawn, and
+    /// the token just drawn is that row's input and has not finished the slot. The sampler observes each token, so
+    /// they are those of plain decoding. The slot's length becomes the input's position plus the number drawn, and
     /// its token the last one drawn. Caches and states still take every row.
     ///
-    /// It needs a draw without a mask in a [`Phase::Whole`] step, an input other than [`Input::Drawn`] with at most
+    /// It needs a draw without a mask in a [`Phase::Whole`] step, an input other than [`StepInput::LastSampled`] with at most
     /// [`MAX_DRAFTS`](crate::MAX_DRAFTS) + 1 rows, and every row selected.
     pub verify: bool,
     /// The row of a buffer that every [`Op::Load`](crate::Op::Load) gives its first row; its other rows get the
@@ -125,15 +125,15 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    /// A sequence that selects and draws nothing, in slot 0.
-    pub fn new(lane: u32, input: Input, pages: Vec<Vec<u32>>) -> Self {
+    /// A sequence that selects and draws nothing, in state slot 0.
+    pub fn new(slot: u32, input: StepInput, pages: Vec<Vec<u32>>) -> Self {
         Self {
-            lane,
+            slot,
             input,
-            pages,
-            slot: 0,
+            block_tables: pages,
+            state_slot: 0,
             select: Vec::new(),
-            draw: None,
+            sampling: None,
             mask: None,
             verify: false,
             buffer_row: None,
@@ -143,62 +143,62 @@ impl Sequence {
 
 /// Where a sequence's new tokens come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Input {
-    /// From the host. This sets the lane's length and clears its finished flag.
+pub enum StepInput {
+    /// From the host. This sets the slot's length and clears its finished flag.
     Tokens {
         /// The position of the first.
         position: u32,
         /// At least one.
         ids: Vec<u32>,
     },
-    /// The token that the lane drew last, at the lane's length. A finished lane is left as it is: it writes
+    /// The token that the slot drew last, at the slot's length. A finished slot is left as it is: it writes
     /// to no cache or state and draws nothing, and its rows of any result are arbitrary.
-    Drawn,
-    /// As `Tokens`, with `anchor` and then the first `count` tokens that another lane drew since its last
-    /// [`Draw::Start`]. If that lane finished with fewer, the rest are token 0.
-    Proposed {
+    LastSampled,
+    /// As `Tokens`, with `anchor` and then the first `count` tokens that another slot drew since its last
+    /// [`Sampling::Start`]. If that slot finished with fewer, the rest are token 0.
+    Drafted {
         /// The position of `anchor`.
         position: u32,
         /// The first token.
         anchor: u32,
         /// It has no part in this step. Its sampler started in a [`Phase::Whole`] step, and it has been asked for
         /// at least `count` draws since, in earlier submissions or earlier in this one.
-        lane: u32,
+        slot: u32,
         /// At most [`MAX_DRAFTS`](crate::MAX_DRAFTS).
         count: u32,
     },
 }
 
-impl Input {
+impl StepInput {
     /// The number of tokens in one pass.
-    pub fn rows(&self) -> u32 {
+    pub fn tokens(&self) -> u32 {
         match self {
             Self::Tokens { ids, .. } => ids.len() as u32,
-            Self::Drawn => 1,
-            Self::Proposed { count, .. } => count.saturating_add(1),
+            Self::LastSampled => 1,
+            Self::Drafted { count, .. } => count.saturating_add(1),
         }
     }
 
-    /// The position of the first token, unless only the lane knows it.
+    /// The position of the first token, unless only the slot knows it.
     pub fn position(&self) -> Option<u32> {
         match *self {
-            Self::Tokens { position, .. } | Self::Proposed { position, .. } => Some(position),
-            Self::Drawn => None,
+            Self::Tokens { position, .. } | Self::Drafted { position, .. } => Some(position),
+            Self::LastSampled => None,
         }
     }
 }
 
-/// Which sampler a draw uses. The lane's sampler observes each token that it draws.
+/// Which sampler a draw uses. The slot's sampler observes each token that it draws.
 #[derive(Clone, Debug)]
-pub enum Draw {
-    /// Gives the lane a new sampler first.
+pub enum Sampling {
+    /// Gives the slot a new sampler first.
     Start {
         /// It may rank at most [`MAX_TOP_K`](crate::MAX_TOP_K) candidates.
         sampler: Arc<Sampler>,
-        /// Drawing one of these finishes the lane. At most [`MAX_STOP_TOKENS`](crate::MAX_STOP_TOKENS).
+        /// Drawing one of these finishes the slot. At most [`MAX_STOP_TOKENS`](crate::MAX_STOP_TOKENS).
         stop: Vec<u32>,
     },
-    /// Uses the lane's sampler.
+    /// Uses the slot's sampler.
     Continue,
 }
 
@@ -206,7 +206,7 @@ pub enum Draw {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Output {
     /// For each sequence of the step, what it drew.
-    pub drawn: Vec<Drawn>,
+    pub sampled: Vec<SampledTokens>,
     /// The selected rows of the hidden states, one after another, if asked for.
     pub hidden: Vec<f32>,
     /// The selected rows of the logits, likewise.
@@ -215,9 +215,9 @@ pub struct Output {
 
 /// What one sequence drew in a step.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Drawn {
-    /// One for each repeat or verified row, until the lane finished. A stop token is included.
+pub struct SampledTokens {
+    /// One for each repeat or verified row, until the slot finished. A stop token is included.
     pub tokens: Vec<u32>,
-    /// Why the draw after those failed. That finishes the lane, and no other.
+    /// Why the draw after those failed. That finishes the slot, and no other.
     pub fault: Option<weftline_sampling::Error>,
 }

@@ -21,7 +21,7 @@ pub struct Model {
 impl Model {
     pub fn new(noise: Noise) -> Self {
         let mut program = Program::new();
-        let capacity = Capacity { rows: 200, selected: 200, lanes: 6, repeats: 8 };
+        let capacity = Capacity { tokens: 200, selected: 200, slots: 6, decode_steps: 8 };
         Self { plan: program.add_plan(), program, capacity, weights: Vec::new(), noise }
     }
 
@@ -31,7 +31,7 @@ impl Model {
     }
 
     pub fn limit_rows(&mut self, rows: u32) {
-        (self.capacity.rows, self.capacity.selected) = (rows, rows);
+        (self.capacity.tokens, self.capacity.selected) = (rows, rows);
     }
 
     pub fn push(&mut self, op: Op) -> Result<Value> {
@@ -132,7 +132,7 @@ impl Model {
 
     /// The caches, ops and weights, a line each.
     pub fn describe(&self) -> Vec<String> {
-        let caches = self.program.caches().map(|(_, cache)| format!("{cache:?}"));
+        let caches = self.program.kv_caches().map(|(_, cache)| format!("{cache:?}"));
         let ops = self.program.plans().flat_map(|(_, plan)| {
             plan.ops().map(|(value, op)| format!("{value:?}, {} wide = {op:?}", plan.width(value)))
         });

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use futures_lite::future::block_on;
 use weftline_backend_cpu::Reference;
-use weftline_kernels::{Backend, Capacity, Input, Output, PlanId, Pool, Precision, Program, Runner, Step};
+use weftline_kernels::{
+    Backend, Capacity, Output, PlanId, Pool, Precision, Program, Runner, Step, StepInput,
+};
 
 use crate::model::Model;
 use crate::noise::Noise;
@@ -73,7 +75,7 @@ impl Trial<'_> {
     pub fn check_rows(&mut self, model: &Model, precision: Precision, tolerance: Tolerance) -> Outcome {
         let mut pair = self.start(model, precision, tolerance)?;
         for rows in self.row_counts() {
-            let step = pair.loose_rows(rows.min(model.capacity.rows), 0);
+            let step = pair.loose_rows(rows.min(model.capacity.tokens), 0);
             pair.check(&[step])?;
         }
         Ok(())
@@ -102,7 +104,7 @@ impl Pair {
         let outputs = outputs?;
         require!(outputs.len() == steps.len(), "{} steps gave {} outputs", steps.len(), outputs.len());
         for (step, output) in steps.iter().zip(&outputs) {
-            let (found, sequences) = (output.drawn.len(), step.sequences.len());
+            let (found, sequences) = (output.sampled.len(), step.sequences.len());
             require!(found == sequences, "{sequences} sequences gave {found} lists of tokens");
         }
         Ok(outputs)
@@ -143,21 +145,22 @@ impl Pair {
             let report = &mut self.log.borrow_mut().report;
             report.worst_share = report.worst_share.max(share);
         }
-        let expected = &allowed[0].drawn;
-        require!(found.drawn == *expected, "it drew {:?}, not {expected:?}", found.drawn);
+        let expected = &allowed[0].sampled;
+        require!(found.sampled == *expected, "it drew {:?}, not {expected:?}", found.sampled);
         Ok(())
     }
 
     /// Records `step` as the one that a failure is about.
     fn note(&mut self, step: &Step) -> Outcome {
         let sequences = step.sequences.iter().map(|sequence| match &sequence.input {
-            Input::Tokens { position, ids } => format!("{} rows at {position}", ids.len()),
-            Input::Proposed { position, count, .. } => format!("{count} proposed tokens after {position}"),
-            Input::Drawn => "the drawn token".into(),
+            StepInput::Tokens { position, ids } => format!("{} rows at {position}", ids.len()),
+            StepInput::Drafted { position, count, .. } => format!("{count} proposed tokens after {position}"),
+            StepInput::LastSampled => "the drawn token".into(),
         });
         let (sequences, selected) = (sequences.collect::<Vec<_>>().join(", "), step.selected());
         let mut log = self.log.borrow_mut();
-        log.step = format!("[{sequences}], {selected} selected, {:?}, {} repeats", step.phase, step.repeats);
+        log.step =
+            format!("[{sequences}], {selected} selected, {:?}, {} repeats", step.phase, step.decode_steps);
         if step.exact {
             log.step += ", exact";
         }

@@ -1,7 +1,7 @@
 //! Keys and values that a cache can round in only one way, so that a lossy cache is held as tightly as an exact one.
 
 use half::f16;
-use weftline_kernels::{Cache, CacheEncoding};
+use weftline_kernels::{CacheEncoding, KvCache};
 
 use crate::noise::Noise;
 
@@ -11,7 +11,7 @@ fn half(x: f32) -> f32 {
 
 /// One position's keys or values, of about unit size. Each is an f16. If `cache` is quantized, each is also far
 /// from the midpoints of its block's grid, and the block's scale is far from those of f16.
-pub fn row(noise: &mut Noise, cache: &Cache) -> Vec<f32> {
+pub fn row(noise: &mut Noise, cache: &KvCache) -> Vec<f32> {
     let mut row = vec![0.0; cache.width() as usize];
     for block in row.chunks_mut(cache.block() as usize) {
         match cache.encoding {
@@ -32,7 +32,7 @@ pub fn nudged(row: Vec<f32>) -> Vec<f32> {
 }
 
 /// One position's values, so small that each block's scale in the quantized `cache` is an f16 subnormal.
-pub fn row_with_subnormal_scales(noise: &mut Noise, cache: &Cache) -> Vec<f32> {
+pub fn row_with_subnormal_scales(noise: &mut Noise, cache: &KvCache) -> Vec<f32> {
     let (extreme_code, top) = if cache.encoding == CacheEncoding::Q8_0 { (127.0, 126) } else { (-8.0, 7) };
     let mut row = vec![0.0; cache.width() as usize];
     for block in row.chunks_mut(cache.block() as usize) {

@@ -1,7 +1,7 @@
-//! Makes steps the way an engine would, only less kindly: lanes, slots and pages are shuffled, and all memory
+//! Makes steps the way an engine would, only less kindly: slots, state slots and pages are shuffled, and all memory
 //! begins full of poison.
 
-use weftline_kernels::{Draw, Group, Input, Output, PAGE_TOKENS, Pool, Sequence, Step};
+use weftline_kernels::{KvCacheGroup, Output, PAGE_TOKENS, Pool, Sampling, Sequence, Step, StepInput};
 
 use crate::model::{POISON, TOKENS};
 use crate::pair::Pair;
@@ -10,30 +10,30 @@ use crate::trial::Outcome;
 /// A sequence's indices and its length so far.
 #[derive(Clone)]
 pub struct Strand {
-    pub lane: u32,
     pub slot: u32,
+    pub state_slot: u32,
     pub pages: Vec<Vec<u32>>,
     pub length: u32,
     /// Each group, and a page of poison to stand in for those that its window has left.
-    groups: Vec<(Group, u32)>,
+    groups: Vec<(KvCacheGroup, u32)>,
 }
 
 impl Strand {
     /// Takes `input` at its length, with every row selected. The length is the caller's to update.
-    pub fn sequence(&self, input: Input) -> Sequence {
-        let mut sequence = Sequence::new(self.lane, input, self.pages.clone());
-        for (table, &(group, spare)) in sequence.pages.iter_mut().zip(&self.groups) {
+    pub fn sequence(&self, input: StepInput) -> Sequence {
+        let mut sequence = Sequence::new(self.slot, input, self.pages.clone());
+        for (table, &(group, spare)) in sequence.block_tables.iter_mut().zip(&self.groups) {
             let first_seen = group.window.map_or(0, |window| (self.length + 1).saturating_sub(window));
             let passed = table.iter_mut().take((first_seen / PAGE_TOKENS) as usize);
             passed.skip(group.keeps_first_page.into()).for_each(|page| *page = spare);
         }
-        (sequence.slot, sequence.select) = (self.slot, (0..sequence.input.rows()).collect());
+        (sequence.state_slot, sequence.select) = (self.state_slot, (0..sequence.input.tokens()).collect());
         sequence
     }
 
     /// Appends `ids`, with every row selected.
     pub fn feed(&mut self, ids: &[u32]) -> Sequence {
-        let sequence = self.sequence(Input::Tokens { position: self.length, ids: ids.to_vec() });
+        let sequence = self.sequence(StepInput::Tokens { position: self.length, ids: ids.to_vec() });
         self.length += ids.len() as u32;
         sequence
     }
@@ -47,10 +47,10 @@ impl Strand {
         self.length += pages * PAGE_TOKENS;
     }
 
-    /// Continues from the lane's own token. The length is the caller's to update.
+    /// Continues from the slot's own token. The length is the caller's to update.
     pub fn decode(&self) -> Sequence {
-        let mut sequence = self.sequence(Input::Drawn);
-        sequence.draw = Some(Draw::Continue);
+        let mut sequence = self.sequence(StepInput::LastSampled);
+        sequence.sampling = Some(Sampling::Continue);
         sequence
     }
 }
@@ -76,8 +76,8 @@ impl Pair {
 
     /// A step of one sequence in a program without caches or states.
     pub fn loose(&self, ids: Vec<u32>, position: u32) -> Step {
-        let mut sequence = Sequence::new(0, Input::Tokens { position, ids }, Vec::new());
-        sequence.select = (0..sequence.input.rows()).collect();
+        let mut sequence = Sequence::new(0, StepInput::Tokens { position, ids }, Vec::new());
+        sequence.select = (0..sequence.input.tokens()).collect();
         self.reading(vec![sequence])
     }
 
@@ -88,43 +88,49 @@ impl Pair {
 
     /// The pools that the program uses.
     pub fn pools(&self) -> Vec<Pool> {
-        let slots = (self.program.states().len() > 0).then_some(Pool::Slots);
-        self.program.groups().map(|(group, _)| Pool::Pages(group)).chain(slots).collect()
+        let state_slots = (self.program.states().len() > 0).then_some(Pool::StateSlots);
+        self.program.kv_cache_groups().map(|(group, _)| Pool::Pages(group)).chain(state_slots).collect()
     }
 
     /// Reserves and poisons memory, and shares it out among empty sequences that can grow to `lengths`.
     pub fn strands<const N: usize>(&mut self, lengths: [u32; N]) -> Outcome<[Strand; N]> {
         let pages = 1 + lengths.iter().map(|length| length.div_ceil(PAGE_TOKENS)).sum::<u32>();
         for pool in self.pools() {
-            self.reserve(pool, if pool == Pool::Slots { N as u32 } else { pages })?;
+            self.reserve(pool, if pool == Pool::StateSlots { N as u32 } else { pages })?;
         }
         self.poison(pages, N as u32)?;
-        let (lanes, slots) = (self.noise.shuffled(self.capacity.lanes), self.noise.shuffled(N as u32));
-        let mut free: Vec<_> = self.program.groups().map(|_| self.noise.shuffled(pages)).collect();
+        let (slots, state_slots) = (self.noise.shuffled(self.capacity.slots), self.noise.shuffled(N as u32));
+        let mut free: Vec<_> = self.program.kv_cache_groups().map(|_| self.noise.shuffled(pages)).collect();
         let groups: Vec<_> =
-            self.program.groups().zip(&free).map(|((_, group), free)| (*group, free[0])).collect();
+            self.program.kv_cache_groups().zip(&free).map(|((_, group), free)| (*group, free[0])).collect();
         Ok(std::array::from_fn(|index| {
             let count = lengths[index].div_ceil(PAGE_TOKENS) as usize;
             let pages = free.iter_mut().map(|free| free.split_off(free.len() - count)).collect();
-            Strand { lane: lanes[index], slot: slots[index], pages, length: 0, groups: groups.clone() }
+            Strand {
+                slot: slots[index],
+                state_slot: state_slots[index],
+                pages,
+                length: 0,
+                groups: groups.clone(),
+            }
         }))
     }
 
-    /// Runs poison through every page and slot. Only the backend gets it, as no right answer depends on it.
-    fn poison(&mut self, pages: u32, slots: u32) -> Outcome {
-        let groups = self.program.groups().len();
+    /// Runs poison through every page and state slot. Only the backend gets it, as no right answer depends on it.
+    fn poison(&mut self, pages: u32, state_slots: u32) -> Outcome {
+        let groups = self.program.kv_cache_groups().len();
         let pages: Vec<_> = (0..if groups == 0 { 1 } else { pages }).collect();
-        let sequence = |pages: &[u32], slot: u32, rows: u32| {
-            let ids = (0..rows).map(|row| POISON[((slot + row / 3) % 2) as usize]).collect();
-            let input = Input::Tokens { position: 0, ids };
+        let sequence = |pages: &[u32], state_slot: u32, rows: u32| {
+            let ids = (0..rows).map(|row| POISON[((state_slot + row / 3) % 2) as usize]).collect();
+            let input = StepInput::Tokens { position: 0, ids };
             let mut sequence = Sequence::new(0, input, vec![pages.to_vec(); groups]);
-            sequence.slot = slot;
+            sequence.state_slot = state_slot;
             Step::new(self.plan, vec![sequence])
         };
-        let chunks = pages.chunks((self.capacity.rows / PAGE_TOKENS) as usize);
+        let chunks = pages.chunks((self.capacity.tokens / PAGE_TOKENS) as usize);
         let mut steps: Vec<_> =
             chunks.map(|pages| sequence(pages, 0, pages.len() as u32 * PAGE_TOKENS)).collect();
-        steps.extend((1..slots).map(|slot| sequence(&[0], slot, 1)));
+        steps.extend((1..state_slots).map(|state_slot| sequence(&[0], state_slot, 1)));
         self.run(&steps)?;
         self.forget_steps();
         Ok(())
@@ -132,7 +138,7 @@ impl Pair {
 
     /// Appends `rows` random tokens without reading anything back.
     pub fn fill(&mut self, strand: &mut Strand, rows: u32) -> Outcome {
-        for ids in self.tokens_at(strand.length, rows).chunks(self.capacity.rows as usize) {
+        for ids in self.tokens_at(strand.length, rows).chunks(self.capacity.tokens as usize) {
             let mut sequence = strand.feed(ids);
             sequence.select.clear();
             self.check(&[Step::new(self.plan, vec![sequence])])?;
@@ -157,7 +163,7 @@ impl Pair {
         let expected = self.check(&[self.reading(vec![whole.feed(&ids)])])?.remove(0);
         let steps =
             chunks.map(|rows| self.reading(vec![cut.feed(&ids[cut.length as usize..][..rows as usize])]));
-        let mut joined = Output { drawn: expected.drawn.clone(), ..Output::default() };
+        let mut joined = Output { sampled: expected.sampled.clone(), ..Output::default() };
         for output in self.run(&steps)? {
             joined.hidden.extend(output.hidden);
             joined.logits.extend(output.logits);
@@ -166,7 +172,7 @@ impl Pair {
     }
 
     /// Checks a short life of four sequences, the first of which begins `depth` deep. The last sits out from
-    /// the first step to the last, so it notices a write that strays into its pages or its slot.
+    /// the first step to the last, so it notices a write that strays into its pages or its state slot.
     pub fn converse(&mut self, depth: u32, [_, few, some, many]: [u32; 4]) -> Outcome {
         let script = [
             [0, 0, 0, 15],

@@ -7,7 +7,7 @@ mod settings;
 
 pub use grammar::Grammar;
 #[cfg(feature = "grammar")]
-pub use grammar::{GrammarCompiler, Matcher, Spelling};
+pub use grammar::{GrammarCompiler, Matcher, TokenBytes};
 pub use random::{gumbel, uniform};
 pub use sampler::{Adjustment, Sampler};
 pub use settings::Settings;

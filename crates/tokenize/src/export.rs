@@ -15,7 +15,7 @@ pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) 
     limits::within("tokens", vocab_size, MAX_TOKENS)?;
     pad(&mut spec, vocab_size)?;
     let adds_eos = make_appended_token_eos(&mut spec)?;
-    let end_ids = unnamed_ends(&mut spec)?;
+    let eos_ids = unnamed_ends(&mut spec)?;
     match &spec.merging {
         Merging::Ranked { merges, whole_pieces } if spec.spelling == Spelling::ByteLevel => {
             let pre = pre::by_structure(&spec.splits, *whole_pieces).ok_or_else(|| {
@@ -43,7 +43,7 @@ pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) 
         metadata.insert("tokenizer.ggml.add_space_prefix", prefix != SpacePrefix::Never);
     }
     write_whitespace_rules(&spec, metadata);
-    let ids = [spec.bos, spec.eos, end_ids.first().copied(), end_ids.get(1).copied()];
+    let ids = [spec.bos, spec.eos, eos_ids.first().copied(), eos_ids.get(1).copied()];
     for (name, id) in ["bos", "eos", "eot", "eom"].into_iter().zip(ids) {
         if let Some(id) = id {
             metadata.insert(format!("tokenizer.ggml.{name}_token_id"), id);

@@ -223,19 +223,19 @@ impl Tokenizer {
         self.0.adds_bos
     }
 
-    /// The listed end-of-sequence token. To end a reply use [`end_ids`](Self::end_ids).
+    /// The listed end-of-sequence token. To end a reply use [`eos_ids`](Self::eos_ids).
     pub fn eos(&self) -> Option<u32> {
         self.0.eos
     }
 
     /// Every id that ends a reply, in ascending order.
-    pub fn end_ids(&self) -> &[u32] {
+    pub fn eos_ids(&self) -> &[u32] {
         self.0.vocab.ends()
     }
 
     /// Whether `id` ends a reply.
     pub fn is_end(&self, id: u32) -> bool {
-        self.end_ids().binary_search(&id).is_ok()
+        self.eos_ids().binary_search(&id).is_ok()
     }
 
     /// Ids that the model's makers ban from being sampled.

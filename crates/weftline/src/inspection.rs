@@ -4,7 +4,7 @@ use std::fmt;
 
 use weftline_engine::{Blueprint, Checkpoint, ModelError};
 use weftline_gguf::Metadata;
-use weftline_kernels::{Draw, Input, PAGE_TOKENS, Sequence, Step};
+use weftline_kernels::{PAGE_TOKENS, Sampling, Sequence, Step, StepInput};
 
 use crate::open::Text;
 use crate::source::Found;
@@ -159,16 +159,17 @@ impl Inspection {
         let (program, device) = (blueprint.program(), backend.device());
         let capacity = options.engine(&blueprint, device).capacity();
         let mut runner = backend.compile(program.clone(), capacity, options.precision)?;
-        let mut explain = |input: Input| {
-            let pages = vec![0; input.rows().div_ceil(PAGE_TOKENS) as usize];
-            let mut sequence = Sequence::new(0, input, vec![pages; program.groups().len()]);
-            (sequence.select, sequence.draw) = (vec![sequence.input.rows() - 1], Some(Draw::Continue));
+        let mut explain = |input: StepInput| {
+            let pages = vec![0; input.tokens().div_ceil(PAGE_TOKENS) as usize];
+            let mut sequence = Sequence::new(0, input, vec![pages; program.kv_cache_groups().len()]);
+            (sequence.select, sequence.sampling) =
+                (vec![sequence.input.tokens() - 1], Some(Sampling::Continue));
             runner.explain(&Step::new(blueprint.plan(), vec![sequence]))
         };
-        let ids = vec![0; device.prefill_rows.clamp(1, context) as usize];
+        let ids = vec![0; device.prefill_tokens.clamp(1, context) as usize];
         Ok(KernelList {
-            decode: explain(Input::Drawn)?,
-            prefill: explain(Input::Tokens { position: 0, ids })?,
+            decode: explain(StepInput::LastSampled)?,
+            prefill: explain(StepInput::Tokens { position: 0, ids })?,
         })
     }
 

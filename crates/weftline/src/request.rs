@@ -23,7 +23,7 @@ pub struct Request {
     /// Those that the engine takes as they are. Its prompt comes last.
     options: weftline_engine::Request,
     stop: Vec<String>,
-    ignores_end: bool,
+    ignores_eos: bool,
     answer: Option<Grammar>,
 }
 
@@ -39,7 +39,7 @@ impl Request {
             snapshot: None,
             options: weftline_engine::Request::new(Vec::new()),
             stop: Vec::new(),
-            ignores_end: false,
+            ignores_eos: false,
             answer: None,
         }
     }
@@ -98,14 +98,14 @@ impl Request {
     }
 
     /// Whether to go on past the model's end tokens.
-    pub fn ignore_end_tokens(mut self, ignore: bool) -> Self {
-        self.ignores_end = ignore;
+    pub fn ignore_eos(mut self, ignore: bool) -> Self {
+        self.ignores_eos = ignore;
         self
     }
 
     /// Tokens that end the reply, beside the model's own.
-    pub fn end_tokens(self, ids: impl IntoIterator<Item = u32>) -> Self {
-        self.option(|request| request.end_tokens(ids))
+    pub fn stop_tokens(self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.option(|request| request.stop_tokens(ids))
     }
 
     /// Divides the logits. 0 always takes the likeliest token.
@@ -187,9 +187,9 @@ impl Request {
             .settings(self.settings)
             .stop(stop)
             .show_tokens(delimiters)
-            .ignore_end_tokens(self.ignores_end);
+            .ignore_eos(self.ignores_eos);
         if let Some(matcher) = matcher {
-            if self.ignores_end {
+            if self.ignores_eos {
                 return Err(Error::Constraint(
                     "a constrained reply needs its end token; do not ignore it".into(),
                 ));

@@ -5,9 +5,9 @@ const TABLE_ROWS = {{ table_rows }}u;
 
 {{ bound.table }}: array<u32>;
 
-// Where `head` begins in a row of the table in `slot`, or `NONE` if there is no such row.
-fn find_basis(slot: u32, table_row: u32, head: u32) -> u32 {
-    return select(NONE, ((slot * TABLE_ROWS + table_row) * CACHE_HEADS + head) * HEAD_SIZE, table_row < TABLE_ROWS);
+// Where `head` begins in a row of the table in `state_slot`, or `NONE` if there is no such row.
+fn find_basis(state_slot: u32, table_row: u32, head: u32) -> u32 {
+    return select(NONE, ((state_slot * TABLE_ROWS + table_row) * CACHE_HEADS + head) * HEAD_SIZE, table_row < TABLE_ROWS);
 }
 
 // Value `i` of the key and of the value.

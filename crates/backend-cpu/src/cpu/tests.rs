@@ -1,5 +1,5 @@
 use futures_lite::future::block_on;
-use weftline_kernels::{Activation, Attention, CacheEncoding, Format, Input, Op, Pool, Sequence, Step};
+use weftline_kernels::{Activation, Attention, CacheEncoding, Format, Op, Pool, Sequence, Step, StepInput};
 
 use super::*;
 use crate::host::Buffer;
@@ -10,8 +10,8 @@ const TOKENS: u32 = 300;
 /// A transformer layer with patterned weights, and a step that reads one token after `TOKENS` others.
 fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, [Step; 2])> {
     let mut program = Program::new();
-    let (plan, group) = (program.add_plan(), program.add_group(None)?);
-    let cache = program.add_cache(group, 2, WIDTH / 2, CacheEncoding::F16)?;
+    let (plan, group) = (program.add_plan(), program.add_kv_cache_group(None)?);
+    let cache = program.add_kv_cache(group, 2, WIDTH / 2, CacheEncoding::F16)?;
     let [table, q, k, v, o, gate, up] = ["table", "q", "k", "v", "o", "gate", "up"]
         .map(|name| program.add_weight(name, Format::Q8_0, WIDTH, WIDTH).unwrap());
     let mut push = |op| program.push(plan, op).unwrap();
@@ -28,7 +28,7 @@ fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, 
     program.set_hidden(plan, hidden)?;
 
     let (program, capacity) =
-        (Arc::new(program), Capacity { rows: TOKENS, selected: 1, lanes: 1, repeats: 1 });
+        (Arc::new(program), Capacity { tokens: TOKENS, selected: 1, slots: 1, decode_steps: 1 });
     let mut runner = Cpu::new(options)?.compile(program.clone(), capacity, precision)?;
     for (id, _) in program.weights() {
         let values: Vec<_> =
@@ -37,7 +37,7 @@ fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, 
     }
     block_on(runner.reserve(Pool::Pages(group), 10))?;
     let step = |position, count| {
-        let input = Input::Tokens { position, ids: (0..count).map(|i| i % WIDTH).collect() };
+        let input = StepInput::Tokens { position, ids: (0..count).map(|i| i % WIDTH).collect() };
         let mut step = Step::new(plan, vec![Sequence::new(0, input, vec![(0..10).collect()])]);
         (step.sequences[0].select, step.read_hidden) = (vec![count - 1], true);
         step
@@ -97,7 +97,7 @@ fn memory_that_is_not_there_is_an_error() {
     let plan = program.add_plan();
     let table = program.add_weight("vast", Format::F32, 1 << 24, 1 << 24).unwrap();
     program.push(plan, Op::Embed { table }).unwrap();
-    let capacity = Capacity { rows: 1, selected: 1, lanes: 1, repeats: 1 };
+    let capacity = Capacity { tokens: 1, selected: 1, slots: 1, decode_steps: 1 };
     let compiled =
         Cpu::new(CpuOptions::default()).unwrap().compile(Arc::new(program), capacity, Precision::Fast);
     assert!(matches!(compiled, Err(Error::OutOfMemory(_))));
@@ -110,7 +110,7 @@ fn a_growth_that_finds_no_memory_takes_none_and_keeps_the_cache() {
     let expected = block_on(undisturbed.submit(&steps)).unwrap();
 
     // Ids are indices, so this names the layer's one group too.
-    let pool = Pool::Pages(Program::new().add_group(None).unwrap());
+    let pool = Pool::Pages(Program::new().add_kv_cache_group(None).unwrap());
     let (mut runner, _) = layer(CpuOptions::default(), Precision::Fast).unwrap();
     block_on(runner.submit(&steps[..1])).unwrap();
     let before = runner.memory_in_use();
@@ -127,7 +127,7 @@ fn memory_follows_the_fewer_of_a_buffers_rows_and_a_steps() {
         let (plan, buffer) = (program.add_plan(), program.add_buffer(1000, buffer_rows)?);
         let x = program.push(plan, Op::Load { buffer })?;
         program.push(plan, Op::Store { x, buffer, column: 0 })?;
-        let capacity = Capacity { rows, selected: 1, lanes: 4, repeats: 1 };
+        let capacity = Capacity { tokens: rows, selected: 1, slots: 4, decode_steps: 1 };
         let runner = Cpu::new(CpuOptions::default())?.compile(Arc::new(program), capacity, Precision::Fast);
         runner.map(|runner| runner.memory_in_use())
     };

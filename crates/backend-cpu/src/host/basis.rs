@@ -6,10 +6,10 @@ use half::slice::HalfFloatSliceExt;
 use super::{Pass, Units};
 
 /// `Op::BasisIndex`. The state is the count of tokens, then the tokens.
-pub fn index(pass: &Pass, slots: &mut Units, out: &mut [f32]) {
+pub fn index(pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
     out.fill(0.0);
     for span in pass.spans {
-        let (count, tokens) = pass.state(span, slots).split_at_mut(1);
+        let (count, tokens) = pass.state(span, state_slots).split_at_mut(1);
         for row in span.rows.clone() {
             let (token, used) = (pass.tokens[row] as f32, tokens.len().min(count[0] as usize));
             let place = tokens[..used].iter().position(|&known| known == token).unwrap_or(used);

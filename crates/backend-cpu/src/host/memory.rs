@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use weftline_kernels::{CacheId, Capacity, Pool, Program, Result, StateId, Transfer};
+use weftline_kernels::{BlockCopy, Capacity, KvCacheId, Pool, Program, Result, StateId};
 
 use super::Buffer;
 
-/// The pages or slots of a pool. A unit holds that page of every cache, or that slot of every state, so the
+/// The pages or state slots of a pool. A unit holds that page of every cache, or that state slot of every state, so the
 /// memory in use is in one piece. Growing adds a slab, and nothing is ever moved.
 #[derive(Debug, Default)]
 struct Store {
-    unit_bytes: usize,
+    block_bytes: usize,
     slabs: Vec<Buffer>,
     /// The slab of each unit, and where it starts there.
     places: Vec<(usize, usize)>,
@@ -20,9 +20,9 @@ struct Store {
 impl Store {
     /// Makes room in each unit for another cache or state.
     fn add_member(&mut self, bytes: u64) -> Range<usize> {
-        let start = self.unit_bytes;
+        let start = self.block_bytes;
         let end = start.saturating_add(bytes.try_into().unwrap_or(usize::MAX));
-        self.unit_bytes = end.checked_next_multiple_of(64).unwrap_or(usize::MAX);
+        self.block_bytes = end.checked_next_multiple_of(64).unwrap_or(usize::MAX);
         start..end
     }
 
@@ -35,12 +35,12 @@ impl Store {
     /// With a power of two between them, the pages of one head would all want the same sets of a cache.
     fn stride(&self) -> u64 {
         const SKEW: u64 = 8 << 10;
-        let bytes = self.unit_bytes as u64;
+        let bytes = self.block_bytes as u64;
         if bytes >= 32 * SKEW && bytes.is_multiple_of(2 * SKEW) { bytes + SKEW } else { bytes }
     }
 }
 
-/// The pages of one cache, or the slots of one state. Each executor chooses the layout inside them.
+/// The pages of one cache, or the state slots of one state. Each executor chooses the layout inside them.
 pub struct Units<'a> {
     store: &'a mut Store,
     part: Range<usize>,
@@ -55,7 +55,7 @@ impl Units<'_> {
 
 #[derive(Debug)]
 pub struct Memory {
-    /// The slots, then each group's pages.
+    /// The state slots, then each group's pages.
     stores: Vec<Store>,
     /// The store of each cache, and its part of a unit.
     caches: Vec<(usize, Range<usize>)>,
@@ -66,27 +66,27 @@ pub struct Memory {
 
 fn store_of(pool: Pool) -> usize {
     match pool {
-        Pool::Slots => 0,
+        Pool::StateSlots => 0,
         Pool::Pages(group) => 1 + group.index(),
     }
 }
 
 impl Memory {
     pub fn new(program: &Program, capacity: Capacity) -> Result<Self> {
-        let mut stores: Vec<_> = (0..=program.groups().len()).map(|_| Store::default()).collect();
+        let mut stores: Vec<_> = (0..=program.kv_cache_groups().len()).map(|_| Store::default()).collect();
         let states = program.states().map(|(_, &size)| stores[0].add_member(4 * u64::from(size))).collect();
-        let caches = program.caches().map(|(_, cache)| {
+        let caches = program.kv_caches().map(|(_, cache)| {
             let store = store_of(Pool::Pages(cache.group));
             (store, stores[store].add_member(cache.page_bytes()))
         });
         let bytes = program
             .buffers()
-            .map(|(_, buffer)| 4 * u64::from(buffer.width) * u64::from(buffer.rows.min(capacity.rows)));
+            .map(|(_, buffer)| 4 * u64::from(buffer.width) * u64::from(buffer.rows.min(capacity.tokens)));
         let buffers = bytes.map(|bytes| Buffer::new(bytes, "a buffer")).collect::<Result<_>>()?;
         Ok(Self { caches: caches.collect(), states, buffers, stores })
     }
 
-    pub fn cache(&mut self, id: CacheId) -> Units<'_> {
+    pub fn cache(&mut self, id: KvCacheId) -> Units<'_> {
         let (store, part) = self.caches[id.index()].clone();
         Units { store: &mut self.stores[store], part }
     }
@@ -97,14 +97,14 @@ impl Memory {
 
     /// One page of a cache, for an op that reads several caches.
     #[inline]
-    pub fn page<T: Pod>(&self, id: CacheId, page: usize) -> &[T] {
+    pub fn page<T: Pod>(&self, id: KvCacheId, page: usize) -> &[T] {
         let (store, part) = &self.caches[id.index()];
         self.stores[*store].get(page, part)
     }
 
-    /// One slot of a state, likewise.
-    pub fn slot<T: Pod>(&self, id: StateId, slot: usize) -> &[T] {
-        self.stores[0].get(slot, &self.states[id.index()])
+    /// One state slot of a state, likewise.
+    pub fn state_slot<T: Pod>(&self, id: StateId, state_slot: usize) -> &[T] {
+        self.stores[0].get(state_slot, &self.states[id.index()])
     }
 
     /// Adds `count` units to `pool`.
@@ -116,10 +116,10 @@ impl Memory {
         Ok(())
     }
 
-    pub fn copy(&mut self, copy: Transfer) {
-        let Store { unit_bytes, slabs, places } = &mut self.stores[store_of(copy.pool)];
+    pub fn copy(&mut self, copy: BlockCopy) {
+        let Store { block_bytes, slabs, places } = &mut self.stores[store_of(copy.pool)];
         let ((from_slab, from), (to_slab, to)) = (places[copy.from as usize], places[copy.to as usize]);
-        let from = from..from + *unit_bytes;
+        let from = from..from + *block_bytes;
         match slabs.get_disjoint_mut([from_slab, to_slab]) {
             Ok([source, target]) => {
                 target.view_mut::<u8>()[to..][..from.len()].copy_from_slice(&source.view()[from])

@@ -2,11 +2,11 @@
 
 pub mod basis;
 mod buffer;
-mod lane;
 mod memory;
 mod pass;
 pub mod quantize;
 mod runner;
+mod slot;
 pub mod system;
 
 pub use buffer::Buffer;

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use weftline_kernels::{BufferId, GroupId, Outputs, PlanId, Precision, Program, Rows, Sequence};
+use weftline_kernels::{BufferId, KvCacheGroupId, Outputs, PlanId, Precision, Program, Rows, Sequence};
 
 use super::{Memory, PAGE, Units};
 
-/// One pass over a batch, with every lane's token and position looked up.
+/// One pass over a batch, with every slot's token and position looked up.
 pub struct Pass<'a> {
     pub plan: PlanId,
     pub outputs: Outputs,
@@ -58,8 +58,8 @@ impl Pass<'_> {
     }
 
     /// The page that holds `position` of a sequence.
-    pub fn page(&self, span: &Span, group: GroupId, position: usize) -> usize {
-        self.sequences[span.sequence].pages[group.index()][position / PAGE] as usize
+    pub fn page(&self, span: &Span, group: KvCacheGroupId, position: usize) -> usize {
+        self.sequences[span.sequence].block_tables[group.index()][position / PAGE] as usize
     }
 
     /// The span, row and position of each row that may write.
@@ -69,9 +69,9 @@ impl Pass<'_> {
             .flat_map(|span| span.rows.clone().map(move |row| (span, row, span.position_of(row))))
     }
 
-    /// The slot of a sequence.
-    pub fn slot(&self, span: &Span) -> usize {
-        self.sequences[span.sequence].slot as usize
+    /// The state slot of a sequence.
+    pub fn state_slot(&self, span: &Span) -> usize {
+        self.sequences[span.sequence].state_slot as usize
     }
 
     /// `Op::Load`.
@@ -80,7 +80,7 @@ impl Pass<'_> {
         let mut own = 0;
         for sequence in self.sequences {
             let first = sequence.buffer_row.map_or(own, |row| row as usize + self.repeat);
-            let rows = sequence.input.rows() as usize;
+            let rows = sequence.input.tokens() as usize;
             for (out, row) in out[own * width..].chunks_mut(width).zip(first..first + rows) {
                 match stored.chunks(width).nth(row) {
                     Some(stored) => out.copy_from_slice(stored),
@@ -92,8 +92,8 @@ impl Pass<'_> {
     }
 
     /// A sequence's recurrent state before this pass.
-    pub fn state<'s>(&self, span: &Span, slots: &'s mut Units) -> &'s mut [f32] {
-        let state = slots.get_mut(self.slot(span));
+    pub fn state<'s>(&self, span: &Span, state_slots: &'s mut Units) -> &'s mut [f32] {
+        let state = state_slots.get_mut(self.state_slot(span));
         if span.position == 0 {
             state.fill(0.0);
         }

@@ -4,11 +4,11 @@ use std::future::ready;
 use std::sync::Arc;
 
 use weftline_kernels::{
-    BoxFuture, Capacity, Checker, Drawn, Error, Input, MAX_SIZE, Output, Outputs, Pending, Phase, Pool,
-    Precision, Program, Result, Runner, Step, Value, WeightId,
+    BoxFuture, Capacity, Checker, Error, MAX_SIZE, Output, Outputs, Pending, Phase, Pool, Precision, Program,
+    Result, Runner, SampledTokens, Step, StepInput, Value, WeightId,
 };
 
-use super::lane::Lane;
+use super::slot::Slot;
 use super::system::ensure_free;
 use super::{Executor, Memory, Pass, Span};
 
@@ -19,7 +19,7 @@ pub struct HostRunner<E> {
     checker: Checker,
     executor: E,
     memory: Memory,
-    lanes: Vec<Lane>,
+    slots: Vec<Slot>,
     // The lists that a `Pass` borrows, kept so that decoding does not allocate them.
     tokens: Vec<u32>,
     positions: Vec<u32>,
@@ -48,7 +48,7 @@ impl<E: Executor + 'static> HostRunner<E> {
             checker,
             executor: executor(program.clone())?,
             memory: Memory::new(&program, capacity)?,
-            lanes: vec![Lane::default(); capacity.lanes as usize],
+            slots: vec![Slot::default(); capacity.slots as usize],
             tokens: Vec::new(),
             positions: Vec::new(),
             selected: Vec::new(),
@@ -60,14 +60,14 @@ impl<E: Executor + 'static> HostRunner<E> {
     fn grow(&mut self, pool: Pool, size: u32) -> Result<()> {
         let what = match pool {
             Pool::Pages(_) => "the key/value cache",
-            Pool::Slots => "the recurrent state",
+            Pool::StateSlots => "the recurrent state",
         };
         let (limit, added) = (self.limit(pool), self.checker.reserve(pool, size)?);
         if size > limit {
             return Err(Error::OutOfMemory(format!("{what} ({size} units are over the limit of {limit})")));
         }
         if added > 0 {
-            ensure_free(self.program.unit_bytes(pool).saturating_mul(added.into()), what)?;
+            ensure_free(self.program.block_bytes(pool).saturating_mul(added.into()), what)?;
             self.memory.grow(pool, added, what)?;
             self.checker.grown(pool, size);
         }
@@ -76,8 +76,9 @@ impl<E: Executor + 'static> HostRunner<E> {
 
     fn step(&mut self, step: &Step) -> Result<Output> {
         step.copies.iter().for_each(|&copy| self.memory.copy(copy));
-        let mut output = Output { drawn: vec![Drawn::default(); step.sequences.len()], ..Output::default() };
-        for repeat in 0..step.repeats as usize {
+        let mut output =
+            Output { sampled: vec![SampledTokens::default(); step.sequences.len()], ..Output::default() };
+        for repeat in 0..step.decode_steps as usize {
             if step.phase != Phase::Sample {
                 self.consume(step);
                 if self.spans.is_empty() {
@@ -96,13 +97,13 @@ impl<E: Executor + 'static> HostRunner<E> {
                 };
                 self.executor.run(&pass, &mut self.memory)?;
             }
-            self.draw(step, &mut output.drawn);
+            self.draw(step, &mut output.sampled);
         }
         let plan = &self.program[step.plan];
         let read = |value: Option<Value>| {
             let Some(value) = value.filter(|_| step.selected() > 0) else { return Vec::new() };
             let length = step.selected() as usize * plan.width(value) as usize;
-            // With every lane finished, no pass ran.
+            // With every slot finished, no pass ran.
             if self.spans.is_empty() {
                 vec![0.0; length]
             } else {
@@ -114,54 +115,54 @@ impl<E: Executor + 'static> HostRunner<E> {
         Ok(output)
     }
 
-    /// Lists the rows of the next pass, and moves the lanes past them.
+    /// Lists the rows of the next pass, and moves the slots past them.
     fn consume(&mut self, step: &Step) {
         self.tokens.clear();
         self.positions.clear();
         self.selected.clear();
         self.spans.clear();
         for (index, sequence) in step.sequences.iter().enumerate() {
-            let (first, own) = (self.tokens.len(), &self.lanes[sequence.lane as usize]);
+            let (first, own) = (self.tokens.len(), &self.slots[sequence.slot as usize]);
             match sequence.input {
-                Input::Tokens { ref ids, .. } => self.tokens.extend(ids),
-                Input::Drawn => self.tokens.push(if own.finished { 0 } else { own.token }),
-                Input::Proposed { anchor, lane, count, .. } => {
+                StepInput::Tokens { ref ids, .. } => self.tokens.extend(ids),
+                StepInput::LastSampled => self.tokens.push(if own.finished { 0 } else { own.token }),
+                StepInput::Drafted { anchor, slot, count, .. } => {
                     self.tokens.push(anchor);
-                    self.tokens.extend(self.lanes[lane as usize].proposal(count));
+                    self.tokens.extend(self.slots[slot as usize].proposal(count));
                 }
             }
-            let lane = &mut self.lanes[sequence.lane as usize];
+            let slot = &mut self.slots[sequence.slot as usize];
             if let Some(position) = sequence.input.position() {
-                (lane.length, lane.finished) = (position, false);
+                (slot.length, slot.finished) = (position, false);
             }
-            let (position, end) = (lane.length, lane.length + sequence.input.rows());
+            let (position, end) = (slot.length, slot.length + sequence.input.tokens());
             self.positions.extend(position..end);
             self.selected.extend(sequence.select.iter().map(|&row| first + row as usize));
-            if !lane.finished {
+            if !slot.finished {
                 let rows = first..self.tokens.len();
                 self.spans.push(Span { sequence: index, rows, position: position as usize });
-                lane.length = end;
+                slot.length = end;
             }
         }
     }
 
-    fn draw(&mut self, step: &Step, drawn: &mut [Drawn]) {
+    fn draw(&mut self, step: &Step, sampled: &mut [SampledTokens]) {
         let plan = &self.program[step.plan];
         let Some(logits) = plan.logits() else { return };
         let (width, mut rows, mut selected) = (plan.width(logits) as usize, 0..0, 0..0);
-        for (sequence, drawn) in step.sequences.iter().zip(drawn) {
-            rows = rows.end..rows.end + sequence.input.rows() as usize;
+        for (sequence, sampled) in step.sequences.iter().zip(sampled) {
+            rows = rows.end..rows.end + sequence.input.tokens() as usize;
             selected = selected.end..selected.end + sequence.select.len();
-            let lane = &mut self.lanes[sequence.lane as usize];
-            if sequence.draw.is_none() || lane.finished {
+            let slot = &mut self.slots[sequence.slot as usize];
+            if sequence.sampling.is_none() || slot.finished {
                 continue;
             }
             let logits = &self.executor.result(logits)[selected.start * width..selected.end * width];
-            lane.start(sequence);
+            slot.start(sequence);
             if sequence.verify {
-                lane.verify(logits.chunks(width), &self.tokens[rows.start + 1..rows.end], drawn);
+                slot.verify(logits.chunks(width), &self.tokens[rows.start + 1..rows.end], sampled);
             } else {
-                lane.draw(&logits[logits.len() - width..], sequence.mask.as_deref(), drawn);
+                slot.draw(&logits[logits.len() - width..], sequence.mask.as_deref(), sampled);
             }
         }
     }
@@ -174,7 +175,7 @@ impl<E: Executor + 'static> Runner for HostRunner<E> {
     }
 
     fn limit(&self, pool: Pool) -> u32 {
-        (isize::MAX as u64 / self.program.unit_bytes(pool).max(1)).min(MAX_SIZE.into()) as u32
+        (isize::MAX as u64 / self.program.block_bytes(pool).max(1)).min(MAX_SIZE.into()) as u32
     }
 
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>> {
@@ -187,7 +188,7 @@ impl<E: Executor + 'static> Runner for HostRunner<E> {
         }
         let outputs: Result<Vec<Output>> = steps.iter().map(|step| self.step(step)).collect();
         if outputs.is_err() {
-            self.checker.forget_lanes();
+            self.checker.forget_slots();
         }
         Box::pin(ready(outputs))
     }

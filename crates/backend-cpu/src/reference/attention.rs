@@ -1,6 +1,6 @@
 //! Attention. Rows of finished lanes come out as zeros.
 
-use weftline_kernels::{Attention, BasisAttention, Cache};
+use weftline_kernels::{Attention, BasisAttention, KvCache};
 
 use super::Scope;
 use super::rowwise::{dot, softmax, turn};
@@ -9,7 +9,7 @@ use crate::host::Memory;
 /// The row of queries that scores a position, and that position's keys and then values.
 type Seen<'a> = (&'a [f32], &'a Vec<f32>);
 
-fn attend(cache: Cache, scale: f32, seen: &[Seen], out: &mut [f32]) {
+fn attend(cache: KvCache, scale: f32, seen: &[Seen], out: &mut [f32]) {
     let (size, width) = (cache.head_size as usize, cache.width() as usize);
     let group = out.len() / width;
     for (head, out) in out.chunks_mut(size).enumerate() {

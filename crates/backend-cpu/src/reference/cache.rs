@@ -5,12 +5,12 @@
 use std::ops::Range;
 
 use half::f16;
-use weftline_kernels::{Basis, Cache, CacheEncoding, CacheId, Value};
+use weftline_kernels::{Basis, CacheEncoding, KvCache, KvCacheId, Value};
 
 use super::Scope;
 use crate::host::{Memory, PAGE, Span, basis, quantize};
 
-fn encode(cache: Cache, entry: &[f32]) -> Vec<u8> {
+fn encode(cache: KvCache, entry: &[f32]) -> Vec<u8> {
     let block = |values: &[f32]| {
         let mut codes = vec![0; values.len()];
         let mut bytes = quantize::block(cache.encoding, values, &mut codes).to_le_bytes().to_vec();
@@ -27,7 +27,7 @@ fn encode(cache: Cache, entry: &[f32]) -> Vec<u8> {
     }
 }
 
-fn decode(cache: Cache, bytes: &[u8]) -> Vec<f32> {
+fn decode(cache: KvCache, bytes: &[u8]) -> Vec<f32> {
     let blocks = |code_bytes: u32, unpack: fn(i8) -> Vec<i8>| {
         let mut entry = Vec::new();
         for block in bytes.chunks(2 + code_bytes as usize) {
@@ -51,14 +51,14 @@ fn decode(cache: Cache, bytes: &[u8]) -> Vec<f32> {
 }
 
 impl Scope<'_> {
-    pub fn cache_write(&self, keys: Value, values: Value, id: CacheId, memory: &mut Memory) {
+    pub fn cache_write(&self, keys: Value, values: Value, id: KvCacheId, memory: &mut Memory) {
         for (span, row, position) in self.pass.live_rows() {
             let entry = [self.row(keys, row), self.row(values, row)].concat();
             self.store(id, span, position, &encode(self.cache(id), &entry), memory);
         }
     }
 
-    pub fn cache_age(&self, from: CacheId, to: CacheId, lag: usize, memory: &mut Memory) {
+    pub fn cache_age(&self, from: KvCacheId, to: KvCacheId, lag: usize, memory: &mut Memory) {
         for (span, _, position) in self.pass.live_rows().filter(|&(_, _, position)| position >= lag) {
             let entry = self.entry(from, span, position - lag, memory);
             self.store(to, span, position, &encode(self.cache(to), &entry), memory);
@@ -69,14 +69,14 @@ impl Scope<'_> {
         for (span, row, position) in self.pass.live_rows() {
             let (mut entry, index) =
                 ([self.row(keys, row), self.row(values, row)].concat(), self.row(index, row));
-            basis::subtract(memory.state(basis.table).get_mut(self.pass.slot(span)), index, &mut entry);
+            basis::subtract(memory.state(basis.table).get_mut(self.pass.state_slot(span)), index, &mut entry);
             let mut bytes = encode(self.cache(basis.cache), &entry);
             bytes.extend((index[0] as u32).to_ne_bytes());
             self.store(basis.cache, span, position, &bytes, memory);
         }
     }
 
-    pub fn entry(&self, id: CacheId, span: &Span, position: usize, memory: &Memory) -> Vec<f32> {
+    pub fn entry(&self, id: KvCacheId, span: &Span, position: usize, memory: &Memory) -> Vec<f32> {
         let (page, place) = self.place(id, span, position);
         decode(self.cache(id), &memory.page(id, page)[place])
     }
@@ -86,23 +86,23 @@ impl Scope<'_> {
         let (page, place) = self.place(basis.cache, span, position);
         let (difference, row) = memory.page(basis.cache, page)[place.clone()].split_at(place.len() - 4);
         let mut entry = decode(self.cache(basis.cache), difference);
-        let mut table = memory.slot::<f16>(basis.table, self.pass.slot(span)).chunks(entry.len());
+        let mut table = memory.state_slot::<f16>(basis.table, self.pass.state_slot(span)).chunks(entry.len());
         let basis = table.nth(bytemuck::pod_read_unaligned::<u32>(row) as usize).unwrap_or_default();
         entry.iter_mut().zip(basis).for_each(|(value, basis)| *value += basis.to_f32());
         entry
     }
 
-    pub fn cache(&self, id: CacheId) -> Cache {
+    pub fn cache(&self, id: KvCacheId) -> KvCache {
         self.interpreter.program[id]
     }
 
-    fn store(&self, id: CacheId, span: &Span, position: usize, bytes: &[u8], memory: &mut Memory) {
+    fn store(&self, id: KvCacheId, span: &Span, position: usize, bytes: &[u8], memory: &mut Memory) {
         let (page, place) = self.place(id, span, position);
         memory.cache(id).get_mut(page)[place].copy_from_slice(bytes);
     }
 
     /// The page of a position, and its bytes there.
-    fn place(&self, id: CacheId, span: &Span, position: usize) -> (usize, Range<usize>) {
+    fn place(&self, id: KvCacheId, span: &Span, position: usize) -> (usize, Range<usize>) {
         let length = self.cache(id).page_bytes() as usize / PAGE;
         let start = position % PAGE * length;
         (self.pass.page(span, self.cache(id).group, position), start..start + length)

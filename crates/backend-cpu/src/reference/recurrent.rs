@@ -8,11 +8,17 @@ use crate::host::Units;
 
 impl Scope<'_> {
     /// The state is the latest rows, oldest first.
-    pub fn conv(&self, x: Value, weight: WeightId, activation: Activation, slots: &mut Units) -> Vec<f32> {
+    pub fn conv(
+        &self,
+        x: Value,
+        weight: WeightId,
+        activation: Activation,
+        state_slots: &mut Units,
+    ) -> Vec<f32> {
         let (width, taps) = (self.width(x), self.interpreter.program[weight].columns as usize);
         let mut out = vec![0.0; self.pass.tokens.len() * width];
         for span in self.pass.spans {
-            let state = self.pass.state(span, slots);
+            let state = self.pass.state(span, state_slots);
             for row in span.rows.clone() {
                 let window = [state, self.row(x, row)].concat();
                 for (channel, weights) in self.floats(weight).chunks(taps).enumerate() {
@@ -27,7 +33,7 @@ impl Scope<'_> {
     }
 
     /// The state is `[head][value index][key index]`.
-    pub fn delta_net(&self, net: &DeltaNet, slots: &mut Units) -> Vec<f32> {
+    pub fn delta_net(&self, net: &DeltaNet, state_slots: &mut Units) -> Vec<f32> {
         let (heads, key_heads, size) =
             (self.width(net.alpha), net.key_heads as usize, net.head_size as usize);
         let unit = |x: &[f32]| -> Vec<f32> {
@@ -37,7 +43,7 @@ impl Scope<'_> {
         let softplus = |x: f64| x.max(0.0) + (-x.abs()).exp().ln_1p();
         let mut out = vec![0.0; self.pass.tokens.len() * heads * size];
         for span in self.pass.spans {
-            for (head, state) in self.pass.state(span, slots).chunks_mut(size * size).enumerate() {
+            for (head, state) in self.pass.state(span, state_slots).chunks_mut(size * size).enumerate() {
                 for row in span.rows.clone() {
                     let part = |index: usize| &self.row(net.qkv, row)[index * size..][..size];
                     let (q, k) = (unit(part(head % key_heads)), unit(part(key_heads + head % key_heads)));

@@ -1,6 +1,6 @@
 //! The ops that map one row to one row.
 
-use weftline_kernels::{Activation, Pairing, Rope, Rotation};
+use weftline_kernels::{Activation, Pairing, Rope, RopeParams};
 
 /// Eight running sums, because with one a real model waits on every addition.
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -51,7 +51,7 @@ pub fn norm(x: &[f32], weight: Option<&[f32]>, size: usize, eps: f32) -> Vec<f32
     out
 }
 
-pub fn turn(rotation: Rotation, x: &[f32], head_size: u32, frequencies: &[f32], position: u32) -> Vec<f64> {
+pub fn turn(rotation: RopeParams, x: &[f32], head_size: u32, frequencies: &[f32], position: u32) -> Vec<f64> {
     let mut out: Vec<f64> = x.iter().map(|&x| x.into()).collect();
     for (i, frequency) in frequencies.iter().enumerate() {
         // The angle is an f32, as it was when the model was trained.

@@ -1,5 +1,5 @@
 use weftline_kernels::{
-    Capacity, Draw, MAX_SIZE, Op, Outputs, Phase, PlanId, Precision, Program, Rows, Step,
+    Capacity, MAX_SIZE, Op, Outputs, Phase, PlanId, Precision, Program, Rows, Sampling, Step,
 };
 use weftline_sampling::Sampler;
 
@@ -35,7 +35,7 @@ impl Bucket {
 
     /// The bucket of a step of `program`, which was compiled with the precision `compiled`.
     pub fn of(program: &Program, compiled: Precision, step: &Step, depth: u32, shards: u32) -> Self {
-        let (plan, rows, sequences) = (&program[step.plan], step.rows(), step.sequences.len() as u32);
+        let (plan, rows, sequences) = (&program[step.plan], step.tokens(), step.sequences.len() as u32);
         Self {
             plan: step.plan,
             phase: step.phase,
@@ -80,7 +80,7 @@ impl Bucket {
             shards: 1,
         };
         let rows = capacity.rows_for(program, plan);
-        [bucket(1, 1), bucket(rows, 1), bucket(rows, rows.min(capacity.lanes))]
+        [bucket(1, 1), bucket(rows, 1), bucket(rows, rows.min(capacity.slots))]
     }
 
     /// A power of two, or a whole number of the tallest tiles.
@@ -111,10 +111,10 @@ impl Bucket {
     }
 }
 
-/// The samplers that `step` starts, each with its lane and its stop tokens.
+/// The samplers that `step` starts, each with its slot and its stop tokens.
 pub fn new_samplers(step: &Step) -> impl Iterator<Item = (u32, &Sampler, &[u32])> {
-    step.sequences.iter().filter_map(|sequence| match &sequence.draw {
-        Some(Draw::Start { sampler, stop }) => Some((sequence.lane, &**sampler, &stop[..])),
+    step.sequences.iter().filter_map(|sequence| match &sequence.sampling {
+        Some(Sampling::Start { sampler, stop }) => Some((sequence.slot, &**sampler, &stop[..])),
         _ => None,
     })
 }

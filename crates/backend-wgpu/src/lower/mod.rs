@@ -180,7 +180,7 @@ impl Lowering<'_> {
         let begin = Dispatch::new("begin", params! {}, [rows / 64, 1, 1])
             .reads("requests", Resource::Requests)
             .reads("samplers", Resource::Samplers);
-        self.dispatches.push(begin.writes("rows", Resource::Rows).writes("lanes", Resource::Lanes));
+        self.dispatches.push(begin.writes("rows", Resource::Rows).writes("slots", Resource::Slots));
     }
 
     fn choose(&self, work: Work, rows: u32) -> Result<Rule> {

@@ -12,7 +12,7 @@ use crate::resource::Resource;
 
 /// The most results that one step can give a sequence.
 pub fn ring_length(capacity: Capacity) -> u32 {
-    capacity.repeats.max(MAX_DRAFTS + 1)
+    capacity.decode_steps.max(MAX_DRAFTS + 1)
 }
 
 impl Lowering<'_> {
@@ -60,8 +60,8 @@ impl Lowering<'_> {
             .with(params! { ring: ring_length(self.target.capacity) })
             .writes("samplers", Resource::Samplers)
             .writes("adjustments", adjustments)
-            .writes("lanes", Resource::Lanes)
-            .writes("drawn", Resource::Drawn);
+            .writes("slots", Resource::Slots)
+            .writes("drawn", Resource::SampledTokens);
         self.dispatches.push(observe);
     }
 }

@@ -38,7 +38,7 @@ impl Lowering<'_> {
                     .push(store.reads("rows", Resource::Rows).writes("out", Resource::Buffer(buffer)));
             }
             Op::Load { buffer } => {
-                let kept = self.program[buffer].rows.min(self.target.capacity.rows);
+                let kept = self.program[buffer].rows.min(self.target.capacity.tokens);
                 Dispatch::new("map", params! { op: "load", width, kept }, [width.div_ceil(256), rows, 1])
                     .reads("x", Resource::Buffer(buffer))
                     .reads("rows", Resource::Rows)

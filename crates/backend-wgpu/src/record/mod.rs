@@ -131,12 +131,12 @@ impl Pipelines {
 }
 
 impl Recording {
-    /// Runs the list `repeats` times. Only recordings of the same device may share `encoder`.
-    pub fn encode(&self, encoder: &mut wgpu::CommandEncoder, repeats: u32) {
+    /// Runs the list `decode_steps` times. Only recordings of the same device may share `encoder`.
+    pub fn encode(&self, encoder: &mut wgpu::CommandEncoder, decode_steps: u32) {
         match self {
-            Self::Portable(recording) => recording.encode(encoder, repeats),
+            Self::Portable(recording) => recording.encode(encoder, decode_steps),
             #[cfg(replay)]
-            Self::Vulkan(recording) => recording.encode(encoder, repeats),
+            Self::Vulkan(recording) => recording.encode(encoder, decode_steps),
         }
     }
 
@@ -146,13 +146,15 @@ impl Recording {
         &self,
         device: &Device,
         encoder: &mut wgpu::CommandEncoder,
-        repeats: u32,
+        decode_steps: u32,
         timed: bool,
     ) -> Result<Option<wgpu::Buffer>> {
         match self {
-            Self::Portable(recording) if timed => recording.encode_timed(device, encoder, repeats).map(Some),
+            Self::Portable(recording) if timed => {
+                recording.encode_timed(device, encoder, decode_steps).map(Some)
+            }
             _ => {
-                self.encode(encoder, repeats);
+                self.encode(encoder, decode_steps);
                 Ok(None)
             }
         }

@@ -99,9 +99,9 @@ impl Recording {
         device.create("a step's bindings", || Self(list.iter().map(prepare).collect()))
     }
 
-    pub(super) fn encode(&self, encoder: &mut wgpu::CommandEncoder, repeats: u32) {
+    pub(super) fn encode(&self, encoder: &mut wgpu::CommandEncoder, decode_steps: u32) {
         let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-        for _ in 0..repeats {
+        for _ in 0..decode_steps {
             self.0.iter().for_each(|ready| ready.dispatch(&mut pass));
         }
     }
@@ -111,9 +111,9 @@ impl Recording {
         &self,
         device: &Device,
         encoder: &mut wgpu::CommandEncoder,
-        repeats: u32,
+        decode_steps: u32,
     ) -> Result<wgpu::Buffer> {
-        let all: Vec<_> = (0..repeats).flat_map(|_| &self.0).collect();
+        let all: Vec<_> = (0..decode_steps).flat_map(|_| &self.0).collect();
         let usage = wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC;
         let ticks = device.buffer("timestamps", 16 * all.len() as u64, usage)?;
         let per_set = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;

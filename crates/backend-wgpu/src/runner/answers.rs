@@ -12,9 +12,9 @@ use crate::readback;
 use crate::resource::Resource;
 use crate::step_tables::draw_count;
 
-/// The size of [`Resource::Drawn`], which has a record for each lane.
+/// The size of [`Resource::SampledTokens`], which has a record for each slot.
 pub fn records_bytes(capacity: Capacity) -> u64 {
-    4 * u64::from(capacity.lanes) * u64::from(ring_length(capacity) + 1)
+    4 * u64::from(capacity.slots) * u64::from(ring_length(capacity) + 1)
 }
 
 pub struct Answers<'a> {
@@ -39,7 +39,7 @@ impl<'a> Answers<'a> {
 
     /// Adds the output of the next step.
     pub fn expect(&mut self, place: usize, step: &Step) {
-        let (runner, records) = (self.runner, &self.runner.places[place][Resource::Drawn]);
+        let (runner, records) = (self.runner, &self.runner.places[place][Resource::SampledTokens]);
         let plan = &runner.program[step.plan];
         let rows_of =
             |value: Option<Value>, wanted: bool| match value.filter(|_| wanted && step.selected() > 0) {
@@ -55,7 +55,8 @@ impl<'a> Answers<'a> {
             rows_of(plan.hidden(), step.read_hidden),
             rows_of(plan.logits(), step.read_logits),
         ]);
-        self.counts.push(step.sequences.iter().map(|s| (draw_count(s) * step.repeats) as usize).collect());
+        self.counts
+            .push(step.sequences.iter().map(|s| (draw_count(s) * step.decode_steps) as usize).collect());
     }
 
     pub fn time(&mut self, lowered: Arc<Lowered>, ticks: Option<wgpu::Buffer>) {
@@ -79,10 +80,10 @@ impl<'a> Answers<'a> {
             let outputs = counts.iter().map(|counts| {
                 let [records, hidden, logits] = std::array::from_fn(|_| parts.next().unwrap_or_default());
                 let mut records = records.chunks(record);
-                let drawn =
-                    |&count| records.next().map(|own| readback::drawn(own, count)).unwrap_or_default();
-                let drawn = counts.iter().map(drawn).collect();
-                Output { drawn, hidden: bytemuck::cast_vec(hidden), logits: bytemuck::cast_vec(logits) }
+                let sampled =
+                    |&count| records.next().map(|own| readback::sampled(own, count)).unwrap_or_default();
+                let sampled = counts.iter().map(sampled).collect();
+                Output { sampled, hidden: bytemuck::cast_vec(hidden), logits: bytemuck::cast_vec(logits) }
             });
             let outputs = outputs.collect();
             for ((lowered, _), ticks) in timed.iter().zip(&mut parts) {

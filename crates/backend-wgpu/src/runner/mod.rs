@@ -13,7 +13,7 @@ use weftline_kernels::{
     BoxFuture, Capacity, Checker, Error, MAX_SIZE, Output, PAGE_TOKENS, Pending, Pool, Precision, Program,
     Result, Runner, Sequence, Step, WeightId,
 };
-use weftline_shaders::shared::{Lane, Sampler};
+use weftline_shaders::shared::{Sampler, Slot};
 
 use self::answers::records_bytes;
 use crate::adjustments::AdjustmentTable;
@@ -64,13 +64,13 @@ impl GpuRunner {
         let mut buffers = Buffers::new(context.clone());
         let limit = buffers.limit();
         let adjustments =
-            AdjustmentTable::new(&program, capacity.lanes, limit.min(context.capabilities.shard));
+            AdjustmentTable::new(&program, capacity.slots, limit.min(context.capabilities.shard));
 
         // A step's other tables are smaller than these, except its page tables, which `pool_limit` bounds.
         let need =
             lowerer.largest_need(precision)?.max(adjustments.largest_need()).max(records_bytes(capacity));
         if need > limit {
-            let Capacity { rows, selected, .. } = capacity;
+            let Capacity { tokens: rows, selected, .. } = capacity;
             return Err(Error::Unsupported(format!(
                 "a step of {rows} tokens with {selected} rows of logits needs {need} bytes in one buffer, but this \
                  GPU binds at most {limit}; run fewer requests in parallel"
@@ -134,11 +134,11 @@ fn allocate_at_load(
     for (index, (bytes, first)) in sizes {
         buffers.add_fixed(Resource::Weights(index), &format!("`{}`", program[first].name), bytes)?;
     }
-    let lanes = u64::from(capacity.lanes);
-    buffers.ensure(Resource::Lanes, lanes * size_of::<Lane>() as u64)?;
-    buffers.ensure(Resource::Samplers, lanes * size_of::<Sampler>() as u64)?;
+    let slots = u64::from(capacity.slots);
+    buffers.ensure(Resource::Slots, slots * size_of::<Slot>() as u64)?;
+    buffers.ensure(Resource::Samplers, slots * size_of::<Sampler>() as u64)?;
     for (id, buffer) in program.buffers() {
-        let rows = u64::from(buffer.rows.min(capacity.rows));
+        let rows = u64::from(buffer.rows.min(capacity.tokens));
         buffers.ensure(Resource::Buffer(id), rows * 4 * u64::from(buffer.width))?;
     }
     Ok(())
@@ -198,8 +198,8 @@ impl Runner for GpuRunner {
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
         self.checker.plan(step)?;
         let end = |sequence: &Sequence| match sequence.input.position() {
-            Some(position) => position.saturating_add(sequence.input.rows()),
-            None => sequence.pages.first().map_or(1, |table| table.len() as u32 * PAGE_TOKENS),
+            Some(position) => position.saturating_add(sequence.input.tokens()),
+            None => sequence.block_tables.first().map_or(1, |table| table.len() as u32 * PAGE_TOKENS),
         };
         let depth = step.sequences.iter().map(end).max().unwrap_or(1).min(MAX_SIZE);
         let lowered = self.lowerer.lower(Bucket::of(&self.program, self.precision, step, depth, 1))?;

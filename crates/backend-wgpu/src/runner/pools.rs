@@ -6,28 +6,28 @@ use super::GpuRunner;
 use crate::resource::Resource;
 
 impl GpuRunner {
-    /// The buffers of `pool`, each with the bytes that it has for a page or slot.
+    /// The buffers of `pool`, each with the bytes that it has for a page or state slot.
     pub(super) fn members(&self, pool: Pool) -> Vec<(Resource, u64)> {
         match pool {
-            Pool::Slots => {
+            Pool::StateSlots => {
                 self.program.states().map(|(id, &size)| (Resource::State(id), 4 * u64::from(size))).collect()
             }
             Pool::Pages(group) => {
-                let caches = self.program.caches().filter(|(_, cache)| cache.group == group);
+                let caches = self.program.kv_caches().filter(|(_, cache)| cache.group == group);
                 caches.map(|(id, cache)| (Resource::Cache(id), cache.page_bytes())).collect()
             }
         }
     }
 
-    /// The most pages or slots for which each buffer of `pool`, and the page tables of a step, fit one binding.
+    /// The most pages or state slots for which each buffer of `pool`, and the page tables of a step, fit one binding.
     pub(super) fn pool_limit(&self, pool: Pool) -> u32 {
-        let mut unit_bytes = self.members(pool).into_iter().map(|(_, bytes)| bytes).max().unwrap_or(1);
+        let mut block_bytes = self.members(pool).into_iter().map(|(_, bytes)| bytes).max().unwrap_or(1);
         if let Pool::Pages(_) = pool {
-            // Every lane may share a page, which then takes a word for each lane and group in the page tables.
-            let words = u64::from(self.capacity.lanes) * self.program.groups().len() as u64;
-            unit_bytes = unit_bytes.max(4 * words);
+            // Every slot may share a page, which then takes a word for each slot and group in the page tables.
+            let words = u64::from(self.capacity.slots) * self.program.kv_cache_groups().len() as u64;
+            block_bytes = block_bytes.max(4 * words);
         }
-        (self.buffers.limit() / unit_bytes) as u32
+        (self.buffers.limit() / block_bytes) as u32
     }
 
     /// Grows the buffers of `pool` one at a time, so that only one of them ever exists twice. If one finds no
@@ -44,9 +44,9 @@ impl GpuRunner {
         // Recordings refer to the old buffers.
         self.recordings.clear();
         let mut old_sizes = Vec::new();
-        for (resource, unit_bytes) in self.members(pool) {
+        for (resource, block_bytes) in self.members(pool) {
             let old_size = self.buffers.size(resource);
-            if let Err(error) = self.buffers.resize(resource, unit_bytes * u64::from(size)).await {
+            if let Err(error) = self.buffers.resize(resource, block_bytes * u64::from(size)).await {
                 self.shrink(old_sizes).await;
                 return Err(error);
             }

@@ -6,7 +6,7 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
-use weftline_kernels::{Draw, Input, Output, Pending, Phase, Result, Sequence, Step, Transfer};
+use weftline_kernels::{BlockCopy, Output, Pending, Phase, Result, Sampling, Sequence, Step, StepInput};
 
 use super::GpuRunner;
 use super::answers::{Answers, records_bytes};
@@ -25,8 +25,9 @@ pub fn divide(steps: &[Step]) -> Vec<Range<usize>> {
     let must_be_last = |step: &Step| step.read_hidden || step.read_logits || step.phase == Phase::Sample;
     let (mut parts, mut samplers_in_use) = (Vec::<Range<usize>>::new(), HashSet::new());
     for (index, step) in steps.iter().enumerate() {
-        let restarts =
-            |s: &Sequence| matches!(s.draw, Some(Draw::Start { .. })) && samplers_in_use.contains(&s.lane);
+        let restarts = |s: &Sequence| {
+            matches!(s.sampling, Some(Sampling::Start { .. })) && samplers_in_use.contains(&s.slot)
+        };
         let may_join = index > 0 && !must_be_last(&steps[index - 1]) && !step.sequences.iter().any(restarts);
         match parts.last_mut() {
             Some(part) if may_join && part.len() < PLACES => part.end += 1,
@@ -36,9 +37,9 @@ pub fn divide(steps: &[Step]) -> Vec<Range<usize>> {
             }
         }
         for sequence in &step.sequences {
-            samplers_in_use.extend(sequence.draw.as_ref().map(|_| sequence.lane));
-            if let Input::Proposed { lane, .. } = sequence.input {
-                samplers_in_use.insert(lane);
+            samplers_in_use.extend(sequence.sampling.as_ref().map(|_| sequence.slot));
+            if let StepInput::Drafted { slot, .. } = sequence.input {
+                samplers_in_use.insert(slot);
             }
         }
     }
@@ -69,7 +70,7 @@ impl GpuRunner {
                 let ticks = self.recordings[&(place, bucket)].encode_step(
                     device,
                     encoder,
-                    step.repeats,
+                    step.decode_steps,
                     self.context.options.timings,
                 )?;
                 answers.time(lowered, ticks);
@@ -81,9 +82,9 @@ impl GpuRunner {
     }
 
     /// Frees all that steps have allocated, after one of them failed: in a browser, any of those buffers may be
-    /// invalid. Later steps allocate what they need again, and must start their lanes afresh.
+    /// invalid. Later steps allocate what they need again, and must start their slots afresh.
     pub(super) fn recover(&mut self) {
-        self.checker.forget_lanes();
+        self.checker.forget_slots();
         self.adjustments.clear();
         self.recordings.clear();
         self.places.clear();
@@ -96,7 +97,7 @@ impl GpuRunner {
     fn prepare(&mut self, place: usize, step: &Step, depth: u32) -> Result<Pass> {
         if place == self.places.len() {
             let mut own = Buffers::new(self.context.clone());
-            own.ensure(Resource::Drawn, records_bytes(self.capacity))?;
+            own.ensure(Resource::SampledTokens, records_bytes(self.capacity))?;
             self.places.push(own);
         }
         let copied = step.copies.iter().flat_map(|copy| self.members(copy.pool));
@@ -163,8 +164,8 @@ impl GpuRunner {
         Ok(())
     }
 
-    /// WebGPU cannot copy within a buffer, so each page or slot goes through another.
-    fn encode_copies(&self, copies: &[Transfer]) -> wgpu::CommandBuffer {
+    /// WebGPU cannot copy within a buffer, so each page or state slot goes through another.
+    fn encode_copies(&self, copies: &[BlockCopy]) -> wgpu::CommandBuffer {
         let mut encoder = self.context.device.encoder();
         for copy in copies {
             for (resource, bytes) in self.members(copy.pool) {
@@ -184,22 +185,22 @@ mod tests {
 
     use super::*;
 
-    fn step(lane: u32, input: Input, draw: Option<Draw>) -> Step {
-        let mut sequence = Sequence::new(lane, input, Vec::new());
-        sequence.draw = draw;
+    fn step(slot: u32, input: StepInput, sampling: Option<Sampling>) -> Step {
+        let mut sequence = Sequence::new(slot, input, Vec::new());
+        sequence.sampling = sampling;
         Step::new(Program::new().add_plan(), vec![sequence])
     }
 
     #[test]
     fn a_round_of_drafting_and_verifying_is_one_submission() {
         let sampler = Arc::new(Sampler::new(Settings::greedy(), 4, &[]).unwrap());
-        let start = Some(Draw::Start { sampler, stop: Vec::new() });
-        let anchor = Input::Tokens { position: 0, ids: vec![0] };
+        let start = Some(Sampling::Start { sampler, stop: Vec::new() });
+        let anchor = StepInput::Tokens { position: 0, ids: vec![0] };
         let round = [
             step(1, anchor.clone(), None),
             step(1, anchor, start.clone()),
-            step(1, Input::Drawn, Some(Draw::Continue)),
-            step(0, Input::Proposed { position: 0, anchor: 0, lane: 1, count: 2 }, start),
+            step(1, StepInput::LastSampled, Some(Sampling::Continue)),
+            step(0, StepInput::Drafted { position: 0, anchor: 0, slot: 1, count: 2 }, start),
         ];
         // The next round's new sampler must not land before this one has drawn.
         assert_eq!(divide(&[round.clone(), round].concat()), [0..5, 5..8]);

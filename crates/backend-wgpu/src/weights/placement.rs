@@ -117,14 +117,14 @@ impl Placement {
             let weight = &program[id];
             let layout = Layout::new(weight.format, weight.columns);
             let row_bytes = u64::from(layout.row_bytes()) + FACTOR_BYTES;
-            let unit_bytes = u64::from(unit) * row_bytes;
-            if unit_bytes > limit {
+            let block_bytes = u64::from(unit) * row_bytes;
+            if block_bytes > limit {
                 return Err(Error::Unsupported(format!(
-                    "`{}` needs {unit_bytes} bytes in one piece, but this GPU binds at most {limit}",
+                    "`{}` needs {block_bytes} bytes in one piece, but this GPU binds at most {limit}",
                     weight.name
                 )));
             }
-            let most = ((limit / unit_bytes).min((weight.rows / unit).into()) as u32) * unit;
+            let most = ((limit / block_bytes).min((weight.rows / unit).into()) as u32) * unit;
             for first_row in (0..weight.rows).step_by(most as usize) {
                 let rows = most.min(weight.rows - first_row);
                 let bytes = u64::from(rows) * row_bytes;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use weftline_chat::{Grammar, Tool, ToolChoice, Turn};
-use weftline_sampling::{GrammarCompiler, Matcher, Spelling};
+use weftline_sampling::{GrammarCompiler, Matcher, TokenBytes};
 use weftline_tokenize::{Markers, TokenKind, Tokenizer};
 
 use crate::families::{FAMILIES, request};
@@ -11,10 +11,10 @@ use crate::{hello, printing, tokenizer};
 
 pub fn compile(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Matcher, weftline_sampling::Error> {
     let spell = |id| match tokenizer.token_kind(id) {
-        TokenKind::Text => Spelling::Text(tokenizer.token_bytes(id)),
-        _ => Spelling::Control(tokenizer.token_bytes(id)),
+        TokenKind::Text => TokenBytes::Text(tokenizer.token_bytes(id)),
+        _ => TokenBytes::Special(tokenizer.token_bytes(id)),
     };
-    GrammarCompiler::new((0..tokenizer.vocab_size() as u32).map(spell), tokenizer.end_ids())?.compile(grammar)
+    GrammarCompiler::new((0..tokenizer.vocab_size() as u32).map(spell), tokenizer.eos_ids())?.compile(grammar)
 }
 
 fn allowed(matcher: &mut Matcher) -> Vec<u32> {

@@ -144,7 +144,7 @@ impl Driver {
     }
 
     async fn submit(&mut self, Batch { mut step, entries }: Batch) -> Result<()> {
-        let lone_decode_tokens = (step.rows() == 1 && step.selected() == 1).then_some(step.repeats);
+        let lone_decode_tokens = (step.tokens() == 1 && step.selected() == 1).then_some(step.decode_steps);
         if self.in_flight.is_empty() {
             self.busy_since = Instant::now();
         }
@@ -161,7 +161,7 @@ impl Driver {
         sample_step.exact = step.exact;
         step.phase = Phase::Forward;
         for sequence in &mut step.sequences {
-            sequence.draw = None;
+            sequence.sampling = None;
         }
         let output = self.submitter.submit(vec![step]);
         while !self.in_flight.is_empty() {
@@ -182,7 +182,7 @@ impl Driver {
         let Some(step) = self.in_flight.pop_front() else { return Ok(()) };
         let mut output = step.output.await?.pop().unwrap_or_default();
         if let Some(sampling) = step.sampling {
-            output.drawn = sampling.await?.pop().unwrap_or_default().drawn;
+            output.sampled = sampling.await?.pop().unwrap_or_default().sampled;
         }
         self.scheduler.process_output(&step.entries, &output);
 

@@ -156,7 +156,7 @@ fn uploads_are_bounded_report_progress_and_can_be_cancelled() {
     let checkpoint = model.checkpoint();
     let blueprint = Blueprint::new(&checkpoint, &exact()).unwrap();
     let upload = |from: &Checkpoint, stop_at: usize| {
-        let capacity = Capacity { rows: 1, selected: 1, lanes: 1, repeats: 1 };
+        let capacity = Capacity { tokens: 1, selected: 1, slots: 1, decode_steps: 1 };
         let (backend, mut reports) = (Reference::new(), Vec::new());
         let result =
             block_on(blueprint.load(from, None, &backend, capacity, Precision::Exact, |done, total| {
@@ -236,7 +236,7 @@ fn a_model_that_an_earlier_release_converted_still_opens() {
     assert!(error_against("llama", &checkpoint) < 1e-4);
     let prompt = |checkpoint: &Checkpoint| {
         let tokenizer = checkpoint.tokenizer().unwrap();
-        (tokenizer.with_bos(tokenizer.encode("that tent")), tokenizer.end_ids().to_vec())
+        (tokenizer.with_bos(tokenizer.encode("that tent")), tokenizer.eos_ids().to_vec())
     };
     assert_eq!(prompt(&checkpoint), prompt(&Checkpoint::open(tiny("llama/hf")).unwrap()));
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use weftline_backend_cpu::Reference;
 use weftline_engine::{Blueprint, BuildOptions, CacheType, Checkpoint};
 use weftline_gguf::{Format, Gguf, Metadata, Writer};
-use weftline_kernels::{Backend, Capacity, Input, PAGE_TOKENS, Pool, Precision, Runner, Sequence, Step};
+use weftline_kernels::{Backend, Capacity, PAGE_TOKENS, Pool, Precision, Runner, Sequence, Step, StepInput};
 
 /// The folder of one tiny model.
 pub fn tiny(name: &str) -> PathBuf {
@@ -68,7 +68,7 @@ impl Loaded {
         precision: Precision,
     ) -> Self {
         let blueprint = Blueprint::new(checkpoint, &options).unwrap();
-        let capacity = Capacity { rows: Self::ROWS, selected: 8, lanes: 1, repeats: 1 };
+        let capacity = Capacity { tokens: Self::ROWS, selected: 8, slots: 1, decode_steps: 1 };
         let proceed = |_, _| ControlFlow::Continue(());
         let runners = block_on(blueprint.load(checkpoint, None, backend, capacity, precision, proceed));
         Self { blueprint, runner: runners.unwrap().target }
@@ -77,15 +77,16 @@ impl Loaded {
     /// Answers the question that `asked` answers, feeding `chunk` tokens a step.
     pub fn answer(&mut self, asked: &Answers, chunk: u32) -> Answers {
         let (program, pages) = (self.blueprint.program(), (asked.ids.len() as u32).div_ceil(PAGE_TOKENS));
-        for (group, _) in program.groups() {
+        for (group, _) in program.kv_cache_groups() {
             block_on(self.runner.reserve(Pool::Pages(group), pages)).unwrap();
         }
-        block_on(self.runner.reserve(Pool::Slots, 1)).unwrap();
-        let tables = vec![(0..pages).rev().collect::<Vec<_>>(); program.groups().len()];
+        block_on(self.runner.reserve(Pool::StateSlots, 1)).unwrap();
+        let tables = vec![(0..pages).rev().collect::<Vec<_>>(); program.kv_cache_groups().len()];
 
         let mut found = Answers { logits: vec![], hidden: vec![], ..asked.clone() };
         for (position, ids) in (0..).step_by(chunk as usize).zip(asked.ids.chunks(chunk as usize)) {
-            let mut sequence = Sequence::new(0, Input::Tokens { position, ids: ids.into() }, tables.clone());
+            let mut sequence =
+                Sequence::new(0, StepInput::Tokens { position, ids: ids.into() }, tables.clone());
             let here = asked.positions.iter().filter_map(|wanted| wanted.checked_sub(position));
             sequence.select = here.filter(|&row| row < ids.len() as u32).collect();
             let mut step = Step::new(self.blueprint.plan_for(asked.ids.len() as u32), vec![sequence]);

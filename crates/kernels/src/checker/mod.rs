@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::error::ensure;
-use crate::{Capacity, Input, Op, Phase, Plan, PlanId, Pool, Program, Result, Sequence, Step, WeightId};
-use sequence::Lane;
+use crate::{Capacity, Op, Phase, Plan, PlanId, Pool, Program, Result, Sequence, Step, StepInput, WeightId};
+use sequence::Slot;
 
 /// Holds a runner's callers to the rules of the seam, so that its kernels need check no index.
 #[derive(Debug)]
@@ -21,12 +21,12 @@ pub struct Checker {
 /// What the host knows of the steps so far.
 #[derive(Clone, Debug)]
 struct Progress {
-    lanes: Vec<Lane>,
-    /// The plan, lanes and selections of the last step, if that kept its logits.
+    slots: Vec<Slot>,
+    /// The plan, slots and selections of the last step, if that kept its logits.
     forward: Option<(PlanId, Vec<Selection>)>,
 }
 
-/// A lane and its selected rows.
+/// A slot and its selected rows.
 type Selection = (u32, Vec<u32>);
 
 /// What a plan allows. Each count is the least over its ops.
@@ -60,8 +60,8 @@ impl Limits {
 impl Checker {
     /// For a runner with no weights yet, and empty pools.
     pub fn new(program: Arc<Program>, capacity: Capacity) -> Result<Self> {
-        let Capacity { rows, selected, lanes, repeats } = capacity;
-        let sane = [rows, selected, lanes, repeats].iter().all(|count| (1..=32_768).contains(count));
+        let Capacity { tokens: rows, selected, slots, decode_steps } = capacity;
+        let sane = [rows, selected, slots, decode_steps].iter().all(|count| (1..=32_768).contains(count));
         ensure!(sane, Shape, "every count of {capacity:?} must be from 1 to 32768");
         let uploaded_rows = vec![0; program.weights().len()];
         let plans = program.plans().map(|(_, plan)| Limits::of(&program, plan)).collect();
@@ -69,7 +69,7 @@ impl Checker {
             plans,
             uploaded_rows,
             pools: HashMap::new(),
-            progress: Progress { lanes: vec![Lane::default(); lanes as usize], forward: None },
+            progress: Progress { slots: vec![Slot::default(); slots as usize], forward: None },
             program,
             capacity,
         })
@@ -91,15 +91,16 @@ impl Checker {
         Ok(rows as u32)
     }
 
-    /// The pages or slots in `pool`.
+    /// The pages or state slots in `pool`.
     pub fn size(&self, pool: Pool) -> u32 {
         self.pools.get(&pool).copied().unwrap_or(0)
     }
 
-    /// Admits a call to reserve, and returns how many pages or slots `pool` lacks of `size`. Once they are
+    /// Admits a call to reserve, and returns how many pages or state slots `pool` lacks of `size`. Once they are
     /// there, call [`grown`](Self::grown).
     pub fn reserve(&self, pool: Pool, size: u32) -> Result<u32> {
-        let foreign = matches!(pool, Pool::Pages(group) if group.index() >= self.program.groups().len());
+        let foreign =
+            matches!(pool, Pool::Pages(group) if group.index() >= self.program.kv_cache_groups().len());
         ensure!(!foreign, Step, "{pool:?} belongs to another program");
         Ok(size.saturating_sub(self.size(pool)))
     }
@@ -126,15 +127,15 @@ impl Checker {
         Ok(&self.program[step.plan])
     }
 
-    /// Forgets every lane's token and sampler, after admitted steps could not be run.
-    pub fn forget_lanes(&mut self) {
-        self.progress.lanes.fill(Lane::default());
+    /// Forgets every slot's token and sampler, after admitted steps could not be run.
+    pub fn forget_slots(&mut self) {
+        self.progress.slots.fill(Slot::default());
         self.progress.forward = None;
     }
 
     fn step(&self, step: &Step, progress: &mut Progress) -> Result<u32> {
         let (plan, capacity, outputs) = (self.plan(step)?, self.capacity, step.outputs());
-        ensure!(step.rows() <= capacity.rows, Step, "{} rows exceed {capacity:?}", step.rows());
+        ensure!(step.tokens() <= capacity.tokens, Step, "{} rows exceed {capacity:?}", step.tokens());
         ensure!(
             step.selected() <= capacity.selected,
             Step,
@@ -142,20 +143,21 @@ impl Checker {
             step.selected()
         );
         ensure!(
-            (1..=capacity.repeats).contains(&step.repeats),
+            (1..=capacity.decode_steps).contains(&step.decode_steps),
             Step,
             "{} repeats exceed {capacity:?}",
-            step.repeats
+            step.decode_steps
         );
         ensure!(!outputs.hidden || plan.hidden.is_some(), Step, "the plan has no hidden states");
         ensure!(!outputs.logits || plan.logits.is_some(), Step, "the plan has no logits");
         ensure!(!outputs.tokens || self.plans[step.plan.index()].draws, Step, "the plan cannot draw");
         let reads = step.read_hidden || step.read_logits;
-        let feeds_itself = |s: &Sequence| s.input == Input::Drawn && s.draw.is_some() && s.mask.is_none();
+        let feeds_itself =
+            |s: &Sequence| s.input == StepInput::LastSampled && s.sampling.is_some() && s.mask.is_none();
         let repeatable = step.phase == Phase::Whole && !reads && step.sequences.iter().all(feeds_itself);
-        ensure!(step.repeats == 1 || repeatable, Step, "only plain decoding can repeat");
+        ensure!(step.decode_steps == 1 || repeatable, Step, "only plain decoding can repeat");
 
-        let batch = || (step.plan, step.sequences.iter().map(|s| (s.lane, s.select.clone())).collect());
+        let batch = || (step.plan, step.sequences.iter().map(|s| (s.slot, s.select.clone())).collect());
         let forward = progress.forward.take();
         match step.phase {
             Phase::Whole => {}
@@ -173,26 +175,26 @@ impl Checker {
             ensure!(valid, Step, "{copy:?} does not fit a pool of {}", self.size(copy.pool));
         }
 
-        let (mut lanes, mut slots, mut depth) = (HashSet::new(), HashSet::new(), 0);
+        let (mut slots, mut state_slots, mut depth) = (HashSet::new(), HashSet::new(), 0);
         for sequence in &step.sequences {
-            let Sequence { lane, slot, .. } = *sequence;
+            let Sequence { slot, state_slot, .. } = *sequence;
             ensure!(
-                lane < capacity.lanes && lanes.insert(lane),
+                slot < capacity.slots && slots.insert(slot),
                 Step,
-                "lane {lane} is out of range or used twice"
+                "slot {slot} is out of range or used twice"
             );
-            let own_slot =
-                self.program.states().len() == 0 || (slot < self.size(Pool::Slots) && slots.insert(slot));
-            ensure!(own_slot, Step, "slot {slot} is out of range or used twice");
+            let own_slot = self.program.states().len() == 0
+                || (state_slot < self.size(Pool::StateSlots) && state_slots.insert(state_slot));
+            ensure!(own_slot, Step, "state slot {state_slot} is out of range or used twice");
             if step.phase != Phase::Sample {
-                self.proposal(step, sequence, &progress.lanes)?;
+                self.proposal(step, sequence, &progress.slots)?;
             }
-            let lane = &mut progress.lanes[lane as usize];
+            let slot = &mut progress.slots[slot as usize];
             if step.phase != Phase::Sample {
-                self.input(step, sequence, lane)?;
+                self.input(step, sequence, slot)?;
             }
-            self.draw(step, sequence, lane)?;
-            depth = depth.max(lane.length);
+            self.draw(step, sequence, slot)?;
+            depth = depth.max(slot.length);
         }
         if step.phase != Phase::Sample {
             self.buffers(step)?;
@@ -202,11 +204,16 @@ impl Checker {
 
     fn buffers(&self, step: &Step) -> Result<()> {
         let Limits { stored, loaded, .. } = self.plans[step.plan.index()];
-        ensure!(step.rows() <= stored, Step, "{} rows cannot be stored in a buffer of {stored}", step.rows());
+        ensure!(
+            step.tokens() <= stored,
+            Step,
+            "{} rows cannot be stored in a buffer of {stored}",
+            step.tokens()
+        );
         let mut own_end = 0;
         for sequence in &step.sequences {
-            own_end += sequence.input.rows();
-            let rows = sequence.input.rows() + step.repeats - 1;
+            own_end += sequence.input.tokens();
+            let rows = sequence.input.tokens() + step.decode_steps - 1;
             let end = sequence.buffer_row.map_or(own_end, |first| first.saturating_add(rows));
             ensure!(end <= loaded, Step, "row {} cannot be loaded from a buffer of {loaded}", end - 1);
         }

@@ -3,17 +3,17 @@
 use super::{Scope, finite, parts, same};
 use crate::error::ensure;
 use crate::{
-    Attention, Basis, BasisAttention, Cache, CacheEncoding, CacheId, Error, MAX_SIZE, Op, PAGE_TOKENS,
+    Attention, Basis, BasisAttention, CacheEncoding, Error, KvCache, KvCacheId, MAX_SIZE, Op, PAGE_TOKENS,
     Result, Sinks, Value,
 };
 
 impl Scope<'_> {
-    pub(super) fn entry(&self, keys: Value, values: Value, cache: &Cache) -> Result<()> {
+    pub(super) fn entry(&self, keys: Value, values: Value, cache: &KvCache) -> Result<()> {
         same("the width of the keys", self.plan.width(keys), cache.width().into())?;
         same("the width of the values", self.plan.width(values), cache.width().into())
     }
 
-    pub(super) fn age(&self, from: CacheId, to: CacheId, lag: u32) -> Result<()> {
+    pub(super) fn age(&self, from: KvCacheId, to: KvCacheId, lag: u32) -> Result<()> {
         self.tiers(from, to)?;
         let kept = self.kept(&self.program[from]);
         ensure!(
@@ -82,7 +82,7 @@ impl Scope<'_> {
     }
 
     /// What every attention needs. It returns the width of the result.
-    fn queries(&self, queries: Value, cache: &Cache, scale: f32, window: Option<u32>) -> Result<u32> {
+    fn queries(&self, queries: Value, cache: &KvCache, scale: f32, window: Option<u32>) -> Result<u32> {
         parts(self.plan.width(queries), cache.width())?;
         finite("the scale", scale)?;
         let (kept, window) = (self.kept(cache), window.unwrap_or(MAX_SIZE));
@@ -94,7 +94,7 @@ impl Scope<'_> {
         Ok(self.plan.width(queries))
     }
 
-    fn tiers(&self, recent: CacheId, older: CacheId) -> Result<()> {
+    fn tiers(&self, recent: KvCacheId, older: KvCacheId) -> Result<()> {
         let (recent, older) = (self.cache(recent)?, self.cache(older)?);
         let (from, to) = (recent.encoding, older.encoding);
         let fits = from == CacheEncoding::F16 && to.is_quantized();
@@ -104,11 +104,11 @@ impl Scope<'_> {
     }
 
     /// How many of the latest positions `cache` is sure to hold.
-    fn kept(&self, cache: &Cache) -> u32 {
+    fn kept(&self, cache: &KvCache) -> u32 {
         self.program[cache.group].window.unwrap_or(MAX_SIZE)
     }
 
-    fn basis(&self, Basis { cache, table }: Basis) -> Result<&Cache> {
+    fn basis(&self, Basis { cache, table }: Basis) -> Result<&KvCache> {
         let cache = self.cache(cache)?;
         ensure!(
             cache.encoding == CacheEncoding::Basis,
@@ -121,14 +121,14 @@ impl Scope<'_> {
     }
 
     /// A cache that needs no table.
-    pub(super) fn plain(&self, id: CacheId) -> Result<&Cache> {
+    pub(super) fn plain(&self, id: KvCacheId) -> Result<&KvCache> {
         let cache = self.cache(id)?;
         ensure!(cache.encoding != CacheEncoding::Basis, Shape, "only the basis ops take a Basis cache");
         Ok(cache)
     }
 
-    fn cache(&self, id: CacheId) -> Result<&Cache> {
-        ensure!(id.index() < self.program.caches().len(), Shape, "{id:?} belongs to another program");
+    fn cache(&self, id: KvCacheId) -> Result<&KvCache> {
+        ensure!(id.index() < self.program.kv_caches().len(), Shape, "{id:?} belongs to another program");
         Ok(&self.program[id])
     }
 }

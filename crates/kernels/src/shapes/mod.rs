@@ -5,7 +5,7 @@ mod caches;
 use crate::error::ensure;
 use crate::{
     BufferId, DeltaNet, Error, Format, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_SIZE, MAX_TAPS, Op, Plan, Program,
-    Result, Rope, Rotation, Rows, StateId, Value, Weight, WeightId,
+    Result, Rope, RopeParams, Rows, StateId, Value, Weight, WeightId,
 };
 
 pub fn head_size(size: u32) -> Result<()> {
@@ -183,7 +183,7 @@ impl Scope<'_> {
         Ok(self.plan.width(rope.x))
     }
 
-    fn rotation(&self, rotation: Rotation, head_size: u32) -> Result<()> {
+    fn rotation(&self, rotation: RopeParams, head_size: u32) -> Result<()> {
         let turned = 2 * self.vector(rotation.frequencies)?;
         ensure!(turned <= head_size, Shape, "it would turn {turned} values of heads of {head_size}");
         finite("the magnitude", rotation.magnitude)

@@ -1,13 +1,15 @@
 use weftline_kernels::CacheEncoding::{self, F16, F32, Q4_0, Q8_0};
-use weftline_kernels::{Attention, Basis, BasisAttention, CacheId, Op, Outputs, Pairing, Rotation, Sinks};
+use weftline_kernels::{
+    Attention, Basis, BasisAttention, KvCacheId, Op, Outputs, Pairing, RopeParams, Sinks,
+};
 
 use crate::assert_refused;
 use crate::shapes::Draft;
 
 /// A cache in a group of its own.
-fn cache(d: &mut Draft, window: Option<u32>, heads: u32, size: u32, encoding: CacheEncoding) -> CacheId {
-    let group = d.program.add_group(window).unwrap();
-    d.program.add_cache(group, heads, size, encoding).unwrap()
+fn cache(d: &mut Draft, window: Option<u32>, heads: u32, size: u32, encoding: CacheEncoding) -> KvCacheId {
+    let group = d.program.add_kv_cache_group(window).unwrap();
+    d.program.add_kv_cache(group, heads, size, encoding).unwrap()
 }
 
 #[test]
@@ -43,7 +45,8 @@ fn sinks_need_a_causal_window_and_keep_the_first_page() {
     ] {
         assert_refused(d.width(Op::Attention(attention)), problem);
     }
-    let keeps = |d: &Draft| d.program.groups().map(|(_, group)| group.keeps_first_page).collect::<Vec<_>>();
+    let keeps =
+        |d: &Draft| d.program.kv_cache_groups().map(|(_, group)| group.keeps_first_page).collect::<Vec<_>>();
     assert_eq!(keeps(&d), [false, false]);
     assert_eq!(Op::Attention(valid.clone()).inputs(), [queries, turned]);
     assert_eq!(d.width(Op::Attention(valid)), Ok(32));
@@ -110,7 +113,7 @@ fn a_basis_table_fits_its_index_and_its_cache() {
     };
     assert_eq!(d.program[d.plan].width(index), 2);
     assert_eq!([write(index, basis), attend(basis, None)].map(|op| d.width(op)), [Ok(0), Ok(16)]);
-    let rotation = Rotation { frequencies, pairing: Pairing::Halves, magnitude: 1.0 };
+    let rotation = RopeParams { frequencies, pairing: Pairing::Halves, magnitude: 1.0 };
     for (op, problem) in [
         (Op::BasisIndex { state, rows: 11 }, "its state is 11, but should be 12"),
         (Op::BasisIndex { state, rows: 0 }, "number of rows"),

@@ -1,21 +1,22 @@
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Capacity, Checker, Draw, Format, Input, Op, Phase, Pool, Program, Result, Sequence, Step, Transfer,
+    BlockCopy, Capacity, Checker, Format, Op, Phase, Pool, Program, Result, Sampling, Sequence, Step,
+    StepInput,
 };
 use weftline_sampling::{Sampler, Settings};
 
 use crate::assert_refused;
 
 const VOCABULARY: u32 = 300;
-const CAPACITY: Capacity = Capacity { rows: 40, selected: 3, lanes: 2, repeats: 4 };
+const CAPACITY: Capacity = Capacity { tokens: 40, selected: 3, slots: 2, decode_steps: 4 };
 
 /// Logits straight from a table, with a group and a state.
 fn program() -> Result<Arc<Program>> {
     let mut program = Program::new();
     let (table, plan) =
         (program.add_weight("table", Format::F16, VOCABULARY, VOCABULARY)?, program.add_plan());
-    program.add_group(None)?;
+    program.add_kv_cache_group(None)?;
     program.add_state(4)?;
     let x = program.push(plan, Op::Embed { table })?;
     let logits = program.push(plan, Op::Select { x })?;
@@ -24,41 +25,42 @@ fn program() -> Result<Arc<Program>> {
     Ok(Arc::new(program))
 }
 
-fn start(top_k: u32, vocabulary: u32, stops: usize) -> Option<Draw> {
+fn start(top_k: u32, vocabulary: u32, stops: usize) -> Option<Sampling> {
     let mut settings = Settings::default();
     settings.top_k = top_k;
-    Some(Draw::Start {
+    Some(Sampling::Start {
         sampler: Arc::new(Sampler::new(settings, vocabulary, &[]).unwrap()),
         stop: vec![0; stops],
     })
 }
 
-/// A checker with its weights, two pages and two slots; and a valid prompt of 30 tokens that draws.
+/// A checker with its weights, two pages and two state slots; and a valid prompt of 30 tokens that draws.
 fn ready() -> (Checker, Step) {
     let program = program().unwrap();
     let mut checker = Checker::new(program.clone(), CAPACITY).unwrap();
     program
         .weights()
         .for_each(|(id, weight)| assert!(checker.upload(id, 0, weight.bytes() as usize).is_ok()));
-    program.groups().for_each(|(group, _)| checker.grown(Pool::Pages(group), 2));
-    checker.grown(Pool::Slots, 2);
-    let mut sequence = Sequence::new(0, Input::Tokens { position: 0, ids: vec![299; 30] }, vec![vec![1]]);
-    (sequence.select, sequence.draw) = (vec![29], start(256, VOCABULARY, 16));
+    program.kv_cache_groups().for_each(|(group, _)| checker.grown(Pool::Pages(group), 2));
+    checker.grown(Pool::StateSlots, 2);
+    let mut sequence = Sequence::new(0, StepInput::Tokens { position: 0, ids: vec![299; 30] }, vec![vec![1]]);
+    (sequence.select, sequence.sampling) = (vec![29], start(256, VOCABULARY, 16));
     (checker, Step::new(program.plans().next().unwrap().0, vec![sequence]))
 }
 
-fn decode(prompt: &Step, repeats: u32) -> Step {
+fn decode(prompt: &Step, decode_steps: u32) -> Step {
     let mut step = prompt.clone();
     let sequence = &mut step.sequences[0];
-    (sequence.input, sequence.select, sequence.draw) = (Input::Drawn, vec![0], Some(Draw::Continue));
-    step.repeats = repeats;
+    (sequence.input, sequence.select, sequence.sampling) =
+        (StepInput::LastSampled, vec![0], Some(Sampling::Continue));
+    step.decode_steps = decode_steps;
     step
 }
 
 #[test]
 fn uploads_come_whole_and_in_order_before_any_step() {
     let program = program().unwrap();
-    assert_refused(Checker::new(program.clone(), Capacity { lanes: 0, ..CAPACITY }), "from 1 to 32768");
+    assert_refused(Checker::new(program.clone(), Capacity { slots: 0, ..CAPACITY }), "from 1 to 32768");
     let (mut checker, id) =
         (Checker::new(program.clone(), CAPACITY).unwrap(), program.weights().next().unwrap().0);
     assert_refused(checker.upload(id, 0, 601), "not whole rows of `table`");
@@ -78,25 +80,25 @@ fn every_index_of_a_sequence_is_checked() {
         damage(&mut step.sequences[0]);
         assert_refused(checker.submit(&[step]), problem);
     };
-    refused("lane 2", |s| s.lane = 2);
     refused("slot 2", |s| s.slot = 2);
-    refused("no tokens", |s| s.input = Input::Tokens { position: 0, ids: vec![] });
-    refused("token 300", |s| s.input = Input::Tokens { position: 0, ids: vec![300; 30] });
-    refused("41 rows", |s| s.input = Input::Tokens { position: 0, ids: vec![0; 41] });
-    refused("cannot hold 33 tokens", |s| s.input = Input::Tokens { position: 3, ids: vec![0; 30] });
-    refused("limit of 16777216", |s| s.input = Input::Tokens { position: u32::MAX, ids: vec![0] });
-    refused("drawn no token", |s| s.input = Input::Drawn);
-    refused("page table", |s| s.pages.clear());
-    refused("pool of 2", |s| s.pages[0].push(2));
+    refused("state slot 2", |s| s.state_slot = 2);
+    refused("no tokens", |s| s.input = StepInput::Tokens { position: 0, ids: vec![] });
+    refused("token 300", |s| s.input = StepInput::Tokens { position: 0, ids: vec![300; 30] });
+    refused("41 rows", |s| s.input = StepInput::Tokens { position: 0, ids: vec![0; 41] });
+    refused("cannot hold 33 tokens", |s| s.input = StepInput::Tokens { position: 3, ids: vec![0; 30] });
+    refused("limit of 16777216", |s| s.input = StepInput::Tokens { position: u32::MAX, ids: vec![0] });
+    refused("drawn no token", |s| s.input = StepInput::LastSampled);
+    refused("page table", |s| s.block_tables.clear());
+    refused("pool of 2", |s| s.block_tables[0].push(2));
     refused("out of order or range", |s| s.select = vec![30]);
     refused("out of order or range", |s| s.select = vec![29, 29]);
     refused("4 selected rows", |s| s.select = vec![0, 1, 2, 29]);
     refused("needs the last row", |s| s.select = vec![28]);
-    refused("no sampler", |s| s.draw = Some(Draw::Continue));
-    refused("no sampler for 300", |s| s.draw = start(1, 299, 0));
-    refused("not 257", |s| s.draw = start(257, VOCABULARY, 0));
-    refused("not 300", |s| s.draw = start(0, VOCABULARY, 0));
-    refused("16 stop tokens", |s| s.draw = start(1, VOCABULARY, 17));
+    refused("no sampler", |s| s.sampling = Some(Sampling::Continue));
+    refused("no sampler for 300", |s| s.sampling = start(1, 299, 0));
+    refused("not 257", |s| s.sampling = start(257, VOCABULARY, 0));
+    refused("not 300", |s| s.sampling = start(0, VOCABULARY, 0));
+    refused("16 stop tokens", |s| s.sampling = start(1, VOCABULARY, 17));
     assert_eq!(checker.submit(&[valid]), Ok(vec![30]));
 }
 
@@ -109,20 +111,20 @@ fn the_rest_of_a_step_is_checked() {
         damage(&mut step);
         assert_refused(checker.submit(&[step]), problem);
     };
-    refused("0 repeats", |step| step.repeats = 0);
-    refused("5 repeats", |step| step.repeats = 5);
-    refused("cannot hold 33 tokens", |step| step.repeats = 3);
+    refused("0 repeats", |step| step.decode_steps = 0);
+    refused("5 repeats", |step| step.decode_steps = 5);
+    refused("cannot hold 33 tokens", |step| step.decode_steps = 3);
     refused("only plain decoding", |step| step.read_logits = true);
     refused("only plain decoding", |step| step.sequences[0].mask = Some([1].into()));
     refused("no hidden states", |step| step.read_hidden = true);
-    refused("new sampler needs tokens", |step| step.sequences[0].draw = start(1, VOCABULARY, 0));
-    refused("lane 0 is out of range or used twice", |step| step.sequences.push(step.sequences[0].clone()));
-    refused("slot 0 is out of range or used twice", |step| {
+    refused("new sampler needs tokens", |step| step.sequences[0].sampling = start(1, VOCABULARY, 0));
+    refused("slot 0 is out of range or used twice", |step| step.sequences.push(step.sequences[0].clone()));
+    refused("state slot 0 is out of range or used twice", |step| {
         step.sequences.push(step.sequences[0].clone());
-        step.sequences[1].lane = 1;
+        step.sequences[1].slot = 1;
     });
-    refused("pool of 2", |step| step.copies.push(Transfer { pool: Pool::Slots, from: 0, to: 2 }));
-    refused("pool of 2", |step| step.copies.push(Transfer { pool: Pool::Slots, from: 1, to: 1 }));
+    refused("pool of 2", |step| step.copies.push(BlockCopy { pool: Pool::StateSlots, from: 0, to: 2 }));
+    refused("pool of 2", |step| step.copies.push(BlockCopy { pool: Pool::StateSlots, from: 1, to: 1 }));
 }
 
 #[test]
@@ -142,12 +144,12 @@ fn a_sample_step_directly_follows_its_forward_step() {
     let (mut forward, mut sample) = (whole.clone(), whole.clone());
     (forward.phase, sample.phase) = (Phase::Forward, Phase::Sample);
     assert_refused(checker.submit(std::slice::from_ref(&forward)), "forward step cannot draw");
-    forward.sequences[0].draw = None;
-    let mut other_lane = sample.clone();
-    other_lane.sequences[0].lane = 1;
+    forward.sequences[0].sampling = None;
+    let mut other_slot = sample.clone();
+    other_slot.sequences[0].slot = 1;
     for steps in [
         vec![sample.clone()],
-        vec![forward.clone(), other_lane],
+        vec![forward.clone(), other_slot],
         vec![forward.clone(), whole.clone(), sample.clone()],
         vec![forward.clone(), sample.clone(), sample.clone()],
     ] {
@@ -160,6 +162,6 @@ fn a_sample_step_directly_follows_its_forward_step() {
 #[test]
 fn pools_never_shrink() {
     let (mut checker, _) = ready();
-    checker.grown(Pool::Slots, 1);
-    assert_eq!(checker.size(Pool::Slots), 2);
+    checker.grown(Pool::StateSlots, 1);
+    assert_eq!(checker.size(Pool::StateSlots), 2);
 }

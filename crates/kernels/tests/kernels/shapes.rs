@@ -42,15 +42,15 @@ fn declarations_are_bounded() {
     assert_refused(program.add_weight("q", Format::F32, 1, 0), "row count of `q` is 0");
     assert_refused(program.add_weight("q", Format::F32, MAX_SIZE + 1, 1), "row length of `q`");
     assert_refused(program.add_buffer(1, 0), "row count of a buffer is 0");
-    assert_refused(program.add_group(Some(0)), "window is 0");
-    let group = program.add_group(None).unwrap();
+    assert_refused(program.add_kv_cache_group(Some(0)), "window is 0");
+    let group = program.add_kv_cache_group(None).unwrap();
     for size in [0, 12, 520] {
-        assert_refused(program.add_cache(group, 1, size, CacheEncoding::F16), &format!("heads of {size}"));
+        assert_refused(program.add_kv_cache(group, 1, size, CacheEncoding::F16), &format!("heads of {size}"));
     }
-    assert_refused(Program::new().add_cache(group, 1, 8, CacheEncoding::F16), "another program");
-    program.add_cache(group, 2, 64, CacheEncoding::F16).unwrap();
-    program.add_cache(group, 1, 8, CacheEncoding::F32).unwrap();
-    assert_eq!(program.unit_bytes(Pool::Pages(group)), 2 * 32 * (128 * 2 + 8 * 4));
+    assert_refused(Program::new().add_kv_cache(group, 1, 8, CacheEncoding::F16), "another program");
+    program.add_kv_cache(group, 2, 64, CacheEncoding::F16).unwrap();
+    program.add_kv_cache(group, 1, 8, CacheEncoding::F32).unwrap();
+    assert_eq!(program.block_bytes(Pool::Pages(group)), 2 * 32 * (128 * 2 + 8 * 4));
 }
 
 #[test]
@@ -100,8 +100,8 @@ fn rope_and_attention() {
     assert_refused(d.width(Op::Rope(Rope { head_size: 8, ..rope })), "turn 16 values of heads of 8");
     assert_refused(d.width(Op::Rope(Rope { head_size: 24, ..rope })), "32 is not a multiple of 24");
 
-    let group = d.program.add_group(Some(100)).unwrap();
-    let cache = d.program.add_cache(group, 2, 16, CacheEncoding::F16).unwrap();
+    let group = d.program.add_kv_cache_group(Some(100)).unwrap();
+    let cache = d.program.add_kv_cache(group, 2, 16, CacheEncoding::F16).unwrap();
     assert_eq!(d.width(Op::CacheWrite { keys, values: keys, cache }), Ok(0));
     assert_refused(d.width(Op::CacheWrite { keys, values: odd, cache }), "width of the values");
     let attention = Attention { window: Some(100), ..Attention::new(queries, cache, 0.25) };

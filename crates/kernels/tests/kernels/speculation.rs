@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Capacity, Checker, Draw, Format, Input, Op, Phase, PlanId, Program, Result, Sequence, Step,
+    Capacity, Checker, Format, Op, Phase, PlanId, Program, Result, Sampling, Sequence, Step, StepInput,
 };
 use weftline_sampling::{Sampler, Settings};
 
@@ -25,24 +25,27 @@ fn ready() -> Result<(Checker, [PlanId; 4])> {
         program.push(plan, Op::Sample { logits })?;
     }
     let mut checker =
-        Checker::new(Arc::new(program), Capacity { rows: 40, selected: 40, lanes: 2, repeats: 20 })?;
+        Checker::new(Arc::new(program), Capacity { tokens: 40, selected: 40, slots: 2, decode_steps: 20 })?;
     checker.upload(table, 0, 1600)?;
     checker.upload(small, 0, 800)?;
     Ok((checker, plans))
 }
 
 /// A step of one sequence that selects every row and draws.
-fn step(plan: PlanId, lane: u32, input: Input) -> Step {
+fn step(plan: PlanId, slot: u32, input: StepInput) -> Step {
     let sampler = Arc::new(Sampler::new(Settings::greedy(), 20, &[]).unwrap());
-    let mut sequence = Sequence::new(lane, input.clone(), Vec::new());
-    sequence.select = (0..input.rows()).collect();
-    sequence.draw =
-        Some(if input == Input::Drawn { Draw::Continue } else { Draw::Start { sampler, stop: Vec::new() } });
+    let mut sequence = Sequence::new(slot, input.clone(), Vec::new());
+    sequence.select = (0..input.tokens()).collect();
+    sequence.sampling = Some(if input == StepInput::LastSampled {
+        Sampling::Continue
+    } else {
+        Sampling::Start { sampler, stop: Vec::new() }
+    });
     Step::new(plan, vec![sequence])
 }
 
-fn tokens(count: usize) -> Input {
-    Input::Tokens { position: 5, ids: vec![1; count] }
+fn tokens(count: usize) -> StepInput {
+    StepInput::Tokens { position: 5, ids: vec![1; count] }
 }
 
 fn with(mut step: Step, change: impl FnOnce(&mut Step)) -> Step {
@@ -54,9 +57,12 @@ fn with(mut step: Step, change: impl FnOnce(&mut Step)) -> Step {
 fn verifying_needs_every_row_and_a_plain_draw() {
     let (mut checker, [plan, ..]) = ready().unwrap();
     let verify = |input| with(step(plan, 0, input), |step| step.sequences[0].verify = true);
-    assert_eq!(checker.submit(&[verify(tokens(16)), step(plan, 0, Input::Drawn)]), Ok(vec![21, 22]));
+    assert_eq!(
+        checker.submit(&[verify(tokens(16)), step(plan, 0, StepInput::LastSampled)]),
+        Ok(vec![21, 22])
+    );
     assert_refused(checker.submit(&[verify(tokens(17))]), "at most 15 drafts, not 16");
-    assert_refused(checker.submit(&[verify(Input::Drawn)]), "no drafts to verify");
+    assert_refused(checker.submit(&[verify(StepInput::LastSampled)]), "no drafts to verify");
     let mut refused = |problem, damage: fn(&mut Sequence)| {
         assert_refused(
             checker.submit(&[with(verify(tokens(3)), |step| damage(&mut step.sequences[0]))]),
@@ -64,7 +70,7 @@ fn verifying_needs_every_row_and_a_plain_draw() {
         );
     };
     refused("every row selected", |s| s.select = vec![0, 2]);
-    refused("needs a draw", |s| s.draw = None);
+    refused("needs a draw", |s| s.sampling = None);
     refused("without a mask", |s| s.mask = Some([1].into()));
     assert_refused(checker.submit(&apart(verify(tokens(3)))), "in a whole step");
 }
@@ -72,33 +78,36 @@ fn verifying_needs_every_row_and_a_plain_draw() {
 /// `step` as a forward step and a sample step.
 fn apart(step: Step) -> [Step; 2] {
     let mut forward = with(step.clone(), |step| step.phase = Phase::Forward);
-    (forward.sequences[0].draw, forward.sequences[0].verify) = (None, false);
+    (forward.sequences[0].sampling, forward.sequences[0].verify) = (None, false);
     [forward, with(step, |step| step.phase = Phase::Sample)]
 }
 
 #[test]
-fn a_proposal_comes_from_another_lane_that_drew_enough() {
+fn a_proposal_comes_from_another_slot_that_drew_enough() {
     let (mut checker, [plan, small, ..]) = ready().unwrap();
     let proposed =
-        |plan, anchor, lane, count| step(plan, 0, Input::Proposed { position: 5, anchor, lane, count });
-    let (first, more) =
-        (step(plan, 1, tokens(1)), with(step(plan, 1, Input::Drawn), |step| step.repeats = 15));
-    assert_refused(checker.submit(&[proposed(plan, 0, 1, 0)]), "lane 1 has not drawn");
+        |plan, anchor, slot, count| step(plan, 0, StepInput::Drafted { position: 5, anchor, slot, count });
+    let (first, more) = (
+        step(plan, 1, tokens(1)),
+        with(step(plan, 1, StepInput::LastSampled), |step| step.decode_steps = 15),
+    );
+    assert_refused(checker.submit(&[proposed(plan, 0, 1, 0)]), "slot 1 has not drawn");
     assert_eq!(checker.submit(&[first.clone(), more, proposed(plan, 19, 1, 15)]), Ok(vec![6, 21, 21]));
     for (step, problem) in [
         (proposed(plan, 20, 1, 1), "token 20"),
         (proposed(plan, 0, 1, 16), "at most 15 tokens"),
-        (proposed(plan, 0, 2, 1), "lane 2 is out of range"),
+        (proposed(plan, 0, 2, 1), "slot 2 is out of range"),
         (proposed(plan, 0, 0, 1), "or in the step"),
         (
             with(proposed(plan, 0, 1, 1), |step| step.sequences.extend(first.sequences.clone())),
             "or in the step",
         ),
         (proposed(small, 0, 1, 1), "beyond the embedding table"),
-        (with(proposed(plan, 0, 1, 1), |step| step.repeats = 2), "only plain decoding"),
+        (with(proposed(plan, 0, 1, 1), |step| step.decode_steps = 2), "only plain decoding"),
         (
             with(proposed(plan, 0, 1, 1), |step| {
-                step.sequences[0].input = Input::Proposed { position: 0, anchor: 0, lane: 1, count: u32::MAX }
+                step.sequences[0].input =
+                    StepInput::Drafted { position: 0, anchor: 0, slot: 1, count: u32::MAX }
             }),
             "rows exceed",
         ),
@@ -114,7 +123,8 @@ fn a_proposal_comes_from_another_lane_that_drew_enough() {
 fn no_step_reaches_beyond_a_buffer() {
     let (mut checker, [_, _, load, store]) = ready().unwrap();
     let from = |row, input| with(step(load, 0, input), |step| step.sequences[0].buffer_row = Some(row));
-    let repeated = |repeats| with(from(1, Input::Drawn), |step| step.repeats = repeats);
+    let repeated =
+        |decode_steps| with(from(1, StepInput::LastSampled), |step| step.decode_steps = decode_steps);
     let second = |first: Step, rows| {
         with(first, |first| first.sequences.extend(step(load, 1, tokens(rows)).sequences))
     };

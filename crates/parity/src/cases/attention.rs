@@ -1,7 +1,7 @@
 //! The paged cache and attention over it, on keys and values that the test chooses.
 
 use weftline_kernels::{
-    Attention, Cache, CacheEncoding, CacheId, MAX_SIZE, Op, PAGE_TOKENS, Precision, Result, Sinks, Value,
+    Attention, CacheEncoding, KvCache, KvCacheId, MAX_SIZE, Op, PAGE_TOKENS, Precision, Result, Sinks, Value,
 };
 
 use crate::model::Model;
@@ -61,10 +61,10 @@ pub struct Layer {
 
 /// The caches of a [`Layer`] in one model.
 pub struct Caches {
-    recent: CacheId,
-    older: Option<CacheId>,
+    recent: KvCacheId,
+    older: Option<KvCacheId>,
     /// The one that rounds most.
-    pub coarsest: Cache,
+    pub coarsest: KvCache,
 }
 
 impl Layer {
@@ -92,8 +92,8 @@ impl Layer {
 
     pub fn caches(&self, model: &mut Model) -> Result<Caches> {
         let mut add = |window, encoding| {
-            let group = model.program.add_group(window)?;
-            model.program.add_cache(group, self.heads, self.head_size, encoding)
+            let group = model.program.add_kv_cache_group(window)?;
+            model.program.add_kv_cache(group, self.heads, self.head_size, encoding)
         };
         let kept = self.window.filter(|_| self.frees_pages);
         let (recent, older) = if matches!(self.reach, Reach::Tiered | Reach::DeepTiered) {
@@ -168,10 +168,10 @@ pub fn far(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Outcome {
 /// A window of one gives back each row's own value, as the cache has rounded it. Two caches share the pages.
 pub fn cache_write(t: &mut Trial, encoding: CacheEncoding) -> Outcome {
     let mut model = t.model();
-    let group = model.program.add_group(None)?;
+    let group = model.program.add_kv_cache_group(None)?;
     let mut results = Vec::new();
     for (heads, head_size) in [(t.within(1..5), t.cycle(HEADS).0), (1, 8)] {
-        let cache = model.program.add_cache(group, heads, head_size, encoding)?;
+        let cache = model.program.add_kv_cache(group, heads, head_size, encoding)?;
         let (shape, keys) = (model.program[cache], model.input(heads * head_size)?);
         let values = if encoding.is_quantized() {
             model.input_rows(shape.width(), |noise, token| {

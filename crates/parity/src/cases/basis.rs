@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 
 use weftline_kernels::{
-    Basis, BasisAttention, Cache, CacheEncoding, Op, PlanId, Pool, Precision, Result, Rotation, Step,
-    Transfer, Value,
+    Basis, BasisAttention, BlockCopy, CacheEncoding, KvCache, Op, PlanId, Pool, Precision, Result,
+    RopeParams, Step, Value,
 };
 
 use super::attention::HEADS;
@@ -21,7 +21,7 @@ use crate::trial::{Outcome, Trial};
 const CHOICES: u32 = 11;
 
 /// A value whose rows `feeder` has just stored.
-fn fed(model: &mut Model, feeder: PlanId, cache: Cache) -> Result<Value> {
+fn fed(model: &mut Model, feeder: PlanId, cache: KvCache) -> Result<Value> {
     let (width, main) = (cache.width(), std::mem::replace(&mut model.plan, feeder));
     let mut choices = |prepare: fn(Vec<f32>) -> Vec<f32>| {
         let rows = (1..CHOICES).map(|_| prepare(storable::row(&mut model.noise, &cache)));
@@ -36,7 +36,7 @@ fn fed(model: &mut Model, feeder: PlanId, cache: Cache) -> Result<Value> {
             .map(|(b, d)| b + d / 2.0)
             .collect()
     })?;
-    let buffer = model.program.add_buffer(width, model.capacity.rows)?;
+    let buffer = model.program.add_buffer(width, model.capacity.tokens)?;
     model.push(Op::Store { x, buffer, column: 0 })?;
     model.plan = main;
     // Zeros, except for the poisonous tokens.
@@ -78,11 +78,11 @@ impl Talk {
         let mut step = Step::new(self.pair.plan, Vec::new());
         for pool in self.pair.pools() {
             let places = |strand: &Strand| match pool {
-                Pool::Slots => vec![strand.slot],
+                Pool::StateSlots => vec![strand.state_slot],
                 Pool::Pages(group) => strand.pages[group.index()].clone(),
             };
             let pairs = places(source).into_iter().zip(places(fork));
-            step.copies.extend(pairs.map(|(from, to)| Transfer { pool, from, to }));
+            step.copies.extend(pairs.map(|(from, to)| BlockCopy { pool, from, to }));
         }
         (fork.length, self.tables[1]) = (source.length, self.tables[0].clone());
         self.pair.check(&[step]).map(drop)
@@ -96,8 +96,8 @@ pub fn run(t: &mut Trial, fills: bool) -> Outcome {
     let (head_size, sharing) = t.cycle(HEADS);
     let (heads, sharing) = (if head_size > 128 { 1 } else { t.within(1..4) }, sharing.min(t.by_effort(2, 8)));
     let (mut model, window) = (t.model(), t.cycle(&[None, Some(37), None, None, Some(1)]));
-    let group = model.program.add_group(window)?;
-    let cache = model.program.add_cache(group, heads, head_size, CacheEncoding::Basis)?;
+    let group = model.program.add_kv_cache_group(window)?;
+    let cache = model.program.add_kv_cache(group, heads, head_size, CacheEncoding::Basis)?;
     let (shape, feeder) = (model.program[cache], model.next_plan());
     let (keys, values) = (fed(&mut model, feeder, shape)?, fed(&mut model, feeder, shape)?);
     let basis = Basis { cache, table: model.program.add_state(table_rows * shape.width())? };
@@ -106,7 +106,7 @@ pub fn run(t: &mut Trial, fills: bool) -> Outcome {
     model.push(Op::BasisWrite { keys, values, index, basis })?;
 
     let frequencies = frequencies(&mut model, t.one_of(&[head_size / 2, head_size / 4]))?;
-    let rotation = Rotation { frequencies, pairing: t.one_of(&PAIRINGS), magnitude: t.one_of(&[1.0, 1.2]) };
+    let rotation = RopeParams { frequencies, pairing: t.one_of(&PAIRINGS), magnitude: t.one_of(&[1.0, 1.2]) };
     let rotation = Some(rotation).filter(|_| !fills || t.cycle(&[true, false]));
     let queries = model.input_sized(shape.width() * sharing, &[1.0, 0.1])?;
     let scale = (head_size as f32).sqrt().recip();
@@ -123,7 +123,7 @@ pub fn run(t: &mut Trial, fills: bool) -> Outcome {
         .try_for_each(|rows| talk.advance(rows))?;
     talk.fork()?;
     [[1, few, 0], [many, 0, 0], [1, 1, 1]].into_iter().try_for_each(|rows| talk.advance(rows))?;
-    // A new sequence in a used slot finds its table empty.
+    // A new sequence in a used state slot finds its table empty.
     (talk.strands[0].length, talk.tables[0]) = (0, HashMap::new());
     [[few, 0, 0], [1, 1, 1]].into_iter().try_for_each(|rows| talk.advance(rows))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_lite::future::block_on;
-use weftline_kernels::{Draw, Error, Input, Op, Precision, Sequence, Step};
+use weftline_kernels::{Error, Op, Precision, Sampling, Sequence, Step, StepInput};
 use weftline_sampling::{Sampler, Settings};
 
 use crate::pair::Pair;
@@ -16,7 +16,7 @@ pub fn store_load(t: &mut Trial) -> Outcome {
     let mut model = t.model();
     let a = model.input(first)?;
     let (b, buffer) =
-        (model.input(second)?, model.program.add_buffer(first + gap + second, model.capacity.rows)?);
+        (model.input(second)?, model.program.add_buffer(first + gap + second, model.capacity.tokens)?);
     model.push(Op::Store { x: a, buffer, column: 0 })?;
     model.push(Op::Store { x: b, buffer, column: first + gap })?;
     let storing = model.next_plan();
@@ -41,9 +41,9 @@ pub fn store_load(t: &mut Trial) -> Outcome {
 
 /// A sequence for each of `parts`, which are its number of rows and its row of the buffers.
 fn batch(pair: &mut Pair, parts: &[(u32, Option<u32>)]) -> Vec<Sequence> {
-    let sequence = |(&(rows, buffer_row), lane)| {
+    let sequence = |(&(rows, buffer_row), slot)| {
         let mut sequence = pair.loose_rows(rows, 0).sequences.remove(0);
-        (sequence.lane, sequence.buffer_row) = (lane, buffer_row);
+        (sequence.slot, sequence.buffer_row) = (slot, buffer_row);
         sequence
     };
     parts.iter().zip(0..).map(sequence).collect()
@@ -59,7 +59,7 @@ pub fn rows(t: &mut Trial) -> Outcome {
     model.read(loaded)?;
 
     let (mut pair, full) =
-        (t.start(&model, Precision::Fast, Tolerance::EXACT)?, rows.min(model.capacity.rows));
+        (t.start(&model, Precision::Fast, Tolerance::EXACT)?, rows.min(model.capacity.tokens));
     for parts in [
         &[(full, None)][..],
         &[(1, Some(full - 1))],
@@ -76,7 +76,7 @@ pub fn rows(t: &mut Trial) -> Outcome {
 }
 
 /// Each repeat loads the next row, which shows in what it draws.
-pub fn repeats(t: &mut Trial) -> Outcome {
+pub fn decode_steps(t: &mut Trial) -> Outcome {
     let (mut model, vocabulary, rows) = (t.model(), 19, 24);
     let (x, buffer) = (model.input(vocabulary)?, model.program.add_buffer(vocabulary, rows)?);
     model.push(Op::Store { x, buffer, column: 0 })?;
@@ -91,16 +91,16 @@ pub fn repeats(t: &mut Trial) -> Outcome {
     let mut steps = vec![Step::new(storing, batch(&mut pair, &[(rows, None)]))];
     for firsts in [&[Some(t.within(1..9))][..], &[Some(rows - 8), None, Some(0)]] {
         let mut sequences = batch(&mut pair, &firsts.iter().map(|&first| (1, first)).collect::<Vec<_>>());
-        let start = Draw::Start { sampler: sampler.clone(), stop: Vec::new() };
-        sequences.iter_mut().for_each(|sequence| sequence.draw = Some(start.clone()));
+        let start = Sampling::Start { sampler: sampler.clone(), stop: Vec::new() };
+        sequences.iter_mut().for_each(|sequence| sequence.sampling = Some(start.clone()));
         steps.push(Step::new(pair.plan, sequences.clone()));
         for sequence in &mut sequences {
-            (sequence.input, sequence.draw) = (Input::Drawn, Some(Draw::Continue));
+            (sequence.input, sequence.sampling) = (StepInput::LastSampled, Some(Sampling::Continue));
         }
         // The second of these starts from the same row as the first.
-        for repeats in [8, 3] {
+        for decode_steps in [8, 3] {
             let mut step = Step::new(pair.plan, sequences.clone());
-            step.repeats = repeats;
+            step.decode_steps = decode_steps;
             steps.push(step);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weftline_kernels::{Draw, Phase, Precision, Sequence, Step};
+use weftline_kernels::{Phase, Precision, Sampling, Sequence, Step};
 use weftline_sampling::{Sampler, Settings};
 
 use super::layers::hybrid;
@@ -28,19 +28,19 @@ fn start(t: &mut Trial) -> Outcome<(Pair, Vec<u32>, Arc<Sampler>)> {
 pub fn prompted(strand: &mut Strand, prompt: &[u32], sampler: &Arc<Sampler>, stop: Vec<u32>) -> Sequence {
     let mut sequence = strand.feed(prompt);
     sequence.select = vec![prompt.len() as u32 - 1];
-    sequence.draw = Some(Draw::Start { sampler: sampler.clone(), stop });
+    sequence.sampling = Some(Sampling::Start { sampler: sampler.clone(), stop });
     sequence
 }
 
-pub fn repeated(pair: &Pair, strands: &[&Strand], repeats: u32) -> Step {
+pub fn repeated(pair: &Pair, strands: &[&Strand], decode_steps: u32) -> Step {
     let mut step = Step::new(pair.plan, strands.iter().map(|strand| strand.decode()).collect());
-    step.repeats = repeats;
+    step.decode_steps = decode_steps;
     step
 }
 
 /// What the first sequence of each step draws on the backend.
 fn reply(pair: &mut Pair, steps: &[Step]) -> Outcome<Vec<u32>> {
-    Ok(pair.run(steps)?.into_iter().flat_map(|mut output| output.drawn.remove(0).tokens).collect())
+    Ok(pair.run(steps)?.into_iter().flat_map(|mut output| output.sampled.remove(0).tokens).collect())
 }
 
 /// Feeds the reference the tokens that the backend has consumed by itself, so that their states can be compared.
@@ -51,13 +51,13 @@ fn catch_up(pair: &mut Pair, strand: &mut Strand, prompt: &[u32], reply: &[u32])
 }
 
 /// Eight repeats draw what eight steps do, and both leave the right cache and state.
-pub fn repeats(t: &mut Trial) -> Outcome {
+pub fn decode_steps(t: &mut Trial) -> Outcome {
     let (mut pair, prompt, sampler) = start(t)?;
     let mut strands = pair.strands([64; 2])?;
     let mut replies = Vec::new();
-    for (strand, repeats) in strands.iter_mut().zip([8, 1]) {
+    for (strand, decode_steps) in strands.iter_mut().zip([8, 1]) {
         let mut steps = vec![Step::new(pair.plan, vec![prompted(strand, &prompt, &sampler, Vec::new())])];
-        steps.extend(vec![repeated(&pair, &[strand], repeats); 8 / repeats as usize]);
+        steps.extend(vec![repeated(&pair, &[strand], decode_steps); 8 / decode_steps as usize]);
         let reply = reply(&mut pair, &steps)?;
         require!(reply.len() == 9, "nine draws gave {reply:?}");
         catch_up(&mut pair, strand, &prompt, &reply)?;
@@ -67,7 +67,7 @@ pub fn repeats(t: &mut Trial) -> Outcome {
     pair.advance(&mut strands, &[1, 1])
 }
 
-/// A lane that has drawn a stop token draws and writes no more, while its neighbour goes on.
+/// A slot that has drawn a stop token draws and writes no more, while its neighbour goes on.
 pub fn stop(t: &mut Trial) -> Outcome {
     let (mut pair, prompt, sampler) = start(t)?;
     let mut strands = pair.strands([64; 3])?;
@@ -84,14 +84,15 @@ pub fn stop(t: &mut Trial) -> Outcome {
     stop.extend(expected.last());
     let first = Step::new(pair.plan, vec![prompted(stopping, &prompt, &sampler, stop)]);
     let second = repeated(&pair, &[stopping, going], 8);
-    // An engine may have given a finished lane's pages and slot to another sequence by now.
+    // An engine may have given a finished slot's pages and state slot to another sequence by now.
     let mut late = repeated(&pair, &[stopping, going], 3);
-    (late.sequences[0].pages, late.sequences[0].slot) = (bystander.pages.clone(), bystander.slot);
+    (late.sequences[0].block_tables, late.sequences[0].state_slot) =
+        (bystander.pages.clone(), bystander.state_slot);
     let outputs = pair.run(&[first, second, late])?;
-    let stopped: Vec<_> = outputs.iter().flat_map(|output| output.drawn[0].tokens.clone()).collect();
+    let stopped: Vec<_> = outputs.iter().flat_map(|output| output.sampled[0].tokens.clone()).collect();
     require!(stopped == expected, "it drew {stopped:?}, not {expected:?} up to the stop");
-    free.extend(outputs[1..].iter().flat_map(|output| &output.drawn[1].tokens));
-    require!(free.len() == 20, "the other lane's 20 draws gave {free:?}");
+    free.extend(outputs[1..].iter().flat_map(|output| &output.sampled[1].tokens));
+    require!(free.len() == 20, "the other slot's 20 draws gave {free:?}");
 
     catch_up(&mut pair, stopping, &prompt, &stopped)?;
     catch_up(&mut pair, going, &prompt, &free)?;
@@ -112,17 +113,17 @@ pub fn phases(t: &mut Trial) -> Outcome {
                 if first { prompted(strand, &prompt, &sampler, Vec::new()) } else { strand.decode() };
             sequence.mask = Some(mask.clone());
             let mut step = pair.reading(vec![sequence]);
-            let (logits, drawn) = if apart {
+            let (logits, sampled) = if apart {
                 let mut sample = Step::new(pair.plan, step.sequences.clone());
                 (step.phase, sample.phase) = (Phase::Forward, Phase::Sample);
-                (step.sequences[0].draw, step.sequences[0].mask) = (None, None);
+                (step.sequences[0].sampling, step.sequences[0].mask) = (None, None);
                 (pair.run(&[step])?.remove(0).logits, reply(&mut pair, &[sample])?)
             } else {
                 let mut output = pair.run(&[step])?.remove(0);
-                (output.logits, output.drawn.remove(0).tokens)
+                (output.logits, output.sampled.remove(0).tokens)
             };
             let expected = host.draw(&logits, Some(mask))?;
-            require!(drawn == [expected], "it drew {drawn:?} from logits that give the host {expected}");
+            require!(sampled == [expected], "it drew {sampled:?} from logits that give the host {expected}");
             host.observe(expected);
             tokens.push(expected);
         }

@@ -1,6 +1,6 @@
 //! Ops that treat each row alone and have no matrix.
 
-use weftline_kernels::{Activation, Input, Op, Pairing, PositionScale, Precision, Rope, Sequence, Value};
+use weftline_kernels::{Activation, Op, Pairing, PositionScale, Precision, Rope, Sequence, StepInput, Value};
 
 use super::layers::frequencies;
 use crate::model::Model;
@@ -31,10 +31,10 @@ pub fn select(t: &mut Trial) -> Outcome {
     model.read(x)?;
     let mut pair = t.start(&model, Precision::Exact, Tolerance::EXACT)?;
     for kept_in_eight in [8, 4, 1, 0] {
-        let sequences = (0..4).rev().map(|lane| {
+        let sequences = (0..4).rev().map(|slot| {
             let rows = t.within(1..40);
             let mut sequence =
-                Sequence::new(lane, Input::Tokens { position: 0, ids: pair.tokens(rows) }, vec![]);
+                Sequence::new(slot, StepInput::Tokens { position: 0, ids: pair.tokens(rows) }, vec![]);
             sequence.select = (0..rows).filter(|_| t.within(0..8) < kept_in_eight).collect();
             sequence
         });
@@ -67,8 +67,8 @@ pub fn add(t: &mut Trial) -> Outcome {
 }
 
 pub fn scale(t: &mut Trial) -> Outcome {
-    let repeats = t.within(1..4);
-    let (mut model, x) = with_input(t, t.width() * repeats)?;
+    let decode_steps = t.within(1..4);
+    let (mut model, x) = with_input(t, t.width() * decode_steps)?;
     let weight = model.vector_if(t.cycle(&[true, true, false]), t.width())?;
     let factor = t.any(-50.0_f32..50.0);
     check(t, model, Op::Scale { x, factor, weight }, Tolerance::ARITHMETIC)
@@ -121,7 +121,7 @@ pub fn rope(t: &mut Trial, pairing: Pairing, last_position: Option<u32>) -> Outc
         let mut step = pair.loose_rows(rows, position);
         if rows > 1 {
             let mut second = pair.loose_rows(1, position / 2).sequences.remove(0);
-            second.lane = 1;
+            second.slot = 1;
             step.sequences.push(second);
         }
         pair.check(&[step])?;

@@ -22,7 +22,7 @@ pub fn projections(t: &mut Trial) -> Outcome {
     let weight = Some(model.floats(width, &weight)?);
     let normed = model.push(Op::Norm { x, weight, size: width, eps: 1e-5 })?;
     let outputs = t.cycle(&[[64, 32, 32], [37, 5, 18]]);
-    let buffer = model.program.add_buffer(outputs.iter().sum::<u32>() + width, model.capacity.rows)?;
+    let buffer = model.program.add_buffer(outputs.iter().sum::<u32>() + width, model.capacity.tokens)?;
     let mut results = Vec::new();
     for (format, outputs) in formats.into_iter().zip(outputs) {
         results.push(model.linear(normed, format, outputs, t.flip())?);

@@ -47,8 +47,8 @@ impl Heads {
             model.push(Op::Rope(Rope::new(x, head_size, frequencies, pairing)))
         };
         let (queries, keys) = (turn(queries)?, turn(keys)?);
-        let group = model.program.add_group(window)?;
-        let cache = model.program.add_cache(group, self.cached, head_size, self.encoding)?;
+        let group = model.program.add_kv_cache_group(window)?;
+        let cache = model.program.add_kv_cache(group, self.cached, head_size, self.encoding)?;
         model.push(Op::CacheWrite { keys, values, cache })?;
         let scale = (head_size as f32).sqrt().recip();
         Ok((model.push(Op::Attention(Attention { window, ..Attention::new(queries, cache, scale) }))?, keys))
@@ -168,7 +168,7 @@ pub fn varied(t: &mut Trial, kind: Kind, encoding: CacheEncoding) -> Outcome<Mod
     Ok(Build { width, main, other, heads }.model(t.model(), kind)?)
 }
 
-/// A model with pages and slots, for cases about neither kernels nor shapes. They all share its shaders.
+/// A model with pages and state slots, for cases about neither kernels nor shapes. They all share its shaders.
 pub fn hybrid(t: &mut Trial) -> Outcome<Model> {
     small(t, Kind::Hybrid)
 }

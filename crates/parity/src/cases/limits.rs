@@ -66,7 +66,7 @@ fn check_tied(t: &mut Trial, mut model: Model, table: WeightId) -> Outcome {
     let logits = model.push(Op::MatMul { x, weight: table, bias: None })?;
     model.program.set_logits(model.plan, logits)?;
     let mut pair = t.start(&model, Precision::Exact, Tolerance::PRODUCT)?;
-    let count = model.capacity.rows;
+    let count = model.capacity.tokens;
     let spread = (0..count).map(|index| index * (rows - 1) / (count - 1)).collect();
     pair.check(&[pair.loose(vec![rows - 1], 0), pair.loose(spread, 0)]).map(drop)
 }

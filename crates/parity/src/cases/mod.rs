@@ -82,7 +82,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("hadamard", elementwise::hadamard),
         Case::new("buffer/store_load", buffers::store_load),
         Case::new("buffer/rows", buffers::rows),
-        Case::new("buffer/repeats", buffers::repeats),
+        Case::new("buffer/repeats", buffers::decode_steps),
         Case::new("rope/last_position", |t| {
             elementwise::rope(t, Pairing::Halves, Some(t.cycle(&[41, 0, 2995])))
         }),
@@ -126,7 +126,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("sample/large", |t| sample::settings(t, 70_001)),
         Case::new("sample/history", sample::history),
         Case::new("sample/faults", sample::faults),
-        Case::new("decode/repeats", decoding::repeats),
+        Case::new("decode/repeats", decoding::decode_steps),
         Case::new("decode/stop", decoding::stop),
         Case::new("decode/phases", decoding::phases),
         Case::new("verify/acceptance", verification::acceptance),

@@ -1,7 +1,7 @@
-//! Whole plans, and the life of their pages and slots.
+//! Whole plans, and the life of their pages and state slots.
 
 use futures_lite::future::block_on;
-use weftline_kernels::{CacheEncoding, Pool, Precision, Step, Transfer};
+use weftline_kernels::{BlockCopy, CacheEncoding, Pool, Precision, Step};
 
 use super::layers::{Kind, hybrid, varied};
 use crate::tolerance::Tolerance;
@@ -35,14 +35,14 @@ pub fn copies_and_growth(t: &mut Trial) -> Outcome {
         pair.reserve(pool, 1)?;
         let [source, fork, _] = &mut strands;
         let (from, to) = match pool {
-            Pool::Slots => (source.slot, &mut fork.slot),
+            Pool::StateSlots => (source.state_slot, &mut fork.state_slot),
             Pool::Pages(group) => {
                 let (source, fork) = (&source.pages[group.index()], &mut fork.pages[group.index()]);
                 fork[0] = source[0];
                 (source[1], &mut fork[1])
             }
         };
-        copies.extend([Transfer { pool, from, to: *to }, Transfer { pool, from: *to, to: size - 1 }]);
+        copies.extend([BlockCopy { pool, from, to: *to }, BlockCopy { pool, from: *to, to: size - 1 }]);
         *to = size - 1;
     }
     require!(pair.runner.memory_in_use() > before, "growing its pools took no memory");

@@ -1,6 +1,6 @@
 //! Drafts on a model that counts, so that every answer is known: token `n` is followed by `n + 1`.
 
-use weftline_kernels::{Draw, Drawn, Input, MAX_DRAFTS, Sequence, Step};
+use weftline_kernels::{MAX_DRAFTS, SampledTokens, Sampling, Sequence, Step, StepInput};
 use weftline_sampling::{Error, Sampler, Settings};
 
 use super::sample::{drawing, start};
@@ -19,20 +19,20 @@ fn counter(t: &mut Trial) -> Outcome<(Pair, Sampler)> {
     Ok((start(t, &rows)?, Sampler::new(Settings::greedy(), VOCABULARY, &[])?))
 }
 
-fn verifying(lane: u32, ids: &[u32], host: &Sampler) -> Sequence {
-    let mut sequence = drawing(lane, ids.to_vec(), host);
+fn verifying(slot: u32, ids: &[u32], host: &Sampler) -> Sequence {
+    let mut sequence = drawing(slot, ids.to_vec(), host);
     sequence.verify = true;
     sequence
 }
 
-fn going_on(pair: &Pair, lanes: &[u32], repeats: u32) -> Step {
-    let sequence = |&lane: &u32| {
-        let mut sequence = Sequence::new(lane, Input::Drawn, Vec::new());
-        (sequence.select, sequence.draw) = (vec![0], Some(Draw::Continue));
+fn going_on(pair: &Pair, slots: &[u32], decode_steps: u32) -> Step {
+    let sequence = |&slot: &u32| {
+        let mut sequence = Sequence::new(slot, StepInput::LastSampled, Vec::new());
+        (sequence.select, sequence.sampling) = (vec![0], Some(Sampling::Continue));
         sequence
     };
-    let mut step = Step::new(pair.plan, lanes.iter().map(sequence).collect());
-    step.repeats = repeats;
+    let mut step = Step::new(pair.plan, slots.iter().map(sequence).collect());
+    step.decode_steps = decode_steps;
     step
 }
 
@@ -41,22 +41,23 @@ pub fn faults(t: &mut Trial) -> Outcome {
     let (mut pair, host) = counter(t)?;
     let inputs = [&[0, 1, 2, 3][..], &[28, 29, FAULTY, 31], &[0, 1, 9, FAULTY], &[FAULTY, 31]];
     let first =
-        Step::new(pair.plan, (0..).zip(inputs).map(|(lane, ids)| verifying(lane, ids, &host)).collect());
-    let fine = |tokens: &[u32]| Drawn { tokens: tokens.to_vec(), fault: None };
-    let failed = |tokens: &[u32]| Drawn { tokens: tokens.to_vec(), fault: Some(Error::NonFinite) };
+        Step::new(pair.plan, (0..).zip(inputs).map(|(slot, ids)| verifying(slot, ids, &host)).collect());
+    let fine = |tokens: &[u32]| SampledTokens { tokens: tokens.to_vec(), fault: None };
+    let failed = |tokens: &[u32]| SampledTokens { tokens: tokens.to_vec(), fault: Some(Error::NonFinite) };
     let expected = [
         [fine(&[1, 2, 3, 4]), failed(&[29, FAULTY]), fine(&[1, 2]), failed(&[])],
         [fine(&[5]), fine(&[]), fine(&[3]), fine(&[])],
     ];
     for (output, expected) in pair.run(&[first, going_on(&pair, &[0, 1, 2, 3], 1)])?.into_iter().zip(expected)
     {
-        require!(output.drawn == expected, "it drew {:?}, not {expected:?}", output.drawn);
+        require!(output.sampled == expected, "it drew {:?}, not {expected:?}", output.sampled);
     }
     Ok(())
 }
 
-fn proposed(into: u32, anchor: u32, lane: u32, count: u32) -> Sequence {
-    let mut sequence = Sequence::new(into, Input::Proposed { position: 3, anchor, lane, count }, Vec::new());
+fn proposed(into: u32, anchor: u32, slot: u32, count: u32) -> Sequence {
+    let mut sequence =
+        Sequence::new(into, StepInput::Drafted { position: 3, anchor, slot, count }, Vec::new());
     sequence.select = (0..=count).collect();
     sequence
 }
@@ -72,17 +73,17 @@ fn consumes(
     let token = |row: &[f32]| row.iter().skip(1).take_while(|&&logit| logit != PEAK).count() as u32;
     let found: Vec<_> = output.logits.chunks(VOCABULARY as usize).map(token).collect();
     require!(found == expected, "it consumed {found:?}, not {expected:?}");
-    Ok(output.drawn.remove(0).tokens)
+    Ok(output.sampled.remove(0).tokens)
 }
 
 pub fn inputs(t: &mut Trial) -> Outcome {
     let (mut pair, host) = counter(t)?;
-    let (pair, lanes) = (&mut pair, t.noise.shuffled(5));
-    let [draft, other, target, second, third] = std::array::from_fn(|index| lanes[index]);
+    let (pair, slots) = (&mut pair, t.noise.shuffled(5));
+    let [draft, other, target, second, third] = std::array::from_fn(|index| slots[index]);
     let plan = pair.plan;
-    let begin = |lane, token| Step::new(plan, vec![drawing(lane, vec![token], &host)]);
+    let begin = |slot, token| Step::new(plan, vec![drawing(slot, vec![token], &host)]);
 
-    // A lane keeps its first draws, however many follow, and for later submissions too.
+    // A slot keeps its first draws, however many follow, and for later submissions too.
     let steps = [begin(draft, 0), going_on(pair, &[draft], 8), going_on(pair, &[draft], 8)];
     let all: Vec<_> = [33].into_iter().chain(1..=MAX_DRAFTS).collect();
     consumes(pair, &steps, vec![proposed(target, 33, draft, MAX_DRAFTS)], &all)?;
@@ -97,10 +98,10 @@ pub fn inputs(t: &mut Trial) -> Outcome {
     let steps = [begin(draft, 27), going_on(pair, &[draft], 4)];
     consumes(pair, &steps, vec![proposed(target, 5, draft, 5)], &[5, 28, 29, FAULTY, 0, 0])?;
 
-    // Two lanes propose around tokens from the host. One has stopped, and the other drew by verifying.
+    // Two slots propose around tokens from the host. One has stopped, and the other drew by verifying.
     let mut first =
         Step::new(plan, vec![verifying(other, &[20, 21, 9], &host), drawing(draft, vec![10], &host)]);
-    first.sequences[1].draw = Some(Draw::Start { sampler: host.clone().into(), stop: vec![12] });
+    first.sequences[1].sampling = Some(Sampling::Start { sampler: host.clone().into(), stop: vec![12] });
     let steps = [first, going_on(pair, &[draft, other], 3)];
     let between = drawing(third, vec![36, 35], &host);
     let batch = vec![proposed(target, 1, draft, 4), between, proposed(second, 2, other, 4)];
@@ -109,8 +110,8 @@ pub fn inputs(t: &mut Trial) -> Outcome {
     for (anchor, expected) in [(20, &[21, 22, 23, 24][..]), (6, &[7])] {
         let mut sequence = verifying(target, &[0; 4], &host);
         sequence.input = proposed(target, anchor, other, 3).input;
-        let drawn = consumes(pair, &[], vec![sequence], &[anchor, 21, 22, 23])?;
-        require!(drawn == expected, "it drew {drawn:?}, not {expected:?}");
+        let sampled = consumes(pair, &[], vec![sequence], &[anchor, 21, 22, 23])?;
+        require!(sampled == expected, "it drew {sampled:?}, not {expected:?}");
     }
     Ok(())
 }

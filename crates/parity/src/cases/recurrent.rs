@@ -1,4 +1,4 @@
-//! Ops that keep a state in a slot.
+//! Ops that keep a state in a state slot.
 
 use weftline_kernels::{DeltaNet, Format, Op, Precision};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_lite::future::block_on;
-use weftline_kernels::{Draw, Error, Input, Phase, Pool, Precision, Step, Transfer};
+use weftline_kernels::{BlockCopy, Error, Phase, Pool, Precision, Sampling, Step, StepInput};
 
 use super::layers::hybrid;
 use crate::tolerance::Tolerance;
@@ -13,27 +13,29 @@ type Damage = fn(&mut Step);
 
 const DAMAGES: &[(&str, Damage)] = &[
     ("a token beyond the table", |step| {
-        step.sequences[0].input = Input::Tokens { position: 0, ids: vec![1 << 20] }
+        step.sequences[0].input = StepInput::Tokens { position: 0, ids: vec![1 << 20] }
     }),
-    ("no tokens", |step| step.sequences[0].input = Input::Tokens { position: 0, ids: Vec::new() }),
-    ("too many rows", |step| step.sequences[0].input = Input::Tokens { position: 0, ids: vec![0; 1000] }),
-    ("too few pages", |step| step.sequences[0].input = Input::Tokens { position: 32, ids: vec![0] }),
-    ("a token that was never drawn", |step| step.sequences[0].input = Input::Drawn),
-    ("a page beyond the pool", |step| step.sequences[0].pages[0][0] = 1 << 20),
-    ("no page table", |step| step.sequences[0].pages.clear()),
-    ("a slot beyond the pool", |step| step.sequences[0].slot = 1 << 20),
-    ("a lane beyond the capacity", |step| step.sequences[0].lane = 1000),
-    ("one lane twice", |step| step.sequences.push(step.sequences[0].clone())),
+    ("no tokens", |step| step.sequences[0].input = StepInput::Tokens { position: 0, ids: Vec::new() }),
+    ("too many rows", |step| step.sequences[0].input = StepInput::Tokens { position: 0, ids: vec![0; 1000] }),
+    ("too few pages", |step| step.sequences[0].input = StepInput::Tokens { position: 32, ids: vec![0] }),
+    ("a token that was never drawn", |step| step.sequences[0].input = StepInput::LastSampled),
+    ("a page beyond the pool", |step| step.sequences[0].block_tables[0][0] = 1 << 20),
+    ("no page table", |step| step.sequences[0].block_tables.clear()),
+    ("a state slot beyond the pool", |step| step.sequences[0].state_slot = 1 << 20),
+    ("a slot beyond the capacity", |step| step.sequences[0].slot = 1000),
+    ("one slot twice", |step| step.sequences.push(step.sequences[0].clone())),
     ("a selected row that is not there", |step| step.sequences[0].select = vec![1]),
-    ("a draw without a sampler", |step| step.sequences[0].draw = Some(Draw::Continue)),
+    ("a draw without a sampler", |step| step.sequences[0].sampling = Some(Sampling::Continue)),
     ("drafts to verify but no draw", |step| step.sequences[0].verify = true),
-    ("a proposal from a lane that has not drawn", |step| {
-        let lane = (step.sequences[0].lane + 1) % 2;
-        step.sequences[0].input = Input::Proposed { position: 0, anchor: 0, lane, count: 1 }
+    ("a proposal from a slot that has not drawn", |step| {
+        let slot = (step.sequences[0].slot + 1) % 2;
+        step.sequences[0].input = StepInput::Drafted { position: 0, anchor: 0, slot, count: 1 }
     }),
-    ("repeats of a prompt", |step| step.repeats = 2),
+    ("repeats of a prompt", |step| step.decode_steps = 2),
     ("a sample step with no forward step", |step| step.phase = Phase::Sample),
-    ("a copy beyond the pool", |step| step.copies.push(Transfer { pool: Pool::Slots, from: 0, to: 1 << 20 })),
+    ("a copy beyond the pool", |step| {
+        step.copies.push(BlockCopy { pool: Pool::StateSlots, from: 0, to: 1 << 20 })
+    }),
 ];
 
 pub fn steps(t: &mut Trial) -> Outcome {
@@ -51,7 +53,7 @@ pub fn steps(t: &mut Trial) -> Outcome {
     }
     let (mut other, mut foreign) = (model.program.clone(), valid);
     foreign.plan = other.add_plan();
-    let pages = Pool::Pages(other.add_group(None)?);
+    let pages = Pool::Pages(other.add_kv_cache_group(None)?);
     for (what, result) in [
         (
             "running another program's plan",

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Activation, Attention, CacheEncoding, DeltaNet, Draw, Format, Input, Op, PlanId, Pool, Precision, Result,
-    Sequence, Step, Transfer, Value,
+    Activation, Attention, BlockCopy, CacheEncoding, DeltaNet, Format, Op, PlanId, Pool, Precision, Result,
+    Sampling, Sequence, Step, StepInput, Value,
 };
 use weftline_sampling::{Sampler, Settings};
 
@@ -33,8 +33,8 @@ fn build(model: &mut Model) -> Result<Plans> {
     let mut buffer = |width| model.program.add_buffer(width, ROWS);
     let (updates, taps, block_logits) = (buffer(channels + 2 * HEADS)?, buffer(WIDTH)?, buffer(TOKENS)?);
     let mut cache = || {
-        let group = model.program.add_group(None)?;
-        model.program.add_cache(group, HEADS, head_size, CacheEncoding::F32)
+        let group = model.program.add_kv_cache_group(None)?;
+        model.program.add_kv_cache(group, HEADS, head_size, CacheEncoding::F32)
     };
     let (own, context) = (cache()?, cache()?);
     let project = |m: &mut Model, x| m.linear(x, Format::Q8_0, WIDTH, false);
@@ -53,7 +53,7 @@ fn build(model: &mut Model) -> Result<Plans> {
     };
     let (table, weight) =
         (model.table(Format::F32, 16, POISON[1] + 1, 2.0)?, model.matrix(Format::F32, 16, TOKENS)?);
-    let draw = |m: &mut Model, b| {
+    let sampling = |m: &mut Model, b| {
         let x = m.push(Op::Embed { table })?;
         let a = m.push(Op::MatMul { x, weight, bias: None })?;
         let x = m.push(Op::Add { a, b })?;
@@ -86,7 +86,7 @@ fn build(model: &mut Model) -> Result<Plans> {
     let block = model.next_plan();
 
     let x = model.push(Op::Load { buffer: block_logits })?;
-    draw(model, x)?;
+    sampling(model, x)?;
     let markov = model.next_plan();
 
     let (a, x) = (model.input(WIDTH)?, model.input(channels + 2 * HEADS)?);
@@ -98,17 +98,17 @@ fn build(model: &mut Model) -> Result<Plans> {
     let tapped = model.push(Op::Load { buffer: taps })?;
     write(model, tapped, context)?;
     let x = head(model, x)?;
-    draw(model, x)?;
+    sampling(model, x)?;
     Ok(Plans { commit, block, markov })
 }
 
 struct Speaker {
     strand: Strand,
-    /// It lends its lane to the draft, and its slot to the verification.
+    /// It lends its slot to the draft, and its state slot to the verification.
     spare: Strand,
     host: Sampler,
     reply: Vec<u32>,
-    /// The rows of the last round that its slot has yet to take.
+    /// The rows of the last round that its state slot has yet to take.
     uncommitted: u32,
 }
 
@@ -118,19 +118,21 @@ impl Speaker {
     fn parts(&self, index: u32, drafts: u32) -> [Sequence; 5] {
         let (position, anchor) = (self.strand.length, self.reply[self.reply.len() - 1]);
         let ids = vec![0; self.uncommitted as usize];
-        let mut commit = self.strand.sequence(Input::Tokens { position: position - self.uncommitted, ids });
+        let mut commit =
+            self.strand.sequence(StepInput::Tokens { position: position - self.uncommitted, ids });
         (commit.select, commit.buffer_row) = (Vec::new(), Some(index * (drafts + 1)));
 
         let mut drafter = self.strand.clone();
-        drafter.lane = self.spare.lane;
+        drafter.slot = self.spare.slot;
         let block = drafter.clone().feed(&[vec![anchor], vec![MASK; drafts as usize - 1]].concat());
         let mut first = prompted(&mut drafter, &[anchor], &Arc::new(self.host.for_drafts()), Vec::new());
         let mut rest = drafter.decode();
         (first.buffer_row, rest.buffer_row) = (Some(index * drafts), Some(index * drafts + 1));
 
         let mut verify =
-            self.strand.sequence(Input::Proposed { position, anchor, lane: drafter.lane, count: drafts });
-        (verify.slot, verify.verify, verify.draw) = (self.spare.slot, true, Some(Draw::Continue));
+            self.strand.sequence(StepInput::Drafted { position, anchor, slot: drafter.slot, count: drafts });
+        (verify.state_slot, verify.verify, verify.sampling) =
+            (self.spare.state_slot, true, Some(Sampling::Continue));
         [commit, block, first, rest, verify]
     }
 }
@@ -155,32 +157,32 @@ pub fn run(t: &mut Trial) -> Outcome {
     for ((mut strand, spare), (ids, sampler)) in [first, second].into_iter().zip(spares).zip(&prompts) {
         let step = Step::new(pair.plan, vec![prompted(&mut strand, ids, sampler, Vec::new())]);
         let (reply, mut host) =
-            (pair.check(&[step])?.remove(0).drawn.remove(0).tokens, Sampler::clone(sampler));
+            (pair.check(&[step])?.remove(0).sampled.remove(0).tokens, Sampler::clone(sampler));
         reply.iter().for_each(|&token| host.observe(token));
         speakers.push(Speaker { strand, spare, host, reply, uncommitted: 0 });
     }
     for round in 0..ROUNDS {
         let mut steps = [plans.commit, plans.block, plans.markov, plans.markov, pair.plan]
             .map(|plan| Step::new(plan, vec![]));
-        (steps[1].read_hidden, steps[3].repeats, steps[4].read_logits) = (true, drafts - 1, true);
+        (steps[1].read_hidden, steps[3].decode_steps, steps[4].read_logits) = (true, drafts - 1, true);
         for (speaker, index) in speakers.iter().zip(0..) {
             steps
                 .iter_mut()
                 .zip(speaker.parts(index, drafts))
                 .for_each(|(step, part)| step.sequences.push(part));
-            steps[4].copies.push(Transfer {
-                pool: Pool::Slots,
-                from: speaker.strand.slot,
-                to: speaker.spare.slot,
+            steps[4].copies.push(BlockCopy {
+                pool: Pool::StateSlots,
+                from: speaker.strand.state_slot,
+                to: speaker.spare.state_slot,
             });
         }
         let mut outputs = pair.check(&steps[usize::from(round == 0)..])?;
-        let verified = outputs.pop().unwrap_or_default().drawn;
-        for ((speaker, drawn), plain) in speakers.iter_mut().zip(verified).zip(&plain) {
-            speaker.uncommitted = drawn.tokens.len() as u32;
+        let verified = outputs.pop().unwrap_or_default().sampled;
+        for ((speaker, sampled), plain) in speakers.iter_mut().zip(verified).zip(&plain) {
+            speaker.uncommitted = sampled.tokens.len() as u32;
             speaker.strand.length += speaker.uncommitted;
-            drawn.tokens.iter().for_each(|&token| speaker.host.observe(token));
-            speaker.reply.extend(drawn.tokens);
+            sampled.tokens.iter().for_each(|&token| speaker.host.observe(token));
+            speaker.reply.extend(sampled.tokens);
             require!(
                 plain.starts_with(&speaker.reply),
                 "it drew {:?}, but plain decoding {plain:?}",

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weftline_kernels::{Draw, Drawn, Input, MAX_TOP_K, Op, Precision, Sequence, Step};
+use weftline_kernels::{MAX_TOP_K, Op, Precision, SampledTokens, Sampling, Sequence, Step, StepInput};
 use weftline_sampling::{Error, Sampler, Settings, gumbel};
 
 use crate::pair::Pair;
@@ -43,10 +43,10 @@ pub fn start(t: &mut Trial, rows: &[Vec<f32>]) -> Outcome<Pair> {
 }
 
 /// Selects every row of `ids`, and draws from the last.
-pub fn drawing(lane: u32, ids: Vec<u32>, host: &Sampler) -> Sequence {
-    let mut sequence = Sequence::new(lane, Input::Tokens { position: 0, ids }, Vec::new());
-    sequence.select = (0..sequence.input.rows()).collect();
-    sequence.draw = Some(Draw::Start { sampler: Arc::new(host.clone()), stop: Vec::new() });
+pub fn drawing(slot: u32, ids: Vec<u32>, host: &Sampler) -> Sequence {
+    let mut sequence = Sequence::new(slot, StepInput::Tokens { position: 0, ids }, Vec::new());
+    sequence.select = (0..sequence.input.tokens()).collect();
+    sequence.sampling = Some(Sampling::Start { sampler: Arc::new(host.clone()), stop: Vec::new() });
     sequence
 }
 
@@ -100,11 +100,11 @@ pub fn settings(t: &mut Trial, vocabulary: u32) -> Outcome {
         let favourites: Vec<_> =
             every.distribution(logits, None)?.iter().take(6).map(|&(token, _)| token).collect();
         let (mut hosts, mut sequences) = (Vec::new(), Vec::new());
-        for lane in (0..t.one_of(&[1, 5])).rev() {
+        for slot in (0..t.one_of(&[1, 5])).rev() {
             let penalised = t.flip();
             hosts.push(any_sampler(t, vocabulary, &favourites, penalised)?);
-            let ids = if lane == 2 { vec![0, row as u32] } else { vec![row as u32] };
-            let mut sequence = drawing(lane, ids, &hosts[hosts.len() - 1]);
+            let ids = if slot == 2 { vec![0, row as u32] } else { vec![row as u32] };
+            let mut sequence = drawing(slot, ids, &hosts[hosts.len() - 1]);
             // A mask may be short, which excludes the rest. Three tokens stay, as two may be banned.
             let words = t.one_of(&[1, vocabulary.div_ceil(32), vocabulary.div_ceil(32)]);
             let word = |at| t.noise.bits() as u32 & t.noise.bits() as u32 | if at == 0 { 0x1110 } else { 0 };
@@ -113,9 +113,9 @@ pub fn settings(t: &mut Trial, vocabulary: u32) -> Outcome {
         }
         let step = Step::new(pair.plan, sequences);
         let output = pair.run(std::slice::from_ref(&step))?.remove(0);
-        for ((host, sequence), drawn) in hosts.iter_mut().zip(&step.sequences).zip(output.drawn) {
-            require!(drawn.tokens.len() == 1 && drawn.fault.is_none(), "one draw gave {drawn:?}");
-            follow(host, logits, sequence.mask.as_deref(), drawn.tokens[0])
+        for ((host, sequence), sampled) in hosts.iter_mut().zip(&step.sequences).zip(output.sampled) {
+            require!(sampled.tokens.len() == 1 && sampled.fault.is_none(), "one draw gave {sampled:?}");
+            follow(host, logits, sequence.mask.as_deref(), sampled.tokens[0])
                 .map_err(|problem| format!("from logits {row}, {problem}"))?;
         }
     }
@@ -132,22 +132,23 @@ pub fn history(t: &mut Trial) -> Outcome {
         let hosts = (0..4).map(|_| any_sampler(t, vocabulary, &tokens, true)).collect::<Outcome<Vec<_>>>()?;
         let first = Step::new(
             pair.plan,
-            (0..).zip(&hosts).map(|(lane, host)| drawing(lane, vec![lane], host)).collect(),
+            (0..).zip(&hosts).map(|(slot, host)| drawing(slot, vec![slot], host)).collect(),
         );
         let mut steps = vec![first.clone()];
-        for repeats in [8, 1, 3, 8, 8] {
+        for decode_steps in [8, 1, 3, 8, 8] {
             let mut step = first.clone();
-            step.repeats = repeats;
+            step.decode_steps = decode_steps;
             for sequence in &mut step.sequences {
-                (sequence.input, sequence.draw) = (Input::Drawn, Some(Draw::Continue));
+                (sequence.input, sequence.sampling) = (StepInput::LastSampled, Some(Sampling::Continue));
             }
             steps.push(step);
         }
         let outputs = pair.run(&steps)?;
-        for (lane, mut host) in hosts.into_iter().enumerate() {
-            let reply: Vec<_> = outputs.iter().flat_map(|output| output.drawn[lane].tokens.clone()).collect();
+        for (slot, mut host) in hosts.into_iter().enumerate() {
+            let reply: Vec<_> =
+                outputs.iter().flat_map(|output| output.sampled[slot].tokens.clone()).collect();
             require!(reply.len() == 29, "29 draws gave {reply:?}");
-            let mut last = lane;
+            let mut last = slot;
             for token in reply {
                 follow(&mut host, &rows[last], None, token)?;
                 last = token as usize;
@@ -157,11 +158,11 @@ pub fn history(t: &mut Trial) -> Outcome {
     Ok(())
 }
 
-/// A logit that is not finite, or nothing to draw from, is a fault of that lane alone.
+/// A logit that is not finite, or nothing to draw from, is a fault of that slot alone.
 pub fn faults(t: &mut Trial) -> Outcome {
     let vocabulary = 1531;
     let mut rows = vec![coarse(t, vocabulary, 1.0); vocabulary as usize];
-    // The healthy lane goes on drawing token 9.
+    // The healthy slot goes on drawing token 9.
     rows.iter_mut().for_each(|row| row[9] = 20.0);
     for (row, odd) in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY].into_iter().enumerate() {
         rows[row][t.one_of(&[0, 700, vocabulary as usize - 1])] = odd;
@@ -169,21 +170,22 @@ pub fn faults(t: &mut Trial) -> Outcome {
     let mut pair = start(t, &rows)?;
     for settings in [Settings::greedy(), Settings::default()] {
         let host = Sampler::new(settings, vocabulary, &[])?;
-        let mut step = Step::new(pair.plan, (0..5).map(|lane| drawing(lane, vec![lane], &host)).collect());
+        let mut step = Step::new(pair.plan, (0..5).map(|slot| drawing(slot, vec![slot], &host)).collect());
         step.sequences[3].mask = Some(vec![0; 48].into());
         let mut next = Step::new(pair.plan, step.sequences.clone());
-        next.repeats = 2;
+        next.decode_steps = 2;
         for sequence in &mut next.sequences {
-            (sequence.input, sequence.draw, sequence.mask) = (Input::Drawn, Some(Draw::Continue), None);
+            (sequence.input, sequence.sampling, sequence.mask) =
+                (StepInput::LastSampled, Some(Sampling::Continue), None);
         }
-        let fault = |fault| Drawn { tokens: Vec::new(), fault: Some(fault) };
-        let healthy = |count| Drawn { tokens: vec![9; count], fault: None };
+        let fault = |fault| SampledTokens { tokens: Vec::new(), fault: Some(fault) };
+        let healthy = |count| SampledTokens { tokens: vec![9; count], fault: None };
         let expected = [
             [vec![fault(Error::NonFinite); 3], vec![fault(Error::NoCandidate), healthy(1)]].concat(),
-            [vec![Drawn::default(); 4], vec![healthy(2)]].concat(),
+            [vec![SampledTokens::default(); 4], vec![healthy(2)]].concat(),
         ];
         for (output, expected) in pair.run(&[step, next])?.into_iter().zip(expected) {
-            require!(output.drawn == expected, "it drew {:?}, not {expected:?}", output.drawn);
+            require!(output.sampled == expected, "it drew {:?}, not {expected:?}", output.sampled);
         }
     }
     Ok(())

@@ -34,8 +34,8 @@ pub fn weights(t: &mut Trial, format: Format) -> Outcome {
 /// A quantized KV cache whose block scales are subnormal. A window of one gives back each row's own value.
 pub fn cache_scales(t: &mut Trial, encoding: CacheEncoding) -> Outcome {
     let mut model = t.model();
-    let group = model.program.add_group(None)?;
-    let cache = model.program.add_cache(group, 2, t.cycle(&[64, 24, 48]), encoding)?;
+    let group = model.program.add_kv_cache_group(None)?;
+    let cache = model.program.add_kv_cache(group, 2, t.cycle(&[64, 24, 48]), encoding)?;
     let shape = model.program[cache];
     let keys = model.input(shape.width())?;
     let values =
@@ -57,8 +57,8 @@ pub fn softmax_weights(t: &mut Trial) -> Outcome {
     const HEAD_SIZE: u32 = 64;
     const LENGTH: u32 = 128;
     let mut model = t.model();
-    let group = model.program.add_group(None)?;
-    let cache = model.program.add_cache(group, 1, HEAD_SIZE, CacheEncoding::F16)?;
+    let group = model.program.add_kv_cache_group(None)?;
+    let cache = model.program.add_kv_cache(group, 1, HEAD_SIZE, CacheEncoding::F16)?;
     let mut constant_rows = |sink: f32, other: f32| {
         model
             .input_rows(HEAD_SIZE, |_, token| vec![if token == 0 { sink } else { other }; HEAD_SIZE as usize])

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use weftline_kernels::{Draw, Drawn, Format, MAX_DRAFTS, Op, Pairing, Precision, Rope, Sequence, Step};
+use weftline_kernels::{
+    Format, MAX_DRAFTS, Op, Pairing, Precision, Rope, SampledTokens, Sampling, Sequence, Step,
+};
 use weftline_sampling::Sampler;
 
 use super::decoding::{prompted, repeated};
@@ -36,7 +38,7 @@ pub fn plain_replies<const N: usize>(
     all.extend(vec![repeated(pair, &strands.each_ref(), 8); steps]);
     let outputs = pair.run(&all)?;
     let replies = std::array::from_fn(|index| {
-        outputs.iter().flat_map(|output| output.drawn[index].tokens.clone()).collect::<Vec<_>>()
+        outputs.iter().flat_map(|output| output.sampled[index].tokens.clone()).collect::<Vec<_>>()
     });
     let draws = 1 + 8 * steps;
     require!(replies.iter().all(|reply| reply.len() == draws), "{draws} draws gave {replies:?}");
@@ -84,8 +86,8 @@ impl Speaker {
         (self.strand.feed(&self.text[self.at()..end]), Vec::new())
     }
 
-    fn decode(&mut self, repeats: u32) -> Turn {
-        (self.strand.decode(), self.utter(repeats))
+    fn decode(&mut self, decode_steps: u32) -> Turn {
+        (self.strand.decode(), self.utter(decode_steps))
     }
 
     /// The drafts after the wrong one are right again, and the wrong one is a stop token if it can be.
@@ -97,8 +99,11 @@ impl Speaker {
         }
         let (mut sequence, stop) = (self.strand.clone().feed(&ids), self.stop.clone());
         let is_first = self.at() + 1 == self.prompt;
-        sequence.draw =
-            Some(if is_first { Draw::Start { sampler: self.sampler.clone(), stop } } else { Draw::Continue });
+        sequence.sampling = Some(if is_first {
+            Sampling::Start { sampler: self.sampler.clone(), stop }
+        } else {
+            Sampling::Continue
+        });
         sequence.verify = true;
         (sequence, self.utter(right + 1))
     }
@@ -124,20 +129,21 @@ fn speakers<const N: usize>(t: &mut Trial, pair: &mut Pair, vocabulary: u32) -> 
 
 /// Submits a step for each list of turns, with its number of repeats.
 fn check(pair: &mut Pair, steps: Vec<(Vec<Turn>, u32)>) -> Outcome {
-    let step = |(turns, repeats): &(Vec<Turn>, u32)| {
+    let step = |(turns, decode_steps): &(Vec<Turn>, u32)| {
         let mut step = Step::new(pair.plan, turns.iter().map(|(sequence, _)| sequence.clone()).collect());
-        step.repeats = *repeats;
+        step.decode_steps = *decode_steps;
         step
     };
     let outputs = pair.check(&steps.iter().map(step).collect::<Vec<_>>())?;
     for ((turns, _), output) in steps.into_iter().zip(outputs) {
-        let expected: Vec<_> = turns.into_iter().map(|(_, tokens)| Drawn { tokens, fault: None }).collect();
-        require!(output.drawn == expected, "it drew {:?}, but plain decoding {expected:?}", output.drawn);
+        let expected: Vec<_> =
+            turns.into_iter().map(|(_, tokens)| SampledTokens { tokens, fault: None }).collect();
+        require!(output.sampled == expected, "it drew {:?}, but plain decoding {expected:?}", output.sampled);
     }
     Ok(())
 }
 
-/// A model whose logits depend on a row's token and position alone, so that a lane's length shows.
+/// A model whose logits depend on a row's token and position alone, so that a slot's length shows.
 fn positional(t: &mut Trial, vocabulary: u32) -> Outcome<Pair> {
     let mut model = t.model();
     model.limit_rows(64);
@@ -150,13 +156,16 @@ fn positional(t: &mut Trial, vocabulary: u32) -> Outcome<Pair> {
     t.start(&model, Precision::Exact, Tolerance::CHAIN)
 }
 
-/// Full, partial and no acceptance, each followed in the same submission by steps that only the lane can place.
+/// Full, partial and no acceptance, each followed in the same submission by steps that only the slot can place.
 pub fn acceptance(t: &mut Trial) -> Outcome {
     let mut pair = positional(t, 19)?;
     let mut speaker = speakers::<1>(t, &mut pair, 19)?.remove(0);
     DRAFTS.into_iter().try_for_each(|drafts| {
-        let repeats = t.within(1..3);
-        check(&mut pair, vec![(vec![speaker.verify(drafts)], 1), (vec![speaker.decode(repeats)], repeats)])
+        let decode_steps = t.within(1..3);
+        check(
+            &mut pair,
+            vec![(vec![speaker.verify(drafts)], 1), (vec![speaker.decode(decode_steps)], decode_steps)],
+        )
     })
 }
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 use weftline_backend_cpu::Reference;
 use weftline_kernels::{
-    Attention, Backend, Basis, BasisAttention, CacheEncoding, CacheId, Capacity, Format, Input, Op, Pairing,
-    PlanId, Pool, PositionScale, Precision, Program, Rope, Rotation, Sequence, Sinks, Step, Value, WeightId,
+    Attention, Backend, Basis, BasisAttention, CacheEncoding, Capacity, Format, KvCacheId, Op, Pairing,
+    PlanId, Pool, PositionScale, Precision, Program, Rope, RopeParams, Sequence, Sinks, Step, StepInput,
+    Value, WeightId,
 };
 
 /// One plan, with the numbers of its weights.
@@ -36,9 +37,9 @@ impl Sketch {
         self.push(Op::Embed { table })
     }
 
-    fn cache(&mut self, window: Option<u32>, head_size: u32, encoding: CacheEncoding) -> CacheId {
-        let group = self.0.add_group(window).unwrap();
-        self.0.add_cache(group, 1, head_size, encoding).unwrap()
+    fn cache(&mut self, window: Option<u32>, head_size: u32, encoding: CacheEncoding) -> KvCacheId {
+        let group = self.0.add_kv_cache_group(window).unwrap();
+        self.0.add_kv_cache(group, 1, head_size, encoding).unwrap()
     }
 
     /// The rows of `x` for `ids`, which are fed five at a time.
@@ -47,17 +48,17 @@ impl Sketch {
         let Self(mut program, plan, weights) = self;
         program.set_hidden(plan, selected).unwrap();
         let (program, capacity) =
-            (Arc::new(program), Capacity { rows: 5, selected: 5, lanes: 1, repeats: 1 });
+            (Arc::new(program), Capacity { tokens: 5, selected: 5, slots: 1, decode_steps: 1 });
         let mut runner = Reference::new().compile(program.clone(), capacity, Precision::Exact).unwrap();
         for ((id, _), values) in program.weights().zip(weights) {
             block_on(runner.upload(id, 0, &Format::F32.encode(&values).unwrap())).unwrap();
         }
-        for pool in program.groups().map(|(group, _)| Pool::Pages(group)).chain([Pool::Slots]) {
+        for pool in program.kv_cache_groups().map(|(group, _)| Pool::Pages(group)).chain([Pool::StateSlots]) {
             block_on(runner.reserve(pool, 4)).unwrap();
         }
         let step = |(ids, position): (&[u32], u32)| {
-            let pages = vec![vec![2, 0, 3, 1]; program.groups().len()];
-            let mut sequence = Sequence::new(0, Input::Tokens { position, ids: ids.to_vec() }, pages);
+            let pages = vec![vec![2, 0, 3, 1]; program.kv_cache_groups().len()];
+            let mut sequence = Sequence::new(0, StepInput::Tokens { position, ids: ids.to_vec() }, pages);
             sequence.select = (0..ids.len() as u32).collect();
             let mut step = Step::new(plan, vec![sequence]);
             step.read_hidden = true;
@@ -192,7 +193,7 @@ fn a_basis_keeps_the_first_tokens_whole_and_turns_their_keys() {
         let (state, table) = (sketch.0.add_state(3).unwrap(), sketch.0.add_state(16).unwrap());
         let (index, basis) = (sketch.push(Op::BasisIndex { state, rows: 2 }), Basis { cache, table });
         sketch.push(Op::BasisWrite { keys, values, index, basis });
-        let rotation = Some(Rotation {
+        let rotation = Some(RopeParams {
             frequencies: sketch.weight(1, vec![0.5]),
             pairing: Pairing::Halves,
             magnitude: 1.0,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 use weftline_backend_wgpu::{AdapterKind, Features, Gpu};
 use weftline_kernels::{
-    Backend, Capacity, Draw, Error, Format, Input, Op, Precision, Program, Result, Runner, Sequence, Step,
+    Backend, Capacity, Error, Format, Op, Precision, Program, Result, Runner, Sampling, Sequence, Step,
+    StepInput,
 };
 use weftline_sampling::{Sampler, Settings};
 
@@ -20,24 +21,25 @@ fn counter(gpu: &Gpu) -> Result<(Box<dyn Runner>, [Step; 2])> {
     let logits = program.push(plan, Op::Select { x })?;
     program.set_logits(plan, logits)?;
     program.push(plan, Op::Sample { logits })?;
-    let capacity = Capacity { rows: 1, selected: 1, lanes: 1, repeats: 1 };
+    let capacity = Capacity { tokens: 1, selected: 1, slots: 1, decode_steps: 1 };
     let mut runner = gpu.compile(Arc::new(program), capacity, Precision::Fast)?;
     let values: Vec<_> = (0..SIZE * SIZE).map(|at| f32::from(at % SIZE == at / SIZE + 1)).collect();
     block_on(runner.upload(table, 0, &Format::F32.encode(&values).unwrap()))?;
 
-    let step = |input, draw| {
+    let step = |input, sampling| {
         let mut sequence = Sequence::new(0, input, Vec::new());
-        (sequence.select, sequence.draw) = (vec![0], Some(draw));
+        (sequence.select, sequence.sampling) = (vec![0], Some(sampling));
         Step::new(plan, vec![sequence])
     };
     let sampler = Arc::new(Sampler::new(Settings::greedy(), SIZE, &[0]).unwrap());
-    let first = step(Input::Tokens { position: 0, ids: vec![0] }, Draw::Start { sampler, stop: Vec::new() });
-    Ok((runner, [first, step(Input::Drawn, Draw::Continue)]))
+    let first =
+        step(StepInput::Tokens { position: 0, ids: vec![0] }, Sampling::Start { sampler, stop: Vec::new() });
+    Ok((runner, [first, step(StepInput::LastSampled, Sampling::Continue)]))
 }
 
 #[test]
 fn a_device_destroyed_at_token_three_is_an_error_and_can_be_opened_again() {
-    let token = |outputs: Vec<weftline_kernels::Output>| outputs[0].drawn[0].tokens.clone();
+    let token = |outputs: Vec<weftline_kernels::Output>| outputs[0].sampled[0].tokens.clone();
     for _ in 0..2 {
         let gpu = open(options(Features::Native));
         let (mut runner, [first, next]) = counter(&gpu).unwrap();
@@ -62,5 +64,5 @@ fn a_device_destroyed_at_token_three_is_an_error_and_can_be_opened_again() {
 fn a_submission_is_short() {
     let gpu = open(options(Features::Native));
     let most_rows = if gpu.adapter().kind == AdapterKind::Software { 64 } else { 512 };
-    assert!(gpu.device().prefill_rows <= most_rows && gpu.device().repeats <= 4, "{:?}", gpu.device());
+    assert!(gpu.device().prefill_tokens <= most_rows && gpu.device().decode_steps <= 4, "{:?}", gpu.device());
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 use weftline_backend_wgpu::{Features, Gpu};
 use weftline_kernels::{
-    Attention, Backend, CacheEncoding, Capacity, Draw, Error, Format, Input, Op, Output, Pool, Precision,
-    Program, Result, Runner, Sequence, Step, Transfer,
+    Attention, Backend, BlockCopy, CacheEncoding, Capacity, Error, Format, Op, Output, Pool, Precision,
+    Program, Result, Runner, Sampling, Sequence, Step, StepInput,
 };
 use weftline_sampling::{Sampler, Settings};
 
@@ -35,12 +35,12 @@ impl Model {
     fn load(gpu: &Gpu) -> Result<Self> {
         let mut program = Program::new();
         let plan = program.add_plan();
-        let group = program.add_group(None)?;
+        let group = program.add_kv_cache_group(None)?;
         let table = program.add_weight("table", Format::F32, WIDTH, WIDTH)?;
         let weight = program.add_weight("norm", Format::F32, WIDTH, 1)?;
         let mut x = program.push(plan, Op::Embed { table })?;
         for _ in 0..LAYERS {
-            let cache = program.add_cache(group, 1, WIDTH, CacheEncoding::F32)?;
+            let cache = program.add_kv_cache(group, 1, WIDTH, CacheEncoding::F32)?;
             program.push(plan, Op::CacheWrite { keys: x, values: x, cache })?;
             x = program.push(plan, Op::Attention(Attention::new(x, cache, 0.1)))?;
         }
@@ -50,7 +50,7 @@ impl Model {
         program.push(plan, Op::Sample { logits })?;
 
         let program = Arc::new(program);
-        let capacity = Capacity { rows: 4, selected: 1, lanes: 1, repeats: 1 };
+        let capacity = Capacity { tokens: 4, selected: 1, slots: 1, decode_steps: 1 };
         let mut runner = gpu.compile(program.clone(), capacity, Precision::Fast)?;
         for (id, weight) in program.weights() {
             let values: Vec<f32> =
@@ -58,10 +58,10 @@ impl Model {
             block_on(runner.upload(id, 0, &Format::F32.encode(&values).unwrap()))?;
         }
 
-        let step = |input: Input, page: u32, draw: Draw| {
+        let step = |input: StepInput, page: u32, sampling: Sampling| {
             let mut sequence = Sequence::new(0, input, vec![vec![page]]);
-            sequence.select = vec![sequence.input.rows() - 1];
-            sequence.draw = Some(draw);
+            sequence.select = vec![sequence.input.tokens() - 1];
+            sequence.sampling = Some(sampling);
             let mut step = Step::new(plan, vec![sequence]);
             step.read_logits = true;
             step
@@ -70,10 +70,11 @@ impl Model {
         settings.presence_penalty = 5.0;
         let sampler = Arc::new(Sampler::new(settings, WIDTH, &[]).unwrap());
         let ids = vec![3, 1, 4, 5];
-        let prompt = step(Input::Tokens { position: 0, ids }, 1, Draw::Start { sampler, stop: Vec::new() });
-        let mut decode = step(Input::Drawn, 0, Draw::Continue);
+        let prompt =
+            step(StepInput::Tokens { position: 0, ids }, 1, Sampling::Start { sampler, stop: Vec::new() });
+        let mut decode = step(StepInput::LastSampled, 0, Sampling::Continue);
         let pool = Pool::Pages(group);
-        decode.copies.push(Transfer { pool, from: 1, to: 0 });
+        decode.copies.push(BlockCopy { pool, from: 1, to: 0 });
         Ok(Self { runner, pool, prompt, decode })
     }
 

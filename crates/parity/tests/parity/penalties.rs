@@ -6,8 +6,8 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 use weftline_backend_wgpu::{Features, Gpu};
 use weftline_kernels::{
-    Backend, Capacity, Draw, Error, Format, Input, Op, PlanId, Precision, Program, Result, Rows, Runner,
-    Sequence, Step,
+    Backend, Capacity, Error, Format, Op, PlanId, Precision, Program, Result, Rows, Runner, Sampling,
+    Sequence, Step, StepInput,
 };
 use weftline_sampling::{Sampler, Settings};
 
@@ -33,23 +33,23 @@ fn program(vocabulary: u32) -> Result<(Arc<Program>, PlanId)> {
     Ok((Arc::new(program), plan))
 }
 
-fn capacity(lanes: u32) -> Capacity {
-    Capacity { rows: lanes, selected: lanes, lanes, repeats: 1 }
+fn capacity(slots: u32) -> Capacity {
+    Capacity { tokens: slots, selected: slots, slots, decode_steps: 1 }
 }
 
-/// Greedy replies on a GPU, in lanes 0 and up. Left alone, each repeats token 0, which leads token 1 by a little.
+/// Greedy replies on a GPU, in slots 0 and up. Left alone, each repeats token 0, which leads token 1 by a little.
 struct Replies {
     runner: Box<dyn Runner>,
     plan: PlanId,
     vocabulary: u32,
-    /// How each lane samples in the next step.
-    draws: Vec<Draw>,
+    /// How each slot samples in the next step.
+    draws: Vec<Sampling>,
 }
 
 impl Replies {
-    fn new(vocabulary: u32, lanes: u32) -> Result<Self> {
+    fn new(vocabulary: u32, slots: u32) -> Result<Self> {
         let (program, plan) = program(vocabulary)?;
-        let mut runner = minimal_gpu().compile(program.clone(), capacity(lanes), Precision::Fast)?;
+        let mut runner = minimal_gpu().compile(program.clone(), capacity(slots), Precision::Fast)?;
         let mut logits = vec![0.0; vocabulary as usize];
         logits[0] = 2.0;
         logits[1] = 1.0;
@@ -59,45 +59,46 @@ impl Replies {
         Ok(Self { runner, plan, vocabulary, draws: Vec::new() })
     }
 
-    fn start(&mut self, lane: u32, settings: Settings) {
+    fn start(&mut self, slot: u32, settings: Settings) {
         let sampler = Arc::new(Sampler::new(settings, self.vocabulary, &[]).unwrap());
-        self.draws.resize(self.draws.len().max(lane as usize + 1), Draw::Continue);
-        self.draws[lane as usize] = Draw::Start { sampler, stop: Vec::new() };
+        self.draws.resize(self.draws.len().max(slot as usize + 1), Sampling::Continue);
+        self.draws[slot as usize] = Sampling::Start { sampler, stop: Vec::new() };
     }
 
-    /// Starts replies that go `self.favourite(lane)`, 0, 1: a bias picks the first, and a penalty bars repeats.
-    fn start_penalized(&mut self, lanes: Range<u32>) {
-        for lane in lanes {
+    /// Starts replies that go `self.favourite(slot)`, 0, 1: a bias picks the first, and a penalty bars repeats.
+    fn start_penalized(&mut self, slots: Range<u32>) {
+        for slot in slots {
             let mut settings = Settings::greedy();
-            settings.bias = vec![(self.favourite(lane), 3.0)];
+            settings.bias = vec![(self.favourite(slot), 3.0)];
             settings.presence_penalty = 10.0;
-            self.start(lane, settings);
+            self.start(slot, settings);
         }
     }
 
-    fn favourite(&self, lane: u32) -> u32 {
-        self.vocabulary - 1 - lane
+    fn favourite(&self, slot: u32) -> u32 {
+        self.vocabulary - 1 - slot
     }
 
     /// The next token of each reply.
     fn step(&mut self) -> Result<Vec<u32>> {
         let mut sequences = Vec::new();
-        for (lane, draw) in (0..).zip(&mut self.draws) {
-            let mut sequence = Sequence::new(lane, Input::Tokens { position: 0, ids: vec![0] }, Vec::new());
+        for (slot, sampling) in (0..).zip(&mut self.draws) {
+            let mut sequence =
+                Sequence::new(slot, StepInput::Tokens { position: 0, ids: vec![0] }, Vec::new());
             sequence.select = vec![0];
-            sequence.draw = Some(std::mem::replace(draw, Draw::Continue));
+            sequence.sampling = Some(std::mem::replace(sampling, Sampling::Continue));
             sequences.push(sequence);
         }
         let output = block_on(self.runner.submit(&[Step::new(self.plan, sequences)]))?.remove(0);
-        Ok(output.drawn.into_iter().flat_map(|drawn| drawn.tokens).collect())
+        Ok(output.sampled.into_iter().flat_map(|sampled| sampled.tokens).collect())
     }
 
-    /// Checks the first two tokens of a penalized reply in each of `lanes` lanes.
-    fn check_all_penalized(&mut self, lanes: u32) -> Result<()> {
-        self.start_penalized(0..lanes);
-        let favourites: Vec<u32> = (0..lanes).map(|lane| self.favourite(lane)).collect();
+    /// Checks the first two tokens of a penalized reply in each of `slots` slots.
+    fn check_all_penalized(&mut self, slots: u32) -> Result<()> {
+        self.start_penalized(0..slots);
+        let favourites: Vec<u32> = (0..slots).map(|slot| self.favourite(slot)).collect();
         assert_eq!(self.step()?, favourites);
-        assert_eq!(self.step()?, vec![0; lanes as usize]);
+        assert_eq!(self.step()?, vec![0; slots as usize]);
         Ok(())
     }
 }
@@ -105,8 +106,8 @@ impl Replies {
 #[test]
 fn fifty_plain_replies_go_on_beside_one_with_a_penalty_and_then_all_64_have_one() -> Result<()> {
     let mut replies = Replies::new(VOCABULARY, 64)?;
-    for lane in 0..50 {
-        replies.start(lane, Settings::greedy());
+    for slot in 0..50 {
+        replies.start(slot, Settings::greedy());
     }
     assert_eq!(replies.step()?, [0; 50]);
 
@@ -131,7 +132,7 @@ fn each_of_1024_replies_has_its_own_penalty_and_bias() -> Result<()> {
 fn a_batch_whose_logits_cannot_be_bound_is_refused_at_load() -> Result<()> {
     let gpu = minimal_gpu();
     let (program, _) = program(VOCABULARY)?;
-    let compile = |lanes| gpu.compile(program.clone(), capacity(lanes), Precision::Fast).map(drop);
+    let compile = |slots| gpu.compile(program.clone(), capacity(slots), Precision::Fast).map(drop);
     assert_eq!(gpu.device().max_rows(&program, Rows::Selected), 128);
     assert_eq!(compile(128), Ok(()));
     let refusal = compile(129);
@@ -142,7 +143,7 @@ fn a_batch_whose_logits_cannot_be_bound_is_refused_at_load() -> Result<()> {
     Ok(())
 }
 
-/// These cases have 19 tokens, so a shard holds the penalties of two lanes.
+/// These cases have 19 tokens, so a shard holds the penalties of two slots.
 #[test]
 fn repeats_and_drafts_follow_penalties_in_every_shard() {
     let gpu = open(options(Features::Native).binding_limit(2 * 19 * 16));

@@ -22,11 +22,11 @@ const STACK_BYTES: usize = 512 << 20;
 /// What a token adds to a text.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub enum Spelling<'a> {
+pub enum TokenBytes<'a> {
     /// These bytes. A token with none is never allowed.
     Text(&'a [u8]),
     /// A control token with this name. Only Lark can ask for it, by name or as `<[ID]>`.
-    Control(&'a [u8]),
+    Special(&'a [u8]),
 }
 
 /// Compiles grammars for one vocabulary. It indexes every token, so make one per model and keep it.
@@ -48,13 +48,13 @@ pub struct GrammarCompiler {
 
 impl GrammarCompiler {
     /// `tokens` has an entry for each logit. `ends` are allowed wherever the text may end.
-    pub fn new<'a>(tokens: impl IntoIterator<Item = Spelling<'a>>, ends: &[u32]) -> Result<Self, Error> {
+    pub fn new<'a>(tokens: impl IntoIterator<Item = TokenBytes<'a>>, ends: &[u32]) -> Result<Self, Error> {
         const CONTROL: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
         let spell = |token| match token {
             // That byte is in no UTF-8 text.
-            Spelling::Text(bytes) if bytes.contains(&CONTROL) => Vec::new(),
-            Spelling::Text(bytes) => bytes.to_vec(),
-            Spelling::Control(name) => [&[CONTROL], name].concat(),
+            TokenBytes::Text(bytes) if bytes.contains(&CONTROL) => Vec::new(),
+            TokenBytes::Text(bytes) => bytes.to_vec(),
+            TokenBytes::Special(name) => [&[CONTROL], name].concat(),
         };
         let mut tokens: Vec<_> = tokens.into_iter().map(spell).collect();
         let vocabulary = tokens.len() as u32;

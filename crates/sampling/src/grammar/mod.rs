@@ -10,7 +10,7 @@ mod matcher;
 mod schema;
 
 #[cfg(feature = "grammar")]
-pub use compiler::{GrammarCompiler, Spelling};
+pub use compiler::{GrammarCompiler, TokenBytes};
 #[cfg(feature = "grammar")]
 pub use matcher::Matcher;
 use serde_json::Value;

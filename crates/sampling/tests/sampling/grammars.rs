@@ -1,14 +1,14 @@
 //! The limits on a grammar's size and on the work for one mask.
 
 use serde_json::{Value, json};
-use weftline_sampling::{Error, Grammar, GrammarCompiler, Matcher, Spelling};
+use weftline_sampling::{Error, Grammar, GrammarCompiler, Matcher, TokenBytes};
 
 const EOS: u32 = 128;
 
 /// Compiles for a vocabulary that has a token for each ASCII character, and then EOS.
 fn compile(grammar: &Grammar) -> Result<Matcher, Error> {
     let ascii: Vec<u8> = (0..128).collect();
-    let tokens = ascii.chunks(1).map(Spelling::Text).chain([Spelling::Control(b"<eos>")]);
+    let tokens = ascii.chunks(1).map(TokenBytes::Text).chain([TokenBytes::Special(b"<eos>")]);
     GrammarCompiler::new(tokens, &[EOS])?.compile(grammar)
 }
 

@@ -143,8 +143,10 @@ impl Runner for Puppet<Box<dyn Runner>> {
             let delay = controls.lock().unwrap().delay;
             thread::sleep(delay);
             let mut controls = controls.lock().unwrap();
-            for token in
-                outputs.iter_mut().flat_map(|output| &mut output.drawn).flat_map(|drawn| &mut drawn.tokens)
+            for token in outputs
+                .iter_mut()
+                .flat_map(|output| &mut output.sampled)
+                .flat_map(|sampled| &mut sampled.tokens)
             {
                 *token = controls.script.pop_front().unwrap_or(*token);
             }

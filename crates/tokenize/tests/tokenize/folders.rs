@@ -59,7 +59,7 @@ fn a_folder_and_its_gguf_agree() {
     for tokenizer in [Tokenizer::from_files(&files).unwrap(), toy::load(&metadata)] {
         assert_eq!(cut(&tokenizer, "12 a<think>", Markers::Anywhere), "1¦2¦ a¦<think>");
         assert_eq!(tokenizer.with_bos(vec![]), [258]);
-        assert_eq!(tokenizer.end_ids(), [259, 262]);
+        assert_eq!(tokenizer.eos_ids(), [259, 262]);
         assert_eq!(tokenizer.suppressed_ids(), [3]);
         let kinds = [260, 261, 262].map(|id| tokenizer.token_kind(id));
         assert_eq!(kinds, [TokenKind::Marker, TokenKind::Unused, TokenKind::Control]);

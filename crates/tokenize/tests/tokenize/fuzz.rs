@@ -26,7 +26,7 @@ fn exercise(random: &mut Rng, tokenizer: &Tokenizer) {
         assert!(encoding.offsets.iter().all(|range| text.get(range.clone()).is_some()));
         assert!(encoding.offsets.is_sorted_by_key(|range| range.start));
         let ids = tokenizer.with_bos(encoding.ids);
-        let named = [&ids, tokenizer.end_ids(), tokenizer.suppressed_ids()].concat();
+        let named = [&ids, tokenizer.eos_ids(), tokenizer.suppressed_ids()].concat();
         assert!(named.iter().all(|&id| (id as usize) < tokenizer.vocab_size()));
         tokenizer.decode(&ids);
     }

@@ -71,7 +71,7 @@ fn an_end_of_turn_that_is_not_the_eos_ends_the_reply() {
     metadata.insert("tokenizer.ggml.eom_token_id", 9u32);
     metadata.insert("tokenizer.ggml.suppress_tokens", vec![5i32, 9999]);
     let tokenizer = toy::load(&metadata);
-    assert_eq!(tokenizer.end_ids(), [9, END_OF_TURN, EOS]);
+    assert_eq!(tokenizer.eos_ids(), [9, END_OF_TURN, EOS]);
     assert_eq!(tokenizer.suppressed_ids(), [5]);
 
     let script = [tokenizer.encode("hi"), vec![END_OF_TURN], tokenizer.encode("more")].concat();
@@ -99,14 +99,14 @@ fn the_tokens_that_end_generation_in_llama_cpp_end_a_reply() {
         ("[PAD]", NORMAL),
     ];
     let mut metadata = toy::byte_level("gpt-2", &tokens, &[]);
-    assert_eq!(toy::load(&metadata).end_ids(), [256, 257, 258, 259, 260, 261]);
+    assert_eq!(toy::load(&metadata).eos_ids(), [256, 257, 258, 259, 260, 261]);
 
     metadata.insert("tokenizer.ggml.fim_sep_token_id", 7u32);
     metadata.insert("tokenizer.ggml.eos_token_ids", vec![8i32, -1, 9999]);
-    assert_eq!(toy::load(&metadata).end_ids()[..3], [7, 8, 256]);
+    assert_eq!(toy::load(&metadata).eos_ids()[..3], [7, 8, 256]);
 
     let harmony = ["<|end|>", "<|return|>", "<|call|>"].map(|token| (token, CONTROL));
-    assert_eq!(toy::load(&toy::byte_level("gpt-2", &harmony, &[])).end_ids(), [257, 258]);
+    assert_eq!(toy::load(&toy::byte_level("gpt-2", &harmony, &[])).eos_ids(), [257, 258]);
 }
 
 proptest! {

@@ -4,7 +4,7 @@
 #[cfg_attr(target_family = "wasm", path = "inline.rs")]
 mod masks;
 
-use weftline_sampling::{GrammarCompiler, Spelling};
+use weftline_sampling::{GrammarCompiler, TokenBytes};
 use weftline_tokenize::TokenKind;
 
 pub(crate) use self::masks::Masks;
@@ -16,9 +16,9 @@ pub(crate) fn compiler(
     vocabulary: u32,
 ) -> Result<GrammarCompiler, weftline_sampling::Error> {
     let spell = |id| match tokenizer.token_kind(id) {
-        TokenKind::Text | TokenKind::Unused => Spelling::Text(tokenizer.token_bytes(id)),
-        _ => Spelling::Control(tokenizer.token_bytes(id)),
+        TokenKind::Text | TokenKind::Unused => TokenBytes::Text(tokenizer.token_bytes(id)),
+        _ => TokenBytes::Special(tokenizer.token_bytes(id)),
     };
-    let ends: Vec<_> = tokenizer.end_ids().iter().copied().filter(|&id| id < vocabulary).collect();
+    let ends: Vec<_> = tokenizer.eos_ids().iter().copied().filter(|&id| id < vocabulary).collect();
     GrammarCompiler::new((0..vocabulary).map(spell), &ends)
 }

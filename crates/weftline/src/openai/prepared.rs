@@ -80,8 +80,8 @@ impl Prepared {
         let mut reply = crate::Request::new(&self.model, input::Input::Resolved(resolved))
             .sampling(|settings| request.sampling.apply(settings))
             .sampling(|settings| settings.seed = settings.seed.wrapping_add(index.into()))
-            .end_tokens(request.stop_token_ids.iter().copied())
-            .ignore_end_tokens(request.ignore_eos);
+            .stop_tokens(request.stop_token_ids.iter().copied())
+            .ignore_eos(request.ignore_eos);
         for stop in &request.stop {
             reply = reply.stop(stop);
         }

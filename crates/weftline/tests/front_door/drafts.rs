@@ -14,7 +14,7 @@ fn speculation(builder: Builder, when: Speculate, bias: f32) -> Speculation {
     let reply = |builder: Builder| {
         let request = builder.open(tiny_path("llama")).unwrap().generate([5, 6, 7].repeat(4));
         let request = request.sampling(|settings| settings.bias.extend([5, 6, 7].map(|id| (id, bias))));
-        request.max_tokens(32).ignore_end_tokens(true).seed(1).run().unwrap()
+        request.max_tokens(32).ignore_eos(true).seed(1).run().unwrap()
     };
     let drafted = reply(builder.speculate(when));
     assert_eq!(drafted.ids, reply(on_reference()).ids);

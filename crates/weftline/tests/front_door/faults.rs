@@ -40,7 +40,7 @@ fn a_prompt_beyond_the_context_is_refused_and_one_within_it_ends_with_length() {
         model.generate(vec![5; 65]).stream(),
         Err(Error::ContextExceeded { tokens: 65, context: 64 })
     ));
-    let reply = model.generate(vec![5; 60]).ignore_end_tokens(true).run().unwrap();
+    let reply = model.generate(vec![5; 60]).ignore_eos(true).run().unwrap();
     assert_eq!((reply.finish, reply.ids.len()), (Finish::Length, 4));
 }
 

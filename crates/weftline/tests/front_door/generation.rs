@@ -57,7 +57,7 @@ fn the_iterator_and_the_stream_give_the_pieces_of_the_whole_reply() {
 #[test]
 fn each_request_has_a_fresh_seed_that_gives_its_reply_again() {
     let model = tiny("llama");
-    let request = || model.generate(PROMPT).temperature(2.0).max_tokens(24).ignore_end_tokens(true);
+    let request = || model.generate(PROMPT).temperature(2.0).max_tokens(24).ignore_eos(true);
     let generation = request().stream().unwrap();
     let (seed, reply) = (generation.seed(), generation.wait().unwrap());
     assert_eq!(ids(request().seed(seed)), reply.ids);
@@ -69,7 +69,7 @@ fn the_models_own_sampling_defaults_apply() {
     let file = edited_llama(|metadata| drop(metadata.insert("general.sampling.temp", 0.0_f32)));
     let model = on_reference().open(file).unwrap();
     assert_eq!((model.sampling_defaults().temperature, model.sampling_defaults().top_k), (0.0, 40));
-    let by_default = ids(model.generate(PROMPT).max_tokens(24).ignore_end_tokens(true));
+    let by_default = ids(model.generate(PROMPT).max_tokens(24).ignore_eos(true));
     assert_eq!(by_default, ids(greedy(model.generate(PROMPT), 24)));
 }
 

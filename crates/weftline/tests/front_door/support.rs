@@ -30,7 +30,7 @@ pub fn tiny(architecture: &str) -> Model {
 
 /// The likeliest `count` tokens, whatever they are.
 pub fn greedy(request: Request, count: u32) -> Request {
-    request.temperature(0.0).max_tokens(count).ignore_end_tokens(true)
+    request.temperature(0.0).max_tokens(count).ignore_eos(true)
 }
 
 /// The tiny llama's file, with other metadata.
@@ -110,7 +110,7 @@ impl Runner for FrailRunner {
     }
 
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, kernels::Result<()>> {
-        if let Err(error) = self.allocate(self.program.unit_bytes(pool) * u64::from(size), "the cache") {
+        if let Err(error) = self.allocate(self.program.block_bytes(pool) * u64::from(size), "the cache") {
             return Box::pin(async { Err(error) });
         }
         self.inner.reserve(pool, size)

@@ -19,10 +19,11 @@ pub struct Conv<'a> {
 }
 
 impl Conv<'_> {
-    pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, slots: &mut Units, out: &mut [f32]) {
+    pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
         let (width, kept) = (self.x.width, self.weight.columns - 1);
         for span in pass.spans {
-            let (state, own) = (pass.state(span, slots), span.rows.start * width..span.rows.end * width);
+            let (state, own) =
+                (pass.state(span, state_slots), span.rows.start * width..span.rows.end * width);
             let (earlier, x) =
                 (Table { values: state, width }, Table { values: &self.x.values[own.clone()], width });
             pool.rows(&mut out[own], width, |r, out| {
@@ -87,10 +88,10 @@ struct Update<'a> {
 }
 
 impl Delta<'_> {
-    pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, slots: &mut Units, out: &mut [f32]) {
+    pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
         let (size, out) = (self.op.head_size as usize, Disjoint::new(out));
         for span in pass.spans {
-            pool.chunks(pass.state(span, slots), size * size, |head, state, _| {
+            pool.chunks(pass.state(span, state_slots), size * size, |head, state, _| {
                 // Every head size is a multiple of the portable panel.
                 match size % S::PANEL {
                     0 => self.head(s, span, head, state, &out),

@@ -1,6 +1,6 @@
 //! The ops that use more than one cache or table.
 
-use weftline_kernels::{Attention, Basis, BasisAttention, CacheId, Result, Value};
+use weftline_kernels::{Attention, Basis, BasisAttention, KvCacheId, Result, Value};
 
 use super::{Scope, Workspaces};
 use crate::cpu::kernels::at_least;
@@ -12,7 +12,7 @@ use crate::cpu::simd::Simd;
 use crate::host::{Memory, PAGE, basis};
 
 impl<S: Simd> Scope<'_, S> {
-    fn source<'m>(&'m self, id: CacheId, memory: &'m Memory) -> Source<'m> {
+    fn source<'m>(&'m self, id: KvCacheId, memory: &'m Memory) -> Source<'m> {
         Source { pass: self.pass, memory, id, cache: self.program[id], basis: None }
     }
 
@@ -27,7 +27,7 @@ impl<S: Simd> Scope<'_, S> {
 
     pub(super) fn cache_age(
         &self,
-        (from, to): (CacheId, CacheId),
+        (from, to): (KvCacheId, KvCacheId),
         lag: usize,
         pool: &mut Pool,
         workspaces: &mut Workspaces,
@@ -61,7 +61,11 @@ impl<S: Simd> Scope<'_, S> {
             let entry = &mut entries[row * 2 * width..][..2 * width];
             entry[..width].copy_from_slice(self.row(keys, row));
             entry[width..].copy_from_slice(self.row(values, row));
-            basis::subtract(memory.state(basis.table).get_mut(pass.slot(span)), self.row(index, row), entry);
+            basis::subtract(
+                memory.state(basis.table).get_mut(pass.state_slot(span)),
+                self.row(index, row),
+                entry,
+            );
         }
         self.write_entries(basis.cache, 0, entries, pool, memory);
         cache::basis::write_rows(pass, cache, &mut memory.cache(basis.cache), self.table(index));
@@ -97,7 +101,7 @@ impl<S: Simd> Scope<'_, S> {
     /// Stores the rows of `entries` that are at position `first` or later.
     fn write_entries(
         &self,
-        id: CacheId,
+        id: KvCacheId,
         first: usize,
         entries: &[f32],
         pool: &mut Pool,

@@ -1,6 +1,6 @@
 //! The dispatches of an attention: one for each of its caches, and one to merge their splits.
 
-use weftline_kernels::CacheId;
+use weftline_kernels::KvCacheId;
 use weftline_shaders::{Access, Params, params};
 
 use super::{Reading, Source, Tiling};
@@ -26,7 +26,7 @@ impl Lowering<'_> {
     }
 
     /// The dispatch that reads `id`, without its output. `reach` says which positions.
-    fn reader(&mut self, reading: &Reading<'_>, id: CacheId, tiling: &Tiling, reach: Params) -> Dispatch {
+    fn reader(&mut self, reading: &Reading<'_>, id: KvCacheId, tiling: &Tiling, reach: Params) -> Dispatch {
         let (op, cache, mut constants) = (reading.op, self.program[id], Constants::default());
         let query_heads = self.plan.width(op.queries) / cache.head_size;
         let (query, queries, query_sets) = match reading.queries {

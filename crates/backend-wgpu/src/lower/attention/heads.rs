@@ -1,6 +1,6 @@
 //! The ops that a kernel can apply to heads as it loads them.
 
-use weftline_kernels::{Op, Pairing, Rope, Rotation, Value, WeightId};
+use weftline_kernels::{Op, Pairing, Rope, RopeParams, Value, WeightId};
 use weftline_shaders::{Params, params};
 
 use crate::lower::Lowering;
@@ -88,7 +88,7 @@ impl<'a> Lowering<'a> {
     /// What `parts/rope.wgsl` needs. `op` is the op that `rotation` belongs to, if any.
     pub(super) fn rope_params(
         &self,
-        rotation: Rotation,
+        rotation: RopeParams,
         op: Option<&Rope>,
         constants: &mut Constants,
     ) -> Params {

@@ -13,7 +13,7 @@ mod tiling;
 
 use std::collections::{HashMap, HashSet};
 
-use weftline_kernels::{Attention, CacheId, Op, Result, Value};
+use weftline_kernels::{Attention, KvCacheId, Op, Result, Value};
 
 use self::heads::Heads;
 use self::preparation::{Entry, Preparation, Queries};
@@ -55,19 +55,19 @@ enum Source<'a> {
 #[derive(Default)]
 struct Search<'a> {
     fusions: HashMap<Value, Fusion<'a>>,
-    latest_writes: HashMap<CacheId, Value>,
+    latest_writes: HashMap<KvCacheId, Value>,
     /// The caches that nothing has used since their latest write, which can therefore be put off.
-    unread: HashSet<CacheId>,
+    unread: HashSet<KvCacheId>,
 }
 
 impl<'a> Search<'a> {
-    fn latest_write(&mut self, cache: CacheId) -> Option<(Value, &mut Preparation<'a>)> {
+    fn latest_write(&mut self, cache: KvCacheId) -> Option<(Value, &mut Preparation<'a>)> {
         let write = *self.latest_writes.get(&cache)?;
         Some((write, self.fusions.get_mut(&write)?.preparations.first_mut()?))
     }
 
     /// Takes the latest write to `cache` from its place, if the split kernel can do it instead.
-    fn take_write(&mut self, cache: CacheId) -> Option<Entry<'a>> {
+    fn take_write(&mut self, cache: KvCacheId) -> Option<Entry<'a>> {
         let is_unread = self.unread.contains(&cache);
         let (_, write) = self.latest_write(cache).filter(|_| is_unread)?;
         let entry = write.entry.take_if(|entry| entry.heads.iter().all(|heads| heads.hadamard.is_none()))?;
@@ -169,7 +169,7 @@ impl<'a> Lowering<'a> {
         })
     }
 
-    fn shape(&self, queries: Value, cache: CacheId, window: Option<u32>) -> Shape {
+    fn shape(&self, queries: Value, cache: KvCacheId, window: Option<u32>) -> Shape {
         let (cache, bucket) = (self.program[cache], self.bucket);
         let (query_heads, depth) = (self.plan.width(queries) / cache.head_size, window.unwrap_or(u32::MAX));
         Shape { cache, query_heads, bucket, depth: depth.min(bucket.depth), mixes: false }

@@ -1,6 +1,6 @@
 //! The dispatch that readies a layer's queries, and writes its keys and values to the cache.
 
-use weftline_kernels::{CacheId, Rope, Value};
+use weftline_kernels::{KvCacheId, Rope, Value};
 use weftline_shaders::{Access, params};
 
 use super::Heads;
@@ -27,7 +27,7 @@ pub struct Queries<'a> {
 
 /// Keys and values that go to a cache.
 pub struct Entry<'a> {
-    pub cache: CacheId,
+    pub cache: KvCacheId,
     pub heads: [Heads<'a>; 2],
 }
 

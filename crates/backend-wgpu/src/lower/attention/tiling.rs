@@ -1,6 +1,6 @@
 //! How the attention kernels divide their work.
 
-use weftline_kernels::{Cache, CacheEncoding};
+use weftline_kernels::{CacheEncoding, KvCache};
 use weftline_shaders::{Params, params};
 
 use crate::capabilities::{Capabilities, Cooperative};
@@ -8,7 +8,7 @@ use crate::lower::{BUSY, Bucket, Dispatch};
 
 #[derive(Clone, Copy)]
 pub struct Shape {
-    pub cache: Cache,
+    pub cache: KvCache,
     pub query_heads: u32,
     pub bucket: Bucket,
     /// The most positions that a row sees.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Attention, Basis, BasisAttention, CacheEncoding, CacheId, Format, Op, Pairing, PositionScale, Rope,
+    Attention, Basis, BasisAttention, CacheEncoding, Format, KvCacheId, Op, Pairing, PositionScale, Rope,
     Sinks, Value,
 };
 
@@ -26,9 +26,9 @@ enum Keeping {
 }
 
 impl Model {
-    fn cache(&mut self, window: Option<u32>, head_size: u32, encoding: CacheEncoding) -> CacheId {
-        let group = self.program.add_group(window).unwrap();
-        self.program.add_cache(group, CACHE_HEADS, head_size, encoding).unwrap()
+    fn cache(&mut self, window: Option<u32>, head_size: u32, encoding: CacheEncoding) -> KvCacheId {
+        let group = self.program.add_kv_cache_group(window).unwrap();
+        self.program.add_kv_cache(group, CACHE_HEADS, head_size, encoding).unwrap()
     }
 
     fn attend(&mut self, x: Value, head_size: u32, keeping: Keeping) -> Value {

@@ -99,7 +99,7 @@ impl Model {
         let logits = self.project(x, 1000);
         self.program.set_logits(self.plan, logits).unwrap();
         self.push(Op::Sample { logits });
-        let capacity = Capacity { rows: 512, selected: 64, lanes: 64, repeats: 4 };
+        let capacity = Capacity { tokens: 512, selected: 64, slots: 64, decode_steps: 4 };
         let mut lowerer =
             Lowerer::new(Arc::new(self.program), device.clone(), Rules::for_device(device), capacity)
                 .unwrap();

@@ -150,8 +150,8 @@ impl Recording {
         };
     }
 
-    /// Calls the recording `repeats` times from `encoder`, which must be used for nothing but recordings.
-    pub(in crate::record) fn encode(&self, encoder: &mut wgpu::CommandEncoder, repeats: u32) {
+    /// Calls the recording `decode_steps` times from `encoder`, which must be used for nothing but recordings.
+    pub(in crate::record) fn encode(&self, encoder: &mut wgpu::CommandEncoder, decode_steps: u32) {
         // SAFETY: wgpu hands over a recording primary buffer, which is neither ended nor destroyed here. wgpu does
         // not know what ours touches, so full barriers stand between it and wgpu's copies. Without a buffer the
         // device is lost, and the submission says so.
@@ -159,7 +159,7 @@ impl Recording {
             encoder.as_hal_mut::<Api, _, _>(|hal| {
                 let Some(primary) = hal.map(|hal| hal.raw_handle()) else { return };
                 self.barrier(primary, vk::PipelineStageFlags::ALL_COMMANDS);
-                self.vulkan.raw.cmd_execute_commands(primary, &vec![self.commands; repeats as usize]);
+                self.vulkan.raw.cmd_execute_commands(primary, &vec![self.commands; decode_steps as usize]);
                 self.barrier(primary, vk::PipelineStageFlags::ALL_COMMANDS);
             });
         }

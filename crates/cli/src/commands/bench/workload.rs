@@ -83,7 +83,7 @@ impl<'a> Workload<'a> {
     /// Times replies to `prompts`, each of which must do exactly the work given. Together they count as `tokens`.
     fn time(&self, prompts: Vec<Prompt>, evaluated: u32, generated: u32, tokens: f64) -> Result<Sample> {
         let request = |prompt| {
-            let request = self.model.generate(prompt).max_tokens(generated).ignore_end_tokens(true);
+            let request = self.model.generate(prompt).max_tokens(generated).ignore_eos(true);
             // The usual settings, whatever the model's own are.
             request.sampling(|settings| *settings = Settings::default()).seed(RandomState::new().hash_one(()))
         };

@@ -127,7 +127,7 @@ impl Run {
 
     fn configure(&self, request: Request) -> Request {
         let mut request =
-            request.sampling(|settings| self.sampling.apply(settings)).ignore_end_tokens(self.ignore_eos);
+            request.sampling(|settings| self.sampling.apply(settings)).ignore_eos(self.ignore_eos);
         if let Some(system) = &self.system {
             request = request.system(system);
         }

@@ -1,7 +1,8 @@
 //! Where a layer keeps its keys and values, and which of them it sees. The cache types differ only here.
 
 use weftline_kernels::{
-    self as kernels, Basis, BasisAttention, CacheEncoding, CacheId, Op, Pairing, PositionScale, Sinks, Value,
+    self as kernels, Basis, BasisAttention, CacheEncoding, KvCacheId, Op, Pairing, PositionScale, Sinks,
+    Value,
 };
 
 use super::attention::Attention;
@@ -33,8 +34,8 @@ pub struct Cache {
 
 #[derive(Clone, Copy)]
 enum Store {
-    Plain(CacheId),
-    Tiered { recent: CacheId, older: CacheId },
+    Plain(KvCacheId),
+    Tiered { recent: KvCacheId, older: KvCacheId },
     Basis(Basis, Value),
 }
 
@@ -158,10 +159,10 @@ fn declare(
     layer: &Attention,
     window: Option<u32>,
     encoding: CacheEncoding,
-) -> Result<CacheId> {
-    let existing = net.program.groups().find(|(_, group)| group.window == window).map(|(id, _)| id);
-    let group = existing.map_or_else(|| net.program.add_group(window), Ok)?;
-    Ok(net.program.add_cache(group, layer.kv_heads, layer.head_size, encoding)?)
+) -> Result<KvCacheId> {
+    let existing = net.program.kv_cache_groups().find(|(_, group)| group.window == window).map(|(id, _)| id);
+    let group = existing.map_or_else(|| net.program.add_kv_cache_group(window), Ok)?;
+    Ok(net.program.add_kv_cache(group, layer.kv_heads, layer.head_size, encoding)?)
 }
 
 fn basis(net: &mut Builder, layer: &Attention) -> Result<Store> {

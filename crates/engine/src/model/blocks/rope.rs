@@ -1,6 +1,6 @@
 //! Rotary position embedding, and the ways of stretching it to longer contexts.
 
-use weftline_kernels::{Pairing, Rotation, Value, WeightId};
+use weftline_kernels::{Pairing, RopeParams, Value, WeightId};
 
 use super::attention::head_size;
 use super::yarn::Yarn;
@@ -10,7 +10,7 @@ use crate::model::{ModelError, Result};
 
 /// One set of frequencies, which many layers share.
 #[derive(Clone, Copy)]
-pub struct Rope(pub Rotation);
+pub struct Rope(pub RopeParams);
 
 /// What a family's RoPE is where a file does not say.
 #[derive(Clone, Copy)]
@@ -67,19 +67,19 @@ impl Rope {
             let divisors = Some("rope_freqs.weight").filter(|name| net.has(name));
             net.computed("rope", narrow(frequencies), divisors)?
         };
-        Ok(Self(Rotation { frequencies, pairing, magnitude }))
+        Ok(Self(RopeParams { frequencies, pairing, magnitude }))
     }
 
     /// The rotation of windowed layers, which have a base of their own and are never stretched.
     pub fn windowed(net: &mut Builder, pairing: Pairing) -> Result<Self> {
         let width = rotated_width(net, "rope.dimension_count_swa", head_size(net, "_swa")?)?;
         let values = narrow(frequencies(net.positive("rope.freq_base_swa", Some(10_000.0))?, width));
-        Ok(Self(Rotation { frequencies: net.computed("rope_swa", values, None)?, pairing, magnitude: 1.0 }))
+        Ok(Self(RopeParams { frequencies: net.computed("rope_swa", values, None)?, pairing, magnitude: 1.0 }))
     }
 
     /// The op that turns the heads of `x`.
     pub fn of(self, x: Value, head_size: u32) -> weftline_kernels::Rope {
-        let Rotation { frequencies, pairing, magnitude } = self.0;
+        let RopeParams { frequencies, pairing, magnitude } = self.0;
         weftline_kernels::Rope {
             magnitude,
             ..weftline_kernels::Rope::new(x, head_size, frequencies, pairing)

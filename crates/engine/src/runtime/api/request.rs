@@ -13,8 +13,8 @@ pub struct Request {
     pub(crate) settings: Settings,
     pub(crate) max_tokens: Option<u32>,
     pub(crate) stop: Vec<String>,
-    pub(crate) end_tokens: Vec<u32>,
-    pub(crate) ignore_end: bool,
+    pub(crate) stop_tokens: Vec<u32>,
+    pub(crate) ignore_eos: bool,
     pub(crate) shown_tokens: Vec<u32>,
     pub(crate) log_probs: Option<u32>,
     pub(crate) hook: Option<Box<dyn LogitsHook>>,
@@ -56,8 +56,8 @@ impl Request {
             settings: Settings::default(),
             max_tokens: None,
             stop: Vec::new(),
-            end_tokens: Vec::new(),
-            ignore_end: false,
+            stop_tokens: Vec::new(),
+            ignore_eos: false,
             shown_tokens: Vec::new(),
             log_probs: None,
             hook: None,
@@ -96,15 +96,15 @@ impl Request {
 
     /// Tokens that end the reply, beside the tokenizer's EOS tokens.
     #[must_use]
-    pub fn end_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
-        self.end_tokens = ids.into_iter().collect();
+    pub fn stop_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.stop_tokens = ids.into_iter().collect();
         self
     }
 
     /// Whether to go on past the tokenizer's EOS tokens.
     #[must_use]
-    pub fn ignore_end_tokens(mut self, ignore: bool) -> Self {
-        self.ignore_end = ignore;
+    pub fn ignore_eos(mut self, ignore: bool) -> Self {
+        self.ignore_eos = ignore;
         self
     }
 

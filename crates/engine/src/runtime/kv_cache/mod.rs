@@ -12,7 +12,7 @@ mod prefix_cache;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use weftline_kernels::{Pool, Transfer};
+use weftline_kernels::{BlockCopy, Pool};
 
 use self::allocator::{Allocator, Holder};
 pub(super) use self::plan::MemoryPlan;
@@ -98,7 +98,7 @@ impl KvCacheManager {
     }
 
     pub fn is_recurrent(&self) -> bool {
-        self.pools.specs.iter().any(|spec| spec.pool == Pool::Slots)
+        self.pools.specs.iter().any(|spec| spec.pool == Pool::StateSlots)
     }
 
     /// The longest prefix of `tokens` that is already computed, in the prefix cache or in a snapshot.
@@ -144,7 +144,7 @@ impl KvCacheManager {
                     break;
                 }
                 if allocator.size() < self.max_sizes[index] {
-                    let first = if spec.pool == Pool::Slots { FIRST_STATE_SLOTS } else { FIRST_PAGES };
+                    let first = if spec.pool == Pool::StateSlots { FIRST_STATE_SLOTS } else { FIRST_PAGES };
                     let doubled = allocator.size().saturating_add(missing.max(allocator.size()));
                     let size = doubled.max(first).min(self.max_sizes[index]);
                     return Room::Grow(Growth { pool: spec.pool, size, index });
@@ -182,7 +182,7 @@ impl KvCacheManager {
         &mut self,
         cache: &mut SequenceCache,
         positions: Range<u32>,
-        copies: &mut Vec<Transfer>,
+        copies: &mut Vec<BlockCopy>,
     ) -> StepBlocks {
         self.pools.allocate(cache, &positions, copies);
         self.pools.step_blocks(cache)

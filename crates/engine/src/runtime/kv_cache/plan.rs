@@ -22,7 +22,7 @@ pub(super) struct PoolSpec {
 impl PoolSpec {
     /// Whether the pool keeps every position, so that a sequence can be rewound to any length.
     pub fn is_full_attention(&self) -> bool {
-        self.pool != Pool::Slots && self.window.is_none()
+        self.pool != Pool::StateSlots && self.window.is_none()
     }
 
     /// The first page within the sliding window of a token at `position`.
@@ -47,28 +47,29 @@ impl MemoryPlan {
     pub fn new(program: &Program, capacity: Capacity) -> Self {
         let spec = |pool, window, has_sinks| PoolSpec {
             pool,
-            block_bytes: program.unit_bytes(pool),
+            block_bytes: program.block_bytes(pool),
             window,
             has_sinks,
         };
         let mut pools = Vec::new();
-        for (id, group) in program.groups() {
+        for (id, group) in program.kv_cache_groups() {
             pools.push(spec(Pool::Pages(id), group.window, group.keeps_first_page));
         }
         if program.states().len() > 0 {
-            pools.push(spec(Pool::Slots, None, false));
+            pools.push(spec(Pool::StateSlots, None, false));
         }
 
         let step_bytes = program.plans().map(|(_, plan)| step_bytes(program, plan, capacity)).max();
         let mut working_bytes = step_bytes.unwrap_or(0);
         for (_, buffer) in program.buffers() {
-            working_bytes += F32_BYTES * u64::from(buffer.width) * u64::from(buffer.rows.min(capacity.rows));
+            working_bytes +=
+                F32_BYTES * u64::from(buffer.width) * u64::from(buffer.rows.min(capacity.tokens));
         }
         Self {
             pools,
             weight_bytes: program.weights().map(|(_, weight)| weight.bytes()).sum(),
             working_bytes,
-            max_step_tokens: capacity.rows.max(capacity.repeats),
+            max_step_tokens: capacity.tokens.max(capacity.decode_steps),
             draft: None,
         }
     }
@@ -163,7 +164,7 @@ impl MemoryPlan {
     fn blocks(&self, spec: &PoolSpec, length: u32) -> u32 {
         let pages = length.div_ceil(PAGE_TOKENS);
         match (spec.pool, spec.window) {
-            (Pool::Slots, _) => 1,
+            (Pool::StateSlots, _) => 1,
             (_, None) => pages,
             (_, Some(window)) => {
                 // A window and a step need not begin at a page boundary, which costs one more page.
@@ -176,7 +177,7 @@ impl MemoryPlan {
 
 /// Roughly the activations and logits of the largest step of `plan`.
 fn step_bytes(program: &Program, plan: &Plan, capacity: Capacity) -> u64 {
-    let mut max_tokens = capacity.rows;
+    let mut max_tokens = capacity.tokens;
     let mut token_width = 0;
     let mut selected_width = 0;
     for (value, op) in plan.ops() {

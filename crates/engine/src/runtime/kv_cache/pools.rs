@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::iter::repeat_n;
 use std::ops::Range;
 
-use weftline_kernels::{PAGE_TOKENS, Pool, Transfer};
+use weftline_kernels::{BlockCopy, PAGE_TOKENS, Pool};
 
 use super::allocator::{Allocator, Holder};
 use super::plan::PoolSpec;
@@ -122,7 +122,7 @@ impl Pools {
         &mut self,
         cache: &mut SequenceCache,
         positions: &Range<u32>,
-        copies: &mut Vec<Transfer>,
+        copies: &mut Vec<BlockCopy>,
     ) {
         for pool in 0..self.specs.len() {
             let must_copy = self.must_copy(cache, pool, positions.start);
@@ -131,7 +131,7 @@ impl Pools {
             let blocks = &mut cache.tables[pool].blocks;
             if must_copy && let Some(last) = blocks.back_mut() {
                 let shared = std::mem::replace(last, allocator.allocate());
-                copies.push(Transfer { pool: self.specs[pool].pool, from: shared, to: *last });
+                copies.push(BlockCopy { pool: self.specs[pool].pool, from: shared, to: *last });
                 allocator.release(shared, Holder::Sequence);
             }
             blocks.extend((0..missing).map(|_| allocator.allocate()));
@@ -141,7 +141,7 @@ impl Pools {
 
     fn blocks_missing(&self, cache: &SequenceCache, pool: usize, length: u32) -> u32 {
         let table = &cache.tables[pool];
-        let needed = if self.specs[pool].pool == Pool::Slots { 1 } else { length.div_ceil(PAGE_TOKENS) };
+        let needed = if self.specs[pool].pool == Pool::StateSlots { 1 } else { length.div_ceil(PAGE_TOKENS) };
         needed.saturating_sub(table.skipped + table.blocks.len() as u32)
     }
 
@@ -149,7 +149,7 @@ impl Pools {
     /// changes all of a recurrent state, but only the rest of a page.
     fn must_copy(&self, cache: &SequenceCache, pool: usize, position: u32) -> bool {
         let only_appends = cache.may_append || position.is_multiple_of(PAGE_TOKENS);
-        let overwrites = self.specs[pool].pool == Pool::Slots || !only_appends;
+        let overwrites = self.specs[pool].pool == Pool::StateSlots || !only_appends;
         let last = cache.tables[pool].blocks.back();
         overwrites && last.is_some_and(|&block| self.allocators[pool].is_shared(block))
     }
@@ -176,7 +176,7 @@ impl Pools {
         let mut checkpoint = self.empty_cache();
         for (pool, table) in cache.tables.iter().enumerate() {
             let spec = &self.specs[pool];
-            if spec.pool == Pool::Slots {
+            if spec.pool == Pool::StateSlots {
                 checkpoint.tables[pool] = table.clone();
             } else if spec.window.is_some() {
                 let skipped = spec.first_visible_page(length);
@@ -197,7 +197,7 @@ impl Pools {
         let mut blocks = StepBlocks { block_tables: Vec::new(), state_slot: 0 };
         for (table, spec) in cache.tables.iter().zip(&self.specs) {
             match spec.pool {
-                Pool::Slots => blocks.state_slot = table.blocks[0],
+                Pool::StateSlots => blocks.state_slot = table.blocks[0],
                 Pool::Pages(_) => {
                     // Only the first of the skipped pages is ever read, and only if it holds the sinks.
                     let skipped = repeat_n(table.sink_page.unwrap_or(0), table.skipped as usize);

@@ -7,12 +7,12 @@ const USUAL: Variant = Variant { exact: false, long_rope: false };
 /// A manager for one KV cache group with at most `pages` pages, and for recurrent state if `recurrent`.
 fn memory(window: Option<u32>, recurrent: bool, pages: u32) -> KvCacheManager {
     let mut program = Program::new();
-    let group = program.add_group(window).unwrap();
-    program.add_cache(group, 1, 8, CacheEncoding::F16).unwrap();
+    let group = program.add_kv_cache_group(window).unwrap();
+    program.add_kv_cache(group, 1, 8, CacheEncoding::F16).unwrap();
     if recurrent {
         program.add_state(8).unwrap();
     }
-    let plan = MemoryPlan::new(&program, Capacity { rows: 64, selected: 1, lanes: 1, repeats: 1 });
+    let plan = MemoryPlan::new(&program, Capacity { tokens: 64, selected: 1, slots: 1, decode_steps: 1 });
     KvCacheManager::new(&plan, &[pages, 8][..plan.pools.len()], PrefixCacheBudget::AtLeast(1 << 30))
 }
 
@@ -32,7 +32,7 @@ fn write(
 
 /// Evaluates `tokens` and leaves them in the cache. Returns how many it found there.
 fn evaluate(memory: &mut KvCacheManager, tokens: &[u32]) -> u32 {
-    let PrefixHit { cache: mut cache, length, .. } = memory.lookup(USUAL, tokens, None, true);
+    let PrefixHit { mut cache, length, .. } = memory.lookup(USUAL, tokens, None, true);
     write(memory, &mut cache, length..tokens.len() as u32);
     memory.cache_prefix(USUAL, tokens, &cache, true);
     memory.release(cache);

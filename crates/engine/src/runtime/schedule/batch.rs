@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use weftline_kernels::{Input, PlanId, Step};
+use weftline_kernels::{PlanId, Step, StepInput};
 
 use super::job::Phase;
 use super::running::{Demand, RunningJob};
@@ -147,7 +147,7 @@ pub(super) fn build(
 ) -> Batch {
     let mut step = Step::new(limits.plan_for(selection.variant), Vec::new());
     step.exact = selection.variant.exact;
-    step.repeats = selection.decode_steps;
+    step.decode_steps = selection.decode_steps;
 
     let mut entries = Vec::new();
     for &(id, tokens) in &selection.tokens {
@@ -159,7 +159,7 @@ pub(super) fn build(
         match &job.work {
             Work::Generation(generation, _) if selected > 0 => {
                 step.read_logits |= generation.samples_on_host;
-                needs_mask = generation.is_constrained() && sequence.draw.is_some();
+                needs_mask = generation.is_constrained() && sequence.sampling.is_some();
             }
             Work::Scoring(scoring, _) if selected > 0 => {
                 step.read_logits |= scoring.reads_logits();
@@ -179,7 +179,7 @@ pub(super) fn build(
     // Pages are freed only after every sequence has its own, because this step still reads them.
     for (entry, sequence) in entries.iter().zip(&step.sequences) {
         let running = running.get_mut(&entry.id).expect("only running jobs are selected");
-        if let Input::Tokens { ids, .. } = &sequence.input {
+        if let StepInput::Tokens { ids, .. } = &sequence.input {
             running.cache_chunk(ids.len() as u32, kv_cache);
         }
         running.free_outside_window(kv_cache);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use weftline_kernels::{Draw, Drawn, Input, Sequence, Transfer};
+use weftline_kernels::{BlockCopy, SampledTokens, Sampling, Sequence, StepInput};
 
 use super::checkpoints;
 use super::job::{Job, Phase};
@@ -169,26 +169,26 @@ impl RunningJob {
         &mut self,
         tokens: u32,
         kv_cache: &mut KvCacheManager,
-        copies: &mut Vec<Transfer>,
+        copies: &mut Vec<BlockCopy>,
     ) -> Sequence {
         let positions = self.computed..self.computed + tokens;
         let cache = self.cache.as_mut().expect("only a job that has started has a demand");
         let blocks = kv_cache.allocate(cache, positions.clone(), copies);
-        let mut sequence = Sequence::new(self.slot, Input::Drawn, blocks.block_tables);
-        sequence.slot = blocks.state_slot;
+        let mut sequence = Sequence::new(self.slot, StepInput::LastSampled, blocks.block_tables);
+        sequence.state_slot = blocks.state_slot;
 
         if self.status == SlotStatus::Sampling {
             sequence.select = vec![0];
-            sequence.draw = Some(Draw::Continue);
+            sequence.sampling = Some(Sampling::Continue);
         } else {
             let ids = self.job.tokens[positions.start as usize..positions.end as usize].to_vec();
-            sequence.input = Input::Tokens { position: positions.start, ids };
+            sequence.input = StepInput::Tokens { position: positions.start, ids };
             sequence.select = self.selected_rows(positions.clone());
             if let Some(generation) = self.job.generation()
                 && positions.end == self.job.length()
                 && !generation.samples_on_host
             {
-                sequence.draw = Some(generation.device_sampler());
+                sequence.sampling = Some(generation.device_sampler());
                 self.status = SlotStatus::Sampling;
             }
         }
@@ -252,7 +252,7 @@ impl RunningJob {
     pub fn process_output<'a>(
         &mut self,
         end: u32,
-        sampled: &Drawn,
+        sampled: &SampledTokens,
         mut rows: impl Iterator<Item = OutputRow<'a>>,
     ) -> Result<bool> {
         self.steps_in_flight -= 1;
@@ -292,7 +292,7 @@ impl RunningJob {
     pub fn process_verification<'a>(
         &mut self,
         drafts: &[u32],
-        sampled: &Drawn,
+        sampled: &SampledTokens,
         logits: impl Iterator<Item = &'a [f32]>,
     ) -> Result<bool> {
         self.job.enter(Phase::Decode);
@@ -313,7 +313,7 @@ impl RunningJob {
     }
 
     /// Appends the tokens that the device sampled, and notes whether its slot has stopped.
-    fn append_from_device(&mut self, sampled: &Drawn) -> Result<bool> {
+    fn append_from_device(&mut self, sampled: &SampledTokens) -> Result<bool> {
         let is_finished =
             self.append(sampled.tokens.iter().map(|&id| SampledToken { id, log_probs: None }))?;
         if let Some(fault) = &sampled.fault {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use weftline_kernels::{Drawn, Output, PAGE_TOKENS, Sequence};
+use weftline_kernels::{Output, PAGE_TOKENS, SampledTokens, Sequence};
 
 use super::batch::{self, Batch, Entry, StepLimits};
 use super::fairness::Shares;
@@ -183,13 +183,13 @@ impl Scheduler {
                 Err(error) => self.finish(id, Err(error)),
             }
         }
-        sequence.draw = None;
+        sequence.sampling = None;
     }
 
     /// Gives each job its part of the output of the oldest step in flight.
     pub fn process_output(&mut self, entries: &[Entry], output: &Output) {
         let StepLimits { vocabulary, hidden_size, .. } = self.limits;
-        let nothing_sampled = Drawn::default();
+        let nothing_sampled = SampledTokens::default();
         let mut next_row = 0;
         for (index, entry) in entries.iter().enumerate() {
             let selected = next_row..next_row + entry.selected;
@@ -198,7 +198,7 @@ impl Scheduler {
                 logits: row_of(&output.logits, row, vocabulary),
                 hidden: row_of(&output.hidden, row, hidden_size),
             });
-            let sampled = output.drawn.get(index).unwrap_or(&nothing_sampled);
+            let sampled = output.sampled.get(index).unwrap_or(&nothing_sampled);
             self.update(entry.id, |running| running.process_output(entry.end, sampled, rows));
         }
     }

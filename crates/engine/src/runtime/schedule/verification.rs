@@ -1,7 +1,7 @@
 //! The scheduler's part in speculative decoding: a reply that runs alone verifies several draft tokens in
 //! one step.
 
-use weftline_kernels::{Draw, Drawn, Input, Output, PlanId, Pool, Sequence, Step, Transfer};
+use weftline_kernels::{BlockCopy, Output, PlanId, Pool, SampledTokens, Sampling, Sequence, Step, StepInput};
 use weftline_sampling::Sampler;
 
 use super::Scheduler;
@@ -34,23 +34,23 @@ pub(crate) struct RoundInput {
     /// The anchor's position.
     pub position: u32,
     /// The reply's sampler, unless the host must sample.
-    pub sampler: Option<Draw>,
+    pub sampler: Option<Sampling>,
     /// Copies that must be made before the round's first step.
-    pub copies: Vec<Transfer>,
+    pub copies: Vec<BlockCopy>,
     /// A copy of the reply's recurrent state, which rejected drafts may spoil.
     pub scratch_state_slot: u32,
 }
 
 impl RoundInput {
     /// The anchor, and then `drafts`.
-    pub fn input(&self, drafts: impl IntoIterator<Item = u32>) -> Input {
-        Input::Tokens { position: self.position, ids: [self.anchor].into_iter().chain(drafts).collect() }
+    pub fn input(&self, drafts: impl IntoIterator<Item = u32>) -> StepInput {
+        StepInput::Tokens { position: self.position, ids: [self.anchor].into_iter().chain(drafts).collect() }
     }
 
     /// A sequence in `slot` that uses the reply's pages and recurrent state.
-    pub fn sequence(&self, slot: u32, input: Input) -> Sequence {
+    pub fn sequence(&self, slot: u32, input: StepInput) -> Sequence {
         let mut sequence = Sequence::new(slot, input, self.block_tables.clone());
-        sequence.slot = self.state_slot;
+        sequence.state_slot = self.state_slot;
         sequence
     }
 
@@ -110,7 +110,11 @@ impl Scheduler {
         let scratch_state_slot = self.kv_cache.allocate(&mut scratch, 0..0, &mut copies).state_slot;
         self.kv_cache.release(scratch);
         if self.kv_cache.is_recurrent() {
-            copies.push(Transfer { pool: Pool::Slots, from: blocks.state_slot, to: scratch_state_slot });
+            copies.push(BlockCopy {
+                pool: Pool::StateSlots,
+                from: blocks.state_slot,
+                to: scratch_state_slot,
+            });
         }
 
         let job = &running.job;
@@ -131,15 +135,15 @@ impl Scheduler {
     }
 
     /// Processes the output of the step that verified `input`. Returns how many tokens the sequence gained.
-    pub fn process_verification(&mut self, id: JobId, input: &Input, output: &Output) -> u32 {
+    pub fn process_verification(&mut self, id: JobId, input: &StepInput, output: &Output) -> u32 {
         // Drafts that never left the device were verified there too.
-        let drafts = if let Input::Tokens { ids, .. } = input { &ids[1..] } else { &[] };
-        let nothing_sampled = Drawn::default();
-        let sampled = output.drawn.first().unwrap_or(&nothing_sampled);
+        let drafts = if let StepInput::Tokens { ids, .. } = input { &ids[1..] } else { &[] };
+        let nothing_sampled = SampledTokens::default();
+        let sampled = output.sampled.first().unwrap_or(&nothing_sampled);
         let logits = output.logits.chunks(self.limits.vocabulary as usize);
 
         let mut round =
-            Speculation { rounds: 1, drafted: (input.rows() - 1).into(), ..Speculation::default() };
+            Speculation { rounds: 1, drafted: (input.tokens() - 1).into(), ..Speculation::default() };
         let mut gained = 0;
         self.update(id, |running| {
             let length_before = running.job.length();

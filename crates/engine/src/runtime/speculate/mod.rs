@@ -84,10 +84,10 @@ impl Speculator {
     pub fn capacity(drafting: &Drafting, plain: Capacity) -> Capacity {
         let block = if let Drafter::DSpark(dspark, _) = &drafting.drafter { dspark.size } else { 1 };
         Capacity {
-            rows: plain.rows.max(block).max(MAX_DRAFTS + 1),
+            tokens: plain.tokens.max(block).max(MAX_DRAFTS + 1),
             selected: plain.selected.max(MAX_DRAFTS + 1),
-            lanes: plain.lanes + 1,
-            repeats: plain.repeats.max(block.min(MAX_DRAFTS) - 1),
+            slots: plain.slots + 1,
+            decode_steps: plain.decode_steps.max(block.min(MAX_DRAFTS) - 1),
         }
     }
 
@@ -213,7 +213,7 @@ impl Speculator {
         if let Some(tuner) = &mut self.tuner {
             // A DSpark draft that was cut for low confidence has cost its time, and counts as rejected.
             let drafted =
-                if matches!(self.source, DraftSource::DSpark(_)) { length } else { input.rows() - 1 };
+                if matches!(self.source, DraftSource::DSpark(_)) { length } else { input.tokens() - 1 };
             tuner.record_round(drafted, gained, seconds);
         }
         Ok(RoundOutcome::Advanced)

@@ -1,6 +1,6 @@
 //! Builds the steps of a round of speculative decoding.
 
-use weftline_kernels::{Draw, Input, Output, PlanId, Step};
+use weftline_kernels::{Output, PlanId, Sampling, Step, StepInput};
 use weftline_sampling::Sampler;
 
 use crate::model::{DSpark, Rollback};
@@ -19,12 +19,12 @@ pub struct RoundSteps {
 
 impl RoundSteps {
     /// Draft verification: the target model's pass over the anchor and the drafts.
-    pub fn verify(&self, round: &RoundInput, input: Input) -> Step {
+    pub fn verify(&self, round: &RoundInput, input: StepInput) -> Step {
         let mut sequence = round.sequence(round.slot, input);
-        sequence.select = (0..sequence.input.rows()).collect();
-        sequence.draw = round.sampler.clone();
+        sequence.select = (0..sequence.input.tokens()).collect();
+        sequence.sampling = round.sampler.clone();
         sequence.verify = round.sampler.is_some();
-        sequence.slot = round.scratch_state_slot;
+        sequence.state_slot = round.scratch_state_slot;
 
         let plan = self.rollback.map_or(round.plan, |rollback| rollback.verify);
         let mut step = round.step(plan, sequence);
@@ -54,23 +54,23 @@ impl RoundSteps {
         let markov_step = |input, sampler, block_row| {
             let mut sequence = round.sequence(self.spare_slot, input);
             sequence.select = vec![0];
-            sequence.draw = Some(sampler);
+            sequence.sampling = Some(sampler);
             sequence.buffer_row = Some(block_row);
             round.step(dspark.markov, sequence)
         };
-        let start = Draw::Start { sampler: sampler.into(), stop: Vec::new() };
+        let start = Sampling::Start { sampler: sampler.into(), stop: Vec::new() };
         let mut steps = vec![block, markov_step(round.input([]), start, 0)];
         if length > 1 {
-            let mut rest = markov_step(Input::Drawn, Draw::Continue, 1);
-            rest.repeats = length - 1;
+            let mut rest = markov_step(StepInput::LastSampled, Sampling::Continue, 1);
+            rest.decode_steps = length - 1;
             steps.push(rest);
         }
         steps
     }
 
     /// The anchor, and the first `count` drafts that the spare slot sampled.
-    pub fn drafts_on_device(&self, round: &RoundInput, count: u32) -> Input {
-        Input::Proposed { position: round.position, anchor: round.anchor, lane: self.spare_slot, count }
+    pub fn drafts_on_device(&self, round: &RoundInput, count: u32) -> StepInput {
+        StepInput::Drafted { position: round.position, anchor: round.anchor, slot: self.spare_slot, count }
     }
 
     /// Reads back DSpark's prediction of how likely each of `length` drafts is to be accepted.
@@ -90,7 +90,7 @@ pub fn confident_drafts(outputs: &[Output], length: u32) -> Vec<u32> {
     let mut confidence_logits = outputs.iter().flat_map(|output| &output.hidden);
     let first_unlikely = confidence_logits.position(|&logit| sigmoid(logit) < MIN_CONFIDENCE);
 
-    let sampled = outputs.iter().flat_map(|output| &output.drawn);
+    let sampled = outputs.iter().flat_map(|output| &output.sampled);
     let mut drafts: Vec<u32> = sampled.flat_map(|sampled| &sampled.tokens).copied().collect();
     // If sampling failed, the missing drafts are token 0.
     drafts.resize(first_unlikely.unwrap_or(length as usize), 0);

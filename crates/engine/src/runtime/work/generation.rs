@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use weftline_kernels::{Draw, MAX_STOP_TOKENS, MAX_TOP_K};
+use weftline_kernels::{MAX_STOP_TOKENS, MAX_TOP_K, Sampling};
 use weftline_sampling::Sampler;
 use weftline_tokenize::{Decoder, StopMatcher};
 
@@ -39,7 +39,7 @@ pub(crate) struct GenerationState {
 
 impl GenerationState {
     pub fn new(request: Request, model: &ModelInfo, resume: ResumeHandle) -> Result<(Prompt, Self)> {
-        let Request { prompt, mut settings, end_tokens: mut stop_tokens, log_probs, hook, .. } = request;
+        let Request { prompt, mut settings, mut stop_tokens, log_probs, hook, .. } = request;
         let vocabulary = model.vocabulary;
         if let Some(&token) = stop_tokens.iter().find(|&&token| token >= vocabulary) {
             return Err(Error::Token { token, vocabulary });
@@ -47,8 +47,8 @@ impl GenerationState {
         if let Some(tokenizer) = &model.tokenizer {
             let has_logit = |token: &&u32| **token < vocabulary;
             settings.banned.extend(tokenizer.suppressed_ids().iter().filter(has_logit));
-            if !request.ignore_end {
-                stop_tokens.extend(tokenizer.end_ids().iter().filter(has_logit));
+            if !request.ignore_eos {
+                stop_tokens.extend(tokenizer.eos_ids().iter().filter(has_logit));
             }
         } else if !request.stop.is_empty() {
             return Err(Error::Invalid("stop strings need a tokenizer; stop on end tokens instead".into()));
@@ -75,8 +75,8 @@ impl GenerationState {
     }
 
     /// Hands sampling over to the device.
-    pub fn device_sampler(&self) -> Draw {
-        Draw::Start { sampler: Arc::new(self.sampler.clone()), stop: self.device_stop_tokens().to_vec() }
+    pub fn device_sampler(&self) -> Sampling {
+        Sampling::Start { sampler: Arc::new(self.sampler.clone()), stop: self.device_stop_tokens().to_vec() }
     }
 
     /// The sampler with which a draft model best predicts what this generation will sample.

@@ -1,7 +1,7 @@
 //! The steps that requests turn into.
 
 use weftline_engine::{Error, Event, Finish, Prompt, ReadoutRequest};
-use weftline_kernels::{Input, Step};
+use weftline_kernels::{Step, StepInput};
 
 use super::programs::{KINDS, Kind, tokens};
 use super::rig::{Rig, Setup, greedy};
@@ -12,7 +12,7 @@ fn scripted() -> Setup {
 
 /// The rows and repeats of each step so far.
 fn shapes(rig: &Rig) -> Vec<(u32, u32)> {
-    rig.log().steps.iter().map(|step| (step.rows(), step.repeats)).collect()
+    rig.log().steps.iter().map(|step| (step.tokens(), step.decode_steps)).collect()
 }
 
 #[test]
@@ -65,14 +65,14 @@ fn a_reply_keeps_flowing_through_a_long_prefill() {
     rig.ticks(2);
     let before = rig.log().steps.len();
     rig.reply(greedy(tokens(2, 470), 1)).unwrap();
-    let is_mixed = |step: &Step| step.rows() == 48 && step.sequences[0].input == Input::Drawn;
+    let is_mixed = |step: &Step| step.tokens() == 48 && step.sequences[0].input == StepInput::LastSampled;
     assert!(rig.log().steps[before..before + 10].iter().all(is_mixed));
 }
 
 #[test]
-fn a_slow_reader_pauses_only_itself_even_with_one_lane() {
-    for lanes in [1, 4] {
-        let mut rig = scripted().start_with(|builder| builder.parallel(lanes)).unwrap();
+fn a_slow_reader_pauses_only_itself_even_with_one_slot() {
+    for slots in [1, 4] {
+        let mut rig = scripted().start_with(|builder| builder.parallel(slots)).unwrap();
         let slow = rig.engine.generate(greedy(vec![0], 300).buffer(10)).unwrap();
         assert_eq!(rig.reply(greedy(vec![5], 400)).unwrap().ids.len(), 400);
         rig.ticks(100);
@@ -150,7 +150,7 @@ fn a_batch_is_no_larger_than_the_devices_buffers_allow() {
 fn a_readout_takes_any_number_of_positions_in_any_order() {
     for kind in KINDS {
         let mut setup = Setup::overlapping(kind);
-        setup.device.prefill_rows = 128;
+        setup.device.prefill_tokens = 128;
         let (mut rig, ids) = (setup.start(), tokens(1, 200));
         let mut read = |request| rig.finish(rig.engine.readout(request).unwrap()).unwrap();
         let all = read(ReadoutRequest::new(ids.clone(), 0..200));

@@ -56,9 +56,9 @@ fn a_round_that_runs_past_the_end_or_fails_leaves_a_sound_cache() {
     let mut plain = model.start();
     let whole = plain.reply(greedy(&prompt[..], 30)).unwrap().ids;
     let mut rig = model.drafts(Drafts::Model(model.model.clone())).start();
-    // A lane watches for only 16 end tokens, so it runs past another as it does past a stop string.
+    // A slot watches for only 16 end tokens, so it runs past another as it does past a stop string.
     let ends = (0..288).filter(|token| !whole.contains(token)).take(16).chain([whole[4]]);
-    let cut = rig.reply(greedy(&prompt[..], 30).end_tokens(ends)).unwrap();
+    let cut = rig.reply(greedy(&prompt[..], 30).stop_tokens(ends)).unwrap();
     assert!(cut.ids.len() <= 5 && cut.usage.speculation.accepted < 4 && rig.log().rounds == [(7, 7)]);
 
     let mut goes_on = |rig: &mut Rig, kept: usize| {

@@ -4,7 +4,7 @@ use futures_lite::future::block_on;
 use serde::Deserialize;
 use weftline_backend_cpu::Reference;
 use weftline_gguf::Array;
-use weftline_kernels::{Backend, Input, Pool, Sequence, Step};
+use weftline_kernels::{Backend, Pool, Sequence, Step, StepInput};
 
 use super::rig::greedy;
 use super::tiny::{Drafts, Tiny, cpu, dspark, error, gpu};
@@ -37,7 +37,7 @@ fn check(backend: &dyn Backend, tolerance: f64) {
     let blueprint = model.blueprint().unwrap();
     let mut runner = model.load(&blueprint, &blueprint.engine(backend.device()), backend).target;
     let program = blueprint.program();
-    block_on(runner.reserve(Pool::Pages(program.groups().next().unwrap().0), 2)).unwrap();
+    block_on(runner.reserve(Pool::Pages(program.kv_cache_groups().next().unwrap().0), 2)).unwrap();
     let [target, block, markov, confidence] = program.plans().map(|(id, _)| id).collect::<Vec<_>>()[..]
     else {
         panic!("there should be four plans");
@@ -46,7 +46,7 @@ fn check(backend: &dyn Backend, tolerance: f64) {
         let (position, previous) = (case.context.len() as u32, [&[case.anchor], &case.draft[..6]].concat());
         let step = |plan, position, ids: &[u32]| {
             let mut sequence =
-                Sequence::new(0, Input::Tokens { position, ids: ids.into() }, vec![vec![1, 0]]);
+                Sequence::new(0, StepInput::Tokens { position, ids: ids.into() }, vec![vec![1, 0]]);
             sequence.select.extend((0..7).filter(|_| plan == markov || plan == confidence));
             let mut step = Step::new(plan, vec![sequence]);
             (step.read_logits, step.read_hidden) = (plan == markov, plan == confidence);
@@ -73,7 +73,7 @@ fn check(backend: &dyn Backend, tolerance: f64) {
         rig.log().steps.clear();
         let hook = move |_: &[u32], logits: &mut [f32]| logits[anchor as usize] += 1000.0;
         rig.reply(greedy(&context[..], 9).logits_hook(hook)).unwrap();
-        let round = Input::Tokens { position: context.len() as u32, ids: [vec![anchor], draft].concat() };
+        let round = StepInput::Tokens { position: context.len() as u32, ids: [vec![anchor], draft].concat() };
         assert!(
             rig.log().steps.iter().any(|step| step.sequences[0].input == round),
             "no step took {round:?}"

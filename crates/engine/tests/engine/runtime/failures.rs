@@ -29,7 +29,7 @@ fn bad_requests_are_refused_before_any_step() {
     assert_eq!(rig.reply(Request::new(vec![])), Err(Error::EmptyPrompt));
     assert_eq!(rig.reply(Request::new(vec![24])), Err(Error::Token { token: 24, vocabulary: 24 }));
     assert_eq!(
-        rig.reply(greedy(vec![1], 1).end_tokens([30])),
+        rig.reply(greedy(vec![1], 1).stop_tokens([30])),
         Err(Error::Token { token: 30, vocabulary: 24 })
     );
     assert_eq!(

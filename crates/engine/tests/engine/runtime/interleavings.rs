@@ -128,7 +128,7 @@ impl World {
     fn generate(&mut self, fork: &Fork, draws: Draws) -> Open {
         let request = |prompt: Prompt| {
             let request = Request::new(prompt).settings(lively(fork.seed)).max_tokens(draws.max_tokens);
-            let request = request.buffer(draws.buffer).end_tokens(draws.ends.then_some(3));
+            let request = request.buffer(draws.buffer).stop_tokens(draws.ends.then_some(3));
             let request = if draws.on_host { request.log_probs(0) } else { request };
             if draws.masked { request.constraint(Alternate::default()) } else { request }
         };
@@ -231,15 +231,15 @@ proptest! {
     #[test]
     fn every_result_is_that_of_a_cold_run_and_nothing_leaks(
         kind in select(KINDS.to_vec()),
-        (overlaps, repeats, chunk) in (any::<bool>(), 1..7_u32, select(vec![7, 32, 50, 200])),
-        (lanes, pages, slots) in (1..6_u32, select(vec![8, 12, 30, u32::MAX]), select(vec![1, 3, 8, u32::MAX])),
+        (overlaps, decode_steps, chunk) in (any::<bool>(), 1..7_u32, select(vec![7, 32, 50, 200])),
+        (slots, pages, state_slots) in (1..6_u32, select(vec![8, 12, 30, u32::MAX]), select(vec![1, 3, 8, u32::MAX])),
         budget in select(vec![0, 10 * PAGE_BYTES, 1 << 30, 1 << 30]),
         actions in prop::collection::vec(action(), 1..70),
     ) {
         let plain = Setup { context: CONTEXT, ..Setup::new(kind) };
-        let mut setup = Setup { limits: (pages, slots), ..plain.clone() };
-        (setup.device.overlaps, setup.device.repeats, setup.device.prefill_rows) = (overlaps, repeats, chunk);
-        let rig = setup.start_with(|builder| builder.context(CONTEXT).parallel(lanes).cache_budget(budget));
+        let mut setup = Setup { limits: (pages, state_slots), ..plain.clone() };
+        (setup.device.overlaps, setup.device.decode_steps, setup.device.prefill_tokens) = (overlaps, decode_steps, chunk);
+        let rig = setup.start_with(|builder| builder.context(CONTEXT).parallel(slots).cache_budget(budget));
         World::run(rig.unwrap(), plain.start(), &actions);
     }
 }
@@ -257,8 +257,8 @@ proptest! {
         name in select(vec!["llama", "gemma3", "qwen35"]),
         (cache, endless) in select(vec![(F16, true), (Q4_0, true), (Q8_0, false), (Tiered, false), (Basis, false)]),
         draft in 0..3,
-        (overlaps, repeats, chunk) in (any::<bool>(), 1..7_u32, select(vec![7, 50])),
-        (lanes, pages, slots) in (1..4_u32, select(vec![12, u32::MAX]), select(vec![2, u32::MAX])),
+        (overlaps, decode_steps, chunk) in (any::<bool>(), 1..7_u32, select(vec![7, 50])),
+        (slots, pages, state_slots) in (1..4_u32, select(vec![12, u32::MAX]), select(vec![2, u32::MAX])),
         actions in prop::collection::vec(action(), 1..25),
     ) {
         let plain = Tiny::new(name).options(|options| options.cache(cache).endless(endless).context(endless.then_some(40)));
@@ -268,9 +268,9 @@ proptest! {
             1 => plain.sibling(),
             _ => Drafts::Model(dspark()),
         };
-        let mut setup = Setup { limits: (pages, slots), ..Setup::new(Kind::Dense) };
-        (setup.device.overlaps, setup.device.repeats, setup.device.prefill_rows) = (overlaps, repeats, chunk);
-        let rig = plain.drafts(drafts).start_with(&setup, &Reference::new(), |builder| builder.parallel(lanes));
+        let mut setup = Setup { limits: (pages, state_slots), ..Setup::new(Kind::Dense) };
+        (setup.device.overlaps, setup.device.decode_steps, setup.device.prefill_tokens) = (overlaps, decode_steps, chunk);
+        let rig = plain.drafts(drafts).start_with(&setup, &Reference::new(), |builder| builder.parallel(slots));
         World::run(rig, plain.start(), &actions);
     }
 }

@@ -117,9 +117,9 @@ fn cost(kind: Kind, count: u64, length: u32) -> [u64; 3] {
     }
     let log = rig.log();
     let copies =
-        log.steps.iter().flat_map(|step| &step.copies).filter(|copy| copy.pool != Pool::Slots).count();
+        log.steps.iter().flat_map(|step| &step.copies).filter(|copy| copy.pool != Pool::StateSlots).count();
     assert!(copies as u64 <= 2 * count, "{copies} pages were copied");
-    let rows = log.steps.iter().map(|step| u64::from(step.rows() * step.repeats)).sum();
+    let rows = log.steps.iter().map(|step| u64::from(step.tokens() * step.decode_steps)).sum();
     [log.steps.len() as u64, rows, rig.engine.stats().pool_bytes]
 }
 

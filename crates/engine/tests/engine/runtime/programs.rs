@@ -53,8 +53,8 @@ impl Layers {
     }
 
     fn attention(&mut self, x: Value, window: Option<u32>) -> Result<Value> {
-        let group = self.program.add_group(window)?;
-        let cache = self.program.add_cache(group, 1, WIDTH, CacheEncoding::F32)?;
+        let group = self.program.add_kv_cache_group(window)?;
+        let cache = self.program.add_kv_cache(group, 1, WIDTH, CacheEncoding::F32)?;
         let (queries, keys, values) =
             (self.project(x, WIDTH)?, self.project(x, WIDTH)?, self.project(x, WIDTH)?);
         let frequencies = self.weight("frequencies", WIDTH / 2, 1)?;

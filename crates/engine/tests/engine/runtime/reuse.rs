@@ -7,7 +7,7 @@ use super::rig::{Rig, Setup, greedy, lively};
 
 /// The reply to `prompt`, which must be the one that it gets cold and alone.
 fn checked(rig: &mut Rig, kind: Kind, prompt: Prompt) -> Reply {
-    let request = |prompt| Request::new(prompt).settings(lively(5)).max_tokens(30).end_tokens([3]);
+    let request = |prompt| Request::new(prompt).settings(lively(5)).max_tokens(30).stop_tokens([3]);
     let cold = Setup::new(kind).start().reply(request(Prompt::new(prompt.ids()).cached(false))).unwrap();
     let before = rig.log().fed();
     let reply = rig.reply(request(prompt)).unwrap();
@@ -66,7 +66,7 @@ fn a_reply_that_the_device_ran_past_is_continued_correctly() {
         let partial = cancelled.finish(generation.reply()).unwrap();
         // Like a stop string, a seventeenth end token is noticed only by the host.
         let mut stopped = setup.start();
-        let ended = stopped.reply(request().end_tokens([23; 16].into_iter().chain([cut as u32]))).unwrap();
+        let ended = stopped.reply(request().stop_tokens([23; 16].into_iter().chain([cut as u32]))).unwrap();
 
         for (mut rig, reply) in [(cancelled, partial), (stopped, ended)] {
             let ids = [tokens(1, 60), reply.ids, vec![1]].concat();
@@ -116,7 +116,7 @@ fn a_snapshot_serves_many_requests_at_once_until_it_is_dropped() {
             let alone = cold.engine.readout(ReadoutRequest::new(snapshot.extend(&[first, 1]).ids(), [206]));
             assert_eq!(rig.finish(task).unwrap().logits, cold.finish(alone.unwrap()).unwrap().logits);
         }
-        assert_eq!(rig.log().steps.last().unwrap().rows(), 20);
+        assert_eq!(rig.log().steps.last().unwrap().tokens(), 20);
         assert_eq!(checked(&mut rig, kind, snapshot.extend(&[7])).usage.cached_tokens, 205);
         assert!(rig.engine.stats().used_bytes >= 7 * PAGE_BYTES);
         drop(snapshot);

@@ -7,7 +7,7 @@ use weftline_engine::{
     Engine, EngineBuilder, Event, Generation, ReadoutRequest, Reply, Request, Result, Runners,
 };
 use weftline_kernels::{
-    self as kernels, BoxFuture, Device, Input, Output, Pending, Pool, Runner, Step, WeightId,
+    self as kernels, BoxFuture, Device, Output, Pending, Pool, Runner, Step, StepInput, WeightId,
 };
 use weftline_sampling::Settings;
 
@@ -36,7 +36,7 @@ impl Log {
     /// The tokens that the host has fed.
     pub fn fed(&self) -> u32 {
         let inputs = self.steps.iter().flat_map(|step| &step.sequences).map(|sequence| &sequence.input);
-        inputs.filter(|input| **input != Input::Drawn).map(Input::rows).sum()
+        inputs.filter(|input| **input != StepInput::LastSampled).map(StepInput::tokens).sum()
     }
 }
 
@@ -48,7 +48,7 @@ pub struct Setup {
     pub vocabulary: u32,
     /// Without one, the reference backend computes.
     pub script: Option<Vec<u32>>,
-    /// The limits on pages and on slots that the runner states.
+    /// The limits on pages and on state slots that the runner states.
     pub limits: (u32, u32),
     /// The pages beyond which it runs out of memory, without having said so.
     pub true_pages: u32,
@@ -58,7 +58,7 @@ impl Setup {
     /// A device that takes one step at a time, like a CPU.
     pub fn new(kind: Kind) -> Self {
         let mut device = Device::new("test");
-        device.prefill_rows = 48;
+        device.prefill_tokens = 48;
         let limits = (u32::MAX, u32::MAX);
         Self {
             kind,
@@ -74,7 +74,7 @@ impl Setup {
     /// A device that overlaps and repeats, like a GPU.
     pub fn overlapping(kind: Kind) -> Self {
         let mut setup = Self::new(kind);
-        (setup.device.overlaps, setup.device.repeats) = (true, 4);
+        (setup.device.overlaps, setup.device.decode_steps) = (true, 4);
         setup
     }
 
@@ -156,7 +156,7 @@ impl Rig {
         std::iter::from_fn(|| self.finish(generation.next_event())).collect()
     }
 
-    /// Asserts that nothing is running, and that emptying the cache frees every page and slot.
+    /// Asserts that nothing is running, and that emptying the cache frees every page and state slot.
     pub fn assert_no_leak(&mut self) {
         self.finish(self.engine.clear_cache());
         let stats = self.engine.stats();
@@ -188,13 +188,13 @@ impl Runner for Probe {
     }
 
     fn limit(&self, pool: Pool) -> u32 {
-        if pool == Pool::Slots { self.setup.limits.1 } else { self.setup.limits.0 }
+        if pool == Pool::StateSlots { self.setup.limits.1 } else { self.setup.limits.0 }
     }
 
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, kernels::Result<()>> {
         assert!(size <= self.limit(pool), "{pool:?} cannot have {size} units");
         self.log.lock().unwrap().reserves += 1;
-        if pool != Pool::Slots && size > self.setup.true_pages {
+        if pool != Pool::StateSlots && size > self.setup.true_pages {
             return Box::pin(async { Err(kernels::Error::OutOfMemory("pages".into())) });
         }
         self.inner.reserve(pool, size)
@@ -212,15 +212,15 @@ impl Runner for Probe {
             let log = &mut *log.lock().unwrap();
             log.awaited.push(log.steps.len());
             if let Some(round) = round {
-                if let Input::Proposed { position, count, .. } = round.input {
-                    let drawn =
-                        outputs.iter().flat_map(|output| &output.drawn).flat_map(|drawn| &drawn.tokens);
-                    log.proposals.push((position, drawn.take(count as usize).copied().collect()));
+                if let StepInput::Drafted { position, count, .. } = round.input {
+                    let sampled =
+                        outputs.iter().flat_map(|output| &output.sampled).flat_map(|sampled| &sampled.tokens);
+                    log.proposals.push((position, sampled.take(count as usize).copied().collect()));
                 }
-                let drawn = &mut outputs.last_mut().unwrap().drawn[0].tokens;
-                log.rounds.push((round.input.rows() - 1, drawn.len().saturating_sub(1) as u32));
-                if let (true, Input::Tokens { ids, .. }) = (log.accepts_all, &round.input) {
-                    *drawn = [&ids[1..], &drawn[drawn.len() - 1..]].concat();
+                let sampled = &mut outputs.last_mut().unwrap().sampled[0].tokens;
+                log.rounds.push((round.input.tokens() - 1, sampled.len().saturating_sub(1) as u32));
+                if let (true, StepInput::Tokens { ids, .. }) = (log.accepts_all, &round.input) {
+                    *sampled = [&ids[1..], &sampled[sampled.len() - 1..]].concat();
                 }
             }
             log.failure.clone().map_or(Ok(outputs), Err)

@@ -63,11 +63,11 @@ fn log_probabilities_are_those_of_the_model() {
     let mut rig = Setup::overlapping(Kind::Dense).start();
     let request = Request::new(tokens(1, 5)).settings(lively(3)).max_tokens(6).log_probs(24);
     let events = rig.events(rig.engine.generate(request).unwrap());
-    let drawn: Vec<_> =
+    let sampled: Vec<_> =
         events.into_iter().filter_map(|e| if let Ok(Event::Token(t)) = e { Some(t) } else { None }).collect();
-    let ids: Vec<_> = tokens(1, 5).into_iter().chain(drawn.iter().map(|token| token.id)).collect();
+    let ids: Vec<_> = tokens(1, 5).into_iter().chain(sampled.iter().map(|token| token.id)).collect();
     let scores = rig.finish(rig.engine.readout(ReadoutRequest::scores(ids, 4..10)).unwrap()).unwrap().scores;
-    for (token, score) in drawn.into_iter().zip(scores) {
+    for (token, score) in sampled.into_iter().zip(scores) {
         let found = token.log_probs.unwrap();
         assert_eq!(found.chosen, score);
         assert!(found.top.contains(&(token.id, score)) && found.top.is_sorted_by(|a, b| a.1 >= b.1));

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use weftline_kernels::{
-    BoxFuture, Capacity, Checker, Draw, Drawn, Input, Output, Pending, Phase, Pool, Program, Result, Runner,
-    Sequence, Step, WeightId,
+    BoxFuture, Capacity, Checker, Output, Pending, Phase, Pool, Program, Result, Runner, SampledTokens,
+    Sampling, Sequence, Step, StepInput, WeightId,
 };
 use weftline_sampling::Sampler;
 
@@ -17,11 +17,11 @@ pub struct Script {
     /// The token at each position from 1 on. It repeats.
     tokens: Vec<u32>,
     vocabulary: u32,
-    lanes: HashMap<u32, Lane>,
+    slots: HashMap<u32, Slot>,
 }
 
 #[derive(Default)]
-struct Lane {
+struct Slot {
     length: u32,
     sampler: Option<(Sampler, Vec<u32>)>,
     finished: bool,
@@ -33,7 +33,7 @@ impl Script {
         for (id, weight) in program.weights() {
             checker.upload(id, 0, weight.bytes() as usize).unwrap();
         }
-        Self { checker, tokens: tokens.to_vec(), vocabulary, lanes: HashMap::new() }
+        Self { checker, tokens: tokens.to_vec(), vocabulary, slots: HashMap::new() }
     }
 
     fn logits(&self, position: u32) -> Vec<f32> {
@@ -43,44 +43,44 @@ impl Script {
         }
     }
 
-    fn pass(&mut self, step: &Step, sequence: &Sequence, logits: &mut Vec<f32>, drawn: &mut Drawn) {
-        let mut lane = self.lanes.remove(&sequence.lane).unwrap_or_default();
+    fn pass(&mut self, step: &Step, sequence: &Sequence, logits: &mut Vec<f32>, sampled: &mut SampledTokens) {
+        let mut slot = self.slots.remove(&sequence.slot).unwrap_or_default();
         match &sequence.input {
             _ if step.phase == Phase::Sample => {}
-            Input::Tokens { position, ids } => {
-                (lane.length, lane.finished) = (position + ids.len() as u32, false)
+            StepInput::Tokens { position, ids } => {
+                (slot.length, slot.finished) = (position + ids.len() as u32, false)
             }
-            Input::Drawn => lane.length += u32::from(!lane.finished),
-            Input::Proposed { .. } => unreachable!("a scripted model has no draft"),
+            StepInput::LastSampled => slot.length += u32::from(!slot.finished),
+            StepInput::Drafted { .. } => unreachable!("a scripted model has no draft"),
         }
-        let first = lane.length - sequence.input.rows();
+        let first = slot.length - sequence.input.tokens();
         logits.extend(
             sequence.select.iter().filter(|_| step.read_logits).flat_map(|row| self.logits(first + row)),
         );
-        if let Some(Draw::Start { sampler, stop }) = &sequence.draw {
-            lane.sampler = Some(((**sampler).clone(), stop.clone()));
+        if let Some(Sampling::Start { sampler, stop }) = &sequence.sampling {
+            slot.sampler = Some(((**sampler).clone(), stop.clone()));
         }
         if let Some((sampler, stop)) =
-            lane.sampler.as_mut().filter(|_| sequence.draw.is_some() && !lane.finished)
+            slot.sampler.as_mut().filter(|_| sequence.sampling.is_some() && !slot.finished)
         {
-            match sampler.draw(&self.logits(lane.length - 1), sequence.mask.as_deref()) {
+            match sampler.draw(&self.logits(slot.length - 1), sequence.mask.as_deref()) {
                 Ok(token) => {
                     sampler.observe(token);
-                    drawn.tokens.push(token);
-                    lane.finished = stop.contains(&token);
+                    sampled.tokens.push(token);
+                    slot.finished = stop.contains(&token);
                 }
-                Err(fault) => (drawn.fault, lane.finished) = (Some(fault), true),
+                Err(fault) => (sampled.fault, slot.finished) = (Some(fault), true),
             }
         }
-        self.lanes.insert(sequence.lane, lane);
+        self.slots.insert(sequence.slot, slot);
     }
 
     fn step(&mut self, step: &Step) -> Output {
         let mut output = Output::default();
         for sequence in &step.sequences {
-            let mut drawn = Drawn::default();
-            (0..step.repeats).for_each(|_| self.pass(step, sequence, &mut output.logits, &mut drawn));
-            output.drawn.push(drawn);
+            let mut sampled = SampledTokens::default();
+            (0..step.decode_steps).for_each(|_| self.pass(step, sequence, &mut output.logits, &mut sampled));
+            output.sampled.push(sampled);
         }
         output
     }

@@ -97,7 +97,7 @@ fn a_greedy_reply_on_the_gpu() {
 fn a_seed_gives_the_same_reply_under_penalties_hooks_and_constraints() {
     let requests: [fn(Request) -> Request; 5] = [
         |request| request,
-        |request| request.end_tokens(0..12),
+        |request| request.stop_tokens(0..12),
         |request| request.log_probs(2),
         |request| request.constraint(Alternate::default()),
         |request| request.logits_hook(|ids, logits| logits[ids.len() % 288] += 3.0),

@@ -99,17 +99,14 @@ fn an_end_of_turn_token_ends_the_reply_unless_ignored() {
     let script = ["hi", "<|eot_id|>", "more"];
     let ended = reply(&script, |request| request.show_tokens([2]));
     assert_eq!((&*ended.text, ended.ids, ended.finish), ("hi", vec![4, 2], Finish::End));
-    assert_eq!(reply(&script, |request| request.ignore_end_tokens(true)).text, "himore");
-    assert_eq!(
-        reply(&script, |request| request.ignore_end_tokens(true).show_tokens([2])).text,
-        "hi<|eot_id|>more"
-    );
+    assert_eq!(reply(&script, |request| request.ignore_eos(true)).text, "himore");
+    assert_eq!(reply(&script, |request| request.ignore_eos(true).show_tokens([2])).text, "hi<|eot_id|>more");
 }
 
 #[test]
-fn there_may_be_more_end_tokens_than_a_lane_watches() {
+fn there_may_be_more_end_tokens_than_a_slot_watches() {
     let mut rig = Setup::overlapping(Kind::Hybrid).script(&[23, 22, 19, 21]).start();
-    let reply = rig.reply(greedy(vec![0], 50).end_tokens(0..20)).unwrap();
+    let reply = rig.reply(greedy(vec![0], 50).stop_tokens(0..20)).unwrap();
     assert_eq!((reply.ids, reply.finish), (vec![23, 22, 19], Finish::End));
 }
 

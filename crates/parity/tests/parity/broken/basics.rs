@@ -1,4 +1,4 @@
-use weftline_kernels::{Draw, Input, Output, Sequence, Step};
+use weftline_kernels::{Output, Sampling, Sequence, Step, StepInput};
 
 use super::{Fault, NONE, caught};
 
@@ -46,7 +46,7 @@ fn int8_inputs_under_exact_precision() {
 #[test]
 fn positions_that_wrap_at_16_bits() {
     let sequence = |sequence: &mut Sequence| {
-        if let Input::Tokens { position, .. } = &mut sequence.input {
+        if let StepInput::Tokens { position, .. } = &mut sequence.input {
             *position %= 1 << 16;
         }
     };
@@ -55,10 +55,10 @@ fn positions_that_wrap_at_16_bits() {
 
 #[test]
 fn wrong_pages_slots_and_copies() {
-    let ignore_table = |s: &mut Sequence| s.pages[0] = (0..s.pages[0].len() as u32).collect();
+    let ignore_table = |s: &mut Sequence| s.block_tables[0] = (0..s.block_tables[0].len() as u32).collect();
     let share_slot = |step: &mut Step| {
         if let [only] = &mut step.sequences[..] {
-            only.slot = 0;
+            only.state_slot = 0;
         }
     };
     for (case, fault) in [
@@ -73,11 +73,11 @@ fn wrong_pages_slots_and_copies() {
 #[test]
 fn ignored_masks_stops_and_faults() {
     let forget_stop = |sequence: &mut Sequence| {
-        if let Some(Draw::Start { stop, .. }) = &mut sequence.draw {
+        if let Some(Sampling::Start { stop, .. }) = &mut sequence.sampling {
             stop.clear();
         }
     };
-    let hide_fault = |output: &mut Output| output.drawn.iter_mut().for_each(|drawn| drawn.fault = None);
+    let hide_fault = |output: &mut Output| output.sampled.iter_mut().for_each(|sampled| sampled.fault = None);
     for (case, fault) in [
         ("sample/medium", Fault { sequence: |sequence| sequence.mask = None, ..NONE }),
         ("decode/stop", Fault { sequence: forget_stop, ..NONE }),
@@ -89,7 +89,7 @@ fn ignored_masks_stops_and_faults() {
 
 #[test]
 fn an_invalid_step_that_is_repaired_silently() {
-    let failure = caught("refusal/steps", Fault { step: |step| step.repeats = 1, ..NONE });
+    let failure = caught("refusal/steps", Fault { step: |step| step.decode_steps = 1, ..NONE });
     assert!(failure.contains("repeats of a prompt"), "{failure}");
 }
 

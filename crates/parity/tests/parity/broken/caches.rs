@@ -1,4 +1,4 @@
-use weftline_kernels::{Attention, Cache, CacheEncoding, Input, Op, Pool, Rope, Sequence, Sinks, Step};
+use weftline_kernels::{Attention, CacheEncoding, KvCache, Op, Pool, Rope, Sequence, Sinks, Step, StepInput};
 
 use super::{Fault, NONE, all_catch};
 
@@ -7,13 +7,13 @@ const WRONG: &str = "numbers are wrong";
 /// The difference is a fraction of one step of the codes, which a tolerance for rounding would excuse.
 #[test]
 fn a_cache_that_rounds_more_finely_than_it_should() {
-    let cache = |cache: &mut Cache| cache.encoding = CacheEncoding::F16;
+    let cache = |cache: &mut KvCache| cache.encoding = CacheEncoding::F16;
     all_catch(
         "cache_write/Q8_0 attention/causal/Q8_0 attention/deep/Q8_0 compact/Q8_0",
         WRONG,
         Fault { cache, ..NONE },
     );
-    let cache = |cache: &mut Cache| {
+    let cache = |cache: &mut KvCache| {
         if cache.encoding == CacheEncoding::Q4_0 {
             cache.encoding = CacheEncoding::Q8_0;
         }
@@ -77,14 +77,14 @@ fn positions_that_age_a_step_early_or_are_never_read() {
 #[test]
 fn far_positions_that_wrap_or_sinks_read_from_a_freed_page() {
     let sequence = |sequence: &mut Sequence| {
-        if let Input::Tokens { position, .. } = &mut sequence.input {
+        if let StepInput::Tokens { position, .. } = &mut sequence.input {
             *position %= 1 << 16;
         }
     };
     all_catch("far/windowed/F16", WRONG, Fault { sequence, ..NONE });
     let sequence = |sequence: &mut Sequence| {
-        if sequence.pages[0].len() > 100 {
-            sequence.pages[0][0] = sequence.pages[0][1];
+        if sequence.block_tables[0].len() > 100 {
+            sequence.block_tables[0][0] = sequence.block_tables[0][1];
         }
     };
     all_catch("far/sinks/F16", WRONG, Fault { sequence, ..NONE });
@@ -98,6 +98,6 @@ fn a_basis_that_is_not_turned_or_not_copied() {
         }
     };
     all_catch("basis/roomy", WRONG, Fault { op, ..NONE });
-    let step = |step: &mut Step| step.copies.retain(|copy| copy.pool != Pool::Slots);
+    let step = |step: &mut Step| step.copies.retain(|copy| copy.pool != Pool::StateSlots);
     all_catch("basis/roomy basis/full", WRONG, Fault { step, ..NONE });
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use weftline_backend_cpu::Reference;
 use weftline_kernels::{
-    Backend, BoxFuture, Cache, Capacity, Device, Op, Output, Pending, Pool, Precision, Program, Result,
+    Backend, BoxFuture, Capacity, Device, KvCache, Op, Output, Pending, Pool, Precision, Program, Result,
     Runner, Sequence, Step, WeightId,
 };
 use weftline_parity::Suite;
@@ -16,7 +16,7 @@ use weftline_parity::Suite;
 /// Changes what goes into a reference and what comes out of it.
 #[derive(Clone, Copy)]
 struct Fault {
-    cache: fn(&mut Cache),
+    cache: fn(&mut KvCache),
     op: fn(&mut Op),
     step: fn(&mut Step),
     sequence: fn(&mut Sequence),
@@ -33,12 +33,12 @@ fn rewritten(program: &Program, fault: Fault) -> Result<Program> {
     for (_, weight) in program.weights() {
         copy.add_weight(&weight.name, weight.format, weight.columns, weight.rows)?;
     }
-    program.groups().try_for_each(|(_, group)| copy.add_group(group.window).map(drop))?;
+    program.kv_cache_groups().try_for_each(|(_, group)| copy.add_kv_cache_group(group.window).map(drop))?;
     program.states().try_for_each(|(_, &size)| copy.add_state(size).map(drop))?;
     program.buffers().try_for_each(|(_, buffer)| copy.add_buffer(buffer.width, buffer.rows).map(drop))?;
-    for mut cache in program.caches().map(|(_, cache)| *cache) {
+    for mut cache in program.kv_caches().map(|(_, cache)| *cache) {
         (fault.cache)(&mut cache);
-        copy.add_cache(cache.group, cache.heads, cache.head_size, cache.encoding)?;
+        copy.add_kv_cache(cache.group, cache.heads, cache.head_size, cache.encoding)?;
     }
     for (_, plan) in program.plans() {
         let id = copy.add_plan();

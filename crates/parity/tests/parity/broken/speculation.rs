@@ -1,4 +1,4 @@
-use weftline_kernels::{Draw, Input, Output, Sequence};
+use weftline_kernels::{Output, Sampling, Sequence, StepInput};
 
 use super::{Fault, NONE, all_catch};
 
@@ -15,13 +15,13 @@ fn drafts_that_are_accepted_unseen() {
 #[test]
 fn a_verification_that_forgets_penalties_or_stop_tokens() {
     let sequence = |sequence: &mut Sequence| {
-        if let (true, Some(Draw::Start { sampler, .. })) = (sequence.verify, &mut sequence.draw) {
+        if let (true, Some(Sampling::Start { sampler, .. })) = (sequence.verify, &mut sequence.sampling) {
             *sampler = sampler.for_drafts().into();
         }
     };
     all_catch("verify/mixed", "it drew", Fault { sequence, ..NONE });
     let sequence = |sequence: &mut Sequence| {
-        if let (true, Some(Draw::Start { stop, .. })) = (sequence.verify, &mut sequence.draw) {
+        if let (true, Some(Sampling::Start { stop, .. })) = (sequence.verify, &mut sequence.sampling) {
             stop.clear();
         }
     };
@@ -30,15 +30,16 @@ fn a_verification_that_forgets_penalties_or_stop_tokens() {
 
 #[test]
 fn a_full_acceptance_without_its_last_token() {
-    let output = |output: &mut Output| output.drawn.iter_mut().for_each(|drawn| drawn.tokens.truncate(15));
+    let output =
+        |output: &mut Output| output.sampled.iter_mut().for_each(|sampled| sampled.tokens.truncate(15));
     all_catch("verify/acceptance", "it drew", Fault { output, ..NONE });
 }
 
 #[test]
 fn proposals_that_never_arrive() {
     let sequence = |sequence: &mut Sequence| {
-        if let Input::Proposed { position, anchor, count, .. } = sequence.input {
-            sequence.input = Input::Tokens { position, ids: vec![anchor; count as usize + 1] };
+        if let StepInput::Drafted { position, anchor, count, .. } = sequence.input {
+            sequence.input = StepInput::Tokens { position, ids: vec![anchor; count as usize + 1] };
         }
     };
     all_catch("proposed/inputs", "it consumed", Fault { sequence, ..NONE });

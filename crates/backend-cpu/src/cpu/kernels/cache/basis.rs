@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use weftline_kernels::{Cache, Error, MAX_HEAD_SIZE, Pairing, Result, Rotation, StateId};
+use weftline_kernels::{Error, KvCache, MAX_HEAD_SIZE, Pairing, Result, RopeParams, StateId};
 
 use super::{Plane, Source, heads_bytes};
 use crate::cpu::kernels::Table;
@@ -11,7 +11,7 @@ use crate::cpu::simd::Simd;
 use crate::host::{PAGE, Pass, Span, Units};
 
 /// Stores each row's table row at its position.
-pub fn write_rows(pass: &Pass, cache: Cache, pages: &mut Units, index: Table) {
+pub fn write_rows(pass: &Pass, cache: KvCache, pages: &mut Units, index: Table) {
     for (span, row, position) in pass.live_rows() {
         let rows = &mut pages.get_mut::<u8>(pass.page(span, cache.group, position))[heads_bytes(cache)..];
         cast_slice_mut(rows)[position % PAGE] = index.row(row)[0] as u32;
@@ -46,7 +46,7 @@ impl Turns {
 #[derive(Clone, Copy)]
 pub struct Rebuild<'a> {
     pub table: StateId,
-    pub rotation: Option<(Rotation, &'a Turns)>,
+    pub rotation: Option<(RopeParams, &'a Turns)>,
 }
 
 impl Rebuild<'_> {
@@ -62,7 +62,7 @@ impl Rebuild<'_> {
     ) {
         let (size, width) = (source.cache.head_size as usize, source.cache.width() as usize);
         let rows: &[u32] = cast_slice(&source.page(span, top)[heads_bytes(source.cache)..]);
-        let table = source.memory.slot::<f16>(self.table, source.pass.slot(span));
+        let table = source.memory.state_slot::<f16>(self.table, source.pass.state_slot(span));
         let basis = &mut [0.0; MAX_HEAD_SIZE as usize][..size];
         vectorized!(s, {
             for (token, &row) in rows.iter().enumerate() {
@@ -83,7 +83,7 @@ impl Rebuild<'_> {
 }
 
 #[inline(always)]
-fn turn(rotation: Rotation, turns: &[[[f32; PAGE]; 2]], lines: &mut [[f32; PAGE]]) {
+fn turn(rotation: RopeParams, turns: &[[[f32; PAGE]; 2]], lines: &mut [[f32; PAGE]]) {
     for (pair, [cos, sin]) in turns.iter().enumerate() {
         let (first, second) = match rotation.pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),

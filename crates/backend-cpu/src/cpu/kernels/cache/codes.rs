@@ -2,7 +2,7 @@
 //!
 //! A code is a signed byte. With four bits, two neighbouring lines share their bytes, the even one in the low half.
 
-use weftline_kernels::{Cache, CacheEncoding};
+use weftline_kernels::{CacheEncoding, KvCache};
 
 use super::Plane;
 use crate::cpu::simd::Simd;
@@ -10,13 +10,13 @@ use crate::host::{PAGE, quantize};
 
 /// The bytes of a plane's codes.
 #[inline(always)]
-pub fn bytes(cache: Cache) -> usize {
+pub fn bytes(cache: KvCache) -> usize {
     let count = PAGE * cache.head_size as usize;
     if cache.encoding == CacheEncoding::Q8_0 { count } else { count / 2 }
 }
 
 /// Quantizes one token's `head` into `stored`.
-pub fn write<S: Simd>(s: S, cache: Cache, plane: Plane, token: usize, head: &[f32], stored: &mut [u8]) {
+pub fn write<S: Simd>(s: S, cache: KvCache, plane: Plane, token: usize, head: &[f32], stored: &mut [u8]) {
     let (block, (lines, scales)) = (cache.block() as usize, stored.split_at_mut(bytes(cache)));
     vectorized!(s, {
         for (index, values) in head.chunks_exact(block).enumerate() {
@@ -42,7 +42,7 @@ pub fn write<S: Simd>(s: S, cache: Cache, plane: Plane, token: usize, head: &[f3
 /// Decodes a plane into lines of `stride` floats, and meanwhile fetches as many bytes from `next` on.
 pub fn unpack<S: Simd>(
     s: S,
-    cache: Cache,
+    cache: KvCache,
     plane: Plane,
     stored: &[u8],
     next: *const u8,
@@ -61,7 +61,7 @@ pub fn unpack<S: Simd>(
 /// `BYTES` are those of a column of two lines.
 fn keys<S: Simd, const BYTES: usize>(
     s: S,
-    cache: Cache,
+    cache: KvCache,
     stored: &[u8],
     next: *const u8,
     out: &mut [f32],
@@ -86,7 +86,7 @@ fn keys<S: Simd, const BYTES: usize>(
 
 fn values<S: Simd, const BYTES: usize>(
     s: S,
-    cache: Cache,
+    cache: KvCache,
     stored: &[u8],
     next: *const u8,
     out: &mut [f32],
@@ -114,7 +114,7 @@ fn values<S: Simd, const BYTES: usize>(
 
 /// Every token's scale for one block.
 #[inline(always)]
-fn scales<S: Simd>(s: S, cache: Cache, stored: &[u8], next: *const u8, block: usize) -> [f32; PAGE] {
+fn scales<S: Simd>(s: S, cache: KvCache, stored: &[u8], next: *const u8, block: usize) -> [f32; PAGE] {
     let (start, mut scales) = (bytes(cache) + 2 * PAGE * block, [0.0; PAGE]);
     let halves = &stored[start..][..2 * PAGE];
     s.prefetch(next.wrapping_add(start));

@@ -14,7 +14,7 @@ pub use source::Source;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use weftline_kernels::{Cache, CacheEncoding, MAX_HEAD_SIZE};
+use weftline_kernels::{CacheEncoding, KvCache, MAX_HEAD_SIZE};
 
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::Simd;
@@ -29,7 +29,7 @@ pub enum Plane {
 
 /// The bytes of one plane of one head.
 #[inline(always)]
-fn plane_bytes(cache: Cache) -> usize {
+fn plane_bytes(cache: KvCache) -> usize {
     let count = PAGE * cache.head_size as usize;
     match cache.encoding {
         CacheEncoding::F32 => 4 * count,
@@ -39,7 +39,7 @@ fn plane_bytes(cache: Cache) -> usize {
 }
 
 /// The bytes of all heads.
-fn heads_bytes(cache: Cache) -> usize {
+fn heads_bytes(cache: KvCache) -> usize {
     2 * cache.heads as usize * plane_bytes(cache)
 }
 
@@ -48,7 +48,7 @@ pub fn write<'a, S: Simd>(
     s: S,
     pool: &mut Pool,
     pass: &Pass,
-    cache: Cache,
+    cache: KvCache,
     pages: &mut Units,
     first: usize,
     entry: &(dyn Fn(usize) -> (&'a [f32], &'a [f32]) + Sync),
@@ -75,7 +75,7 @@ pub fn write<'a, S: Simd>(
 
 fn write_head<S: Simd>(
     s: S,
-    cache: Cache,
+    cache: KvCache,
     both: &mut [u8],
     token: usize,
     key: &[f32],
@@ -105,7 +105,7 @@ fn write_head<S: Simd>(
 }
 
 /// Reads the keys and then the values of one token of an F16 page.
-pub fn read(cache: Cache, page: &[u8], token: usize, entry: &mut [f32]) {
+pub fn read(cache: KvCache, page: &[u8], token: usize, entry: &mut [f32]) {
     let (size, (keys, values)) = (cache.head_size as usize, entry.split_at_mut(entry.len() / 2));
     let halves = &mut [f16::ZERO; MAX_HEAD_SIZE as usize][..size];
     let heads = cast_slice::<_, f16>(page).chunks(2 * PAGE * size);

@@ -3,7 +3,7 @@
 
 use bytemuck::cast_slice;
 use half::f16;
-use weftline_kernels::{Cache, CacheEncoding, CacheId};
+use weftline_kernels::{CacheEncoding, KvCache, KvCacheId};
 
 use super::basis::Rebuild;
 use super::{Plane, codes, plane_bytes};
@@ -16,8 +16,8 @@ use crate::host::{Memory, PAGE, Pass, Span};
 pub struct Source<'a> {
     pub pass: &'a Pass<'a>,
     pub memory: &'a Memory,
-    pub id: CacheId,
-    pub cache: Cache,
+    pub id: KvCacheId,
+    pub cache: KvCache,
     pub basis: Option<Rebuild<'a>>,
 }
 

@@ -18,7 +18,7 @@ impl EngineBuilder {
         let StepLimits { slots, chunk, selected, decode_steps, .. } = self.step_limits();
         // However many sequences decode, half a chunk is left for prefill.
         let rows = chunk.max(slots + chunk.div_ceil(2));
-        let plain = Capacity { rows, selected: selected.min(rows), lanes: slots, repeats: decode_steps };
+        let plain = Capacity { tokens: rows, selected: selected.min(rows), slots, decode_steps };
         match &self.drafting {
             Some(drafting) => Speculator::capacity(drafting, plain),
             None => plain,
@@ -48,9 +48,9 @@ impl EngineBuilder {
             plan: self.plan,
             long_rope: self.long_rope,
             slots,
-            chunk: self.device.prefill_rows.min(max_tokens).max(1),
+            chunk: self.device.prefill_tokens.min(max_tokens).max(1),
             selected: SELECTED_ROWS.min(max_selected).max(slots),
-            decode_steps: self.device.repeats.max(1),
+            decode_steps: self.device.decode_steps.max(1),
             vocabulary: self.output_width(Plan::logits).unwrap_or(0),
             hidden_size: self.output_width(Plan::hidden).unwrap_or(0),
         }
@@ -83,7 +83,7 @@ impl EngineBuilder {
             && let Err(Error::ContextTooLarge { fits, .. }) = fitted
         {
             // Beside its own tokens, a sliding window holds a step's tokens and up to three partial pages.
-            let fits = fits.min(context).saturating_sub(self.capacity().rows + 3 * PAGE_TOKENS);
+            let fits = fits.min(context).saturating_sub(self.capacity().tokens + 3 * PAGE_TOKENS);
             return Err(Error::ContextTooLarge { context, fits });
         }
         fitted
