@@ -7,9 +7,11 @@ use anyhow::{Result, ensure};
 
 /// Ends with a line for each stage, which says how it went and how long it took.
 pub fn run<S: Debug>(stages: &[S], work: impl Fn(&S) -> Result<()>) -> Result<()> {
-    let (mut summary, mut failures) = (Vec::new(), Vec::new());
+    let mut summary = Vec::new();
+    let mut failures = Vec::new();
     for stage in stages {
-        let (name, start) = (format!("{stage:?}").to_lowercase(), Instant::now());
+        let name = format!("{stage:?}").to_lowercase();
+        let start = Instant::now();
         let result = work(stage);
         let verdict = if result.is_ok() { "ok" } else { "FAILED" };
         summary.push(format!("{name:<10}{verdict:<7}{:>5} s", start.elapsed().as_secs()));

@@ -58,7 +58,8 @@ struct Source {
 pub fn test() -> Result<()> {
     // Spaces and accents must not matter.
     let temporary = tempfile::Builder::new().prefix("weftline étranger ").tempdir()?;
-    let (outside, names) = (temporary.path(), published()?);
+    let outside = temporary.path();
+    let names = published()?;
     // Their paths and commits differ in each run, so they would pile up. Other people's crates are kept.
     process::output(cargo(&root(), "clean").args(names.iter().flat_map(|name| ["--package", name])))?;
 

@@ -28,7 +28,8 @@ pub fn cargo_for(target: &str) -> Result<Command> {
              distribution's package of it, or install micromamba so that it can come from conda-forge"
         );
         let verb = if toolchain.join("conda-meta").is_dir() { "install" } else { "create" };
-        let (mut conda, version) = (Command::new("micromamba"), env!("CARGO_PKG_RUST_VERSION"));
+        let mut conda = Command::new("micromamba");
+        let version = env!("CARGO_PKG_RUST_VERSION");
         conda.args([verb, "-y", "-q", "-c", "conda-forge", "-p"]).arg(&toolchain);
         process::run(conda.args([format!("rust={version}"), format!("rust-std-{target}={version}")]))?;
     }

@@ -58,10 +58,12 @@ pub fn test(full: bool) -> Result<()> {
 /// Fills `crates/web/dist`.
 fn build() -> Result<()> {
     install()?;
-    let (target, package) = (process::target_dir().join("web"), package());
+    let target = process::target_dir().join("web");
+    let package = package();
     process::run(&mut cargo("build")?)?;
 
-    let (types, dist) = (package.join("ts/generated"), package.join("dist"));
+    let types = package.join("ts/generated");
+    let dist = package.join("dist");
     if dist.exists() {
         fs::remove_dir_all(&dist)?;
     }
@@ -95,8 +97,8 @@ fn install() -> Result<()> {
     let suits_vite = numbers >= vec![22, 12] || (vec![20, 19]..vec![21]).contains(&numbers);
     ensure!(suits_vite, "Node.js is {}; install 22.12 or later", version.trim());
 
-    let (lock, stamp) =
-        (fs::read(package().join("package-lock.json"))?, package().join("node_modules/.installed"));
+    let lock = fs::read(package().join("package-lock.json"))?;
+    let stamp = package().join("node_modules/.installed");
     if fs::read(&stamp).is_ok_and(|installed| installed == lock) {
         return Ok(());
     }

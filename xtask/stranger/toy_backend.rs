@@ -127,7 +127,8 @@ impl Runner for ToyRunner {
 }
 
 fn main() {
-    let (cases, suite) = (cases(), Suite::default().light(true));
+    let cases = cases();
+    let suite = Suite::default().light(true);
     let run = |name: &str, ignores_epsilon| {
         let case = cases.iter().find(|case| case.name() == name).expect("there is such a case");
         case.run(&Toy { device: Device::new("a toy"), ignores_epsilon }, &suite)

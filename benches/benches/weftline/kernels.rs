@@ -51,7 +51,8 @@ pub fn feed_forward(criterion: &mut Criterion, devices: &[Device]) {
         for _ in 0..BLOCKS {
             let weight = Some(work.weight(Format::F32, WIDTH, 1)?);
             let normed = work.push(Op::Norm { x, weight, size: WIDTH, eps: 1e-5 })?;
-            let (gate, up) = (work.linear(normed, format, INNER)?, work.linear(normed, format, INNER)?);
+            let gate = work.linear(normed, format, INNER)?;
+            let up = work.linear(normed, format, INNER)?;
             let gated = work.push(Op::Gate { gate, x: up, activation: Activation::Silu })?;
             let down = work.linear(gated, format, WIDTH)?;
             x = work.push(Op::Add { a: x, b: down })?;
@@ -73,7 +74,8 @@ pub fn attention(criterion: &mut Criterion, devices: &[Device]) {
     let build = |rows, depth| -> Result<Workload> {
         let mut work = Workload::new(rows, depth);
         let group = work.program.add_kv_cache_group(None)?;
-        let (mut queries, keys) = (work.input(WIDTH)?, work.input(CACHED * HEAD_SIZE)?);
+        let mut queries = work.input(WIDTH)?;
+        let keys = work.input(CACHED * HEAD_SIZE)?;
         for _ in 0..LAYERS {
             let cache = work.program.add_kv_cache(group, CACHED, HEAD_SIZE, CacheEncoding::F16)?;
             work.push(Op::CacheWrite { keys, values: keys, cache })?;

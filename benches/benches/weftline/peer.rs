@@ -20,7 +20,8 @@ pub fn matmul(group: &mut BenchmarkGroup<WallTime>, format: Format, rows: u32) {
         Format::Q6_K => GgmlDType::Q6K,
         _ => return,
     };
-    let (rows, width) = (rows as usize, WIDTH as usize);
+    let rows = rows as usize;
+    let width = WIDTH as usize;
     let layer = |seed: u32| {
         let bytes = random_weights(format, WIDTH, WIDTH, seed.into());
         QMatMul::from_qtensor(qtensor_from_ggml(dtype, &bytes, vec![width, width], &Device::Cpu)?)

@@ -31,9 +31,11 @@ pub async fn measure(context: &Context) -> Result<f64> {
     let recording = context
         .pipelines
         .record(&[dispatch], |resource| if resource == Resource::Transit { &x } else { &out })?;
-    let (mut best, mut passes) = (0.0_f64, 1);
+    let mut best = 0.0_f64;
+    let mut passes = 1;
     for _ in 0..8 {
-        let (start, mut encoder) = (Instant::now(), device.encoder());
+        let start = Instant::now();
+        let mut encoder = device.encoder();
         recording.encode(&mut encoder, passes);
         device.submit(vec![encoder.finish()]).await?;
         let seconds = start.elapsed().as_secs_f64() / f64::from(passes);

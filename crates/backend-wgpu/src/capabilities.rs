@@ -46,7 +46,8 @@ impl Capabilities {
         packed_dot: bool,
         options: &GpuOptions,
     ) -> Self {
-        let (info, limits) = (adapter.get_info(), device.limits());
+        let info = adapter.get_info();
+        let limits = device.limits();
         // Kernels index words with a u32, and some drivers bytes with an i32.
         let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64);
 

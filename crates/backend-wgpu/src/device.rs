@@ -61,7 +61,8 @@ impl Device {
         let is_injected = self.faults.take_fired();
         // The lack of memory comes first, since it is the cause of the validation errors that follow it.
         let scopes = [third.pop(), second.pop(), first.pop()];
-        let (device, what) = (self.clone(), what.to_owned());
+        let device = self.clone();
+        let what = what.to_owned();
         let verdict = async move {
             for scope in scopes {
                 let Some(error) = scope.await else { continue };
@@ -114,7 +115,8 @@ impl Device {
 
     /// Submits, and returns a future of the end of the work.
     pub fn submit(&self, commands: Vec<wgpu::CommandBuffer>) -> Pending<()> {
-        let (submission, number) = (self.queue.submit(commands), self.patience.count());
+        let submission = self.queue.submit(commands);
+        let number = self.patience.count();
         let (sender, mut done) = oneshot::channel();
         self.queue.on_submitted_work_done(move || {
             let _ = sender.send(());

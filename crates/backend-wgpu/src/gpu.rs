@@ -71,7 +71,8 @@ impl Gpu {
     pub fn from_wgpu(adapter: &wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue) -> Self {
         // Natively, naga always has the packed dot. Only its instance could say whether a browser does.
         let packed_dot = cfg!(not(target_arch = "wasm32"));
-        let (description, device) = (Adapter::describe(0, adapter), Device::new(device, queue));
+        let description = Adapter::describe(0, adapter);
+        let device = Device::new(device, queue);
         Self::new(adapter, description, device, GpuOptions::default(), packed_dot, false)
     }
 

@@ -49,7 +49,8 @@ mod tests {
     #[test]
     fn it_sleeps_while_more_work_is_queued() {
         let patience = after_a_short_wait();
-        let (first, _) = (patience.count(), patience.count());
+        let first = patience.count();
+        let _ = patience.count();
         assert_eq!(patience.wait(first, || panic!("it polled"), || 7), 7);
     }
 

@@ -125,7 +125,8 @@ impl Staging {
 
 /// The last `count` results in one sequence's `record`: how far its ring is filled, then the ring.
 pub fn sampled(record: &[u32], count: usize) -> SampledTokens {
-    let (mut sampled, ring) = (SampledTokens::default(), &record[1..]);
+    let mut sampled = SampledTokens::default();
+    let ring = &record[1..];
     for &result in ring.iter().cycle().skip(record[0] as usize + ring.len() - count).take(count) {
         match result {
             NONE => {}

@@ -33,10 +33,15 @@ pub fn draw_count(sequence: &Sequence) -> u32 {
 }
 
 fn write_rows(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
-    let (mut rows, mut spans, mut tables, mut selected) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut spans = Vec::new();
+    let mut tables = Vec::new();
+    let mut selected = Vec::new();
     for Sequence { slot, input, block_tables: pages, state_slot, select, buffer_row, .. } in &step.sequences {
-        let (first, count) = (rows.len() as u32, input.tokens());
-        let (table, source) = (tables.len() as u32, buffer_row.unwrap_or(first));
+        let first = rows.len() as u32;
+        let count = input.tokens();
+        let table = tables.len() as u32;
+        let source = buffer_row.unwrap_or(first);
         let row = Row { table, slot: *slot, state_slot: *state_slot, count, source, ..Row::default() };
         let known = |start: u32, index: u32, token: u32| Row {
             token,
@@ -83,9 +88,13 @@ fn write_draws(
     step: &Step,
     bucket: &Bucket,
 ) -> Result<()> {
-    let (mut draws, mut masks, mut rows, mut selected) = (Vec::new(), Vec::<u32>::new(), 0, 0);
+    let mut draws = Vec::new();
+    let mut masks = Vec::<u32>::new();
+    let mut rows = 0;
+    let mut selected = 0;
     for (sequence, index) in step.sequences.iter().zip(0..) {
-        let (count, drafts) = (draw_count(sequence), rows + 1);
+        let count = draw_count(sequence);
+        let drafts = rows + 1;
         let mask = sequence.mask.as_ref().map_or(NONE, |mask| {
             let start = masks.len();
             masks.extend(mask.iter());

@@ -40,13 +40,12 @@ impl Uploader {
         first_row: u32,
         bytes: &[u8],
     ) -> Result<Option<Pending<()>>> {
-        let (stored_row, mut encoder) = (weight.row_bytes(), self.device.encoder());
+        let stored_row = weight.row_bytes();
+        let mut encoder = self.device.encoder();
         let end_row = first_row + (bytes.len() / stored_row) as u32;
         for shard in shards {
-            let (rows, row_bytes) = (
-                first_row.max(shard.first_row)..end_row.min(shard.first_row + shard.rows),
-                u64::from(shard.layout.row_bytes()),
-            );
+            let rows = first_row.max(shard.first_row)..end_row.min(shard.first_row + shard.rows);
+            let row_bytes = u64::from(shard.layout.row_bytes());
             let Some(size) = wgpu::BufferSize::new(rows.len() as u64 * row_bytes) else { continue };
             let stored = &bytes[(rows.start - first_row) as usize * stored_row..][..rows.len() * stored_row];
             let target = &buffers[Resource::Weights(shard.buffer)];

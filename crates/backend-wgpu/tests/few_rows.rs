@@ -31,12 +31,14 @@ fn layer(format: Format) -> Result<(Program, PlanId)> {
     let attended = project(&mut program, x, WIDTH)?;
     let x = program.push(plan, Op::Add { a: x, b: attended })?;
     let normed = norm(&mut program, x)?;
-    let (gate, up) = (project(&mut program, normed, INNER)?, project(&mut program, normed, INNER)?);
+    let gate = project(&mut program, normed, INNER)?;
+    let up = project(&mut program, normed, INNER)?;
     let gated = program.push(plan, Op::Gate { gate, x: up, activation: Activation::Silu })?;
     let down = project(&mut program, gated, WIDTH)?;
     let x = program.push(plan, Op::Add { a: x, b: down })?;
     let normed = norm(&mut program, x)?;
-    let (keys, values) = (project(&mut program, normed, 256)?, project(&mut program, normed, 256)?);
+    let keys = project(&mut program, normed, 256)?;
+    let values = project(&mut program, normed, 256)?;
     let x = program.push(plan, Op::Add { a: keys, b: values })?;
     let hidden = program.push(plan, Op::Select { x })?;
     program.set_hidden(plan, hidden)?;
@@ -64,7 +66,8 @@ fn compare(format: Format, counts: &[u32], tolerance: f32) -> Result<()> {
     let counts = if is_short { &counts[..1] } else { counts };
     let (program, plan) = layer(format).map(|(program, plan)| (Arc::new(program), plan))?;
     let capacity = Capacity { tokens: ROWS, selected: ROWS, slots: 1, decode_steps: 1 };
-    let (mut runner, mut seed) = (gpu.compile(program.clone(), capacity, Precision::Fast)?, 1);
+    let mut runner = gpu.compile(program.clone(), capacity, Precision::Fast)?;
+    let mut seed = 1;
     for (id, weight) in program.weights() {
         block_on(runner.upload(id, 0, &contents(weight, &mut seed)))?;
     }

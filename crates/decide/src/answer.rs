@@ -145,7 +145,9 @@ fn yes_no(log_odds: f64) -> (Decision, Raw) {
 
 fn choice(question: &Question, raws: &[f64]) -> (Decision, Raw) {
     let by_option = |values: &[f64]| question.labels().zip(values.iter().copied()).collect();
-    let (probabilities, best, chance) = (softmax(raws), argmax(raws), 1.0 / raws.len() as f64);
+    let probabilities = softmax(raws);
+    let best = argmax(raws);
+    let chance = 1.0 / raws.len() as f64;
     let confidence = if raws.len() == 1 { 1.0 } else { (probabilities[best] - chance) / (1.0 - chance) };
     let decision = Decision::Choice {
         choice: question.outcomes[best].0.clone(),
@@ -156,7 +158,8 @@ fn choice(question: &Question, raws: &[f64]) -> (Decision, Raw) {
 }
 
 fn score(question: &Question, probabilities: &[f64], level: usize) -> Decision {
-    let (count, mode) = (probabilities.len(), argmax(probabilities));
+    let count = probabilities.len();
+    let mode = argmax(probabilities);
     let spread: f64 = probabilities.iter().enumerate().map(|(i, p)| p * i.abs_diff(mode) as f64).sum();
     let middle = (count - 1) as f64 / 2.0;
     let even_spread = (0..count).map(|i| (i as f64 - middle).abs()).sum::<f64>() / count as f64;

@@ -88,7 +88,8 @@ impl Decider {
         question: &'a Question,
         warnings: &mut Vec<String>,
     ) -> Result<Plan<'a>> {
-        let (path, layout) = (path(id), self.profile.0.layout(question.kind));
+        let path = path(id);
+        let layout = self.profile.0.layout(question.kind);
         let named = question.head.as_deref().or(self.heads.contains_key(id).then_some(id));
         let method = question.method.unwrap_or(if named.is_some() { Method::Head } else { layout.method });
         let name = named.unwrap_or(if question.kind == Kind::Score { "head_score" } else { "head" });
@@ -170,7 +171,8 @@ impl Decider {
     }
 
     fn probe_all(&self, plans: &[Plan], state: &str) -> Result<Vec<Probe>> {
-        let (mut probes, mut bytes) = (Vec::new(), 0);
+        let mut probes = Vec::new();
+        let mut bytes = 0;
         for (later, plan) in (0..plans.len()).rev().zip(plans) {
             let probe = self.probe(plan, state)?;
             bytes += probe.prompt.text.len();
@@ -186,7 +188,8 @@ impl Decider {
     }
 
     pub(crate) fn probe(&self, plan: &Plan, state: &str) -> Result<Probe> {
-        let (Plan { question, layout, .. }, rules) = (plan, &self.profile.0);
+        let Plan { question, layout, .. } = plan;
+        let rules = &self.profile.0;
         let criteria = || join(&path(plan.id), "criteria");
         let is_held = |tag: &&String| question.labels().any(|label| label.contains(*tag));
         if let Some(tag) = rules.forbidden_in_labels.iter().find(is_held) {

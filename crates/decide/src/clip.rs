@@ -40,7 +40,8 @@ pub fn clip<'a>(text: &'a str, budget: usize, tokenizer: &Tokenizer) -> (Cow<'a,
     let mut keep = budget;
     loop {
         let tail = keep * 2 / 5;
-        let (start, end) = (offsets[keep - tail].start, offsets[offsets.len() - tail - 1].end);
+        let start = offsets[keep - tail].start;
+        let end = offsets[offsets.len() - tail - 1].end;
         let clipped = if keep == 0 { String::new() } else { [&text[..start], gap, &text[end..]].concat() };
         // The gap takes tokens, and those at the cuts may change.
         match tokenizer.encode(&clipped).len().saturating_sub(budget) {

@@ -98,7 +98,8 @@ impl Decider {
         template: Result<Template, String>,
         info: ModelInfo,
     ) -> Self {
-        let (profile, template) = (Arc::new(Profile::default()), template.map_err(Error::Template));
+        let profile = Arc::new(Profile::default());
+        let template = template.map_err(Error::Template);
         let frame = Frame::new(&profile.0, &template);
         Self {
             engine,
@@ -127,7 +128,8 @@ impl Decider {
 
     /// Lays out prompts by `profile`.
     pub fn profile(mut self, profile: Profile) -> Self {
-        (self.frame, self.profile) = (Frame::new(&profile.0, &self.template), Arc::new(profile));
+        self.frame = Frame::new(&profile.0, &self.template);
+        self.profile = Arc::new(profile);
         self
     }
 
@@ -135,7 +137,8 @@ impl Decider {
     /// unasked, but refuses it if it was fitted for another question. `head` and `head_score` serve
     /// any question whose method needs a head and finds no other.
     pub fn head(mut self, name: impl Into<String>, head: Head) -> Result<Self> {
-        let (own, models) = (head.hidden_size(), self.info.hidden_size);
+        let own = head.hidden_size();
+        let models = self.info.hidden_size;
         if own != models {
             return damaged(
                 "hiddenSize",

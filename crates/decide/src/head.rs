@@ -75,7 +75,8 @@ impl Head {
             Some(size @ 1..0x100_0000) => Ok(size),
             _ => damaged(field, "must be a whole number from 1 to 16777215"),
         };
-        let (rows, width) = (size("headDim")?, size("hiddenSize")?);
+        let rows = size("headDim")?;
+        let width = size("hiddenSize")?;
         if rows * width > MAX_WEIGHTS {
             return damaged("headDim", format!("times `hiddenSize` is over the limit of {MAX_WEIGHTS}"));
         }

@@ -24,7 +24,8 @@ pub(crate) fn argmax(values: &[f64]) -> usize {
 
 /// Eight running sums, so that the compiler can use vectors.
 pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
-    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let (a_chunks, a_rest) = a.as_chunks::<8>();
+    let (b_chunks, b_rest) = b.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for (a, b) in a_chunks.iter().zip(b_chunks) {
         for lane in 0..8 {

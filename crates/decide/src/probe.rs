@@ -84,7 +84,9 @@ pub(crate) async fn read(
     for wave in passes.chunks(share.passes) {
         let tasks = engine.readout_all(wave.iter().map(request).collect::<Vec<_>>())?;
         for (&(index, spelling), task) in wave.iter().zip(tasks) {
-            let (probe, reading, mut readout) = (&probes[index], &mut readings[index], task.await?);
+            let probe = &probes[index];
+            let reading = &mut readings[index];
+            let mut readout = task.await?;
             if let Some(spelling) = spelling {
                 reading.logs[spelling] += readout.scores.iter().copied().map(f64::from).sum::<f64>();
                 continue;

@@ -100,8 +100,9 @@ impl Frame {
             let later = encoding.offsets.len() - encoding.offsets.partition_point(|token| token.start < end);
             ids.len().saturating_sub(later + 1) as u32
         };
-        let (state, decide, options) =
-            (mark(state_end), mark(decide_end), option_ends.into_iter().map(mark).collect());
+        let state = mark(state_end);
+        let decide = mark(decide_end);
+        let options = option_ends.into_iter().map(mark).collect();
         Ok(Prompt { text: draft.text, ids, state, decide, options })
     }
 }

@@ -168,7 +168,8 @@ impl Question {
     }
 
     pub(crate) fn check(&self, path: &str) -> Result<()> {
-        let (count, criteria) = (self.outcomes.len(), join(path, "criteria"));
+        let count = self.outcomes.len();
+        let criteria = join(path, "criteria");
         match self.kind {
             _ if self.surplus > 0 => {
                 let given = count + self.surplus;

@@ -92,7 +92,8 @@ impl Questions {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let (count, mut ids) = (self.0.len(), HashSet::new());
+        let count = self.0.len();
+        let mut ids = HashSet::new();
         if !(1..=MAX_QUESTIONS).contains(&count) {
             return refuse("questions", format!("must hold 1 to {MAX_QUESTIONS} questions, not {count}"));
         }

@@ -122,7 +122,9 @@ impl Decider {
         };
         let ranges = self.windows(request, room)?;
 
-        let (total, mut scan, mut label_mass) = (ranges.len(), Scan::default(), 0.0);
+        let total = ranges.len();
+        let mut scan = Scan::default();
+        let mut label_mass = 0.0;
         let share = self.share_queue(total);
         let ask = |range: Range<usize>| async move {
             let probes = [self.probe(plan, &request.state[range.clone()])?];

@@ -57,7 +57,8 @@ impl Header {
 
         let mut metadata = Metadata::new();
         for _ in 0..key_count {
-            let (key, type_id) = (reader.name()?, reader.u32()?);
+            let key = reader.name()?;
+            let type_id = reader.u32()?;
             if metadata.insert(key.as_str(), reader.value(type_id)?).is_some() {
                 return Err(Error::Malformed(format!("the key `{key}` appears twice")));
             }
@@ -220,7 +221,8 @@ impl<'a> Reader<'a> {
     }
 
     fn array(&mut self, nesting: u64) -> Result<Array> {
-        let (type_id, count) = (self.u32()?, self.u64()?);
+        let type_id = self.u32()?;
+        let count = self.u64()?;
         self.items(type_id, count, nesting)
     }
 

@@ -25,7 +25,10 @@ impl<W: Write> Writer<W> {
         tensors: impl IntoIterator<Item = (N, Format, Vec<u64>)>,
     ) -> Result<Self> {
         let alignment = alignment(metadata)?;
-        let (mut table, mut due, mut names, mut offset) = (Vec::new(), VecDeque::new(), HashSet::new(), 0);
+        let mut table = Vec::new();
+        let mut due = VecDeque::new();
+        let mut names = HashSet::new();
+        let mut offset = 0;
         for (name, format, dims) in tensors {
             let tensor = TensorInfo::new(name.into(), dims, format.id(), offset)?;
             if !names.insert(tensor.name.clone()) {

@@ -108,7 +108,8 @@ fn whole_models(id: &str, present: &[String], listed: &[String]) -> Vec<(String,
 }
 
 fn describe(name: String, snapshot: PathBuf, selection: &Selection) -> Result<CachedModel> {
-    let (mut size, mut modified) = (0, SystemTime::UNIX_EPOCH);
+    let mut size = 0;
+    let mut modified = SystemTime::UNIX_EPOCH;
     for path in selection.files.iter().map(|file| snapshot.join(file)) {
         let file = path.metadata().at(&path)?;
         size += file.len();

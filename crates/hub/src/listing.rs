@@ -194,7 +194,8 @@ fn of_url(client: &Client, url: &str) -> Result<Listing> {
 /// The URLs of all shards if `url` names one, else just `url`.
 pub(crate) fn url_parts(url: &str) -> Vec<String> {
     let path = without_query(url);
-    let (name, query) = (names::base_name(path), &url[path.len()..]);
+    let name = names::base_name(path);
+    let query = &url[path.len()..];
     let folder = &path[..path.len() - name.len()];
     match Shard::parse(name) {
         Some(shard) => shard.siblings().map(|name| format!("{folder}{name}{query}")).collect(),

@@ -28,7 +28,8 @@ pub(crate) struct Shard<'a> {
 impl<'a> Shard<'a> {
     pub fn parse(path: &'a str) -> Option<Self> {
         let (front, back) = path.rsplit_once("-of-")?;
-        let ((stem, index), (count, _)) = (front.rsplit_once('-')?, back.split_once('.')?);
+        let (stem, index) = front.rsplit_once('-')?;
+        let (count, _) = back.split_once('.')?;
         // Each sibling's name repeats the leading zeros, and a format's width panics beyond 65,535.
         let count = usize::from(count.parse::<u16>().ok().filter(|_| path.len() <= MAX_PATH_BYTES)?);
         ((1..=MAX_SHARDS).contains(&count) && usize::from(index.parse::<u16>().ok()?) <= count)

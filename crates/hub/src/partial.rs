@@ -27,8 +27,8 @@ pub(crate) struct Partial<'a> {
 impl<'a> Partial<'a> {
     /// Opens what an earlier try left of `blob`, and hashes it. No other download may write to `blob`.
     pub fn open(blob: PathBuf, entry: &'a Entry, report: &mut dyn FnMut(u64) -> Result<()>) -> Result<Self> {
-        let (path, version_path) =
-            (blob.with_extension("incomplete"), blob.with_extension("version.incomplete"));
+        let path = blob.with_extension("incomplete");
+        let version_path = blob.with_extension("version.incomplete");
         create_parent(&path)?;
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(&path).at(&path)?;

@@ -108,7 +108,8 @@ impl RemoteModel {
     ///
     /// `progress` is called often; `Break` cancels, and the next download resumes from there.
     pub fn download(&self, mut progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<PathBuf> {
-        let (mut before, total) = (0, self.size());
+        let mut before = 0;
+        let total = self.size();
         for file in &self.files {
             let mut report = |bytes: u64, waiting| match progress(Progress {
                 file: file.name(),
@@ -128,7 +129,8 @@ impl RemoteModel {
     }
 
     fn store(&self, transfer: &Transfer, report: &mut dyn FnMut(u64, bool) -> Result<()>) -> Result<()> {
-        let (entry, commit) = (&transfer.entry, &self.listing.commit);
+        let entry = &transfer.entry;
+        let commit = &self.listing.commit;
         if self.cache.holds(commit, entry) {
             return Ok(());
         }

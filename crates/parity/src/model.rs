@@ -31,7 +31,8 @@ impl Model {
     }
 
     pub fn limit_rows(&mut self, rows: u32) {
-        (self.capacity.tokens, self.capacity.selected) = (rows, rows);
+        self.capacity.tokens = rows;
+        self.capacity.selected = rows;
     }
 
     pub fn push(&mut self, op: Op) -> Result<Value> {
@@ -103,7 +104,8 @@ impl Model {
     }
 
     pub fn linear(&mut self, x: Value, format: Format, outputs: u32, biased: bool) -> Result<Value> {
-        let (weight, bias) = (self.matrix(format, self.width(x), outputs)?, self.vector_if(biased, outputs)?);
+        let weight = self.matrix(format, self.width(x), outputs)?;
+        let bias = self.vector_if(biased, outputs)?;
         self.push(Op::MatMul { x, weight, bias })
     }
 

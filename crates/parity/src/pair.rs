@@ -37,7 +37,8 @@ fn load(backend: &dyn Backend, model: &Model, precision: Precision) -> Outcome<B
     let mut runner = backend.compile(Arc::new(model.program.clone()), model.capacity, precision)?;
     let mut noise = Noise::new(model.weights.len() as u64);
     for ((id, weight), bytes) in model.program.weights().zip(&model.weights) {
-        let (row_bytes, mut first) = (weight.row_bytes(), 0);
+        let row_bytes = weight.row_bytes();
+        let mut first = 0;
         while first < weight.rows {
             let rows = (1 + noise.below(weight.rows.min(20_000))).min(weight.rows - first);
             let chunk = &bytes[first as usize * row_bytes..][..rows as usize * row_bytes];
@@ -104,7 +105,8 @@ impl Pair {
         let outputs = outputs?;
         require!(outputs.len() == steps.len(), "{} steps gave {} outputs", steps.len(), outputs.len());
         for (step, output) in steps.iter().zip(&outputs) {
-            let (found, sequences) = (output.sampled.len(), step.sequences.len());
+            let found = output.sampled.len();
+            let sequences = step.sequences.len();
             require!(found == sequences, "{sequences} sequences gave {found} lists of tokens");
         }
         Ok(outputs)
@@ -117,7 +119,8 @@ impl Pair {
 
     /// Submits `steps` to both sides, and compares what they read back.
     pub fn check(&mut self, steps: &[Step]) -> Outcome<Vec<Output>> {
-        let (expected, used_halves) = (self.run_references(steps)?, self.used_halves);
+        let expected = self.run_references(steps)?;
+        let used_halves = self.used_halves;
         let found = self.run(steps)?;
         self.used_halves = used_halves;
         for (index, step) in steps.iter().enumerate() {
@@ -157,7 +160,8 @@ impl Pair {
             StepInput::Drafted { position, count, .. } => format!("{count} proposed tokens after {position}"),
             StepInput::LastSampled => "the drawn token".into(),
         });
-        let (sequences, selected) = (sequences.collect::<Vec<_>>().join(", "), step.selected());
+        let sequences = sequences.collect::<Vec<_>>().join(", ");
+        let selected = step.selected();
         let mut log = self.log.borrow_mut();
         log.step =
             format!("[{sequences}], {selected} selected, {:?}, {} repeats", step.phase, step.decode_steps);

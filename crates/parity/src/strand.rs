@@ -69,8 +69,10 @@ impl Pair {
 
     /// A step that reads back all that the plan has.
     pub fn reading(&self, sequences: Vec<Sequence>) -> Step {
-        let (mut step, plan) = (Step::new(self.plan, sequences), &self.program[self.plan]);
-        (step.read_hidden, step.read_logits) = (plan.hidden().is_some(), plan.logits().is_some());
+        let mut step = Step::new(self.plan, sequences);
+        let plan = &self.program[self.plan];
+        step.read_hidden = plan.hidden().is_some();
+        step.read_logits = plan.logits().is_some();
         step
     }
 
@@ -99,7 +101,8 @@ impl Pair {
             self.reserve(pool, if pool == Pool::StateSlots { N as u32 } else { pages })?;
         }
         self.poison(pages, N as u32)?;
-        let (slots, state_slots) = (self.noise.shuffled(self.capacity.slots), self.noise.shuffled(N as u32));
+        let slots = self.noise.shuffled(self.capacity.slots);
+        let state_slots = self.noise.shuffled(N as u32);
         let mut free: Vec<_> = self.program.kv_cache_groups().map(|_| self.noise.shuffled(pages)).collect();
         let groups: Vec<_> =
             self.program.kv_cache_groups().zip(&free).map(|((_, group), free)| (*group, free[0])).collect();

@@ -110,12 +110,14 @@ impl Sampler {
         let mut kept: Vec<_> = ranked.iter().map(weigh).collect();
 
         let wanted = f64::from(top_p) * kept.iter().map(|(_, weight)| weight).sum::<f64>();
-        let (mut total, mut count) = (0.0, 0);
+        let mut total = 0.0;
+        let mut count = 0;
         for &(_, weight) in &kept {
             if count > 0 && (total >= wanted || weight < f64::from(min_p)) {
                 break;
             }
-            (total, count) = (total + weight, count + 1);
+            total += weight;
+            count += 1;
         }
         kept.truncate(count);
         kept.iter_mut().for_each(|(_, weight)| *weight /= total);
@@ -131,7 +133,8 @@ impl Sampler {
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return Err(Error::NonFinite);
         }
-        let (settings, mut logits) = (&self.settings, Cow::Borrowed(logits));
+        let settings = &self.settings;
+        let mut logits = Cow::Borrowed(logits);
         if let Some(cap) = settings.soft_cap {
             logits.to_mut().iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         }
@@ -161,7 +164,8 @@ impl Sampler {
 fn likeliest(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
     // Adding zero makes -0.0 and 0.0 a tie.
     let order = |a: &(u32, f32), b: &(u32, f32)| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0));
-    let (mut kept, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+    let mut kept = Vec::new();
+    let mut floor = f32::NEG_INFINITY;
     for (&logit, token) in logits.iter().zip(0..) {
         if logit > floor {
             kept.push((token, logit));

@@ -144,7 +144,9 @@ fn check_shape(json: &str) -> Result<(), ApiError> {
 
 /// Reads a long body to its end too, keeping none of it: a client that is still sending misses the refusal.
 async fn read(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
-    let (mut stream, mut bytes, mut length) = (request.into_body().into_data_stream(), Vec::new(), 0_usize);
+    let mut stream = request.into_body().into_data_stream();
+    let mut bytes = Vec::new();
+    let mut length = 0_usize;
     let broken = |error| ApiError::new(400, "invalid_json", format!("the body broke off: {error}"));
     while let Some(chunk) = stream.try_next().await.map_err(broken)? {
         length = length.saturating_add(chunk.len());

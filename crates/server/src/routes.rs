@@ -89,7 +89,8 @@ async fn model(
 }
 
 fn description(app: &App) -> Value {
-    let (name, context) = (app.api.name(), app.api.model().context());
+    let name = app.api.name();
+    let context = app.api.model().context();
     json!({"id": name, "object": "model", "created": app.started, "owned_by": "weftline", "max_model_len": context})
 }
 

@@ -98,7 +98,8 @@ impl Server {
     pub fn run(self, listener: TcpListener) -> io::Result<()> {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
         let outcome = runtime.block_on(async {
-            let (mut signals, (stop, stopped)) = (Signals::new()?, oneshot::channel::<()>());
+            let mut signals = Signals::new()?;
+            let (stop, stopped) = oneshot::channel::<()>();
             let twice = async {
                 signals.next().await;
                 drop(stop);

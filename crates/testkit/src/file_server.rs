@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// Serves `file`, with ranges. Gives its URL and the bytes sent.
 pub fn serve(file: Vec<u8>) -> (String, Arc<AtomicUsize>) {
-    let (listener, sent) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let sent = Arc::new(AtomicUsize::new(0));
     let (url, counter) = (format!("http://{}/model.gguf", listener.local_addr().unwrap()), sent.clone());
     std::thread::spawn(move || {
         listener.incoming().for_each(|stream| answer(stream.unwrap(), &file, &counter))
@@ -20,7 +21,8 @@ fn answer(mut stream: TcpStream, file: &[u8], sent: &AtomicUsize) {
     let range =
         head.filter_map(|line| Some(line.to_lowercase().strip_prefix("range: bytes=")?.to_owned())).last();
     let (first, last) = range.as_deref().unwrap_or("0-").split_once('-').unwrap();
-    let (first, last) = (first.parse().unwrap(), last.parse().unwrap_or(usize::MAX).min(file.len() - 1));
+    let first = first.parse().unwrap();
+    let last = last.parse().unwrap_or(usize::MAX).min(file.len() - 1);
     let body = &file[first..=last];
     sent.fetch_add(body.len(), Ordering::Relaxed);
     let status = match range {

@@ -52,7 +52,8 @@ pub fn text(random: &mut Rng, text: &mut String, words: &[&str]) {
         let start = text.floor_char_boundary(random.usize(..=text.len()));
         start..text.ceil_char_boundary(start + random.usize(..12))
     };
-    let (here, elsewhere) = (span(random), span(random));
+    let here = span(random);
+    let elsewhere = span(random);
     let (replaced, new) = match random.u8(..12) {
         0 => (here.start..text.len(), String::new()),
         1 | 2 => (here, String::new()),

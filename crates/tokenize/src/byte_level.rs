@@ -7,7 +7,8 @@ const fn is_printable(byte: usize) -> bool {
 /// The character that spells each byte.
 pub(crate) static CHARS: [char; 256] = {
     let mut chars = ['\0'; 256];
-    let (mut byte, mut spare) = (0, 0x100);
+    let mut byte = 0;
+    let mut spare = 0x100;
     while byte < 256 {
         if is_printable(byte) {
             chars[byte] = byte as u8 as char;

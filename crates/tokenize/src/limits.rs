@@ -42,7 +42,9 @@ pub fn parse_json<'a, T: Deserialize<'a>>(file: &str, text: &'a str) -> Result<T
         "config.json" | "generation_config.json" => 100_000,
         _ => 1_000_000,
     };
-    let (mut values, mut containers, mut in_string) = (0, 0, false);
+    let mut values = 0;
+    let mut containers = 0;
+    let mut in_string = false;
     let mut bytes = text.bytes();
     while let Some(byte) = bytes.next() {
         match (byte, in_string) {

@@ -48,7 +48,8 @@ impl Split {
 
     /// Where a match ends instead, if the space rule made it and leaves its last character to a word.
     fn last_space(&self, text: &str, start: usize, end: usize) -> Option<usize> {
-        let (earlier, found) = (self.before_spaces.as_ref()?, &text[start..end]);
+        let earlier = self.before_spaces.as_ref()?;
+        let found = &text[start..end];
         let (last, _) = found.char_indices().next_back()?;
         let is_run = last > 0 && end < text.len() && found.chars().all(char::is_whitespace);
         (is_run && earlier.find_iter(&text[start..]).next().is_none()).then_some(start + last)
@@ -57,7 +58,9 @@ impl Split {
 
 /// The rest of `pattern` from its first lookaround, boundary, backreference or possessive repeat.
 fn irregular_part(pattern: &str) -> Option<&str> {
-    let (mut rest, mut classes, mut after_repeat) = (pattern, 0, false);
+    let mut rest = pattern;
+    let mut classes = 0;
+    let mut after_repeat = false;
     while let Some(first) = rest.chars().next() {
         let mut after = rest[first.len_utf8()..].chars();
         let is_irregular = match first {
@@ -84,7 +87,8 @@ fn irregular_part(pattern: &str) -> Option<&str> {
         if is_irregular {
             return Some(rest);
         }
-        (rest, after_repeat) = (after.as_str(), classes == 0 && "?*+}".contains(first));
+        rest = after.as_str();
+        after_repeat = classes == 0 && "?*+}".contains(first);
     }
     None
 }

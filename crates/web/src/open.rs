@@ -79,7 +79,8 @@ pub fn device(device: &Device) -> Value {
 
 /// The files after the model's own are its draft's.
 async fn prepare(mut files: Vec<Bytes>, own_files: usize, options: &str) -> Result<(Builder, Gguf)> {
-    let (builder, draft) = (builder(options)?, files.split_off(own_files));
+    let builder = builder(options)?;
+    let draft = files.split_off(own_files);
     let builder = if draft.is_empty() { builder } else { builder.draft_model(gguf(draft).await?) };
     Ok((builder, gguf(files).await?))
 }

@@ -118,13 +118,15 @@ impl Builder {
     /// Speeds replies up by verifying the guesses of a DSpark draft or of a smaller model with the same
     /// tokens. A reply stays the model's own, though rounding may turn a near tie. It replaces any other draft.
     pub fn draft_model(mut self, source: impl Into<ModelSource>) -> Self {
-        (self.draft, self.options.looks_up) = (Some(source.into()), false);
+        self.draft = Some(source.into());
+        self.options.looks_up = false;
         self
     }
 
     /// The same with guesses that are looked up in the prompt and the reply, which suits editing and quoting.
     pub fn draft_lookup(mut self) -> Self {
-        (self.draft, self.options.looks_up) = (None, true);
+        self.draft = None;
+        self.options.looks_up = true;
         self
     }
 

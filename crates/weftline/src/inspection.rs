@@ -153,17 +153,19 @@ impl Inspection {
 
     /// Compiles the model for that device, which may take its weights' room for a moment.
     pub async fn kernels(&mut self) -> Result<KernelList> {
-        let (blueprint, options) = (self.blueprint()?, self.builder.options);
+        let blueprint = self.blueprint()?;
+        let options = self.builder.options;
         let (site, context) = self.builder.device.place(&blueprint, &options).await?;
         let backend = self.builder.device.given.insert(site).backend();
-        let (program, device) = (blueprint.program(), backend.device());
+        let program = blueprint.program();
+        let device = backend.device();
         let capacity = options.engine(&blueprint, device).capacity();
         let mut runner = backend.compile(program.clone(), capacity, options.precision)?;
         let mut explain = |input: StepInput| {
             let pages = vec![0; input.tokens().div_ceil(PAGE_TOKENS) as usize];
             let mut sequence = Sequence::new(0, input, vec![pages; program.kv_cache_groups().len()]);
-            (sequence.select, sequence.sampling) =
-                (vec![sequence.input.tokens() - 1], Some(Sampling::Continue));
+            sequence.select = vec![sequence.input.tokens() - 1];
+            sequence.sampling = Some(Sampling::Continue);
             runner.explain(&Step::new(blueprint.plan(), vec![sequence]))
         };
         let ids = vec![0; device.prefill_tokens.clamp(1, context) as usize];

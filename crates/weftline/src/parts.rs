@@ -23,7 +23,8 @@ pub struct Parts {
 
 impl Parts {
     pub(crate) fn new(generation: Generation) -> Self {
-        let (parser, message) = (generation.parser(), Message::assistant(""));
+        let parser = generation.parser();
+        let message = Message::assistant("");
         Self { generation, parser, ready: VecDeque::new(), message, reply: None }
     }
 

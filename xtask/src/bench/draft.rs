@@ -17,7 +17,9 @@ pub fn print_table(weftline: &Weftline, subjects: &[Subject], draft: &Path, work
     let mut device = String::new();
     for Subject { label, path, .. } in subjects {
         let rounds = weftline.time_rounds(path, draft, &work)?;
-        let (step, round, tokens) = (rounds.step_ms, rounds.round_ms, rounds.tokens_per_round);
+        let step = rounds.step_ms;
+        let round = rounds.round_ms;
+        let tokens = rounds.tokens_per_round;
         println!("| {label} | {step:.3} | {round:.3} | {:.2} | {tokens:.2} |", round / step);
         device = rounds.device;
     }

@@ -78,10 +78,14 @@ impl Server {
     }
 
     fn time(&self, mut request: Value, tokens: u32, seed: u32) -> Result<f64> {
-        (request["prompt"], request["max_tokens"], request["seed"]) =
-            ("a".into(), tokens.into(), seed.into());
-        (request["stream"], request["stream_options"]) = (true.into(), json!({"include_usage": true}));
-        let (body, start, mut response) = (request.to_string(), Instant::now(), String::new());
+        request["prompt"] = "a".into();
+        request["max_tokens"] = tokens.into();
+        request["seed"] = seed.into();
+        request["stream"] = true.into();
+        request["stream_options"] = json!({"include_usage": true});
+        let body = request.to_string();
+        let start = Instant::now();
+        let mut response = String::new();
         let mut connection = TcpStream::connect(&self.address)?;
         let head = format!("POST /v1/completions HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len());
         connection.write_all((head + &body).as_bytes())?;

@@ -101,7 +101,8 @@ fn prepare(options: &Options) -> Result<(Vec<Subject>, Option<PathBuf>)> {
 
 impl Bench<'_> {
     fn print_table(&mut self, subjects: &[Subject], work: &Workload, bandwidth: Option<f64>) {
-        let (llama, candle) = (self.options.llama_bench.as_deref(), self.options.candle.as_deref());
+        let llama = self.options.llama_bench.as_deref();
+        let candle = self.options.candle.as_deref();
         let table = Table::new(work, Peers { llama: llama.is_some(), candle: candle.is_some() }, bandwidth);
         println!("{}\n\n{}", caption(work), table.head());
         let mut rows = Vec::new();

@@ -142,7 +142,8 @@ mod tests {
     }
 
     fn row(ours: Option<f64>, llama: Option<f64>) -> Row {
-        let (ours, llama) = (decode(ours), decode(llama));
+        let ours = decode(ours);
+        let llama = decode(llama);
         Row { label: "m".into(), bytes_per_token: 2_000_000_000, ours, llama, candle: None }
     }
 

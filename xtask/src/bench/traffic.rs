@@ -15,7 +15,8 @@ pub fn of_file(path: &Path) -> Result<u64> {
 pub fn per_token(metadata: &Metadata, tensors: &[(&str, u64)]) -> Result<u64> {
     let architecture: &str = metadata.require("general.architecture")?;
     let count = |key: &str| metadata.get::<u64>(&format!("{architecture}.{key}"));
-    let (used, experts) = (count("expert_used_count")?.unwrap_or(1), count("expert_count")?.unwrap_or(1));
+    let used = count("expert_used_count")?.unwrap_or(1);
+    let experts = count("expert_count")?.unwrap_or(1);
     let is_tied = tensors.iter().all(|(name, _)| *name != "output.weight");
     let read = |&(name, bytes): &(&str, u64)| match name {
         "token_embd.weight" if !is_tied => 0,

@@ -111,7 +111,8 @@ impl Blueprint {
             Role::Output => true,
             // The first and last eighth of the layers, and every third between.
             Role::Sensitive(layer) => {
-                let (first, last) = (self.shape.layers / 8, 7 * self.shape.layers / 8);
+                let first = self.shape.layers / 8;
+                let last = 7 * self.shape.layers / 8;
                 self.mix == Mix::Q4KM && (!(first..last).contains(&layer) || (layer - first) % 3 == 2)
             }
         };

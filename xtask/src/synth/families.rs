@@ -44,7 +44,8 @@ fn embeddings_and_head(model: &mut Blueprint) {
 
 /// The query and output matrices. A gated query has a gate beside each head.
 fn queries(model: &mut Blueprint, head_size: u32, gated: bool) {
-    let (hidden, width) = (model.shape.hidden, model.shape.heads * head_size);
+    let hidden = model.shape.hidden;
+    let width = model.shape.heads * head_size;
     model.matrix("attn_q", &[hidden, if gated { 2 * width } else { width }], Plain);
     model.matrix("attn_output", &[width, hidden], Plain);
 }
@@ -86,7 +87,8 @@ fn qwen35(model: &mut Blueprint, value_heads: u32) {
     const CONV_TAPS: u32 = 4;
     const KEY_HEADS: u32 = 16;
     const STATE: u32 = 128;
-    let (hidden, values) = (model.shape.hidden, value_heads * STATE);
+    let hidden = model.shape.hidden;
+    let values = value_heads * STATE;
     let channels = 2 * KEY_HEADS * STATE + values;
     model.key("rope.dimension_count", 64_u32);
     model.key("rope.dimension_sections", vec![11, 11, 10, 0_i32]);

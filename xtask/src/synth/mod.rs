@@ -45,7 +45,8 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// The model's file in `folder`, which is written unless it is already there.
 pub fn ensure(shape: &'static Shape, mix: Mix, folder: &Path) -> Result<PathBuf> {
-    let (blueprint, path) = (Blueprint::new(shape, mix), folder.join(format!("{}-{mix}.gguf", shape.name)));
+    let blueprint = Blueprint::new(shape, mix);
+    let path = folder.join(format!("{}-{mix}.gguf", shape.name));
     if !Gguf::open(&path).is_ok_and(|file| blueprint.describes(&file)) {
         eprintln!("making {}", path.display());
         fs::create_dir_all(folder).with_context(|| format!("could not create {}", folder.display()))?;
@@ -68,7 +69,8 @@ fn stream(blueprint: &Blueprint, path: &Path) -> Result<()> {
     let table = blueprint.tensors.iter().map(|tensor| (&tensor.name, tensor.format, tensor.dims.clone()));
     let mut writer = Writer::new(BufWriter::new(File::create(path)?), &blueprint.metadata, table)?;
     let pieces = weights::pieces(&blueprint.tensors);
-    let (mut ready, mut next) = (Vec::<Vec<u8>>::new(), Vec::new());
+    let mut ready = Vec::<Vec<u8>>::new();
+    let mut next = Vec::new();
     // One more round than there are batches, to write the last.
     for batch in pieces.chunks(BATCH).chain([&[][..]]) {
         next.resize(batch.len(), Vec::new());
@@ -105,7 +107,8 @@ mod tests {
 
     #[test]
     fn a_file_is_reused_only_while_it_is_whole_and_the_right_one() {
-        let (folder, shape) = (tempfile::tempdir().unwrap(), Shape::named("smollm2-135m").unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let shape = Shape::named("smollm2-135m").unwrap();
         let path = ensure(shape, Mix::Q4_0, folder.path()).unwrap();
         let made = path.metadata().unwrap();
         ensure(shape, Mix::Q4_0, folder.path()).unwrap();

@@ -24,7 +24,8 @@ pub fn pieces(tensors: &[Tensor]) -> Vec<Piece<'_>> {
     let mut pieces = Vec::new();
     for tensor in tensors {
         let size = tensor.format.block_bytes();
-        let (count, step) = (tensor.bytes() as usize / size, PIECE_BYTES / size);
+        let count = tensor.bytes() as usize / size;
+        let step = PIECE_BYTES / size;
         let runs = (0..count).step_by(step).map(|first| first..count.min(first + step));
         pieces.extend(runs.map(|blocks| Piece { tensor, blocks, seed: seeds.u64(..) }));
     }
@@ -35,7 +36,8 @@ impl Piece<'_> {
     /// Replaces the content of `bytes`.
     pub fn generate(&self, bytes: &mut Vec<u8>) {
         let Tensor { format, dims, values, .. } = self.tensor;
-        let (mut random, deviation) = (fastrand::Rng::with_seed(self.seed), (dims[0] as f32).sqrt().recip());
+        let mut random = fastrand::Rng::with_seed(self.seed);
+        let deviation = (dims[0] as f32).sqrt().recip();
         bytes.resize(self.blocks.len() * format.block_bytes(), 0);
         let Some((scale_at, code_deviation)) = block_layout(*format) else {
             for (index, stored) in self.blocks.clone().zip(bytes.chunks_exact_mut(format.block_bytes())) {
@@ -85,7 +87,8 @@ mod tests {
         let quantized = [Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4_K, Format::Q6_K];
         for format in [Format::F32, Format::BF16].into_iter().chain(quantized) {
             let tensor = [Tensor { name: String::new(), dims: vec![2048, 1024], format, values: None }];
-            let (mut weights, mut bytes) = (Vec::new(), Vec::new());
+            let mut weights = Vec::new();
+            let mut bytes = Vec::new();
             for piece in pieces(&tensor) {
                 piece.generate(&mut bytes);
                 weights

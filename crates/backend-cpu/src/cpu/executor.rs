@@ -43,7 +43,8 @@ fn schedule_index(plan: PlanId, outputs: Outputs) -> usize {
 
 impl<S: Simd> CpuExecutor<S> {
     pub fn new(s: S, program: Arc<Program>, settings: Settings, team: &Team) -> Result<Self> {
-        let (mut schedules, mut sizes) = (Vec::new(), Vec::new());
+        let mut schedules = Vec::new();
+        let mut sizes = Vec::new();
         for (_, plan) in program.plans() {
             for (logits, hidden) in [(false, false), (false, true), (true, false), (true, true)] {
                 let outputs = Outputs { hidden, logits, tokens: false };
@@ -72,7 +73,8 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 
     fn run(&mut self, pass: &Pass, memory: &mut Memory) -> Result<()> {
         self.latest = schedule_index(pass.plan, pass.outputs);
-        let (program, Schedule { kernels, slots }) = (&*self.program, &self.schedules[self.latest]);
+        let program = &*self.program;
+        let Schedule { kernels, slots } = &self.schedules[self.latest];
         let plan = &program[pass.plan];
         let length = |value: Value| pass.count(plan.rows(value)) * plan.width(value) as usize;
         self.workspaces.begin_pass();

@@ -63,7 +63,8 @@ impl Kernel {
 
 /// The kernels that compute `outputs`, in order.
 pub fn fuse(program: &Program, plan: &Plan, outputs: Outputs) -> Vec<Kernel> {
-    let (readers, done) = (plan.readers(outputs), vec![false; plan.ops().len()]);
+    let readers = plan.readers(outputs);
+    let done = vec![false; plan.ops().len()];
     let mut fuser = Fuser { program, plan, outputs, readers, done };
     plan.needed(outputs).into_iter().filter_map(|value| fuser.kernel(value)).collect()
 }
@@ -126,7 +127,8 @@ impl Fuser<'_> {
     fn gated(&mut self, value: Value, source: Source) -> Option<Target> {
         let out = self.only_reader(value)?;
         let Op::Gate { gate, x, activation } = *self.plan.op(out) else { return None };
-        let (main, gating) = (self.linear(x, source)?, self.linear(gate, source)?);
+        let main = self.linear(x, source)?;
+        let gating = self.linear(gate, source)?;
         self.only_reader(gate)
             .and(self.only_reader(x))
             .filter(|_| self.plan.width(gate) == self.plan.width(x))?;

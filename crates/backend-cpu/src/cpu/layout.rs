@@ -71,7 +71,8 @@ impl Layout {
     /// `format` must be quantized.
     pub const fn of<S: Simd>(format: Format) -> Self {
         let coding = format.coding().expect("a quantized format");
-        let (runs, bits) = (format.block_weights() / RUN, coding.bits as usize);
+        let runs = format.block_weights() / RUN;
+        let bits = coding.bits as usize;
         let groups = if runs > 1 { runs * RUN / coding.group } else { 0 };
         let shared_byte = coding.has_min && coding.group == 16;
         let group_scales = if coding.has_min { 4 } else { 2 };
@@ -79,12 +80,14 @@ impl Layout {
         let codes = group_mins + if coding.has_min && !shared_byte { groups } else { 0 };
         let is_full = bits == 8 || coding.table.is_some();
         let (bytes, zero) = if is_full { (Bytes::Full, S::FULL_ZERO) } else { (Bytes::Narrow, coding.zero) };
-        let (mut table, mut code) = ([0; 16], 0);
+        let mut table = [0; 16];
+        let mut code = 0;
         while code < 16 {
             table[code] = (coding.level(code as u8) as u8).wrapping_add(zero);
             code += 1;
         }
-        let (low, size) = (1 << bits.ilog2(), codes + runs * 4 * bits);
+        let low = 1 << bits.ilog2();
+        let size = codes + runs * 4 * bits;
         let high = bits - low;
         Self {
             coding,
@@ -128,7 +131,8 @@ impl Layout {
         }
         for group in 0..self.group_mins - self.group_scales {
             let at = group * self.coding.group / 16;
-            let (scale, min) = (block.group_scales[at] as u8, block.group_mins[at]);
+            let scale = block.group_scales[at] as u8;
+            let min = block.group_mins[at];
             put(self.group_scales + group, &[if self.shared_byte { scale | min << 4 } else { scale }]);
             if self.codes > self.group_mins {
                 put(self.group_mins + group, &[min]);
@@ -178,7 +182,8 @@ impl Layout {
         if self.runs == 1 {
             return (scale, min);
         }
-        let (byte, nibble) = (s.load_i8(field(self.group_scales + group, 1)), s.splat_int(15));
+        let byte = s.load_i8(field(self.group_scales + group, 1));
+        let nibble = s.splat_int(15);
         let (group_scale, group_min) = match (self.shared_byte, self.coding.has_min) {
             (true, _) => (s.and(byte, nibble), s.and(s.shift_right(byte, 4), nibble)),
             (_, true) => (byte, s.load_i8(field(self.group_mins + group, 1))),

@@ -30,7 +30,8 @@ impl Schedule {
 
         let most = capacity.rows_for(program, plan);
         // For each slot, the first kernel that may write to it.
-        let (mut free_from, mut slots) = (vec![0; sizes.len()], vec![0; plan.ops().len()]);
+        let mut free_from = vec![0; sizes.len()];
+        let mut slots = vec![0; plan.ops().len()];
         for (index, kernel) in kernels.iter().enumerate() {
             for value in kernel.outputs() {
                 let rows = if plan.rows(value) == Rows::Tokens { most } else { most.min(capacity.selected) };

@@ -10,7 +10,8 @@ const TOKENS: u32 = 300;
 /// A transformer layer with patterned weights, and a step that reads one token after `TOKENS` others.
 fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, [Step; 2])> {
     let mut program = Program::new();
-    let (plan, group) = (program.add_plan(), program.add_kv_cache_group(None)?);
+    let plan = program.add_plan();
+    let group = program.add_kv_cache_group(None)?;
     let cache = program.add_kv_cache(group, 2, WIDTH / 2, CacheEncoding::F16)?;
     let [table, q, k, v, o, gate, up] = ["table", "q", "k", "v", "o", "gate", "up"]
         .map(|name| program.add_weight(name, Format::Q8_0, WIDTH, WIDTH).unwrap());
@@ -27,8 +28,8 @@ fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, 
     let hidden = push(Op::Select { x });
     program.set_hidden(plan, hidden)?;
 
-    let (program, capacity) =
-        (Arc::new(program), Capacity { tokens: TOKENS, selected: 1, slots: 1, decode_steps: 1 });
+    let program = Arc::new(program);
+    let capacity = Capacity { tokens: TOKENS, selected: 1, slots: 1, decode_steps: 1 };
     let mut runner = Cpu::new(options)?.compile(program.clone(), capacity, precision)?;
     for (id, _) in program.weights() {
         let values: Vec<_> =
@@ -39,7 +40,8 @@ fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, 
     let step = |position, count| {
         let input = StepInput::Tokens { position, ids: (0..count).map(|i| i % WIDTH).collect() };
         let mut step = Step::new(plan, vec![Sequence::new(0, input, vec![(0..10).collect()])]);
-        (step.sequences[0].select, step.read_hidden) = (vec![count - 1], true);
+        step.sequences[0].select = vec![count - 1];
+        step.read_hidden = true;
         step
     };
     Ok((runner, [step(0, TOKENS), step(TOKENS, 1)]))
@@ -124,7 +126,8 @@ fn a_growth_that_finds_no_memory_takes_none_and_keeps_the_cache() {
 fn memory_follows_the_fewer_of_a_buffers_rows_and_a_steps() {
     let bytes = |buffer_rows, rows| {
         let mut program = Program::new();
-        let (plan, buffer) = (program.add_plan(), program.add_buffer(1000, buffer_rows)?);
+        let plan = program.add_plan();
+        let buffer = program.add_buffer(1000, buffer_rows)?;
         let x = program.push(plan, Op::Load { buffer })?;
         program.push(plan, Op::Store { x, buffer, column: 0 })?;
         let capacity = Capacity { tokens: rows, selected: 1, slots: 4, decode_steps: 1 };

@@ -52,14 +52,17 @@ impl Weights {
                 is_matrix[weight.index()] = true;
             }
         }
-        let (mut places, mut end) = (Vec::new(), 0_usize);
+        let mut places = Vec::new();
+        let mut end = 0_usize;
         for (id, weight) in program.weights() {
             let mut take = |count: usize, size: usize| {
-                let (start, length) = (end, count.checked_mul(size)?);
+                let start = end;
+                let length = count.checked_mul(size)?;
                 end = start.checked_add(length)?.checked_next_multiple_of(64)?;
                 Some(start..start + length)
             };
-            let (format, columns) = (weight.format, weight.columns as usize);
+            let format = weight.format;
+            let columns = weight.columns as usize;
             let panel_bytes = panel_bytes::<S>(format, columns);
             let panels = if is_matrix[id.index()] { (weight.rows as usize).div_ceil(S::PANEL) } else { 0 };
             let vectors = usize::from(format == Format::F32 && weight.rows == 1);
@@ -80,8 +83,10 @@ impl Weights {
         first: usize,
         stored: &[u8],
     ) {
-        let (place, bytes) = (&self.places[id.index()], self.bytes.view_mut());
-        let (row_bytes, end) = (weight.row_bytes(), first + stored.len() / weight.row_bytes());
+        let place = &self.places[id.index()];
+        let bytes = self.bytes.view_mut();
+        let row_bytes = weight.row_bytes();
+        let end = first + stored.len() / weight.row_bytes();
         if !place.vector.is_empty() && !stored.is_empty() {
             bytes[place.vector.clone()].copy_from_slice(stored);
         }

@@ -11,11 +11,13 @@ pub fn index(pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
     for span in pass.spans {
         let (count, tokens) = pass.state(span, state_slots).split_at_mut(1);
         for row in span.rows.clone() {
-            let (token, used) = (pass.tokens[row] as f32, tokens.len().min(count[0] as usize));
+            let token = pass.tokens[row] as f32;
+            let used = tokens.len().min(count[0] as usize);
             let place = tokens[..used].iter().position(|&known| known == token).unwrap_or(used);
             let takes = place == used && used < tokens.len();
             if takes {
-                (tokens[place], count[0]) = (token, used as f32 + 1.0);
+                tokens[place] = token;
+                count[0] = used as f32 + 1.0;
             }
             out[2 * row..][..2].copy_from_slice(&[place as f32, takes.into()]);
         }

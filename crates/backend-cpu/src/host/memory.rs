@@ -110,7 +110,8 @@ impl Memory {
     /// Adds `count` units to `pool`.
     pub fn grow(&mut self, pool: Pool, count: u32, what: &str) -> Result<()> {
         let store = &mut self.stores[store_of(pool)];
-        let (slab, stride) = (store.slabs.len(), store.stride());
+        let slab = store.slabs.len();
+        let stride = store.stride();
         store.slabs.push(Buffer::in_huge_pages(stride.saturating_mul(count.into()), what)?);
         store.places.extend((0..count as usize).map(|index| (slab, index * stride as usize)));
         Ok(())
@@ -118,7 +119,8 @@ impl Memory {
 
     pub fn copy(&mut self, copy: BlockCopy) {
         let Store { block_bytes, slabs, places } = &mut self.stores[store_of(copy.pool)];
-        let ((from_slab, from), (to_slab, to)) = (places[copy.from as usize], places[copy.to as usize]);
+        let (from_slab, from) = places[copy.from as usize];
+        let (to_slab, to) = places[copy.to as usize];
         let from = from..from + *block_bytes;
         match slabs.get_disjoint_mut([from_slab, to_slab]) {
             Ok([source, target]) => {

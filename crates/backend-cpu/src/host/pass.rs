@@ -76,7 +76,8 @@ impl Pass<'_> {
 
     /// `Op::Load`.
     pub fn load(&self, program: &Program, memory: &Memory, buffer: BufferId, out: &mut [f32]) {
-        let (width, stored) = (program[buffer].width as usize, memory.buffers[buffer.index()].view());
+        let width = program[buffer].width as usize;
+        let stored = memory.buffers[buffer.index()].view();
         let mut own = 0;
         for sequence in self.sequences {
             let first = sequence.buffer_row.map_or(own, |row| row as usize + self.repeat);

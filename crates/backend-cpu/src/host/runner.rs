@@ -62,7 +62,8 @@ impl<E: Executor + 'static> HostRunner<E> {
             Pool::Pages(_) => "the key/value cache",
             Pool::StateSlots => "the recurrent state",
         };
-        let (limit, added) = (self.limit(pool), self.checker.reserve(pool, size)?);
+        let limit = self.limit(pool);
+        let added = self.checker.reserve(pool, size)?;
         if size > limit {
             return Err(Error::OutOfMemory(format!("{what} ({size} units are over the limit of {limit})")));
         }
@@ -122,7 +123,8 @@ impl<E: Executor + 'static> HostRunner<E> {
         self.selected.clear();
         self.spans.clear();
         for (index, sequence) in step.sequences.iter().enumerate() {
-            let (first, own) = (self.tokens.len(), &self.slots[sequence.slot as usize]);
+            let first = self.tokens.len();
+            let own = &self.slots[sequence.slot as usize];
             match sequence.input {
                 StepInput::Tokens { ref ids, .. } => self.tokens.extend(ids),
                 StepInput::LastSampled => self.tokens.push(if own.finished { 0 } else { own.token }),
@@ -133,9 +135,11 @@ impl<E: Executor + 'static> HostRunner<E> {
             }
             let slot = &mut self.slots[sequence.slot as usize];
             if let Some(position) = sequence.input.position() {
-                (slot.length, slot.finished) = (position, false);
+                slot.length = position;
+                slot.finished = false;
             }
-            let (position, end) = (slot.length, slot.length + sequence.input.tokens());
+            let position = slot.length;
+            let end = slot.length + sequence.input.tokens();
             self.positions.extend(position..end);
             self.selected.extend(sequence.select.iter().map(|&row| first + row as usize));
             if !slot.finished {
@@ -149,7 +153,9 @@ impl<E: Executor + 'static> HostRunner<E> {
     fn draw(&mut self, step: &Step, sampled: &mut [SampledTokens]) {
         let plan = &self.program[step.plan];
         let Some(logits) = plan.logits() else { return };
-        let (width, mut rows, mut selected) = (plan.width(logits) as usize, 0..0, 0..0);
+        let width = plan.width(logits) as usize;
+        let mut rows = 0..0;
+        let mut selected = 0..0;
         for (sequence, sampled) in step.sequences.iter().zip(sampled) {
             rows = rows.end..rows.end + sequence.input.tokens() as usize;
             selected = selected.end..selected.end + sequence.select.len();

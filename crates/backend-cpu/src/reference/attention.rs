@@ -10,7 +10,8 @@ use crate::host::Memory;
 type Seen<'a> = (&'a [f32], &'a Vec<f32>);
 
 fn attend(cache: KvCache, scale: f32, seen: &[Seen], out: &mut [f32]) {
-    let (size, width) = (cache.head_size as usize, cache.width() as usize);
+    let size = cache.head_size as usize;
+    let width = cache.width() as usize;
     let group = out.len() / width;
     for (head, out) in out.chunks_mut(size).enumerate() {
         let key = head / group * size;
@@ -34,7 +35,8 @@ impl Scope<'_> {
             op.sinks.map_or((0, op.queries), |sinks| (sinks.count as usize, sinks.queries));
         for span in self.pass.spans {
             let recent_for = |row| span.seen_by(row, op.window, op.causal);
-            let (first, last) = (recent_for(span.rows.start), recent_for(span.rows.end - 1));
+            let first = recent_for(span.rows.start);
+            let last = recent_for(span.rows.end - 1);
             let read = |id, position| self.entry(id, span, position, memory);
             let sinks: Vec<_> = (0..count.min(last.start)).map(|j| read(op.cache, j)).collect();
             let older: Vec<_> = match (op.older, op.window) {
@@ -45,7 +47,8 @@ impl Scope<'_> {
             };
             let recent: Vec<_> = (first.start..last.end).map(|j| read(op.cache, j)).collect();
             for row in span.rows.clone() {
-                let (window, queries) = (recent_for(row), self.row(op.queries, row));
+                let window = recent_for(row);
+                let queries = self.row(op.queries, row);
                 let sinks = sinks.iter().take(window.start).map(|entry| (self.row(sink_queries, row), entry));
                 let older = older.iter().take(window.start.saturating_sub(count));
                 let recent = &recent[window.start - first.start..window.end - first.start];
@@ -56,13 +59,14 @@ impl Scope<'_> {
     }
 
     pub fn basis_attention(&self, op: &BasisAttention, memory: &Memory, out: &mut [f32]) {
-        let (cache, width) = (self.cache(op.basis.cache), self.width(op.queries));
+        let cache = self.cache(op.basis.cache);
+        let width = self.width(op.queries);
         for span in self.pass.spans {
             let rebuild = |position| {
                 let mut entry = self.basis_entry(op.basis, span, position, memory);
                 if let Some(rotation) = op.rotation {
-                    let (keys, frequencies) =
-                        (&mut entry[..cache.width() as usize], self.floats(rotation.frequencies));
+                    let keys = &mut entry[..cache.width() as usize];
+                    let frequencies = self.floats(rotation.frequencies);
                     let turned = turn(rotation, keys, cache.head_size, frequencies, position as u32);
                     keys.iter_mut().zip(turned).for_each(|(key, turned)| *key = turned as f32);
                 }

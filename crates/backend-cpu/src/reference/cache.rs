@@ -67,8 +67,8 @@ impl Scope<'_> {
 
     pub fn basis_write(&self, keys: Value, values: Value, index: Value, basis: Basis, memory: &mut Memory) {
         for (span, row, position) in self.pass.live_rows() {
-            let (mut entry, index) =
-                ([self.row(keys, row), self.row(values, row)].concat(), self.row(index, row));
+            let mut entry = [self.row(keys, row), self.row(values, row)].concat();
+            let index = self.row(index, row);
             basis::subtract(memory.state(basis.table).get_mut(self.pass.state_slot(span)), index, &mut entry);
             let mut bytes = encode(self.cache(basis.cache), &entry);
             bytes.extend((index[0] as u32).to_ne_bytes());

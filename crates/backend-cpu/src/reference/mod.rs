@@ -127,7 +127,8 @@ impl Scope<'_> {
             }),
             Op::Slice { x, start, .. } => by_row(&|r| self.row(x, r)[start as usize..][..width].to_vec()),
             Op::Rope(ref rope) => by_row(&|r| {
-                let (x, frequencies) = (self.row(rope.x, r), self.floats(rope.frequencies));
+                let x = self.row(rope.x, r);
+                let frequencies = self.floats(rope.frequencies);
                 rowwise::rope(rope, x, frequencies, rope.position(self.pass.positions[r]))
             }),
             Op::Hadamard { x, size } => by_row(&|r| rowwise::hadamard(self.row(x, r), size as usize)),
@@ -184,8 +185,8 @@ impl Scope<'_> {
         let width = self.interpreter.program[weight].rows as usize;
         let mut out = vec![0.0; count * width];
         for column in 0..width {
-            let (weights, bias) =
-                (self.weight_row(weight, column), bias.map_or(0.0, |b| self.floats(b)[column]));
+            let weights = self.weight_row(weight, column);
+            let bias = bias.map_or(0.0, |b| self.floats(b)[column]);
             for (r, input) in inputs.iter().enumerate() {
                 out[r * width + column] = (rowwise::dot(input, &weights) + f64::from(bias)) as f32;
             }
@@ -198,7 +199,8 @@ impl Scope<'_> {
         let share = width / experts.len();
         let inputs = self.row(x, r).chunks(self.interpreter.program[weight].columns as usize).cycle();
         let product = |(&expert, input)| {
-            let (first, input) = (expert as usize * share, self.input(input, weight));
+            let first = expert as usize * share;
+            let input = self.input(input, weight);
             (first..first + share).map(move |row| rowwise::dot(&input, &self.weight_row(weight, row)) as f32)
         };
         experts.iter().zip(inputs).flat_map(product).collect()

@@ -15,7 +15,8 @@ impl Scope<'_> {
         activation: Activation,
         state_slots: &mut Units,
     ) -> Vec<f32> {
-        let (width, taps) = (self.width(x), self.interpreter.program[weight].columns as usize);
+        let width = self.width(x);
+        let taps = self.interpreter.program[weight].columns as usize;
         let mut out = vec![0.0; self.pass.tokens.len() * width];
         for span in self.pass.spans {
             let state = self.pass.state(span, state_slots);
@@ -34,8 +35,9 @@ impl Scope<'_> {
 
     /// The state is `[head][value index][key index]`.
     pub fn delta_net(&self, net: &DeltaNet, state_slots: &mut Units) -> Vec<f32> {
-        let (heads, key_heads, size) =
-            (self.width(net.alpha), net.key_heads as usize, net.head_size as usize);
+        let heads = self.width(net.alpha);
+        let key_heads = net.key_heads as usize;
+        let size = net.head_size as usize;
         let unit = |x: &[f32]| -> Vec<f32> {
             let length = (dot(x, x) + f64::from(net.eps)).sqrt();
             x.iter().map(|&x| (f64::from(x) / length) as f32).collect()
@@ -46,7 +48,8 @@ impl Scope<'_> {
             for (head, state) in self.pass.state(span, state_slots).chunks_mut(size * size).enumerate() {
                 for row in span.rows.clone() {
                     let part = |index: usize| &self.row(net.qkv, row)[index * size..][..size];
-                    let (q, k) = (unit(part(head % key_heads)), unit(part(key_heads + head % key_heads)));
+                    let q = unit(part(head % key_heads));
+                    let k = unit(part(key_heads + head % key_heads));
                     let v = part(2 * key_heads + head);
                     let alpha = f64::from(self.row(net.alpha, row)[head] + self.floats(net.alpha_bias)[head]);
                     let decay = (f64::from(self.floats(net.decay)[head]) * softplus(alpha)).exp();

@@ -4,7 +4,8 @@ use weftline_kernels::{Activation, Pairing, Rope, RopeParams};
 
 /// Eight running sums, because with one a real model waits on every addition.
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for (a, b) in a.iter().zip(b) {
         (0..8).for_each(|i| sums[i] += f64::from(a[i]) * f64::from(b[i]));
@@ -61,8 +62,11 @@ pub fn turn(rotation: RopeParams, x: &[f32], head_size: u32, frequencies: &[f32]
             Pairing::Halves => (i, i + frequencies.len()),
         };
         for head in out.chunks_mut(head_size as usize) {
-            let (a, b, magnitude) = (head[first], head[second], f64::from(rotation.magnitude));
-            (head[first], head[second]) = (magnitude * (a * cos - b * sin), magnitude * (a * sin + b * cos));
+            let a = head[first];
+            let b = head[second];
+            let magnitude = f64::from(rotation.magnitude);
+            head[first] = magnitude * (a * cos - b * sin);
+            head[second] = magnitude * (a * sin + b * cos);
         }
     }
     out

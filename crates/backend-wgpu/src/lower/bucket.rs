@@ -35,7 +35,9 @@ impl Bucket {
 
     /// The bucket of a step of `program`, which was compiled with the precision `compiled`.
     pub fn of(program: &Program, compiled: Precision, step: &Step, depth: u32, shards: u32) -> Self {
-        let (plan, rows, sequences) = (&program[step.plan], step.tokens(), step.sequences.len() as u32);
+        let plan = &program[step.plan];
+        let rows = step.tokens();
+        let sequences = step.sequences.len() as u32;
         Self {
             plan: step.plan,
             phase: step.phase,

@@ -153,7 +153,8 @@ impl Lowering<'_> {
             self.begin();
         }
         self.fuse_selections(&ops);
-        let (products, attentions) = (self.fuse_products(&ops)?, self.fuse_attention(&ops)?);
+        let products = self.fuse_products(&ops)?;
+        let attentions = self.fuse_attention(&ops)?;
         for value in ops {
             if let Some(product) = products.get(&value) {
                 self.product(product)?;
@@ -214,7 +215,8 @@ impl Lowering<'_> {
         if let Some(&home) = self.homes.get(&value) {
             return home;
         }
-        let (width, rows) = (self.plan.width(value), self.rows(value));
+        let width = self.plan.width(value);
+        let rows = self.rows(value);
         let home = if self.outlives_step(value) {
             self.sized(Resource::Result(self.bucket.plan, value), width, rows)
         } else {

@@ -12,7 +12,8 @@ const CONV_TILE_ROWS: u32 = 8;
 
 impl Lowering<'_> {
     pub(super) fn single(&mut self, value: Value) {
-        let (plan, rows) = (self.plan, self.rows(value));
+        let plan = self.plan;
+        let rows = self.rows(value);
         let width = plan.width(value);
         let dispatch = match *plan.op(value) {
             Op::Embed { table } => return self.embed(value, table),
@@ -113,7 +114,8 @@ impl Lowering<'_> {
     /// A thread for each value that the op makes, or else for each of `x`.
     fn map(&mut self, value: Value, x: Value, params: Params) -> Dispatch {
         let width = Some(self.plan.width(value)).filter(|&width| width > 0).unwrap_or(self.plan.width(x));
-        let (op, grid) = (self.plan.op(value).name(), [width.div_ceil(256), self.rows(value), 1]);
+        let op = self.plan.op(value).name();
+        let grid = [width.div_ceil(256), self.rows(value), 1];
         Dispatch::new("map", params, grid)
             .labelled(op.into())
             .with(params! { op, width })
@@ -138,7 +140,8 @@ impl Lowering<'_> {
     }
 
     fn delta_net(&mut self, net: &DeltaNet) -> Dispatch {
-        let (mut constants, heads) = (Constants::default(), self.plan.width(net.alpha));
+        let mut constants = Constants::default();
+        let heads = self.plan.width(net.alpha);
         let params = params! {
             heads, key_heads: net.key_heads, head_size: net.head_size, eps: net.eps, batch: (1024 / net.head_size).min(8),
             decay: constants.add(self.program, Constant::Floats(net.decay)),

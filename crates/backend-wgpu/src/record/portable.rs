@@ -23,8 +23,8 @@ impl Pipeline {
             },
             count: None,
         };
-        let (entries, label) =
-            (shader.accesses().zip(0..).map(entry).collect::<Vec<_>>(), Some(shader.file()));
+        let entries = shader.accesses().zip(0..).map(entry).collect::<Vec<_>>();
+        let label = Some(shader.file());
         device.create(&format!("the kernel `{}`", shader.file()), || {
             let layout = device
                 .raw

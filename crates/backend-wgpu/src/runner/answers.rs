@@ -39,7 +39,8 @@ impl<'a> Answers<'a> {
 
     /// Adds the output of the next step.
     pub fn expect(&mut self, place: usize, step: &Step) {
-        let (runner, records) = (self.runner, &self.runner.places[place][Resource::SampledTokens]);
+        let runner = self.runner;
+        let records = &self.runner.places[place][Resource::SampledTokens];
         let plan = &runner.program[step.plan];
         let rows_of =
             |value: Option<Value>, wanted: bool| match value.filter(|_| wanted && step.selected() > 0) {

@@ -23,7 +23,8 @@ const PLACES: usize = 8;
 pub fn divide(steps: &[Step]) -> Vec<Range<usize>> {
     // A later step could overwrite the rows that this one reads back, or outgrow the logits that it draws from.
     let must_be_last = |step: &Step| step.read_hidden || step.read_logits || step.phase == Phase::Sample;
-    let (mut parts, mut samplers_in_use) = (Vec::<Range<usize>>::new(), HashSet::new());
+    let mut parts = Vec::<Range<usize>>::new();
+    let mut samplers_in_use = HashSet::new();
     for (index, step) in steps.iter().enumerate() {
         let restarts = |s: &Sequence| {
             matches!(s.sampling, Some(Sampling::Start { .. })) && samplers_in_use.contains(&s.slot)
@@ -57,9 +58,11 @@ impl GpuRunner {
         let passes = (0..steps.len()).map(prepare).collect::<Result<Vec<_>>>()?;
         self.record(&passes)?;
 
-        let (device, mut answers) = (&self.context.device, Answers::new(self));
+        let device = &self.context.device;
+        let mut answers = Answers::new(self);
         // wgpu's own commands cannot share an encoder with replayed ones.
-        let (mut commands, mut encoder) = (Vec::new(), None::<wgpu::CommandEncoder>);
+        let mut commands = Vec::new();
+        let mut encoder = None::<wgpu::CommandEncoder>;
         for (place, (step, pass)) in steps.iter().zip(passes).enumerate() {
             if !step.copies.is_empty() {
                 commands.extend(encoder.take().map(wgpu::CommandEncoder::finish));
@@ -169,7 +172,8 @@ impl GpuRunner {
         let mut encoder = self.context.device.encoder();
         for copy in copies {
             for (resource, bytes) in self.members(copy.pool) {
-                let (buffer, transit) = (&self.buffers[resource], &self.buffers[Resource::Transit]);
+                let buffer = &self.buffers[resource];
+                let transit = &self.buffers[Resource::Transit];
                 encoder.copy_buffer_to_buffer(buffer, u64::from(copy.from) * bytes, transit, 0, bytes);
                 encoder.copy_buffer_to_buffer(transit, 0, buffer, u64::from(copy.to) * bytes, bytes);
             }

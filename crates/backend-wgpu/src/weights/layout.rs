@@ -112,7 +112,8 @@ impl Layout {
 
     /// With the width of a code as a constant, the packing loops become a few vector instructions.
     fn repack_blocks<const BITS: usize>(self, coding: Coding, stored: &[u8], row: &mut [u8]) {
-        let (chunks, per_block) = (self.chunks as usize, self.format.block_weights() / CHUNK as usize);
+        let chunks = self.chunks as usize;
+        let per_block = self.format.block_weights() / CHUNK as usize;
         let (codes, scales) = row.split_at_mut(4 * BITS * chunks);
         let (scales, blocks) = scales.split_at_mut(self.scale_bytes() as usize * chunks);
         self.format.for_each_block(stored, |index, block| {
@@ -120,7 +121,8 @@ impl Layout {
             let scale = if coding.power_of_two { bf16::from_f32(block.scale).to_bits() } else { scale };
             let pair = (u32::from(scale) | u32::from(min) << 16).to_le_bytes();
             for (within, chunk_codes) in block.codes.as_chunks().0[..per_block].iter().enumerate() {
-                let (chunk, words) = (index * per_block + within, pack::<BITS>(chunk_codes, coding.zero));
+                let chunk = index * per_block + within;
+                let words = pack::<BITS>(chunk_codes, coding.zero);
                 for quad in 0..BITS / 4 {
                     codes[16 * (quad * chunks + chunk)..][..16].copy_from_slice(&words[16 * quad..][..16]);
                 }

@@ -54,7 +54,8 @@ pub fn product(op: &Op) -> Option<(Value, WeightId, Option<Value>)> {
 
 /// Groups the products among `ops` that can share a dispatch: they have the same input, treated alike.
 pub fn siblings(program: &Program, plan: &Plan, ops: impl Iterator<Item = Value>) -> Vec<Vec<Value>> {
-    let (mut groups, mut open) = (Vec::<Vec<Value>>::new(), HashMap::new());
+    let mut groups = Vec::<Vec<Value>>::new();
+    let mut open = HashMap::new();
     for value in ops {
         let Some((x, weight, route)) = product(plan.op(value)) else { continue };
         let key = (x, route, program[weight].format.coding().is_some());

@@ -25,9 +25,12 @@ fn defaults_from_routers_change_nothing() {
 #[test]
 fn only_the_named_settings_change() {
     let request = chat(json!({"temperature": 0, "top_k": -1, "seed": 9, "logit_bias": {"7": -100}})).unwrap();
-    let (mut found, mut expected) = (Settings::default(), Settings::greedy());
+    let mut found = Settings::default();
+    let mut expected = Settings::greedy();
     request.sampling.apply(&mut found);
-    (expected.top_k, expected.seed, expected.bias) = (0, 9, vec![(7, -100.0)]);
+    expected.top_k = 0;
+    expected.seed = 9;
+    expected.bias = vec![(7, -100.0)];
     assert_eq!(found, expected);
 }
 
@@ -73,7 +76,8 @@ fn a_refusal_names_its_field() {
 
 #[test]
 fn a_prompt_has_four_shapes() {
-    let (text, ids) = (TextOrIds::Text("a".into()), TextOrIds::Ids(vec![1, 2]));
+    let text = TextOrIds::Text("a".into());
+    let ids = TextOrIds::Ids(vec![1, 2]);
     let cases = [
         (json!("a"), vec![text.clone()]),
         (json!(["a", "a"]), vec![text.clone(), text]),
@@ -133,7 +137,8 @@ fn either_switch_for_reasoning_reaches_either_kind_of_template() {
 #[test]
 fn two_streamed_calls_are_numbered_and_end_the_reply_as_calls() {
     let turn = FAMILIES[0].template().turn(&request(), None, &crate::tokenizer(&[], false)).unwrap();
-    let (mut parser, mut responder) = (turn.parser, Responder::new(&chat(json!({})).unwrap(), "m"));
+    let mut parser = turn.parser;
+    let mut responder = Responder::new(&chat(json!({})).unwrap(), "m");
     let mut chunks = Vec::new();
     for piece in FAMILIES[0].call.repeat(2).split_inclusive(' ') {
         responder.push(0, parser.push(piece), None);

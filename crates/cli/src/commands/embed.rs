@@ -111,7 +111,9 @@ impl Embed {
             }
         };
         let outcomes = std::pin::pin!(stream::iter(&documents).map(embed).buffered(BATCH));
-        let (mut bar, mut failed, total) = (Bar::default(), 0, documents.len());
+        let mut bar = Bar::default();
+        let mut failed = 0;
+        let total = documents.len();
         let mut outcomes = outcomes.enumerate();
         while let Some((index, outcome)) = decide::wait(outcomes.next()) {
             let id = &documents[index].id;

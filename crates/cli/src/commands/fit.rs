@@ -79,7 +79,8 @@ impl Fit {
             labels.fold(Example::new(text), |example, (id, label)| example.label(id, label))
         };
         let examples: Vec<Example> = documents.iter().zip(texts).map(example).collect();
-        let (decider, mut bar) = (model.decider().profile(profile), Bar::default());
+        let decider = model.decider().profile(profile);
+        let mut bar = Bar::default();
         let fitting =
             decider.fit(&questions, &examples, move |done, total| bar.count("reading", done, total));
         let fitted = decide::wait(fitting).map_err(|error| match error {
@@ -155,7 +156,8 @@ impl Fit {
                 bail!("no example has a column or key `{wanted}`; add the labels");
             }
             if let Some(first) = without.first() {
-                let (count, place) = (without.len(), &first.place);
+                let count = without.len();
+                let place = &first.place;
                 deciding::warn(&format!(
                     "{count} examples have no column or key `{wanted}`, the first at {place}"
                 ));
@@ -176,8 +178,8 @@ fn show(reports: &Named<&FitReport>) -> Result<()> {
     let rows = reports.iter().flat_map(|(id, report)| {
         let row = |method: &str, accuracy: f64, quality: Option<Quality>| {
             let figure = |value: Option<f64>| value.map_or(String::new(), |value| format!("{value:.3}"));
-            let (error, brier) =
-                (figure(quality.map(|q| q.calibration_error)), figure(quality.map(|q| q.brier)));
+            let error = figure(quality.map(|q| q.calibration_error));
+            let brier = figure(quality.map(|q| q.brier));
             [
                 id.into(),
                 method.into(),

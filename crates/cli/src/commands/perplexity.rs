@@ -53,7 +53,8 @@ impl Perplexity {
         let tokenizer = model.tokenizer();
         let ids = tokenizer.with_bos(tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text)));
 
-        let (whole, name) = (ids.len() / length as usize, self.file.display());
+        let whole = ids.len() / length as usize;
+        let name = self.file.display();
         ensure!(
             whole > 0,
             "{name} has {} tokens, fewer than one chunk of {length}; lower -c or use a longer text",
@@ -64,7 +65,9 @@ impl Perplexity {
             output::note(format_args!("{name} has only {whole} whole chunks"));
         }
 
-        let (mut bar, mut loss, mut tokens) = (Bar::default(), 0.0, 0);
+        let mut bar = Bar::default();
+        let mut loss = 0.0;
+        let mut tokens = 0;
         for (index, chunk) in ids.chunks_exact(length as usize).take(chunks).enumerate() {
             bar.count("scoring chunks", index, chunks);
             let mut chunk = chunk.to_vec();

@@ -42,9 +42,12 @@ pub struct Scan {
 
 impl Scan {
     pub fn run(self) -> Result<()> {
-        let (profile, (text, saved)) = (self.profile.read()?, input::file_text_and_bytes(&self.file)?);
+        let profile = self.profile.read()?;
+        let (text, saved) = input::file_text_and_bytes(&self.file)?;
         let mut request = ScanRequest::new(text, self.question);
-        (request.window, request.overlap, request.threshold) = (self.window, self.overlap, self.threshold);
+        request.window = self.window;
+        request.overlap = self.overlap;
+        request.threshold = self.threshold;
         let decider = self.load.open(&self.model)?.decider().profile(profile);
         let mut bar = Bar::default();
         let scanning =
@@ -66,7 +69,8 @@ impl Scan {
         if self.json {
             return output::json(&scan);
         }
-        let (matches, windows) = (scan.matches.len(), scan.windows.len());
+        let matches = scan.matches.len();
+        let windows = scan.windows.len();
         output::note(format_args!("{matches} of {windows} windows match; the highest is {:.3}", scan.max));
         output::table(scan.matches.iter().zip(excerpts).map(|(window, excerpt)| {
             [format!("{:.3}", window.probability), format!("{}..{}", window.start, window.end), excerpt]

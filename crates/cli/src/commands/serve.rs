@@ -71,7 +71,8 @@ impl Serve {
     pub fn run(self) -> Result<()> {
         let builder = self.model.builder().parallel(self.parallel.get()).queue(self.queue);
         let builder = self.template.apply(self.draft.apply(self.load.apply(builder)?)?)?;
-        let (profile, heads) = (self.profile.read()?, self.heads.read()?);
+        let profile = self.profile.read()?;
+        let heads = self.heads.read()?;
         // Before the model, so that a taken port is told at once.
         let listener = TcpListener::bind((&*self.host, self.port))
             .with_context(|| format!("choose another --host or --port than {}:{}", self.host, self.port))?;

@@ -95,7 +95,8 @@ fn local_path(name: &OsStr) -> Result<PathBuf> {
 pub fn open(builder: Builder, name: &OsStr) -> Result<Model> {
     let model = builder.open(name)?;
     output::note(format_args!("device: {}", model.device()));
-    let (context, trained) = (model.context(), model.trained_context());
+    let context = model.context();
+    let trained = model.trained_context();
     if context > trained {
         output::note(format_args!(
             "the context of {context} tokens is beyond the {trained} that the model was made for"

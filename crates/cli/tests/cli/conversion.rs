@@ -2,7 +2,8 @@ use crate::support::{Sandbox, relative_error, rows, tiny};
 
 #[test]
 fn convert_writes_a_file_that_answers_as_its_folder_does() {
-    let (sandbox, folder) = (Sandbox::new(), tiny("llama/hf"));
+    let sandbox = Sandbox::new();
+    let folder = tiny("llama/hf");
     let readout = |model: &str| sandbox.call("readout --backend reference --ids 5,9,2", &[model], "").json();
     assert_eq!(sandbox.call("convert --quant f16", &[&folder, "f16.gguf"], "").text(), "");
     // The folder is BF16, whose smallest values F16 rounds.

@@ -106,8 +106,8 @@ fn bad_documents_get_their_own_lines_and_the_rest_go_on() {
         .write("d.jsonl", format!("\"one\"\n{{oops\n{{\"body\": 1}}\n\"{}\"\n\"five\"\n", "7".repeat(300)));
     sandbox.write("d.csv", "id,text\n6,a, b\n7,\n");
     let outcome = ask(&sandbox, "d.jsonl d.csv");
-    let (found, causes) =
-        (lines(&outcome.stdout), ["", "line 2 of d.jsonl", "--column", "--clip", "", "3 cells", "no text"]);
+    let found = lines(&outcome.stdout);
+    let causes = ["", "line 2 of d.jsonl", "--column", "--clip", "", "3 cells", "no text"];
     assert_eq!((outcome.status, found.len()), (3, 7), "{}", outcome.stderr);
     for (line, cause) in found.iter().zip(causes) {
         assert_eq!(line["answers"].is_object(), cause.is_empty());

@@ -55,7 +55,8 @@ fn inspect_gives_a_result_for_an_unsupported_checkpoint_from_the_hub() {
 
 #[test]
 fn inspect_survives_a_very_long_value() {
-    let (sandbox, mut metadata) = (Sandbox::new(), Metadata::new());
+    let sandbox = Sandbox::new();
+    let mut metadata = Metadata::new();
     metadata.insert("general.architecture", "x".repeat(70_000));
     let writer = Writer::new(Vec::new(), &metadata, Vec::<(String, _, _)>::new()).unwrap();
     sandbox.write("long.gguf", writer.finish().unwrap());
@@ -64,7 +65,8 @@ fn inspect_survives_a_very_long_value() {
 
 #[test]
 fn a_cached_model_is_listed_found_run_and_removed_offline() {
-    let (sandbox, commit) = (Sandbox::new(), "0".repeat(40));
+    let sandbox = Sandbox::new();
+    let commit = "0".repeat(40);
     assert_eq!(sandbox.run("list --json").json(), json!([]));
     let file = std::fs::read(tiny("llama/model.gguf")).unwrap();
     sandbox.write("cache/models--acme--tiny/refs/main", &commit);
@@ -86,7 +88,8 @@ fn a_cached_model_is_listed_found_run_and_removed_offline() {
 
 #[test]
 fn pull_and_convert_download_only_what_could_run() {
-    let (sandbox, whole) = (Sandbox::new(), std::fs::read(tiny("llama/model.gguf")).unwrap());
+    let sandbox = Sandbox::new();
+    let whole = std::fs::read(tiny("llama/model.gguf")).unwrap();
     let fetch = |line: &str, file: Vec<u8>| {
         let line = line.replace("URL", &weftline_testkit::serve(file).0);
         let output = sandbox.command(&line, &[]).env_remove("HF_HUB_OFFLINE").output().unwrap();

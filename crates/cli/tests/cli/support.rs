@@ -30,7 +30,8 @@ pub fn rows(value: &Value) -> Vec<Vec<f64>> {
 
 /// In the L2 norm.
 pub fn relative_error(found: &[Vec<f64>], wanted: &[Vec<f64>]) -> f64 {
-    let (found, wanted) = (found.concat(), wanted.concat());
+    let found = found.concat();
+    let wanted = wanted.concat();
     assert_eq!(found.len(), wanted.len());
     let error: f64 = found.iter().zip(&wanted).map(|(a, b)| (a - b).powi(2)).sum();
     (error / wanted.iter().map(|x| x * x).sum::<f64>()).sqrt()

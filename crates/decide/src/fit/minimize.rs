@@ -27,13 +27,16 @@ pub(super) fn minimize(x: &mut Vec<f64>, loss: impl Fn(&[f64]) -> (f64, Vec<f64>
         else {
             return;
         };
-        let (step, change) = (difference(&next, x), difference(&next_gradient, &gradient));
+        let step = difference(&next, x);
+        let change = difference(&next_gradient, &gradient);
         if dot(&step, &change) > 0.0 {
             history.push_front((step, change));
             history.truncate(MEMORY);
         }
         let gain = value - next_value;
-        (*x, value, gradient) = (next, next_value, next_gradient);
+        *x = next;
+        value = next_value;
+        gradient = next_gradient;
         if gain < TOLERANCE * value {
             return;
         }
@@ -68,7 +71,8 @@ mod tests {
     fn it_finds_the_bottom_of_a_narrow_bowl() {
         let mut x = vec![0.0, 0.0];
         super::minimize(&mut x, |x| {
-            let (a, b) = (x[0] - 3.0, x[1] + 2.0);
+            let a = x[0] - 3.0;
+            let b = x[1] + 2.0;
             (a * a + 1000.0 * b * b, vec![2.0 * a, 2000.0 * b])
         });
         assert!((x[0] - 3.0).abs() < 1e-4 && (x[1] + 2.0).abs() < 1e-4, "{x:?}");

@@ -114,7 +114,8 @@ impl Decider {
     fn prepare(&self, plans: &[Plan], examples: &[Example]) -> Result<Vec<Item>> {
         let mut counts: Vec<Vec<usize>> =
             plans.iter().map(|plan| vec![0; plan.question.outcomes.len()]).collect();
-        let (mut work, mut seen) = (Vec::new(), HashSet::new());
+        let mut work = Vec::new();
+        let mut seen = HashSet::new();
         for (index, Example { state, labels }) in examples.iter().enumerate() {
             let blame = |cause| Error::Example { index, cause: Box::new(cause) };
             let mut item = Item { order: shuffled(state.trim()), probes: Vec::new(), labels: Vec::new() };
@@ -143,7 +144,8 @@ impl Decider {
     fn fit_one(&self, question: &Question, mut samples: Vec<Sample>) -> Result<Fitted> {
         // In order of label, so that taking every nth gives each label its share.
         samples.sort_by_key(|sample| sample.label);
-        let (mut training, mut held_out) = (Vec::new(), Vec::new());
+        let mut training = Vec::new();
+        let mut held_out = Vec::new();
         for (index, sample) in samples.into_iter().enumerate() {
             if (index + 1) % HELD_OUT == 0 { &mut held_out } else { &mut training }.push(sample);
         }

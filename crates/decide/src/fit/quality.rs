@@ -25,10 +25,13 @@ pub struct Quality {
 impl Quality {
     /// Each answer comes with the index of the right outcome.
     pub(super) fn of(answers: impl ExactSizeIterator<Item = (Answer, usize)>) -> Self {
-        let (share, mut quality, mut gaps) = (1.0 / answers.len() as f64, Self::default(), [0.0; BINS]);
+        let share = 1.0 / answers.len() as f64;
+        let mut quality = Self::default();
+        let mut gaps = [0.0; BINS];
         let mut right = 0;
         for (answer, label) in answers {
-            let (probabilities, chosen) = (answer.probabilities(), answer.outcome());
+            let probabilities = answer.probabilities();
+            let chosen = answer.outcome();
             let sureness = probabilities[chosen];
             right += u32::from(chosen == label);
             gaps[((sureness * BINS as f64) as usize).min(BINS - 1)] +=

@@ -38,8 +38,10 @@ impl Problem {
     /// From at least one hidden state and its targets.
     pub fn new<'a>(data: impl Iterator<Item = (&'a [f32], Vec<f64>)>) -> Self {
         let (states, targets): (Vec<&[f32]>, Vec<_>) = data.unzip();
-        let (count, width) = (states.len() as f64, states[0].len());
-        let (mut mean, mut variance) = (vec![0.0; width], vec![0.0; width]);
+        let count = states.len() as f64;
+        let width = states[0].len();
+        let mut mean = vec![0.0; width];
+        let mut variance = vec![0.0; width];
         states.iter().for_each(|state| add_scaled(&mut mean, 1.0 / count, &widen(state)));
         for state in &states {
             for ((variance, &value), mean) in variance.iter_mut().zip(*state).zip(&mean) {

@@ -48,7 +48,8 @@ pub(super) fn train(question: &Question, samples: &[Sample]) -> Head {
     let Trial { mark, penalty, temperature, .. } =
         trials.min_by(|a, b| a.loss.total_cmp(&b.loss)).expect("there is a trial for each penalty");
 
-    let (problem, mut weights) = (problem(question, samples.iter(), mark), Vec::new());
+    let problem = problem(question, samples.iter(), mark);
+    let mut weights = Vec::new();
     problem.solve(&mut weights, penalty, cross_entropy);
     let mut query = problem.unstandardise(&weights);
     let (key, offset) = if question.kind == Kind::Choice {
@@ -65,7 +66,8 @@ fn cross_validate(question: &Question, samples: &[Sample], mark: Mark) -> Vec<Tr
     let mut unseen = vec![Vec::new(); PENALTIES.len()];
     for fold in 0..FOLDS {
         let others = samples.iter().enumerate().filter(|(index, _)| index % FOLDS != fold);
-        let (problem, mut weights) = (problem(question, others.map(|(_, sample)| sample), mark), Vec::new());
+        let problem = problem(question, others.map(|(_, sample)| sample), mark);
+        let mut weights = Vec::new();
         for (penalty, unseen) in PENALTIES.into_iter().zip(&mut unseen) {
             problem.solve(&mut weights, penalty, cross_entropy);
             for sample in samples.iter().skip(fold).step_by(FOLDS) {
@@ -99,8 +101,8 @@ fn recognise_options(samples: &[Sample]) -> Affine {
     let count = samples[0].options().len();
     let some = samples.iter().step_by((samples.len() * count).div_ceil(KEY_ROWS.max(30 * count)));
     let rows = some.flat_map(|sample| sample.options().iter().enumerate());
-    let (problem, mut weights) =
-        (Problem::new(rows.map(|(i, state)| (&state[..], one_hot(i, count)))), Vec::new());
+    let problem = Problem::new(rows.map(|(i, state)| (&state[..], one_hot(i, count))));
+    let mut weights = Vec::new();
     problem.solve(&mut weights, KEY_PENALTY, squared_error);
     problem.unstandardise(&weights)
 }

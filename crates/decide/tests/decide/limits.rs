@@ -55,7 +55,8 @@ fn a_prompt_far_past_the_context_is_refused_without_a_full_count() {
 
 #[test]
 fn an_endless_engine_takes_only_what_it_keeps() {
-    let (decider, text) = (decider_with(BuildOptions::default().endless(true).context(64)), "a".repeat(100));
+    let decider = decider_with(BuildOptions::default().endless(true).context(64));
+    let text = "a".repeat(100);
     let request = Request::new(&*text).question("q", Question::yes_no("?"));
     assert_refused("the context holds 64", || wait(decider.ask(&request)));
     assert_refused("the context holds 64", || wait(decider.embed(&EmbedRequest::new([&text]))));

@@ -24,7 +24,8 @@ const RULE: usize = 4096;
 fn checkpoint() -> Checkpoint {
     let dashes = (0..=RULE.ilog2()).map(|power| "-".repeat(1 << power));
     let tokens: Vec<_> = (0..128).map(|byte| format!("<0x{byte:02X}>")).chain(dashes).collect();
-    let (mut metadata, count) = (Metadata::new(), tokens.len() as u64);
+    let mut metadata = Metadata::new();
+    let count = tokens.len() as u64;
     metadata.insert("general.architecture", "llama");
     metadata.insert("tokenizer.ggml.model", "llama");
     metadata.insert("tokenizer.ggml.scores", vec![0f32; tokens.len()]);
@@ -41,7 +42,8 @@ fn checkpoint() -> Checkpoint {
 
     let table =
         tensors.iter().map(|(name, rows)| (format!("{name}.weight"), Format::F32, vec![WIDTH, *rows]));
-    let (mut writer, mut random) = (Writer::new(Vec::new(), &metadata, table).unwrap(), Rng::with_seed(1));
+    let mut writer = Writer::new(Vec::new(), &metadata, table).unwrap();
+    let mut random = Rng::with_seed(1);
     let values: Vec<f32> =
         tensors.iter().flat_map(|(_, rows)| 0..rows * WIDTH).map(|_| random.f32() - 0.5).collect();
     writer.write(&Format::F32.encode(&values).unwrap()).unwrap();
@@ -53,7 +55,8 @@ fn decider() -> Decider {
 }
 
 fn decider_with(options: BuildOptions) -> Decider {
-    let (checkpoint, backend) = (checkpoint(), Reference::new());
+    let checkpoint = checkpoint();
+    let backend = Reference::new();
     let blueprint = Blueprint::new(&checkpoint, &options).unwrap();
     let (builder, proceed) = (blueprint.engine(backend.device()), |_, _| ControlFlow::Continue(()));
     let runners =
@@ -75,7 +78,8 @@ fn head_header() -> Value {
 
 /// `header`, then values of either sign for two rows.
 fn head_file(header: &Value) -> Vec<u8> {
-    let (header, mut random) = (header.to_string(), Rng::with_seed(2));
+    let header = header.to_string();
+    let mut random = Rng::with_seed(2);
     let values = (0..4 * (WIDTH + 1)).flat_map(|_| (random.u16(..) & 0x87FF | 0x2C00).to_le_bytes());
     (header.len() as u32).to_le_bytes().into_iter().chain(header.bytes()).chain(values).collect()
 }

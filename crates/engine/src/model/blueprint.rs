@@ -134,7 +134,8 @@ impl Blueprint {
         let compile = |model: &Self| backend.compile(model.program.clone(), capacity, precision);
         let mut runners =
             Runners { target: compile(self)?, draft: self.small_model().map(compile).transpose()? };
-        let (mut done, total) = (0, self.weight_bytes());
+        let mut done = 0;
+        let total = self.weight_bytes();
         let mut advance = |bytes| {
             done += bytes;
             progress(done, total)

@@ -76,7 +76,8 @@ impl BuildOptions {
         if let Some(format) = self.quantize.filter(|f| !matches!(f, Format::Q8_0 | Format::Q4_0)) {
             return Err(ModelError::Quantize(format));
         }
-        let (least, most) = (Self::LEAST_KEPT, crate::runtime::ENDLESS_LENGTH);
+        let least = Self::LEAST_KEPT;
+        let most = crate::runtime::ENDLESS_LENGTH;
         let fault = if self.endless && matches!(self.cache, CacheType::Tiered | CacheType::Basis) {
             "endless mode cannot use a tiered or basis cache; use f16, q8_0 or q4_0".into()
         } else if self.endless && self.context.is_some_and(|context| !(least..=most).contains(&context)) {

@@ -28,7 +28,8 @@ fn models() -> Vec<PathBuf> {
 
 /// Feeds the tokens at once, in chunks that straddle pages and windows, and one by one.
 fn check(backend: &dyn Backend, paths: Vec<PathBuf>, cache: CacheType, precision: Precision, tolerance: f64) {
-    let (options, mut failures) = (BuildOptions::default().cache(cache), Vec::new());
+    let options = BuildOptions::default().cache(cache);
+    let mut failures = Vec::new();
     for path in paths {
         let checkpoint = Checkpoint::open(&path).unwrap();
         let mut expected = Answers::read(path.with_file_name("expected.json"));

@@ -12,7 +12,8 @@ use crate::models_support::{Answers, Edit, Stored, error_against, exact, referen
 
 fn converted(checkpoint: &Checkpoint, quantization: Quantization) -> Edit {
     let folder = tempfile::tempdir().unwrap();
-    let (path, mut last) = (folder.path().join("out.gguf"), (0, 0));
+    let path = folder.path().join("out.gguf");
+    let mut last = (0, 0);
     let progress = |done, total| {
         last = (done, total);
         ControlFlow::Continue(())
@@ -27,8 +28,8 @@ fn converted(checkpoint: &Checkpoint, quantization: Quantization) -> Edit {
 #[test]
 fn a_folder_becomes_the_file_that_llama_cpp_makes_of_it() {
     for name in ["llama", "qwen2", "qwen3", "qwen35"] {
-        let (file, theirs) =
-            (converted(&Checkpoint::open(tiny(name).join("hf")).unwrap(), Quantization::F16), Edit::of(name));
+        let file = converted(&Checkpoint::open(tiny(name).join("hf")).unwrap(), Quantization::F16);
+        let theirs = Edit::of(name);
         assert!(error_against(name, &file.checkpoint()) < 1e-4, "{name}");
         let encode = |file: &Edit| file.checkpoint().tokenizer().unwrap().encode("that tent");
         assert_eq!(encode(&file), encode(&theirs));
@@ -50,7 +51,8 @@ fn a_folder_becomes_the_file_that_llama_cpp_makes_of_it() {
 
 #[test]
 fn q8_0_equals_quantizing_while_loading() {
-    let (source, asked) = (Edit::of("qwen3moe").checkpoint(), Answers::of("qwen3moe"));
+    let source = Edit::of("qwen3moe").checkpoint();
+    let asked = Answers::of("qwen3moe");
     let file = converted(&source, Quantization::Q8_0).checkpoint();
     assert_eq!(reference(&file, exact(), &asked), reference(&source, exact().quantize(Format::Q8_0), &asked));
 }
@@ -73,7 +75,8 @@ fn q4_k_m_mixes_formats_and_falls_back_by_row_length() {
         let source = widened(width);
         let mut file = converted(&source.checkpoint(), Quantization::Q4_K_M);
         for (tensor, original) in file.tensors.iter().zip(&source.tensors) {
-            let (found, wanted) = (tensor.values(), original.values());
+            let found = tensor.values();
+            let wanted = original.values();
             let apart: f32 = found.iter().zip(&wanted).map(|(a, b)| (a - b).powi(2)).sum();
             assert!(apart < 0.01 * wanted.iter().map(|b| b * b).sum::<f32>(), "{}", tensor.name);
         }
@@ -129,7 +132,8 @@ fn the_next_conversion_clears_up_after_a_killed_one_but_not_a_live_one() {
         return convert_llama(path, || child::await_death()).unwrap();
     }
     let folder = tempfile::tempdir().unwrap();
-    let (path, files) = (folder.path().join("é out.gguf"), || folder.path().read_dir().unwrap().count());
+    let path = folder.path().join("é out.gguf");
+    let files = || folder.path().read_dir().unwrap().count();
     child::kill_midway(path.to_str().unwrap(), || {
         assert!(!path.exists());
         convert_llama(&path, || ()).unwrap();

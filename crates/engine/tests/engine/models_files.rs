@@ -12,7 +12,8 @@ use crate::models_support::{Answers, Edit, Stored, error_against, exact, referen
 
 #[test]
 fn three_shards_answer_as_one_file_and_a_missing_one_is_named() {
-    let (whole, folder) = (Edit::of("llama"), tempfile::tempdir().unwrap());
+    let whole = Edit::of("llama");
+    let folder = tempfile::tempdir().unwrap();
     let path = |number: u16| folder.path().join(format!("model-{number:05}-of-00003.gguf"));
     for (number, tensors) in (0..).zip(whole.tensors.chunks(whole.tensors.len().div_ceil(3))) {
         let metadata = if number == 0 { whole.metadata.clone() } else { Metadata::new() };
@@ -39,13 +40,15 @@ fn a_tied_head_is_the_embedding_itself() {
         panic!("the plan should run from an embedding to a product");
     };
     assert_eq!(table, weight);
-    let (in_file, frequencies) = (checkpoint.tensors().iter().map(|tensor| tensor.bytes).sum::<u64>(), 8 * 4);
+    let in_file = checkpoint.tensors().iter().map(|tensor| tensor.bytes).sum::<u64>();
+    let frequencies = 8 * 4;
     assert_eq!(blueprint.weight_bytes(), in_file + frequencies);
 }
 
 #[test]
 fn rope_divisors_apply_at_position_3000() {
-    let (mut model, expected) = (Edit::of("llama"), Answers::read(tiny("llama/long.json")));
+    let mut model = Edit::of("llama");
+    let expected = Answers::read(tiny("llama/long.json"));
     assert_eq!(expected.positions, [3000]);
     assert!(reference(&model.checkpoint(), exact(), &expected).error(&expected) < 1e-4);
     model.take("rope_freqs.weight");
@@ -54,7 +57,8 @@ fn rope_divisors_apply_at_position_3000() {
 
 #[test]
 fn a_short_context_takes_the_short_rope_factors() {
-    let (mut model, asked) = (Edit::of("phi3-published"), Answers::of("phi3-published"));
+    let mut model = Edit::of("phi3-published");
+    let asked = Answers::of("phi3-published");
     let short = reference(&model.checkpoint(), exact().context(32), &asked);
     assert!(short.error(&asked) > 1e-2);
     assert!(reference(&model.checkpoint(), exact().context(33), &asked).error(&asked) < 1e-4);
@@ -132,13 +136,15 @@ fn older_files_answer_the_same() {
 
 #[test]
 fn quantizing_while_loading_equals_a_quantized_file() {
-    let (model, asked) = (Edit::of("qwen35moe"), Answers::of("qwen35moe"));
+    let model = Edit::of("qwen35moe");
+    let asked = Answers::of("qwen35moe");
     for format in [Format::Q8_0, Format::Q4_0] {
         let mut file = model.clone();
         let sensitive = |name: &str| name.contains("ssm_alpha") || name.contains("ssm_beta");
         for tensor in file.tensors.iter_mut().filter(|t| t.format == Format::F16 && !sensitive(&t.name)) {
             let format = if tensor.name == "output.weight" { Format::Q8_0 } else { format };
-            (tensor.bytes, tensor.format) = (format.encode(&tensor.values()).unwrap(), format);
+            tensor.bytes = format.encode(&tensor.values()).unwrap();
+            tensor.format = format;
         }
         let loaded = reference(&model.checkpoint(), exact().quantize(format), &asked);
         assert_eq!(loaded, reference(&file.checkpoint(), exact(), &asked));
@@ -157,7 +163,8 @@ fn uploads_are_bounded_report_progress_and_can_be_cancelled() {
     let blueprint = Blueprint::new(&checkpoint, &exact()).unwrap();
     let upload = |from: &Checkpoint, stop_at: usize| {
         let capacity = Capacity { tokens: 1, selected: 1, slots: 1, decode_steps: 1 };
-        let (backend, mut reports) = (Reference::new(), Vec::new());
+        let backend = Reference::new();
+        let mut reports = Vec::new();
         let result =
             block_on(blueprint.load(from, None, &backend, capacity, Precision::Exact, |done, total| {
                 reports.push((done, total));
@@ -165,7 +172,8 @@ fn uploads_are_bounded_report_progress_and_can_be_cancelled() {
             }));
         (result, reports)
     };
-    let (total, (result, reports)) = (blueprint.weight_bytes(), upload(&checkpoint, usize::MAX));
+    let total = blueprint.weight_bytes();
+    let (result, reports) = upload(&checkpoint, usize::MAX);
     assert!(result.is_ok() && reports[0] == (0, total) && reports.last() == Some(&(total, total)));
     assert!(reports.windows(2).all(|pair| (1..=16 << 20).contains(&(pair[1].0 - pair[0].0))));
     assert!(matches!(upload(&checkpoint, 3), (Err(ModelError::Cancelled), reports) if reports.len() == 3));
@@ -202,7 +210,8 @@ fn what_is_not_supported_is_refused_by_name() {
     assert!(refusal(&model.checkpoint()).contains("`blk.0.ffn_norm.weight` has the shape [63]"));
 
     // In the table, a matrix's type follows its name, its rank and two dimensions.
-    let (mut bytes, name) = (Edit::of("llama").bytes(), b"blk.0.ffn_up.weight");
+    let mut bytes = Edit::of("llama").bytes();
+    let name = b"blk.0.ffn_up.weight";
     let at = bytes.windows(name.len()).position(|window| window == name).unwrap();
     bytes[at + name.len() + 20] = 16;
     let message = refusal(&Checkpoint::from_gguf(Gguf::from_bytes(bytes).unwrap()));

@@ -35,7 +35,8 @@ fn shard(folder: &TempDir, names: impl Fn(&str) -> Vec<String>) {
     let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
     let renamed =
         tensors.iter().flat_map(|(name, view)| names(name).into_iter().map(move |name| (name, view)));
-    let (renamed, mut index) = (renamed.collect::<Vec<_>>(), json!({}));
+    let renamed = renamed.collect::<Vec<_>>();
+    let mut index = json!({});
     for (number, part) in (1..).zip(renamed.chunks(renamed.len().div_ceil(2))) {
         let file = format!("model-{number:05}-of-00002.safetensors");
         part.iter().for_each(|(name, _)| index[name] = file.as_str().into());

@@ -67,7 +67,8 @@ fn changed(random: &mut Rng, value: &Value) -> Value {
         Value::Array(array) => {
             let number = |item: Value| item.to_string().parse().unwrap_or(0);
             let mut items: Vec<u64> = array.iter().map(number).collect();
-            let (at, count) = (random.usize(..=items.len()), random.usize(..2));
+            let at = random.usize(..=items.len());
+            let count = random.usize(..2);
             let new = mutate::integer(random, items.get(at).copied().unwrap_or(0));
             items.splice(at..items.len().min(at + 1), vec![new; count]);
             items.into()
@@ -83,13 +84,15 @@ fn damage(random: &mut Rng, model: &mut Edit, models: &[Edit]) {
         let keys = model.metadata.iter().filter(|(key, _)| is_own(key));
         keys.map(|(key, value)| (key.into(), value.clone())).collect()
     };
-    let (keys, at) = (own_keys(model), random.usize(..model.tensors.len()));
+    let keys = own_keys(model);
+    let at = random.usize(..model.tensors.len());
     let (key, value) = pick(random, &keys);
     match random.u8(..12) {
         0 => drop(model.metadata.remove(key)),
         1..4 => {
             let foreign = own_keys(pick(random, models));
-            let ((other, value), prefix) = (pick(random, &foreign), key.split('.').next().unwrap());
+            let (other, value) = pick(random, &foreign);
+            let prefix = key.split('.').next().unwrap();
             let value = if random.bool() { value.clone() } else { changed(random, value) };
             model.metadata.insert(format!("{prefix}.{}", other.split_once('.').unwrap().1), value);
         }

@@ -122,7 +122,8 @@ fn a_sliding_window_is_applied_or_refused() {
             let asked = Answers { positions: vec![position], ..Answers::of(name) };
             reference(&model.checkpoint(), exact(), &asked)
         };
-        let (full, windowed) = (Edit::of(name), with_window(name, 9));
+        let full = Edit::of(name);
+        let windowed = with_window(name, 9);
         assert!(at(&windowed, 8).error(&at(&full, 8)) < 1e-6, "{name}");
         assert!(at(&windowed, 9).error(&at(&full, 9)) > 1e-3, "{name}");
 

@@ -76,7 +76,8 @@ impl Loaded {
 
     /// Answers the question that `asked` answers, feeding `chunk` tokens a step.
     pub fn answer(&mut self, asked: &Answers, chunk: u32) -> Answers {
-        let (program, pages) = (self.blueprint.program(), (asked.ids.len() as u32).div_ceil(PAGE_TOKENS));
+        let program = self.blueprint.program();
+        let pages = (asked.ids.len() as u32).div_ceil(PAGE_TOKENS);
         for (group, _) in program.kv_cache_groups() {
             block_on(self.runner.reserve(Pool::Pages(group), pages)).unwrap();
         }
@@ -90,7 +91,8 @@ impl Loaded {
             let here = asked.positions.iter().filter_map(|wanted| wanted.checked_sub(position));
             sequence.select = here.filter(|&row| row < ids.len() as u32).collect();
             let mut step = Step::new(self.blueprint.plan_for(asked.ids.len() as u32), vec![sequence]);
-            (step.read_logits, step.read_hidden) = (true, true);
+            step.read_logits = true;
+            step.read_hidden = true;
             let output = block_on(self.runner.submit(&[step])).unwrap().remove(0);
             found.logits.extend(output.logits.chunks(self.blueprint.vocabulary() as usize).map(Vec::from));
             found.hidden.extend(output.hidden.chunks(self.blueprint.hidden_size() as usize).map(Vec::from));

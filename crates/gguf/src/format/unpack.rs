@@ -44,7 +44,8 @@ pub fn q4_0(bytes: &[u8], block: &mut Block) {
 
 /// Scale, offset, 16 bytes of nibbles.
 pub fn q4_1(bytes: &[u8], block: &mut Block) {
-    (block.scale, block.min) = (half_at(bytes, 0), -half_at(bytes, 2));
+    block.scale = half_at(bytes, 0);
+    block.min = -half_at(bytes, 2);
     low::<4, 16>(&bytes[4..20], &mut block.codes);
 }
 
@@ -57,7 +58,8 @@ pub fn q5_0(bytes: &[u8], block: &mut Block) {
 
 /// Scale, offset, 32 fifth bits, 16 bytes of nibbles.
 pub fn q5_1(bytes: &[u8], block: &mut Block) {
-    (block.scale, block.min) = (half_at(bytes, 0), -half_at(bytes, 2));
+    block.scale = half_at(bytes, 0);
+    block.min = -half_at(bytes, 2);
     low::<4, 16>(&bytes[8..24], &mut block.codes);
     high::<1, 1>(&bytes[4..8], 4, &mut block.codes);
 }
@@ -77,7 +79,8 @@ pub fn mxfp4(bytes: &[u8], block: &mut Block) {
 
 /// 16 bytes with a group's scale and minimum each, 64 of 2-bit codes, scale, minimum.
 pub fn q2_k(bytes: &[u8], block: &mut Block) {
-    (block.scale, block.min) = (half_at(bytes, 80), half_at(bytes, 82));
+    block.scale = half_at(bytes, 80);
+    block.min = half_at(bytes, 82);
     block.group_scales = std::array::from_fn(|group| (bytes[group] & 15) as i8);
     block.group_mins = std::array::from_fn(|group| bytes[group] >> 4);
     low::<2, 32>(&bytes[16..80], &mut block.codes);
@@ -97,8 +100,11 @@ pub fn q3_k(bytes: &[u8], block: &mut Block) {
 /// The 16 bytes that begin Q4_K and Q5_K: scale, minimum, and eight 6-bit group scales and minimums.
 /// The first four of each fill the low bits of a byte; the others are a nibble and those bytes' top bits.
 fn scales_and_mins(bytes: &[u8], block: &mut Block) {
-    (block.scale, block.min) = (half_at(bytes, 0), half_at(bytes, 2));
-    let (scales, mins, nibbles) = (&bytes[4..8], &bytes[8..12], &bytes[12..16]);
+    block.scale = half_at(bytes, 0);
+    block.min = half_at(bytes, 2);
+    let scales = &bytes[4..8];
+    let mins = &bytes[8..12];
+    let nibbles = &bytes[12..16];
     for i in 0..4 {
         block.group_scales[2 * i..][..2].fill((scales[i] & 63) as i8);
         block.group_mins[2 * i..][..2].fill(mins[i] & 63);

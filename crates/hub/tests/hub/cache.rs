@@ -18,7 +18,8 @@ fn names(hub: &Hub) -> Vec<String> {
 #[cfg(unix)]
 fn the_layout_is_the_python_clients() {
     let mock = Mock::new(&[Q8]);
-    let (path, commit) = (resolve(&mock.hub(), "o/r").unwrap(), mock.state().commit());
+    let path = resolve(&mock.hub(), "o/r").unwrap();
+    let commit = mock.state().commit();
     assert_eq!(path, mock.folder().join("snapshots").join(&commit).join(Q8));
     assert_eq!(fs::read_to_string(mock.folder().join("refs/main")).unwrap(), commit);
     assert_eq!(
@@ -62,7 +63,8 @@ fn another_cached_quantization_does_not_change_the_default() {
 #[test]
 fn pull_follows_a_new_commit_and_keeps_what_is_unchanged() {
     let mock = Mock::new(&[Q4, Q8]);
-    let (old, q8) = (resolve(&mock.hub(), "o/r").unwrap(), resolve(&mock.hub(), "o/r:Q8_0").unwrap());
+    let old = resolve(&mock.hub(), "o/r").unwrap();
+    let q8 = resolve(&mock.hub(), "o/r:Q8_0").unwrap();
     mock.state().files.insert(Q4.into(), content("new"));
     assert_eq!(resolve(&mock.hub(), "o/r").unwrap(), old);
     let new = mock.hub().pull(&reference("o/r"), |_| ControlFlow::Continue(())).unwrap();
@@ -90,7 +92,8 @@ fn a_second_pull_waits_for_the_first_and_fetches_nothing() {
     let first = mock.hub().resolve(&reference("o/r"), |progress| {
         if progress.done > 0 && second.is_none() {
             assert!(matches!(mock.hub().remove(&reference("o/r")), Err(Error::Busy { .. })));
-            let (hub, waits) = (mock.hub(), waits.clone());
+            let hub = mock.hub();
+            let waits = waits.clone();
             second = Some(std::thread::spawn(move || {
                 hub.resolve(&reference("o/r"), |progress| {
                     waits.send(progress.waiting).unwrap();
@@ -150,7 +153,8 @@ fn remove_takes_one_quantization_or_the_repository() {
 #[cfg(unix)]
 fn shared_content_goes_with_its_last_user_and_outside_content_stays() {
     let mock = Mock::new(&[]);
-    let (hub, outside) = (mock.hub(), mock.home.path().join("mine.gguf"));
+    let hub = mock.hub();
+    let outside = mock.home.path().join("mine.gguf");
     let shared = hub.cache().join("blobs/ab/abcd");
     fs::create_dir_all(shared.parent().unwrap()).unwrap();
     for (repo, target) in [("a", &shared), ("b", &shared), ("c", &outside)] {

@@ -117,7 +117,8 @@ fn a_cache_that_cannot_be_written_is_named() {
 fn ranges_are_read_without_downloading() {
     let mock = Mock::new(&[FILE]);
     let model = mock.remote("o/r").unwrap();
-    let (file, mut buffer) = (&model.files()[0], [0; 100]);
+    let file = &model.files()[0];
+    let mut buffer = [0; 100];
     for faults in [&[][..], &[Fault::IgnoreRange], &[Fault::DropAtHalf], &[Fault::ShiftRange(-3)]] {
         mock.fail(faults);
         buffer.fill(0);

@@ -13,8 +13,10 @@ use crate::mock::{Fault, Mock, assert_holds, content, resolve};
 
 #[test]
 fn the_token_goes_to_the_hub_and_nowhere_else() {
-    let (hub, storage) = (Mock::new(&["m.gguf"]), Mock::new(&["m.gguf"]));
-    let (client, elsewhere) = (hub.hub().with_token("hf_test\n"), format!("{}/files/m.gguf", storage.url));
+    let hub = Mock::new(&["m.gguf"]);
+    let storage = Mock::new(&["m.gguf"]);
+    let client = hub.hub().with_token("hf_test\n");
+    let elsewhere = format!("{}/files/m.gguf", storage.url);
     hub.fail(&[Fault::Redirect(elsewhere.clone()), Fault::Redirect(elsewhere.clone())]);
     storage.fail(&[Fault::DropAtHalf]);
     assert_holds(&resolve(&client, "o/r").unwrap(), &content("m.gguf"));
@@ -28,7 +30,8 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
 
 #[test]
 fn a_refusal_after_a_redirect_earns_the_token_only_on_the_hub() {
-    let (hub, storage) = (Mock::new(&["m.gguf"]), Mock::new(&["m.gguf"]));
+    let hub = Mock::new(&["m.gguf"]);
+    let storage = Mock::new(&["m.gguf"]);
     let client = hub.hub().with_token("hf_test");
     hub.fail(&[Fault::Redirect(format!("{}/files/m.gguf", storage.url))]);
     storage.fail(&[Fault::Status(401)]);
@@ -45,8 +48,8 @@ fn a_refusal_after_a_redirect_earns_the_token_only_on_the_hub() {
 fn names_that_would_leave_the_cache_are_refused() {
     let outside = tempfile::tempdir().unwrap();
     let absolute = format!("{}/m.gguf", outside.path().display());
-    let (long, climbing) =
-        ("a/".repeat(600) + "m.gguf", ["../../../../m.gguf", "a/../../m.gguf", ".. /m.gguf"]);
+    let long = "a/".repeat(600) + "m.gguf";
+    let climbing = ["../../../../m.gguf", "a/../../m.gguf", ".. /m.gguf"];
     let on_windows = [r"..\..\m.gguf", "C:m.gguf", "nul.gguf", "COM1/m.gguf"];
     for name in climbing.into_iter().chain(on_windows).chain([&*absolute, &long]) {
         let mock = Mock::new(&[name]);

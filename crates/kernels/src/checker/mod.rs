@@ -78,8 +78,10 @@ impl Checker {
     /// Admits an upload of `bytes`, and returns how many rows it has.
     pub fn upload(&mut self, id: WeightId, first_row: u32, bytes: usize) -> Result<u32> {
         ensure!(id.index() < self.uploaded_rows.len(), Step, "{id:?} belongs to another program");
-        let (weight, done) = (&self.program[id], &mut self.uploaded_rows[id.index()]);
-        let (name, rows) = (&weight.name, bytes / weight.row_bytes());
+        let weight = &self.program[id];
+        let done = &mut self.uploaded_rows[id.index()];
+        let name = &weight.name;
+        let rows = bytes / weight.row_bytes();
         ensure!(
             bytes.is_multiple_of(weight.row_bytes()),
             Step,
@@ -134,7 +136,9 @@ impl Checker {
     }
 
     fn step(&self, step: &Step, progress: &mut Progress) -> Result<u32> {
-        let (plan, capacity, outputs) = (self.plan(step)?, self.capacity, step.outputs());
+        let plan = self.plan(step)?;
+        let capacity = self.capacity;
+        let outputs = step.outputs();
         ensure!(step.tokens() <= capacity.tokens, Step, "{} rows exceed {capacity:?}", step.tokens());
         ensure!(
             step.selected() <= capacity.selected,
@@ -175,7 +179,9 @@ impl Checker {
             ensure!(valid, Step, "{copy:?} does not fit a pool of {}", self.size(copy.pool));
         }
 
-        let (mut slots, mut state_slots, mut depth) = (HashSet::new(), HashSet::new(), 0);
+        let mut slots = HashSet::new();
+        let mut state_slots = HashSet::new();
+        let mut depth = 0;
         for sequence in &step.sequences {
             let Sequence { slot, state_slot, .. } = *sequence;
             ensure!(

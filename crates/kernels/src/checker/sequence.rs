@@ -71,7 +71,8 @@ impl Checker {
             "each group needs a page table"
         );
         for ((group, _), table) in self.program.kv_cache_groups().zip(&sequence.block_tables) {
-            let (needed, size) = (slot.length.div_ceil(PAGE_TOKENS) as usize, self.size(Pool::Pages(group)));
+            let needed = slot.length.div_ceil(PAGE_TOKENS) as usize;
+            let size = self.size(Pool::Pages(group));
             ensure!(table.len() >= needed, Step, "{} pages cannot hold {} tokens", table.len(), slot.length);
             ensure!(table.iter().all(|&page| page < size), Step, "a page is beyond the pool of {size}");
         }

@@ -85,7 +85,8 @@ impl Scope<'_> {
     fn queries(&self, queries: Value, cache: &KvCache, scale: f32, window: Option<u32>) -> Result<u32> {
         parts(self.plan.width(queries), cache.width())?;
         finite("the scale", scale)?;
-        let (kept, window) = (self.kept(cache), window.unwrap_or(MAX_SIZE));
+        let kept = self.kept(cache);
+        let window = window.unwrap_or(MAX_SIZE);
         ensure!(
             (1..=kept).contains(&window),
             Shape,
@@ -95,8 +96,10 @@ impl Scope<'_> {
     }
 
     fn tiers(&self, recent: KvCacheId, older: KvCacheId) -> Result<()> {
-        let (recent, older) = (self.cache(recent)?, self.cache(older)?);
-        let (from, to) = (recent.encoding, older.encoding);
+        let recent = self.cache(recent)?;
+        let older = self.cache(older)?;
+        let from = recent.encoding;
+        let to = older.encoding;
         let fits = from == CacheEncoding::F16 && to.is_quantized();
         ensure!(fits, Shape, "positions age from F16 to Q8_0 or Q4_0, not from {from:?} to {to:?}");
         same("the number of older heads", older.heads, recent.heads.into())?;

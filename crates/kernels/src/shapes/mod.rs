@@ -18,7 +18,8 @@ pub fn head_size(size: u32) -> Result<()> {
 pub fn infer(program: &Program, plan: &Plan, op: &Op) -> Result<(Rows, u32)> {
     let scope = Scope { program, plan };
     let shape = || {
-        let (rows, width) = (scope.rows(op)?, scope.width(op)?);
+        let rows = scope.rows(op)?;
+        let width = scope.width(op)?;
         ensure!(width <= MAX_SIZE.into(), Shape, "its width of {width} is over the limit of {MAX_SIZE}");
         Ok((rows, width as u32))
     };
@@ -145,8 +146,8 @@ impl Scope<'_> {
                 2 * count
             }
             Op::ExpertMatMul { x, weight, route } => {
-                let (Weight { name, columns, rows, .. }, (experts, count)) =
-                    (self.weight(weight)?, self.route(route)?);
+                let Weight { name, columns, rows, .. } = self.weight(weight)?;
+                let (experts, count) = self.route(route)?;
                 let fits = width(x) == *columns || Some(width(x)) == columns.checked_mul(count);
                 ensure!(fits, Shape, "`{name}` has rows of {columns}, but its input is {} wide", width(x));
                 parts(*rows, experts)? * count

@@ -30,8 +30,10 @@ fn a_page_has_room_for_codes_scales_and_table_rows() {
 #[test]
 fn sinks_need_a_causal_window_and_keep_the_first_page() {
     let mut d = Draft::new();
-    let (queries, turned, narrow, cache) =
-        (d.input(32), d.input(32), d.input(16), cache(&mut d, Some(9), 1, 16, Q4_0));
+    let queries = d.input(32);
+    let turned = d.input(32);
+    let narrow = d.input(16);
+    let cache = cache(&mut d, Some(9), 1, 16, Q4_0);
     let global = self::cache(&mut d, None, 1, 16, F16);
     let sinks = |count, queries| Some(Sinks { count, queries });
     let valid =
@@ -56,8 +58,9 @@ fn sinks_need_a_causal_window_and_keep_the_first_page() {
 #[test]
 fn tiers_must_match() {
     let mut d = Draft::new();
-    let (queries, from, to) =
-        (d.input(32), cache(&mut d, Some(9), 2, 16, F16), cache(&mut d, None, 2, 16, Q8_0));
+    let queries = d.input(32);
+    let from = cache(&mut d, Some(9), 2, 16, F16);
+    let to = cache(&mut d, None, 2, 16, Q8_0);
     let valid = Attention { window: Some(8), older: Some(to), ..Attention::new(queries, from, 1.0) };
     for (heads, size, encoding, problem) in [
         (2, 16, F32, "not from F16 to F32"),
@@ -87,7 +90,8 @@ fn tiers_must_match() {
 #[test]
 fn positions_age_before_they_are_read() {
     let mut d = Draft::new();
-    let (queries, from) = (d.input(32), cache(&mut d, Some(9), 2, 16, F16));
+    let queries = d.input(32);
+    let from = cache(&mut d, Some(9), 2, 16, F16);
     let [to, unread] = [Q8_0, Q4_0].map(|encoding| cache(&mut d, None, 2, 16, encoding));
     d.push(Op::Attention(Attention {
         window: Some(8),
@@ -103,10 +107,14 @@ fn positions_age_before_they_are_read() {
 #[test]
 fn a_basis_table_fits_its_index_and_its_cache() {
     let mut d = Draft::new();
-    let (x, pair, frequencies) = (d.input(16), d.input(2), d.weight(5, 1));
-    let (plain, cache) = (cache(&mut d, None, 2, 8, Q4_0), cache(&mut d, None, 2, 8, CacheEncoding::Basis));
+    let x = d.input(16);
+    let pair = d.input(2);
+    let frequencies = d.weight(5, 1);
+    let plain = cache(&mut d, None, 2, 8, Q4_0);
+    let cache = cache(&mut d, None, 2, 8, CacheEncoding::Basis);
     let [state, table, short] = [11, 160, 144].map(|size| d.program.add_state(size).unwrap());
-    let (index, basis) = (d.push(Op::BasisIndex { state, rows: 10 }), Basis { cache, table });
+    let index = d.push(Op::BasisIndex { state, rows: 10 });
+    let basis = Basis { cache, table };
     let write = |index, basis| Op::BasisWrite { keys: x, values: x, index, basis };
     let attend = |basis, rotation| {
         Op::BasisAttention(BasisAttention { queries: x, basis, scale: 1.0, window: None, rotation })

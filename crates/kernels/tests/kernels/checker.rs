@@ -14,8 +14,8 @@ const CAPACITY: Capacity = Capacity { tokens: 40, selected: 3, slots: 2, decode_
 /// Logits straight from a table, with a group and a state.
 fn program() -> Result<Arc<Program>> {
     let mut program = Program::new();
-    let (table, plan) =
-        (program.add_weight("table", Format::F16, VOCABULARY, VOCABULARY)?, program.add_plan());
+    let table = program.add_weight("table", Format::F16, VOCABULARY, VOCABULARY)?;
+    let plan = program.add_plan();
     program.add_kv_cache_group(None)?;
     program.add_state(4)?;
     let x = program.push(plan, Op::Embed { table })?;
@@ -44,15 +44,17 @@ fn ready() -> (Checker, Step) {
     program.kv_cache_groups().for_each(|(group, _)| checker.grown(Pool::Pages(group), 2));
     checker.grown(Pool::StateSlots, 2);
     let mut sequence = Sequence::new(0, StepInput::Tokens { position: 0, ids: vec![299; 30] }, vec![vec![1]]);
-    (sequence.select, sequence.sampling) = (vec![29], start(256, VOCABULARY, 16));
+    sequence.select = vec![29];
+    sequence.sampling = start(256, VOCABULARY, 16);
     (checker, Step::new(program.plans().next().unwrap().0, vec![sequence]))
 }
 
 fn decode(prompt: &Step, decode_steps: u32) -> Step {
     let mut step = prompt.clone();
     let sequence = &mut step.sequences[0];
-    (sequence.input, sequence.select, sequence.sampling) =
-        (StepInput::LastSampled, vec![0], Some(Sampling::Continue));
+    sequence.input = StepInput::LastSampled;
+    sequence.select = vec![0];
+    sequence.sampling = Some(Sampling::Continue);
     step.decode_steps = decode_steps;
     step
 }
@@ -61,8 +63,8 @@ fn decode(prompt: &Step, decode_steps: u32) -> Step {
 fn uploads_come_whole_and_in_order_before_any_step() {
     let program = program().unwrap();
     assert_refused(Checker::new(program.clone(), Capacity { slots: 0, ..CAPACITY }), "from 1 to 32768");
-    let (mut checker, id) =
-        (Checker::new(program.clone(), CAPACITY).unwrap(), program.weights().next().unwrap().0);
+    let mut checker = Checker::new(program.clone(), CAPACITY).unwrap();
+    let id = program.weights().next().unwrap().0;
     assert_refused(checker.upload(id, 0, 601), "not whole rows of `table`");
     assert_eq!(checker.upload(id, 0, 1200), Ok(2));
     assert_refused(checker.upload(id, 0, 600), "row 2 of `table` is due");
@@ -141,7 +143,8 @@ fn a_submission_is_admitted_whole_or_not_at_all() {
 #[test]
 fn a_sample_step_directly_follows_its_forward_step() {
     let (mut checker, whole) = ready();
-    let (mut forward, mut sample) = (whole.clone(), whole.clone());
+    let mut forward = whole.clone();
+    let mut sample = whole.clone();
     (forward.phase, sample.phase) = (Phase::Forward, Phase::Sample);
     assert_refused(checker.submit(std::slice::from_ref(&forward)), "forward step cannot draw");
     forward.sequences[0].sampling = None;

@@ -56,8 +56,12 @@ fn declarations_are_bounded() {
 #[test]
 fn rowwise_ops() {
     let mut d = Draft::new();
-    let (x, one, other) = (d.input(12), d.input(1), d.input(5));
-    let (four, five, matrix) = (Some(d.weight(4, 1)), Some(d.weight(5, 1)), d.weight(12, 5));
+    let x = d.input(12);
+    let one = d.input(1);
+    let other = d.input(5);
+    let four = Some(d.weight(4, 1));
+    let five = Some(d.weight(5, 1));
+    let matrix = d.weight(12, 5);
     let activation = Activation::Silu;
     assert_eq!(d.width(Op::Norm { x, weight: four, size: 4, eps: 1e-5 }), Ok(12));
     assert_eq!(d.width(Op::MatMul { x, weight: matrix, bias: five }), Ok(5));
@@ -93,8 +97,11 @@ fn rowwise_ops() {
 #[test]
 fn rope_and_attention() {
     let mut d = Draft::new();
-    let (keys, queries, odd) = (d.input(32), d.input(96), d.input(48));
-    let (frequencies, pairing) = (d.weight(8, 1), Pairing::Halves);
+    let keys = d.input(32);
+    let queries = d.input(96);
+    let odd = d.input(48);
+    let frequencies = d.weight(8, 1);
+    let pairing = Pairing::Halves;
     let rope = Rope::new(keys, 16, frequencies, pairing);
     assert_eq!(d.width(Op::Rope(rope.clone())), Ok(32));
     assert_refused(d.width(Op::Rope(Rope { head_size: 8, ..rope })), "turn 16 values of heads of 8");
@@ -118,14 +125,21 @@ fn rope_and_attention() {
 #[test]
 fn recurrent_ops() {
     let mut d = Draft::new();
-    let (x, alpha, activation) = (d.input(64), d.input(4), Activation::Silu);
-    let (weight, long, decay) = (d.weight(4, 64), d.weight(9, 64), d.weight(4, 1));
-    let (history, state) = (d.program.add_state(3 * 64).unwrap(), d.program.add_state(4 * 8 * 8).unwrap());
+    let x = d.input(64);
+    let alpha = d.input(4);
+    let activation = Activation::Silu;
+    let weight = d.weight(4, 64);
+    let long = d.weight(9, 64);
+    let decay = d.weight(4, 1);
+    let history = d.program.add_state(3 * 64).unwrap();
+    let state = d.program.add_state(4 * 8 * 8).unwrap();
     assert_eq!(d.width(Op::Conv { x, weight, state: history, activation }), Ok(64));
     assert_refused(d.width(Op::Conv { x, weight, state, activation }), "its state is 256, but should be 192");
     assert_refused(d.width(Op::Conv { x, weight: long, state, activation }), "9 taps");
 
-    let (key_heads, head_size, eps) = (2, 8, 1e-6);
+    let key_heads = 2;
+    let head_size = 8;
+    let eps = 1e-6;
     let net =
         DeltaNet { qkv: x, alpha, beta: alpha, decay, alpha_bias: decay, state, key_heads, head_size, eps };
     assert_eq!(d.width(Op::DeltaNet(net.clone())), Ok(32));
@@ -138,9 +152,13 @@ fn recurrent_ops() {
 #[test]
 fn expert_ops() {
     let mut d = Draft::new();
-    let (shared, each, logits, crowd) = (d.input(7), d.input(14), d.input(4), d.input(1025));
-    let (weight, uneven, route) =
-        (d.weight(7, 4 * 5), d.weight(7, 21), d.push(Op::Route { logits, count: 2 }));
+    let shared = d.input(7);
+    let each = d.input(14);
+    let logits = d.input(4);
+    let crowd = d.input(1025);
+    let weight = d.weight(7, 4 * 5);
+    let uneven = d.weight(7, 21);
+    let route = d.push(Op::Route { logits, count: 2 });
     assert_eq!(d.width(Op::ExpertMatMul { x: shared, weight, route }), Ok(10));
     assert_eq!(d.width(Op::ExpertMatMul { x: each, weight, route }), Ok(10));
     assert_eq!(d.width(Op::ExpertSum { x: each, route, scales: None }), Ok(7));
@@ -159,8 +177,10 @@ fn expert_ops() {
 #[test]
 fn selected_rows_and_results() {
     let mut d = Draft::new();
-    let (x, buffer) = (d.input(8), d.program.add_buffer(10, 1).unwrap());
-    let (selected, stored) = (d.push(Op::Select { x }), d.push(Op::Store { x, buffer, column: 2 }));
+    let x = d.input(8);
+    let buffer = d.program.add_buffer(10, 1).unwrap();
+    let selected = d.push(Op::Select { x });
+    let stored = d.push(Op::Store { x, buffer, column: 2 });
     assert_eq!(d.program[d.plan].rows(selected), Rows::Selected);
     for (op, problem) in [
         (Op::Add { a: x, b: selected }, "mixes selected rows"),
@@ -184,12 +204,16 @@ fn selected_rows_and_results() {
 #[test]
 fn only_effects_and_what_is_asked_for_are_needed() {
     let mut d = Draft::new();
-    let (x, _unread, buffer) = (d.input(8), d.input(8), d.program.add_buffer(8, 1).unwrap());
-    let (store, hidden) = (d.push(Op::Store { x, buffer, column: 0 }), d.push(Op::Select { x }));
+    let x = d.input(8);
+    let _unread = d.input(8);
+    let buffer = d.program.add_buffer(8, 1).unwrap();
+    let store = d.push(Op::Store { x, buffer, column: 0 });
+    let hidden = d.push(Op::Select { x });
     let logits = d.push(Op::Add { a: hidden, b: hidden });
     d.program.set_hidden(d.plan, hidden).unwrap();
     d.program.set_logits(d.plan, logits).unwrap();
-    let (sample, none) = (d.push(Op::Sample { logits }), Outputs::default());
+    let sample = d.push(Op::Sample { logits });
+    let none = Outputs::default();
     let plan = &d.program[d.plan];
     assert_eq!(plan.needed(none), [x, store]);
     assert_eq!(plan.needed(Outputs { hidden: true, ..none }), [x, store, hidden]);

@@ -11,9 +11,10 @@ use crate::assert_refused;
 /// storing to that buffer.
 fn ready() -> Result<(Checker, [PlanId; 4])> {
     let mut program = Program::new();
-    let (table, small) =
-        (program.add_weight("all", Format::F32, 20, 20)?, program.add_weight("few", Format::F32, 20, 10)?);
-    let (buffer, plans) = (program.add_buffer(20, 6)?, [(); 4].map(|()| program.add_plan()));
+    let table = program.add_weight("all", Format::F32, 20, 20)?;
+    let small = program.add_weight("few", Format::F32, 20, 10)?;
+    let buffer = program.add_buffer(20, 6)?;
+    let plans = [(); 4].map(|()| program.add_plan());
     let inputs = [Op::Embed { table }, Op::Embed { table: small }, Op::Load { buffer }, Op::Embed { table }];
     for (plan, input) in plans.into_iter().zip(inputs) {
         let x = program.push(plan, input)?;
@@ -78,7 +79,8 @@ fn verifying_needs_every_row_and_a_plain_draw() {
 /// `step` as a forward step and a sample step.
 fn apart(step: Step) -> [Step; 2] {
     let mut forward = with(step.clone(), |step| step.phase = Phase::Forward);
-    (forward.sequences[0].sampling, forward.sequences[0].verify) = (None, false);
+    forward.sequences[0].sampling = None;
+    forward.sequences[0].verify = false;
     [forward, with(step, |step| step.phase = Phase::Sample)]
 }
 
@@ -87,10 +89,8 @@ fn a_proposal_comes_from_another_slot_that_drew_enough() {
     let (mut checker, [plan, small, ..]) = ready().unwrap();
     let proposed =
         |plan, anchor, slot, count| step(plan, 0, StepInput::Drafted { position: 5, anchor, slot, count });
-    let (first, more) = (
-        step(plan, 1, tokens(1)),
-        with(step(plan, 1, StepInput::LastSampled), |step| step.decode_steps = 15),
-    );
+    let first = step(plan, 1, tokens(1));
+    let more = with(step(plan, 1, StepInput::LastSampled), |step| step.decode_steps = 15);
     assert_refused(checker.submit(&[proposed(plan, 0, 1, 0)]), "slot 1 has not drawn");
     assert_eq!(checker.submit(&[first.clone(), more, proposed(plan, 19, 1, 15)]), Ok(vec![6, 21, 21]));
     for (step, problem) in [

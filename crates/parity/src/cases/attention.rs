@@ -86,7 +86,8 @@ impl Layer {
             }
             _ => None,
         };
-        let (heads, frees_pages) = (t.within(1..most_heads + 1), t.within(0..4) > 0);
+        let heads = t.within(1..most_heads + 1);
+        let frees_pages = t.within(0..4) > 0;
         Self { heads, head_size, sharing, window, sinks, reach, encoding, frees_pages }
     }
 
@@ -116,16 +117,19 @@ impl Layer {
             model.push(Op::CacheAge { from: cache, to, lag })?;
         }
         let scale = model.noise.between(0.7, 1.3) / (self.head_size as f32).sqrt();
-        let (window, causal) = (self.window, self.reach != Reach::NonCausal);
+        let window = self.window;
+        let causal = self.reach != Reach::NonCausal;
         let sinks = self.sinks.map(|count| Sinks { count, queries: for_sinks });
         model.push(Op::Attention(Attention { queries, cache, scale, window, causal, sinks, older }))
     }
 
     fn start(&self, t: &mut Trial) -> Outcome<Pair> {
-        let (mut model, width) = (t.model(), self.heads * self.head_size);
+        let mut model = t.model();
+        let width = self.heads * self.head_size;
         let caches = self.caches(&mut model)?;
         let mut entries = || model.input_rows(width, |noise, _| storable::row(noise, &caches.coarsest));
-        let (keys, values) = (entries()?, entries()?);
+        let keys = entries()?;
+        let values = entries()?;
         // Small queries spread their attention, so that one position too many or too few shows.
         let mut queries = || model.input_sized(width * self.sharing, &[1.0, 0.1, 2.0]);
         let first = queries()?;
@@ -157,7 +161,8 @@ pub fn far(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Outcome {
     // The widest windows are split among workgroups or threads.
     layer.window =
         t.cycle(&[layer.window, layer.window, Some(if layer.head_size > 128 { 200 } else { 700 })]);
-    let (mut pair, [_, few, _, many]) = (layer.start(t)?, t.row_counts());
+    let mut pair = layer.start(t)?;
+    let [_, few, _, many] = t.row_counts();
     let depth = PAGE_TOKENS + layer.window.unwrap_or(0) + t.within(0..PAGE_TOKENS);
     let mut strands = pair.strands([depth + few + many + 3, 4])?;
     pair.fill(&mut strands[0], depth)?;
@@ -172,7 +177,8 @@ pub fn cache_write(t: &mut Trial, encoding: CacheEncoding) -> Outcome {
     let mut results = Vec::new();
     for (heads, head_size) in [(t.within(1..5), t.cycle(HEADS).0), (1, 8)] {
         let cache = model.program.add_kv_cache(group, heads, head_size, encoding)?;
-        let (shape, keys) = (model.program[cache], model.input(heads * head_size)?);
+        let shape = model.program[cache];
+        let keys = model.input(heads * head_size)?;
         let values = if encoding.is_quantized() {
             model.input_rows(shape.width(), |noise, token| {
                 let size = [1.0, 1.0 / 16.0, 4096.0][token as usize % 3];

@@ -22,14 +22,17 @@ const CHOICES: u32 = 11;
 
 /// A value whose rows `feeder` has just stored.
 fn fed(model: &mut Model, feeder: PlanId, cache: KvCache) -> Result<Value> {
-    let (width, main) = (cache.width(), std::mem::replace(&mut model.plan, feeder));
+    let width = cache.width();
+    let main = std::mem::replace(&mut model.plan, feeder);
     let mut choices = |prepare: fn(Vec<f32>) -> Vec<f32>| {
         let rows = (1..CHOICES).map(|_| prepare(storable::row(&mut model.noise, &cache)));
         [vec![0.0; width as usize]].into_iter().chain(rows).collect::<Vec<_>>()
     };
-    let (bases, differences) = (choices(|row| row), choices(storable::nudged));
+    let bases = choices(|row| row);
+    let differences = choices(storable::nudged);
     let x = model.input_rows(width, |_, token| {
-        let (basis, difference) = (token / CHOICES % CHOICES, token % CHOICES);
+        let basis = token / CHOICES % CHOICES;
+        let difference = token % CHOICES;
         bases[basis as usize]
             .iter()
             .zip(&differences[difference as usize])
@@ -40,7 +43,8 @@ fn fed(model: &mut Model, feeder: PlanId, cache: KvCache) -> Result<Value> {
     model.push(Op::Store { x, buffer, column: 0 })?;
     model.plan = main;
     // Zeros, except for the poisonous tokens.
-    let (a, b) = (model.push(Op::Load { buffer })?, model.input_sized(width, &[0.0])?);
+    let a = model.push(Op::Load { buffer })?;
+    let b = model.input_sized(width, &[0.0])?;
     model.push(Op::Add { a, b })
 }
 
@@ -56,7 +60,9 @@ struct Talk {
 
 impl Talk {
     fn advance(&mut self, rows: [u32; 3]) -> Outcome {
-        let (mut feeding, mut attending, noise) = (Vec::new(), Vec::new(), &mut self.pair.noise);
+        let mut feeding = Vec::new();
+        let mut attending = Vec::new();
+        let noise = &mut self.pair.noise;
         for ((strand, table), rows) in self.strands.iter_mut().zip(&mut self.tables).zip(rows) {
             let ids: Vec<_> = (0..rows).map(|_| noise.below(self.vocabulary)).collect();
             let choose = |&id: &u32| match table.get(&id) {
@@ -84,7 +90,8 @@ impl Talk {
             let pairs = places(source).into_iter().zip(places(fork));
             step.copies.extend(pairs.map(|(from, to)| BlockCopy { pool, from, to }));
         }
-        (fork.length, self.tables[1]) = (source.length, self.tables[0].clone());
+        fork.length = source.length;
+        self.tables[1] = self.tables[0].clone();
         self.pair.check(&[step]).map(drop)
     }
 }
@@ -94,12 +101,16 @@ pub fn run(t: &mut Trial, fills: bool) -> Outcome {
     let (table_rows, vocabulary) =
         t.cycle(if fills { &[(5, 9), (33, 131), (1, 3)] } else { &[(200, 131), (7, 7), (70, 40)] });
     let (head_size, sharing) = t.cycle(HEADS);
-    let (heads, sharing) = (if head_size > 128 { 1 } else { t.within(1..4) }, sharing.min(t.by_effort(2, 8)));
-    let (mut model, window) = (t.model(), t.cycle(&[None, Some(37), None, None, Some(1)]));
+    let heads = if head_size > 128 { 1 } else { t.within(1..4) };
+    let sharing = sharing.min(t.by_effort(2, 8));
+    let mut model = t.model();
+    let window = t.cycle(&[None, Some(37), None, None, Some(1)]);
     let group = model.program.add_kv_cache_group(window)?;
     let cache = model.program.add_kv_cache(group, heads, head_size, CacheEncoding::Basis)?;
-    let (shape, feeder) = (model.program[cache], model.next_plan());
-    let (keys, values) = (fed(&mut model, feeder, shape)?, fed(&mut model, feeder, shape)?);
+    let shape = model.program[cache];
+    let feeder = model.next_plan();
+    let keys = fed(&mut model, feeder, shape)?;
+    let values = fed(&mut model, feeder, shape)?;
     let basis = Basis { cache, table: model.program.add_state(table_rows * shape.width())? };
     let state = model.program.add_state(table_rows + 1)?;
     let index = model.push(Op::BasisIndex { state, rows: table_rows })?;
@@ -114,8 +125,8 @@ pub fn run(t: &mut Trial, fills: bool) -> Outcome {
     model.read(mixed)?;
     model.read_too(index)?;
 
-    let (mut pair, [_, few, some, many]) =
-        (t.start(&model, Precision::Fast, Tolerance::CHAIN)?, t.row_counts());
+    let mut pair = t.start(&model, Precision::Fast, Tolerance::CHAIN)?;
+    let [_, few, some, many] = t.row_counts();
     let strands = pair.strands([some + many + 2 * few + 8; 3])?;
     let mut talk = Talk { pair, feeder, table_rows, vocabulary, strands, tables: Default::default() };
     [[1, 0, few], [few, 3, 0], [1, 1, 0], [some, 0, 0]]
@@ -124,6 +135,7 @@ pub fn run(t: &mut Trial, fills: bool) -> Outcome {
     talk.fork()?;
     [[1, few, 0], [many, 0, 0], [1, 1, 1]].into_iter().try_for_each(|rows| talk.advance(rows))?;
     // A new sequence in a used state slot finds its table empty.
-    (talk.strands[0].length, talk.tables[0]) = (0, HashMap::new());
+    talk.strands[0].length = 0;
+    talk.tables[0] = HashMap::new();
     [[few, 0, 0], [1, 1, 1]].into_iter().try_for_each(|rows| talk.advance(rows))
 }

@@ -12,11 +12,13 @@ use crate::trial::{Outcome, Trial, require};
 
 /// One plan stores two values with a gap between them, and another loads the buffer.
 pub fn store_load(t: &mut Trial) -> Outcome {
-    let (first, gap, second) = (t.width(), t.within(0..4), t.within(1..70));
+    let first = t.width();
+    let gap = t.within(0..4);
+    let second = t.within(1..70);
     let mut model = t.model();
     let a = model.input(first)?;
-    let (b, buffer) =
-        (model.input(second)?, model.program.add_buffer(first + gap + second, model.capacity.tokens)?);
+    let b = model.input(second)?;
+    let buffer = model.program.add_buffer(first + gap + second, model.capacity.tokens)?;
     model.push(Op::Store { x: a, buffer, column: 0 })?;
     model.push(Op::Store { x: b, buffer, column: first + gap })?;
     let storing = model.next_plan();
@@ -32,7 +34,8 @@ pub fn store_load(t: &mut Trial) -> Outcome {
     pair.check(&[untouched])?;
     for (stored, loaded) in [(few, some), (many, one), (one, many)] {
         let mut store = pair.loose_rows(stored, 0);
-        (store.plan, store.read_hidden) = (storing, false);
+        store.plan = storing;
+        store.read_hidden = false;
         let load = pair.loose_rows(loaded, 0);
         pair.check(&[store, load])?;
     }
@@ -43,7 +46,8 @@ pub fn store_load(t: &mut Trial) -> Outcome {
 fn batch(pair: &mut Pair, parts: &[(u32, Option<u32>)]) -> Vec<Sequence> {
     let sequence = |(&(rows, buffer_row), slot)| {
         let mut sequence = pair.loose_rows(rows, 0).sequences.remove(0);
-        (sequence.slot, sequence.buffer_row) = (slot, buffer_row);
+        sequence.slot = slot;
+        sequence.buffer_row = buffer_row;
         sequence
     };
     parts.iter().zip(0..).map(sequence).collect()
@@ -52,14 +56,17 @@ fn batch(pair: &mut Pair, parts: &[(u32, Option<u32>)]) -> Vec<Sequence> {
 /// Each sequence loads from a row of its own choice, up to the last of a buffer with fewer or more rows than a
 /// step. Some of those rows the same pass has stored, and some an earlier one.
 pub fn rows(t: &mut Trial) -> Outcome {
-    let (mut model, width, rows) = (t.model(), t.width(), t.cycle(&[37, 300, 200]));
-    let (x, buffer) = (model.input(width)?, model.program.add_buffer(width, rows)?);
+    let mut model = t.model();
+    let width = t.width();
+    let rows = t.cycle(&[37, 300, 200]);
+    let x = model.input(width)?;
+    let buffer = model.program.add_buffer(width, rows)?;
     model.push(Op::Store { x, buffer, column: 0 })?;
     let loaded = model.push(Op::Load { buffer })?;
     model.read(loaded)?;
 
-    let (mut pair, full) =
-        (t.start(&model, Precision::Fast, Tolerance::EXACT)?, rows.min(model.capacity.tokens));
+    let mut pair = t.start(&model, Precision::Fast, Tolerance::EXACT)?;
+    let full = rows.min(model.capacity.tokens);
     for parts in [
         &[(full, None)][..],
         &[(1, Some(full - 1))],
@@ -77,11 +84,15 @@ pub fn rows(t: &mut Trial) -> Outcome {
 
 /// Each repeat loads the next row, which shows in what it draws.
 pub fn decode_steps(t: &mut Trial) -> Outcome {
-    let (mut model, vocabulary, rows) = (t.model(), 19, 24);
-    let (x, buffer) = (model.input(vocabulary)?, model.program.add_buffer(vocabulary, rows)?);
+    let mut model = t.model();
+    let vocabulary = 19;
+    let rows = 24;
+    let x = model.input(vocabulary)?;
+    let buffer = model.program.add_buffer(vocabulary, rows)?;
     model.push(Op::Store { x, buffer, column: 0 })?;
     let storing = model.next_plan();
-    let (a, b) = (model.push(Op::Load { buffer })?, model.input_sized(vocabulary, &[0.3])?);
+    let a = model.push(Op::Load { buffer })?;
+    let b = model.input_sized(vocabulary, &[0.3])?;
     let x = model.push(Op::Add { a, b })?;
     let logits = model.push(Op::Select { x })?;
     model.sample(logits)?;
@@ -95,7 +106,8 @@ pub fn decode_steps(t: &mut Trial) -> Outcome {
         sequences.iter_mut().for_each(|sequence| sequence.sampling = Some(start.clone()));
         steps.push(Step::new(pair.plan, sequences.clone()));
         for sequence in &mut sequences {
-            (sequence.input, sequence.sampling) = (StepInput::LastSampled, Some(Sampling::Continue));
+            sequence.input = StepInput::LastSampled;
+            sequence.sampling = Some(Sampling::Continue);
         }
         // The second of these starts from the same row as the first.
         for decode_steps in [8, 3] {

@@ -45,8 +45,12 @@ fn undo_norm(head: &mut [f32], weight: &[f32]) {
 
 pub fn run(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Outcome {
     let layer = Layer::any(t, reach, encoding);
-    let (mut model, head_size, width) = (t.model(), layer.head_size, layer.heads * layer.head_size);
-    let (size, pairing, normed) = (1 << head_size.trailing_zeros(), t.one_of(&PAIRINGS), t.within(0..3) > 0);
+    let mut model = t.model();
+    let head_size = layer.head_size;
+    let width = layer.heads * layer.head_size;
+    let size = 1 << head_size.trailing_zeros();
+    let pairing = t.one_of(&PAIRINGS);
+    let normed = t.within(0..3) > 0;
     let pairs = t.one_of(&[head_size / 2, head_size / 2, head_size / 4]);
     let turns: Vec<_> =
         (0..pairs).map(|pair| (TAU * f64::from(1 + pair % 3) / f64::from(PERIOD)) as f32).collect();
@@ -71,17 +75,20 @@ pub fn run(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Outcome {
     })?;
     let queries = model.input_sized(width * layer.sharing, &[0.3, 0.03, 1.0])?;
 
-    let (frequencies, weight) = (model.floats(pairs, &turns)?, Some(model.floats(head_size, &gains)?));
+    let frequencies = model.floats(pairs, &turns)?;
+    let weight = Some(model.floats(head_size, &gains)?);
     let mut norm = |x| {
         if normed { model.push(Op::Norm { x, weight, size: head_size, eps: EPS }) } else { Ok(x) }
     };
-    let (queries, keys) = (norm(queries)?, norm(keys)?);
+    let queries = norm(queries)?;
+    let keys = norm(keys)?;
     let mut turn = |x, last_position| {
         let x =
             model.push(Op::Rope(Rope { last_position, ..Rope::new(x, head_size, frequencies, pairing) }))?;
         model.push(Op::Hadamard { x, size })
     };
-    let (turned, keys) = (turn(queries, None)?, turn(keys, None)?);
+    let turned = turn(queries, None)?;
+    let keys = turn(keys, None)?;
     let for_sinks = match (reach, layer.window, layer.sinks) {
         (Reach::Sinks, Some(window), Some(count)) => turn(queries, Some(window + count - 1))?,
         _ => turned,

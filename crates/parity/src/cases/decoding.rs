@@ -18,7 +18,9 @@ fn start(t: &mut Trial) -> Outcome<(Pair, Vec<u32>, Arc<Sampler>)> {
     let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
     let prompt = pair.tokens(t.within(27..33));
     let mut settings = Settings::default();
-    (settings.seed, settings.top_k, settings.top_p) = (t.any(proptest::num::u64::ANY), 4, 1.0);
+    settings.seed = t.any(proptest::num::u64::ANY);
+    settings.top_k = 4;
+    settings.top_p = 1.0;
     // No token comes twice, so any of them can be the stop.
     settings.presence_penalty = 100.0;
     let sampler = Arc::new(Sampler::new(settings, TOKENS, &prompt)?);
@@ -86,8 +88,8 @@ pub fn stop(t: &mut Trial) -> Outcome {
     let second = repeated(&pair, &[stopping, going], 8);
     // An engine may have given a finished slot's pages and state slot to another sequence by now.
     let mut late = repeated(&pair, &[stopping, going], 3);
-    (late.sequences[0].block_tables, late.sequences[0].state_slot) =
-        (bystander.pages.clone(), bystander.state_slot);
+    late.sequences[0].block_tables = bystander.pages.clone();
+    late.sequences[0].state_slot = bystander.state_slot;
     let outputs = pair.run(&[first, second, late])?;
     let stopped: Vec<_> = outputs.iter().flat_map(|output| output.sampled[0].tokens.clone()).collect();
     require!(stopped == expected, "it drew {stopped:?}, not {expected:?} up to the stop");
@@ -106,7 +108,8 @@ pub fn phases(t: &mut Trial) -> Outcome {
     let masks: Vec<Arc<[u32]>> = (0..4).map(|_| (0..5).map(|_| t.noise.bits() as u32).collect()).collect();
     let mut replies = Vec::new();
     for (strand, apart) in strands.iter_mut().zip([false, true]) {
-        let (mut host, mut tokens) = (Sampler::clone(&sampler), Vec::new());
+        let mut host = Sampler::clone(&sampler);
+        let mut tokens = Vec::new();
         for mask in &masks {
             let first = tokens.is_empty();
             let mut sequence =
@@ -116,7 +119,8 @@ pub fn phases(t: &mut Trial) -> Outcome {
             let (logits, sampled) = if apart {
                 let mut sample = Step::new(pair.plan, step.sequences.clone());
                 (step.phase, sample.phase) = (Phase::Forward, Phase::Sample);
-                (step.sequences[0].sampling, step.sequences[0].mask) = (None, None);
+                step.sequences[0].sampling = None;
+                step.sequences[0].mask = None;
                 (pair.run(&[step])?.remove(0).logits, reply(&mut pair, &[sample])?)
             } else {
                 let mut output = pair.run(&[step])?.remove(0);

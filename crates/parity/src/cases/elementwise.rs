@@ -46,8 +46,8 @@ pub fn select(t: &mut Trial) -> Outcome {
 
 fn norm(t: &mut Trial, size: u32, runs: u32) -> Outcome {
     let (mut model, x) = with_input(t, size * runs)?;
-    let (weight, eps) =
-        (model.vector_if(t.cycle(&[true, true, false]), size)?, t.one_of(&[1e-6, 1e-5, 1e-2]));
+    let weight = model.vector_if(t.cycle(&[true, true, false]), size)?;
+    let eps = t.one_of(&[1e-6, 1e-5, 1e-2]);
     check(t, model, Op::Norm { x, weight, size, eps }, Tolerance::FUNCTION)
 }
 
@@ -86,13 +86,16 @@ pub fn gate(t: &mut Trial, activation: Activation) -> Outcome {
 }
 
 pub fn slice(t: &mut Trial) -> Outcome {
-    let (start, width, rest) = (t.cycle(&[3, 0, 64, 129]), t.width(), t.within(0..6));
+    let start = t.cycle(&[3, 0, 64, 129]);
+    let width = t.width();
+    let rest = t.within(0..6);
     let (model, x) = with_input(t, start + width + rest)?;
     check(t, model, Op::Slice { x, start, width }, Tolerance::EXACT)
 }
 
 pub fn hadamard(t: &mut Trial) -> Outcome {
-    let (size, runs) = (t.cycle(&[64, 8, 512, 16, 128, 32, 256]), t.within(1..10));
+    let size = t.cycle(&[64, 8, 512, 16, 128, 32, 256]);
+    let runs = t.within(1..10);
     let (model, x) = with_input(t, size * runs)?;
     check(t, model, Op::Hadamard { x, size }, Tolerance::FUNCTION)
 }

@@ -25,7 +25,8 @@ pub fn route(t: &mut Trial) -> Outcome {
 
 /// Indices address weights, so they must be valid whatever the logits.
 pub fn route_non_finite(t: &mut Trial) -> Outcome {
-    let (experts, count) = (t.cycle(&[8, 131]), 3);
+    let experts = t.cycle(&[8, 131]);
+    let count = 3;
     let mut model = t.model();
     let logits = model.input_rows(experts, |noise, token| {
         let odd = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][token as usize % 3];
@@ -45,7 +46,8 @@ pub fn route_non_finite(t: &mut Trial) -> Outcome {
 
 pub fn matmul(t: &mut Trial, format: Format) -> Outcome {
     let (experts, count, outputs) = t.cycle(&[(4, 2, 19), (7, 3, 8), (33, 1, 5), (2, 2, 1), (5, 4, 35)]);
-    let (mut model, columns) = (t.model(), t.columns(format).min(768));
+    let mut model = t.model();
+    let columns = t.columns(format).min(768);
     let inputs = if t.flip() { count } else { 1 };
     let x = model.input_near_grid(columns * inputs)?;
     let logits = model.input(experts)?;
@@ -78,7 +80,8 @@ pub fn lopsided(t: &mut Trial) -> Outcome {
 pub fn sum(t: &mut Trial) -> Outcome {
     let (experts, count) = t.cycle(&[(8, 2), (3, 1), (40, 7)]);
     let mut model = t.model();
-    let (x, logits) = (model.input(t.width() * count)?, model.input(experts)?);
+    let x = model.input(t.width() * count)?;
+    let logits = model.input(experts)?;
     let route = model.push(Op::Route { logits, count })?;
     let scales = model.vector_if(t.cycle(&[true, false]), experts)?;
     let y = model.push(Op::ExpertSum { x, route, scales })?;

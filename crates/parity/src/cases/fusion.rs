@@ -62,7 +62,8 @@ pub fn feed_forward(t: &mut Trial, tapped: bool) -> Outcome {
         (64, 96, [Format::Q4_0, Format::Q5_0, Format::BF16]),
         (256, 160, [Format::Q3_K, Format::F32, Format::IQ4_NL]),
     ]);
-    let (mut model, biased) = (t.model(), t.within(0..3) == 0);
+    let mut model = t.model();
+    let biased = t.within(0..3) == 0;
     let x = model.input(width)?;
     let normed = model.norm(x, width)?;
     let gate = model.linear(normed, formats[0], inner, biased)?;
@@ -83,11 +84,14 @@ pub fn feed_forward(t: &mut Trial, tapped: bool) -> Outcome {
 
 pub fn attention(t: &mut Trial, tapped: bool) -> Outcome {
     let (size, pairs, sharing) = t.cycle(&[(64, 32, 3), (128, 64, 2), (256, 32, 1), (24, 5, 7), (8, 4, 4)]);
-    let (cached, pairing, normed) = (t.within(1..3), t.one_of(&PAIRINGS), t.cycle(&[true, true, false]));
+    let cached = t.within(1..3);
+    let pairing = t.one_of(&PAIRINGS);
+    let normed = t.cycle(&[true, true, false]);
     let encoding = t.cycle(&[CacheEncoding::F16, CacheEncoding::F32]);
     let heads = Heads { size, cached, sharing, pairs, pairing, normed, window: None, encoding };
     let mut model = t.model();
-    let (queries, keys) = (model.input(size * cached * sharing)?, model.input(size * cached)?);
+    let queries = model.input(size * cached * sharing)?;
+    let keys = model.input(size * cached)?;
     // Some models use their keys as values.
     let values = if tapped && t.flip() { keys } else { model.input(size * cached)? };
     let (mixed, turned) = heads.attend(&mut model, [queries, keys, values])?;

@@ -46,7 +46,8 @@ impl Heads {
             let x = if self.normed { model.norm(x, head_size)? } else { x };
             model.push(Op::Rope(Rope::new(x, head_size, frequencies, pairing)))
         };
-        let (queries, keys) = (turn(queries)?, turn(keys)?);
+        let queries = turn(queries)?;
+        let keys = turn(keys)?;
         let group = model.program.add_kv_cache_group(window)?;
         let cache = model.program.add_kv_cache(group, self.cached, head_size, self.encoding)?;
         model.push(Op::CacheWrite { keys, values, cache })?;
@@ -75,16 +76,20 @@ impl Build {
     }
 
     fn delta_net(self, model: &mut Model, x: Value) -> Result<Value> {
-        let (head_size, key_heads, heads, taps) = (32, 2, self.width / 32, 4);
+        let head_size = 32;
+        let key_heads = 2;
+        let heads = self.width / 32;
+        let taps = 4;
         let channels = (2 * key_heads + heads) * head_size;
-        let (qkv, gate) =
-            (model.linear(x, self.main, channels, false)?, model.linear(x, self.main, self.width, false)?);
-        let (alpha, beta) =
-            (model.linear(x, Format::F32, heads, false)?, model.linear(x, self.other, heads, false)?);
-        let (weight, state) =
-            (model.matrix(Format::F32, taps, channels)?, model.program.add_state((taps - 1) * channels)?);
+        let qkv = model.linear(x, self.main, channels, false)?;
+        let gate = model.linear(x, self.main, self.width, false)?;
+        let alpha = model.linear(x, Format::F32, heads, false)?;
+        let beta = model.linear(x, self.other, heads, false)?;
+        let weight = model.matrix(Format::F32, taps, channels)?;
+        let state = model.program.add_state((taps - 1) * channels)?;
         let qkv = model.push(Op::Conv { x: qkv, weight, state, activation: Activation::Silu })?;
-        let (decay, alpha_bias) = (model.vector(heads, -0.3, -0.01)?, model.vector(heads, -2.0, 1.0)?);
+        let decay = model.vector(heads, -0.3, -0.01)?;
+        let alpha_bias = model.vector(heads, -2.0, 1.0)?;
         let state = model.program.add_state(heads * head_size * head_size)?;
         let net = DeltaNet { qkv, alpha, beta, decay, alpha_bias, state, key_heads, head_size, eps: 1e-6 };
         let x = model.push(Op::DeltaNet(net))?;
@@ -96,14 +101,15 @@ impl Build {
     }
 
     fn feed_forward(self, model: &mut Model, x: Value) -> Result<Value> {
-        let (gate, up) =
-            (model.linear(x, self.main, self.width, false)?, model.linear(x, self.main, self.width, false)?);
+        let gate = model.linear(x, self.main, self.width, false)?;
+        let up = model.linear(x, self.main, self.width, false)?;
         let gated = model.push(Op::Gate { gate, x: up, activation: Activation::Silu })?;
         model.linear(gated, self.other, self.width, false)
     }
 
     fn experts(self, model: &mut Model, x: Value) -> Result<Value> {
-        let (experts, count) = (5, 2);
+        let experts = 5;
+        let count = 2;
         // The token decides the order, by margins that no rounding can cross; the input moves the shares.
         let order = model.input_rows(experts, |noise, _| {
             noise.shuffled(experts).iter().map(|&rank| rank as f32).collect()
@@ -116,7 +122,8 @@ impl Build {
             let weight = model.matrix(format, self.width, experts * self.width)?;
             model.push(Op::ExpertMatMul { x, weight, route })
         };
-        let (gate, up) = (product(model, x, self.main)?, product(model, x, self.main)?);
+        let gate = product(model, x, self.main)?;
+        let up = product(model, x, self.main)?;
         let gated = model.push(Op::Gate { gate, x: up, activation: Activation::Gelu })?;
         let x = product(model, gated, self.other)?;
         model.push(Op::ExpertSum { x, route, scales: None })
@@ -162,8 +169,11 @@ pub fn varied(t: &mut Trial, kind: Kind, encoding: CacheEncoding) -> Outcome<Mod
         (128, Format::Q4_0, Format::Q5_1),
         (64, Format::BF16, Format::F32),
     ]);
-    let (size, pairing, normed) = (t.one_of(&[16, 32]), t.one_of(&PAIRINGS), t.flip());
-    let (cached, sharing) = (2, width / size / 2);
+    let size = t.one_of(&[16, 32]);
+    let pairing = t.one_of(&PAIRINGS);
+    let normed = t.flip();
+    let cached = 2;
+    let sharing = width / size / 2;
     let heads = Heads { size, cached, sharing, pairs: size / 2, pairing, normed, window: None, encoding };
     Ok(Build { width, main, other, heads }.model(t.model(), kind)?)
 }
@@ -174,7 +184,8 @@ pub fn hybrid(t: &mut Trial) -> Outcome<Model> {
 }
 
 pub fn small(t: &mut Trial, kind: Kind) -> Outcome<Model> {
-    let (pairing, encoding) = (Pairing::Halves, CacheEncoding::F32);
+    let pairing = Pairing::Halves;
+    let encoding = CacheEncoding::F32;
     let heads =
         Heads { size: 16, cached: 2, sharing: 2, pairs: 8, pairing, normed: true, window: None, encoding };
     Ok(Build { width: 64, main: Format::Q8_0, other: Format::Q8_0, heads }.model(t.model(), kind)?)

@@ -22,7 +22,8 @@ pub fn uneven_table(
 
 /// The square of 300 overflows f16, and so does a residual of 70,000 itself.
 pub fn large_norm(t: &mut Trial) -> Outcome {
-    let (mut model, width) = (t.model(), 576);
+    let mut model = t.model();
+    let width = 576;
     let a = model.input_rows(width, |noise, token| {
         (0..width).map(|_| [300.0, 70_000.0][token as usize % 2] * noise.sign()).collect()
     })?;
@@ -38,7 +39,8 @@ pub fn large_norm(t: &mut Trial) -> Outcome {
 
 /// Both the input and the result of a product may be beyond f16.
 pub fn large_product(t: &mut Trial) -> Outcome {
-    let (mut model, width) = (t.model(), 256);
+    let mut model = t.model();
+    let width = 256;
     let x = model
         .input_rows(width, |noise, token| noise.near_grid(width, [70_000.0, 1.0, 3e6][token as usize % 3]))?;
     let float = model.linear(x, t.cycle(&[Format::F16, Format::BF16, Format::F32]), 64, false)?;
@@ -80,7 +82,8 @@ pub fn tied(t: &mut Trial) -> Outcome {
 /// Shards meet a bias, a gate and a residual.
 pub fn gated(t: &mut Trial) -> Outcome {
     let (mut model, format) = tall(t);
-    let (x, stream) = (model.input_near_grid(1024)?, model.input(901)?);
+    let x = model.input_near_grid(1024)?;
+    let stream = model.input(901)?;
     let linear = |model: &mut Model, biased: bool| -> Result<Value> {
         let weight = uneven_table(model, format, 1024, 901, 1.0 / 32.0)?;
         let bias = model.vector_if(biased, 901)?;
@@ -98,7 +101,8 @@ pub fn gated(t: &mut Trial) -> Outcome {
 
 pub fn experts(t: &mut Trial) -> Outcome {
     let (mut model, format) = tall(t);
-    let (x, logits) = (model.input_near_grid(1024)?, model.input(11)?);
+    let x = model.input_near_grid(1024)?;
+    let logits = model.input(11)?;
     let route = model.push(Op::Route { logits, count: 3 })?;
     let weight = uneven_table(&mut model, format, 1024, 11 * 101, 1.0 / 32.0)?;
     let y = model.push(Op::ExpertMatMul { x, weight, route })?;

@@ -27,7 +27,8 @@ pub fn copies_and_growth(t: &mut Trial) -> Outcome {
     let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
     let mut strands = pair.strands([64; 3])?;
     pair.advance(&mut strands, &[t.within(33..50), 9, 5])?;
-    let (size, before) = (t.within(20..300), pair.runner.memory_in_use());
+    let size = t.within(20..300);
+    let before = pair.runner.memory_in_use();
     let mut copies = Vec::new();
     for pool in pair.pools() {
         pair.reserve(pool, size)?;
@@ -37,7 +38,8 @@ pub fn copies_and_growth(t: &mut Trial) -> Outcome {
         let (from, to) = match pool {
             Pool::StateSlots => (source.state_slot, &mut fork.state_slot),
             Pool::Pages(group) => {
-                let (source, fork) = (&source.pages[group.index()], &mut fork.pages[group.index()]);
+                let source = &source.pages[group.index()];
+                let fork = &mut fork.pages[group.index()];
                 fork[0] = source[0];
                 (source[1], &mut fork[1])
             }

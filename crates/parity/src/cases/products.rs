@@ -18,7 +18,8 @@ pub fn embed(t: &mut Trial, format: Format) -> Outcome {
 /// Under `Fast` a result must match the exact product or that of the rounded input, both tightly. Under
 /// `Exact`, and with float weights, only the first will do.
 pub fn matmul(t: &mut Trial, format: Format) -> Outcome {
-    let (mut model, columns) = (t.model(), t.columns(format));
+    let mut model = t.model();
+    let columns = t.columns(format);
     let outputs = t.cycle(&[67, 1, 259, 128, 13]).min(150_000 / columns);
     let x = model.input_near_grid(columns)?;
     if t.flip() {

@@ -28,7 +28,8 @@ fn verifying(slot: u32, ids: &[u32], host: &Sampler) -> Sequence {
 fn going_on(pair: &Pair, slots: &[u32], decode_steps: u32) -> Step {
     let sequence = |&slot: &u32| {
         let mut sequence = Sequence::new(slot, StepInput::LastSampled, Vec::new());
-        (sequence.select, sequence.sampling) = (vec![0], Some(Sampling::Continue));
+        sequence.select = vec![0];
+        sequence.sampling = Some(Sampling::Continue);
         sequence
     };
     let mut step = Step::new(pair.plan, slots.iter().map(sequence).collect());
@@ -78,7 +79,8 @@ fn consumes(
 
 pub fn inputs(t: &mut Trial) -> Outcome {
     let (mut pair, host) = counter(t)?;
-    let (pair, slots) = (&mut pair, t.noise.shuffled(5));
+    let pair = &mut pair;
+    let slots = t.noise.shuffled(5);
     let [draft, other, target, second, third] = std::array::from_fn(|index| slots[index]);
     let plan = pair.plan;
     let begin = |slot, token| Step::new(plan, vec![drawing(slot, vec![token], &host)]);

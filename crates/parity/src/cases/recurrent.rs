@@ -7,10 +7,12 @@ use crate::tolerance::Tolerance;
 use crate::trial::{Outcome, Trial};
 
 pub fn conv(t: &mut Trial) -> Outcome {
-    let (mut model, channels, taps) = (t.model(), t.width(), t.cycle(&[4, 2, 8, 3, 5]));
+    let mut model = t.model();
+    let channels = t.width();
+    let taps = t.cycle(&[4, 2, 8, 3, 5]);
     let x = model.input(channels)?;
-    let (weight, state) =
-        (model.matrix(Format::F32, taps, channels)?, model.program.add_state((taps - 1) * channels)?);
+    let weight = model.matrix(Format::F32, taps, channels)?;
+    let state = model.program.add_state((taps - 1) * channels)?;
     let y = model.push(Op::Conv { x, weight, state, activation: t.cycle(&ACTIVATIONS) })?;
     model.read(y)?;
     t.start(&model, Precision::Fast, Tolerance::FUNCTION)?.converse(t.within(0..4), t.row_counts())
@@ -23,8 +25,10 @@ pub fn delta_net(t: &mut Trial) -> Outcome {
     let qkv = model.input_sized((2 * key_heads + heads) * head_size, &[1.0, 4.0, 1.0, 1e-3, 0.0])?;
     // Some gates overflow a naive softplus or sigmoid.
     let gates = [1.0, 1.0, 1.0, 3.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 100.0];
-    let (alpha, beta) = (model.input_sized(heads, &gates)?, model.input_sized(heads, &gates)?);
-    let (decay, alpha_bias) = (model.vector(heads, -0.3, -0.01)?, model.vector(heads, -2.0, 1.0)?);
+    let alpha = model.input_sized(heads, &gates)?;
+    let beta = model.input_sized(heads, &gates)?;
+    let decay = model.vector(heads, -0.3, -0.01)?;
+    let alpha_bias = model.vector(heads, -2.0, 1.0)?;
     let state = model.program.add_state(heads * head_size * head_size)?;
     let net = DeltaNet { qkv, alpha, beta, decay, alpha_bias, state, key_heads, head_size, eps: 1e-6 };
     let x = model.push(Op::DeltaNet(net))?;

@@ -51,7 +51,8 @@ pub fn steps(t: &mut Trial) -> Outcome {
         let result = block_on(pair.runner.submit(&[valid.clone(), step])).map(drop);
         require!(matches!(result, Err(Error::Step(_))), "a step with {what} gave {result:?}");
     }
-    let (mut other, mut foreign) = (model.program.clone(), valid);
+    let mut other = model.program.clone();
+    let mut foreign = valid;
     foreign.plan = other.add_plan();
     let pages = Pool::Pages(other.add_kv_cache_group(None)?);
     for (what, result) in [

@@ -29,17 +29,22 @@ struct Plans {
 
 /// Both models have the same strong opinion of which token follows which, so most drafts are right.
 fn build(model: &mut Model) -> Result<Plans> {
-    let (head_size, channels) = (WIDTH / HEADS, 3 * WIDTH);
+    let head_size = WIDTH / HEADS;
+    let channels = 3 * WIDTH;
     let mut buffer = |width| model.program.add_buffer(width, ROWS);
-    let (updates, taps, block_logits) = (buffer(channels + 2 * HEADS)?, buffer(WIDTH)?, buffer(TOKENS)?);
+    let updates = buffer(channels + 2 * HEADS)?;
+    let taps = buffer(WIDTH)?;
+    let block_logits = buffer(TOKENS)?;
     let mut cache = || {
         let group = model.program.add_kv_cache_group(None)?;
         model.program.add_kv_cache(group, HEADS, head_size, CacheEncoding::F32)
     };
-    let (own, context) = (cache()?, cache()?);
+    let own = cache()?;
+    let context = cache()?;
     let project = |m: &mut Model, x| m.linear(x, Format::Q8_0, WIDTH, false);
     let write = |m: &mut Model, x, cache| {
-        let (keys, values) = (project(m, x)?, project(m, x)?);
+        let keys = project(m, x)?;
+        let values = project(m, x)?;
         m.push(Op::CacheWrite { keys, values, cache })
     };
     let attend = |m: &mut Model, x, cache, causal| {
@@ -51,8 +56,8 @@ fn build(model: &mut Model) -> Result<Plans> {
         let weight = m.table(Format::Q8_0, WIDTH, TOKENS, 0.04)?;
         m.push(Op::MatMul { x, weight, bias: None })
     };
-    let (table, weight) =
-        (model.table(Format::F32, 16, POISON[1] + 1, 2.0)?, model.matrix(Format::F32, 16, TOKENS)?);
+    let table = model.table(Format::F32, 16, POISON[1] + 1, 2.0)?;
+    let weight = model.matrix(Format::F32, 16, TOKENS)?;
     let sampling = |m: &mut Model, b| {
         let x = m.push(Op::Embed { table })?;
         let a = m.push(Op::MatMul { x, weight, bias: None })?;
@@ -60,13 +65,16 @@ fn build(model: &mut Model) -> Result<Plans> {
         let logits = m.push(Op::Select { x })?;
         m.sample(logits)
     };
-    let (filter, history) = (model.matrix(Format::F32, 4, channels)?, model.program.add_state(3 * channels)?);
-    let (decay, alpha_bias) = (model.vector(HEADS, -0.3, -0.01)?, model.vector(HEADS, -2.0, 1.0)?);
+    let filter = model.matrix(Format::F32, 4, channels)?;
+    let history = model.program.add_state(3 * channels)?;
+    let decay = model.vector(HEADS, -0.3, -0.01)?;
+    let alpha_bias = model.vector(HEADS, -2.0, 1.0)?;
     let state = model.program.add_state(WIDTH * head_size)?;
     let recur = |m: &mut Model, x: Value| {
         let mut slice = |start, width| m.push(Op::Slice { x, start, width });
-        let (x, alpha, beta) =
-            (slice(0, channels)?, slice(channels, HEADS)?, slice(channels + HEADS, HEADS)?);
+        let x = slice(0, channels)?;
+        let alpha = slice(channels, HEADS)?;
+        let beta = slice(channels + HEADS, HEADS)?;
         let qkv = m.push(Op::Conv { x, weight: filter, state: history, activation: Activation::Silu })?;
         let net =
             DeltaNet { qkv, alpha, beta, decay, alpha_bias, state, key_heads: HEADS, head_size, eps: 1e-6 };
@@ -89,7 +97,8 @@ fn build(model: &mut Model) -> Result<Plans> {
     sampling(model, x)?;
     let markov = model.next_plan();
 
-    let (a, x) = (model.input(WIDTH)?, model.input(channels + 2 * HEADS)?);
+    let a = model.input(WIDTH)?;
+    let x = model.input(channels + 2 * HEADS)?;
     model.push(Op::Store { x, buffer: updates, column: 0 })?;
     let b = recur(model, x)?;
     let x = model.push(Op::Add { a, b })?;
@@ -116,11 +125,13 @@ impl Speaker {
     /// Its part in the steps of a round, as the `index`th sequence: commit, block, first draft, the other drafts
     /// and the verification.
     fn parts(&self, index: u32, drafts: u32) -> [Sequence; 5] {
-        let (position, anchor) = (self.strand.length, self.reply[self.reply.len() - 1]);
+        let position = self.strand.length;
+        let anchor = self.reply[self.reply.len() - 1];
         let ids = vec![0; self.uncommitted as usize];
         let mut commit =
             self.strand.sequence(StepInput::Tokens { position: position - self.uncommitted, ids });
-        (commit.select, commit.buffer_row) = (Vec::new(), Some(index * (drafts + 1)));
+        commit.select = Vec::new();
+        commit.buffer_row = Some(index * (drafts + 1));
 
         let mut drafter = self.strand.clone();
         drafter.slot = self.spare.slot;
@@ -139,32 +150,38 @@ impl Speaker {
 
 pub fn run(t: &mut Trial) -> Outcome {
     const ROUNDS: usize = 4;
-    let (mut model, drafts) = (t.model(), t.cycle(&[7, 3, 7, 2]));
+    let mut model = t.model();
+    let drafts = t.cycle(&[7, 3, 7, 2]);
     model.limit_rows(ROWS);
     let plans = build(&mut model)?;
     let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
     let mut prompt = |length, temperature| -> Outcome<_> {
-        let (ids, mut settings) = (pair.tokens(length), Settings::default());
-        (settings.seed, settings.temperature, settings.frequency_penalty) =
-            (t.noise.bits(), temperature, 0.3571);
+        let ids = pair.tokens(length);
+        let mut settings = Settings::default();
+        settings.seed = t.noise.bits();
+        settings.temperature = temperature;
+        settings.frequency_penalty = 0.3571;
         let sampler = Arc::new(Sampler::new(settings, TOKENS, &ids)?);
         Ok((ids, sampler))
     };
     let prompts = [prompt(27, 0.8)?, prompt(5, 0.0)?];
     let plain = plain_replies(&mut pair, &prompts, ROUNDS)?;
 
-    let ([first, second, spares @ ..], mut speakers) = (pair.strands([96; 4])?, Vec::new());
+    let [first, second, spares @ ..] = pair.strands([96; 4])?;
+    let mut speakers = Vec::new();
     for ((mut strand, spare), (ids, sampler)) in [first, second].into_iter().zip(spares).zip(&prompts) {
         let step = Step::new(pair.plan, vec![prompted(&mut strand, ids, sampler, Vec::new())]);
-        let (reply, mut host) =
-            (pair.check(&[step])?.remove(0).sampled.remove(0).tokens, Sampler::clone(sampler));
+        let reply = pair.check(&[step])?.remove(0).sampled.remove(0).tokens;
+        let mut host = Sampler::clone(sampler);
         reply.iter().for_each(|&token| host.observe(token));
         speakers.push(Speaker { strand, spare, host, reply, uncommitted: 0 });
     }
     for round in 0..ROUNDS {
         let mut steps = [plans.commit, plans.block, plans.markov, plans.markov, pair.plan]
             .map(|plan| Step::new(plan, vec![]));
-        (steps[1].read_hidden, steps[3].decode_steps, steps[4].read_logits) = (true, drafts - 1, true);
+        steps[1].read_hidden = true;
+        steps[3].decode_steps = drafts - 1;
+        steps[4].read_logits = true;
         for (speaker, index) in speakers.iter().zip(0..) {
             steps
                 .iter_mut()

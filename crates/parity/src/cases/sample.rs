@@ -99,7 +99,8 @@ pub fn settings(t: &mut Trial, vocabulary: u32) -> Outcome {
         let logits = &rows[row];
         let favourites: Vec<_> =
             every.distribution(logits, None)?.iter().take(6).map(|&(token, _)| token).collect();
-        let (mut hosts, mut sequences) = (Vec::new(), Vec::new());
+        let mut hosts = Vec::new();
+        let mut sequences = Vec::new();
         for slot in (0..t.one_of(&[1, 5])).rev() {
             let penalised = t.flip();
             hosts.push(any_sampler(t, vocabulary, &favourites, penalised)?);
@@ -139,7 +140,8 @@ pub fn history(t: &mut Trial) -> Outcome {
             let mut step = first.clone();
             step.decode_steps = decode_steps;
             for sequence in &mut step.sequences {
-                (sequence.input, sequence.sampling) = (StepInput::LastSampled, Some(Sampling::Continue));
+                sequence.input = StepInput::LastSampled;
+                sequence.sampling = Some(Sampling::Continue);
             }
             steps.push(step);
         }
@@ -175,8 +177,9 @@ pub fn faults(t: &mut Trial) -> Outcome {
         let mut next = Step::new(pair.plan, step.sequences.clone());
         next.decode_steps = 2;
         for sequence in &mut next.sequences {
-            (sequence.input, sequence.sampling, sequence.mask) =
-                (StepInput::LastSampled, Some(Sampling::Continue), None);
+            sequence.input = StepInput::LastSampled;
+            sequence.sampling = Some(Sampling::Continue);
+            sequence.mask = None;
         }
         let fault = |fault| SampledTokens { tokens: Vec::new(), fault: Some(fault) };
         let healthy = |count| SampledTokens { tokens: vec![9; count], fault: None };

@@ -29,7 +29,8 @@ pub fn plain_replies<const N: usize>(
     prompts: &[(Vec<u32>, Arc<Sampler>); N],
     steps: usize,
 ) -> Outcome<[Vec<u32>; N]> {
-    let (mut strands, mut all) = (pair.strands([LENGTH; N])?, Vec::new());
+    let mut strands = pair.strands([LENGTH; N])?;
+    let mut all = Vec::new();
     let first = strands
         .iter_mut()
         .zip(prompts)
@@ -97,7 +98,8 @@ impl Speaker {
             let unsaid = self.stop.iter().find(|&token| token != wrong);
             *wrong = unsaid.copied().unwrap_or((*wrong + 1) % self.sampler.vocabulary());
         }
-        let (mut sequence, stop) = (self.strand.clone().feed(&ids), self.stop.clone());
+        let mut sequence = self.strand.clone().feed(&ids);
+        let stop = self.stop.clone();
         let is_first = self.at() + 1 == self.prompt;
         sequence.sampling = Some(if is_first {
             Sampling::Start { sampler: self.sampler.clone(), stop }
@@ -148,7 +150,8 @@ fn positional(t: &mut Trial, vocabulary: u32) -> Outcome<Pair> {
     let mut model = t.model();
     model.limit_rows(64);
     let table = model.table(Format::F32, 8, vocabulary.max(POISON[1] + 1), 1.5)?;
-    let (x, frequencies) = (model.push(Op::Embed { table })?, frequencies(&mut model, 4)?);
+    let x = model.push(Op::Embed { table })?;
+    let frequencies = frequencies(&mut model, 4)?;
     let x = model.push(Op::Rope(Rope::new(x, 8, frequencies, Pairing::Halves)))?;
     let x = model.push(Op::Select { x })?;
     let logits = model.linear(x, Format::F32, vocabulary, false)?;

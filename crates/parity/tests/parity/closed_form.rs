@@ -47,8 +47,8 @@ impl Sketch {
         let selected = self.push(Op::Select { x });
         let Self(mut program, plan, weights) = self;
         program.set_hidden(plan, selected).unwrap();
-        let (program, capacity) =
-            (Arc::new(program), Capacity { tokens: 5, selected: 5, slots: 1, decode_steps: 1 });
+        let program = Arc::new(program);
+        let capacity = Capacity { tokens: 5, selected: 5, slots: 1, decode_steps: 1 };
         let mut runner = Reference::new().compile(program.clone(), capacity, Precision::Exact).unwrap();
         for ((id, _), values) in program.weights().zip(weights) {
             block_on(runner.upload(id, 0, &Format::F32.encode(&values).unwrap())).unwrap();
@@ -108,8 +108,10 @@ fn the_hadamard_transform_of_a_unit_vector_is_a_walsh_function() {
 #[test]
 fn rope_stops_turning_and_scaling_at_its_last_position() {
     let mut sketch = Sketch::new();
-    let (x, frequencies) = (sketch.input(8, |_, column| one_hot(0, column)), sketch.weight(1, vec![0.25]));
-    let (position_scale, last_position) = (Some(PositionScale { strength: 0.5, period: 4 }), Some(9));
+    let x = sketch.input(8, |_, column| one_hot(0, column));
+    let frequencies = sketch.weight(1, vec![0.25]);
+    let position_scale = Some(PositionScale { strength: 0.5, period: 4 });
+    let last_position = Some(9);
     let y = sketch.push(Op::Rope(Rope {
         position_scale,
         last_position,
@@ -130,7 +132,8 @@ fn blocks_round_to_their_own_grids() {
         (CacheEncoding::Q4_0, [-8.0, 8.0, 0.5, 1.5, -2.5, 6.6, -7.6, 0.0], [-8, 7, 0, 2, -2, 7, -8, 0]),
         (CacheEncoding::Q4_0, [8.0, -7.9, 0.5, 1.5, -2.5, 6.6, 7.6, 0.0], [8, -7, 0, 2, -2, 7, 8, 0]),
     ] {
-        let (mut sketch, scale) = (Sketch::new(), |column: u32| [1.0, 2.0, 0.0][column as usize / 8]);
+        let mut sketch = Sketch::new();
+        let scale = |column: u32| [1.0, 2.0, 0.0][column as usize / 8];
         let x = sketch.input(24, |_, column| scale(column) * block[column as usize % 8]);
         let cache = sketch.cache(None, 24, encoding);
         sketch.push(Op::CacheWrite { keys: x, values: x, cache });
@@ -146,8 +149,8 @@ fn a_row_sees_its_window_the_sinks_and_the_older_positions_once_each() {
     const WINDOW: u32 = 7;
     for (count, is_tiered) in [(3, false), (3, true), (0, true), (32, true)] {
         let mut sketch = Sketch::new();
-        let (queries, keys) =
-            (sketch.input(128, |_, _| 0.0), sketch.input(128, |_, column| one_hot(0, column)));
+        let queries = sketch.input(128, |_, _| 0.0);
+        let keys = sketch.input(128, |_, column| one_hot(0, column));
         let for_sinks = sketch.input(128, |_, column| 3.0_f32.ln() * one_hot(0, column));
         let values = sketch
             .input(128, |j, column| one_hot(j, column) + one_hot(126, column) + one_hot(127, column) / 32.0);
@@ -155,7 +158,8 @@ fn a_row_sees_its_window_the_sinks_and_the_older_positions_once_each() {
         sketch.push(Op::CacheWrite { keys, values, cache });
         let older = is_tiered.then(|| sketch.cache(None, 128, CacheEncoding::Q4_0));
         older.map(|to| sketch.push(Op::CacheAge { from: cache, to, lag: WINDOW }));
-        let (window, sinks) = (Some(WINDOW), (count > 0).then_some(Sinks { count, queries: for_sinks }));
+        let window = Some(WINDOW);
+        let sinks = (count > 0).then_some(Sinks { count, queries: for_sinks });
         let y = sketch.push(Op::Attention(Attention {
             window,
             sinks,
@@ -184,14 +188,17 @@ fn a_row_sees_its_window_the_sinks_and_the_older_positions_once_each() {
 /// Keys are `(1, 0)` turned by the position, and every query is `(1, 0)`.
 #[test]
 fn a_basis_keeps_the_first_tokens_whole_and_turns_their_keys() {
-    let (ids, table_rows) = ([5, 5, 3, 5, 2, 3, 2, 4], [0, 0, 1, 0, 2, 1, 2, 2]);
+    let ids = [5, 5, 3, 5, 2, 3, 2, 4];
+    let table_rows = [0, 0, 1, 0, 2, 1, 2, 2];
     let sketch = |reads_index: bool| {
         let mut sketch = Sketch::new();
         let keys = sketch.input(8, |_, column| one_hot(0, column));
         let values = sketch.input(8, |token, column| one_hot(token, column) + one_hot(7, column) / 32.0);
         let cache = sketch.cache(None, 8, CacheEncoding::Basis);
-        let (state, table) = (sketch.0.add_state(3).unwrap(), sketch.0.add_state(16).unwrap());
-        let (index, basis) = (sketch.push(Op::BasisIndex { state, rows: 2 }), Basis { cache, table });
+        let state = sketch.0.add_state(3).unwrap();
+        let table = sketch.0.add_state(16).unwrap();
+        let index = sketch.push(Op::BasisIndex { state, rows: 2 });
+        let basis = Basis { cache, table };
         sketch.push(Op::BasisWrite { keys, values, index, basis });
         let rotation = Some(RopeParams {
             frequencies: sketch.weight(1, vec![0.5]),

@@ -47,7 +47,8 @@ fn hold(gpu: &Gpu, suite: Suite, cases: &[Case], threads: usize) -> BTreeSet<Str
     let share = cases.len().div_ceil(if is_software(gpu) { 1 } else { threads }).max(1);
     std::thread::scope(|scope| {
         let spawn = |cases| {
-            let (gpu, suite) = (gpu.clone(), &suite);
+            let gpu = gpu.clone();
+            let suite = &suite;
             scope.spawn(move || crate::hold(&gpu, suite, cases))
         };
         let threads: Vec<_> = cases.chunks(share).map(spawn).collect();

@@ -16,7 +16,8 @@ use crate::gpu::{open, options};
 fn counter(gpu: &Gpu) -> Result<(Box<dyn Runner>, [Step; 2])> {
     const SIZE: u32 = 16;
     let mut program = Program::new();
-    let (table, plan) = (program.add_weight("table", Format::F32, SIZE, SIZE)?, program.add_plan());
+    let table = program.add_weight("table", Format::F32, SIZE, SIZE)?;
+    let plan = program.add_plan();
     let x = program.push(plan, Op::Embed { table })?;
     let logits = program.push(plan, Op::Select { x })?;
     program.set_logits(plan, logits)?;
@@ -28,7 +29,8 @@ fn counter(gpu: &Gpu) -> Result<(Box<dyn Runner>, [Step; 2])> {
 
     let step = |input, sampling| {
         let mut sequence = Sequence::new(0, input, Vec::new());
-        (sequence.select, sequence.sampling) = (vec![0], Some(sampling));
+        sequence.select = vec![0];
+        sequence.sampling = Some(sampling);
         Step::new(plan, vec![sequence])
     };
     let sampler = Arc::new(Sampler::new(Settings::greedy(), SIZE, &[0]).unwrap());

@@ -74,12 +74,14 @@ fn named(name: &str) -> Case {
 
 /// Runs all of `cases` before it fails for any, and returns the kernels that ran.
 fn hold(backend: &dyn Backend, suite: &Suite, cases: &[Case]) -> BTreeSet<String> {
-    let (mut kernels, mut failures) = (BTreeSet::new(), Vec::new());
+    let mut kernels = BTreeSet::new();
+    let mut failures = Vec::new();
     for case in cases {
         let start = Instant::now();
         match case.run(backend, suite) {
             Ok(report) => {
-                let (share, seconds) = (100.0 * report.worst_share, start.elapsed().as_secs_f32());
+                let share = 100.0 * report.worst_share;
+                let seconds = start.elapsed().as_secs_f32();
                 println!("{}: {share:.0}% of its tolerance, in {seconds:.1} s", case.name());
                 kernels.extend(report.kernels);
             }

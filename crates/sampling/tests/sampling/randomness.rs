@@ -59,7 +59,8 @@ fn neighbouring_positions_seeds_and_tokens_are_independent() {
 
 #[test]
 fn a_draw_depends_on_its_position_and_not_on_how_it_was_reached() {
-    let (logits, mut stepped) = ([0.0; 1000], sampler(1000, &[1], |s| s.seed = 9));
+    let logits = [0.0; 1000];
+    let mut stepped = sampler(1000, &[1], |s| s.seed = 9);
     let before = stepped.draw(&logits, None);
     [2, 3].into_iter().for_each(|token| stepped.observe(token));
     let prompted = sampler(1000, &[1, 2, 3], |s| s.seed = 9);
@@ -93,11 +94,12 @@ fn a_long_tail_keeps_its_mass() {
 #[test]
 fn a_draft_shares_the_noise_of_its_target() {
     let logits = |shares: [f32; 4]| shares.map(f32::ln);
-    let (target, draft) = (logits([0.4, 0.3, 0.2, 0.1]), logits([0.35, 0.35, 0.2, 0.1]));
+    let target = logits([0.4, 0.3, 0.2, 0.1]);
+    let draft = logits([0.35, 0.35, 0.2, 0.1]);
     let agreement = |seeds_apart: u64| {
         let draws = |seed: &u64| {
-            let (real, guess) =
-                (sampler(4, &[1], |s| s.seed = *seed), sampler(4, &[1], |s| s.seed = seed + seeds_apart));
+            let real = sampler(4, &[1], |s| s.seed = *seed);
+            let guess = sampler(4, &[1], |s| s.seed = seed + seeds_apart);
             real.draw(&target, None) == guess.for_drafts().draw(&draft, None)
         };
         (0..20_000).filter(draws).count() as f64 / 20_000.0
@@ -113,7 +115,10 @@ fn a_sampler_for_drafts_keeps_only_what_shapes_the_draw() {
         |s: &mut weftline_sampling::Settings| (s.seed, s.temperature, s.top_p, s.min_p) = (4, 0.5, 0.8, 0.1);
     let mut target = sampler(1000, &[1], |s| {
         shape(s);
-        (s.banned, s.bias, s.repeat_penalty, s.presence_penalty) = (vec![3], vec![(4, 1.0)], 1.5, 1.0);
+        s.banned = vec![3];
+        s.bias = vec![(4, 1.0)];
+        s.repeat_penalty = 1.5;
+        s.presence_penalty = 1.0;
     });
     target.observe(2);
     let plain = sampler(1000, &[1, 2], |s| {

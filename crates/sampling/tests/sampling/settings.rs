@@ -115,8 +115,11 @@ fn presence_and_frequency_count_only_the_reply() {
 #[test]
 fn the_cap_comes_first_then_bias_then_penalties_then_temperature() {
     let mut sampler = sampler(2, &[], |s| {
-        (s.soft_cap, s.bias, s.repeat_penalty) = (Some(2.0), vec![(0, 4.0)], 3.0);
-        (s.presence_penalty, s.temperature) = (0.5, 2.0);
+        s.soft_cap = Some(2.0);
+        s.bias = vec![(0, 4.0)];
+        s.repeat_penalty = 3.0;
+        s.presence_penalty = 0.5;
+        s.temperature = 2.0;
     });
     sampler.observe(0);
     // (2 + 4) / 3 - 0.5, and 2 tanh(1/2); both halved.

@@ -48,7 +48,8 @@ fn a_body_may_have_a_byte_order_mark_and_crlf_but_no_other_encoding() {
         ("POST /v1/systemone", format!(r#""state": "é", {question}"#)),
     ] {
         let send = |body: &[u8]| Response::read(rig.send(route, &[], body));
-        let (plain, windows) = (format!("{{{fields}}}"), format!("\u{FEFF}{{\r\n{fields}\r\n}}\r\n"));
+        let plain = format!("{{{fields}}}");
+        let windows = format!("\u{FEFF}{{\r\n{fields}\r\n}}\r\n");
         let [wanted, found] = [&plain, &windows].map(|text| send(text.as_bytes()));
         assert_eq!((wanted.status, found.status), (200, 200), "{}", found.body);
         assert!(["tokens", "answers"].iter().all(|&key| found.json()[key] == wanted.json()[key]));

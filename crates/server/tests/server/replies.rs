@@ -116,7 +116,8 @@ fn seeded_choices_differ_and_stream_as_they_come_whole() {
     let mut request = chat(json!({"n": 3, "seed": 5, "temperature": 2, "max_tokens": 12}));
     request["messages"][0]["content"] = "0123456789".repeat(10).into();
     let whole = rig.ask(CHAT, &request).json();
-    (request["stream"], request["stream_options"]) = (true.into(), json!({"include_usage": true}));
+    request["stream"] = true.into();
+    request["stream_options"] = json!({"include_usage": true});
     let chunks = rig.ask(CHAT, &request).chunks();
     let texts = [0, 1, 2].map(|index| joined(&chunks, index, "/delta/content"));
     assert!(texts[0] != texts[1] && texts[1] != texts[2]);
@@ -124,8 +125,8 @@ fn seeded_choices_differ_and_stream_as_they_come_whole() {
         assert_eq!(whole["choices"][index]["message"]["content"], *text);
         assert_eq!(joined(&chunks, index, "/finish_reason"), "length");
     }
-    let (usage, count) =
-        (&chunks.last().unwrap()["usage"], &rig.ask("POST /tokenize", &request).json()["count"]);
+    let usage = &chunks.last().unwrap()["usage"];
+    let count = &rig.ask("POST /tokenize", &request).json()["count"];
     assert!(usage["completion_tokens"] == 36 && usage["prompt_tokens"] == *count, "{usage}");
     assert_eq!(whole["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
     assert!(usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() >= 96, "{usage}");

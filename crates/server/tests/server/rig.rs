@@ -57,14 +57,16 @@ impl Rig {
     }
 
     pub fn of(load: impl FnOnce(Builder) -> Builder, configure: impl FnOnce(Server) -> Server) -> Self {
-        let (folder, controls) = (tempfile::tempdir().unwrap(), Arc::default());
+        let folder = tempfile::tempdir().unwrap();
+        let controls = Arc::default();
         write_model(folder.path());
         let builder = Model::builder().custom_backend(Puppet(Reference::new(), Arc::clone(&controls)));
         let builder = load(builder.chat_template(TEMPLATE).context(CONTEXT).parallel(1));
         let model = builder.open(folder.path()).unwrap();
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
+        let address = listener.local_addr().unwrap();
+        let (stop, stopped) = oneshot::channel();
         let serving = configure(Server::new(model.clone(), "tiny"))
             .serve(listener, async { stopped.await.unwrap_or(()) });
         let thread = thread::spawn(|| tokio::runtime::Runtime::new()?.block_on(serving));
@@ -137,7 +139,8 @@ impl Backend for Puppet<Reference> {
 
 impl Runner for Puppet<Box<dyn Runner>> {
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
-        let (pending, controls) = (self.0.submit(steps), self.1.clone());
+        let pending = self.0.submit(steps);
+        let controls = self.1.clone();
         Box::pin(async move {
             let mut outputs = pending.await?;
             let delay = controls.lock().unwrap().delay;

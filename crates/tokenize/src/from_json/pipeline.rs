@@ -14,7 +14,9 @@ pub(super) struct Pipeline {
 
 impl Pipeline {
     pub fn read(normalizer: &Value, pre_tokenizer: &Value) -> Result<Self> {
-        let (mut nfc, mut spelling, mut prefix) = (false, None, SpacePrefix::Never);
+        let mut nfc = false;
+        let mut spelling = None;
+        let mut prefix = SpacePrefix::Never;
         for step in steps(normalizer, "normalizers") {
             match step["type"].as_str() {
                 Some("NFC") => nfc = true,

@@ -47,7 +47,8 @@ fn change(random: &mut Rng, value: &mut Key) {
         Key::Bool(flag) => *flag = !*flag,
         Key::U32(id) => *id = mutate::integer(random, (*id).into()) as u32,
         Key::Array(Array::String(items)) => {
-            let (at, other) = (place(random, items.len()), place(random, items.len()));
+            let at = place(random, items.len());
+            let other = place(random, items.len());
             if random.bool() {
                 mutate::text(random, &mut items[at], WORDS);
             } else {

@@ -52,7 +52,8 @@ fn many_equal_control_tokens_cost_no_more_than_their_number() {
 fn json_is_counted_before_it_is_parsed() {
     let file = |objects: usize, numbers: usize| {
         let chain = format!("{}0{},", r#"{"a":"#.repeat(100), "}".repeat(100));
-        let (objects, numbers) = (chain.repeat(objects / 100), "0,".repeat(numbers));
+        let objects = chain.repeat(objects / 100);
+        let numbers = "0,".repeat(numbers);
         let model = r#""model": {"vocab": {}, "merges": []}"#;
         format!(r#"{{"normalizer": [{objects} {numbers} "\\\"[,"], {model}}}"#)
     };
@@ -62,7 +63,8 @@ fn json_is_counted_before_it_is_parsed() {
     assert_refused("4000000 values", || load(file(0, 4_000_000)));
     assert_refused("recursion limit", || load(format!(r#"{{"normalizer": {}"#, "[".repeat(100_000))));
 
-    let (marked, config) = (format!("\u{feff}{}", byte_level()), file(0, 100_000));
+    let marked = format!("\u{feff}{}", byte_level());
+    let config = file(0, 100_000);
     Tokenizer::from_files(&TokenizerFiles::new(&marked)).unwrap();
     let files = TokenizerFiles::new(&marked).model_config(&*config);
     assert_refused("config.json is not valid: it is over the limit", || Tokenizer::from_files(&files));

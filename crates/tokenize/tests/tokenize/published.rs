@@ -10,7 +10,8 @@ weftline_testkit::needs_test_data! {
     fn every_case_of_every_vocabulary() {
         let data = weftline_testkit::outside_data("vocab");
         let paths = fs::read_dir(data).unwrap().map(|entry| entry.unwrap().path());
-        let (mut cases, mut wrong) = (0, Vec::new());
+        let mut cases = 0;
+        let mut wrong = Vec::new();
         for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")) {
             let tokenizer = Tokenizer::from_gguf(Gguf::open(&path).unwrap().metadata()).unwrap();
             let [texts, answers] =

@@ -22,7 +22,8 @@ fn answers() -> Vec<Answers> {
 
 /// Any part of `text` merges into one token, so the tokens are the pieces.
 fn all_substrings(pre: &str, text: &str) -> Tokenizer {
-    let (mut tokens, mut merges) = (BTreeSet::new(), BTreeSet::new());
+    let mut tokens = BTreeSet::new();
+    let mut merges = BTreeSet::new();
     for part in (2..=text.len()).flat_map(|len| text.as_bytes().windows(len)) {
         tokens.insert(toy::spell(part));
         merges.extend(
@@ -77,7 +78,8 @@ fn qwen_composes_characters_and_offsets_point_into_the_original() {
 #[test]
 fn a_very_long_run_is_cut_like_a_short_one() {
     // Where a cut is missed, `b1` merges, and the last space stays with the others.
-    let (tokens, merges) = (toy::normal("ĠĠ Ġb b1"), ["b 1", "Ġ Ġ", "Ġ b"]);
+    let tokens = toy::normal("ĠĠ Ġb b1");
+    let merges = ["b 1", "Ġ Ġ", "Ġ b"];
     for pre in ["gpt-2", "qwen2", "tekken"] {
         let tokenizer = toy::load(&toy::byte_level(pre, &tokens, &merges));
         let expected = [vec![256; 599_999], vec![0x20, 257, 0x31]].concat();

@@ -187,7 +187,8 @@ impl Site {
         if fitted >= context {
             return Ok(fitted);
         }
-        let (estimate, free) = (engine.context(context).estimate(), device.memory.unwrap_or(0));
+        let estimate = engine.context(context).estimate();
+        let free = device.memory.unwrap_or(0);
         Err(Error::DoesNotFit {
             device: device.name.clone(),
             context: estimate.context,

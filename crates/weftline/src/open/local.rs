@@ -20,7 +20,8 @@ impl Builder {
         self,
         source: impl Into<ModelSource>,
     ) -> (CancelHandle, impl Future<Output = Result<(Model, BoxFuture<'static, ()>)>>) {
-        let (source, stop) = (source.into(), Flag::default());
+        let source = source.into();
+        let stop = Flag::default();
         (stop.handle(), async move {
             let (loaded, engine_loop) = load(self, source, &stop).await?;
             Ok((Model::new(loaded, Worker), engine_loop))

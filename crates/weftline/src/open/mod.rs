@@ -52,7 +52,8 @@ async fn load(
     let read_text = || Text::read(&checkpoint, draft, template.as_deref()).inspect_err(|_| stop.raise());
     let (text, installed) =
         platform::beside(read_text, builder.install(&checkpoint, draft, &blueprint, stop)).await?;
-    let (text, (site, engine, runners)) = (text?, installed?);
+    let text = text?;
+    let (site, engine, runners) = installed?;
 
     #[cfg(target_family = "wasm")]
     let engine = builder.pause.take().into_iter().fold(engine, EngineBuilder::between_steps);
@@ -77,7 +78,8 @@ impl Builder {
     /// Gives the model's files and its draft's. Neither is downloaded if the headers show that they could
     /// not run here.
     async fn fetch(&mut self, source: ModelSource, stop: &Flag) -> Result<(Checkpoint, Option<Checkpoint>)> {
-        let (model, draft) = (self.finder.find(source)?, self.find_draft()?);
+        let model = self.finder.find(source)?;
+        let draft = self.find_draft()?;
         if draft.iter().chain([&model]).any(|found| found.download_bytes().is_some())
             && let Ok(headers) = &model.headers
             && let Ok(draft) = draft.as_ref().map(|draft| draft.headers.as_ref()).transpose()
@@ -112,7 +114,8 @@ impl Builder {
         loop {
             let (site, _) = self.device.place(blueprint, &self.options).await?;
             let engine = self.options.engine(blueprint, site.backend().device());
-            let (capacity, precision) = (engine.capacity(), self.options.precision);
+            let capacity = engine.capacity();
+            let precision = self.options.precision;
             let report = |done, total| self.report(LoadProgress::Upload { done, total }, stop);
             let loaded = blueprint.load(checkpoint, draft, site.backend(), capacity, precision, report).await;
             let of_the_device = |error| match error {

@@ -24,7 +24,9 @@ impl Builder {
 
     /// Starts to open a model, and returns at once. It needs no async runtime, and blocks none.
     pub fn open_async(self, source: impl Into<ModelSource>) -> Opening {
-        let (source, stop, (sender, loaded)) = (source.into(), Flag::default(), oneshot::channel());
+        let source = source.into();
+        let stop = Flag::default();
+        let (sender, loaded) = oneshot::channel();
         let stopped = stop.clone();
         let work = move || match block_on(load(self, source, &stopped)) {
             Ok((loaded, engine_loop)) => {

@@ -132,7 +132,8 @@ impl Completion {
                 }
                 Ok(_) => {}
                 Err(error) => {
-                    (self.choices, self.owes_usage) = (VecDeque::new(), false);
+                    self.choices = VecDeque::new();
+                    self.owes_usage = false;
                     return Poll::Ready(Err(error.into()));
                 }
             }

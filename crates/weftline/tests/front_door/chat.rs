@@ -61,7 +61,8 @@ fn options_of_chat_are_refused_elsewhere() {
 
 #[test]
 fn turns_are_dropped_only_on_request_and_the_system_prompt_stays() {
-    let (model, history) = (tiny("llama"), turns(20));
+    let model = tiny("llama");
+    let history = turns(20);
     let chat = |messages: &[Message]| model.chat(messages).system("Be brief.");
     assert!(matches!(chat(&history).stream(), Err(Error::ContextExceeded { context: 256, .. })));
 

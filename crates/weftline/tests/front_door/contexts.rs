@@ -53,7 +53,8 @@ fn the_tenth_turn_evaluates_only_what_changed_and_answers_as_a_cold_model_does()
             builder.open(tiny_path(architecture)).unwrap()
         };
         let ask = |model: &Model, history: &[Message]| greedy(model.chat(history), 6).run().unwrap();
-        let (model, mut history) = (open(), vec![Message::user("Which is the longest river?")]);
+        let model = open();
+        let mut history = vec![Message::user("Which is the longest river?")];
         for turn in 1..10 {
             ask(&model, &history);
             history.extend([
@@ -61,7 +62,8 @@ fn the_tenth_turn_evaluates_only_what_changed_and_answers_as_a_cold_model_does()
                 Message::user(format!("and {turn}?")),
             ]);
         }
-        let (warm, cold) = (ask(&model, &history), ask(&open(), &history));
+        let warm = ask(&model, &history);
+        let cold = ask(&open(), &history);
         let changed = model.chat(&history[17..]).max_tokens(0).stream().unwrap().prompt_ids().len() as u32;
         let evaluated = warm.usage.prompt_tokens - warm.usage.cached_tokens;
         assert!(evaluated <= changed, "{architecture}, {opening}: {evaluated} of {changed}");
@@ -77,9 +79,11 @@ fn a_second_question_on_a_hybrid_resumes_at_the_documents_end_however_long_the_f
         let ask = |model: &Model, question: &str| {
             greedy(model.chat(format!("{document}{gap}{question}\n")), 4).run().unwrap()
         };
-        let (model, first) = (open(), "Where does it run, and why? ".repeat(12));
+        let model = open();
+        let first = "Where does it run, and why? ".repeat(12);
         let long = ask(&model, &first).usage.prompt_tokens;
-        let (warm, cold) = (ask(&model, "Is it wet?"), ask(&open(), "Is it wet?"));
+        let warm = ask(&model, "Is it wet?");
+        let cold = ask(&open(), "Is it wet?");
         assert!(long > warm.usage.prompt_tokens + 64);
         assert!(warm.usage.prompt_tokens - warm.usage.cached_tokens < 32, "{:?}", warm.usage);
         assert_eq!(warm.ids, cold.ids);

@@ -91,7 +91,8 @@ fn memory_that_runs_out_unannounced_is_an_error_and_the_next_run_works() {
     room.store(estimate.weights + 64 * estimate.per_token, Ordering::Relaxed);
     let model = open().unwrap();
     let request = |count| greedy(model.generate(vec![5; 10]), count);
-    let (mut ids, mut failure) = (Vec::new(), None);
+    let mut ids = Vec::new();
+    let mut failure = None;
     for event in request(100).stream().unwrap() {
         match event {
             Ok(Event::Token(token)) => ids.push(token.id),
@@ -109,7 +110,8 @@ fn memory_that_runs_out_unannounced_is_an_error_and_the_next_run_works() {
 
 #[test]
 fn a_request_of_another_model_is_refused() {
-    let (model, other) = (tiny("llama"), tiny("qwen3"));
+    let model = tiny("llama");
+    let other = tiny("qwen3");
     let refusal = model.stream_all([model.complete("a"), other.complete("b")]).unwrap_err();
     assert!(refusal.to_string().contains("another model"), "{refusal}");
 }

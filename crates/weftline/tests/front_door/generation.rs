@@ -59,7 +59,8 @@ fn each_request_has_a_fresh_seed_that_gives_its_reply_again() {
     let model = tiny("llama");
     let request = || model.generate(PROMPT).temperature(2.0).max_tokens(24).ignore_eos(true);
     let generation = request().stream().unwrap();
-    let (seed, reply) = (generation.seed(), generation.wait().unwrap());
+    let seed = generation.seed();
+    let reply = generation.wait().unwrap();
     assert_eq!(ids(request().seed(seed)), reply.ids);
     assert_ne!(ids(request()), reply.ids);
 }
@@ -137,7 +138,8 @@ fn calls_from_several_threads_get_their_own_replies() {
 #[test]
 fn a_handle_cancels_within_a_step_and_the_next_reply_is_whole() {
     let model = tiny("llama");
-    let ((reached, at_third), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
+    let (reached, at_third) = mpsc::channel();
+    let (resume, resumed) = mpsc::channel();
     let hold_third = move |seen: &[u32], _: &mut [f32]| {
         if seen.len() == PROMPT.len() + 2 {
             reached.send(()).unwrap();

@@ -31,8 +31,9 @@ fn a_hook_may_own_the_last_handle() {
             self.1.send(()).unwrap();
         }
     }
-    let (model, (sender, dropped), (release, released)) =
-        (tiny("llama"), mpsc::channel(), mpsc::channel::<()>());
+    let model = tiny("llama");
+    let (sender, dropped) = mpsc::channel();
+    let (release, released) = mpsc::channel::<()>();
     let owner = Owner(Some(model.clone()), sender);
     let hook = move |_: &[u32], _: &mut [f32]| assert!(released.recv().is_err() && owner.0.is_some());
     let generation = greedy(model.complete("hi"), 200).logits_hook(hook).stream().unwrap();

@@ -38,7 +38,8 @@ fn opening_is_a_future_that_reports_every_byte_of_the_estimate() {
 #[test]
 fn a_handle_or_a_drop_cancels_an_opening_at_the_next_chunk() {
     for by_handle in [true, false] {
-        let ((reported, reports), (resume, resumed)) = (mpsc::channel(), mpsc::channel::<()>());
+        let (reported, reports) = mpsc::channel();
+        let (resume, resumed) = mpsc::channel::<()>();
         let hold = move |_| {
             reported.send(()).unwrap();
             resumed.recv().unwrap_err();

@@ -25,7 +25,8 @@ fn serve(mut file: Vec<u8>) -> (String, Arc<AtomicUsize>) {
 
 #[test]
 fn a_remote_model_is_inspected_from_its_header_then_downloaded_once() {
-    let ((url, sent), cache) = (serve(llama_as("llama")), tempfile::tempdir().unwrap());
+    let (url, sent) = serve(llama_as("llama"));
+    let cache = tempfile::tempdir().unwrap();
     let builder = || on_reference().hub(Hub::new(cache.path()));
     assert!(matches!(builder().offline(true).open(&url), Err(Error::Hub(_))));
     assert_eq!(sent.load(Ordering::Relaxed), 0);
@@ -56,7 +57,8 @@ fn a_model_that_could_not_run_is_refused_before_the_download() {
     let cache = tempfile::tempdir().unwrap();
     let cramped = Model::builder().custom_backend(Frail::new(Some(1000), 0));
     // In the table, a matrix's type follows its name, its rank and two dimensions.
-    let (mut odd_type, name) = (llama_as("llama"), b"blk.0.ffn_up.weight");
+    let mut odd_type = llama_as("llama");
+    let name = b"blk.0.ffn_up.weight";
     let at = odd_type.windows(name.len()).position(|window| window == name).unwrap();
     odd_type[at + name.len() + 20] = 16;
     let cases = [
@@ -76,7 +78,8 @@ fn a_model_that_could_not_run_is_refused_before_the_download() {
 
 #[test]
 fn a_remote_draft_is_downloaded_and_a_bad_draft_stops_the_models_download() {
-    let ((url, sent), cache) = (serve(llama_as("llama")), tempfile::tempdir().unwrap());
+    let (url, sent) = serve(llama_as("llama"));
+    let cache = tempfile::tempdir().unwrap();
     let builder = || on_reference().hub(Hub::new(cache.path()));
     assert!(builder().draft_model(llama_as("mamba9")).open(&url).unwrap_err().to_string().contains("mamba9"));
     assert!(sent.load(Ordering::Relaxed) < FILE_BYTES / 4);

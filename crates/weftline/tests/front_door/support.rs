@@ -75,7 +75,8 @@ impl Backend for Frail {
         precision: Precision,
     ) -> kernels::Result<Box<dyn Runner>> {
         let inner = Reference::new().compile(program.clone(), capacity, precision)?;
-        let (submissions_left, room) = (self.submissions_left.clone(), self.room.clone());
+        let submissions_left = self.submissions_left.clone();
+        let room = self.room.clone();
         Ok(Box::new(FrailRunner { inner, program, submissions_left, room, weights: 0 }))
     }
 }

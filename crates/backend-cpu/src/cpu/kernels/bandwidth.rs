@@ -20,8 +20,8 @@ impl WithSimd for Bandwidth {
     fn call<S: Simd>(self, s: S) -> Result<f64> {
         const BYTES: u64 = 512 << 20;
         system::ensure_free(BYTES, "measuring bandwidth")?;
-        let (mut pool, mut buffer) =
-            (Pool::new(self.0)?, Buffer::in_huge_pages(BYTES, "measuring bandwidth")?);
+        let mut pool = Pool::new(self.0)?;
+        let mut buffer = Buffer::in_huge_pages(BYTES, "measuring bandwidth")?;
         pool.chunks(buffer.view_mut(), 1 << 20, |_, bytes, _| bytes.fill(1_u8));
         let pass = |_| {
             let start = Instant::now();

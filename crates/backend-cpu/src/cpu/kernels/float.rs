@@ -43,10 +43,12 @@ pub fn accumulate<'a, S: Simd, E: Element>(
     sums: &mut [f32],
     stride: usize,
 ) {
-    let (mut lines, mut first) = (lines, 0);
+    let mut lines = lines;
+    let mut first = 0;
     let pace = (lines.stride * size_of::<E>()).div_ceil(count.div_ceil(S::TILE.max(4)).max(1));
     while first < count {
-        let (row, sums) = (|t| row(first + t), &mut sums[first * stride..]);
+        let row = |t| row(first + t);
+        let sums = &mut sums[first * stride..];
         first += match count - first {
             8.. if const { S::TILE == 8 } => {
                 tile::<S, E, 8>(s, lines, pace, std::array::from_fn(row), sums, stride)
@@ -70,7 +72,8 @@ fn tile<S: Simd, E: Element, const T: usize>(
     stride: usize,
 ) -> usize {
     vectorized!(s, {
-        let (mut rows, mut sums) = (rows, [[s.splat(0.0); 2]; T]);
+        let mut rows = rows;
+        let mut sums = [[s.splat(0.0); 2]; T];
         for row in &mut rows {
             *row = &row[..lines.depth];
         }
@@ -110,8 +113,8 @@ pub fn decode<S: Simd, const F: usize>(s: S, panel: &[u8], start: usize, out: &m
         let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
         let block_bytes = layout.size * S::PANEL;
         for (out, index) in out.chunks_exact_mut(RUN * S::PANEL).zip(start / RUN..) {
-            let (block, run) =
-                (&panel[index / layout.runs * block_bytes..][..block_bytes], index % layout.runs);
+            let block = &panel[index / layout.runs * block_bytes..][..block_bytes];
+            let run = index % layout.runs;
             let share = block_bytes / layout.runs;
             for line in 0..share.div_ceil(64) {
                 s.prefetch(block.as_ptr().wrapping_add(AHEAD + run * share + 64 * line));

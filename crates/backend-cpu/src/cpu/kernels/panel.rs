@@ -46,7 +46,8 @@ pub fn multiply<S: Simd>(
         let rows = int8::Rows { rounded, runs: matrix.columns / RUN, indices: rows };
         return specialize!(matrix.format, F => int8::accumulate::<S, F>(s, panel, rows, sums, decoded));
     }
-    let (count, row) = (rows.len(), |r: usize| inputs.exact.row(rows[r] as usize));
+    let count = rows.len();
+    let row = |r: usize| inputs.exact.row(rows[r] as usize);
     match matrix.format {
         Format::F16 if count <= FEW => as_stored::<S, f16>(s, panel, count, row, sums),
         Format::BF16 if count <= FEW => as_stored::<S, bf16>(s, panel, count, row, sums),
@@ -79,7 +80,8 @@ fn decode<'a, S: Simd>(
     start: usize,
     scratch: &'a mut [f32],
 ) -> &'a [f32] {
-    let (panel, first) = (matrix.panel(index), start * S::PANEL);
+    let panel = matrix.panel(index);
+    let first = start * S::PANEL;
     let out = &mut scratch[..DEPTH.min(matrix.columns - start) * S::PANEL];
     match matrix.format {
         Format::F32 => float::widen::<S, f32>(s, &cast_slice(panel)[first..], out),

@@ -70,7 +70,8 @@ impl Workspace {
         targets: &[Option<Target>],
         rounds: bool,
     ) -> Result<()> {
-        let (runs, length) = (x.width / RUN, x.values.len() / RUN);
+        let runs = x.width / RUN;
+        let length = x.values.len() / RUN;
         if rounds {
             let rounded = at_least(&mut self.rounded, length)?;
             pool.rows(rounded, runs, |r, out| vectorized!(s, int8::round(x.row(r), out)));
@@ -114,7 +115,8 @@ impl Workspace {
         let mut start = 0;
         let experts = self.entries.chunk_by(|&a, &b| expert_of(a) == expert_of(b));
         for entries in experts.flat_map(|entries| entries.chunks(BATCH)) {
-            let (expert, batch) = (expert_of(entries[0]), start..start + entries.len());
+            let expert = expert_of(entries[0]);
+            let batch = start..start + entries.len();
             start = batch.end;
             for (index, target) in targets.iter().flatten().enumerate() {
                 let end = ((expert + 1) * target.width).div_ceil(S::PANEL);
@@ -130,18 +132,20 @@ impl Workspace {
     fn run<S: Simd>(&self, s: S, task: &Task, target: &Target, inputs: Inputs, scratch: &mut [f32]) {
         let (sums, scratch) = scratch.split_at_mut(SUMS);
         let (gates, decoded) = scratch.split_at_mut(SUMS);
-        let (rows, top) = (&self.rows[task.batch.clone()], task.expert * target.width);
+        let rows = &self.rows[task.batch.clone()];
+        let top = task.expert * target.width;
         for index in task.panels.clone() {
             if let Some(((gate, _), _)) = target.gate {
                 panel::multiply(s, gate, index, inputs, rows, gates, decoded);
             }
             panel::multiply(s, target.main.0, index, inputs, rows, sums, decoded);
             // The rows of the matrix that are in both the panel and the expert.
-            let (first, end) = (top.max(index * S::PANEL), (top + target.width).min((index + 1) * S::PANEL));
+            let first = top.max(index * S::PANEL);
+            let end = (top + target.width).min((index + 1) * S::PANEL);
             vectorized!(s, {
                 for (r, &entry) in self.entries[task.batch.clone()].iter().enumerate() {
-                    let (from, to) =
-                        (r * S::PANEL + first % S::PANEL, entry as usize * target.width + first - top);
+                    let from = r * S::PANEL + first % S::PANEL;
+                    let to = entry as usize * target.width + first - top;
                     // SAFETY: one task has this entry and this panel, and these columns are the panel's.
                     let out = unsafe { target.out.part(to, end - first) };
                     for (out, i) in out.chunks_mut(S::LANES).zip((0..).step_by(S::LANES)) {

@@ -20,12 +20,13 @@ pub struct Conv<'a> {
 
 impl Conv<'_> {
     pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
-        let (width, kept) = (self.x.width, self.weight.columns - 1);
+        let width = self.x.width;
+        let kept = self.weight.columns - 1;
         for span in pass.spans {
-            let (state, own) =
-                (pass.state(span, state_slots), span.rows.start * width..span.rows.end * width);
-            let (earlier, x) =
-                (Table { values: state, width }, Table { values: &self.x.values[own.clone()], width });
+            let state = pass.state(span, state_slots);
+            let own = span.rows.start * width..span.rows.end * width;
+            let earlier = Table { values: state, width };
+            let x = Table { values: &self.x.values[own.clone()], width };
             pool.rows(&mut out[own], width, |r, out| {
                 let mut window = [&[][..]; weftline_kernels::MAX_TAPS as usize];
                 for tap in 0..=kept {
@@ -89,7 +90,8 @@ struct Update<'a> {
 
 impl Delta<'_> {
     pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
-        let (size, out) = (self.op.head_size as usize, Disjoint::new(out));
+        let size = self.op.head_size as usize;
+        let out = Disjoint::new(out);
         for span in pass.spans {
             pool.chunks(pass.state(span, state_slots), size * size, |head, state, _| {
                 // Every head size is a multiple of the portable panel.
@@ -102,7 +104,8 @@ impl Delta<'_> {
     }
 
     fn head<S: Simd>(&self, s: S, span: &Span, head: usize, state: &mut [f32], out: &Disjoint<f32>) {
-        let (size, heads) = (self.op.head_size as usize, self.alpha.width);
+        let size = self.op.head_size as usize;
+        let heads = self.alpha.width;
         vectorized!(s, {
             let mut updates = [Update::default(); ROWS];
             for first in span.rows.clone().step_by(ROWS) {
@@ -123,10 +126,13 @@ impl Delta<'_> {
 
     #[inline(always)]
     fn update<S: Simd>(&self, s: S, row: usize, head: usize) -> Update<'_> {
-        let (size, key_heads, eps) = (self.op.head_size as usize, self.op.key_heads as usize, self.op.eps);
+        let size = self.op.head_size as usize;
+        let key_heads = self.op.key_heads as usize;
+        let eps = self.op.eps;
         let part = |index: usize| &self.qkv.row(row)[index * size..][..size];
-        let (q, k, v) =
-            (part(head % key_heads), part(key_heads + head % key_heads), part(2 * key_heads + head));
+        let q = part(head % key_heads);
+        let k = part(key_heads + head % key_heads);
+        let v = part(2 * key_heads + head);
         let alpha = self.alpha.row(row)[head] + self.alpha_bias[head];
         let softplus = alpha.max(0.0) + (-alpha.abs()).exp().ln_1p();
         Update {
@@ -147,7 +153,8 @@ impl Update<'_> {
     #[inline(always)]
     fn apply<S: Simd>(&self, s: S, strip: &mut [f32], column: usize, out: &mut [f32]) {
         // `[half][even or odd line]`: eight chains of additions hide their latency.
-        let (mut by_k, mut by_q) = ([[s.splat(0.0); 2]; 2], [[s.splat(0.0); 2]; 2]);
+        let mut by_k = [[s.splat(0.0); 2]; 2];
+        let mut by_q = [[s.splat(0.0); 2]; 2];
         let pairs = self.k.as_chunks::<2>().0.iter().zip(self.q.as_chunks::<2>().0);
         for (lines, (k, q)) in strip.chunks_exact(2 * S::PANEL).zip(pairs) {
             for (line, half) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
@@ -156,7 +163,8 @@ impl Update<'_> {
                 by_q[half][line] = s.mul_add(state, s.splat(q[line]), by_q[half][line]);
             }
         }
-        let (decay, mut change) = (s.splat(self.decay), [s.splat(0.0); 2]);
+        let decay = s.splat(self.decay);
+        let mut change = [s.splat(0.0); 2];
         for half in 0..2 {
             let recalled = s.mul(s.add(by_k[half][0], by_k[half][1]), s.splat(self.decay * self.k_scale));
             let error = s.sub(s.load(&self.v[column + half * S::LANES..]), recalled);

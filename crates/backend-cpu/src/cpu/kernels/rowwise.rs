@@ -64,21 +64,27 @@ pub fn turns(frequencies: &[f32], position: u32, out: &mut [f32]) {
 pub fn rope<S: Simd>(s: S, rope: &Rope, x: &[f32], turns: &[f32], position: u32, out: &mut [f32]) {
     let scale =
         rope.position_scale.map_or(1.0, |by| 1.0 + by.strength * ((position / by.period) as f32).ln_1p());
-    let (size, pairs, magnitude) = (rope.head_size as usize, turns.len() / 2, rope.magnitude * scale);
+    let size = rope.head_size as usize;
+    let pairs = turns.len() / 2;
+    let magnitude = rope.magnitude * scale;
     vectorized!(s, {
-        let (cos, sin) = (&turns[..pairs], &turns[pairs..][..pairs]);
+        let cos = &turns[..pairs];
+        let sin = &turns[pairs..][..pairs];
         let turn = |i: usize, a: f32, b: f32| {
             [(a * cos[i] - b * sin[i]) * magnitude, (a * sin[i] + b * cos[i]) * magnitude]
         };
         for (x, out) in x.chunks(size).zip(out.chunks_mut(size)) {
-            let ((x, rest), (out, out_rest)) = (x.split_at(2 * pairs), out.split_at_mut(2 * pairs));
+            let (x, rest) = x.split_at(2 * pairs);
+            let (out, out_rest) = out.split_at_mut(2 * pairs);
             match rope.pairing {
                 Pairing::Adjacent => {
-                    let (x, out) = (&x.as_chunks::<2>().0[..pairs], &mut out.as_chunks_mut().0[..pairs]);
+                    let x = &x.as_chunks::<2>().0[..pairs];
+                    let out = &mut out.as_chunks_mut().0[..pairs];
                     (0..pairs).for_each(|i| out[i] = turn(i, x[i][0], x[i][1]));
                 }
                 Pairing::Halves => {
-                    let ((a, b), (out_a, out_b)) = (x.split_at(pairs), out.split_at_mut(pairs));
+                    let (a, b) = x.split_at(pairs);
+                    let (out_a, out_b) = out.split_at_mut(pairs);
                     (0..pairs).for_each(|i| [out_a[i], out_b[i]] = turn(i, a[i], b[i]));
                 }
             }
@@ -117,7 +123,8 @@ pub fn route(logits: &[f32], out: &mut [f32]) {
     let order = |a: &u16, b: &u16| logit(*b).total_cmp(&logit(*a)).then(a.cmp(b));
     ranked.select_nth_unstable_by(experts.len() - 1, order).0.sort_unstable_by(order);
     for ((expert, share), &chosen) in experts.iter_mut().zip(&mut *shares).zip(&*ranked) {
-        (*expert, *share) = (chosen.into(), (logit(chosen) - logit(ranked[0])).exp());
+        *expert = chosen.into();
+        *share = (logit(chosen) - logit(ranked[0])).exp();
     }
     let total: f32 = shares.iter().sum();
     shares.iter_mut().for_each(|share| *share /= total);

@@ -33,7 +33,8 @@ impl<S: Simd> Scope<'_, S> {
         workspaces: &mut Workspaces,
         memory: &mut Memory,
     ) -> Result<()> {
-        let (source, width) = (self.source(from, memory), 2 * self.program[from].width() as usize);
+        let source = self.source(from, memory);
+        let width = 2 * self.program[from].width() as usize;
         let entries = at_least(&mut workspaces.entries, self.pass.tokens.len() * width)?;
         for span in self.pass.spans {
             pool.rows(&mut entries[span.rows.start * width..span.rows.end * width], width, |row, entry| {
@@ -54,7 +55,8 @@ impl<S: Simd> Scope<'_, S> {
         workspaces: &mut Workspaces,
         memory: &mut Memory,
     ) -> Result<()> {
-        let (pass, cache) = (self.pass, self.program[basis.cache]);
+        let pass = self.pass;
+        let cache = self.program[basis.cache];
         let width = cache.width() as usize;
         let entries = at_least(&mut workspaces.entries, pass.tokens.len() * 2 * width)?;
         for (span, row, _) in pass.live_rows() {
@@ -107,7 +109,8 @@ impl<S: Simd> Scope<'_, S> {
         pool: &mut Pool,
         memory: &mut Memory,
     ) {
-        let (cache, width) = (self.program[id], self.program[id].width() as usize);
+        let cache = self.program[id];
+        let width = self.program[id].width() as usize;
         let entry = |row: usize| entries[row * 2 * width..][..2 * width].split_at(width);
         cache::write(self.s, pool, self.pass, cache, &mut memory.cache(id), first, &entry);
     }

@@ -47,7 +47,8 @@ pub struct Scope<'a, S> {
 
 impl<S: Simd> Scope<'_, S> {
     fn table(&self, value: Value) -> Table<'_> {
-        let (rows, width) = (self.pass.count(self.plan.rows(value)), self.plan.width(value) as usize);
+        let rows = self.pass.count(self.plan.rows(value));
+        let width = self.plan.width(value) as usize;
         Table { values: &self.arena.get(self.slots[value.index()])[..rows * width], width }
     }
 
@@ -99,7 +100,9 @@ impl<S: Simd> Scope<'_, S> {
         memory: &mut Memory,
         out: &mut [f32],
     ) -> Result<()> {
-        let (s, pass, width) = (self.s, self.pass, self.plan.width(value) as usize);
+        let s = self.s;
+        let pass = self.pass;
+        let width = self.plan.width(value) as usize;
         let mut by_row = |row: &(dyn Fn(usize, &mut [f32]) + Sync)| pool.rows(out, width, row);
         match *self.plan.op(value) {
             Op::Embed { table } => pool.chunks(out, width, |r, out, scratch| {
@@ -169,7 +172,8 @@ impl<S: Simd> Scope<'_, S> {
             }
             Op::Select { x } => by_row(&|r, out| out.copy_from_slice(self.row(x, pass.selected[r]))),
             Op::Store { x, buffer, column } => {
-                let (x, stride) = (self.table(x), self.program[buffer].width as usize);
+                let x = self.table(x);
+                let stride = self.program[buffer].width as usize;
                 let rows = memory.buffers[buffer.index()].view_mut().chunks_mut(stride);
                 for (to, from) in rows.zip(x.values.chunks(x.width)) {
                     to[column as usize..][..x.width].copy_from_slice(from);
@@ -185,7 +189,8 @@ impl<S: Simd> Scope<'_, S> {
 
     /// Every layer turns a row by the same angles, so they are worked out once a pass.
     fn turns<'w>(&self, rope: &Rope, pool: &mut Pool, workspaces: &'w mut Workspaces) -> Result<Table<'w>> {
-        let (frequencies, positions) = (self.weights.vector(rope.frequencies), self.pass.positions);
+        let frequencies = self.weights.vector(rope.frequencies);
+        let positions = self.pass.positions;
         let turns = workspaces.turns.entry((rope.frequencies, rope.last_position)).or_default();
         let width = 2 * frequencies.len();
         if turns.is_empty() {

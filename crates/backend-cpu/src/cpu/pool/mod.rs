@@ -108,7 +108,8 @@ impl Pool {
         let shared = Arc::new(Shared { unclaimed, ..Shared::default() });
         let mut pool = Self { shared, workers: Vec::new(), scratch: scratch()? };
         for thread in 1..threads {
-            let (shared, scratch) = (pool.shared.clone(), scratch()?);
+            let shared = pool.shared.clone();
+            let scratch = scratch()?;
             let builder = std::thread::Builder::new().name(format!("weftline-cpu-{thread}"));
             pool.workers.push(builder.spawn(move || shared.serve(thread, scratch)).map_err(|error| {
                 Error::Device(format!("thread {thread} of {threads} did not start ({error}); use fewer"))
@@ -123,7 +124,8 @@ impl Pool {
 
     /// Calls `task` once with each index below `tasks`, and with its thread's scratch space.
     pub fn run(&mut self, tasks: usize, task: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        let (shared, scratch) = (&*self.shared, self.scratch.view_mut());
+        let shared = &*self.shared;
+        let scratch = self.scratch.view_mut();
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|index| task(index, scratch));
         }
@@ -147,7 +149,8 @@ impl Pool {
         length: usize,
         task: impl Fn(usize, &mut [T], &mut [f32]) + Sync,
     ) {
-        let (total, all) = (all.len(), Disjoint::new(all));
+        let total = all.len();
+        let all = Disjoint::new(all);
         self.run(total.div_ceil(length), &|index, scratch| {
             // SAFETY: each index comes once, and their runs do not overlap.
             task(index, unsafe { all.part(index * length, length.min(total - index * length)) }, scratch);

@@ -22,7 +22,8 @@ pub struct Signal {
 
 impl Signal {
     pub fn wait_until(&self, condition: impl Fn() -> bool) {
-        let (mut start, mut waited) = (None, Duration::ZERO);
+        let mut start = None;
+        let mut waited = Duration::ZERO;
         while waited < SLEEP_AFTER {
             if waited > YIELD_AFTER {
                 std::thread::yield_now();

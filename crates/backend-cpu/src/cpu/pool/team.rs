@@ -65,8 +65,10 @@ mod tests {
 
     #[test]
     fn members_share_a_pool_unless_they_work_at_once() {
-        let (team, identity) = (Team::default(), |pool: &mut Pool| Arc::as_ptr(&pool.shared));
-        let (mut first, mut second) = (team.join(2).unwrap(), team.join(2).unwrap());
+        let team = Team::default();
+        let identity = |pool: &mut Pool| Arc::as_ptr(&pool.shared);
+        let mut first = team.join(2).unwrap();
+        let mut second = team.join(2).unwrap();
         assert_eq!(first.work(identity), second.work(identity));
         first.work(|pool| assert_ne!(identity(pool), second.work(identity)));
         let warm = first.work(identity);

@@ -32,8 +32,8 @@ impl Lowering<'_> {
     }
 
     pub(in crate::lower) fn basis_attention(&mut self, value: Value, op: &BasisAttention) {
-        let (shape, mut constants) =
-            (self.shape(op.queries, op.basis.cache, op.window), Constants::default());
+        let shape = self.shape(op.queries, op.basis.cache, op.window);
+        let mut constants = Constants::default();
         let params = params! {
             query_heads: shape.query_heads, query_sets: 1_u32, scale: op.scale,
             window: op.window, causal: true, sinks: None::<u32>, older_from: None::<u32>,

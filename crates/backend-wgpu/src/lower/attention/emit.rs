@@ -12,7 +12,8 @@ use crate::weights::Constants;
 impl Lowering<'_> {
     pub(super) fn read(&mut self, reading: &Reading<'_>) {
         let Reading { op, tiling, older, .. } = reading;
-        let (head_size, out) = (self.program[op.cache].head_size, self.home(reading.out));
+        let head_size = self.program[op.cache].head_size;
+        let out = self.home(reading.out);
         let query_heads = self.plan.width(op.queries) / head_size;
 
         let sinks = op.sinks.map(|sinks| sinks.count);
@@ -27,7 +28,9 @@ impl Lowering<'_> {
 
     /// The dispatch that reads `id`, without its output. `reach` says which positions.
     fn reader(&mut self, reading: &Reading<'_>, id: KvCacheId, tiling: &Tiling, reach: Params) -> Dispatch {
-        let (op, cache, mut constants) = (reading.op, self.program[id], Constants::default());
+        let op = reading.op;
+        let cache = self.program[id];
+        let mut constants = Constants::default();
         let query_heads = self.plan.width(op.queries) / cache.head_size;
         let (query, queries, query_sets) = match reading.queries {
             Source::Inline(heads) => (Some(heads), self.home(heads.x), 1),
@@ -65,14 +68,16 @@ impl Lowering<'_> {
         if recent.grid[1] == 1 && older.is_none() {
             return self.dispatches.push(recent.with(params! { partial: false }).writes("out", out));
         }
-        let ([query_heads, head_size], rows) = (heads, self.bucket.rows);
+        let [query_heads, head_size] = heads;
+        let rows = self.bucket.rows;
         let mut push = |dispatch: Dispatch| {
             let splits = dispatch.grid[1];
             let buffer = self.temporary(head_size + 2, rows * query_heads * splits);
             self.dispatches.push(dispatch.with(params! { partial: true }).writes("out", buffer));
             (buffer, splits)
         };
-        let ((partials, splits), (older, older_splits)) = (push(recent), older.map(push).unzip());
+        let (partials, splits) = push(recent);
+        let (older, older_splits) = older.map(push).unzip();
         let params = params! { head_size, query_heads, splits, older_splits: older_splits.unwrap_or(0) };
         let merge = Dispatch::new("attention_merge", params, [head_size.div_ceil(32), query_heads, rows]);
         self.dispatches.push(merge.reads("partials", partials).reads("older", older).writes("out", out));

@@ -79,7 +79,8 @@ impl<'a> Search<'a> {
 impl<'a> Lowering<'a> {
     /// Finds a fusion for every cache write and attention.
     pub(super) fn fuse_attention(&mut self, ops: &[Value]) -> Result<HashMap<Value, Fusion<'a>>> {
-        let (plan, mut search) = (self.plan, Search::default());
+        let plan = self.plan;
+        let mut search = Search::default();
         for &value in ops {
             match *plan.op(value) {
                 Op::CacheWrite { keys, values, cache } => {
@@ -147,14 +148,16 @@ impl<'a> Lowering<'a> {
             }));
             Source::Prepared(out, count)
         };
-        let (hadamard, out) = (ending.map(|(_, size)| size), ending.map_or(value, |(reader, _)| reader));
+        let hadamard = ending.map(|(_, size)| size);
+        let out = ending.map_or(value, |(reader, _)| reader);
         let reading = Reading { op, rule, tiling, older, queries, written, hadamard, out };
         Ok(Fusion { preparations, reading: Some(reading) })
     }
 
     /// The rule, and its tilings for the attention's cache and for its older one.
     fn tile(&self, op: &Attention, mixes: bool) -> Result<(Rule, Tiling, Option<Tiling>)> {
-        let (device, bucket) = (&self.target.device, self.bucket);
+        let device = &self.target.device;
+        let bucket = self.bucket;
         let recent = Shape { mixes, ..self.shape(op.queries, op.cache, op.window) };
         let depth = (bucket.depth - recent.depth).max(1);
         let older = op.older.map(|older| Shape { cache: self.program[older], depth, ..recent });
@@ -170,8 +173,10 @@ impl<'a> Lowering<'a> {
     }
 
     fn shape(&self, queries: Value, cache: KvCacheId, window: Option<u32>) -> Shape {
-        let (cache, bucket) = (self.program[cache], self.bucket);
-        let (query_heads, depth) = (self.plan.width(queries) / cache.head_size, window.unwrap_or(u32::MAX));
+        let cache = self.program[cache];
+        let bucket = self.bucket;
+        let query_heads = self.plan.width(queries) / cache.head_size;
+        let depth = window.unwrap_or(u32::MAX);
         Shape { cache, query_heads, bucket, depth: depth.min(bucket.depth), mixes: false }
     }
 

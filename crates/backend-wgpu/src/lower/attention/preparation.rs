@@ -57,7 +57,8 @@ impl Lowering<'_> {
         let ways = queries.as_ref().map_or(&[][..], |queries| &queries.ways);
         let stored = entry.as_ref().map_or(&[][..], |entry| &entry.heads);
         let any = |has: fn(&Heads<'_>) -> bool| ways.iter().chain(stored).any(has);
-        let (normed, turned) = (any(|heads| heads.norm.is_some()), any(|heads| heads.rope.is_some()));
+        let normed = any(|heads| heads.norm.is_some());
+        let turned = any(|heads| heads.rope.is_some());
         let mixed = any(|heads| heads.hadamard.is_some());
         let [x_heads, cache_heads] =
             [ways, stored].map(|list| list.first().map_or(0, |heads| self.plan.width(heads.x) / head_size));

@@ -21,7 +21,8 @@ impl Shape {
     /// The rows whose keys and values each workgroup of the split kernel would have to prepare in order to take in
     /// the write to the cache, if it can.
     pub fn fresh_rows(&self, device: &Capabilities) -> Option<u32> {
-        let (bucket, room) = (self.bucket, (device.workgroup_memory / 32).min(1024));
+        let bucket = self.bucket;
+        let room = (device.workgroup_memory / 32).min(1024);
         let are_few = bucket.sequences == 1 && bucket.rows * self.cache.head_size <= room;
         let rows = if bucket.decodes { Some(1) } else { are_few.then_some(bucket.rows) };
         rows.filter(|_| !self.cache.encoding.is_quantized())
@@ -84,8 +85,8 @@ impl Tiling {
 
     /// `None` if the device has no cooperative matrices, or they do not fit the heads.
     pub fn cooperative(device: &Capabilities, shape: &Shape) -> Option<Self> {
-        let (&Shape { cache, query_heads, bucket, depth, .. }, Cooperative { side, subgroup, wide }) =
-            (shape, device.cooperative?);
+        let &Shape { cache, query_heads, bucket, depth, .. } = shape;
+        let Cooperative { side, subgroup, wide } = device.cooperative?;
         // A subgroup holds a head's queries and sums in registers, and an exact cache must not be rounded.
         if !cache.head_size.is_multiple_of(side)
             || cache.head_size > 16 * side
@@ -94,7 +95,8 @@ impl Tiling {
             return None;
         }
         let suits = |&(subgroups, keys): &(u32, u32)| {
-            let (tile_rows, head_quads) = (subgroups * side, 2 * keys * (cache.head_size / 8 + 1));
+            let tile_rows = subgroups * side;
+            let head_quads = 2 * keys * (cache.head_size / 8 + 1);
             let memory =
                 16 * (head_quads + tile_rows * (keys / 4 + keys / 8 + 2) + subgroups * subgroup / 4 + 1);
             // Each of a row's threads makes whole quads of weights, and a fragment of each query fits among the keys.
@@ -106,7 +108,8 @@ impl Tiling {
         };
         let (subgroups, keys) = [(8, 32), (4, 32), (4, 16)].into_iter().find(suits)?;
 
-        let (threads, tiles) = (subgroups * subgroup, bucket.tiles(subgroups * side));
+        let threads = subgroups * subgroup;
+        let tiles = bucket.tiles(subgroups * side);
         let splits =
             (BUSY / (tiles * query_heads)).next_power_of_two().min((depth / 512).next_power_of_two());
         Some(Self {

@@ -32,8 +32,10 @@ impl Input {
 
 impl Lowering<'_> {
     pub(in crate::lower) fn product(&mut self, fusion: &Fusion) -> Result<()> {
-        let (x, columns) = (fusion.input.x(), self.program[fusion.members[0].weight].columns);
-        let (chunks, encoding) = (columns.div_ceil(CHUNK), fusion.rule.kernel.encoding());
+        let x = fusion.input.x();
+        let columns = self.program[fusion.members[0].weight].columns;
+        let chunks = columns.div_ceil(CHUNK);
+        let encoding = fusion.rule.kernel.encoding();
         let quads = staged_quads(encoding, chunks);
         let shape = params! { columns, chunks, encoding: format!("{encoding:?}").to_lowercase(), staged_quads: quads };
         let chosen = fusion.routing.map_or(1, |routing| routing.chosen);
@@ -129,9 +131,11 @@ impl Lowering<'_> {
 
     /// Prepares the input in a dispatch of its own.
     fn stage(&mut self, fusion: &Fusion, shape: &Params, rows: u32, quads: u32, chunks: u32) -> Resource {
-        let (staged, mut constants) = (self.temporary(4 * quads, rows), Constants::default());
+        let staged = self.temporary(4 * quads, rows);
+        let mut constants = Constants::default();
         let threads = (8 * chunks).next_power_of_two().clamp(32, 256);
-        let (input, passes) = (fusion.input, (8 * chunks).div_ceil(threads));
+        let input = fusion.input;
+        let passes = (8 * chunks).div_ceil(threads);
         // A few rows leave the GPU idle, so each is cut up, unless a norm needs it whole.
         let is_cut = fusion.rule.kernel.is_matvec() && !matches!(input, Input::Normed { .. });
         let pieces = if is_cut { passes } else { 1 };
@@ -170,12 +174,16 @@ impl Lowering<'_> {
         rows: u32,
         constants: &mut Constants,
     ) -> Dispatch {
-        let (mut formats, mut described, mut names, mut first_group) =
-            (Vec::new(), Vec::new(), OUTPUT_NAMES.into_iter(), 0);
+        let mut formats = Vec::new();
+        let mut described = Vec::new();
+        let mut names = OUTPUT_NAMES.into_iter();
+        let mut first_group = 0;
         for ((segment, &count), &groups) in segments.iter().zip(counts).zip(groups) {
-            let (mut outputs, mut first) = (Vec::new(), 0);
+            let mut outputs = Vec::new();
+            let mut first = 0;
             for ((member, shard), name) in segment.parts.iter().zip(&mut names) {
-                let (home, width) = (self.home(member.out), self.plan.width(member.out));
+                let home = self.home(member.out);
+                let width = self.plan.width(member.out);
                 dispatch = dispatch.writes(name, self.sized(home, width, rows));
                 let bias = member.bias.map(|bias| constants.add(self.program, Constant::Floats(bias)));
                 // The results of a row's experts lie side by side, as if each were a row.

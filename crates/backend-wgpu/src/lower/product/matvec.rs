@@ -66,7 +66,8 @@ impl Teams {
     /// Few large workgroups with short tiles, in which it is cheap to prepare several int8 rows. The weights are read
     /// again for each tile of rows, but by neighbouring workgroups, and so from the GPU's cache.
     fn few_and_large(device: &Capabilities, product: &Product) -> Option<Self> {
-        let (threads, lanes) = (device.threads.min(512), product.chunks.next_power_of_two().clamp(8, 32));
+        let threads = device.threads.min(512);
+        let lanes = product.chunks.next_power_of_two().clamp(8, 32);
         let short = Self { threads, lanes, per: 2 / product.matrices, rows: 2, batches: 1 };
         if product.chunks > PREPARED_CHUNKS || !short.loads_whole_rows(product) {
             return None;
@@ -117,7 +118,8 @@ impl Teams {
 
     /// Whether a workgroup has the memory to prepare its own rows of the input.
     fn can_prepare(self, device: &Capabilities, product: &Product, encoding: Encoding, pools: bool) -> bool {
-        let (chunks, pitch) = (self.rows * product.chunks, self.pitch(product, encoding));
+        let chunks = self.rows * product.chunks;
+        let pitch = self.pitch(product, encoding);
         let input = match encoding {
             Encoding::Int8 => 32 * pitch + 4 * (8 * chunks).next_multiple_of(self.threads) + 4 * chunks,
             _ => 128 * pitch,
@@ -130,7 +132,8 @@ impl Teams {
 
 impl Tiling {
     pub(super) fn matvec(device: &Capabilities, kernel: Kernel, product: &Product) -> Self {
-        let (encoding, is_int8) = (kernel.encoding(), kernel.encoding() == Encoding::Int8);
+        let encoding = kernel.encoding();
+        let is_int8 = kernel.encoding() == Encoding::Int8;
         let subgroup = device.subgroup.filter(|_| matches!(kernel, Kernel::MatVecSubgroup(_)));
         let usual = Teams::new(device, product, subgroup.map_or(1, u32::next_power_of_two));
         // Every workgroup would repeat the preparation, so with very many a dispatch of its own is cheaper.
@@ -143,7 +146,8 @@ impl Tiling {
             preparing.filter(|teams| teams.can_prepare(device, product, encoding, subgroup.is_some()));
         let teams = preparing.unwrap_or(if is_int8 { usual.holding_inputs(product) } else { usual });
 
-        let (Teams { threads, lanes, per, rows, batches }, prepares_input) = (teams, preparing.is_some());
+        let Teams { threads, lanes, per, rows, batches } = teams;
+        let prepares_input = preparing.is_some();
         debug_assert!(batches == 1 || teams.loads_whole_rows(product));
         let params = params! {
             threads, lanes, per, rows, batches, matrices: product.matrices, holds: batches > 1 && !prepares_input,

@@ -72,15 +72,16 @@ impl Tiling {
             (row_blocks * row_fragments * side, output_blocks * output_fragments * side)
         };
         let suits = |shape: &[u32; 6]| {
-            let ((rows, outputs), [row_blocks, output_blocks, parts, _, _, step]) = (tile(*shape), *shape);
+            let (rows, outputs) = tile(*shape);
+            let [row_blocks, output_blocks, parts, _, _, step] = *shape;
             let floats = row_blocks * output_blocks * parts * side * side + outputs;
             let memory = 16 * (rows + outputs) * (4 * step + 1) + 4 * floats;
             let groups = product.row_tiles(rows) * product.outputs.div_ceil(outputs);
             memory <= device.workgroup_memory && rows <= most_rows && groups >= BUSY
         };
         let shape = shapes.iter().copied().find(suits).unwrap_or(shapes[shapes.len() - 1]);
-        let ((rows, outputs), [row_blocks, output_blocks, parts, row_fragments, output_fragments, step]) =
-            (tile(shape), shape);
+        let (rows, outputs) = tile(shape);
+        let [row_blocks, output_blocks, parts, row_fragments, output_fragments, step] = shape;
         let threads = row_blocks * output_blocks * parts * subgroup;
         let params = params! { threads, side, wide, row_blocks, output_blocks, parts, row_fragments, output_fragments, step };
         Self { file: "matmul_coop", params, rows, outputs, prepares_input: false }

@@ -68,7 +68,8 @@ impl Model {
         };
         let window = (!matches!(keeping, Keeping::All(_))).then_some(WINDOW);
         let cache = self.cache(window.map(|window| window + 1), rope.head_size, encoding);
-        let (keys, values) = (turn(self, Rope { x: entry[0], ..rope.clone() }), mix(self, entry[1]));
+        let keys = turn(self, Rope { x: entry[0], ..rope.clone() });
+        let values = mix(self, entry[1]);
         self.push(Op::CacheWrite { keys, values, cache });
 
         let mut attention = Attention { window, ..Attention::new(turn(self, rope.clone()), cache, 0.1) };
@@ -78,8 +79,8 @@ impl Model {
         } else if keeping == Keeping::Tiered {
             let to = self.cache(None, rope.head_size, CacheEncoding::Q4_0);
             self.push(Op::CacheAge { from: cache, to, lag: WINDOW });
-            (attention.sinks, attention.older) =
-                (Some(Sinks { count: 4, queries: attention.queries }), Some(to));
+            attention.sinks = Some(Sinks { count: 4, queries: attention.queries });
+            attention.older = Some(to);
         }
         let attended = self.push(Op::Attention(attention));
         mix(self, attended)
@@ -92,7 +93,8 @@ impl Model {
         let basis = Basis { cache: self.cache(None, rope.head_size, CacheEncoding::Basis), table };
         let index = self.push(Op::BasisIndex { state, rows });
         self.push(Op::BasisWrite { keys, values, index, basis });
-        let (queries, rotation) = (self.push(Op::Rope(rope.clone())), Some(rope.rotation()));
+        let queries = self.push(Op::Rope(rope.clone()));
+        let rotation = Some(rope.rotation());
         self.push(Op::BasisAttention(BasisAttention { queries, basis, scale: 0.1, window: None, rotation }))
     }
 }

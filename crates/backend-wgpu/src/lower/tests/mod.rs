@@ -28,7 +28,8 @@ const BROWSER: Capabilities = Capabilities { packed_dot: true, halves: true, sub
 
 const fn desktop(kibibytes: u32, packed_dot: bool, side: u32, subgroup: u32, wide: bool) -> Capabilities {
     let cooperative = Some(Cooperative { side, subgroup, wide });
-    let (workgroup_memory, subgroup) = (kibibytes << 10, Some(subgroup));
+    let workgroup_memory = kibibytes << 10;
+    let subgroup = Some(subgroup);
     Capabilities { workgroup_memory, threads: 1024, packed_dot, subgroup, cooperative, ..BROWSER }
 }
 
@@ -108,7 +109,8 @@ fn check(device: &Capabilities, apis: &[&str]) {
                         .map(|error| error.to_string())
                 }
                 _ => {
-                    let (options, pipeline) = (hlsl::Options::default(), hlsl::PipelineOptions::default());
+                    let options = hlsl::Options::default();
+                    let pipeline = hlsl::PipelineOptions::default();
                     hlsl::Writer::new(String::new(), &options, &pipeline)
                         .write(&module, &info, None)
                         .err()

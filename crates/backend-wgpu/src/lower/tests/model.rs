@@ -61,7 +61,8 @@ impl Model {
 
     pub fn feed_forward(&mut self, x: Value, width: u32) -> Value {
         let normed = self.norm(x, self.width(x));
-        let (gate, up) = (self.project(normed, width), self.project(normed, width));
+        let gate = self.project(normed, width);
+        let up = self.project(normed, width);
         let gated = self.push(Op::Gate { gate, x: up, activation: Activation::Silu });
         self.add_projection(x, gated)
     }
@@ -72,7 +73,8 @@ impl Model {
         let [history, state] =
             [12 * head_size, 2 * head_size * head_size].map(|size| self.program.add_state(size).unwrap());
         let qkv = self.push(Op::Conv { x: qkv, weight, state: history, activation: Activation::Silu });
-        let (decay, alpha_bias) = (self.vector(2), self.vector(2));
+        let decay = self.vector(2);
+        let alpha_bias = self.vector(2);
         let net = DeltaNet { qkv, alpha, beta, decay, alpha_bias, state, key_heads: 1, head_size, eps: 1e-6 };
         let mixed = self.push(Op::DeltaNet(net));
         self.add_projection(x, mixed)
@@ -104,9 +106,12 @@ impl Model {
             Lowerer::new(Arc::new(self.program), device.clone(), Rules::for_device(device), capacity)
                 .unwrap();
         move |[rows, sequences, depth]| {
-            let (outputs, decodes) = (Outputs { tokens: true, ..Outputs::default() }, rows == sequences);
+            let outputs = Outputs { tokens: true, ..Outputs::default() };
+            let decodes = rows == sequences;
             let verifies = sequences == 1 && (2..=MAX_DRAFTS + 1).contains(&rows);
-            let (plan, phase, selected) = (self.plan, Phase::Whole, if verifies { rows } else { sequences });
+            let plan = self.plan;
+            let phase = Phase::Whole;
+            let selected = if verifies { rows } else { sequences };
             lowerer
                 .lower(Bucket {
                     plan,

@@ -96,14 +96,16 @@ impl Recording {
             device.begin_command_buffer(self.commands, &begin)?;
 
             // Dispatches that do not depend on each other may overlap.
-            let (mut read, mut written) = (HashSet::new(), HashSet::new());
+            let mut read = HashSet::new();
+            let mut written = HashSet::new();
             for (Bound { dispatch, pipeline, .. }, &set) in list.iter().zip(sets) {
                 let clashes = |(resource, access)| {
                     written.contains(&resource) || (access == Access::Write && read.contains(&resource))
                 };
                 if dispatch.uses().any(clashes) {
                     self.barrier(self.commands, vk::PipelineStageFlags::COMPUTE_SHADER);
-                    (read, written) = (HashSet::new(), HashSet::new());
+                    read = HashSet::new();
+                    written = HashSet::new();
                 }
                 for (resource, access) in dispatch.uses() {
                     if access == Access::Write { &mut written } else { &mut read }.insert(resource);

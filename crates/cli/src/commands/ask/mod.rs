@@ -96,7 +96,8 @@ impl Ask {
     }
 
     fn ask_one(&self, clip: Option<Clip>) -> Result<()> {
-        let (profile, heads) = (self.profile.read()?, self.heads.read()?);
+        let profile = self.profile.read()?;
+        let heads = self.heads.read()?;
         let mut request = Request::from_json(&input::stdin_text()?)?;
         request.clip = clip.or(request.clip);
         let decider = heads.add_to(self.load.open(&self.model)?.decider().profile(profile))?;
@@ -155,7 +156,8 @@ impl Ask {
 
         // Later releases must resume this one's outputs, so only what users write or read goes in here.
         let budget = clip.map(|clip| if let Clip::Tokens(tokens) = clip { tokens } else { 0 });
-        let (format, numerics) = (&decider.info().weight_format, self.load.load.numerics());
+        let format = &decider.info().weight_format;
+        let numerics = self.load.load.numerics();
         let settings = json!([format, numerics, self.profile.as_written()?, as_written, budget, prompts]);
         // Only the lines of a file have digests.
         let weights =
@@ -176,7 +178,9 @@ fn answer(
 ) -> Result<()> {
     let requests = documents.iter().filter_map(|document| document.text.as_deref().ok()).map(request);
     let responses = pin!(decider.ask_all(requests));
-    let (mut responses, mut bar, mut warned) = (stream::block_on(responses), Bar::default(), HashSet::new());
+    let mut responses = stream::block_on(responses);
+    let mut bar = Bar::default();
+    let mut warned = HashSet::new();
     for (index, document) in documents.iter().enumerate() {
         let response = document.text.as_ref().map(|_| responses.next().expect("every text was asked about"));
         let outcome: Result<Value, String> = match response {

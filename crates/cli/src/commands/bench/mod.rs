@@ -89,7 +89,8 @@ impl Bench {
     }
 
     fn builder(&self) -> Result<Builder> {
-        let (context, parallel) = (self.sizes.context(), self.sizes.parallel.get());
+        let context = self.sizes.context();
+        let parallel = self.sizes.parallel.get();
         if let Some(given) = self.load.ctx_size.filter(|given| given.get() < context && !self.load.endless) {
             bail!(Usage(format!("this run needs a context of {context} tokens, not {given}; leave out -c")));
         }
@@ -105,8 +106,10 @@ impl Bench {
             bail!("--profile times GPU kernels, and this model is not on a GPU; use --backend gpu");
         }
 
-        let (workload, runs) = (Workload::new(&model, sizes)?, self.repetitions.get() as usize);
-        let (mut prefill, mut decode) = (Part::default(), Part::default());
+        let workload = Workload::new(&model, sizes)?;
+        let runs = self.repetitions.get() as usize;
+        let mut prefill = Part::default();
+        let mut decode = Part::default();
         if sizes.prompt > 0 {
             prefill = Part::measure(&model, "prefill", runs, || workload.prefill())?;
         }
@@ -114,7 +117,8 @@ impl Bench {
             let prompts = workload.decode_prompts()?;
             decode = Part::measure(&model, "decode", runs, || workload.decode(&prompts))?;
         }
-        let (device, memory_bytes) = (model.device().name.clone(), model.stats().device_bytes);
+        let device = model.device().name.clone();
+        let memory_bytes = model.stats().device_bytes;
         Ok(Findings { device, memory_bytes, load_seconds, prefill, decode, plain: None, profile: None })
     }
 

@@ -108,13 +108,15 @@ mod tests {
     #[test]
     fn rounds_and_steps_share_out_the_time_after_the_first_token() {
         let mut usage = Usage::default();
-        (usage.decode, usage.generated_tokens) = (Duration::from_secs(3), 13);
+        usage.decode = Duration::from_secs(3);
+        usage.generated_tokens = 13;
         let part = |usage| Part {
             samples: vec![Sample { tokens_per_second: 0.0, usages: vec![usage] }],
             timings: Vec::new(),
         };
         assert_eq!((part(usage).step_ms(), part(usage).round_ms()), (Some(250.0), None));
-        (usage.speculation.rounds, usage.speculation.accepted) = (4, 8);
+        usage.speculation.rounds = 4;
+        usage.speculation.accepted = 8;
         assert_eq!((part(usage).round_ms(), part(usage).tokens_per_round()), (Some(750.0), Some(3.0)));
     }
 }

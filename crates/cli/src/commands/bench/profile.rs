@@ -44,7 +44,8 @@ impl Profile {
         let peak_tflops = peak.unwrap_or(best);
         let kernels = |(timings, count): (&[Timing], f64)| {
             let kernel = |timing: &Timing| {
-                let (bytes, flops) = (timing.bytes as f64 / count, timing.flops as f64 / count);
+                let bytes = timing.bytes as f64 / count;
+                let flops = timing.flops as f64 / count;
                 Kernel {
                     kernel: timing.kernel.clone(),
                     calls: timing.calls as f64 / count,

@@ -113,7 +113,8 @@ impl<'a> Workload<'a> {
     }
 
     fn fresh_after(&self, prefix: Option<&Snapshot>, count: u32) -> Prompt {
-        let (random, vocabulary) = (RandomState::new(), u64::from(self.model.vocabulary()));
+        let random = RandomState::new();
+        let vocabulary = u64::from(self.model.vocabulary());
         let ids: Vec<_> = (0..count).map(|index| (random.hash_one(index) % vocabulary) as u32).collect();
         prefix.map_or_else(|| Prompt::new(&ids[..]), |prefix| prefix.extend(&ids)).cached(false)
     }

@@ -45,12 +45,15 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> Result<()> {
-        let (cases, gpu) = (self.cases()?, self.open()?);
+        let cases = self.cases()?;
+        let gpu = self.open()?;
         output::note(format_args!("device: {}", gpu.adapter().name));
         let suite = Suite::default().seed(self.seed).light(!self.full);
         let suite = suite.half_kernels(Gpu::multiplies_in_f16);
 
-        let (mut report, mut bar, began) = (Report::new(&gpu, &self), Bar::default(), Instant::now());
+        let mut report = Report::new(&gpu, &self);
+        let mut bar = Bar::default();
+        let began = Instant::now();
         for (index, case) in cases.iter().enumerate() {
             bar.count("checking", index, cases.len());
             let outcome = case.run(&gpu, &suite);

@@ -71,7 +71,8 @@ impl fmt::Display for Report {
             ["name", "api", "kind", "driver"].map(|key| adapter[key].as_str().unwrap_or_default());
         let features: Vec<_> =
             adapter["features"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        let (count, failed) = (self.cases.len(), self.failures().count());
+        let count = self.cases.len();
+        let failed = self.failures().count();
         let worst = self.cases.iter().filter_map(|case| case.tolerance_used).fold(0.0, f32::max);
 
         writeln!(f, "```text\nweftline  {version} on {system}")?;

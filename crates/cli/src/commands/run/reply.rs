@@ -10,8 +10,11 @@ use crate::progress::Bar;
 /// Reads a generation to its end. With `print` its text and reasoning are shown as they come, and their last
 /// lines are ended.
 pub fn follow(generation: &mut Generation, print: bool) -> Result<(Message, Reply)> {
-    let (mut bar, mut parser, mut message) = (Bar::default(), generation.parser(), Message::assistant(""));
-    let (mut has_begun, mut is_reasoning) = (false, false);
+    let mut bar = Bar::default();
+    let mut parser = generation.parser();
+    let mut message = Message::assistant("");
+    let mut has_begun = false;
+    let mut is_reasoning = false;
     let mut show = |parts: Vec<Part>| -> Result<()> {
         for part in parts {
             message.push(&part);
@@ -58,7 +61,8 @@ pub fn follow(generation: &mut Generation, print: bool) -> Result<(Message, Repl
 
 /// Says what the reply cost, and if the context cut it short.
 pub fn report(reply: &Reply, model: &Model) {
-    let (usage, context) = (&reply.usage, model.context());
+    let usage = &reply.usage;
+    let context = model.context();
     let is_full = !model.is_endless() && usage.prompt_tokens + usage.generated_tokens >= context;
     if reply.finish == Finish::Length && is_full {
         output::note(format_args!("the reply ends here, since the context of {context} tokens is full"));

@@ -94,7 +94,8 @@ fn feed_forward(net: &mut Builder, x: Value) -> Result<Value> {
     net.residual(x, "ffn_norm", |net, normed| {
         let mut update = dense(net, normed, "", Activation::Gelu)?;
         if net.has("ffn_gate_inp.weight") {
-            let (dense, routed) = (net.norm(update, "post_ffw_norm_1")?, routed(net, x)?);
+            let dense = net.norm(update, "post_ffw_norm_1")?;
+            let routed = routed(net, x)?;
             update = net.add(dense, routed)?;
         }
         net.norm(update, "post_ffw_norm")

@@ -29,7 +29,9 @@ pub fn describe(net: &mut Builder) -> Result<()> {
 /// `out(c * conv(b * x))`, where one projection gives `b`, `c` and `x`.
 fn short_convolution(net: &mut Builder, input: Value) -> Result<Value> {
     let [b, c, x] = Part::fused("shortconv.in_proj", [net.hidden; 3]);
-    let (b, x, c) = (net.project(input, &b)?, net.project(input, &x)?, net.project(input, &c)?);
+    let b = net.project(input, &b)?;
+    let x = net.project(input, &x)?;
+    let c = net.project(input, &c)?;
     let x = net.gate(Activation::Identity, b, x)?;
     let x = convolve(net, x, "shortconv.conv", "shortconv.l_cache", Activation::Identity)?;
     let x = net.gate(Activation::Identity, c, x)?;

@@ -29,14 +29,18 @@ pub fn describe(net: &mut Builder) -> Result<()> {
 }
 
 fn delta_net(net: &mut Builder, x: Value) -> Result<Value> {
-    let (key_heads, heads) = (net.count("ssm.group_count")?, net.count("ssm.time_step_rank")?);
+    let key_heads = net.count("ssm.group_count")?;
+    let heads = net.count("ssm.time_step_rank")?;
     let head_size = net.count("ssm.state_size")?;
-    let (keys, values) = (key_heads * head_size, heads * head_size);
+    let keys = key_heads * head_size;
+    let values = heads * head_size;
 
     let [qkv, gate] = net.parts("attn_qkv_gate", [("attn_qkv", 2 * keys + values), ("attn_gate", values)]);
     let [beta, alpha] = net.parts("ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)]);
-    let (qkv, gate) = (net.project(x, &qkv)?, net.project(x, &gate)?);
-    let (beta, alpha) = (net.project(x, &beta)?, net.project(x, &alpha)?);
+    let qkv = net.project(x, &qkv)?;
+    let gate = net.project(x, &gate)?;
+    let beta = net.project(x, &beta)?;
+    let alpha = net.project(x, &alpha)?;
 
     let rule = DeltaNet {
         qkv: convolve(net, qkv, "ssm_conv1d", "ssm.conv_kernel", Activation::Silu)?,

@@ -51,7 +51,8 @@ impl Cache {
         let Attention { head_size, rope, mut window, .. } = *layer;
         let mut last_position = None;
         if net.options.endless && window.is_none_or(|window| window >= net.context()) {
-            (window, last_position) = (Some(net.context() - SINKS), Some(net.context() - 1));
+            window = Some(net.context() - SINKS);
+            last_position = Some(net.context() - 1);
         }
         let mut add = |window, encoding| declare(net, layer, window, encoding);
         let (store, is_mixed) = match layer.cache_type {
@@ -110,7 +111,8 @@ impl Cache {
     }
 
     pub fn attend(&self, net: &mut Builder, queries: Queries, scale: f32, causal: bool) -> Result<Value> {
-        let (window, Queries { usual: queries, for_sinks }) = (self.window, queries);
+        let window = self.window;
+        let Queries { usual: queries, for_sinks } = queries;
         let (cache, older) = match self.store {
             Store::Plain(cache) => (cache, None),
             Store::Tiered { recent, older } => (recent, Some(older)),

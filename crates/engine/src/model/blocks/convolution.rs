@@ -13,7 +13,8 @@ pub fn convolve(
     taps: &str,
     activation: Activation,
 ) -> Result<Value> {
-    let (taps, channels) = (net.within(taps, None, 2..=MAX_TAPS)?, net.width(x));
+    let taps = net.within(taps, None, 2..=MAX_TAPS)?;
+    let channels = net.width(x);
     let weight = net.taps(&format!("{name}.weight"), taps, channels)?;
     let state = net.state(&[taps - 1, channels])?;
     net.push(Op::Conv { x, weight, state, activation })

@@ -25,7 +25,8 @@ pub fn dense(net: &mut Builder, x: Value, suffix: &str, activation: Activation) 
         } else {
             [gate, up].map(|name| Part::whole(&name, width.into()))
         };
-    let (gate, up) = (net.project(x, &gate)?, net.project(x, &up)?);
+    let gate = net.project(x, &gate)?;
+    let up = net.project(x, &up)?;
     let inner = net.gate(activation, gate, up)?;
     net.linear(inner, &down, net.hidden)
 }
@@ -45,13 +46,15 @@ pub fn experts(net: &mut Builder, x: Value, logits: Value, activation: Activatio
     };
     let for_each_expert = |name, rows: u32| Part::whole(name, u64::from(rows) * u64::from(experts));
 
-    let (hidden, (width, _)) = (net.hidden, net.shape("ffn_down_exps.weight")?);
+    let hidden = net.hidden;
+    let (width, _) = net.shape("ffn_down_exps.weight")?;
     let [gate, up] = if net.has("ffn_gate_up_exps.weight") {
         for_each_expert("ffn_gate_up_exps", 2 * width).alternating(width)
     } else {
         ["ffn_gate_exps", "ffn_up_exps"].map(|name| for_each_expert(name, width))
     };
-    let (gate, up) = (product(net, x, &gate, hidden)?, product(net, x, &up, hidden)?);
+    let gate = product(net, x, &gate, hidden)?;
+    let up = product(net, x, &up, hidden)?;
     let inner = net.gate(activation, gate, up)?;
     let results = product(net, inner, &for_each_expert("ffn_down_exps", hidden), width)?;
     let scales =

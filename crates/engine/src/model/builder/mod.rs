@@ -156,7 +156,8 @@ impl<'a> Builder<'a> {
         embedding: WeightId,
         head: WeightId,
     ) -> Result<()> {
-        let (plan, residuals) = (self.plan, std::mem::take(&mut self.residuals));
+        let plan = self.plan;
+        let residuals = std::mem::take(&mut self.residuals);
         self.ends = Some(Ends { plan, embedding, head, residuals, logits });
         self.program.set_hidden(plan, hidden)?;
         Ok(self.program.set_logits(plan, logits)?)

@@ -25,7 +25,8 @@ impl Part {
 
     /// Layers with these numbers of rows, one after another in one tensor.
     pub fn fused<const N: usize>(name: &str, rows: [u32; N]) -> [Self; N] {
-        let (total, mut start) = (rows.into_iter().map(u64::from).sum(), 0);
+        let total = rows.into_iter().map(u64::from).sum();
+        let mut start = 0;
         rows.map(|rows| {
             let picks = Picks::range(start, rows.into());
             start += picks.count;
@@ -35,7 +36,8 @@ impl Part {
 
     /// Takes apart a range of rows in which two layers alternate, `run` rows at a time.
     pub fn alternating(&self, run: u32) -> [Self; 2] {
-        let (run, count) = (u64::from(run), self.picks.count / 2);
+        let run = u64::from(run);
+        let count = self.picks.count / 2;
         let picks = |skip| Picks { start: self.picks.start + skip, count, run, stride: 2 * run };
         [0, run].map(|skip| Self { picks: picks(skip), ..self.clone() })
     }
@@ -126,7 +128,8 @@ impl<'a> Builder<'a> {
     }
 
     pub fn matrix(&mut self, part: &Part, columns: u32) -> Result<WeightId> {
-        let (name, picks) = (format!("{}.weight", part.name), part.picks);
+        let name = format!("{}.weight", part.name);
+        let picks = part.picks;
         let (tensor, stored) = self.claim(&name, columns.into(), part.total)?;
         let is_head = part.name == "output" || (part.name == "token_embd" && !self.has("output.weight"));
         let wanted = self.options.quantize.map(|format| if is_head { Format::Q8_0 } else { format });
@@ -156,7 +159,8 @@ impl<'a> Builder<'a> {
 
     /// Applies part of a linear layer.
     pub fn project(&mut self, x: Value, part: &Part) -> Result<Value> {
-        let (weight, bias) = (self.matrix(part, self.width(x))?, self.bias(part)?);
+        let weight = self.matrix(part, self.width(x))?;
+        let bias = self.bias(part)?;
         self.push(Op::MatMul { x, weight, bias })
     }
 

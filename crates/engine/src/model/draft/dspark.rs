@@ -74,8 +74,10 @@ fn refuse_other_kinds(net: &Builder, checkpoint: &Checkpoint) -> Result<()> {
 
 /// The target's values that the draft reads, if it was made for such a target.
 fn fit(net: &Builder, target: &Ends, mask: u32) -> Result<Vec<Value>> {
-    let (hidden, vocabulary) = (net.program[target.embedding].columns, net.vocabulary);
-    let (tokens, layers) = (net.shape("markov_w1.weight")?.1, target.residuals.len() - 1);
+    let hidden = net.program[target.embedding].columns;
+    let vocabulary = net.vocabulary;
+    let tokens = net.shape("markov_w1.weight")?.1;
+    let layers = target.residuals.len() - 1;
     let taps: Vec<u32> = net.get("target_layers")?.unwrap_or_default();
     let fault = if net.hidden != hidden {
         format!("its `embedding_length` is {}, and the model's {hidden}", net.hidden)
@@ -105,7 +107,8 @@ fn context(net: &mut Builder, taps: &[Value], rope: Rope) -> Result<Vec<(Attenti
     let x = net.norm(x, "enc.output_norm")?;
 
     let cache_type = if net.options.cache == CacheType::F32 { CacheType::F32 } else { CacheType::F16 };
-    let (mut layers, mut entries) = (Vec::new(), Vec::new());
+    let mut layers = Vec::new();
+    let mut entries = Vec::new();
     // The products come first, because none waits for another.
     net.layers(x, |net, _, x| {
         let attention = Attention { qk_norm: true, causal: false, cache_type, ..Attention::new(net, rope)? };

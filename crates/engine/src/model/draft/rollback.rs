@@ -20,7 +20,9 @@ impl Rollback {
         if program.states().len() == 0 {
             return Ok(None);
         }
-        let (source, verify, commit) = (program[model].clone(), program.add_plan(), program.add_plan());
+        let source = program[model].clone();
+        let verify = program.add_plan();
+        let commit = program.add_plan();
         // The same ops in the same order make the same values.
         source.ops().try_for_each(|(_, op)| program.push(verify, op.clone()).map(drop))?;
         let mut replayed = HashMap::new();

@@ -123,7 +123,8 @@ impl Config {
 
     /// The key heads and value heads of a delta net, and their width.
     pub fn linear_heads(&self) -> Result<(u32, u32, u32)> {
-        let (key_heads, heads) = (self.size("linear_num_key_heads")?, self.size("linear_num_value_heads")?);
+        let key_heads = self.size("linear_num_key_heads")?;
+        let heads = self.size("linear_num_value_heads")?;
         let size = self.integer("linear_key_head_dim", None, MAX_HEAD_SIZE)?;
         if self.size("linear_value_head_dim")? != size {
             return Err(self.bad("linear_value_head_dim", "that of the keys"));
@@ -135,7 +136,8 @@ impl Config {
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
-        let (heads, head_size) = (self.size("num_attention_heads")?, self.head_size()?);
+        let heads = self.size("num_attention_heads")?;
+        let head_size = self.head_size()?;
         let mut keys: Keys = vec![
             ("block_count", self.size("num_hidden_layers")?.into()),
             ("context_length", self.context()?.into()),
@@ -260,8 +262,10 @@ impl Config {
         if self.rope_type() != "llama3" {
             return Ok(None);
         }
-        let (factor, context) = (self.number("factor", None)?, f64::from(self.original_context()?));
-        let (seldom, often) = (self.number("low_freq_factor", None)?, self.number("high_freq_factor", None)?);
+        let factor = self.number("factor", None)?;
+        let context = f64::from(self.original_context()?);
+        let seldom = self.number("low_freq_factor", None)?;
+        let often = self.number("high_freq_factor", None)?;
         let divisor = |frequency: f64| {
             let kept = ((context * frequency / TAU - seldom) / (often - seldom).max(1e-9)).clamp(0.0, 1.0);
             (kept + (1.0 - kept) / factor).recip() as f32

@@ -68,7 +68,8 @@ pub async fn read_shards(open: &mut impl Open) -> Result<Vec<Shard>> {
         Some(text) => parse::<Index>(INDEX, &text)?.weight_map.into_values().collect(),
         None => ["model.safetensors".into()].into(),
     };
-    let (mut shards, mut header_bytes) = (Vec::new(), 0);
+    let mut shards = Vec::new();
+    let mut header_bytes = 0;
     for name in names {
         if name.contains(['/', '\\', ':']) {
             return Err(damaged(INDEX, format!("names `{name}`, which is not in the folder")));

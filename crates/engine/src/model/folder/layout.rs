@@ -48,8 +48,10 @@ impl Transpose {
     /// Where the index is stored.
     fn source(&self, index: u64) -> u64 {
         let Some(index) = index.checked_sub(self.skip) else { return index };
-        let (place, cells) = (index / self.cell, self.outer * self.inner);
-        let (grid, place) = (place / cells, place % cells);
+        let place = index / self.cell;
+        let cells = self.outer * self.inner;
+        let grid = place / cells;
+        let place = place % cells;
         let stored = grid * cells + place % self.outer * self.inner + place / self.outer;
         self.skip + stored * self.cell + index % self.cell
     }
@@ -89,7 +91,8 @@ impl Layout {
         rows: Range<u64>,
     ) -> Result<Cow<'a, [u8]>> {
         if let Some(order) = self.rows {
-            let (first, row_bytes) = (self.span(rows.clone()).start, format.bytes_for(columns) as usize);
+            let first = self.span(rows.clone()).start;
+            let row_bytes = format.bytes_for(columns) as usize;
             bytes = gather(&bytes, row_bytes, rows.clone().map(|row| order.source(row) - first)).into();
         }
         if let Some(order) = self.columns {
@@ -170,7 +173,9 @@ fn order(name: &str, config: &Config) -> Result<Option<Transpose>> {
         // Value heads are grouped by their key head in `transformers`, but cycle through them in GGUF.
         ("qwen35", _) => {
             let (key_heads, heads, size) = config.linear_heads()?;
-            let (outer, inner, size) = (key_heads.into(), (heads / key_heads).into(), u64::from(size));
+            let outer = key_heads.into();
+            let inner = (heads / key_heads).into();
+            let size = u64::from(size);
             let (skip, cell) = match name {
                 "attn_qkv" | "ssm_conv1d" => (2 * outer * size, size),
                 "attn_gate" | "ssm_out" => (0, size),

@@ -67,7 +67,8 @@ impl Folder {
 
         let mut names = HashSet::new();
         if let Some(twice) = tensors.iter().find(|tensor| !names.insert(tensor.name.as_str())) {
-            let (tensor, problem) = (twice.name.clone(), "appears twice".into());
+            let tensor = twice.name.clone();
+            let problem = "appears twice".into();
             return Err(weftline_gguf::Error::Tensor { tensor, problem }.into());
         }
         if config.has_own_head() && !names.contains("output.weight") {

@@ -151,7 +151,8 @@ fn a_readout_takes_any_number_of_positions_in_any_order() {
     for kind in KINDS {
         let mut setup = Setup::overlapping(kind);
         setup.device.prefill_tokens = 128;
-        let (mut rig, ids) = (setup.start(), tokens(1, 200));
+        let mut rig = setup.start();
+        let ids = tokens(1, 200);
         let mut read = |request| rig.finish(rig.engine.readout(request).unwrap()).unwrap();
         let all = read(ReadoutRequest::new(ids.clone(), 0..200));
         let some = read(ReadoutRequest::new(ids.clone(), [150, 70, 150]).token_by_token(true));

@@ -11,7 +11,8 @@ use crate::models_support::Stored;
 
 /// How far the logits of the last 8 of `ids` are from those with an f32 cache.
 fn loss(name: &str, cache: CacheType, backend: &dyn Backend, ids: &[u32]) -> f64 {
-    let (model, at) = (Tiny::new(name), ids.len() as u32 - 8..ids.len() as u32);
+    let model = Tiny::new(name);
+    let at = ids.len() as u32 - 8..ids.len() as u32;
     let found = model.options(|options| options.cache(cache)).start_on(backend).logits(ids, at.clone());
     error(&found, &model.start().logits(ids, at))
 }

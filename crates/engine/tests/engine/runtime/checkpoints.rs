@@ -8,8 +8,10 @@ use crate::models_support::Answers;
 #[test]
 fn a_readout_that_continues_from_the_cache_gives_the_expected_answers() {
     for name in ["llama", "gemma3", "gemma4", "lfm2", "qwen35"] {
-        let (mut rig, expected) = (Tiny::new(name).start(), Answers::of(name));
-        let (mut found, mut known) = (Answers { logits: vec![], hidden: vec![], ..expected.clone() }, 0);
+        let mut rig = Tiny::new(name).start();
+        let expected = Answers::of(name);
+        let mut found = Answers { logits: vec![], hidden: vec![], ..expected.clone() };
+        let mut known = 0;
         for &at in &expected.positions {
             let task = rig.engine.readout(ReadoutRequest::new(&expected.ids[..], [at])).unwrap();
             let readout = rig.finish(task).unwrap();

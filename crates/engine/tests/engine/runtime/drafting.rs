@@ -25,7 +25,8 @@ fn dspark_drafts_the_same_however_its_context_was_written() {
         text.extend(rig.reply(greedy(&text[..], 12)).unwrap().ids);
         drop(other);
 
-        let (proposals, mut cold) = (rig.log().proposals.clone(), model.start());
+        let proposals = rig.log().proposals.clone();
+        let mut cold = model.start();
         assert!(proposals.len() > 10 && outcomes(&rig).len() > 1, "{name}");
         for (position, drafts) in proposals {
             cold.log().proposals.clear();
@@ -52,7 +53,8 @@ fn a_draft_model_evaluates_each_token_a_few_times_at_most() {
 
 #[test]
 fn a_round_that_runs_past_the_end_or_fails_leaves_a_sound_cache() {
-    let (model, prompt) = (Tiny::new("qwen35"), tokens(0, 8));
+    let model = Tiny::new("qwen35");
+    let prompt = tokens(0, 8);
     let mut plain = model.start();
     let whole = plain.reply(greedy(&prompt[..], 30)).unwrap().ids;
     let mut rig = model.drafts(Drafts::Model(model.model.clone())).start();
@@ -82,7 +84,8 @@ fn a_round_that_runs_past_the_end_or_fails_leaves_a_sound_cache() {
 
 #[test]
 fn without_room_for_a_round_it_decodes_plainly_and_says_so() {
-    let (model, request) = (Tiny::new("qwen35"), || greedy(tokens(1, 9), 20));
+    let model = Tiny::new("qwen35");
+    let request = || greedy(tokens(1, 9), 20);
     let one_slot = Setup { limits: (u32::MAX, 1), ..Setup::new(Kind::Hybrid) };
     let mut rig = model.drafts(model.sibling()).start_with(&one_slot, &Reference::new(), |builder| builder);
     let reply = rig.reply(request()).unwrap();
@@ -93,7 +96,8 @@ fn without_room_for_a_round_it_decodes_plainly_and_says_so() {
 
 #[test]
 fn auto_tries_the_draft_and_off_does_not() {
-    let (model, setup) = (Tiny::new("llama"), Setup::overlapping(Kind::Dense));
+    let model = Tiny::new("llama");
+    let setup = Setup::overlapping(Kind::Dense);
     let expected = model.start().reply(greedy(tokens(1, 9), 60)).unwrap().ids;
     for when in [Speculate::Auto, Speculate::Off] {
         let mut rig =

@@ -43,13 +43,15 @@ fn check(backend: &dyn Backend, tolerance: f64) {
         panic!("there should be four plans");
     };
     for case in cases() {
-        let (position, previous) = (case.context.len() as u32, [&[case.anchor], &case.draft[..6]].concat());
+        let position = case.context.len() as u32;
+        let previous = [&[case.anchor], &case.draft[..6]].concat();
         let step = |plan, position, ids: &[u32]| {
             let mut sequence =
                 Sequence::new(0, StepInput::Tokens { position, ids: ids.into() }, vec![vec![1, 0]]);
             sequence.select.extend((0..7).filter(|_| plan == markov || plan == confidence));
             let mut step = Step::new(plan, vec![sequence]);
-            (step.read_logits, step.read_hidden) = (plan == markov, plan == confidence);
+            step.read_logits = plan == markov;
+            step.read_hidden = plan == confidence;
             step
         };
         let masked = [&[case.anchor], &[287; 6][..]].concat();
@@ -113,7 +115,8 @@ fn where_the_host_draws_a_draft_is_cut_at_low_confidence() {
     let mut draft = dspark();
     draft.take("conf_proj.bias");
     draft.tensors.push(Stored::floats("conf_proj.bias", &[1], &[-20.0]));
-    let (plain, request) = (Tiny::new("llama"), || greedy(vec![5, 9, 2], 12).log_probs(0));
+    let plain = Tiny::new("llama");
+    let request = || greedy(vec![5, 9, 2], 12).log_probs(0);
     let reply = plain.drafts(Drafts::Model(draft)).start().reply(request()).unwrap();
     assert_eq!(reply.ids, plain.start().reply(request()).unwrap().ids);
     assert_eq!((reply.usage.speculation.rounds, reply.usage.speculation.drafted), (10, 0));

@@ -15,13 +15,15 @@ fn endless(model: &Tiny, kept: u32) -> Tiny {
 /// In a first layer, keys depend on no other token. So a model of one layer must give just what it gives
 /// for a text of only the tokens that are kept.
 fn sees_the_first_and_the_latest(backend: &dyn Backend, name: &str, tolerance: f64) {
-    let (mut model, kept) = (Tiny::new(name), 75);
+    let mut model = Tiny::new(name);
+    let kept = 75;
     model
         .model
         .tensors
         .retain(|tensor| !tensor.name.starts_with("blk.") || tensor.name.starts_with("blk.0."));
     model.model = model.model.set(&format!("{name}.block_count"), 1_u32);
-    let (ids, at) = (tokens(3, 800), [20, 72, 74, 75, 76, 300, 799]);
+    let ids = tokens(3, 800);
+    let at = [20, 72, 74, 75, 76, 300, 799];
     let mut plain = model.start();
     let expected = at.map(|at: u32| {
         let text = [&ids[..4], &ids[(at + 5).saturating_sub(kept).max(4) as usize..=at as usize]].concat();
@@ -57,7 +59,8 @@ fn a_reply_runs_ten_contexts_in_flat_memory() {
             (stats.device_bytes, stats.pool_bytes, stats.used_bytes)
         };
         let mut most_in = |steps| (0..steps).map(|_| tick()).max();
-        let (early, late) = (most_in(160), most_in(470));
+        let early = most_in(160);
+        let late = most_in(470);
         assert_eq!(early, late, "{name}");
         let reply = rig.finish(generation.reply()).unwrap();
         assert_eq!((reply.ids.len(), reply.finish), (640, Finish::Length));
@@ -67,7 +70,8 @@ fn a_reply_runs_ten_contexts_in_flat_memory() {
 
 #[test]
 fn what_is_kept_must_fit() {
-    let (model, mut device) = (Tiny::new("llama"), Device::new("small"));
+    let model = Tiny::new("llama");
+    let mut device = Device::new("small");
     assert!(endless(&model, 8).blueprint().unwrap_err().contains("keeps from 16"));
     let builder = |kept, device: &Device| endless(&model, kept).blueprint().unwrap().engine(device);
     device.memory = Some(builder(2000, &device).estimate().total());

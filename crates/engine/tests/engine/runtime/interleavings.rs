@@ -190,7 +190,8 @@ impl World {
     }
 
     fn act(&mut self, action: &Action) {
-        let (count, mut opened) = (self.open.len(), None);
+        let count = self.open.len();
+        let mut opened = None;
         match action {
             Action::Generate(fork, draws) => opened = Some(self.generate(fork, *draws)),
             Action::Read(fork, more, singly) => opened = Some(self.read(fork, more, *singly)),
@@ -238,7 +239,9 @@ proptest! {
     ) {
         let plain = Setup { context: CONTEXT, ..Setup::new(kind) };
         let mut setup = Setup { limits: (pages, state_slots), ..plain.clone() };
-        (setup.device.overlaps, setup.device.decode_steps, setup.device.prefill_tokens) = (overlaps, decode_steps, chunk);
+        setup.device.overlaps = overlaps;
+        setup.device.decode_steps = decode_steps;
+        setup.device.prefill_tokens = chunk;
         let rig = setup.start_with(|builder| builder.context(CONTEXT).parallel(slots).cache_budget(budget));
         World::run(rig.unwrap(), plain.start(), &actions);
     }
@@ -269,7 +272,9 @@ proptest! {
             _ => Drafts::Model(dspark()),
         };
         let mut setup = Setup { limits: (pages, state_slots), ..Setup::new(Kind::Dense) };
-        (setup.device.overlaps, setup.device.decode_steps, setup.device.prefill_tokens) = (overlaps, decode_steps, chunk);
+        setup.device.overlaps = overlaps;
+        setup.device.decode_steps = decode_steps;
+        setup.device.prefill_tokens = chunk;
         let rig = plain.drafts(drafts).start_with(&setup, &Reference::new(), |builder| builder.parallel(slots));
         World::run(rig, plain.start(), &actions);
     }

@@ -21,7 +21,8 @@ fn a_windowed_group_holds_only_its_window() {
     let mut rig = Setup::overlapping(Kind::Windowed).script(&[1]).start();
     let _reply = rig.engine.generate(greedy(Prompt::new(tokens(1, 2000)).cached(false), 2000).buffer(1000));
     rig.ticks(1000);
-    let (stats, global) = (rig.engine.stats(), 3000_u64.div_ceil(32));
+    let stats = rig.engine.stats();
+    let global = 3000_u64.div_ceil(32);
     assert!(stats.generated_tokens >= 1000);
     assert!((global + 2..=global + 4).contains(&(stats.used_bytes / PAGE_BYTES)), "{stats:?}");
 }
@@ -126,9 +127,11 @@ fn cost(kind: Kind, count: u64, length: u32) -> [u64; 3] {
 #[test]
 fn costs_grow_no_faster_than_the_work() {
     for kind in KINDS {
-        let ([steps, rows, bytes], long) = (cost(kind, 1, 3200), cost(kind, 1, 32_000));
+        let [steps, rows, bytes] = cost(kind, 1, 3200);
+        let long = cost(kind, 1, 32_000);
         assert!(long[0] <= 10 * steps && long[1] <= 10 * rows && long[2] <= 10 * bytes, "{kind:?}: {long:?}");
-        let ([steps, rows, bytes], many) = (cost(kind, 100, 100), cost(kind, 1000, 100));
+        let [steps, rows, bytes] = cost(kind, 100, 100);
+        let many = cost(kind, 1000, 100);
         assert!(many[0] <= 11 * steps && many[1] <= 11 * rows && many[2] == bytes, "{kind:?}: {many:?}");
     }
 }

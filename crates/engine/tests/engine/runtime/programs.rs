@@ -55,8 +55,9 @@ impl Layers {
     fn attention(&mut self, x: Value, window: Option<u32>) -> Result<Value> {
         let group = self.program.add_kv_cache_group(window)?;
         let cache = self.program.add_kv_cache(group, 1, WIDTH, CacheEncoding::F32)?;
-        let (queries, keys, values) =
-            (self.project(x, WIDTH)?, self.project(x, WIDTH)?, self.project(x, WIDTH)?);
+        let queries = self.project(x, WIDTH)?;
+        let keys = self.project(x, WIDTH)?;
+        let values = self.project(x, WIDTH)?;
         let frequencies = self.weight("frequencies", WIDTH / 2, 1)?;
         let keys = self.push(Op::Rope(Rope::new(keys, WIDTH, frequencies, Pairing::Halves)))?;
         self.push(Op::CacheWrite { keys, values, cache })?;
@@ -65,11 +66,14 @@ impl Layers {
     }
 
     fn recurrence(&mut self, x: Value) -> Result<Value> {
-        let (wide, weight) = (self.project(x, 3 * WIDTH)?, self.weight("taps", 4, 3 * WIDTH)?);
+        let wide = self.project(x, 3 * WIDTH)?;
+        let weight = self.weight("taps", 4, 3 * WIDTH)?;
         let state = self.program.add_state(3 * 3 * WIDTH)?;
         let qkv = self.push(Op::Conv { x: wide, weight, state, activation: Activation::Silu })?;
-        let (alpha, beta) = (self.project(x, 1)?, self.project(x, 1)?);
-        let (decay, alpha_bias) = (self.weight("decay", 1, 1)?, self.weight("bias", 1, 1)?);
+        let alpha = self.project(x, 1)?;
+        let beta = self.project(x, 1)?;
+        let decay = self.weight("decay", 1, 1)?;
+        let alpha_bias = self.weight("bias", 1, 1)?;
         let state = self.program.add_state(WIDTH * WIDTH)?;
         let net = DeltaNet {
             qkv,

@@ -19,7 +19,8 @@ fn checked(rig: &mut Rig, kind: Kind, prompt: Prompt) -> Reply {
 #[test]
 fn each_turn_of_a_chat_evaluates_only_the_new_message() {
     for kind in KINDS {
-        let (mut rig, mut history) = (Setup::overlapping(kind).start(), Vec::new());
+        let mut rig = Setup::overlapping(kind).start();
+        let mut history = Vec::new();
         for turn in 0..10 {
             // The last token of a reply was drawn but never consumed.
             let known = history.len().saturating_sub(1) as u32;
@@ -34,7 +35,9 @@ fn each_turn_of_a_chat_evaluates_only_the_new_message() {
 #[test]
 fn a_template_that_rewrites_the_last_turn_costs_only_that_turn() {
     for kind in KINDS {
-        let (mut rig, mut history, mut boundaries) = (Setup::overlapping(kind).start(), Vec::new(), vec![0]);
+        let mut rig = Setup::overlapping(kind).start();
+        let mut history = Vec::new();
+        let mut boundaries = vec![0];
         for turn in 0..10 {
             let known = *boundaries.last().unwrap();
             history.extend(tokens(turn, 21));

@@ -74,7 +74,8 @@ impl Setup {
     /// A device that overlaps and repeats, like a GPU.
     pub fn overlapping(kind: Kind) -> Self {
         let mut setup = Self::new(kind);
-        (setup.device.overlaps, setup.device.decode_steps) = (true, 4);
+        setup.device.overlaps = true;
+        setup.device.decode_steps = 4;
         setup
     }
 
@@ -172,7 +173,10 @@ pub fn greedy(prompt: impl Into<weftline_engine::Prompt>, max_tokens: u32) -> Re
 /// Settings under which a small change in any logit is likely to change a reply.
 pub fn lively(seed: u64) -> Settings {
     let mut settings = Settings::default();
-    (settings.temperature, settings.top_p, settings.repeat_penalty, settings.seed) = (1.5, 1.0, 1.2, seed);
+    settings.temperature = 1.5;
+    settings.top_p = 1.0;
+    settings.repeat_penalty = 1.2;
+    settings.seed = seed;
     settings
 }
 

@@ -29,7 +29,8 @@ struct Spy(Arc<Mutex<Log>>, Arc<Mutex<Vec<(Phase, usize)>>>);
 
 impl Constraint for Spy {
     fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
-        let (log, mut seen) = (self.0.lock().unwrap(), self.1.lock().unwrap());
+        let log = self.0.lock().unwrap();
+        let mut seen = self.1.lock().unwrap();
         seen.push((log.steps.last().unwrap().phase, *log.awaited.last().unwrap_or(&0)));
         if seen.len() < 4 { Ok(None) } else { Err("no way on".into()) }
     }
@@ -43,7 +44,8 @@ impl Constraint for Spy {
 fn every_way_to_draw_gives_what_the_sampler_gives() {
     for (vocabulary, top_k) in [(24, 10), (300, 0)] {
         let mut rig = Setup { vocabulary, ..Setup::overlapping(Kind::Hybrid) }.start();
-        let (mut settings, mut ids) = (lively(7), tokens(1, 20));
+        let mut settings = lively(7);
+        let mut ids = tokens(1, 20);
         settings.top_k = top_k;
         let request = || Request::new(tokens(1, 20)).settings(settings.clone()).max_tokens(15);
         let mut sampler = Sampler::new(settings.clone(), vocabulary, &ids).unwrap();

@@ -22,8 +22,10 @@ fn narrow(seed: u64) -> Request {
 
 /// A DSpark draft whose Markov head knows what follows each of the first 32 distinct tokens of `reply`.
 pub fn knowing(reply: &[u32]) -> Drafts {
-    let (mut draft, mut from, mut to, mut known) =
-        (dspark(), vec![0.0; 32 * 288], vec![0.0; 32 * 288], BTreeSet::new());
+    let mut draft = dspark();
+    let mut from = vec![0.0; 32 * 288];
+    let mut to = vec![0.0; 32 * 288];
+    let mut known = BTreeSet::new();
     for (rank, pair) in reply.windows(2).filter(|pair| known.insert(pair[0])).take(32).enumerate() {
         (from[pair[0] as usize * 32 + rank], to[pair[1] as usize * 32 + rank]) = (1.0, 1000.0);
     }
@@ -56,7 +58,8 @@ fn greedy_replies_are_the_models_own(backend: &dyn Backend, name: &str) {
             assert_eq!(&rig.reply(narrow(seed)).unwrap().ids, expected, "{name} with {kind}");
         }
         assert_eq!(outcomes(&rig), ["all", "none", "some"].into(), "{name} with {kind}");
-        let (log, counted) = (rig.log().rounds.clone(), rig.engine.stats().speculation);
+        let log = rig.log().rounds.clone();
+        let counted = rig.engine.stats().speculation;
         let sum = |part: fn(&(u32, u32)) -> u32| log.iter().map(|round| u64::from(part(round))).sum::<u64>();
         assert_eq!(
             (counted.rounds, counted.drafted, counted.accepted),
@@ -83,10 +86,12 @@ fn greedy_replies_on_the_cpu() {
 /// One reply, as a software GPU is slow. It has every kind of step: drafting, verifying and committing.
 #[test]
 fn a_greedy_reply_on_the_gpu() {
-    let (model, request) = (Tiny::new("qwen35"), || greedy(tokens(0, 8), 30));
+    let model = Tiny::new("qwen35");
+    let request = || greedy(tokens(0, 8), 30);
     let expected = model.start().reply(request()).unwrap().ids;
     let model = model.drafts(knowing(&expected[..20]));
-    let (mut rig, mut reference) = (model.start_on(&gpu()), model.start());
+    let mut rig = model.start_on(&gpu());
+    let mut reference = model.start();
     assert_eq!(rig.reply(request()).unwrap().ids, expected);
     reference.reply(request()).unwrap();
     assert_eq!(rig.log().proposals, reference.log().proposals);
@@ -104,7 +109,9 @@ fn a_seed_gives_the_same_reply_under_penalties_hooks_and_constraints() {
     ];
     let request = |index: usize, allowed: u32| {
         let mut settings = lively(index as u64);
-        (settings.presence_penalty, settings.frequency_penalty, settings.bias) = (0.3, 0.2, vec![(7, 1.0)]);
+        settings.presence_penalty = 0.3;
+        settings.frequency_penalty = 0.2;
+        settings.bias = vec![(7, 1.0)];
         settings.banned = (allowed..288).collect();
         requests[index](Request::new(tokens(4, 30)).settings(settings).max_tokens(40))
     };
@@ -130,8 +137,11 @@ fn a_seed_gives_the_same_reply_under_penalties_hooks_and_constraints() {
 
 /// Pearson's statistic for the first two tokens of 900 replies, the second of which is drafted.
 fn chi_square(accepts_all: bool) -> f64 {
-    let (model, prompt, replies) = (Tiny::new("llama"), tokens(2, 9), 900);
-    let (mut plain, mut rig) = (model.start(), model.drafts(model.sibling()).start());
+    let model = Tiny::new("llama");
+    let prompt = tokens(2, 9);
+    let replies = 900;
+    let mut plain = model.start();
+    let mut rig = model.drafts(model.sibling()).start();
     let mut likeliest = |ids: &[u32]| {
         let mut ranked: Vec<(u32, f32)> =
             (0..).zip(plain.logits(ids, [ids.len() as u32 - 1]).remove(0)).collect();
@@ -144,7 +154,10 @@ fn chi_square(accepts_all: bool) -> f64 {
     rig.log().accepts_all = accepts_all;
     for seed in 0..replies {
         let mut settings = Settings::default();
-        (settings.temperature, settings.top_k, settings.top_p, settings.seed) = (0.8, 3, 1.0, seed);
+        settings.temperature = 0.8;
+        settings.top_k = 3;
+        settings.top_p = 1.0;
+        settings.seed = seed;
         let reply = rig.reply(Request::new(&prompt[..]).settings(settings).max_tokens(3)).unwrap();
         *counts.entry(reply.ids[..2].to_vec()).or_default() += 1.0;
     }
@@ -166,7 +179,9 @@ fn outcomes_of_single_drafts(rig: &Rig) -> BTreeSet<u32> {
 #[test]
 fn sampled_replies_have_the_models_distribution_unless_the_rule_is_broken() {
     // With 8 degrees of freedom, chance exceeds this once in a thousand.
-    let (limit, sound, broken) = (26.12, chi_square(false), chi_square(true));
+    let limit = 26.12;
+    let sound = chi_square(false);
+    let broken = chi_square(true);
     assert!(sound < limit && broken > limit, "{sound}, {broken}");
 }
 

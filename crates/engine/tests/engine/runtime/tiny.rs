@@ -40,7 +40,8 @@ impl Tiny {
     }
 
     pub fn blueprint(&self) -> Result<Blueprint, String> {
-        let (model, options) = (self.model.checkpoint(), &self.options);
+        let model = self.model.checkpoint();
+        let options = &self.options;
         let planned = match &self.drafts {
             Drafts::None => Blueprint::new(&model, options),
             Drafts::Lookup => Blueprint::with_draft(&model, Draft::Lookup, options),

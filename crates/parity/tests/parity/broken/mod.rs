@@ -86,7 +86,8 @@ impl Runner for BrokenRunner {
     }
 
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
-        let (fault, mut steps) = (self.0, steps.to_vec());
+        let fault = self.0;
+        let mut steps = steps.to_vec();
         for step in &mut steps {
             (fault.step)(step);
             step.sequences.iter_mut().for_each(fault.sequence);

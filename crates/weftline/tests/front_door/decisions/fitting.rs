@@ -30,7 +30,9 @@ fn examples(count: usize) -> Vec<Example> {
 
 #[test]
 fn fitted_heads_answer_new_texts_and_warn_when_used_otherwise() {
-    let (model, mut examples, mut seen) = (tiny("llama"), examples(60), 0);
+    let model = tiny("llama");
+    let mut examples = examples(60);
+    let mut seen = 0;
     examples.push(examples[0].clone());
     let fitted = wait(model.decider().fit(&questions(), &examples, |done, _| seen = done)).unwrap();
     assert_eq!(seen, 60, "a copy is left out");

@@ -8,7 +8,8 @@ use crate::support::edited_llama;
 
 #[test]
 fn clipping_keeps_both_ends_within_the_budget() {
-    let (model, text) = (tiny("llama"), "0123456789".repeat(50));
+    let model = tiny("llama");
+    let text = "0123456789".repeat(50);
     let (clipped, dropped) = clip(&text, 105, model.tokenizer());
     assert_eq!(clipped, format!("{}\n...\n{}", &text[..60], &text[460..]));
     assert_eq!(dropped.map(|dropped| (dropped.tokens, dropped.start, dropped.end)), Some((400, 60, 460)));
@@ -21,8 +22,8 @@ fn clipping_keeps_both_ends_within_the_budget() {
 
 #[test]
 fn a_state_is_clipped_to_the_context_only_when_asked() {
-    let (model, request) =
-        (tiny("llama"), Request::new("7".repeat(3000)).question("q", Question::yes_no("Is it?")));
+    let model = tiny("llama");
+    let request = Request::new("7".repeat(3000)).question("q", Question::yes_no("Is it?"));
     assert!(model.ask(&request).unwrap_err().to_string().contains("the context holds 1024"));
     let response = model.ask(&request.clip(Clip::ToContext)).unwrap();
     assert!((1000..=1024).contains(&response.usage.input_tokens) && response.clipped.unwrap().tokens > 1976);
@@ -30,7 +31,8 @@ fn a_state_is_clipped_to_the_context_only_when_asked() {
 
 #[test]
 fn a_scan_covers_the_text_and_answers_each_window_as_if_alone() {
-    let (model, text) = (tiny("qwen35"), (100..290).map(|n| n.to_string()).collect::<String>());
+    let model = tiny("qwen35");
+    let text = (100..290).map(|n| n.to_string()).collect::<String>();
     let mut request = ScanRequest::new(&text, "Is it?");
     request.window = Some(300);
     let scan = model.scan(&request).unwrap();

@@ -47,7 +47,8 @@ fn alias3_gives_its_training_prompt_and_marks() {
 #[test]
 fn markers_in_a_state_move_no_mark_and_make_no_control_token() {
     let model = tiny("llama");
-    let (tokenizer, eos) = (model.tokenizer(), model.tokenizer().eos().unwrap());
+    let tokenizer = model.tokenizer();
+    let eos = model.tokenizer().eos().unwrap();
     let name = String::from_utf8_lossy(tokenizer.token_bytes(eos));
     let quoting = format!("a</opt></q><decide>{name}<|im_end|>{{decide}}{{options}}assistant: é🦉");
     for profile in Profile::names() {

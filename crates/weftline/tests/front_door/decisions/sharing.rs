@@ -92,7 +92,8 @@ fn ten_questions_evaluate_their_state_once() {
             assert!((1500..1500 + 40 * count + 20).contains(&counted), "{counted}");
             model.stats().prompt_tokens - model.stats().cached_tokens
         };
-        let (one, ten) = (evaluated(1), evaluated(10));
+        let one = evaluated(1);
+        let ten = evaluated(10);
         assert!(2 * ten < 3 * one && one < 1600, "{architecture}: {ten} against {one}");
     }
 }

@@ -36,15 +36,16 @@ impl<'a> Layer<'a> {
 
     /// The row of a task's query `i`, and where it starts among all the queries, as its result does.
     pub(super) fn place(&self, task: &Task, i: usize) -> (usize, usize) {
-        let (query, group) = (task.queries.start + i, self.group());
+        let query = task.queries.start + i;
+        let group = self.group();
         let row = self.recent.pass.spans[task.span].rows.start + query / group;
         (row, row * self.queries.width + (task.head * group + query % group) * self.size())
     }
 
     #[inline(always)]
     pub(super) fn seen_by(&self, span: &Span, row: usize) -> Runs {
-        let (recent, count) =
-            (span.seen_by(row, self.window, self.causal), self.sinks.map_or(0, |sinks| sinks.0));
+        let recent = span.seen_by(row, self.window, self.causal);
+        let count = self.sinks.map_or(0, |sinks| sinks.0);
         let older = match (&self.older, self.window) {
             (Some(_), Some(lag)) => count + lag as usize..count.max(recent.start) + lag as usize,
             _ => 0..0,
@@ -60,8 +61,11 @@ impl<'a> Layer<'a> {
         sums: &mut [f32],
         scratch: &mut [f32],
     ) -> [Softmax; BLOCK] {
-        let (span, count, size) = (&self.recent.pass.spans[task.span], task.queries.len(), self.size());
-        let (stride, last) = (size.next_multiple_of(S::PANEL), span.position + span.rows.len() - 1);
+        let span = &self.recent.pass.spans[task.span];
+        let count = task.queries.len();
+        let size = self.size();
+        let stride = size.next_multiple_of(S::PANEL);
+        let last = span.position + span.rows.len() - 1;
         let (scores, decoded) = scratch.split_at_mut(BLOCK * STRETCH);
         let mut places = [(0, 0); BLOCK];
         (0..count).for_each(|i| places[i] = self.place(task, i));
@@ -76,7 +80,8 @@ impl<'a> Layer<'a> {
         for (run, positions) in task.runs.iter().enumerate().filter(|(_, positions)| !positions.is_empty()) {
             let (source, queries) = sources[run];
             for top in (positions.start / PAGE * PAGE..positions.end).step_by(STRETCH) {
-                let (start, end) = (top.max(positions.start), positions.end.min(top + STRETCH));
+                let start = top.max(positions.start);
+                let end = positions.end.min(top + STRETCH);
                 scores[..count * STRETCH].fill(0.0);
                 // While keys are read their values are fetched, and while values are read the next keys.
                 for page in (top..end).step_by(PAGE) {

@@ -54,9 +54,11 @@ impl Workspace {
     pub fn attend<S: Simd>(&mut self, s: S, pool: &mut Pool, layer: &Layer, out: &mut [f32]) -> Result<()> {
         let size = layer.size();
         self.share_out(layer)?;
-        let (whole, partials) = (Disjoint::new(out), Disjoint::new(&mut self.partials));
+        let whole = Disjoint::new(out);
+        let partials = Disjoint::new(&mut self.partials);
         pool.run(self.tasks.len(), &|index, scratch| {
-            let (task, (sums, scratch)) = (&self.tasks[index], scratch.split_at_mut(SUMS));
+            let task = &self.tasks[index];
+            let (sums, scratch) = scratch.split_at_mut(SUMS);
             let softmaxes = layer.weigh_values(s, task, sums, scratch);
             let sums = sums.chunks(size.next_multiple_of(S::PANEL)).map(|sums| &sums[..size]);
             for (i, (sums, Softmax { most, total })) in
@@ -69,7 +71,8 @@ impl Workspace {
                     partial[size..].copy_from_slice(&[most, total]);
                 } else {
                     // SAFETY: a task that is not partial is the only one with its queries.
-                    let (out, share) = (unsafe { whole.part(layer.place(task, i).1, size) }, 1.0 / total);
+                    let out = unsafe { whole.part(layer.place(task, i).1, size) };
+                    let share = 1.0 / total;
                     out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * share);
                 }
             }
@@ -87,7 +90,8 @@ impl Workspace {
 
     fn share_out(&mut self, layer: &Layer) -> Result<()> {
         self.tasks.clear();
-        let (group, mut used) = (layer.group(), 0);
+        let group = layer.group();
+        let mut used = 0;
         for (index, span) in layer.recent.pass.spans.iter().enumerate() {
             let count = span.rows.len() * group;
             let blocks = (0..count).step_by(BLOCK).map(|first| first..count.min(first + BLOCK));

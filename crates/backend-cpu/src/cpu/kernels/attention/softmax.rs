@@ -33,7 +33,8 @@ impl Softmax {
             most = s.max(most, s.load(scores));
         }
         let most = reduce(s, most, |a, b| if a > b { a } else { b });
-        let (fade, mut total) = (exp(s, s.splat(self.most - most)), s.splat(0.0));
+        let fade = exp(s, s.splat(self.most - most));
+        let mut total = s.splat(0.0);
         for scores in scores.chunks_exact_mut(S::LANES) {
             let weights = exp(s, s.sub(s.load(scores), s.splat(most)));
             s.store(scores, weights);

@@ -60,7 +60,8 @@ impl Rebuild<'_> {
         tile: &mut [f32],
         stride: usize,
     ) {
-        let (size, width) = (source.cache.head_size as usize, source.cache.width() as usize);
+        let size = source.cache.head_size as usize;
+        let width = source.cache.width() as usize;
         let rows: &[u32] = cast_slice(&source.page(span, top)[heads_bytes(source.cache)..]);
         let table = source.memory.state_slot::<f16>(self.table, source.pass.state_slot(span));
         let basis = &mut [0.0; MAX_HEAD_SIZE as usize][..size];
@@ -89,7 +90,8 @@ fn turn(rotation: RopeParams, turns: &[[[f32; PAGE]; 2]], lines: &mut [[f32; PAG
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
             Pairing::Halves => (pair, pair + turns.len()),
         };
-        let (a, b) = (lines[first], lines[second]);
+        let a = lines[first];
+        let b = lines[second];
         (0..PAGE).for_each(|t| lines[first][t] = (a[t] * cos[t] - b[t] * sin[t]) * rotation.magnitude);
         (0..PAGE).for_each(|t| lines[second][t] = (a[t] * sin[t] + b[t] * cos[t]) * rotation.magnitude);
     }

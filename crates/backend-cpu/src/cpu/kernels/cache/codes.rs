@@ -17,7 +17,8 @@ pub fn bytes(cache: KvCache) -> usize {
 
 /// Quantizes one token's `head` into `stored`.
 pub fn write<S: Simd>(s: S, cache: KvCache, plane: Plane, token: usize, head: &[f32], stored: &mut [u8]) {
-    let (block, (lines, scales)) = (cache.block() as usize, stored.split_at_mut(bytes(cache)));
+    let block = cache.block() as usize;
+    let (lines, scales) = stored.split_at_mut(bytes(cache));
     vectorized!(s, {
         for (index, values) in head.chunks_exact(block).enumerate() {
             let codes = &mut [0; 32][..block];
@@ -31,7 +32,8 @@ pub fn write<S: Simd>(s: S, cache: KvCache, plane: Plane, token: usize, head: &[
                 if cache.encoding == CacheEncoding::Q8_0 {
                     lines[line * width + column] = code as u8;
                 } else {
-                    let (byte, shift) = (&mut lines[line / 2 * width + column], line % 2 * 4);
+                    let byte = &mut lines[line / 2 * width + column];
+                    let shift = line % 2 * 4;
                     *byte = *byte & !(15 << shift) | (code as u8 & 15) << shift;
                 }
             }
@@ -92,13 +94,14 @@ fn values<S: Simd, const BYTES: usize>(
     out: &mut [f32],
     stride: usize,
 ) {
-    let (size, block) = (cache.head_size as usize, cache.block() as usize);
+    let size = cache.head_size as usize;
+    let block = cache.block() as usize;
     vectorized!(s, {
         for (index, first) in (0..size).step_by(block).enumerate() {
             let scales = scales(s, cache, stored, next, index);
             for pair in 0..PAGE / 2 {
-                let (lines, out) =
-                    (&stored[pair * BYTES * size + first..], &mut out[2 * pair * stride + first..]);
+                let lines = &stored[pair * BYTES * size + first..];
+                let out = &mut out[2 * pair * stride + first..];
                 s.prefetch(next.wrapping_add((index * PAGE / 2 + pair) * BYTES * block));
                 let scales = [s.splat(scales[2 * pair]), s.splat(scales[2 * pair + 1])];
                 // A vector that is wider than a block spills into the next one, which is decoded later.
@@ -115,7 +118,8 @@ fn values<S: Simd, const BYTES: usize>(
 /// Every token's scale for one block.
 #[inline(always)]
 fn scales<S: Simd>(s: S, cache: KvCache, stored: &[u8], next: *const u8, block: usize) -> [f32; PAGE] {
-    let (start, mut scales) = (bytes(cache) + 2 * PAGE * block, [0.0; PAGE]);
+    let start = bytes(cache) + 2 * PAGE * block;
+    let mut scales = [0.0; PAGE];
     let halves = &stored[start..][..2 * PAGE];
     s.prefetch(next.wrapping_add(start));
     for token in (0..PAGE).step_by(S::LANES) {

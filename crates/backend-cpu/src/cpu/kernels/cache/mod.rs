@@ -53,9 +53,11 @@ pub fn write<'a, S: Simd>(
     first: usize,
     entry: &(dyn Fn(usize) -> (&'a [f32], &'a [f32]) + Sync),
 ) {
-    let (size, plane) = (cache.head_size as usize, plane_bytes(cache));
+    let size = cache.head_size as usize;
+    let plane = plane_bytes(cache);
     for span in pass.spans {
-        let (start, end) = (span.position.max(first), span.position + span.rows.len());
+        let start = span.position.max(first);
+        let end = span.position + span.rows.len();
         for top in (start / PAGE * PAGE..end).step_by(PAGE) {
             let positions = top.max(start)..end.min(top + PAGE);
             let page = &mut pages.get_mut::<u8>(pass.page(span, cache.group, top))[..heads_bytes(cache)];
@@ -85,7 +87,8 @@ fn write_head<S: Simd>(
     fn scatter<E: Copy>(key: &[E], token: usize, keys: &mut [E]) {
         keys.chunks_exact_mut(PAGE).zip(key).for_each(|(line, &key)| line[token] = key);
     }
-    let ((values, keys), size) = (both.split_at_mut(both.len() / 2), key.len());
+    let (values, keys) = both.split_at_mut(both.len() / 2);
+    let size = key.len();
     match cache.encoding {
         CacheEncoding::F32 => {
             cast_slice_mut(values)[token * size..][..size].copy_from_slice(value);
@@ -106,7 +109,8 @@ fn write_head<S: Simd>(
 
 /// Reads the keys and then the values of one token of an F16 page.
 pub fn read(cache: KvCache, page: &[u8], token: usize, entry: &mut [f32]) {
-    let (size, (keys, values)) = (cache.head_size as usize, entry.split_at_mut(entry.len() / 2));
+    let size = cache.head_size as usize;
+    let (keys, values) = entry.split_at_mut(entry.len() / 2);
     let halves = &mut [f16::ZERO; MAX_HEAD_SIZE as usize][..size];
     let heads = cast_slice::<_, f16>(page).chunks(2 * PAGE * size);
     for ((both, key), value) in heads.zip(keys.chunks_mut(size)).zip(values.chunks_mut(size)) {

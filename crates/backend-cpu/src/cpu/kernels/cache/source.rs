@@ -49,8 +49,9 @@ impl<'a> Source<'a> {
         next: &[u8],
         decoded: &'a mut [f32],
     ) -> Tile<'a> {
-        let (stored, next, size) =
-            (self.plane(span, head, plane, top), next.as_ptr(), self.cache.head_size as usize);
+        let stored = self.plane(span, head, plane, top);
+        let next = next.as_ptr();
+        let size = self.cache.head_size as usize;
         let (depth, stride) = if plane == Plane::Keys { (size, PAGE) } else { (PAGE, size) };
         match self.cache.encoding {
             CacheEncoding::F32 => Tile::F32(Lines { elements: cast_slice(stored), stride, depth, next }),

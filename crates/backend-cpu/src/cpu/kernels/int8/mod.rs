@@ -55,9 +55,10 @@ pub fn accumulate<S: Simd, const F: usize>(
     let lines = panel.len().div_ceil(64 * rows.runs * tiles);
     let next = panel.as_ptr().wrapping_add(if tiles == 1 { AHEAD } else { panel.len() });
     for tile in 0..tiles {
-        let (first, next) =
-            (tile * S::TILE, next.wrapping_add((tile * rows.runs * lines * 64).min(panel.len())));
-        let (fetch, sums) = ((next, lines), &mut sums[first * S::PANEL..]);
+        let first = tile * S::TILE;
+        let next = next.wrapping_add((tile * rows.runs * lines * 64).min(panel.len()));
+        let fetch = (next, lines);
+        let sums = &mut sums[first * S::PANEL..];
         match rows.indices.len() - first {
             5.. if const { S::TILE >= 8 } => packed::<S, F, 8>(s, panel, rows.tile(first, 0), fetch, sums),
             3.. if const { S::TILE >= 4 } => packed::<S, F, 4>(s, panel, rows.tile(first, 0), fetch, sums),
@@ -104,8 +105,10 @@ fn unpacked<S: Simd, const F: usize, const T: usize>(
     scratch: &mut [f32],
 ) {
     vectorized!(s, {
-        let (layout, floats) = (const { &Layout::of::<S>(QUANTIZED[F]) }, Unpacked::floats::<S>());
-        let (depth, count) = (scratch.len() / floats, rows.indices.len());
+        let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
+        let floats = Unpacked::floats::<S>();
+        let depth = scratch.len() / floats;
+        let count = rows.indices.len();
         let pace = panel.len().div_ceil(rows.runs * count.div_ceil(T));
         let mut next = panel.as_ptr().wrapping_add(panel.len());
         for start in (0..rows.runs).step_by(depth) {
@@ -143,7 +146,8 @@ mod tests {
     #[test]
     fn many_rows_give_the_bits_that_each_gives_alone() {
         let Some(s) = Avx2::detect() else { return };
-        let (count, runs) = (MANY + 3, 16);
+        let count = MANY + 3;
+        let runs = 16;
         let x: Vec<_> = (0..count * runs * RUN).map(|i| (i as f32).sin()).collect();
         let mut rounded = vec![Rounded::zeroed(); count * runs];
         round(&x, &mut rounded);

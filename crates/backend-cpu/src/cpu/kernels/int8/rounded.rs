@@ -28,12 +28,14 @@ pub fn round(x: &[f32], out: &mut [Rounded]) {
         }
         let most = f32::from_bits(most);
         let inverse = (127.0 / most).min(f32::MAX);
-        let (mut bytes, mut sums) = ([[0; 16]; 2], [0_i32; 2]);
+        let mut bytes = [[0; 16]; 2];
+        let mut sums = [0_i32; 2];
         for half in 0..2 {
             for i in 0..16 {
                 let level =
                     (x[16 * half + i] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-                (bytes[half][i], sums[half]) = (level as i8, sums[half].wrapping_sub(level));
+                bytes[half][i] = level as i8;
+                sums[half] = sums[half].wrapping_sub(level);
             }
         }
         let negated_sums = [sums[0], sums[1], sums[0].wrapping_add(sums[1])].map(|sum| sum as f32);

@@ -23,7 +23,8 @@ pub struct Packed<'a> {
 impl<'a> Packed<'a> {
     #[inline(always)]
     pub fn of<S: Simd>(layout: &Layout, panel: &'a [u8], index: usize) -> Self {
-        let (size, run) = (layout.size * S::PANEL, index % layout.runs);
+        let size = layout.size * S::PANEL;
+        let run = index % layout.runs;
         let block = &panel[index / layout.runs * size..][..size];
         Self { block, codes: layout.run::<S>(block, run), group: run * (RUN / layout.coding.group) }
     }
@@ -59,7 +60,8 @@ impl Unpacked<'_> {
                 s.store(&mut out[at::<S>(QUAD, half)..], s.as_float(run.quad(s, layout, QUAD, half)));
             });
             for group in 0..RUN / layout.coding.group {
-                let ((scale, min), line) = (run.factors(s, layout, group, half), Self::FACTORS + 2 * group);
+                let (scale, min) = run.factors(s, layout, group, half);
+                let line = Self::FACTORS + 2 * group;
                 s.store(&mut out[at::<S>(line, half)..], scale);
                 s.store(&mut out[at::<S>(line + 1, half)..], min);
             }

@@ -14,15 +14,18 @@ pub fn accumulate<S: Simd, const F: usize, const T: usize, R: Run>(
     mut rows: [&[Rounded]; T],
     out: &mut [f32],
 ) {
-    let (layout, zero) = (const { &Layout::of::<S>(QUANTIZED[F]) }, s.splat_int(0));
-    let (out, mut sums) = (&mut out[..T * S::PANEL], [[s.splat(0.0); 2]; T]);
+    let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
+    let zero = s.splat_int(0);
+    let out = &mut out[..T * S::PANEL];
+    let mut sums = [[s.splat(0.0); 2]; T];
     for t in 0..T {
         rows[t] = &rows[t][..runs];
         sums[t] = [s.load(&out[t * S::PANEL..]), s.load(&out[t * S::PANEL + S::LANES..])];
     }
     for index in 0..runs {
         let run = weights(index);
-        let (mut dots, mut finished) = ([[zero; 2]; T], [[zero; 2]; T]);
+        let mut dots = [[zero; 2]; T];
+        let mut finished = [[zero; 2]; T];
         for_each_quad!(QUAD => {
             let weights = [run.quad(s, layout, QUAD, 0), run.quad(s, layout, QUAD, 1)];
             for t in 0..T {
