@@ -113,6 +113,8 @@ impl Runner for ToyRunner {
         Box::pin(ready(if size == 0 { Ok(()) } else { Err(Error::OutOfMemory(format!("{pool:?}"))) }))
     }
 
+    fn release(&mut self, _: Pool) {}
+
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         Box::pin(ready(self.checker.submit(steps).map(|_| steps.iter().map(|step| self.run(step)).collect())))
     }

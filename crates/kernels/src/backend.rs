@@ -35,6 +35,10 @@ pub trait Runner: MaybeSend {
     /// nothing until its future is polled. After a failure the pool has its old size and contents.
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>>;
 
+    /// Frees all pages or state slots of `pool`, which is then empty until it is reserved again. Every submission
+    /// must have finished.
+    fn release(&mut self, pool: Pool);
+
     /// Runs `steps` in order, and gives the output of each. If one is invalid, none runs.
     ///
     /// After any other failure, such as a lack of memory, some of the steps may have run, and submissions that

@@ -2,6 +2,7 @@
 
 mod attention;
 mod backend;
+mod basis;
 mod cache;
 mod checker;
 mod error;
@@ -12,8 +13,9 @@ mod rope;
 mod shapes;
 mod step;
 
-pub use attention::{Attention, Basis, BasisAttention, Sinks};
+pub use attention::{Attention, CachePolicy, Sinks};
 pub use backend::{Backend, Capacity, Device, Pending, Pool, Precision, Runner};
+pub use basis::{Basis, BasisAttention, BasisOp};
 pub use cache::{CacheEncoding, KvCache, KvCacheGroup};
 pub use checker::Checker;
 pub use error::{Error, Result};

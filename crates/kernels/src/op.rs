@@ -1,4 +1,6 @@
-use crate::{Attention, Basis, BasisAttention, BufferId, KvCacheId, Rope, StateId, Value, WeightId};
+use crate::{
+    Attention, BasisAttention, BasisOp, BufferId, CachePolicy, KvCacheId, Rope, StateId, Value, WeightId,
+};
 
 /// One part of a model. It maps rows of f32 to rows of f32, a row for each token.
 ///
@@ -32,22 +34,13 @@ pub enum Op {
     CacheWrite { keys: Value, values: Value, cache: KvCacheId },
     /// A row at position `p >= lag` reads position `p - lag` of `from`, which this step may have written, and
     /// stores it at position `p` of `to`. `from` is `F16`, and its group's window is above `lag`; `to` is `Q8_0` or
-    /// `Q4_0`, with the same heads. It comes before any attention with `to` as its [`older`](Attention::older) cache,
+    /// `Q4_0`, with the same heads. It comes before any attention with `to` as its [`older`](CachePolicy::older) cache,
     /// and makes no value.
     CacheAge { from: KvCacheId, to: KvCacheId, lag: u32 },
     /// Softmax attention over a cache.
     Attention(Attention),
-    /// Finds each row's token in its sequence's [`Basis`] tables of `rows` rows. In the order of positions, a token
-    /// that has no row yet takes the next free one. The result is two wide: the table row, or `rows` if the token has
-    /// none and none is free; then 1 if this row took it, and otherwise 0. `state` is `rows + 1` numbers, for the
-    /// tokens and their count.
-    BasisIndex { state: StateId, rows: u32 },
-    /// First, each row that took a table row in `index` stores its keys and values there, rounded to f16. Then every
-    /// row stores, at its position, its table row and its difference from that. The keys are not yet turned.
-    /// It makes no value.
-    BasisWrite { keys: Value, values: Value, index: Value, basis: Basis },
-    /// Softmax attention over a [`Basis`].
-    BasisAttention(BasisAttention),
+    /// An op of the experimental `basis` KV cache.
+    Basis(BasisOp),
     /// A causal convolution along the sequence, for each channel `c` apart:
     /// `activation(Σ_j weight[c][j] * x[t - (taps - 1) + j][c])`. `weight` is F32, a row of `taps` for each
     /// channel. `state` holds the `taps - 1` latest rows of `x`.
@@ -137,9 +130,9 @@ impl Op {
             Self::Hadamard { .. } => "hadamard",
             Self::CacheAge { .. } => "cache_age",
             Self::Attention(_) => "attention",
-            Self::BasisIndex { .. } => "basis_index",
-            Self::BasisWrite { .. } => "basis_write",
-            Self::BasisAttention(_) => "basis_attention",
+            Self::Basis(BasisOp::Index { .. }) => "basis_index",
+            Self::Basis(BasisOp::Write { .. }) => "basis_write",
+            Self::Basis(BasisOp::Attention(_)) => "basis_attention",
             Self::Conv { .. } => "conv",
             Self::DeltaNet(_) => "delta_net",
             Self::Route { .. } => "route",
@@ -155,7 +148,10 @@ impl Op {
     /// The values that the op reads.
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed { .. } | Self::Load { .. } | Self::CacheAge { .. } | Self::BasisIndex { .. } => {
+            Self::Embed { .. }
+            | Self::Load { .. }
+            | Self::CacheAge { .. }
+            | Self::Basis(BasisOp::Index { .. }) => {
                 vec![]
             }
             Self::Norm { x, .. }
@@ -165,8 +161,8 @@ impl Op {
             | Self::Slice { x, .. }
             | Self::Rope(Rope { x, .. })
             | Self::Hadamard { x, .. }
-            | Self::Attention(Attention { queries: x, sinks: None, .. })
-            | Self::BasisAttention(BasisAttention { queries: x, .. })
+            | Self::Attention(Attention { queries: x, policy: CachePolicy { sinks: None, .. }, .. })
+            | Self::Basis(BasisOp::Attention(BasisAttention { queries: x, .. }))
             | Self::Conv { x, .. }
             | Self::Route { logits: x, .. }
             | Self::Select { x }
@@ -177,8 +173,10 @@ impl Op {
             | Self::CacheWrite { keys: a, values: b, .. }
             | Self::ExpertMatMul { x: a, route: b, .. }
             | Self::ExpertSum { x: a, route: b, .. } => vec![a, b],
-            Self::Attention(Attention { queries, sinks: Some(sinks), .. }) => vec![queries, sinks.queries],
-            Self::BasisWrite { keys, values, index, .. } => vec![keys, values, index],
+            Self::Attention(Attention {
+                queries, policy: CachePolicy { sinks: Some(sinks), .. }, ..
+            }) => vec![queries, sinks.queries],
+            Self::Basis(BasisOp::Write { keys, values, index, .. }) => vec![keys, values, index],
             Self::DeltaNet(DeltaNet { qkv, alpha, beta, .. }) => vec![qkv, alpha, beta],
         }
     }
@@ -189,8 +187,8 @@ impl Op {
             self,
             Self::CacheWrite { .. }
                 | Self::CacheAge { .. }
-                | Self::BasisIndex { .. }
-                | Self::BasisWrite { .. }
+                | Self::Basis(BasisOp::Index { .. })
+                | Self::Basis(BasisOp::Write { .. })
                 | Self::Conv { .. }
                 | Self::DeltaNet(_)
                 | Self::Store { .. }

@@ -167,7 +167,9 @@ impl Program {
     /// Appends `op` to `plan` if its shapes fit, and returns the value that it makes.
     pub fn push(&mut self, plan: PlanId, op: Op) -> Result<Value> {
         let shape = shapes::infer(self, self.plan(plan)?, &op)?;
-        if let Op::Attention(Attention { cache, sinks: Some(_), .. }) = op {
+        if let Op::Attention(Attention { cache, policy, .. }) = op
+            && policy.sinks.is_some()
+        {
             let group = self[cache].group;
             self.kv_cache_groups[group.index()].keeps_first_page = true;
         }

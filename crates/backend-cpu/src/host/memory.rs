@@ -117,6 +117,13 @@ impl Memory {
         Ok(())
     }
 
+    /// Frees every block of `pool`.
+    pub fn release(&mut self, pool: Pool) {
+        let store = &mut self.stores[store_of(pool)];
+        store.slabs.clear();
+        store.places.clear();
+    }
+
     pub fn copy(&mut self, copy: BlockCopy) {
         let Store { block_bytes, slabs, places } = &mut self.stores[store_of(copy.pool)];
         let (from_slab, from) = places[copy.from as usize];

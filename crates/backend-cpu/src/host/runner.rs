@@ -188,6 +188,13 @@ impl<E: Executor + 'static> Runner for HostRunner<E> {
         Box::pin(ready(self.grow(pool, size)))
     }
 
+    fn release(&mut self, pool: Pool) {
+        if self.checker.size(pool) > 0 {
+            self.memory.release(pool);
+            self.checker.released(pool);
+        }
+    }
+
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         if let Err(error) = self.checker.submit(steps) {
             return Box::pin(ready(Err(error)));

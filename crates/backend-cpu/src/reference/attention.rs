@@ -32,14 +32,14 @@ impl Scope<'_> {
     pub fn attention(&self, op: &Attention, memory: &Memory, out: &mut [f32]) {
         let width = self.width(op.queries);
         let (count, sink_queries) =
-            op.sinks.map_or((0, op.queries), |sinks| (sinks.count as usize, sinks.queries));
+            op.policy.sinks.map_or((0, op.queries), |sinks| (sinks.count as usize, sinks.queries));
         for span in self.pass.spans {
-            let recent_for = |row| span.seen_by(row, op.window, op.causal);
+            let recent_for = |row| span.seen_by(row, op.policy.window, op.causal);
             let first = recent_for(span.rows.start);
             let last = recent_for(span.rows.end - 1);
             let read = |id, position| self.entry(id, span, position, memory);
             let sinks: Vec<_> = (0..count.min(last.start)).map(|j| read(op.cache, j)).collect();
-            let older: Vec<_> = match (op.older, op.window) {
+            let older: Vec<_> = match (op.policy.older, op.policy.window) {
                 (Some(older), Some(window)) => {
                     (count..last.start).map(|j| read(older, j + window as usize)).collect()
                 }

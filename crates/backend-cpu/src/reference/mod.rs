@@ -8,7 +8,8 @@ mod rowwise;
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Backend, Capacity, Device, Op, Outputs, PlanId, Precision, Program, Result, Runner, Value, WeightId,
+    Backend, BasisOp, Capacity, Device, Op, Outputs, PlanId, Precision, Program, Result, Runner, Value,
+    WeightId,
 };
 
 use crate::host::{Buffer, Executor, HostRunner, Memory, Pass, basis, system};
@@ -137,13 +138,13 @@ impl Scope<'_> {
             }
             Op::CacheAge { from, to, lag } => filled(&mut |_| self.cache_age(from, to, lag as usize, memory)),
             Op::Attention(ref attention) => filled(&mut |out| self.attention(attention, memory, out)),
-            Op::BasisIndex { state, .. } => {
+            Op::Basis(BasisOp::Index { state, .. }) => {
                 filled(&mut |out| basis::index(self.pass, &mut memory.state(state), out))
             }
-            Op::BasisWrite { keys, values, index, basis } => {
+            Op::Basis(BasisOp::Write { keys, values, index, basis }) => {
                 filled(&mut |_| self.basis_write(keys, values, index, basis, memory))
             }
-            Op::BasisAttention(ref attention) => {
+            Op::Basis(BasisOp::Attention(ref attention)) => {
                 filled(&mut |out| self.basis_attention(attention, memory, out))
             }
             Op::Conv { x, weight, state, activation } => {

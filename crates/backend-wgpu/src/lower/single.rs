@@ -1,6 +1,6 @@
 //! The ops that run as dispatches of their own.
 
-use weftline_kernels::{DeltaNet, Op, Value, WeightId};
+use weftline_kernels::{BasisOp, DeltaNet, Op, Value, WeightId};
 use weftline_shaders::{Params, params};
 
 use super::{Dispatch, Lowering, activation_name};
@@ -21,11 +21,11 @@ impl Lowering<'_> {
             Op::Rope(ref rope) => return self.rope(value, rope),
             Op::Hadamard { x, size } => return self.hadamard(value, x, size),
             Op::CacheAge { from, to, lag } => return self.cache_age(from, to, lag),
-            Op::BasisIndex { state, rows } => return self.basis_index(value, state, rows),
-            Op::BasisWrite { keys, values, index, basis } => {
+            Op::Basis(BasisOp::Index { state, rows }) => return self.basis_index(value, state, rows),
+            Op::Basis(BasisOp::Write { keys, values, index, basis }) => {
                 return self.basis_write(keys, values, index, basis);
             }
-            Op::BasisAttention(ref op) => return self.basis_attention(value, op),
+            Op::Basis(BasisOp::Attention(ref op)) => return self.basis_attention(value, op),
             Op::Select { x } if self.bucket.selects_all && !self.outlives_step(value) => {
                 let home = self.home(x);
                 self.homes.insert(value, home);

@@ -164,6 +164,10 @@ impl Runner for GpuRunner {
         Box::pin(self.grow(pool, size))
     }
 
+    fn release(&mut self, pool: Pool) {
+        self.free_pool(pool);
+    }
+
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         let device = self.context.device.clone();
         let (parts, verdict) = device.guarded("a step", || {

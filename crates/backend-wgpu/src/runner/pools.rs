@@ -56,6 +56,21 @@ impl GpuRunner {
         Ok(())
     }
 
+    /// Frees the buffers of `pool`.
+    pub(super) fn free_pool(&mut self, pool: Pool) {
+        if self.checker.size(pool) == 0 {
+            return;
+        }
+        // A replayed step may still be using the buffers, unknown to wgpu. If the wait fails, the device is lost.
+        self.context.device.wait(None).ok();
+        self.recordings.clear();
+        let members = self.members(pool);
+        self.buffers.free_if(|resource| members.iter().any(|&(member, _)| member == resource));
+        // wgpu returns the memory of destroyed buffers when it next polls the device.
+        self.context.device.wait(None).ok();
+        self.checker.released(pool);
+    }
+
     /// Gives each buffer its old size again, and frees those that had none.
     async fn shrink(&mut self, old_sizes: Vec<(Resource, Option<u64>)>) {
         for (resource, old_size) in old_sizes {

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::f64::consts::TAU;
 
-use weftline_kernels::{Op, Program, WeightId};
+use weftline_kernels::{BasisOp, Op, Program, WeightId};
 
 use super::CHUNK;
 
@@ -55,7 +55,7 @@ impl Vectors {
             Op::MatMul { bias: weight, .. } | Op::ExpertSum { scales: weight, .. } => [weight, None],
             Op::Conv { weight, .. } => [Some(weight), None],
             Op::Rope(ref rope) => [Some(rope.frequencies), None],
-            Op::BasisAttention(ref op) => [op.rotation.map(|rotation| rotation.frequencies), None],
+            Op::Basis(BasisOp::Attention(ref op)) => [op.rotation.map(|rotation| rotation.frequencies), None],
             Op::DeltaNet(ref net) => [Some(net.decay), Some(net.alpha_bias)],
             _ => [None, None],
         };

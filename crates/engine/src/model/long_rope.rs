@@ -4,7 +4,7 @@
 //! sequence on the short one until it outgrows the model's original context, and then computes all of it
 //! again on the long one, as transformers does.
 
-use weftline_kernels::{BasisAttention, Op, PlanId, Program, Result, WeightId};
+use weftline_kernels::{BasisAttention, BasisOp, Op, PlanId, Program, Result, WeightId};
 
 /// The two sets of RoPE frequencies of a model.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +33,7 @@ impl LongRope {
             let mut op = op.clone();
             let frequencies = match &mut op {
                 Op::Rope(rope) => Some(&mut rope.frequencies),
-                Op::BasisAttention(BasisAttention { rotation: Some(rope), .. }) => {
+                Op::Basis(BasisOp::Attention(BasisAttention { rotation: Some(rope), .. })) => {
                     Some(&mut rope.frequencies)
                 }
                 _ => None,

@@ -112,6 +112,11 @@ impl Checker {
         self.pools.insert(pool, size.max(self.size(pool)));
     }
 
+    /// Records that `pool` has been released.
+    pub fn released(&mut self, pool: Pool) {
+        self.pools.remove(&pool);
+    }
+
     /// Admits all of `steps` or none. For each, it returns a bound on its sequences' lengths at its end.
     pub fn submit(&mut self, steps: &[Step]) -> Result<Vec<u32>> {
         for ((_, weight), &done) in self.program.weights().zip(&self.uploaded_rows) {

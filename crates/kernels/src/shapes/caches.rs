@@ -3,8 +3,8 @@
 use super::{Scope, finite, parts, same};
 use crate::error::ensure;
 use crate::{
-    Attention, Basis, BasisAttention, CacheEncoding, Error, KvCache, KvCacheId, MAX_SIZE, Op, PAGE_TOKENS,
-    Result, Sinks, Value,
+    Attention, Basis, BasisAttention, BasisOp, CacheEncoding, Error, KvCache, KvCacheId, MAX_SIZE, Op,
+    PAGE_TOKENS, Result, Sinks, Value,
 };
 
 impl Scope<'_> {
@@ -21,13 +21,14 @@ impl Scope<'_> {
             Shape,
             "its lag of {lag} must be above 0 and below its group's window of {kept}"
         );
-        let reads = |op: &Op| matches!(op, Op::Attention(earlier) if earlier.older == Some(to));
+        let reads = |op: &Op| matches!(op, Op::Attention(earlier) if earlier.policy.older == Some(to));
         ensure!(!self.plan.ops.iter().any(reads), Shape, "it must come before the attention that reads it");
         Ok(())
     }
 
     pub(super) fn attention(&self, attention: &Attention) -> Result<u32> {
-        let Attention { queries, cache, scale, window, causal, sinks, older } = *attention;
+        let Attention { queries, cache, scale, causal, policy } = *attention;
+        let crate::CachePolicy { window, sinks, older } = policy;
         let width = self.queries(queries, self.plain(cache)?, scale, window)?;
         let slides = causal && window.is_some();
         ensure!(
@@ -65,10 +66,10 @@ impl Scope<'_> {
         let cache = self.basis(basis)?;
         self.entry(keys, values, cache)?;
         match *self.plan.op(index) {
-            Op::BasisIndex { state, .. } if state == basis.table => {
+            Op::Basis(BasisOp::Index { state, .. }) if state == basis.table => {
                 Err(Error::Shape("its table is its index's state".into()))
             }
-            Op::BasisIndex { rows, .. } => {
+            Op::Basis(BasisOp::Index { rows, .. }) => {
                 self.state(basis.table, u64::from(rows) * u64::from(cache.width()))
             }
             _ => Err(Error::Shape("its index does not come from a basis_index op".into())),

@@ -4,8 +4,8 @@ mod caches;
 
 use crate::error::ensure;
 use crate::{
-    BufferId, DeltaNet, Error, Format, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_SIZE, MAX_TAPS, Op, Plan, Program,
-    Result, Rope, RopeParams, Rows, StateId, Value, Weight, WeightId,
+    BasisOp, BufferId, DeltaNet, Error, Format, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_SIZE, MAX_TAPS, Op, Plan,
+    Program, Result, Rope, RopeParams, Rows, StateId, Value, Weight, WeightId,
 };
 
 pub fn head_size(size: u32) -> Result<()> {
@@ -63,7 +63,10 @@ impl Scope<'_> {
         }
         let rows = rows.unwrap_or(Rows::Tokens);
         let positional = op.has_effect()
-            || matches!(op, Op::Rope(_) | Op::Attention(_) | Op::BasisAttention(_) | Op::Select { .. });
+            || matches!(
+                op,
+                Op::Rope(_) | Op::Attention(_) | Op::Basis(BasisOp::Attention(_)) | Op::Select { .. }
+            );
         ensure!(!positional || rows == Rows::Tokens, Shape, "it cannot follow a selection of rows");
         Ok(if matches!(op, Op::Select { .. }) { Rows::Selected } else { rows })
     }
@@ -111,14 +114,14 @@ impl Scope<'_> {
             }
             Op::CacheAge { from, to, lag } => self.age(from, to, lag).map(|()| 0)?,
             Op::Attention(ref attention) => self.attention(attention)?,
-            Op::BasisIndex { state, rows } => {
+            Op::Basis(BasisOp::Index { state, rows }) => {
                 positive("the number of rows", rows as f32)?;
                 self.state(state, u64::from(rows) + 1).map(|()| 2)?
             }
-            Op::BasisWrite { keys, values, index, basis } => {
+            Op::Basis(BasisOp::Write { keys, values, index, basis }) => {
                 self.basis_write(keys, values, index, basis).map(|()| 0)?
             }
-            Op::BasisAttention(ref attention) => self.basis_attention(attention)?,
+            Op::Basis(BasisOp::Attention(ref attention)) => self.basis_attention(attention)?,
             Op::Conv { x, weight, state, .. } => {
                 let Weight { ref name, format, columns: taps, rows } = *self.weight(weight)?;
                 ensure!(format == Format::F32, Shape, "`{name}` is {format}, but should be F32");

@@ -1,6 +1,6 @@
 use weftline_kernels::CacheEncoding::{self, F16, F32, Q4_0, Q8_0};
 use weftline_kernels::{
-    Attention, Basis, BasisAttention, KvCacheId, Op, Outputs, Pairing, RopeParams, Sinks,
+    Attention, Basis, BasisAttention, BasisOp, KvCacheId, Op, Outputs, Pairing, RopeParams, Sinks,
 };
 
 use crate::assert_refused;
@@ -36,14 +36,13 @@ fn sinks_need_a_causal_window_and_keep_the_first_page() {
     let cache = cache(&mut d, Some(9), 1, 16, Q4_0);
     let global = self::cache(&mut d, None, 1, 16, F16);
     let sinks = |count, queries| Some(Sinks { count, queries });
-    let valid =
-        Attention { window: Some(9), sinks: sinks(32, turned), ..Attention::new(queries, cache, 1.0) };
+    let valid = Attention::new(queries, cache, 1.0).with_window(Some(9)).with_sinks(sinks(32, turned));
     for (attention, problem) in [
         (Attention { causal: false, ..valid }, "need a causal window"),
-        (Attention { window: None, cache: global, ..valid }, "need a causal window"),
-        (Attention { sinks: sinks(33, turned), ..valid }, "33 sinks"),
-        (Attention { sinks: sinks(0, turned), ..valid }, "0 sinks"),
-        (Attention { sinks: sinks(4, narrow), ..valid }, "sinks' queries is 16"),
+        (Attention { cache: global, ..valid }.with_window(None), "need a causal window"),
+        (valid.clone().with_sinks(sinks(33, turned)), "33 sinks"),
+        (valid.clone().with_sinks(sinks(0, turned)), "0 sinks"),
+        (valid.clone().with_sinks(sinks(4, narrow)), "sinks' queries is 16"),
     ] {
         assert_refused(d.width(Op::Attention(attention)), problem);
     }
@@ -61,7 +60,7 @@ fn tiers_must_match() {
     let queries = d.input(32);
     let from = cache(&mut d, Some(9), 2, 16, F16);
     let to = cache(&mut d, None, 2, 16, Q8_0);
-    let valid = Attention { window: Some(8), older: Some(to), ..Attention::new(queries, from, 1.0) };
+    let valid = Attention::new(queries, from, 1.0).with_window(Some(8)).with_older(Some(to));
     for (heads, size, encoding, problem) in [
         (2, 16, F32, "not from F16 to F32"),
         (1, 16, Q4_0, "older heads is 1"),
@@ -69,7 +68,7 @@ fn tiers_must_match() {
     ] {
         let to = cache(&mut d, None, heads, size, encoding);
         assert_refused(d.width(Op::CacheAge { from, to, lag: 8 }), problem);
-        assert_refused(d.width(Op::Attention(Attention { older: Some(to), ..valid })), problem);
+        assert_refused(d.width(Op::Attention(valid.clone().with_older(Some(to)))), problem);
     }
     let windowed = Some(cache(&mut d, Some(99), 2, 16, Q8_0));
     let aged = d.push(Op::CacheAge { from, to, lag: 8 });
@@ -78,8 +77,8 @@ fn tiers_must_match() {
         (Op::CacheAge { from: to, to, lag: 8 }, "not from Q8_0 to Q8_0"),
         (Op::CacheAge { from, to, lag: 9 }, "below its group's window of 9"),
         (Op::CacheAge { from, to, lag: 0 }, "above 0"),
-        (Op::Attention(Attention { older: windowed, ..valid }), "cannot have a window"),
-        (Op::Attention(Attention { window: Some(7), ..valid }), "not the lag"),
+        (Op::Attention(valid.clone().with_older(windowed)), "cannot have a window"),
+        (Op::Attention(valid.clone().with_window(Some(7))), "not the lag"),
         (Op::Attention(Attention { causal: false, ..valid }), "need a causal window"),
     ] {
         assert_refused(d.width(op), problem);
@@ -93,11 +92,7 @@ fn positions_age_before_they_are_read() {
     let queries = d.input(32);
     let from = cache(&mut d, Some(9), 2, 16, F16);
     let [to, unread] = [Q8_0, Q4_0].map(|encoding| cache(&mut d, None, 2, 16, encoding));
-    d.push(Op::Attention(Attention {
-        window: Some(8),
-        older: Some(to),
-        ..Attention::new(queries, from, 1.0)
-    }));
+    d.push(Op::Attention(Attention::new(queries, from, 1.0).with_window(Some(8)).with_older(Some(to))));
     for lag in [8, 7] {
         assert_refused(d.width(Op::CacheAge { from, to, lag }), "must come before the attention");
     }
@@ -113,18 +108,24 @@ fn a_basis_table_fits_its_index_and_its_cache() {
     let plain = cache(&mut d, None, 2, 8, Q4_0);
     let cache = cache(&mut d, None, 2, 8, CacheEncoding::Basis);
     let [state, table, short] = [11, 160, 144].map(|size| d.program.add_state(size).unwrap());
-    let index = d.push(Op::BasisIndex { state, rows: 10 });
+    let index = d.push(Op::Basis(BasisOp::Index { state, rows: 10 }));
     let basis = Basis { cache, table };
-    let write = |index, basis| Op::BasisWrite { keys: x, values: x, index, basis };
+    let write = |index, basis| Op::Basis(BasisOp::Write { keys: x, values: x, index, basis });
     let attend = |basis, rotation| {
-        Op::BasisAttention(BasisAttention { queries: x, basis, scale: 1.0, window: None, rotation })
+        Op::Basis(BasisOp::Attention(BasisAttention {
+            queries: x,
+            basis,
+            scale: 1.0,
+            window: None,
+            rotation,
+        }))
     };
     assert_eq!(d.program[d.plan].width(index), 2);
     assert_eq!([write(index, basis), attend(basis, None)].map(|op| d.width(op)), [Ok(0), Ok(16)]);
     let rotation = RopeParams { frequencies, pairing: Pairing::Halves, magnitude: 1.0 };
     for (op, problem) in [
-        (Op::BasisIndex { state, rows: 11 }, "its state is 11, but should be 12"),
-        (Op::BasisIndex { state, rows: 0 }, "number of rows"),
+        (Op::Basis(BasisOp::Index { state, rows: 11 }), "its state is 11, but should be 12"),
+        (Op::Basis(BasisOp::Index { state, rows: 0 }), "number of rows"),
         (write(pair, basis), "does not come from a basis_index"),
         (write(index, Basis { cache, table: short }), "its state is 144, but should be 160"),
         (write(index, Basis { cache: plain, table }), "Q4_0, not Basis"),

@@ -111,14 +111,14 @@ fn rope_and_attention() {
     let cache = d.program.add_kv_cache(group, 2, 16, CacheEncoding::F16).unwrap();
     assert_eq!(d.width(Op::CacheWrite { keys, values: keys, cache }), Ok(0));
     assert_refused(d.width(Op::CacheWrite { keys, values: odd, cache }), "width of the values");
-    let attention = Attention { window: Some(100), ..Attention::new(queries, cache, 0.25) };
+    let attention = Attention::new(queries, cache, 0.25).with_window(Some(100));
     assert_eq!(d.width(Op::Attention(attention.clone())), Ok(96));
     assert_refused(
         d.width(Op::Attention(Attention { queries: odd, ..attention })),
         "48 is not a multiple of 32",
     );
     for window in [None, Some(101), Some(0)] {
-        assert_refused(d.width(Op::Attention(Attention { window, ..attention })), "its group's 100");
+        assert_refused(d.width(Op::Attention(attention.clone().with_window(window))), "its group's 100");
     }
 }
 

@@ -120,7 +120,12 @@ impl Layer {
         let window = self.window;
         let causal = self.reach != Reach::NonCausal;
         let sinks = self.sinks.map(|count| Sinks { count, queries: for_sinks });
-        model.push(Op::Attention(Attention { queries, cache, scale, window, causal, sinks, older }))
+        model.push(Op::Attention(
+            Attention { causal, ..Attention::new(queries, cache, scale) }
+                .with_window(window)
+                .with_sinks(sinks)
+                .with_older(older),
+        ))
     }
 
     fn start(&self, t: &mut Trial) -> Outcome<Pair> {
@@ -188,7 +193,7 @@ pub fn cache_write(t: &mut Trial, encoding: CacheEncoding) -> Outcome {
             model.input_sized(shape.width(), &[1.0, 1e-6, 1e4])?
         };
         model.push(Op::CacheWrite { keys, values, cache })?;
-        results.push(Attention { window: Some(1), ..Attention::new(keys, cache, 1.0) });
+        results.push(Attention::new(keys, cache, 1.0).with_window(Some(1)));
     }
     let first = model.push(Op::Attention(results.remove(0)))?;
     let second = model.push(Op::Attention(results.remove(0)))?;

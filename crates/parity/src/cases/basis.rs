@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use weftline_kernels::{
-    Basis, BasisAttention, BlockCopy, CacheEncoding, KvCache, Op, PlanId, Pool, Precision, Result,
+    Basis, BasisAttention, BasisOp, BlockCopy, CacheEncoding, KvCache, Op, PlanId, Pool, Precision, Result,
     RopeParams, Step, Value,
 };
 
@@ -113,15 +113,21 @@ pub fn run(t: &mut Trial, fills: bool) -> Outcome {
     let values = fed(&mut model, feeder, shape)?;
     let basis = Basis { cache, table: model.program.add_state(table_rows * shape.width())? };
     let state = model.program.add_state(table_rows + 1)?;
-    let index = model.push(Op::BasisIndex { state, rows: table_rows })?;
-    model.push(Op::BasisWrite { keys, values, index, basis })?;
+    let index = model.push(Op::Basis(BasisOp::Index { state, rows: table_rows }))?;
+    model.push(Op::Basis(BasisOp::Write { keys, values, index, basis }))?;
 
     let frequencies = frequencies(&mut model, t.one_of(&[head_size / 2, head_size / 4]))?;
     let rotation = RopeParams { frequencies, pairing: t.one_of(&PAIRINGS), magnitude: t.one_of(&[1.0, 1.2]) };
     let rotation = Some(rotation).filter(|_| !fills || t.cycle(&[true, false]));
     let queries = model.input_sized(shape.width() * sharing, &[1.0, 0.1])?;
     let scale = (head_size as f32).sqrt().recip();
-    let mixed = model.push(Op::BasisAttention(BasisAttention { queries, basis, scale, window, rotation }))?;
+    let mixed = model.push(Op::Basis(BasisOp::Attention(BasisAttention {
+        queries,
+        basis,
+        scale,
+        window,
+        rotation,
+    })))?;
     model.read(mixed)?;
     model.read_too(index)?;
 

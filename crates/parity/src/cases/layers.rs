@@ -52,7 +52,7 @@ impl Heads {
         let cache = model.program.add_kv_cache(group, self.cached, head_size, self.encoding)?;
         model.push(Op::CacheWrite { keys, values, cache })?;
         let scale = (head_size as f32).sqrt().recip();
-        Ok((model.push(Op::Attention(Attention { window, ..Attention::new(queries, cache, scale) }))?, keys))
+        Ok((model.push(Op::Attention(Attention::new(queries, cache, scale).with_window(window)))?, keys))
     }
 }
 

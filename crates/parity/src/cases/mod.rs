@@ -119,6 +119,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("fusion/attention_tapped", |t| fusion::attention(t, true)),
         Case::new("state/chunked_prefill", plans::chunked_prefill),
         Case::new("state/copies_and_growth", plans::copies_and_growth),
+        Case::new("state/release", plans::release),
         Case::new("state/call_order", plans::call_order),
         Case::new("state/exact_steps", precision::exact_steps),
         Case::new("sample/small", |t| sample::settings(t, 19)),

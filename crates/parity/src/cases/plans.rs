@@ -58,6 +58,23 @@ pub fn copies_and_growth(t: &mut Trial) -> Outcome {
     pair.advance(&mut strands, &[1, 1, 1])
 }
 
+/// Released pools give their memory back, and serve new sequences once they are reserved again.
+pub fn release(t: &mut Trial) -> Outcome {
+    let model = hybrid(t)?;
+    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    for _ in 0..2 {
+        let mut strands = pair.strands([64; 2])?;
+        pair.advance(&mut strands, &[t.within(33..50), 5])?;
+        pair.advance(&mut strands, &[1, 1])?;
+        for pool in pair.pools() {
+            let before = pair.runner.memory_in_use();
+            pair.runner.release(pool);
+            require!(pair.runner.memory_in_use() < before, "releasing {pool:?} freed no memory");
+        }
+    }
+    Ok(())
+}
+
 /// Submissions take effect in the order of the calls, even if they are awaited backwards or never.
 pub fn call_order(t: &mut Trial) -> Outcome {
     let model = hybrid(t)?;

@@ -41,7 +41,7 @@ pub fn cache_scales(t: &mut Trial, encoding: CacheEncoding) -> Outcome {
     let values =
         model.input_rows(shape.width(), |noise, _| storable::row_with_subnormal_scales(noise, &shape))?;
     model.push(Op::CacheWrite { keys, values, cache })?;
-    let own = model.push(Op::Attention(Attention { window: Some(1), ..Attention::new(keys, cache, 1.0) }))?;
+    let own = model.push(Op::Attention(Attention::new(keys, cache, 1.0).with_window(Some(1))))?;
     let enlarged = model.push(Op::Scale { x: own, factor: 16384.0, weight: None })?;
     model.read(enlarged)?;
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use futures_lite::future::block_on;
 use weftline_backend_cpu::Reference;
 use weftline_kernels::{
-    Attention, Backend, Basis, BasisAttention, CacheEncoding, Capacity, Format, KvCacheId, Op, Pairing,
-    PlanId, Pool, PositionScale, Precision, Program, Rope, RopeParams, Sequence, Sinks, Step, StepInput,
-    Value, WeightId,
+    Attention, Backend, Basis, BasisAttention, BasisOp, CacheEncoding, Capacity, Format, KvCacheId, Op,
+    Pairing, PlanId, Pool, PositionScale, Precision, Program, Rope, RopeParams, Sequence, Sinks, Step,
+    StepInput, Value, WeightId,
 };
 
 /// One plan, with the numbers of its weights.
@@ -137,7 +137,7 @@ fn blocks_round_to_their_own_grids() {
         let x = sketch.input(24, |_, column| scale(column) * block[column as usize % 8]);
         let cache = sketch.cache(None, 24, encoding);
         sketch.push(Op::CacheWrite { keys: x, values: x, cache });
-        let y = sketch.push(Op::Attention(Attention { window: Some(1), ..Attention::new(x, cache, 1.0) }));
+        let y = sketch.push(Op::Attention(Attention::new(x, cache, 1.0).with_window(Some(1))));
         sketch.gives(y, 1, |_, column| scale(column) * rounded[column as usize % 8] as f32);
     }
 }
@@ -160,12 +160,9 @@ fn a_row_sees_its_window_the_sinks_and_the_older_positions_once_each() {
         older.map(|to| sketch.push(Op::CacheAge { from: cache, to, lag: WINDOW }));
         let window = Some(WINDOW);
         let sinks = (count > 0).then_some(Sinks { count, queries: for_sinks });
-        let y = sketch.push(Op::Attention(Attention {
-            window,
-            sinks,
-            older,
-            ..Attention::new(queries, cache, 1.0)
-        }));
+        let y = sketch.push(Op::Attention(
+            Attention::new(queries, cache, 1.0).with_window(window).with_sinks(sinks).with_older(older),
+        ));
         sketch.gives(y, 90, |p, column| {
             let is_old = |j: u32| j >= count && j + WINDOW <= p;
             let weight = |j: u32| match j {
@@ -197,21 +194,21 @@ fn a_basis_keeps_the_first_tokens_whole_and_turns_their_keys() {
         let cache = sketch.cache(None, 8, CacheEncoding::Basis);
         let state = sketch.0.add_state(3).unwrap();
         let table = sketch.0.add_state(16).unwrap();
-        let index = sketch.push(Op::BasisIndex { state, rows: 2 });
+        let index = sketch.push(Op::Basis(BasisOp::Index { state, rows: 2 }));
         let basis = Basis { cache, table };
-        sketch.push(Op::BasisWrite { keys, values, index, basis });
+        sketch.push(Op::Basis(BasisOp::Write { keys, values, index, basis }));
         let rotation = Some(RopeParams {
             frequencies: sketch.weight(1, vec![0.5]),
             pairing: Pairing::Halves,
             magnitude: 1.0,
         });
-        let y = sketch.push(Op::BasisAttention(BasisAttention {
+        let y = sketch.push(Op::Basis(BasisOp::Attention(BasisAttention {
             queries: keys,
             basis,
             scale: 1.0,
             window: None,
             rotation,
-        }));
+        })));
         sketch.run(if reads_index { index } else { y }, &ids)
     };
     assert_near(&sketch(true), |p, column| {

@@ -169,6 +169,10 @@ impl Runner for Puppet<Box<dyn Runner>> {
         self.0.reserve(pool, size)
     }
 
+    fn release(&mut self, pool: Pool) {
+        self.0.release(pool);
+    }
+
     fn explain(&mut self, step: &Step) -> kernels::Result<Vec<String>> {
         self.0.explain(step)
     }

@@ -117,6 +117,10 @@ impl Runner for FrailRunner {
         self.inner.reserve(pool, size)
     }
 
+    fn release(&mut self, pool: Pool) {
+        self.inner.release(pool);
+    }
+
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         match self
             .submissions_left

@@ -19,9 +19,9 @@ impl<S: Simd> Scope<'_, S> {
     pub(super) fn layer<'m>(&'m self, op: &Attention, memory: &'m Memory) -> Layer<'m> {
         Layer {
             causal: op.causal,
-            sinks: op.sinks.map(|sinks| (sinks.count as usize, self.table(sinks.queries))),
-            older: op.older.map(|older| self.source(older, memory)),
-            ..Layer::new(self.table(op.queries), self.source(op.cache, memory), op.scale, op.window)
+            sinks: op.policy.sinks.map(|sinks| (sinks.count as usize, self.table(sinks.queries))),
+            older: op.policy.older.map(|older| self.source(older, memory)),
+            ..Layer::new(self.table(op.queries), self.source(op.cache, memory), op.scale, op.policy.window)
         }
     }
 

@@ -4,7 +4,7 @@ mod caches;
 
 use std::collections::HashMap;
 
-use weftline_kernels::{Op, Plan, Program, Result, Rope, Value, WeightId};
+use weftline_kernels::{BasisOp, Op, Plan, Program, Result, Rope, Value, WeightId};
 
 use super::arena::Arena;
 use super::fusion::{Linear, MAX_TARGETS, Products};
@@ -148,11 +148,13 @@ impl<S: Simd> Scope<'_, S> {
                 self.cache_age((from, to), lag as usize, pool, workspaces, memory)?
             }
             Op::Attention(ref op) => workspaces.attention.attend(s, pool, &self.layer(op, memory), out)?,
-            Op::BasisIndex { state, .. } => basis::index(pass, &mut memory.state(state), out),
-            Op::BasisWrite { keys, values, index, basis } => {
+            Op::Basis(BasisOp::Index { state, .. }) => basis::index(pass, &mut memory.state(state), out),
+            Op::Basis(BasisOp::Write { keys, values, index, basis }) => {
                 self.basis_write([keys, values, index], basis, pool, workspaces, memory)?
             }
-            Op::BasisAttention(ref op) => self.basis_attention(op, pool, workspaces, memory, out)?,
+            Op::Basis(BasisOp::Attention(ref op)) => {
+                self.basis_attention(op, pool, workspaces, memory, out)?
+            }
             Op::Conv { x, weight, state, activation } => {
                 let conv =
                     recurrent::Conv { x: self.table(x), weight: self.weights.matrix(weight), activation };

@@ -16,11 +16,11 @@ impl Lowering<'_> {
         let out = self.home(reading.out);
         let query_heads = self.plan.width(op.queries) / head_size;
 
-        let sinks = op.sinks.map(|sinks| sinks.count);
+        let sinks = op.policy.sinks.map(|sinks| sinks.count);
         let mut recent = self.reader(reading, op.cache, tiling, params! { sinks, older_from: None::<u32> });
         recent.grid[1] += u32::from(sinks.is_some());
-        let older = op.older.zip(older.as_ref()).map(|(cache, tiling)| {
-            let older_from = op.window.map(|window| window + sinks.unwrap_or(0));
+        let older = op.policy.older.zip(older.as_ref()).map(|(cache, tiling)| {
+            let older_from = op.policy.window.map(|window| window + sinks.unwrap_or(0));
             self.reader(reading, cache, tiling, params! { sinks: None::<u32>, older_from })
         });
         self.finish(recent, older, [query_heads, head_size], out);
@@ -38,7 +38,7 @@ impl Lowering<'_> {
         };
         let [key, value] = [0, 1].map(|part| reading.written.as_ref().map(|(entry, _)| &entry.heads[part]));
         let params = params! {
-            query_heads, query_sets, scale: op.scale, window: op.window, causal: op.causal,
+            query_heads, query_sets, scale: op.scale, window: op.policy.window, causal: op.causal,
             hadamard: reading.hadamard, fresh_rows: reading.written.as_ref().map_or(1, |&(_, rows)| rows),
             query: self.heads_params(query.as_ref(), &mut constants),
             key: self.heads_params(key, &mut constants),

@@ -118,8 +118,8 @@ impl<'a> Lowering<'a> {
         inputs.dedup();
         let sets = self.take_in(&inputs, value, cache.head_size);
         let can_inline = is_split && matches!(sets[..], [Heads { hadamard: None, .. }]);
-        let is_plain = op.sinks.is_none() && op.older.is_none() && ending.is_none();
-        let fresh = self.shape(op.queries, op.cache, op.window).fresh_rows(&self.target.device);
+        let is_plain = op.policy.sinks.is_none() && op.policy.older.is_none() && ending.is_none();
+        let fresh = self.shape(op.queries, op.cache, op.policy.window).fresh_rows(&self.target.device);
         let written = fresh
             .filter(|_| can_inline && is_plain)
             .and_then(|rows| Some((search.take_write(op.cache)?, rows)));
@@ -158,9 +158,9 @@ impl<'a> Lowering<'a> {
     fn tile(&self, op: &Attention, mixes: bool) -> Result<(Rule, Tiling, Option<Tiling>)> {
         let device = &self.target.device;
         let bucket = self.bucket;
-        let recent = Shape { mixes, ..self.shape(op.queries, op.cache, op.window) };
+        let recent = Shape { mixes, ..self.shape(op.queries, op.cache, op.policy.window) };
         let depth = (bucket.depth - recent.depth).max(1);
-        let older = op.older.map(|older| Shape { cache: self.program[older], depth, ..recent });
+        let older = op.policy.older.map(|older| Shape { cache: self.program[older], depth, ..recent });
 
         let tiled = Tiling::cooperative(device, &recent);
         let rows = (bucket.rows / bucket.sequences).max(1);

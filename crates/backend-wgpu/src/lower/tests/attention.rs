@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Attention, Basis, BasisAttention, CacheEncoding, Format, KvCacheId, Op, Pairing, PositionScale, Rope,
-    Sinks, Value,
+    Attention, Basis, BasisAttention, BasisOp, CacheEncoding, Format, KvCacheId, Op, Pairing, PositionScale,
+    Rope, Sinks, Value,
 };
 
 use super::{Model, NVIDIA};
@@ -72,15 +72,15 @@ impl Model {
         let values = mix(self, entry[1]);
         self.push(Op::CacheWrite { keys, values, cache });
 
-        let mut attention = Attention { window, ..Attention::new(turn(self, rope.clone()), cache, 0.1) };
+        let mut attention = Attention::new(turn(self, rope.clone()), cache, 0.1).with_window(window);
         if let Keeping::Endless(_) = keeping {
             let queries = turn(self, Rope { last_position: Some(WINDOW + 3), ..rope.clone() });
-            attention.sinks = Some(Sinks { count: 4, queries });
+            attention.policy.sinks = Some(Sinks { count: 4, queries });
         } else if keeping == Keeping::Tiered {
             let to = self.cache(None, rope.head_size, CacheEncoding::Q4_0);
             self.push(Op::CacheAge { from: cache, to, lag: WINDOW });
-            attention.sinks = Some(Sinks { count: 4, queries: attention.queries });
-            attention.older = Some(to);
+            attention.policy.sinks = Some(Sinks { count: 4, queries: attention.queries });
+            attention.policy.older = Some(to);
         }
         let attended = self.push(Op::Attention(attention));
         mix(self, attended)
@@ -91,11 +91,17 @@ impl Model {
         let [state, table] =
             [rows + 1, rows * CACHE_HEADS * rope.head_size].map(|size| self.program.add_state(size).unwrap());
         let basis = Basis { cache: self.cache(None, rope.head_size, CacheEncoding::Basis), table };
-        let index = self.push(Op::BasisIndex { state, rows });
-        self.push(Op::BasisWrite { keys, values, index, basis });
+        let index = self.push(Op::Basis(BasisOp::Index { state, rows }));
+        self.push(Op::Basis(BasisOp::Write { keys, values, index, basis }));
         let queries = self.push(Op::Rope(rope.clone()));
         let rotation = Some(rope.rotation());
-        self.push(Op::BasisAttention(BasisAttention { queries, basis, scale: 0.1, window: None, rotation }))
+        self.push(Op::Basis(BasisOp::Attention(BasisAttention {
+            queries,
+            basis,
+            scale: 0.1,
+            window: None,
+            rotation,
+        })))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Where a layer keeps its keys and values, and which of them it sees. The cache types differ only here.
 
 use weftline_kernels::{
-    self as kernels, Basis, BasisAttention, CacheEncoding, KvCacheId, Op, Pairing, PositionScale, Sinks,
-    Value,
+    self as kernels, Basis, BasisAttention, BasisOp, CacheEncoding, KvCacheId, Op, Pairing, PositionScale,
+    Sinks, Value,
 };
 
 use super::attention::Attention;
@@ -101,7 +101,9 @@ impl Cache {
         let values = self.mix(net, values)?;
         match self.store {
             Store::Plain(cache) => net.push(Op::CacheWrite { keys, values, cache })?,
-            Store::Basis(basis, index) => net.push(Op::BasisWrite { keys, values, index, basis })?,
+            Store::Basis(basis, index) => {
+                net.push(Op::Basis(BasisOp::Write { keys, values, index, basis }))?
+            }
             Store::Tiered { recent, older } => {
                 net.push(Op::CacheWrite { keys, values, cache: recent })?;
                 net.push(Op::CacheAge { from: recent, to: older, lag: RECENT })?
@@ -118,17 +120,18 @@ impl Cache {
             Store::Tiered { recent, older } => (recent, Some(older)),
             Store::Basis(basis, _) => {
                 let rotation = self.rope.map(|rope| rope.0);
-                return net.push(Op::BasisAttention(BasisAttention {
+                return net.push(Op::Basis(BasisOp::Attention(BasisAttention {
                     queries,
                     basis,
                     scale,
                     window,
                     rotation,
-                }));
+                })));
             }
         };
         let sinks = for_sinks.filter(|_| causal).map(|queries| Sinks { count: SINKS, queries });
-        let attention = kernels::Attention { queries, cache, scale, window, causal, sinks, older };
+        let policy = kernels::CachePolicy { window, sinks, older };
+        let attention = kernels::Attention { queries, cache, scale, causal, policy };
         let mixed = net.push(Op::Attention(attention))?;
         self.mix(net, mixed)
     }
@@ -173,7 +176,7 @@ fn basis(net: &mut Builder, layer: &Attention) -> Result<Store> {
         Some(index) => index,
         None => {
             let state = net.state(&[rows + 1])?;
-            net.push(Op::BasisIndex { state, rows })?
+            net.push(Op::Basis(BasisOp::Index { state, rows }))?
         }
     };
     net.basis_index = Some(index);

@@ -61,7 +61,7 @@ impl Layers {
         let frequencies = self.weight("frequencies", WIDTH / 2, 1)?;
         let keys = self.push(Op::Rope(Rope::new(keys, WIDTH, frequencies, Pairing::Halves)))?;
         self.push(Op::CacheWrite { keys, values, cache })?;
-        let mixed = self.push(Op::Attention(Attention { window, ..Attention::new(queries, cache, 0.5) }))?;
+        let mixed = self.push(Op::Attention(Attention::new(queries, cache, 0.5).with_window(window)))?;
         self.residual(x, mixed)
     }
 

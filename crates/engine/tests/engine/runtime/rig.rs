@@ -204,6 +204,10 @@ impl Runner for Probe {
         self.inner.reserve(pool, size)
     }
 
+    fn release(&mut self, pool: Pool) {
+        self.inner.release(pool);
+    }
+
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         let log = self.log.clone();
         log.lock().unwrap().steps.extend_from_slice(steps);

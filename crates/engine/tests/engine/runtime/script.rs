@@ -100,6 +100,10 @@ impl Runner for Script {
         Box::pin(async { Ok(()) })
     }
 
+    fn release(&mut self, pool: Pool) {
+        self.checker.released(pool);
+    }
+
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         let outputs = self.checker.submit(steps).map(|_| steps.iter().map(|step| self.step(step)).collect());
         Box::pin(async { outputs })

@@ -1,4 +1,6 @@
-use weftline_kernels::{Attention, CacheEncoding, KvCache, Op, Pool, Rope, Sequence, Sinks, Step, StepInput};
+use weftline_kernels::{
+    Attention, BasisOp, CacheEncoding, CachePolicy, KvCache, Op, Pool, Rope, Sequence, Sinks, Step, StepInput,
+};
 
 use super::{Fault, NONE, all_catch};
 
@@ -44,13 +46,17 @@ fn a_last_position_that_is_off_by_one() {
 #[test]
 fn a_sink_too_few_or_scored_with_the_wrong_queries() {
     let op = |op: &mut Op| {
-        if let Op::Attention(Attention { sinks: Some(Sinks { count: count @ 2.., .. }), .. }) = op {
+        if let Op::Attention(Attention {
+            policy: CachePolicy { sinks: Some(Sinks { count: count @ 2.., .. }), .. },
+            ..
+        }) = op
+        {
             *count -= 1;
         }
     };
     all_catch("sinks/F32 sinks/chunked/Q8_0 far/sinks/Q4_0 tiered/Q4_0", WRONG, Fault { op, ..NONE });
     let op = |op: &mut Op| {
-        if let Op::Attention(Attention { queries, sinks: Some(sinks), .. }) = op {
+        if let Op::Attention(Attention { queries, policy: CachePolicy { sinks: Some(sinks), .. }, .. }) = op {
             sinks.queries = *queries;
         }
     };
@@ -60,15 +66,14 @@ fn a_sink_too_few_or_scored_with_the_wrong_queries() {
 #[test]
 fn positions_that_age_a_step_early_or_are_never_read() {
     let op = |op: &mut Op| match op {
-        Op::CacheAge { lag: lag @ 2.., .. } | Op::Attention(Attention { window: Some(lag @ 2..), .. }) => {
-            *lag -= 1
-        }
+        Op::CacheAge { lag: lag @ 2.., .. }
+        | Op::Attention(Attention { policy: CachePolicy { window: Some(lag @ 2..), .. }, .. }) => *lag -= 1,
         _ => {}
     };
     all_catch("tiered/Q8_0 tiered/chunked/Q4_0", WRONG, Fault { op, ..NONE });
     let op = |op: &mut Op| {
         if let Op::Attention(attention) = op {
-            attention.older = None;
+            attention.policy.older = None;
         }
     };
     all_catch("tiered/deep/Q4_0", WRONG, Fault { op, ..NONE });
@@ -93,7 +98,7 @@ fn far_positions_that_wrap_or_sinks_read_from_a_freed_page() {
 #[test]
 fn a_basis_that_is_not_turned_or_not_copied() {
     let op = |op: &mut Op| {
-        if let Op::BasisAttention(attention) = op {
+        if let Op::Basis(BasisOp::Attention(attention)) = op {
             attention.rotation = None;
         }
     };

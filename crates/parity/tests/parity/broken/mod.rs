@@ -85,6 +85,10 @@ impl Runner for BrokenRunner {
         self.1.reserve(pool, size)
     }
 
+    fn release(&mut self, pool: Pool) {
+        self.1.release(pool);
+    }
+
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         let fault = self.0;
         let mut steps = steps.to_vec();
