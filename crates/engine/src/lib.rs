@@ -8,6 +8,6 @@ pub use model::{Blueprint, BuildOptions, CacheType, Checkpoint, Draft, ModelErro
 pub use model::{Quantization, convert, convert_replacing};
 pub use runtime::{
     CancelHandle, Constraint, Engine, EngineBuilder, Error, Event, Finish, Generation, LogProbs,
-    MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Result, ResumeHandle, Runners,
-    Snapshot, Speculate, Speculation, Stats, Task, Token, Usage,
+    MemoryBudget, MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply, Request, Result,
+    ResumeHandle, Runners, Snapshot, Speculate, Speculation, Stats, Task, Token, Usage,
 };

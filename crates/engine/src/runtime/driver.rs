@@ -4,10 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures_channel::oneshot;
+use futures_lite::future;
 use web_time::Instant;
 use weftline_kernels::{self as kernels, BoxFuture, MaybeSend, Output, Pending, Phase, Runner, Step};
 
-use super::inbox::{Command, Inbox};
+use super::budget::Lease;
+use super::inbox::{Command, Inbox, JobId};
 use super::kv_cache::Growth;
 use super::schedule::{Batch, Entry, Next, Scheduler};
 use super::speculate::{DraftModel, RoundOutcome, Speculator};
@@ -43,6 +45,10 @@ pub(super) struct Driver {
     /// Callers who wait until the statistics are next published.
     listeners: Vec<oneshot::Sender<()>>,
     device_bytes: u64,
+    /// The job for which this engine has claimed the other engines' memory.
+    claimant: Option<JobId>,
+    /// It comes last, so that the runner has freed its memory before the budget hears of that.
+    lease: Lease,
 }
 
 impl Driver {
@@ -51,6 +57,7 @@ impl Driver {
         scheduler: Scheduler,
         speculator: Option<Speculator>,
         inbox: Arc<Inbox>,
+        lease: Lease,
         overlaps: bool,
         pause: Option<Box<dyn Pause>>,
     ) -> Self {
@@ -65,6 +72,8 @@ impl Driver {
             pause,
             listeners: Vec::new(),
             device_bytes: 0,
+            claimant: None,
+            lease,
         };
         driver.measure_memory();
         driver.publish();
@@ -77,6 +86,7 @@ impl Driver {
                 Ok(()) => {}
                 Err(error @ Error::DeviceLost(_)) => return self.shut_down(&error),
                 Err(error) => {
+                    tracing::warn!(%error, "a step failed, which fails the running requests");
                     self.in_flight.clear();
                     self.scheduler.fail_running(&error);
                 }
@@ -107,24 +117,83 @@ impl Driver {
 
     /// Submits a step if one more may be in flight, or else waits for an output, or else for a command.
     async fn advance(&mut self) -> Result<()> {
+        self.follow_budget();
+        if self.lease.must_yield() {
+            return self.yield_memory().await;
+        }
         if self.speculate().await? {
             return Ok(());
         }
         let has_room = self.in_flight.len() < self.max_in_flight;
         let next = if has_room { self.scheduler.next() } else { Next::Wait };
+        if self.scheduler.memory_is_short {
+            self.lease.ask_idle_engines();
+        }
         self.publish();
         match next {
             Next::Run(batch) => self.submit(batch).await,
             Next::Grow(growth) => self.grow(growth).await,
             Next::Wait if !self.in_flight.is_empty() => self.process_output().await,
             Next::Wait => {
-                self.scheduler.kv_cache.forget_refusals();
-                self.measure_memory();
-                self.publish();
-                self.inbox.wait().await;
+                self.sleep().await;
+                Ok(())
+            }
+            Next::OutOfMemory(id) => {
+                self.claimant = Some(id);
+                if self.lease.claim() {
+                    self.sleep().await;
+                } else {
+                    self.scheduler.fail_out_of_memory(id);
+                }
                 Ok(())
             }
         }
+    }
+
+    /// Waits for a command, or for news from the engines that share the device.
+    async fn sleep(&mut self) {
+        self.scheduler.kv_cache.forget_refusals();
+        self.measure_memory();
+        self.publish();
+        future::or(self.inbox.wait(), self.lease.wait_for_news()).await;
+    }
+
+    /// Acts on what the engines that share the device have done, and ends a claim that has been served.
+    fn follow_budget(&mut self) {
+        let news = self.lease.take_news();
+        if news.memory_was_freed {
+            self.scheduler.kv_cache.forget_refusals();
+            self.scheduler.memory_is_short = false;
+        }
+        if news.release_if_idle && self.in_flight.is_empty() && self.scheduler.is_idle() {
+            self.release_pools();
+        }
+        if self.claimant.take_if(|id| !self.scheduler.is_active(*id)).is_some() {
+            self.lease.withdraw_claim();
+        }
+    }
+
+    /// Gives all KV cache memory to the engine that has claimed it.
+    async fn yield_memory(&mut self) -> Result<()> {
+        if !self.in_flight.is_empty() {
+            return self.process_output().await;
+        }
+        self.scheduler.preempt_all();
+        self.release_pools();
+        self.sleep().await;
+        Ok(())
+    }
+
+    fn release_pools(&mut self) {
+        // A deferred step would only advance a recurrent state that is about to be freed.
+        self.submitter.defer(None);
+        for pool in self.scheduler.kv_cache.empty_pools() {
+            tracing::debug!(?pool, "releasing a KV cache pool for another model");
+            self.submitter.runner.release(pool);
+        }
+        self.measure_memory();
+        self.publish();
+        self.lease.release_pools();
     }
 
     /// Runs a round of speculative decoding, or prepares for one. Returns false if a plain step is due.
@@ -202,7 +271,16 @@ impl Driver {
     }
 
     async fn grow(&mut self, growth: Growth) -> Result<()> {
-        match self.submitter.runner.reserve(growth.pool, growth.size).await {
+        if !self.lease.try_grow(growth.added_bytes) {
+            self.scheduler.kv_cache.refused(growth);
+            return Ok(());
+        }
+        let outcome = self.submitter.runner.reserve(growth.pool, growth.size).await;
+        tracing::debug!(pool = ?growth.pool, blocks = growth.size, ?outcome, "growing a KV cache pool");
+        if outcome.is_err() {
+            self.lease.cancel_growth(growth.added_bytes);
+        }
+        match outcome {
             Ok(()) => self.scheduler.kv_cache.grown(growth),
             Err(kernels::Error::OutOfMemory(_)) => self.scheduler.kv_cache.refused(growth),
             Err(error) => return Err(error.into()),
@@ -235,6 +313,7 @@ impl Driver {
     }
 
     fn shut_down(&mut self, error: &Error) {
+        tracing::error!(%error, "the engine is stopping");
         for command in self.inbox.close(error.clone()) {
             if let Command::Submit(jobs) = command {
                 self.scheduler.add(jobs);

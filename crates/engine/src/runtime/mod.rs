@@ -7,10 +7,12 @@
 //! | `driver` | The engine loop: submits steps to the backend and awaits their outputs |
 //! | `schedule` | Builds each step: admission, chunked prefill and preemption |
 //! | `kv_cache` | The paged KV cache's bookkeeping, and prefix caching |
+//! | `budget` | Shares a device's memory among the engines of several models |
 //! | `work` | Turns a step's output into a reply's tokens, or into logits and scores |
 //! | `speculate` | Speculative decoding: drafting and draft verification |
 
 mod api;
+mod budget;
 mod channel;
 mod driver;
 mod error;
@@ -27,6 +29,7 @@ pub use api::{
     Progress, Prompt, Readout, ReadoutRequest, Reply, Request, ResumeHandle, Runners, Snapshot, Speculate,
     Speculation, Stats, Task, Token, Usage,
 };
+pub use budget::MemoryBudget;
 pub use error::{Error, Result};
 
 /// The most tokens in a sequence in endless mode. RoPE's angles are f32, and grow coarse beyond it.

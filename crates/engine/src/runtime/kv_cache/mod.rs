@@ -41,6 +41,7 @@ pub(crate) enum PrefixCacheBudget {
 pub(crate) struct Growth {
     pub pool: Pool,
     pub size: u32,
+    pub added_bytes: u64,
     index: usize,
 }
 
@@ -147,7 +148,8 @@ impl KvCacheManager {
                     let first = if spec.pool == Pool::StateSlots { FIRST_STATE_SLOTS } else { FIRST_PAGES };
                     let doubled = allocator.size().saturating_add(missing.max(allocator.size()));
                     let size = doubled.max(first).min(self.max_sizes[index]);
-                    return Room::Grow(Growth { pool: spec.pool, size, index });
+                    let added_bytes = spec.block_bytes * u64::from(size - allocator.size());
+                    return Room::Grow(Growth { pool: spec.pool, size, added_bytes, index });
                 }
                 let has_evicted = match spec.is_full_attention() {
                     true => self.prefix_cache.evict_leaf(&mut self.pools),
@@ -239,6 +241,26 @@ impl KvCacheManager {
 
     pub fn clear_prefix_cache(&mut self) {
         while self.prefix_cache.evict_leaf(&mut self.pools) {}
+    }
+
+    pub fn has_snapshots(&self) -> bool {
+        !self.snapshots.is_empty()
+    }
+
+    /// Evicts everything and shrinks every pool to nothing. No sequence may be running. Returns the pools whose
+    /// memory the device should free.
+    pub fn empty_pools(&mut self) -> Vec<Pool> {
+        self.clear_prefix_cache();
+        while self.evict_oldest_snapshot() {}
+        let mut emptied = Vec::new();
+        for (spec, allocator) in self.pools.specs.iter().zip(&mut self.pools.allocators) {
+            if allocator.size() > 0 {
+                assert_eq!(allocator.free(), allocator.size(), "a sequence still holds a block");
+                *allocator = Allocator::default();
+                emptied.push(spec.pool);
+            }
+        }
+        emptied
     }
 
     /// `stats` with the fields about the KV cache filled in.

@@ -82,6 +82,11 @@ impl MemoryPlan {
         self
     }
 
+    /// The bytes that the model holds for as long as it is loaded.
+    pub fn fixed_bytes(&self) -> u64 {
+        self.weight_bytes + self.working_bytes
+    }
+
     pub fn estimate(&self, context: u32) -> MemoryEstimate {
         let draft_pools = self.draft.iter().flat_map(|draft| &draft.pools);
         let growing_pools = self.pools.iter().chain(draft_pools).filter(|spec| spec.is_full_attention());
@@ -150,7 +155,7 @@ impl MemoryPlan {
 
     /// How much of the device's `free` memory the weights and the working memory leave for the pools.
     fn cache_bytes(&self, free: Option<u64>) -> u64 {
-        free.map_or(u64::MAX, |free| free.saturating_sub(self.weight_bytes + self.working_bytes))
+        free.map_or(u64::MAX, |free| free.saturating_sub(self.fixed_bytes()))
     }
 
     fn sequence_bytes(&self, length: u32) -> u64 {

@@ -185,5 +185,6 @@ pub(super) fn build(
         running.free_outside_window(kv_cache);
     }
     stats.steps += 1;
+    tracing::trace!(sequences = entries.len(), tokens = step.tokens(), step.decode_steps, "scheduled a step");
     Batch { step, entries }
 }

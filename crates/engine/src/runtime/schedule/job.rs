@@ -134,6 +134,7 @@ impl Job {
     }
 
     pub fn answer(self, outcome: Result<()>) {
+        tracing::debug!(request = self.id, usage = ?self.usage, ?outcome, "a request has ended");
         // The channel closes first, so that a caller who drops the finished task has nothing to cancel.
         drop(self.channel);
         self.work.answer(outcome, self.usage);

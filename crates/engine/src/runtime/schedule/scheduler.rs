@@ -22,6 +22,8 @@ const SHORT_PROMPT: u32 = 128;
 pub(crate) enum Next {
     Run(Batch),
     Grow(Growth),
+    /// This job is alone, and still does not fit in the KV cache.
+    OutOfMemory(JobId),
     /// Nothing, until an output or a command arrives.
     Wait,
 }
@@ -49,7 +51,7 @@ pub(crate) struct Scheduler {
     last_variant: Variant,
     /// Whether the KV cache has run out since a job or a snapshot last ended. If so, a job that is admitted
     /// would only be preempted again.
-    memory_is_short: bool,
+    pub memory_is_short: bool,
     pub(super) stats: Stats,
 }
 
@@ -138,6 +140,30 @@ impl Scheduler {
         }
     }
 
+    /// Fails a running job for which no memory can be found.
+    pub fn fail_out_of_memory(&mut self, id: JobId) {
+        let tokens = self.running[&id].job.tokens.len();
+        self.finish(id, Err(Error::OutOfMemory { tokens }));
+    }
+
+    /// Whether a job has neither ended nor paused.
+    pub fn is_active(&self, id: JobId) -> bool {
+        let running = self.running.get(&id).map(|running| &running.job);
+        running.or(self.waiting.get(&id)).is_some_and(|job| !job.is_paused())
+    }
+
+    /// Whether only the prefix cache uses the KV cache, and no job is about to.
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty() && !self.kv_cache.has_snapshots()
+    }
+
+    /// Preempts every running job. No step may be in flight.
+    pub fn preempt_all(&mut self) {
+        while let Some(&id) = self.running.keys().next() {
+            self.preempt(id);
+        }
+    }
+
     pub fn next(&mut self) -> Next {
         loop {
             if self.admit() == Admission::WaitsForOutput {
@@ -163,7 +189,8 @@ impl Scheduler {
                 Room::Short if self.running.values().any(|running| running.steps_in_flight > 0) => {
                     return Next::Wait;
                 }
-                Room::Short => self.free_memory(),
+                Room::Short if self.free_memory() => {}
+                Room::Short => return Next::OutOfMemory(selection.tokens[0].0),
             }
         }
     }
@@ -319,18 +346,19 @@ impl Scheduler {
     }
 
     /// Frees KV cache memory: first from a paused job, then from another job, and for a lone job from a
-    /// snapshot. If none of that is possible, the lone job fails.
-    fn free_memory(&mut self) {
-        let Some(victim) = Shares::count(&self.running).next_to_preempt(&self.running) else { return };
-        let id = victim.job.id;
-        let tokens = victim.job.tokens.len();
+    /// snapshot. Returns whether any of that was possible.
+    fn free_memory(&mut self) -> bool {
         if let Some(paused) = self.paused_job() {
             self.preempt(paused);
-        } else if self.running.len() > 1 {
-            self.preempt(id);
-            self.memory_is_short = true;
-        } else if !self.kv_cache.evict_oldest_snapshot() {
-            self.finish(id, Err(Error::OutOfMemory { tokens }));
+            return true;
+        }
+        match Shares::count(&self.running).next_to_preempt(&self.running) {
+            Some(victim) if self.running.len() > 1 => {
+                self.preempt(victim.job.id);
+                self.memory_is_short = true;
+                true
+            }
+            _ => self.kv_cache.evict_oldest_snapshot(),
         }
     }
 
@@ -342,6 +370,7 @@ impl Scheduler {
 
     /// Preemption by recomputation: a job gives up its slot and memory for others, and goes on later.
     fn preempt(&mut self, id: JobId) {
+        tracing::debug!(request = id, "preempting a request");
         self.stats.preemptions += 1;
         self.return_to_queue(id);
     }

@@ -1,6 +1,7 @@
 //! Tests of the loop, on a scripted backend, small random programs and the tiny models.
 
 mod batching;
+mod budget;
 mod caches;
 mod checkpoints;
 mod drafting;

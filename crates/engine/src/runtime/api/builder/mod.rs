@@ -11,9 +11,10 @@ use weftline_tokenize::Tokenizer;
 
 pub use self::start::Runners;
 use crate::model::{Drafting, LongRope};
+use crate::runtime::budget::Lease;
 use crate::runtime::driver::Pause;
 use crate::runtime::kv_cache::PrefixCacheBudget;
-use crate::{Blueprint, Speculate};
+use crate::{Blueprint, MemoryBudget, Speculate};
 
 /// The options of an [`Engine`]. [Load](Blueprint::load) the model for its [`capacity`](Self::capacity),
 /// and then [`start`](Self::start) it.
@@ -24,6 +25,9 @@ pub struct EngineBuilder {
     long_rope: Option<LongRope>,
     context_length: u32,
     device: Device,
+    budget: MemoryBudget,
+    /// The model's part of the budget, once it is reserved.
+    lease: Option<Lease>,
     tokenizer: Option<Tokenizer>,
     context: Option<u32>,
     parallel: u32,
@@ -44,6 +48,8 @@ impl EngineBuilder {
             plan,
             long_rope: None,
             context_length: context_length.min(MAX_SIZE),
+            budget: MemoryBudget::new(device.memory),
+            lease: None,
             device,
             tokenizer: None,
             context: None,
@@ -107,6 +113,26 @@ impl EngineBuilder {
     pub fn cache_budget(mut self, bytes: u64) -> Self {
         self.cache_budget = PrefixCacheBudget::Fixed(bytes);
         self
+    }
+
+    /// Shares the device's memory with the other engines that have this `budget`. By default an engine has all
+    /// the memory that its device reported as free.
+    pub fn memory_budget(mut self, budget: &MemoryBudget) -> Self {
+        self.device.memory = budget.available();
+        self.budget = budget.clone();
+        self
+    }
+
+    /// Reserves the model's weights and working memory in its [budget](Self::memory_budget), and waits until the
+    /// other engines have released the KV cache memory that this takes. Await it before loading the weights.
+    pub async fn reserve_memory(&mut self) {
+        let lease = self.take_lease();
+        lease.make_room().await;
+        self.lease = Some(lease);
+    }
+
+    fn take_lease(&mut self) -> Lease {
+        self.lease.take().unwrap_or_else(|| self.budget.lease(self.memory_plan().fixed_bytes()))
     }
 
     /// When to use the model's draft, if it has one.

@@ -11,7 +11,7 @@ use crate::runtime::inbox::Inbox;
 use crate::runtime::kv_cache::KvCacheManager;
 use crate::runtime::schedule::Scheduler;
 use crate::runtime::speculate::{DraftModel, Speculator};
-use crate::{Engine, EngineBuilder, Result, Speculate};
+use crate::{Engine, EngineBuilder, MemoryBudget, Result, Speculate};
 
 /// A model's compiled program with all its weights, and its draft model's if it has one.
 #[non_exhaustive]
@@ -49,10 +49,12 @@ impl EngineBuilder {
         let kv_cache = KvCacheManager::new(&memory_plan, &max_pool_sizes, self.cache_budget);
         let scheduler = Scheduler::new(limits, kv_cache);
 
+        let lease = self.take_lease();
+
         let mut draft_model = None;
         if let (Some(mut builder), Some(runner)) = (self.draft_model.take(), draft_runner) {
             // The target's plan has set memory aside for the draft model.
-            builder.device.memory = None;
+            *builder = builder.memory_budget(&MemoryBudget::new(None));
             // Beyond its own context, a draft model only drafts less well.
             builder.context_length = max_length;
             let (engine, engine_loop) = builder.start(runner)?;
@@ -67,7 +69,7 @@ impl EngineBuilder {
         };
 
         let inbox = Arc::new(Inbox::new(self.queue.saturating_add(self.parallel as usize)));
-        let driver = Driver::new(runner, scheduler, speculator, inbox.clone(), overlaps, self.pause);
+        let driver = Driver::new(runner, scheduler, speculator, inbox.clone(), lease, overlaps, self.pause);
         let model = ModelInfo {
             max_length,
             endless_context: self.endless_context,
