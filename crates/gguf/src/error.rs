@@ -1,3 +1,5 @@
+//! The errors of reading and writing GGUF files.
+
 use std::io;
 use std::path::PathBuf;
 

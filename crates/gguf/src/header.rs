@@ -1,23 +1,33 @@
-//! Parses the header of one file: magic, version, metadata and the tensor table.
+//! Parses the header of one GGUF file: the magic number, the version, the metadata and the tensor table.
 
+use std::borrow::Cow;
+use std::ops::Range;
+
+use crate::identify::identify;
 use crate::tensor::MAX_DIMS;
 use crate::{Array, Error, Metadata, Result, Source, TensorInfo, Value};
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
+/// The most metadata keys, and the most tensors, in one file.
 const MAX_ENTRIES: u64 = 65_536;
+/// The most levels of arrays within arrays.
 const MAX_NESTING: u64 = 4;
 const MAX_HEADER_BYTES: u64 = 256 << 20;
-/// Over the whole header. An item in memory is larger than in the file, so bytes alone are no bound.
+/// The most array items in the whole header. An item is larger in memory than in the file, so the limit on
+/// bytes does not bound the memory.
 const MAX_ARRAY_ITEMS: u64 = 1 << 23;
 const MAX_NAME_BYTES: u64 = 4096;
+/// The alignment of tensor data in a file without `general.alignment`.
+const DEFAULT_ALIGNMENT: u32 = 32;
 
+/// The parsed header of one file. Tensor offsets count from the start of the file.
 pub(crate) struct Header {
     pub metadata: Metadata,
     pub tensors: Vec<TensorInfo>,
 }
 
 impl Header {
-    /// Fetches ever longer prefixes of `source`, from `first_bytes` on, until one holds the whole header.
+    /// Reads the first `first_bytes` of `source`, and then more, until the whole header has been read.
     pub async fn fetch(source: &dyn Source, first_bytes: u64) -> Result<Self> {
         if let Some(bytes) = source.as_slice() {
             return Self::parse(bytes, source.size());
@@ -44,7 +54,7 @@ impl Header {
         if !prefix.starts_with(MAGIC) {
             return Err(Error::NotGguf(identify(prefix)));
         }
-        let mut reader = Reader { bytes: prefix, at: MAGIC.len(), length, array_items: 0 };
+        let mut reader = HeaderReader { bytes: prefix, at: MAGIC.len(), length, array_items: 0 };
         match reader.u32()? {
             2 | 3 => {}
             0x0200_0000 | 0x0300_0000 => {
@@ -52,8 +62,8 @@ impl Header {
             }
             version => return Err(Error::Version(version)),
         }
-        let tensor_count = within("tensors", reader.u64()?, MAX_ENTRIES)?;
-        let key_count = within("keys", reader.u64()?, MAX_ENTRIES)?;
+        let tensor_count = check_limit("tensors", reader.u64()?, MAX_ENTRIES)?;
+        let key_count = check_limit("keys", reader.u64()?, MAX_ENTRIES)?;
 
         let mut metadata = Metadata::new();
         for _ in 0..key_count {
@@ -68,7 +78,7 @@ impl Header {
         let data_start = (reader.at as u64).next_multiple_of(alignment(&metadata)?);
         for tensor in &mut tensors {
             tensor.offset = tensor.offset.saturating_add(data_start);
-            let needed = tensor.offset.saturating_add(tensor.least_bytes());
+            let needed = tensor.offset.saturating_add(tensor.min_bytes());
             if needed > length {
                 return Err(Error::Truncated { what: format!("tensor `{}`", tensor.name), length, needed });
             }
@@ -78,23 +88,25 @@ impl Header {
     }
 }
 
-/// Tensors that share their bytes would let a small file ask for any amount of memory.
+/// Refuses tensors that share bytes, because they would let a small file ask for any amount of memory.
 fn refuse_overlap(tensors: &[TensorInfo]) -> Result<()> {
-    let mut placed: Vec<_> = tensors.iter().filter(|tensor| tensor.least_bytes() > 0).collect();
+    let mut placed: Vec<_> = tensors.iter().filter(|tensor| tensor.min_bytes() > 0).collect();
     placed.sort_by_key(|tensor| tensor.offset);
-    match placed.windows(2).find(|pair| pair[0].offset + pair[0].least_bytes() > pair[1].offset) {
-        Some(pair) => {
-            Err(Error::Malformed(format!("the tensors `{}` and `{}` overlap", pair[0].name, pair[1].name)))
+    for pair in placed.windows(2) {
+        let first = pair[0];
+        let second = pair[1];
+        if first.offset + first.min_bytes() > second.offset {
+            return Err(Error::Malformed(format!(
+                "the tensors `{}` and `{}` overlap",
+                first.name, second.name
+            )));
         }
-        None => Ok(()),
     }
+    Ok(())
 }
 
-/// Reads `range`, and holds the source to its word on the length.
-pub(crate) async fn read_exactly(
-    source: &dyn Source,
-    range: std::ops::Range<u64>,
-) -> Result<std::borrow::Cow<'_, [u8]>> {
+/// Reads `range`, and fails if the source returns another number of bytes.
+pub(crate) async fn read_exactly(source: &dyn Source, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
     if range.is_empty() {
         return Ok(Default::default());
     }
@@ -107,47 +119,31 @@ pub(crate) async fn read_exactly(
     Ok(bytes)
 }
 
+/// The alignment of tensor data in a file with this metadata.
 pub(crate) fn alignment(metadata: &Metadata) -> Result<u64> {
-    match metadata.get::<u32>("general.alignment")?.unwrap_or(32) {
+    match metadata.get::<u32>("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT) {
         0 => Err(Error::Malformed("`general.alignment` is 0".into())),
         alignment => Ok(alignment.into()),
     }
 }
 
-/// Says what a file without the magic number is, from the things that get saved as `.gguf` by mistake.
-fn identify(bytes: &[u8]) -> &'static str {
-    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(256)]);
-    let text = start.trim_start_matches('\u{feff}').trim_start();
-    match bytes {
-        [] => "it is empty; download it again",
-        _ if MAGIC.starts_with(bytes) => "it is cut short; download it again",
-        _ if text.starts_with("version https://git-lfs") => "it is a Git LFS pointer; run `git lfs pull`",
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "it is a safetensors file; name the folder that holds it",
-        _ if text.starts_with('<') => "it is an HTML page; download from a `resolve` link, not a `blob` link",
-        _ if text.starts_with('{') => "it is JSON, perhaps a server's error message; download it again",
-        [b'P', b'K', ..] => "it is a zip archive or a PyTorch checkpoint; use a GGUF or safetensors model",
-        [b'l', b'm', b'g', b'g', ..] | [b't', b'j', b'g', b'g', ..] | [b'f', b'm', b'g', b'g', ..] => {
-            "it is in the retired GGML format; use a GGUF build of the model"
-        }
-        _ => "it does not begin with `GGUF`",
-    }
-}
-
-fn within(what: &'static str, count: u64, limit: u64) -> Result<u64> {
+fn check_limit(what: &'static str, count: u64, limit: u64) -> Result<u64> {
     if count > limit { Err(Error::Limit { what, count, limit }) } else { Ok(count) }
 }
 
-struct Reader<'a> {
+/// A cursor over the bytes of a header, which enforces the limits as it reads.
+struct HeaderReader<'a> {
     bytes: &'a [u8],
     at: usize,
-    /// Of the whole file, which may be longer than `bytes`.
+    /// The length of the whole file, which may be longer than `bytes`.
     length: u64,
+    /// The number of array items read so far.
     array_items: u64,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> HeaderReader<'a> {
     fn take(&mut self, count: u64) -> Result<&'a [u8]> {
-        let needed = within("bytes", count.saturating_add(self.at as u64), MAX_HEADER_BYTES)?;
+        let needed = check_limit("bytes", count.saturating_add(self.at as u64), MAX_HEADER_BYTES)?;
         let taken = self.bytes.get(self.at..needed as usize);
         self.at = needed as usize;
         taken.ok_or_else(|| Error::Truncated { what: "the header".into(), length: self.length, needed })
@@ -171,12 +167,13 @@ impl<'a> Reader<'a> {
     }
 
     fn name(&mut self) -> Result<String> {
-        let length = within("bytes in a name", self.u64()?, MAX_NAME_BYTES)?;
+        let length = check_limit("bytes in a name", self.u64()?, MAX_NAME_BYTES)?;
         self.text(length)
     }
 
     fn string(&mut self) -> Result<String> {
-        self.u64().and_then(|length| self.text(length))
+        let length = self.u64()?;
+        self.text(length)
     }
 
     fn text(&mut self, length: u64) -> Result<String> {
@@ -185,7 +182,7 @@ impl<'a> Reader<'a> {
         Ok(text.map_err(|_| Error::Malformed(format!("the string at byte {at} is not UTF-8")))?.into())
     }
 
-    /// A single value is laid out as an array of one, without the length.
+    /// Reads one metadata value. A single value is stored like an array of one item, without the length.
     fn value(&mut self, type_id: u32) -> Result<Value> {
         let value = match self.items(type_id, 1, 0)? {
             Array::Array(mut arrays) => arrays.pop().map(Value::Array),
@@ -195,8 +192,9 @@ impl<'a> Reader<'a> {
     }
 
     fn items(&mut self, type_id: u32, count: u64, nesting: u64) -> Result<Array> {
-        within("levels of nested arrays", nesting, MAX_NESTING)?;
-        self.array_items = within("array items", self.array_items.saturating_add(count), MAX_ARRAY_ITEMS)?;
+        check_limit("levels of nested arrays", nesting, MAX_NESTING)?;
+        self.array_items =
+            check_limit("array items", self.array_items.saturating_add(count), MAX_ARRAY_ITEMS)?;
         Ok(match type_id {
             0 => Array::U8(self.numbers(count, u8::from_le_bytes)?),
             1 => Array::I8(self.numbers(count, i8::from_le_bytes)?),
@@ -228,7 +226,10 @@ impl<'a> Reader<'a> {
 
     fn tensor(&mut self) -> Result<TensorInfo> {
         let name = self.name()?;
-        let rank = within("dimensions in a tensor", self.u32()?.into(), MAX_DIMS as u64)?;
-        TensorInfo::new(name, self.numbers(rank, u64::from_le_bytes)?, self.u32()?, self.u64()?)
+        let rank = check_limit("dimensions in a tensor", self.u32()?.into(), MAX_DIMS as u64)?;
+        let dims = self.numbers(rank, u64::from_le_bytes)?;
+        let type_id = self.u32()?;
+        let offset = self.u64()?;
+        TensorInfo::new(name, dims, type_id, offset)
     }
 }

@@ -4,9 +4,11 @@ mod error;
 mod file;
 mod format;
 mod header;
+mod identify;
 #[cfg(not(target_arch = "wasm32"))]
 mod local;
 mod metadata;
+mod mix;
 mod source;
 mod tensor;
 mod writer;
@@ -17,6 +19,7 @@ pub use format::{Block, Coding, Format};
 #[cfg(not(target_arch = "wasm32"))]
 pub use local::LocalFile;
 pub use metadata::{Array, FromValue, Metadata, Value};
+pub use mix::{MatrixRole, Quantization};
 pub use source::{BoxFuture, MaybeSend, MaybeSync, Source};
 pub use tensor::TensorInfo;
 pub use writer::Writer;

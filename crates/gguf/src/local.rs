@@ -1,4 +1,4 @@
-//! Reads a file on this machine.
+//! The [`Source`] for a file on this machine.
 
 use std::borrow::Cow;
 use std::fs::{self, File};
@@ -10,29 +10,30 @@ use std::time::SystemTime;
 
 use crate::{BoxFuture, Error, Result, Source};
 
-/// A long read is shared between threads, each of which copies at least this much.
+/// A long read is divided among threads, each of which copies at least this many bytes.
 const BYTES_PER_THREAD: usize = 2 << 20;
 
-/// A local file. Once it has been truncated or overwritten, every read of it is an error.
+/// A local file. Once the file has been truncated or overwritten, every read fails.
 ///
-/// It is not a memory map, because touching a mapped page of a truncated file kills the process (SIGBUS).
+/// The file is not memory-mapped, because touching a mapped page of a truncated file kills the process
+/// (SIGBUS).
 #[derive(Debug)]
 pub struct LocalFile {
     file: File,
     path: PathBuf,
     /// The state of the file when it was opened.
-    version: Version,
+    stamp: FileStamp,
     threads: usize,
 }
 
-/// What changes when a file is written to.
+/// The attributes that change when a file is written to.
 #[derive(Debug, PartialEq)]
-struct Version {
+struct FileStamp {
     size: u64,
     modified: Option<SystemTime>,
 }
 
-impl Version {
+impl FileStamp {
     fn of(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         Ok(Self { size: metadata.len(), modified: metadata.modified().ok() })
@@ -51,25 +52,26 @@ impl LocalFile {
                 _ => return Err(io::Error::other("it is a pipe or a device; save the model to a file")),
             };
             let threads = thread::available_parallelism().map_or(1, usize::from);
-            Ok(Self { version: Version::of(&file)?, file, path: path.into(), threads })
+            Ok(Self { stamp: FileStamp::of(&file)?, file, path: path.into(), threads })
         };
         open().map_err(|cause| Error::Open { path: path.into(), cause })
     }
 
     fn read_unchanged(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        if range.start > range.end || range.end > self.version.size {
+        if range.start > range.end || range.end > self.stamp.size {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let mut bytes = vec![0; usize::try_from(range.end - range.start).map_err(io::Error::other)?];
         let outcome = self.fill(&mut bytes, range.start);
         // Checking afterwards also catches a change during the read.
-        if Version::of(&self.file)? != self.version {
+        if FileStamp::of(&self.file)? != self.stamp {
             return Err(io::Error::other("it was changed while in use; try again once it has been written"));
         }
         outcome.map(|()| bytes)
     }
 
-    /// Fills `bytes` from `offset` on. One thread cannot copy as fast as a backend takes weights.
+    /// Fills `bytes` from `offset` on, using several threads. One thread cannot copy weights as fast as a
+    /// backend accepts them.
     fn fill(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
         let share = bytes.len().div_ceil(self.threads).max(BYTES_PER_THREAD);
         let (own, rest) = bytes.split_at_mut(share.min(bytes.len()));
@@ -81,14 +83,17 @@ impl LocalFile {
                 readers.push(thread::Builder::new().spawn_scoped(scope, read)?);
             }
             read_exact_at(&self.file, own, offset)?;
-            readers.into_iter().try_for_each(|reader| reader.join().expect("reading does not panic"))
+            for reader in readers {
+                reader.join().expect("reading does not panic")?;
+            }
+            Ok(())
         })
     }
 }
 
 impl Source for LocalFile {
     fn size(&self) -> u64 {
-        self.version.size
+        self.stamp.size
     }
 
     fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>> {

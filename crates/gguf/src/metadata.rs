@@ -1,3 +1,5 @@
+//! GGUF metadata: typed values by key, and their conversion to Rust types.
+
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -36,7 +38,7 @@ macro_rules! value_types {
                 match self { $(Self::$name(_) => $id,)* }
             }
 
-            /// The items, one by one.
+            /// Iterates over copies of the items.
             pub fn iter(&self) -> Box<dyn ExactSizeIterator<Item = Value> + '_> {
                 match self { $(Self::$name(items) => Box::new(items.iter().cloned().map(Value::$name)),)* }
             }
@@ -61,13 +63,18 @@ impl From<&str> for Value {
     }
 }
 
-/// Shows a short array whole, and the length of a long one.
+/// The longest array whose items are displayed.
+const MAX_DISPLAYED_ITEMS: usize = 8;
+
+/// Shows the items of a short array, and only the length of a long array.
 impl fmt::Display for Array {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.iter() {
-            items if items.len() > 8 => write!(f, "[{} items]", items.len()),
-            items => write!(f, "[{}]", items.map(|item| item.to_string()).collect::<Vec<_>>().join(", ")),
+        let items = self.iter();
+        if items.len() > MAX_DISPLAYED_ITEMS {
+            return write!(f, "[{} items]", items.len());
         }
+        let items: Vec<String> = items.map(|item| item.to_string()).collect();
+        write!(f, "[{}]", items.join(", "))
     }
 }
 
@@ -92,7 +99,7 @@ impl Value {
 pub trait FromValue<'a>: Sized {
     /// The type in words, for error messages.
     const EXPECTED: &'static str;
-    /// `None` if `value` has another type or does not fit.
+    /// Converts `value`, or returns `None` if it has another type or does not fit.
     fn from_value(value: &'a Value) -> Option<Self>;
 }
 
@@ -143,29 +150,32 @@ fn items<T: for<'a> FromValue<'a>>(value: &Value) -> Option<Vec<T>> {
 pub struct Metadata(BTreeMap<String, Value>);
 
 impl Metadata {
-    /// No keys.
+    /// Creates metadata with no keys.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Sets `key`, and returns the value that it had.
+    /// Sets `key`, and returns its previous value.
     pub fn insert(&mut self, key: impl Into<String>, value: impl Into<Value>) -> Option<Value> {
         self.0.insert(key.into(), value.into())
     }
 
-    /// Removes `key`, and returns the value that it had.
+    /// Removes `key`, and returns its value.
     pub fn remove(&mut self, key: &str) -> Option<Value> {
         self.0.remove(key)
     }
 
     /// The value of `key`, if present. A value of another type is an error.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let wrong_type = |value: &Value| Error::KeyType {
-            key: key.into(),
-            expected: T::EXPECTED,
-            found: format!("{:.60}", value.to_string()).escape_debug().to_string(),
-        };
-        self.0.get(key).map(|value| T::from_value(value).ok_or_else(|| wrong_type(value))).transpose()
+        let Some(value) = self.0.get(key) else { return Ok(None) };
+        match T::from_value(value) {
+            Some(converted) => Ok(Some(converted)),
+            None => Err(Error::KeyType {
+                key: key.into(),
+                expected: T::EXPECTED,
+                found: format!("{:.60}", value.to_string()).escape_debug().to_string(),
+            }),
+        }
     }
 
     /// The value of `key`, which must be present.

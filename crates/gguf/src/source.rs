@@ -1,3 +1,5 @@
+//! The trait for anything that can supply byte ranges of a model file: memory, a local file or HTTP.
+
 use std::borrow::Cow;
 use std::io;
 use std::ops::Range;
@@ -33,10 +35,10 @@ pub trait Source: MaybeSend + MaybeSync {
     /// The length of the file in bytes.
     fn size(&self) -> u64;
 
-    /// Exactly the bytes in `range`.
+    /// Reads exactly the bytes in `range`.
     fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>>;
 
-    /// The whole file, if reading it costs no copy.
+    /// The whole file, if it is already in memory.
     fn as_slice(&self) -> Option<&[u8]> {
         None
     }

@@ -1,16 +1,18 @@
+//! An entry of the tensor table.
+
 use crate::{Error, Format, Result};
 
 pub(crate) const MAX_DIMS: usize = 4;
 
-/// Where a tensor is and what it holds.
+/// The name, shape, weight format and location of one tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {
     pub(crate) name: String,
     pub(crate) dims: Vec<u64>,
     pub(crate) type_id: u32,
-    /// Which file of a split model holds it.
+    /// The index of the shard that holds the tensor.
     pub(crate) shard: usize,
-    /// Its first byte in that file.
+    /// The offset of the tensor's data in its shard.
     pub(crate) offset: u64,
 }
 
@@ -24,19 +26,22 @@ impl TensorInfo {
         if tensor.dims.iter().try_fold(4_u64, |bytes, &dim| bytes.checked_mul(dim.max(1))).is_none() {
             return Err(tensor.error(format!("has the impossible shape {:?}", tensor.dims)));
         }
-        match tensor.format() {
-            Ok(format) if !tensor.columns().is_multiple_of(format.block_weights() as u64) => Err(tensor
-                .error(format!("has rows of {}, which are not whole {format} blocks", tensor.columns()))),
-            _ => Ok(tensor),
+        if let Ok(format) = tensor.format()
+            && !tensor.columns().is_multiple_of(format.block_weights() as u64)
+        {
+            let problem = format!("has rows of {}, which are not whole {format} blocks", tensor.columns());
+            return Err(tensor.error(problem));
         }
+        Ok(tensor)
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {
         Error::Tensor { tensor: self.name.clone(), problem }
     }
 
-    /// Its size, or for an unsupported type half a bit a weight, which none goes below.
-    pub(crate) fn least_bytes(&self) -> u64 {
+    /// A lower bound on the tensor's size in bytes. The bound is exact for a supported format. For any other
+    /// format it counts half a bit for each weight, which is less than any format takes.
+    pub(crate) fn min_bytes(&self) -> u64 {
         self.bytes().unwrap_or(self.columns() * self.rows() / 16)
     }
 

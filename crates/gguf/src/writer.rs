@@ -1,3 +1,5 @@
+//! Writes GGUF files.
+
 use std::collections::{HashSet, VecDeque};
 use std::io::{self, Read, Write};
 
@@ -8,11 +10,13 @@ use crate::{Error, Format, Metadata, Result, TensorInfo, Value};
 pub struct Writer<W> {
     out: W,
     alignment: u64,
-    /// Bytes in the file so far.
+    /// The number of bytes in the file so far, including the header and padding.
     position: u64,
-    /// The bytes still due of each unfinished tensor.
-    due: VecDeque<u64>,
+    /// The number of bytes that each unfinished tensor still lacks, in file order.
+    remaining: VecDeque<u64>,
+    /// The total size of the tensors, without padding.
     expected: u64,
+    /// The number of tensor bytes that the caller has supplied.
     written: u64,
 }
 
@@ -26,7 +30,7 @@ impl<W: Write> Writer<W> {
     ) -> Result<Self> {
         let alignment = alignment(metadata)?;
         let mut table = Vec::new();
-        let mut due = VecDeque::new();
+        let mut remaining = VecDeque::new();
         let mut names = HashSet::new();
         let mut offset = 0;
         for (name, format, dims) in tensors {
@@ -39,7 +43,7 @@ impl<W: Write> Writer<W> {
             table.extend(tensor.dims.iter().flat_map(|dim| dim.to_le_bytes()));
             table.extend(tensor.type_id.to_le_bytes());
             table.extend(tensor.offset.to_le_bytes());
-            due.push_back(tensor.bytes()?);
+            remaining.push_back(tensor.bytes()?);
             let padded = tensor.bytes()?.checked_next_multiple_of(alignment);
             let end = padded.and_then(|bytes| bytes.checked_add(offset));
             offset = end.ok_or_else(|| tensor.error("ends beyond the largest file".into()))?;
@@ -47,7 +51,7 @@ impl<W: Write> Writer<W> {
 
         let mut header = MAGIC.to_vec();
         header.extend(3_u32.to_le_bytes());
-        header.extend((due.len() as u64).to_le_bytes());
+        header.extend((remaining.len() as u64).to_le_bytes());
         header.extend((metadata.iter().len() as u64).to_le_bytes());
         for (key, value) in metadata.iter() {
             put_string(&mut header, key);
@@ -57,31 +61,33 @@ impl<W: Write> Writer<W> {
         header.extend(table);
         out.write_all(&header)?;
 
-        let expected = due.iter().sum();
-        let mut writer = Self { out, alignment, position: header.len() as u64, due, expected, written: 0 };
+        let expected = remaining.iter().sum();
+        let mut writer =
+            Self { out, alignment, position: header.len() as u64, remaining, expected, written: 0 };
         writer.pad()?;
         Ok(writer)
     }
 
-    /// Appends tensor data. It may be cut anywhere; padding between tensors is added here.
+    /// Appends tensor data. The caller may divide the data among calls at any byte, and must leave out the
+    /// padding between tensors.
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         self.written += bytes.len() as u64;
         while !bytes.is_empty() {
             let too_much = Error::DataLength { expected: self.expected, written: self.written };
-            let due = self.due.pop_front().ok_or(too_much)?;
-            let (now, later) = bytes.split_at(due.min(bytes.len() as u64) as usize);
+            let remaining = self.remaining.pop_front().ok_or(too_much)?;
+            let (now, later) = bytes.split_at(remaining.min(bytes.len() as u64) as usize);
             self.out.write_all(now)?;
             self.position += now.len() as u64;
-            match due - now.len() as u64 {
+            match remaining - now.len() as u64 {
                 0 => self.pad()?,
-                left => self.due.push_front(left),
+                left => self.remaining.push_front(left),
             }
             bytes = later;
         }
         Ok(())
     }
 
-    /// Checks that every tensor is whole, flushes, and hands back the output.
+    /// Checks that every tensor is complete, flushes the output, and returns it.
     pub fn finish(mut self) -> Result<W> {
         if self.written != self.expected {
             return Err(Error::DataLength { expected: self.expected, written: self.written });
@@ -119,7 +125,9 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::Array(array) => {
             out.extend(array.item_type_id().to_le_bytes());
             out.extend((array.iter().len() as u64).to_le_bytes());
-            array.iter().for_each(|item| put_value(out, &item));
+            for item in array.iter() {
+                put_value(out, &item);
+            }
         }
     }
 }

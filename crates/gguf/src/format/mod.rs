@@ -1,8 +1,10 @@
-//! Weight formats. Every quantized one unpacks to the same [`Block`], so that a backend needs one
-//! repacker and one kernel, driven by the format's [`Coding`].
+//! Weight formats (ggml types) and their dequantization.
+//!
+//! Every quantized format unpacks to the same [`Block`]. A backend therefore needs only one repacker and one
+//! kernel body, both driven by the format's [`Coding`].
 
 mod block;
-mod encode;
+mod quantize;
 mod unpack;
 
 use half::{bf16, f16};
@@ -11,13 +13,18 @@ pub use block::{Block, Coding};
 
 use crate::{Error, Result};
 
+/// Unpacks the stored bytes of one block.
 type Unpack = fn(&[u8], &mut Block);
 
-struct Spec {
+/// One row of the table of formats.
+struct FormatSpec {
     id: u32,
     name: &'static str,
+    /// The number of weights in a block.
     weights: usize,
+    /// The number of bytes in a block.
     bytes: usize,
+    /// `None` for the float formats.
     quantized: Option<(Coding, Unpack)>,
 }
 
@@ -33,10 +40,10 @@ macro_rules! formats {
             /// Every supported format.
             pub const ALL: &[Self] = &[$(Self::$name,)*];
 
-            const fn spec(self) -> &'static Spec {
+            const fn spec(self) -> &'static FormatSpec {
                 match self {
                     $(Self::$name => &const {
-                        Spec { id: $id, name: stringify!($name), weights: $weights, bytes: $bytes, quantized: $quantized }
+                        FormatSpec { id: $id, name: stringify!($name), weights: $weights, bytes: $bytes, quantized: $quantized }
                     },)*
                 }
             }
@@ -44,7 +51,7 @@ macro_rules! formats {
     };
 }
 
-// Name = type id, weights / bytes per block, coding and unpacker.
+// Each row is `name = type id, weights per block / bytes per block, (coding, unpack function)`.
 formats! {
     F32 = 0, 1 / 4, None;
     F16 = 1, 1 / 2, None;
@@ -64,7 +71,7 @@ formats! {
     MXFP4 = 39, 32 / 17, Some((Coding::table(&unpack::FP4_LEVELS).power_of_two(), unpack::mxfp4));
 }
 
-/// Type ids that are known by name only, so that a refusal can say what it refuses.
+/// The type ids and names of formats that are not supported, so that an error can name the format.
 #[rustfmt::skip]
 const UNSUPPORTED: &[(u32, &str)] = &[
     (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"),
@@ -89,22 +96,23 @@ impl Format {
         self.spec().id
     }
 
-    /// The weights in a block: 1 for floats, else 32 or 256. A row is a whole number of blocks.
+    /// The number of weights in a block: 1 for floats, and otherwise 32 or 256. A row is a whole number of
+    /// blocks.
     pub const fn block_weights(self) -> usize {
         self.spec().weights
     }
 
-    /// The bytes in a block.
+    /// The size of a block in bytes.
     pub const fn block_bytes(self) -> usize {
         self.spec().bytes
     }
 
-    /// The bytes that store `weights` values, a whole number of blocks.
+    /// The number of bytes that store `weights` values, which must be a whole number of blocks.
     pub const fn bytes_for(self, weights: u64) -> u64 {
         weights / self.block_weights() as u64 * self.block_bytes() as u64
     }
 
-    /// What the codes of a quantized format mean; `None` for floats.
+    /// The meaning of a quantized format's codes, or `None` for a float format.
     pub const fn coding(self) -> Option<Coding> {
         match self.spec().quantized {
             Some((coding, _)) => Some(coding),
@@ -112,7 +120,8 @@ impl Format {
         }
     }
 
-    /// Calls `visit` with the index and contents of each whole block in `bytes`. Floats have none.
+    /// Calls `visit` with the index and the contents of each whole block in `bytes`. For a float format,
+    /// `visit` is never called.
     pub fn for_each_block(self, bytes: &[u8], mut visit: impl FnMut(usize, &Block)) {
         let Some((_, unpack)) = self.spec().quantized else { return };
         let mut block = Block::new();
@@ -122,22 +131,22 @@ impl Format {
         }
     }
 
-    /// The values that `bytes` store.
+    /// Dequantizes `bytes`, a whole number of blocks, to f32. A float format is widened to f32.
     pub fn decode(self, bytes: &[u8]) -> Result<Vec<f32>> {
         if !bytes.len().is_multiple_of(self.block_bytes()) {
             return Err(Error::PartialBlock { format: self, count: bytes.len(), unit: "bytes" });
         }
+        if let Some(coding) = self.coding() {
+            let mut values = Vec::with_capacity(bytes.len() / self.block_bytes() * self.block_weights());
+            self.for_each_block(bytes, |_, block| {
+                values.extend((0..self.block_weights()).map(|index| block.weight(coding, index)));
+            });
+            return Ok(values);
+        }
         let pairs = bytes.as_chunks().0.iter().copied();
-        Ok(match (self, self.coding()) {
-            (_, Some(coding)) => {
-                let mut values = Vec::with_capacity(bytes.len() / self.block_bytes() * self.block_weights());
-                self.for_each_block(bytes, |_, block| {
-                    values.extend((0..self.block_weights()).map(|index| block.weight(coding, index)));
-                });
-                values
-            }
-            (Self::F16, _) => pairs.map(|pair| f16::from_le_bytes(pair).to_f32()).collect(),
-            (Self::BF16, _) => pairs.map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
+        Ok(match self {
+            Self::F16 => pairs.map(|pair| f16::from_le_bytes(pair).to_f32()).collect(),
+            Self::BF16 => pairs.map(|pair| bf16::from_le_bytes(pair).to_f32()).collect(),
             _ => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
         })
     }

@@ -1,21 +1,30 @@
-//! The stored layout of each quantized format. Each function gets exactly one block's bytes.
+//! The stored layout of each quantized format, which is the first half of dequantization.
+//!
+//! Each public function unpacks the bytes of exactly one block. Its comment lists the stored fields in order.
 
 use half::f16;
 
 use super::Block;
 
+/// The non-linear levels of IQ4_NL and IQ4_XS.
 pub const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// The E2M1 floats, doubled to make them integers.
+/// The levels of MXFP4: the E2M1 floats, doubled to make them integers.
 pub const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-fn half_at(bytes: &[u8], at: usize) -> f32 {
+fn f16_at(bytes: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([bytes[at], bytes[at + 1]]).to_f32()
 }
 
-/// Every format packs fields of `BITS` bits the same way: a run of `RUN` bytes holds the next `RUN`
-/// values in its lowest fields, the `RUN` after those in the fields above, and so on.
+/// Unpacks fields of `BITS` bits from `bytes`, and merges each field into its value in `out`.
+///
+/// Every format packs its fields in the same way. A run of `RUN` bytes holds the next `RUN` values in its
+/// lowest fields, the following `RUN` values in the fields above those, and so on.
 #[inline(always)]
-fn fields<const BITS: usize, const RUN: usize>(bytes: &[u8], out: &mut [u8], merge: impl Fn(u8, u8) -> u8) {
+fn unpack_fields<const BITS: usize, const RUN: usize>(
+    bytes: &[u8],
+    out: &mut [u8],
+    merge: impl Fn(u8, u8) -> u8,
+) {
     let mut outputs = out.as_chunks_mut::<RUN>().0.iter_mut();
     for run in bytes.as_chunks::<RUN>().0 {
         for (shift, values) in (0..8).step_by(BITS).zip(&mut outputs) {
@@ -26,82 +35,88 @@ fn fields<const BITS: usize, const RUN: usize>(bytes: &[u8], out: &mut [u8], mer
     }
 }
 
-/// Sets the low bits of each value.
-fn low<const BITS: usize, const RUN: usize>(bytes: &[u8], out: &mut [u8]) {
-    fields::<BITS, RUN>(bytes, out, |_, field| field);
+/// Sets each value in `out` to its field of `BITS` bits.
+fn set_low_bits<const BITS: usize, const RUN: usize>(bytes: &[u8], out: &mut [u8]) {
+    unpack_fields::<BITS, RUN>(bytes, out, |_, field| field);
 }
 
-/// Adds bits above the `below` that each value already has.
-fn high<const BITS: usize, const RUN: usize>(bytes: &[u8], below: u32, out: &mut [u8]) {
-    fields::<BITS, RUN>(bytes, out, |value, field| value | field << below);
+/// Adds a field of `BITS` bits to each value in `out`, above the `below` bits that the value already has.
+fn add_high_bits<const BITS: usize, const RUN: usize>(bytes: &[u8], below: u32, out: &mut [u8]) {
+    unpack_fields::<BITS, RUN>(bytes, out, |value, field| value | field << below);
 }
 
-/// Scale, 16 bytes of nibbles. IQ4_NL is stored alike.
+/// Q4_0 and IQ4_NL: an f16 scale, and 16 bytes of 4-bit codes.
 pub fn q4_0(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 0);
-    low::<4, 16>(&bytes[2..18], &mut block.codes);
+    block.scale = f16_at(bytes, 0);
+    set_low_bits::<4, 16>(&bytes[2..18], &mut block.codes);
 }
 
-/// Scale, offset, 16 bytes of nibbles.
+/// Q4_1: an f16 scale, an f16 offset, and 16 bytes of 4-bit codes.
 pub fn q4_1(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 0);
-    block.min = -half_at(bytes, 2);
-    low::<4, 16>(&bytes[4..20], &mut block.codes);
+    block.scale = f16_at(bytes, 0);
+    block.min = -f16_at(bytes, 2);
+    set_low_bits::<4, 16>(&bytes[4..20], &mut block.codes);
 }
 
-/// Scale, 32 fifth bits, 16 bytes of nibbles.
+/// Q5_0: an f16 scale, 4 bytes with the fifth bit of each code, and 16 bytes with the low four bits.
 pub fn q5_0(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 0);
-    low::<4, 16>(&bytes[6..22], &mut block.codes);
-    high::<1, 1>(&bytes[2..6], 4, &mut block.codes);
+    block.scale = f16_at(bytes, 0);
+    set_low_bits::<4, 16>(&bytes[6..22], &mut block.codes);
+    add_high_bits::<1, 1>(&bytes[2..6], 4, &mut block.codes);
 }
 
-/// Scale, offset, 32 fifth bits, 16 bytes of nibbles.
+/// Q5_1: an f16 scale, an f16 offset, 4 bytes with the fifth bit of each code, and 16 bytes with the low four
+/// bits.
 pub fn q5_1(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 0);
-    block.min = -half_at(bytes, 2);
-    low::<4, 16>(&bytes[8..24], &mut block.codes);
-    high::<1, 1>(&bytes[4..8], 4, &mut block.codes);
+    block.scale = f16_at(bytes, 0);
+    block.min = -f16_at(bytes, 2);
+    set_low_bits::<4, 16>(&bytes[8..24], &mut block.codes);
+    add_high_bits::<1, 1>(&bytes[4..8], 4, &mut block.codes);
 }
 
-/// Scale, 32 signed bytes.
+/// Q8_0: an f16 scale, and 32 signed bytes.
 pub fn q8_0(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 0);
+    block.scale = f16_at(bytes, 0);
     block.codes.iter_mut().zip(&bytes[2..34]).for_each(|(code, byte)| *code = byte ^ 0x80);
 }
 
-/// An exponent byte, 16 bytes of nibbles.
+/// MXFP4: an E8M0 exponent byte, and 16 bytes of 4-bit codes.
 pub fn mxfp4(bytes: &[u8], block: &mut Block) {
     // The exponent's bias is 127, and one more undoes the doubling of the levels.
     block.scale = 2_f64.powi(i32::from(bytes[0]) - 128) as f32;
-    low::<4, 16>(&bytes[1..17], &mut block.codes);
+    set_low_bits::<4, 16>(&bytes[1..17], &mut block.codes);
 }
 
-/// 16 bytes with a group's scale and minimum each, 64 of 2-bit codes, scale, minimum.
+/// Q2_K: 16 bytes that each hold a group's scale and minimum, 64 bytes of 2-bit codes, an f16 scale, and an
+/// f16 minimum.
 pub fn q2_k(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 80);
-    block.min = half_at(bytes, 82);
+    block.scale = f16_at(bytes, 80);
+    block.min = f16_at(bytes, 82);
     block.group_scales = std::array::from_fn(|group| (bytes[group] & 15) as i8);
     block.group_mins = std::array::from_fn(|group| bytes[group] >> 4);
-    low::<2, 32>(&bytes[16..80], &mut block.codes);
+    set_low_bits::<2, 32>(&bytes[16..80], &mut block.codes);
 }
 
-/// 32 bytes of third bits, 64 of 2-bit codes, 12 of 6-bit group scales, scale.
+/// Q3_K: 32 bytes with the third bit of each code, 64 bytes with the low two bits, 12 bytes of 6-bit group
+/// scales, and an f16 scale.
 pub fn q3_k(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 108);
+    block.scale = f16_at(bytes, 108);
     let mut scales = [0; 16];
-    low::<4, 8>(&bytes[96..104], &mut scales);
-    high::<2, 4>(&bytes[104..108], 4, &mut scales);
+    set_low_bits::<4, 8>(&bytes[96..104], &mut scales);
+    add_high_bits::<2, 4>(&bytes[104..108], 4, &mut scales);
     block.group_scales = scales.map(|scale| scale as i8 - 32);
-    low::<2, 32>(&bytes[32..96], &mut block.codes);
-    high::<1, 32>(&bytes[..32], 2, &mut block.codes);
+    set_low_bits::<2, 32>(&bytes[32..96], &mut block.codes);
+    add_high_bits::<1, 32>(&bytes[..32], 2, &mut block.codes);
 }
 
-/// The 16 bytes that begin Q4_K and Q5_K: scale, minimum, and eight 6-bit group scales and minimums.
-/// The first four of each fill the low bits of a byte; the others are a nibble and those bytes' top bits.
+/// Unpacks the 16 bytes that begin Q4_K and Q5_K: an f16 scale, an f16 minimum, and eight 6-bit group scales
+/// and minimums.
+///
+/// Groups 0 to 3 keep each value in the low six bits of a byte. Groups 4 to 7 keep the low four bits of each
+/// value in the last four bytes, and the high two bits in the spare bits of groups 0 to 3.
 fn scales_and_mins(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 0);
-    block.min = half_at(bytes, 2);
+    block.scale = f16_at(bytes, 0);
+    block.min = f16_at(bytes, 2);
     let scales = &bytes[4..8];
     let mins = &bytes[8..12];
     let nibbles = &bytes[12..16];
@@ -113,33 +128,36 @@ fn scales_and_mins(bytes: &[u8], block: &mut Block) {
     }
 }
 
-/// Scales and minimums, 128 bytes of nibbles.
+/// Q4_K: 16 bytes of scales and minimums, and 128 bytes of 4-bit codes.
 pub fn q4_k(bytes: &[u8], block: &mut Block) {
     scales_and_mins(bytes, block);
-    low::<4, 32>(&bytes[16..144], &mut block.codes);
+    set_low_bits::<4, 32>(&bytes[16..144], &mut block.codes);
 }
 
-/// Scales and minimums, 32 bytes of fifth bits, 128 of nibbles.
+/// Q5_K: 16 bytes of scales and minimums, 32 bytes with the fifth bit of each code, and 128 bytes with the
+/// low four bits.
 pub fn q5_k(bytes: &[u8], block: &mut Block) {
     scales_and_mins(bytes, block);
-    low::<4, 32>(&bytes[48..176], &mut block.codes);
-    high::<1, 32>(&bytes[16..48], 4, &mut block.codes);
+    set_low_bits::<4, 32>(&bytes[48..176], &mut block.codes);
+    add_high_bits::<1, 32>(&bytes[16..48], 4, &mut block.codes);
 }
 
-/// 128 bytes of nibbles, 64 of top bit pairs, 16 signed group scales, scale.
+/// Q6_K: 128 bytes with the low four bits of each code, 64 bytes with the high two bits, 16 signed group
+/// scales, and an f16 scale.
 pub fn q6_k(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 208);
+    block.scale = f16_at(bytes, 208);
     block.group_scales = std::array::from_fn(|group| bytes[192 + group] as i8);
-    low::<4, 64>(&bytes[..128], &mut block.codes);
-    high::<2, 32>(&bytes[128..192], 4, &mut block.codes);
+    set_low_bits::<4, 64>(&bytes[..128], &mut block.codes);
+    add_high_bits::<2, 32>(&bytes[128..192], 4, &mut block.codes);
 }
 
-/// Scale, the top bit pairs and then the nibbles of eight group scales, 128 bytes of nibbles.
+/// IQ4_XS: an f16 scale, 2 bytes with the high two bits of eight group scales, 4 bytes with their low four
+/// bits, and 128 bytes of 4-bit codes.
 pub fn iq4_xs(bytes: &[u8], block: &mut Block) {
-    block.scale = half_at(bytes, 0);
+    block.scale = f16_at(bytes, 0);
     let mut scales = [0; 8];
-    low::<4, 1>(&bytes[4..8], &mut scales);
-    high::<2, 1>(&bytes[2..4], 4, &mut scales);
+    set_low_bits::<4, 1>(&bytes[4..8], &mut scales);
+    add_high_bits::<2, 1>(&bytes[2..4], 4, &mut scales);
     block.group_scales = std::array::from_fn(|group| scales[group / 2] as i8 - 32);
-    low::<4, 16>(&bytes[8..136], &mut block.codes);
+    set_low_bits::<4, 16>(&bytes[8..136], &mut block.codes);
 }

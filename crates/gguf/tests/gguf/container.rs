@@ -5,7 +5,7 @@ use weftline_gguf::{Array, Format, Gguf, Metadata, Value, Writer};
 
 use crate::{FIXTURE, assert_holds, assert_refused, contents, tensors, write};
 
-/// What `fixture.py` writes.
+/// The metadata that `fixture.py` writes.
 fn fixture_metadata() -> Metadata {
     let nested = vec![Array::I32(vec![1, 2]), Array::I32(vec![3])];
     let entries: [(&str, Value); 16] = [

@@ -7,7 +7,7 @@ use weftline_testkit::{capped, fuzz, mutate};
 use crate::limits::Zeros;
 use crate::{FIXTURE, assert_refused, write};
 
-/// The fixture's header ends before this.
+/// The fixture's header ends before this byte offset.
 const HEADER: usize = 1024;
 
 /// Whether `bytes` open. If they do, every tensor of a known format must be readable.

@@ -67,7 +67,8 @@ proptest! {
         }
     }
 
-    /// Backends size their repacked fields by these promises.
+    /// Every block stays within the bounds that its `Coding` states. Backends size their repacked fields by
+    /// those bounds.
     #[test]
     fn blocks_keep_within_their_coding(bits in vec(any::<u8>(), 512)) {
         for (format, coding) in Format::ALL.iter().filter_map(|format| Some((format, format.coding()?))) {

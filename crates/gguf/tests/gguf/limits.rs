@@ -7,7 +7,7 @@ use futures_lite::future::block_on;
 use weftline_gguf::{BoxFuture, Format, Gguf, Metadata, Source, Writer};
 use weftline_testkit::{assert_refused, capped};
 
-/// Some bytes and then zeros, fetched by ranges.
+/// A source that holds some given bytes followed by zeros, and is read by ranges.
 pub struct Zeros {
     start: Vec<u8>,
     size: u64,
@@ -31,7 +31,7 @@ impl Source for Zeros {
     }
 }
 
-/// Opens a terabyte that begins with these counts and `parts`.
+/// Opens a file of one terabyte, whose header has these counts followed by `parts`.
 fn open(tensors: u64, keys: u64, parts: &[&[u8]]) -> weftline_gguf::Result<Gguf> {
     let start = [b"GGUF\x03\0\0\0", &long(tensors)[..], &long(keys), &parts.concat()].concat();
     block_on(Gguf::from_sources(vec![Box::new(Zeros::after(start, 1 << 40))]))

@@ -10,12 +10,12 @@ mod sources;
 use futures_lite::future::block_on;
 use weftline_gguf::{Format, Gguf, Metadata, Writer};
 
-/// Written by `fixture.py`.
+/// A GGUF file that `fixture.py` wrote.
 const FIXTURE: &[u8] = include_bytes!("fixture.gguf");
 
 type Tensor = (&'static str, Format, Vec<u64>);
 
-/// Their sizes are no multiple of any usual alignment.
+/// Test tensors whose sizes are not a multiple of any usual alignment.
 fn tensors() -> Vec<Tensor> {
     vec![("a", Format::F16, vec![3]), ("b", Format::Q8_0, vec![64, 5]), ("c", Format::F32, vec![1, 2, 3, 1])]
 }

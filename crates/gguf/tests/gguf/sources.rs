@@ -13,7 +13,7 @@ use crate::{Tensor, assert_holds, assert_refused, contents, tensors, write};
 
 type Reads = Arc<Mutex<Vec<Range<u64>>>>;
 
-/// Records its reads, and passes each answer through `answer`.
+/// A source that records its reads, and passes the result of each through `answer`.
 struct Remote {
     bytes: Vec<u8>,
     reads: Reads,
@@ -37,7 +37,7 @@ fn open(bytes: Vec<u8>, answer: fn(&[u8]) -> io::Result<&[u8]>) -> (Result<Gguf>
     (block_on(Gguf::from_sources(vec![Box::new(Remote { bytes, reads: reads.clone(), answer })])), reads)
 }
 
-/// 16 MiB.
+/// A model file of 16 MiB.
 fn large() -> Tensor {
     ("large", Format::F32, vec![1024, 4096])
 }

@@ -1,11 +1,11 @@
-//! Encoders for the formats that rounding alone can produce. They round as llama.cpp's do.
+//! Round-to-nearest quantization, for the formats that need no search. The rounding matches llama.cpp's.
 
 use half::{bf16, f16};
 
 use crate::{Error, Format, Result};
 
 impl Format {
-    /// Stores `values`, a whole number of blocks, as F32, F16, BF16, Q8_0 or Q4_0.
+    /// Quantizes `values`, a whole number of blocks, to Q8_0 or Q4_0, or stores them as F32, F16 or BF16.
     pub fn encode(self, values: &[f32]) -> Result<Vec<u8>> {
         if !values.len().is_multiple_of(self.block_weights()) {
             return Err(Error::PartialBlock { format: self, count: values.len(), unit: "values" });
@@ -22,12 +22,13 @@ impl Format {
     }
 }
 
-/// The first value of the largest magnitude, with its sign. A NaN wins, so that it is not hidden.
-fn extreme(values: &[f32; 32]) -> f32 {
+/// The first value of the largest magnitude, with its sign. The result is NaN if any value is NaN, so that
+/// quantization does not hide damage.
+fn signed_abs_max(values: &[f32; 32]) -> f32 {
     values.iter().fold(0.0, |most, &x| if x.abs() > most.abs() || x.is_nan() { x } else { most })
 }
 
-/// The f16 scale, then the bytes that `byte` makes from their index and the scale's inverse.
+/// Builds a stored block: `scale` in f16, followed by `byte(index, 1 / scale)` for each remaining byte.
 fn block<const N: usize>(scale: f32, byte: impl Fn(usize, f32) -> u8) -> [u8; N] {
     let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
     let stored = f16::from_f32(scale).to_le_bytes();
@@ -35,13 +36,13 @@ fn block<const N: usize>(scale: f32, byte: impl Fn(usize, f32) -> u8) -> [u8; N]
 }
 
 fn q8_0(values: &[f32; 32]) -> [u8; 34] {
-    block(extreme(values).abs() / 127.0, |i, inverse| (values[i] * inverse).round() as i8 as u8)
+    block(signed_abs_max(values).abs() / 127.0, |i, inverse| (values[i] * inverse).round() as i8 as u8)
 }
 
-/// The extreme takes level -8, the one without a positive twin.
+/// The value of the largest magnitude gets level -8, because the levels run from -8 to 7.
 fn q4_0(values: &[f32; 32]) -> [u8; 18] {
     let code = |x: f32| ((x + 8.5) as u8).min(15);
-    block(extreme(values) / -8.0, |i, inverse| {
+    block(signed_abs_max(values) / -8.0, |i, inverse| {
         code(values[i] * inverse) | code(values[i + 16] * inverse) << 4
     })
 }
