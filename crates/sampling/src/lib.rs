@@ -12,10 +12,11 @@ pub use random::{gumbel, uniform};
 pub use sampler::{Adjustment, Sampler};
 pub use settings::Settings;
 
-/// The most candidates that a device ranks. For more, read the logits and draw on the host.
+/// The most candidate tokens that a device ranks. For a larger top-k, read the logits back and sample on the
+/// host.
 pub const MAX_TOP_K: u32 = 256;
 
-/// Why no token could be drawn.
+/// Why a token could not be sampled.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its variant")]

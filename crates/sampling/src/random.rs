@@ -1,15 +1,22 @@
-//! Random numbers without state, in 32-bit arithmetic that WGSL can repeat.
+//! Counter-based random numbers for Gumbel-max sampling. They have no state, and use only 32-bit arithmetic,
+//! so that WGSL can compute the same numbers.
 
-/// A number strictly between 0 and 1 that is a function of its arguments alone: `(hash + 0.5) / 2³²`.
+/// 2³² divided by the golden ratio. Adding it keeps an input of all zeros from hashing to zero.
+const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+
+/// A uniform random number strictly between 0 and 1, which depends only on the arguments: `(hash + 0.5) / 2³²`.
 pub fn uniform(seed: u64, position: u32, token: u32) -> f64 {
-    let words = [seed as u32, (seed >> 32) as u32, position, token];
-    let hash = words.into_iter().fold(0_u32, |hash, word| mix(hash.wrapping_add(0x9e37_79b9) ^ word));
+    let mut hash = 0_u32;
+    for word in [seed as u32, (seed >> 32) as u32, position, token] {
+        hash = mix(hash.wrapping_add(GOLDEN_RATIO) ^ word);
+    }
     (f64::from(mix(hash)) + 0.5) / (1_u64 << 32) as f64
 }
 
-/// The noise of `token` in the draw at `position`: `-ln(-ln(u))` for its [`uniform`] `u`, from -3.2 to 22.9.
+/// The Gumbel noise that is added to the logit of `token` when sampling at `position`. The noise is
+/// `-ln(-ln(u))`, where `u` is the [`uniform`] number of the same arguments, and ranges from -3.2 to 22.9.
 ///
-/// Winners have `u` near 1, where f32 and a device's logarithm are both coarse. From `u = 0.5` up, a device
+/// Sampled tokens have `u` near 1, where f32 and a device's logarithm are both coarse. From `u = 0.5` up, a device
 /// should take `v = 1 - u` from the inverted hash, and `-ln(u)` as `2 (s + s³/3 + … + s¹³/13)` with
 /// `s = v / (2 - v)`.
 pub fn gumbel(seed: u64, position: u32, token: u32) -> f64 {

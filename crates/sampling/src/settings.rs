@@ -1,33 +1,42 @@
+//! Sampling parameters: temperature, top-k, top-p, min-p, penalties and logit bias.
+
+use std::ops::RangeInclusive;
+
 use crate::Error;
 
-/// How tokens are drawn. The fields are in the order in which they apply.
+/// The sampling parameters. The fields are in the order in which they apply.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Settings {
-    /// Bounds every logit by `cap * tanh(logit / cap)`.
+    /// The soft cap, which replaces every logit with `cap * tanh(logit / cap)`.
     pub soft_cap: Option<f32>,
-    /// Tokens that are never drawn.
+    /// Tokens that are never sampled.
     pub banned: Vec<u32>,
-    /// Amounts to add to the logits of single tokens. Negative infinity bans a token.
+    /// The logit bias: tokens, each with an amount to add to its logit. Negative infinity bans a token.
     pub bias: Vec<(u32, f32)>,
-    /// Divides a positive logit and multiplies a negative one, once for each distinct token among the
-    /// last [`repeat_last_n`](Self::repeat_last_n) of prompt and reply. 1 is off.
+    /// The repetition penalty, which divides a positive logit and multiplies a negative logit. It applies
+    /// once to each distinct token among the last [`repeat_last_n`](Self::repeat_last_n) tokens of the prompt
+    /// and the reply. A value of 1 turns it off.
     pub repeat_penalty: f32,
-    /// How far back the repeat penalty looks.
+    /// The number of latest tokens that the repetition penalty considers.
     pub repeat_last_n: u32,
-    /// Subtracted from the logit of each token that the reply already holds.
+    /// The presence penalty, which is subtracted from the logit of each token that the reply already
+    /// contains.
     pub presence_penalty: f32,
-    /// Subtracted from a token's logit for each time that the reply holds it.
+    /// The frequency penalty, which is subtracted from a token's logit once for each time that the reply
+    /// contains the token.
     pub frequency_penalty: f32,
-    /// Divides the logits. 0 always takes the likeliest token.
+    /// The temperature, which divides the logits. A value of 0 is greedy sampling.
     pub temperature: f32,
-    /// Keeps this many of the likeliest tokens. 0 keeps all.
+    /// Top-k sampling keeps this many of the most likely tokens. A value of 0 keeps all tokens.
     pub top_k: u32,
-    /// Keeps the fewest of those whose share of their total reaches this. 1 is off.
+    /// Top-p (nucleus) sampling keeps the fewest of the most likely tokens that make up this share of the
+    /// probability that top-k left. A value of 1 turns it off.
     pub top_p: f32,
-    /// Keeps the tokens that are at least this likely, relative to the likeliest. 0 is off.
+    /// Min-p sampling keeps the tokens whose probability is at least this fraction of the highest
+    /// probability. A value of 0 turns it off.
     pub min_p: f32,
-    /// Equal seeds give equal draws.
+    /// The random seed. The same seed, position and logits always give the same token.
     pub seed: u64,
 }
 
@@ -50,16 +59,40 @@ impl Default for Settings {
     }
 }
 
-/// Far beyond any useful setting, and small enough that no arithmetic on a sane logit overflows.
-const LARGE: f32 = 1e9;
+/// The largest magnitude of a setting. It is far beyond any useful value, and small enough that arithmetic on
+/// an ordinary logit cannot overflow.
+const MAX_MAGNITUDE: f32 = 1e9;
+
+/// The values that a setting may take.
+struct ValidRange {
+    values: RangeInclusive<f32>,
+    /// The range in words, for error messages.
+    description: &'static str,
+}
+
+const POSITIVE: ValidRange =
+    ValidRange { values: 1.0 / MAX_MAGNITUDE..=MAX_MAGNITUDE, description: "above 0 and at most 1e9" };
+const NON_NEGATIVE: ValidRange = ValidRange { values: 0.0..=MAX_MAGNITUDE, description: "between 0 and 1e9" };
+const SIGNED: ValidRange =
+    ValidRange { values: -MAX_MAGNITUDE..=MAX_MAGNITUDE, description: "between -1e9 and 1e9" };
+const PROBABILITY: ValidRange = ValidRange { values: 0.0..=1.0, description: "between 0 and 1" };
+
+impl ValidRange {
+    fn check(&self, name: &'static str, value: f32) -> Result<(), Error> {
+        if !self.values.contains(&value) {
+            return Err(Error::Setting { name, range: self.description, value });
+        }
+        Ok(())
+    }
+}
 
 impl Settings {
-    /// Always takes the likeliest token.
+    /// The settings for greedy sampling, which always picks the most likely token.
     pub fn greedy() -> Self {
         Self { temperature: 0.0, ..Self::default() }
     }
 
-    /// How many of the likeliest tokens a draw has to rank.
+    /// The number of most likely tokens that sampling has to rank.
     pub fn candidates(&self, vocabulary: u32) -> u32 {
         match self.top_k {
             _ if self.temperature == 0.0 => 1,
@@ -68,37 +101,33 @@ impl Settings {
         }
     }
 
-    /// Whether the tokens so far can change a logit.
+    /// Whether any penalty is on, so that earlier tokens can change a logit.
     pub fn has_penalties(&self) -> bool {
         self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 
     /// Checks every value against its range, and every token against the vocabulary.
     pub fn validate(&self, vocabulary: u32) -> Result<(), Error> {
-        let positive = ("above 0 and at most 1e9", 1.0 / LARGE..=LARGE);
-        let signed = ("between -1e9 and 1e9", -LARGE..=LARGE);
-        let share = ("between 0 and 1", 0.0..=1.0);
-        let temperature = ("between 0 and 1e9", 0.0..=LARGE);
-        let values = [
-            ("the soft cap", self.soft_cap.unwrap_or(1.0), &positive),
-            ("the repeat penalty", self.repeat_penalty, &positive),
-            ("the presence penalty", self.presence_penalty, &signed),
-            ("the frequency penalty", self.frequency_penalty, &signed),
-            ("the temperature", self.temperature, &temperature),
-            ("top-p", self.top_p, &share),
-            ("min-p", self.min_p, &share),
-        ];
-        let biases = self.bias.iter().filter(|(_, bias)| *bias != f32::NEG_INFINITY);
-        for (name, value, (range, allowed)) in
-            values.into_iter().chain(biases.map(|b| ("a bias", b.1, &signed)))
-        {
-            if !allowed.contains(&value) {
-                return Err(Error::Setting { name, range, value });
+        if let Some(cap) = self.soft_cap {
+            POSITIVE.check("the soft cap", cap)?;
+        }
+        POSITIVE.check("the repeat penalty", self.repeat_penalty)?;
+        SIGNED.check("the presence penalty", self.presence_penalty)?;
+        SIGNED.check("the frequency penalty", self.frequency_penalty)?;
+        NON_NEGATIVE.check("the temperature", self.temperature)?;
+        PROBABILITY.check("top-p", self.top_p)?;
+        PROBABILITY.check("min-p", self.min_p)?;
+        for &(_, bias) in &self.bias {
+            if bias != f32::NEG_INFINITY {
+                SIGNED.check("a bias", bias)?;
             }
         }
-        let mut tokens = self.banned.iter().chain(self.bias.iter().map(|(token, _)| token));
-        tokens
-            .find(|&&token| token >= vocabulary)
-            .map_or(Ok(()), |&token| Err(Error::Token { token, vocabulary }))
+        let biased = self.bias.iter().map(|(token, _)| token);
+        for &token in self.banned.iter().chain(biased) {
+            if token >= vocabulary {
+                return Err(Error::Token { token, vocabulary });
+            }
+        }
+        Ok(())
     }
 }

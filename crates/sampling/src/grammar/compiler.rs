@@ -9,32 +9,36 @@ use llguidance::{JsonCompileOptions, Logger, ParserFactory};
 use serde_json::{Value, json};
 
 use super::limits;
-use super::matcher::{Matcher, fault};
+use super::matcher::{Matcher, grammar_error};
 use crate::{Error, Grammar};
 
-/// Room for pretty-printing, but not for a model that would write spaces for ever.
+/// The whitespace that JSON may have between tokens. It allows pretty-printing, but stops a model from
+/// writing spaces for ever.
 const JSON_WHITESPACE: &str = r" |\n[ \t]{0,40}";
 
-/// llguidance follows references by recursion. This is enough for the deepest grammar within the limits.
+/// The stack size of the thread that compiles. llguidance follows references by recursion, and this size is
+/// enough for the deepest grammar within the limits.
 #[cfg(not(target_family = "wasm"))]
 const STACK_BYTES: usize = 512 << 20;
 
-/// What a token adds to a text.
+/// The bytes that a token adds to a text.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum TokenBytes<'a> {
-    /// These bytes. A token with none is never allowed.
+    /// An ordinary token with these bytes. A token with no bytes is never allowed.
     Text(&'a [u8]),
-    /// A control token with this name. Only Lark can ask for it, by name or as `<[ID]>`.
+    /// A special token with this name. Only a Lark grammar can ask for a special token, by its name or as
+    /// `<[ID]>`.
     Special(&'a [u8]),
 }
 
-/// Compiles grammars for one vocabulary. It indexes every token, so make one per model and keep it.
+/// Compiles grammars for one vocabulary. Creating a compiler indexes every token, so create one for each
+/// model and keep it.
 ///
 /// ```
-/// use weftline_sampling::{Grammar, GrammarCompiler, Spelling};
+/// use weftline_sampling::{Grammar, GrammarCompiler, TokenBytes};
 ///
-/// let tokens = [Spelling::Text(b"1"), Spelling::Text(b"x"), Spelling::Control(b"<end>")];
+/// let tokens = [TokenBytes::Text(b"1"), TokenBytes::Text(b"x"), TokenBytes::Special(b"<end>")];
 /// let mut matcher = GrammarCompiler::new(tokens, &[2])?.compile(&Grammar::Regex("[0-9]+".into()))?;
 /// assert_eq!(*matcher.mask()?, [0b001]);
 /// matcher.accept(0)?;
@@ -43,57 +47,65 @@ pub enum TokenBytes<'a> {
 /// ```
 pub struct GrammarCompiler {
     factory: ParserFactory,
-    words: usize,
+    /// The length of a token mask, in 32-bit words.
+    mask_words: usize,
 }
 
 impl GrammarCompiler {
-    /// `tokens` has an entry for each logit. `ends` are allowed wherever the text may end.
-    pub fn new<'a>(tokens: impl IntoIterator<Item = TokenBytes<'a>>, ends: &[u32]) -> Result<Self, Error> {
-        const CONTROL: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
-        let spell = |token| match token {
-            // That byte is in no UTF-8 text.
-            TokenBytes::Text(bytes) if bytes.contains(&CONTROL) => Vec::new(),
+    /// Indexes a vocabulary. `tokens` has an entry for each logit. The EOS tokens in `eos_ids` are allowed
+    /// wherever the text may end.
+    pub fn new<'a>(tokens: impl IntoIterator<Item = TokenBytes<'a>>, eos_ids: &[u32]) -> Result<Self, Error> {
+        const SPECIAL_PREFIX: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
+        let trie_bytes = |token| match token {
+            // The prefix byte occurs in no UTF-8 text, so a text token that contains it is never allowed.
+            TokenBytes::Text(bytes) if bytes.contains(&SPECIAL_PREFIX) => Vec::new(),
             TokenBytes::Text(bytes) => bytes.to_vec(),
-            TokenBytes::Special(name) => [&[CONTROL], name].concat(),
+            TokenBytes::Special(name) => [&[SPECIAL_PREFIX], name].concat(),
         };
-        let mut tokens: Vec<_> = tokens.into_iter().map(spell).collect();
+        let mut tokens: Vec<_> = tokens.into_iter().map(trie_bytes).collect();
         let vocabulary = tokens.len() as u32;
-        let &end =
-            ends.first().ok_or(Error::Grammar("the model has no end token to finish it with".into()))?;
-        for &token in ends {
+        let &eos = eos_ids
+            .first()
+            .ok_or(Error::Grammar("the model has no EOS token to end the text with".into()))?;
+        for &token in eos_ids {
             let bytes = tokens.get_mut(token as usize).ok_or(Error::Token { token, vocabulary })?;
-            if bytes.first() != Some(&CONTROL) {
-                bytes.insert(0, CONTROL);
+            if bytes.first() != Some(&SPECIAL_PREFIX) {
+                bytes.insert(0, SPECIAL_PREFIX);
             }
         }
-        let trie = TokTrie::from(&TokRxInfo::new(vocabulary, end), &tokens).with_eos_tokens(ends);
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary, eos), &tokens).with_eos_tokens(eos_ids);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let factory = ParserFactory::new_simple(&environment).map_err(fault)?;
-        Ok(Self { factory, words: tokens.len().div_ceil(32) })
+        let factory = ParserFactory::new_simple(&environment).map_err(grammar_error)?;
+        Ok(Self { factory, mask_words: tokens.len().div_ceil(32) })
     }
 
-    /// A matcher at the start of the text. A grammar that cannot be enforced in full is an error.
+    /// Compiles `grammar` to a matcher at the start of the text. A grammar that cannot be enforced in full is
+    /// an error.
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher, Error> {
         limits::check_size(grammar)?;
         #[cfg(target_family = "wasm")]
-        return self.compile_here(grammar);
+        return self.compile_on_this_thread(grammar);
         #[cfg(not(target_family = "wasm"))]
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new()
                 .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, || self.compile_here(grammar));
-            thread.map_err(fault)?.join().map_err(|_| fault("the compiler broke down on it"))?
+                .spawn_scoped(scope, || self.compile_on_this_thread(grammar));
+            thread
+                .map_err(grammar_error)?
+                .join()
+                .map_err(|_| grammar_error("the grammar compiler panicked"))?
         })
     }
 
-    fn compile_here(&self, grammar: &Grammar) -> Result<Matcher, Error> {
-        let mut grammars = vec![lower(grammar)?];
+    fn compile_on_this_thread(&self, grammar: &Grammar) -> Result<Matcher, Error> {
+        let mut grammars = vec![to_llguidance(grammar)?];
         if let Grammar::Composed(_, parts) = grammar {
             for (index, part) in parts.iter().enumerate() {
                 if matches!(part, Grammar::Composed(..)) {
-                    return Err(fault("a composed grammar cannot be part of another"));
+                    return Err(grammar_error("a composed grammar cannot be part of another"));
                 }
-                grammars.push(GrammarWithLexer { name: Some(format!("part_{index}")), ..lower(part)? });
+                grammars
+                    .push(GrammarWithLexer { name: Some(format!("part_{index}")), ..to_llguidance(part)? });
             }
         }
         let source = GrammarInit::Serialized(TopLevelGrammar { grammars, max_tokens: None });
@@ -105,26 +117,27 @@ impl GrammarCompiler {
             InferenceCapabilities::default(),
             limits,
         );
-        let mut parser = parser.map_err(fault)?;
+        let mut parser = parser.map_err(grammar_error)?;
         if let Some(warning) = parser.grammar_warnings().first() {
-            return Err(fault(warning));
+            return Err(grammar_error(warning));
         }
-        let mut matcher = Matcher::new(parser, self.words);
+        let mut matcher = Matcher::new(parser, self.mask_words);
         matcher.mask()?;
         Ok(matcher)
     }
 }
 
-fn lower(grammar: &Grammar) -> Result<GrammarWithLexer, Error> {
+fn to_llguidance(grammar: &Grammar) -> Result<GrammarWithLexer, Error> {
     Ok(match grammar {
         Grammar::JsonSchema(schema) => {
             let mut schema = match schema {
                 Value::Bool(true) => json!({}),
                 Value::Object(_) => schema.clone(),
-                _ => return Err(fault("a JSON Schema must be an object")),
+                _ => return Err(grammar_error("a JSON Schema must be an object")),
             };
             super::schema::adapt(&mut schema);
-            // This also replaces any options in the schema, some of which would skip keywords.
+            // These options also replace any in the schema, some of which would make llguidance skip
+            // keywords.
             let whitespace_pattern = Some(JSON_WHITESPACE.into());
             JsonCompileOptions { whitespace_pattern, ..Default::default() }.apply_to(&mut schema);
             GrammarWithLexer::from_json_schema(schema)

@@ -1,6 +1,6 @@
 //! Limits on the size of a grammar, and on the work of computing one token mask.
 //!
-//! They count work and never time, so a grammar passes or fails in the same way on every machine.
+//! The limits count work and never time, so a grammar passes or fails in the same way on every machine.
 
 use std::collections::HashSet;
 
@@ -9,15 +9,17 @@ use serde_json::Value;
 
 use crate::{Error, Grammar};
 
-/// llguidance follows references by recursion, so a grammar's depth is bounded and it gets a stack to match.
+/// The most objects, rules and groups in a grammar. llguidance follows references by recursion, so this limit
+/// bounds the stack that compiling needs.
 const MAX_NODES: usize = 30_000;
-/// The most bytes in one schema, pattern or Lark grammar. Each may take 400 bytes of memory to compile.
+/// The most bytes in one schema, pattern or Lark grammar. Each byte may take 400 bytes of memory to compile.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
-/// The time to compile a rule grows with the square of its alternatives, and so does that of an object
-/// with its properties.
+/// The most alternatives in a Lark grammar. The time to compile a rule grows with the square of their number.
 const MAX_ALTERNATIVES: usize = 100_000;
+/// The most properties in one object. The time to compile an object grows with the square of their number.
 const MAX_PROPERTIES: usize = 5_000;
-/// Any optional property may come next, so a longer run of them always exceeds [`MAX_ROW_ITEMS`].
+/// The most consecutive optional properties. Any one of them may come next, so a longer run always exceeds
+/// [`MAX_ROW_ITEMS`].
 const MAX_OPTIONAL_RUN: usize = 1_000;
 
 /// The most Earley items (partly matched rules) that the parser may make for one mask.
@@ -31,7 +33,7 @@ const SPARE_ROW_ITEMS: usize = 500;
 /// The most steps that the lexer may take for one mask.
 const MAX_MASK_LEXER_STEPS: u64 = 200_000;
 
-/// What llguidance may spend on each mask of `grammar`.
+/// The work that llguidance may spend on each mask of `grammar`.
 pub(super) fn parser_limits(grammar: &Grammar) -> ParserLimits {
     ParserLimits {
         max_items_in_row: MAX_ROW_ITEMS.min(SPARE_ROW_ITEMS + expected_row_items(grammar)),

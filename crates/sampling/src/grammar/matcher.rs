@@ -1,4 +1,4 @@
-//! Following a text through a compiled grammar, and the token mask at each step.
+//! Follows a text through a compiled grammar, and computes the token mask at each step.
 
 use std::fmt;
 use std::panic::AssertUnwindSafe;
@@ -12,23 +12,23 @@ use crate::Error;
 
 /// Follows one text through a grammar, a token at a time.
 ///
-/// A clone follows a text of its own. It shares the lexer's tables, so it is small, and clones on several
-/// threads compute their masks in turn.
+/// A clone follows its own text. Clones share the lexer's tables, so a clone is small, and clones on several
+/// threads compute their masks one at a time.
 #[derive(Clone)]
 pub struct Matcher {
     parser: TokenParser,
     /// The length of a mask, in 32-bit words.
-    words: usize,
+    mask_words: usize,
 }
 
 impl Matcher {
-    pub(super) fn new(mut parser: TokenParser, words: usize) -> Self {
+    pub(super) fn new(mut parser: TokenParser, mask_words: usize) -> Self {
         parser.start_without_prompt();
-        Self { parser, words }
+        Self { parser, mask_words }
     }
 
-    /// The tokens that may come next, as [`Sampler::draw`](crate::Sampler::draw) takes them. It fails if
-    /// the grammar needs more work for this mask than the limits allow.
+    /// The mask of the tokens that may come next, in the form that [`Sampler::draw`](crate::Sampler::draw)
+    /// takes. It is an error if the grammar needs more work for this mask than the limits allow.
     pub fn mask(&mut self) -> Result<Arc<[u32]>, Error> {
         let allowed = match self.parser.stop_reason() {
             StopReason::NoExtension | StopReason::EndOfSentence => {
@@ -37,7 +37,7 @@ impl Matcher {
             _ => catch_unwind(AssertUnwindSafe(|| self.parser.compute_mask())),
         };
         let allowed = allowed.map_err(|cause| self.failure(cause))?;
-        Ok(allowed.as_slice()[..self.words].into())
+        Ok(allowed.as_slice()[..self.mask_words].into())
     }
 
     /// Adds a token that the mask allowed, other than an EOS token.
@@ -51,11 +51,13 @@ impl Matcher {
 
     fn failure(&self, cause: impl fmt::Display) -> Error {
         match self.parser.stop_reason() {
-            StopReason::NoExtensionBias => fault("no token can continue it; look for a rule that never ends"),
-            StopReason::ParserTooComplex | StopReason::LexerTooComplex => fault(format_args!(
+            StopReason::NoExtensionBias => {
+                grammar_error("no token can continue it; look for a rule that never ends")
+            }
+            StopReason::ParserTooComplex | StopReason::LexerTooComplex => grammar_error(format_args!(
                 "it exceeds the limit on the work for one token; make it unambiguous, or simplify it ({cause})"
             )),
-            _ => fault(cause),
+            _ => grammar_error(cause),
         }
     }
 }
@@ -66,7 +68,7 @@ impl fmt::Debug for Matcher {
     }
 }
 
-/// llguidance's messages quote the source over several lines; ours are one line.
-pub(super) fn fault(error: impl fmt::Display) -> Error {
+/// Makes an error whose message is one line. llguidance's messages quote the source over several lines.
+pub(super) fn grammar_error(error: impl fmt::Display) -> Error {
     Error::Grammar(error.to_string().split_whitespace().collect::<Vec<_>>().join(" "))
 }

@@ -1,4 +1,4 @@
-//! Structured output: what a text must look like, and the token masks that make it so.
+//! Constrained decoding (structured output): grammars, and the token masks that make a reply follow one.
 
 #[cfg(feature = "grammar")]
 mod compiler;
@@ -15,7 +15,7 @@ pub use compiler::{GrammarCompiler, TokenBytes};
 pub use matcher::Matcher;
 use serde_json::Value;
 
-/// A set of texts. Nothing is checked until it is compiled for a vocabulary.
+/// The texts that a reply may be. A grammar is not checked until it is compiled for a vocabulary.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Grammar {
@@ -25,12 +25,13 @@ pub enum Grammar {
     Regex(String),
     /// Text that the `start` rule derives, in llguidance's dialect of Lark.
     Lark(String),
-    /// Lark in which `@part_0`, `@part_1` and so on stand for other grammars, none of them composed.
+    /// A Lark grammar in which `@part_0`, `@part_1` and so on stand for the listed grammars. A listed grammar
+    /// cannot itself be `Composed`.
     Composed(String, Vec<Grammar>),
 }
 
 impl Grammar {
-    /// The length of its source in bytes, which tells roughly how long it takes to compile.
+    /// The length of the grammar's source in bytes, which is a rough measure of the time to compile it.
     pub fn source_len(&self) -> usize {
         match self {
             Self::JsonSchema(schema) => schema.to_string().len(),

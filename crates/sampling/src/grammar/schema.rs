@@ -2,18 +2,19 @@
 
 use serde_json::{Map, Value, json};
 
-/// The start of any day but 29 February in a year from 1 on, or else of any day in a leap year.
+/// A pattern for the start of a valid date: any day but 29 February in a year from 1 on, or any day in a leap
+/// year.
 const DAY: &str = concat!(
     "(?:(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-(?:0[13-9]|1[0-2]|02-[01]|02-2[0-8])",
     "|(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)-)",
 );
-/// The start of any time but a leap second.
+/// A pattern for the start of any time that is not a leap second.
 const TIME: &str = "[0-9]{2}:[0-9]{2}:[0-5]";
 
 /// Adapts `schema` and every schema within it.
 pub fn adapt(schema: &mut Value) {
     let Value::Object(keywords) = schema else { return };
-    drop_idle_keywords(keywords);
+    drop_vacuous_keywords(keywords);
     narrow_dates(keywords);
     for (keyword, value) in keywords {
         match (keyword.as_str(), value) {
@@ -29,9 +30,9 @@ pub fn adapt(schema: &mut Value) {
     }
 }
 
-/// Removes keywords that allow everything, which llguidance would refuse by their names alone. Zod writes
-/// one for every record.
-fn drop_idle_keywords(keywords: &mut Map<String, Value>) {
+/// Removes keywords whose values allow everything, because llguidance would refuse them by name. Zod writes
+/// such a `propertyNames` for every record.
+fn drop_vacuous_keywords(keywords: &mut Map<String, Value>) {
     keywords.retain(|keyword, value| match keyword.as_str() {
         "uniqueItems" => *value != false,
         "propertyNames" => *value != json!({"type": "string"}),
@@ -39,8 +40,8 @@ fn drop_idle_keywords(keywords: &mut Map<String, Value>) {
     });
 }
 
-/// llguidance's formats admit the year 0, 29 February in any year and a 60th second in any minute, all of
-/// which validators refuse.
+/// Adds a pattern to the date and time formats. llguidance's own formats allow the year 0, 29 February in any
+/// year, and a 60th second in any minute, all of which validators refuse.
 fn narrow_dates(keywords: &mut Map<String, Value>) {
     let pattern = match keywords.get("format").and_then(Value::as_str) {
         Some("date") => format!("^{DAY}"),

@@ -1,4 +1,4 @@
-//! The host sampler, which defines what every device must draw.
+//! The host sampler, which defines what every device must sample.
 
 #[cfg(feature = "grammar")]
 mod grammars;

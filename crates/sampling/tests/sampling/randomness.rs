@@ -24,7 +24,7 @@ fn independent(pair: impl Fn(u32) -> (f64, f64)) -> bool {
 }
 
 #[test]
-fn draws_follow_the_distribution_over_positions_and_over_seeds() {
+fn samples_follow_the_distribution_over_positions_and_over_seeds() {
     let shares = [0.05, 0.4, 0.001, 0.25, 0.199, 0.1];
     let logits = shares.map(|share: f64| share.ln() as f32);
     let mut reply = sampler(6, &[], |s| s.seed = 7);
@@ -36,7 +36,7 @@ fn draws_follow_the_distribution_over_positions_and_over_seeds() {
     assert!(deviations(&shares, next) < 4.0);
     let first = |seed: u32| sampler(6, &[], |s| s.seed = seed.into()).draw(&logits, None).unwrap() as usize;
     assert!(deviations(&shares, first) < 4.0);
-    // The test can tell one percent.
+    // The test detects an error of one percent.
     assert!(deviations(&[0.05, 0.39, 0.001, 0.26, 0.199, 0.1], first) > 4.0);
 }
 
@@ -58,7 +58,7 @@ fn neighbouring_positions_seeds_and_tokens_are_independent() {
 }
 
 #[test]
-fn a_draw_depends_on_its_position_and_not_on_how_it_was_reached() {
+fn a_sampled_token_depends_on_its_position_and_not_on_how_it_was_reached() {
     let logits = [0.0; 1000];
     let mut stepped = sampler(1000, &[1], |s| s.seed = 9);
     let before = stepped.draw(&logits, None);
@@ -69,7 +69,7 @@ fn a_draw_depends_on_its_position_and_not_on_how_it_was_reached() {
 }
 
 #[test]
-fn a_draw_is_the_highest_noisy_logit_that_survives() {
+fn a_sampled_token_is_the_highest_noisy_logit_that_survives() {
     let logits = [1.0, 3.0, -2.0, 2.5, 2.0];
     for seed in 0..500 {
         let score = |token: u32| f64::from(logits[token as usize]) / 2.0 + gumbel(seed, 2, token);
@@ -87,7 +87,7 @@ fn a_long_tail_keeps_its_mass() {
         let luckiest = (1..=TAIL).map(|token| uniform(1, *position, token)).fold(0.0, f64::max);
         -(-luckiest.ln()).ln() - f64::from(TAIL).ln() > gumbel(1, *position, 0)
     };
-    // Four deviations either way.
+    // The bounds are four standard deviations from the mean.
     assert!((160..=240).contains(&(0..400).filter(tail_wins).count()));
 }
 
@@ -110,7 +110,7 @@ fn a_draft_shares_the_noise_of_its_target() {
 }
 
 #[test]
-fn a_sampler_for_drafts_keeps_only_what_shapes_the_draw() {
+fn a_sampler_for_drafts_keeps_only_the_filters_and_the_seed() {
     let shape =
         |s: &mut weftline_sampling::Settings| (s.seed, s.temperature, s.top_p, s.min_p) = (4, 0.5, 0.8, 0.1);
     let mut target = sampler(1000, &[1], |s| {

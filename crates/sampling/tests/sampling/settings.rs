@@ -9,7 +9,7 @@ fn tenths() -> [f32; 4] {
     [1.0_f32, 4.0, 2.0, 3.0].map(f32::ln)
 }
 
-/// The distribution holds just these tokens, in this order, in proportion to these weights.
+/// Asserts that the distribution holds just these tokens, in this order, in proportion to these weights.
 #[track_caller]
 fn assert_odds(sampler: &Sampler, logits: &[f32], mask: Option<&[u32]>, expected: &[(u32, f64)]) {
     let found = sampler.distribution(logits, mask).unwrap();
@@ -23,7 +23,7 @@ fn assert_tenths(change: impl FnOnce(&mut Settings), expected: &[(u32, f64)]) {
     assert_odds(&sampler(4, &[], change), &tenths(), None, expected);
 }
 
-/// `logits` are drawn from as `adjusted` would be by a plain sampler.
+/// Asserts that `logits` give the distribution that a sampler without adjustments gives for `adjusted`.
 #[track_caller]
 fn assert_adjusted(sampler: &Sampler, logits: &[f32], adjusted: &[f64]) {
     let mut expected: Vec<_> = (0..).zip(adjusted.iter().map(|logit| logit.exp())).collect();
