@@ -1,47 +1,49 @@
-//! Tokens that are found in the text as they are written, before any splitting or merging.
+//! Added tokens, which are matched literally in the text before pre-tokenization and BPE.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input as SearchInput, MatchKind};
 
-use crate::limits::{MAX_ADDED_BYTES, within};
-use crate::spec::Spec;
+use crate::limits::{MAX_ADDED_BYTES, check_limit};
+use crate::spec::TokenizerSpec;
 use crate::{Error, Result};
 
-/// A set of added tokens. The leftmost match wins, then the longest.
+/// A set of added tokens. Where matches overlap, the leftmost match wins, and then the longest.
 pub(crate) struct AddedTokens {
     finder: AhoCorasick,
-    /// By pattern index.
+    /// The token of each of the finder's patterns.
     tokens: Vec<AddedToken>,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct AddedToken {
     pub id: u32,
-    pub strips_before: bool,
-    pub strips_after: bool,
+    /// Whether the token absorbs the whitespace before it.
+    pub lstrip: bool,
+    /// Whether the token absorbs the whitespace after it.
+    pub rstrip: bool,
 }
 
 impl AddedTokens {
-    pub fn new(spec: &Spec, ids: impl Iterator<Item = u32>) -> Result<Self> {
-        let spelling = |id: u32| &spec.tokens[id as usize];
-        // Of tokens that are spelled alike, only the first could be found.
+    pub fn new(spec: &TokenizerSpec, ids: impl Iterator<Item = u32>) -> Result<Self> {
+        let token_text = |id: u32| &spec.tokens[id as usize];
+        // If several tokens have the same text, only the first can match.
         let mut seen = HashSet::new();
         let tokens: Vec<_> = ids
-            .filter(|&id| seen.insert(spelling(id)))
+            .filter(|&id| seen.insert(token_text(id)))
             .map(|id| AddedToken {
                 id,
-                strips_before: spec.strip_before.contains(&id),
-                strips_after: spec.strip_after.contains(&id),
+                lstrip: spec.strip_before.contains(&id),
+                rstrip: spec.strip_after.contains(&id),
             })
             .collect();
-        within("bytes in added tokens", seen.into_iter().map(String::len).sum(), MAX_ADDED_BYTES)?;
+        check_limit("bytes in added tokens", seen.into_iter().map(String::len).sum(), MAX_ADDED_BYTES)?;
         let finder = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
-            // The quickest kind to build; searching is a small part of encoding.
+            // This kind of automaton is the quickest to build, and searching is a small part of encoding.
             .kind(Some(AhoCorasickKind::NoncontiguousNFA))
-            .build(tokens.iter().map(|token| spelling(token.id)))
+            .build(tokens.iter().map(|token| token_text(token.id)))
             .map_err(|error| Error::Damaged(format!("too many added tokens ({error})")))?;
         Ok(Self { finder, tokens })
     }
@@ -52,7 +54,7 @@ impl AddedTokens {
         text: &'a str,
         span: Range<usize>,
     ) -> impl Iterator<Item = (AddedToken, Range<usize>)> + 'a {
-        let matches = self.finder.find_iter(Input::new(text).span(span));
+        let matches = self.finder.find_iter(SearchInput::new(text).span(span));
         matches.map(|found| (self.tokens[found.pattern()], found.range()))
     }
 }

@@ -1,10 +1,11 @@
-//! GPT-2's alphabet: printable bytes stand for themselves, the others count up from U+0100.
+//! The alphabet of byte-level BPE, from GPT-2. A printable byte stands for itself, and the other bytes are
+//! the characters from U+0100 up.
 
 const fn is_printable(byte: usize) -> bool {
     matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF)
 }
 
-/// The character that spells each byte.
+/// The character that stands for each byte.
 pub(crate) static CHARS: [char; 256] = {
     let mut chars = ['\0'; 256];
     let mut byte = 0;
@@ -32,8 +33,8 @@ static BYTES: [Option<u8>; 0x144] = {
     bytes
 };
 
-/// Appends the bytes that `token` spells. Characters outside the alphabet are literal text.
-pub(crate) fn unspell(token: &str, out: &mut Vec<u8>) {
+/// Appends the bytes that `token` stands for. Characters outside the alphabet are literal text.
+pub(crate) fn token_to_bytes(token: &str, out: &mut Vec<u8>) {
     for character in token.chars() {
         match BYTES.get(character as usize) {
             Some(&Some(byte)) => out.push(byte),

@@ -1,15 +1,16 @@
-//! Ids to text, a token at a time.
+//! Incremental detokenization: token ids to text, one token at a time.
 
 use crate::{TokenKind, Tokenizer};
 
 /// Turns a stream of tokens into text without ever splitting a character.
 ///
-/// The pieces join to the lossy UTF-8 reading of all the tokens' bytes. A first token's leading
-/// space is kept, since the stream continues a prompt.
+/// The returned pieces, when joined, equal the lossy UTF-8 decoding of all the tokens' bytes. The leading
+/// space of the first token is kept, because the stream continues a prompt.
 #[derive(Clone, Debug)]
 pub struct Decoder {
     tokenizer: Tokenizer,
-    shows_control: bool,
+    shows_special: bool,
+    /// The special tokens that appear even if `shows_special` is false.
     shown: Vec<u32>,
     /// The start of a character whose other bytes have not come yet.
     pending: Vec<u8>,
@@ -17,24 +18,25 @@ pub struct Decoder {
 
 impl Decoder {
     pub(crate) fn new(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer, shows_control: false, shown: Vec::new(), pending: Vec::new() }
+        Self { tokenizer, shows_special: false, shown: Vec::new(), pending: Vec::new() }
     }
 
-    /// Whether control tokens appear by name. By default they are hidden; markers always appear.
+    /// Sets whether [`TokenKind::HiddenSpecial`] tokens appear in the text, by name. By default they do not.
+    /// [`TokenKind::VisibleSpecial`] tokens always appear.
     #[must_use]
-    pub fn show_control(mut self, show: bool) -> Self {
-        self.shows_control = show;
+    pub fn show_special(mut self, show: bool) -> Self {
+        self.shows_special = show;
         self
     }
 
-    /// Control tokens that appear by name although the others are hidden.
+    /// Makes these special tokens appear by name, even while the other special tokens are hidden.
     #[must_use]
     pub fn show_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
         self.shown = ids.into_iter().collect();
         self
     }
 
-    /// The text that `id` completes, which may be empty.
+    /// Decodes the next token, and returns the text that it completes, which may be empty.
     pub fn push(&mut self, id: u32) -> String {
         if !self.hides(id) {
             self.pending.extend_from_slice(self.tokenizer.token_bytes(id));
@@ -43,15 +45,15 @@ impl Decoder {
         self.release(complete)
     }
 
-    /// The name of `id`, if it is a control token that this decoder leaves out of the text. Give it to
-    /// [`StopMatcher::push_hidden`](crate::StopMatcher::push_hidden).
+    /// The name of `id`, if `id` is a special token that this decoder leaves out of the text. Pass the name
+    /// to [`StopMatcher::push_hidden`](crate::StopMatcher::push_hidden).
     pub fn hidden_name(&self, id: u32) -> Option<&str> {
         if self.hides(id) { str::from_utf8(self.tokenizer.token_bytes(id)).ok() } else { None }
     }
 
     fn hides(&self, id: u32) -> bool {
-        !self.shows_control
-            && self.tokenizer.token_kind(id) == TokenKind::Control
+        !self.shows_special
+            && self.tokenizer.token_kind(id) == TokenKind::HiddenSpecial
             && !self.shown.contains(&id)
     }
 

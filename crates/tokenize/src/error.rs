@@ -15,8 +15,8 @@ pub enum Error {
         "tokenizer.ggml.model `{0}` is not supported; use a model whose tokenizer is `gpt2`, `llama` or `gemma4`"
     )]
     UnknownModel(String),
-    /// `tokenizer.ggml.pre` names a split that is not implemented.
-    #[error("pre-tokenizer `{0}` (tokenizer.ggml.pre) is not supported; the supported ones are {known}", known = crate::pre::names())]
+    /// `tokenizer.ggml.pre` names a pre-tokenizer that is not implemented.
+    #[error("pre-tokenizer `{0}` (tokenizer.ggml.pre) is not supported; the supported ones are {known}", known = crate::pre_tokenizer::names())]
     UnknownPre(String),
     /// A byte-level vocabulary does not say how text is split.
     #[error(
@@ -31,7 +31,7 @@ pub enum Error {
     /// The tokenizer works, but GGUF metadata cannot describe it.
     #[error("GGUF has no name for {0}; run the model from its folder instead of converting it")]
     NotExportable(String),
-    /// One of a folder's JSON files does not parse.
+    /// One of a checkpoint's JSON files does not parse.
     #[error("{file} is not valid: {reason}; download the model again")]
     Json {
         /// The file's name.
@@ -44,9 +44,9 @@ pub enum Error {
     Limit {
         /// What was counted.
         what: &'static str,
-        /// How many there are.
+        /// The number that the tokenizer has.
         count: usize,
-        /// How many there may be.
+        /// The largest number that is allowed.
         limit: usize,
     },
     /// The vocabulary contradicts itself.

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 
 use weftline_gguf::{Metadata, Value};
 
-use crate::limits::{MAX_MERGES, MAX_TOKENS, within};
-use crate::spec::{Merging, SpacePrefix, Spec, Spelling, split_merge, token_type};
-use crate::{Error, Result, pre};
+use crate::limits::{MAX_MERGES, MAX_TOKENS, check_limit};
+use crate::spec::{Alphabet, MergeRule, SpacePrefix, TokenizerSpec, split_merge, token_type};
+use crate::{Error, Result, pre_tokenizer};
 
-pub(crate) fn read(metadata: &Metadata) -> Result<Spec<'_>> {
+pub(crate) fn read(metadata: &Metadata) -> Result<TokenizerSpec<'_>> {
     let mut model: &str = metadata.require("tokenizer.ggml.model")?;
     // Ollama's files call Gemma 4's BPE `llama`.
     let has_merges = metadata.get::<&Value>("tokenizer.ggml.merges")?.is_some();
@@ -23,7 +23,7 @@ pub(crate) fn read(metadata: &Metadata) -> Result<Spec<'_>> {
         _ => return Err(Error::UnknownModel(model.to_owned())),
     };
     spec.nfc = metadata.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(spec.nfc);
-    // Early Gemma 4 files say false, wrongly.
+    // Early Gemma 4 files wrongly set `add_bos_token` to false.
     if model != "gemma4" {
         spec.adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(spec.adds_bos);
     }
@@ -37,14 +37,18 @@ fn architecture(metadata: &Metadata) -> Result<&str> {
     Ok(metadata.get("general.architecture")?.unwrap_or_default())
 }
 
-/// What all kinds share.
-fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) -> Result<Spec<'a>> {
+/// Reads the keys that all kinds of tokenizer share.
+fn common_spec<'a>(
+    metadata: &'a Metadata,
+    alphabet: Alphabet,
+    merge_rule: MergeRule<'a>,
+) -> Result<TokenizerSpec<'a>> {
     let tokens: &[String] = metadata.require("tokenizer.ggml.tokens")?;
-    within("tokens", tokens.len(), MAX_TOKENS)?;
+    check_limit("tokens", tokens.len(), MAX_TOKENS)?;
     let types = metadata.get("tokenizer.ggml.token_type")?;
     let types: Vec<i32> = types.unwrap_or_else(|| vec![token_type::NORMAL; tokens.len()]);
     one_per_token("tokenizer.ggml.token_type", types.len(), tokens.len())?;
-    if let Merging::Scored(scores) = &merging {
+    if let MergeRule::Scored(scores) = &merge_rule {
         one_per_token("tokenizer.ggml.scores", scores.len(), tokens.len())?;
     }
     let id = |name: &str| {
@@ -59,19 +63,20 @@ fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) 
     let mut suppressed: Vec<u32> = metadata.get("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
     suppressed.retain(|&id| (id as usize) < tokens.len());
     // Ollama lists every EOS under this key.
-    let listed_ends: Vec<i32> = metadata.get("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
-    let mut other_ends: Vec<u32> = listed_ends.into_iter().filter_map(|id| id.try_into().ok()).collect();
-    other_ends.retain(|&id| (id as usize) < tokens.len());
+    let listed_eos_ids: Vec<i32> = metadata.get("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
+    let mut extra_eos_ids: Vec<u32> =
+        listed_eos_ids.into_iter().filter_map(|id| id.try_into().ok()).collect();
+    extra_eos_ids.retain(|&id| (id as usize) < tokens.len());
     for name in ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
-        other_ends.extend(id(name)?);
+        extra_eos_ids.extend(id(name)?);
     }
     let id_set =
         |key: &str| metadata.get::<Vec<u32>>(key).map(|ids| HashSet::from_iter(ids.unwrap_or_default()));
-    Ok(Spec {
+    Ok(TokenizerSpec {
         tokens: Cow::Borrowed(tokens),
         types,
-        spelling,
-        merging,
+        alphabet,
+        merge_rule,
         splits: Vec::new(),
         nfc: false,
         strip_before: id_set("tokenizer.ggml.lstrip_token_ids")?,
@@ -80,7 +85,7 @@ fn common<'a>(metadata: &'a Metadata, spelling: Spelling, merging: Merging<'a>) 
         adds_bos: true,
         eos: id("eos")?,
         appended: Vec::new(),
-        other_ends,
+        extra_eos_ids,
         suppressed,
     })
 }
@@ -92,33 +97,36 @@ fn one_per_token(key: &str, entries: usize, tokens: usize) -> Result<()> {
     Err(Error::Damaged(format!("{key} has {entries} entries for {tokens} tokens")))
 }
 
-fn ranked(metadata: &Metadata, whole_pieces: bool) -> Result<Merging<'_>> {
+fn ranked_merges(metadata: &Metadata, ignore_merges: bool) -> Result<MergeRule<'_>> {
     let merges: &[String] = metadata.require("tokenizer.ggml.merges")?;
-    within("merges", merges.len(), MAX_MERGES)?;
+    check_limit("merges", merges.len(), MAX_MERGES)?;
     let pairs =
         merges.iter().map(|merge| split_merge(merge).map(|(left, right)| (left.into(), right.into())));
-    Ok(Merging::Ranked { merges: pairs.collect::<Result<_>>()?, whole_pieces })
+    Ok(MergeRule::Ranked { merges: pairs.collect::<Result<_>>()?, ignore_merges })
 }
 
-fn byte_level(metadata: &Metadata) -> Result<Spec<'_>> {
+fn byte_level(metadata: &Metadata) -> Result<TokenizerSpec<'_>> {
     let name = metadata.get::<&str>("tokenizer.ggml.pre")?;
     let name = name.filter(|name| !["", "default"].contains(name)).ok_or(Error::MissingPre)?;
-    let pre = pre::by_name(name).ok_or_else(|| Error::UnknownPre(name.to_owned()))?;
-    Ok(Spec {
+    let pre = pre_tokenizer::by_name(name).ok_or_else(|| Error::UnknownPre(name.to_owned()))?;
+    Ok(TokenizerSpec {
         splits: pre.splits.iter().map(ToString::to_string).collect(),
         nfc: pre.nfc,
         adds_bos: pre.adds_bos,
-        ..common(metadata, Spelling::ByteLevel, ranked(metadata, pre.whole_pieces)?)?
+        ..common_spec(metadata, Alphabet::ByteLevel, ranked_merges(metadata, pre.ignore_merges)?)?
     })
 }
 
-fn gemma4(metadata: &Metadata) -> Result<Spec<'_>> {
-    let spelling = Spelling::SpaceMark(SpacePrefix::Never);
-    Ok(Spec { splits: vec![r"\n+".to_owned()], ..common(metadata, spelling, ranked(metadata, false)?)? })
+fn gemma4(metadata: &Metadata) -> Result<TokenizerSpec<'_>> {
+    let alphabet = Alphabet::SpaceMark(SpacePrefix::Never);
+    Ok(TokenizerSpec {
+        splits: vec![r"\n+".to_owned()],
+        ..common_spec(metadata, alphabet, ranked_merges(metadata, false)?)?
+    })
 }
 
-fn sentencepiece(metadata: &Metadata) -> Result<Spec<'_>> {
-    // Gemma 3 adds no space, and Ollama's files of it lack the key.
+fn sentencepiece(metadata: &Metadata) -> Result<TokenizerSpec<'_>> {
+    // Gemma 3 adds no space prefix, and Ollama's files of it lack the key.
     let by_default = architecture(metadata)? != "gemma3";
     let adds_space = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(by_default);
     let prefix = match metadata.get::<&str>("tokenizer.ggml.prepend_scheme")? {
@@ -127,25 +135,27 @@ fn sentencepiece(metadata: &Metadata) -> Result<Spec<'_>> {
         Some("first") => SpacePrefix::FirstIfAbsent,
         _ => SpacePrefix::Always,
     };
-    let scores = Merging::Scored(metadata.require("tokenizer.ggml.scores")?);
-    let mut spec = common(metadata, Spelling::SpaceMark(prefix), scores)?;
-    // Old files name neither, and mean SentencePiece's own defaults.
+    let scores = MergeRule::Scored(metadata.require("tokenizer.ggml.scores")?);
+    let mut spec = common_spec(metadata, Alphabet::SpaceMark(prefix), scores)?;
+    // Old files name neither BOS nor EOS, and mean SentencePiece's default ids.
     let default =
         |id: u32, name: &str| spec.tokens.get(id as usize).is_some_and(|token| token == name).then_some(id);
     spec.bos = spec.bos.or(default(1, "<s>"));
     spec.eos = spec.eos.or(default(2, "</s>"));
     if is_phi3(metadata)? {
-        let entries = (0..).zip(spec.tokens.iter().zip(&spec.types));
-        let strippers = entries.filter(|(_, (token, stored))| {
-            matches!(**stored, token_type::CONTROL | token_type::USER_DEFINED)
-                && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.as_str())
-        });
-        spec.strip_after = strippers.map(|(id, _)| id).collect();
+        spec.strip_after.clear();
+        for (id, (token, &stored)) in (0..).zip(spec.tokens.iter().zip(&spec.types)) {
+            let is_added = matches!(stored, token_type::CONTROL | token_type::USER_DEFINED);
+            if is_added && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.as_str()) {
+                spec.strip_after.insert(id);
+            }
+        }
     }
     Ok(spec)
 }
 
-/// No key says that Phi-3's turn markers swallow whitespace. Some of its files claim to be `llama`.
+/// Whether the model is Phi-3, whose special tokens absorb the whitespace after them although no key says so.
+/// Some Phi-3 files give their architecture as `llama`.
 fn is_phi3(metadata: &Metadata) -> Result<bool> {
     let name = metadata.get::<&str>("general.name")?.unwrap_or_default().to_lowercase();
     Ok(architecture(metadata)? == "phi3" || name.replace(['-', ' '], "").contains("phi3"))

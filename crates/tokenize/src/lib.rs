@@ -2,29 +2,33 @@
 
 mod added;
 mod byte_level;
+mod charset;
 mod decode;
 mod error;
-mod export;
-mod folder;
+mod files;
 mod from_gguf;
 mod from_json;
+mod json;
 mod limits;
 mod merge;
-mod pre;
+mod plain_text;
+mod pre_tokenizer;
 mod sentencepiece;
 mod spec;
 mod split;
 mod stop;
-mod text;
+mod to_gguf;
 mod tokenizer;
 mod vocab;
 
+// The hidden exports are for Weftline's other crates, which read a checkpoint's other text files.
+#[doc(hidden)]
+pub use charset::{decode_text, without_bom};
 pub use decode::Decoder;
 pub use error::{Error, Result};
-pub use folder::TokenizerFiles;
-// For the engine, which reads the other files of the same folder.
+pub use files::TokenizerFiles;
 #[doc(hidden)]
-pub use limits::parse_json;
+pub use json::parse_json;
 pub use stop::StopMatcher;
 pub use tokenizer::{Encoding, Markers, Tokenizer};
 pub use vocab::TokenKind;

@@ -1,5 +1,5 @@
-//! SentencePiece's merge order. A ranked merge list cannot express it: among pairs of equal score
-//! the leftmost goes first, whichever tokens it joins.
+//! SentencePiece's BPE, which merges by score. A ranked list of merges cannot express its order, because
+//! among pairs of equal score the leftmost pair merges first, whichever tokens it joins.
 
 use std::cmp::Ordering;
 use std::collections::{BinaryHeap, HashMap};
@@ -7,13 +7,13 @@ use std::collections::{BinaryHeap, HashMap};
 use crate::spec::fallback_byte;
 
 pub(crate) struct SentencePiece {
-    /// Id and score.
+    /// The id and the score of each token, by its text.
     pieces: HashMap<Box<str>, (u32, f32)>,
-    /// The token for each byte of a character that has none of its own.
+    /// Byte fallback: the token of each byte, for characters that have no token of their own.
     fallback: Vec<Option<u32>>,
 }
 
-/// The two neighbouring symbols in `start..end` would form a token with this score.
+/// A possible merge: the two neighbouring symbols in `start..end` form a token with this score.
 struct Pair {
     score: f32,
     start: usize,
@@ -75,9 +75,11 @@ impl SentencePiece {
         while let Some(Pair { start, end, .. }) = queue.pop() {
             let middle = next[start];
             if middle == 0 || next[middle] != end {
-                continue; // One of the two has merged with something else since.
+                continue; // One of the two symbols has been merged since the pair was queued.
             }
-            (next[start], next[middle], previous[end]) = (end, 0, start);
+            next[start] = end;
+            next[middle] = 0;
+            previous[end] = start;
             if start > 0 {
                 queue.extend(pair_at(&next, previous[start]));
             }
@@ -90,8 +92,11 @@ impl SentencePiece {
             if let Some(&(id, _)) = self.pieces.get(&text[start..end]) {
                 emit(id, start, end);
             } else {
-                let bytes = text[start..end].bytes();
-                bytes.filter_map(|byte| self.fallback[usize::from(byte)]).for_each(|id| emit(id, start, end));
+                for byte in text[start..end].bytes() {
+                    if let Some(id) = self.fallback[usize::from(byte)] {
+                        emit(id, start, end);
+                    }
+                }
             }
             start = end;
         }

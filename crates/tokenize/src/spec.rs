@@ -1,4 +1,4 @@
-//! A tokenizer described as plain data: what both file formats are read into.
+//! A tokenizer described as plain data. GGUF metadata and `tokenizer.json` are both read into this form.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -13,60 +13,64 @@ pub(crate) mod token_type {
     pub const BYTE: i32 = 6;
 }
 
-/// How SentencePiece vocabularies spell a space.
+/// The character that stands for a space in SentencePiece vocabularies.
 pub(crate) const SPACE_MARK: char = '▁';
 
-pub(crate) struct Spec<'a> {
-    /// Each token as the vocabulary spells it, by id.
+pub(crate) struct TokenizerSpec<'a> {
+    /// The text of each token in the vocabulary's alphabet, by id.
     pub tokens: Cow<'a, [String]>,
     /// One [`token_type`] per token.
     pub types: Vec<i32>,
-    pub spelling: Spelling,
-    pub merging: Merging<'a>,
-    /// Regular expressions applied in turn; each match and each gap becomes a piece.
+    pub alphabet: Alphabet,
+    pub merge_rule: MergeRule<'a>,
+    /// The pre-tokenizer's patterns, which are applied in order. Each match and each gap between matches
+    /// becomes a piece.
     pub splits: Vec<String>,
+    /// Whether text is normalised to Unicode NFC.
     pub nfc: bool,
-    /// Tokens that swallow the whitespace before them.
+    /// The tokens that absorb the whitespace before them (`lstrip`).
     pub strip_before: HashSet<u32>,
-    /// Tokens that swallow the whitespace after them.
+    /// The tokens that absorb the whitespace after them (`rstrip`).
     pub strip_after: HashSet<u32>,
     pub bos: Option<u32>,
     pub adds_bos: bool,
     pub eos: Option<u32>,
     /// The tokens that follow a whole text, usually EOS or none.
     pub appended: Vec<u32>,
-    /// Further ids that the files list as ending a reply.
-    pub other_ends: Vec<u32>,
+    /// Further ids that the files list as EOS tokens.
+    pub extra_eos_ids: Vec<u32>,
+    /// The ids that must never be sampled.
     pub suppressed: Vec<u32>,
 }
 
 /// The alphabet of a vocabulary.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Spelling {
+pub(crate) enum Alphabet {
     /// One printable character per byte.
     ByteLevel,
     /// Text with spaces as [`SPACE_MARK`], and `<0xAB>` tokens for everything else.
     SpaceMark(SpacePrefix),
 }
 
-/// Where a space is put before the text.
+/// When a space is put before the text (SentencePiece's dummy prefix).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum SpacePrefix {
     Never,
     /// At the start and after every added token.
     Always,
-    /// The same, unless the text already starts with one.
+    /// At the start and after every added token, unless the text there begins with a space.
     IfAbsent,
-    /// At the start only, unless the text already starts with one.
+    /// At the start only, unless the text begins with a space.
     FirstIfAbsent,
 }
 
-pub(crate) enum Merging<'a> {
+/// The order in which BPE merges pairs.
+pub(crate) enum MergeRule<'a> {
     /// Pairs merge in the order listed.
     Ranked {
         merges: Vec<(Cow<'a, str>, Cow<'a, str>)>,
-        /// A piece that is a vocabulary entry is taken whole.
-        whole_pieces: bool,
+        /// Whether a piece that is in the vocabulary becomes that token without any merging.
+        ignore_merges: bool,
     },
     /// The pair that forms the best-scoring token merges first.
     Scored(Vec<f32>),
@@ -78,10 +82,11 @@ pub(crate) fn fallback_byte(token: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2)
 }
 
-/// Parts a merge written as `left right`. The left token may itself be a space.
+/// Splits a merge written as `left right`. The left token may itself be a space.
 pub(crate) fn split_merge(merge: &str) -> crate::Result<(&str, &str)> {
-    let space = merge.bytes().skip(1).position(|byte| byte == b' ');
-    space
-        .map(|at| (&merge[..at + 1], &merge[at + 2..]))
-        .ok_or_else(|| crate::Error::Damaged(format!("the merge `{merge:.60}` is not a pair")))
+    let Some(offset) = merge.bytes().skip(1).position(|byte| byte == b' ') else {
+        return Err(crate::Error::Damaged(format!("the merge `{merge:.60}` is not a pair")));
+    };
+    let space = offset + 1;
+    Ok((&merge[..space], &merge[space + 1..]))
 }

@@ -1,19 +1,22 @@
-//! Cuts text at the matches of a pattern, with no backtracking.
+//! Pre-tokenization: splits text at the matches of a pattern, with no backtracking.
 //!
-//! The regex library backtracks only for lookaround and the like, and then gives up in silence after
-//! a million steps. So the one lookahead that tokenizers share is worked out here, and others are refused.
+//! The regex library backtracks only for lookaround and similar features, and then gives up silently after a
+//! million steps. This module therefore implements the one lookahead that tokenizers share, the space rule,
+//! and refuses patterns with any other such feature.
 
 use tokenizers::utils::SysRegex;
 
 use crate::{Error, Result};
 
-/// White space, less its last character if a word follows. Both spellings mean the same.
+/// The space rule, in its two equivalent forms. It matches a run of whitespace, except for the last character
+/// if a word follows.
 const SPACE_RULES: [&str; 2] = [r"|\s+(?!\S)|\s+", r"|\s+(?!\S)|\s"];
 
 pub(crate) struct Split {
     /// The pattern, with a plain `\s+` in place of the space rule.
     pattern: SysRegex,
-    /// If there is a space rule, the alternatives that go before it, held to the start of the text.
+    /// The alternatives that precede the space rule, anchored to the start of the text. It is `None` for a
+    /// pattern without the space rule.
     before_spaces: Option<SysRegex>,
 }
 
@@ -46,20 +49,24 @@ impl Split {
         }
     }
 
-    /// Where a match ends instead, if the space rule made it and leaves its last character to a word.
+    /// The offset of the last character of the match `start..end`, if the space rule made the match and
+    /// leaves that character to the following word.
     fn last_space(&self, text: &str, start: usize, end: usize) -> Option<usize> {
         let earlier = self.before_spaces.as_ref()?;
         let found = &text[start..end];
         let (last, _) = found.char_indices().next_back()?;
         let is_run = last > 0 && end < text.len() && found.chars().all(char::is_whitespace);
-        (is_run && earlier.find_iter(&text[start..]).next().is_none()).then_some(start + last)
+        if !is_run || earlier.find_iter(&text[start..]).next().is_some() {
+            return None;
+        }
+        Some(start + last)
     }
 }
 
 /// The rest of `pattern` from its first lookaround, boundary, backreference or possessive repeat.
 fn irregular_part(pattern: &str) -> Option<&str> {
     let mut rest = pattern;
-    let mut classes = 0;
+    let mut class_depth = 0;
     let mut after_repeat = false;
     while let Some(first) = rest.chars().next() {
         let mut after = rest[first.len_utf8()..].chars();
@@ -70,15 +77,16 @@ fn irregular_part(pattern: &str) -> Option<&str> {
                     after.find(|&character| character == '}');
                 }
                 let is_class_or_character = "pPxuUsSdDwWrntfv".contains(escaped);
-                classes == 0
+                class_depth == 0
                     && !is_class_or_character
                     && (escaped.is_alphanumeric() || "<>".contains(escaped))
             }
             '[' | ']' => {
-                classes = if first == '[' { classes + 1 } else { usize::saturating_sub(classes, 1) };
+                class_depth =
+                    if first == '[' { class_depth + 1 } else { usize::saturating_sub(class_depth, 1) };
                 false
             }
-            _ if classes > 0 => false,
+            _ if class_depth > 0 => false,
             '(' => ["(?", "(*"].iter().any(|open| rest.starts_with(open)) && !opens_plain_group(rest),
             '+' => after_repeat,
             '^' => true,
@@ -88,7 +96,7 @@ fn irregular_part(pattern: &str) -> Option<&str> {
             return Some(rest);
         }
         rest = after.as_str();
-        after_repeat = classes == 0 && "?*+}".contains(first);
+        after_repeat = class_depth == 0 && "?*+}".contains(first);
     }
     None
 }

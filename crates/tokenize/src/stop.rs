@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 /// Cuts streamed text at the first stop string, holding back whatever could be the start of one.
 ///
-/// The stop that is completed first wins, so the result does not depend on how the text was cut.
+/// The first stop string to be completed wins, so the result does not depend on the sizes of the pieces.
 ///
 /// ```
 /// let mut stop = weftline_tokenize::StopMatcher::new(["##END"]);
@@ -19,18 +19,18 @@ pub struct StopMatcher {
     held: String,
     /// The matches that have begun and not failed yet.
     candidates: Vec<Candidate>,
-    /// An index into `stops`.
+    /// The index of the stop string that has matched.
     matched: Option<usize>,
 }
 
 /// The start of a stop string, found at the end of the stream.
 #[derive(Clone, Copy, Debug)]
 struct Candidate {
-    /// An index into the stop strings.
+    /// The index of the stop string.
     stop: usize,
     /// How many bytes of the stop string have been seen.
     seen: usize,
-    /// How many of those bytes are text. The others are names of hidden tokens.
+    /// How many of the bytes seen are visible text. The rest are the names of hidden special tokens.
     text_bytes: usize,
 }
 
@@ -41,7 +41,7 @@ impl StopMatcher {
         Self { stops: stops.collect(), ..Self::default() }
     }
 
-    /// Takes more text and returns what is now safe to show. After a match that is always empty.
+    /// Takes more text, and returns the text that is safe to show. After a match, the result is always empty.
     pub fn push(&mut self, text: &str) -> String {
         for character in text.split_inclusive(|_| true) {
             if self.matched.is_some() {

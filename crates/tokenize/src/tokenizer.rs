@@ -1,4 +1,4 @@
-//! The tokenizer itself.
+//! The tokenizer's public interface: encoding, decoding, and the special tokens.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,8 +7,8 @@ use std::sync::Arc;
 use weftline_gguf::Metadata;
 
 use crate::added::{AddedToken, AddedTokens};
-use crate::spec::{Spec, token_type};
-use crate::text::TextEncoder;
+use crate::plain_text::TextEncoder;
+use crate::spec::{TokenizerSpec, token_type};
 use crate::vocab::{TokenKind, Vocab};
 use crate::{Decoder, Result, TokenizerFiles, from_gguf, from_json, limits};
 
@@ -18,8 +18,7 @@ pub struct Tokenizer(Arc<Inner>);
 
 struct Inner {
     vocab: Vocab,
-    /// Control and marker tokens.
-    markers: AddedTokens,
+    special_tokens: AddedTokens,
     /// Added tokens that are ordinary text.
     words: AddedTokens,
     text: TextEncoder,
@@ -30,24 +29,25 @@ struct Inner {
     suppressed: Vec<u32>,
 }
 
-/// Where in a text control and marker tokens are recognised.
+/// Where in a text special tokens are recognised. Elsewhere, the name of a special token is ordinary text.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Markers<'a> {
-    /// Nowhere: their spelling is encoded like any other text.
+    /// Special tokens are not recognised, so their names are encoded like any other text.
     Nowhere,
-    /// Everywhere.
+    /// Special tokens are recognised throughout the text.
     Anywhere,
-    /// Only where one lies wholly inside one of these byte ranges. The ranges' edges do not cut
-    /// the text, so without a marker outside them the ids are those of [`Markers::Anywhere`].
+    /// A special token is recognised only if it lies wholly inside one of these byte ranges. The edges of the
+    /// ranges do not split the text. So if no special token lies outside the ranges, the ids are the same as
+    /// with [`Markers::Anywhere`].
     Within(&'a [Range<usize>]),
 }
 
-/// Tokens and where each came from.
+/// The tokens of a text, with the position of each token in the text.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Encoding {
-    /// The tokens.
+    /// The token ids.
     pub ids: Vec<u32>,
     /// Each token's bytes in the text, widened to whole characters so that they can be sliced.
     pub offsets: Vec<Range<usize>>,
@@ -66,22 +66,23 @@ impl Tokenizer {
         Self::new(from_gguf::read(metadata)?)
     }
 
-    /// Reads the tokenizer of a Hugging Face folder.
+    /// Reads the tokenizer of a Hugging Face checkpoint.
     pub fn from_files(files: &TokenizerFiles) -> Result<Self> {
         Self::new(from_json::read(files)?)
     }
 
-    fn new(spec: Spec) -> Result<Self> {
+    fn new(spec: TokenizerSpec) -> Result<Self> {
         limits::check(&spec)?;
         let vocab = Vocab::new(&spec);
         let ids = 0..vocab.len() as u32;
-        let markers =
-            ids.clone().filter(|&id| matches!(vocab.kind(id), TokenKind::Marker | TokenKind::Control));
+        let special = ids
+            .clone()
+            .filter(|&id| matches!(vocab.kind(id), TokenKind::VisibleSpecial | TokenKind::HiddenSpecial));
         let words = ids.filter(|&id| {
             spec.types[id as usize] == token_type::USER_DEFINED && vocab.kind(id) == TokenKind::Text
         });
         Ok(Self(Arc::new(Inner {
-            markers: AddedTokens::new(&spec, markers)?,
+            special_tokens: AddedTokens::new(&spec, special)?,
             words: AddedTokens::new(&spec, words)?,
             text: TextEncoder::new(&spec, &vocab)?,
             vocab,
@@ -93,19 +94,19 @@ impl Tokenizer {
         })))
     }
 
-    /// The ids of plain text: no BOS, and never a control or marker token.
+    /// Encodes plain text. The result has no BOS, and never contains a special token.
     pub fn encode(&self, text: &str) -> Vec<u32> {
         self.encode_with(text, Markers::Nowhere).ids
     }
 
-    /// The ids and offsets of `text`, with no BOS added.
+    /// Encodes `text`, recognising special tokens where `markers` allows them. No BOS is added.
     pub fn encode_with(&self, text: &str, markers: Markers) -> Encoding {
         let Inner { words, text: plain, .. } = &*self.0;
         let mut encoding = Encoding::default();
-        let markers = self.markers_in(text, markers).into_iter();
-        interleave(text, 0..text.len(), markers, &mut encoding, |gap, out| {
+        let special = self.match_special_tokens(text, markers).into_iter();
+        encode_around_added_tokens(text, 0..text.len(), special, &mut encoding, |gap, out| {
             let words = words.find(text, gap.clone());
-            interleave(text, gap, words, out, |gap, out| plain.encode(text, gap, out));
+            encode_around_added_tokens(text, gap, words, out, |gap, out| plain.encode(text, gap, out));
         });
         encoding
     }
@@ -119,7 +120,7 @@ impl Tokenizer {
         // Cutting a word or a special token in two adds tokens, so the count gets a margin.
         const TOKENS_PER_CUT: usize = 16;
         let threshold = limit.saturating_add(limit / 8);
-        // Encoding such a text costs no more than encoding an ordinary one that fills the limit.
+        // Encoding a text this short costs no more than encoding an ordinary text that fills the limit.
         if text.len() <= limit.saturating_mul(4).max(CHUNK_BYTES) {
             return false;
         }
@@ -134,15 +135,15 @@ impl Tokenizer {
         count > threshold
     }
 
-    /// The byte ranges of `text` that spell a control or marker token.
-    pub fn find_markers(&self, text: &str) -> Vec<Range<usize>> {
-        self.0.markers.find(text, 0..text.len()).map(|(_, range)| range).collect()
+    /// The byte ranges of `text` that are the name of a special token.
+    pub fn find_special_tokens(&self, text: &str) -> Vec<Range<usize>> {
+        self.0.special_tokens.find(text, 0..text.len()).map(|(_, range)| range).collect()
     }
 
-    fn markers_in(&self, text: &str, markers: Markers) -> Vec<(AddedToken, Range<usize>)> {
+    fn match_special_tokens(&self, text: &str, markers: Markers) -> Vec<(AddedToken, Range<usize>)> {
         let mut spans = match markers {
             Markers::Nowhere => Vec::new(),
-            Markers::Anywhere => Vec::from_iter(Some(0..text.len())),
+            Markers::Anywhere => return self.0.special_tokens.find(text, 0..text.len()).collect(),
             Markers::Within(spans) => spans.to_vec(),
         };
         spans.sort_by_key(|span| span.start);
@@ -151,13 +152,13 @@ impl Tokenizer {
             let start = span.start.max(found.last().map_or(0, |(_, last)| last.end));
             let end = span.end.min(text.len());
             if start < end {
-                found.extend(self.0.markers.find(text, start..end));
+                found.extend(self.0.special_tokens.find(text, start..end));
             }
         }
         found
     }
 
-    /// Makes `ids` a whole prompt: one BOS first if the model wants it or `ids` has it, never two.
+    /// Makes `ids` begin with exactly one BOS, if the model expects a BOS or `ids` already begins with any.
     pub fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
         if let Some(bos) = self.0.bos {
             let present = ids.iter().take_while(|&&id| id == bos).count();
@@ -170,13 +171,13 @@ impl Tokenizer {
 
     /// Appends the tokens, usually EOS or none, that the model expects at the end of a whole text.
     ///
-    /// This is for a text that is embedded. A prompt that the model continues must not get them.
+    /// Use this for a text that is embedded. A prompt that the model continues must not get these tokens.
     pub fn with_eos(&self, mut ids: Vec<u32>) -> Vec<u32> {
         ids.extend(&self.0.appended);
         ids
     }
 
-    /// The text of a whole sequence, without control tokens or the space that encoding put first.
+    /// Decodes a whole sequence, leaving out hidden special tokens and the space prefix that encoding added.
     pub fn decode(&self, ids: &[u32]) -> String {
         let mut decoder = self.decoder();
         let mut text: String = ids.iter().map(|&id| decoder.push(id)).collect();
@@ -197,19 +198,19 @@ impl Tokenizer {
         self.0.vocab.len()
     }
 
-    /// The bytes that a token adds to a text; a control token's are its name.
+    /// The bytes that a token adds to a text. The bytes of a special token are its name.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
         self.0.vocab.bytes(id)
     }
 
-    /// The part that a token plays.
+    /// Whether a token is ordinary text or a special token.
     pub fn token_kind(&self, id: u32) -> TokenKind {
         self.0.vocab.kind(id)
     }
 
-    /// The id of the control or marker token spelled `name`.
-    pub fn marker_id(&self, name: &str) -> Option<u32> {
-        let (token, range) = self.0.markers.find(name, 0..name.len()).next()?;
+    /// The id of the special token called `name`.
+    pub fn special_token_id(&self, name: &str) -> Option<u32> {
+        let (token, range) = self.0.special_tokens.find(name, 0..name.len()).next()?;
         (range.len() == name.len()).then_some(token.id)
     }
 
@@ -223,18 +224,19 @@ impl Tokenizer {
         self.0.adds_bos
     }
 
-    /// The listed end-of-sequence token. To end a reply use [`eos_ids`](Self::eos_ids).
+    /// The EOS token that the model's files name. To detect the end of a reply, use
+    /// [`eos_ids`](Self::eos_ids).
     pub fn eos(&self) -> Option<u32> {
         self.0.eos
     }
 
-    /// Every id that ends a reply, in ascending order.
+    /// Every EOS id, in ascending order. Any of them ends a reply.
     pub fn eos_ids(&self) -> &[u32] {
-        self.0.vocab.ends()
+        self.0.vocab.eos_ids()
     }
 
-    /// Whether `id` ends a reply.
-    pub fn is_end(&self, id: u32) -> bool {
+    /// Whether `id` is one of the [`eos_ids`](Self::eos_ids).
+    pub fn is_eos(&self, id: u32) -> bool {
         self.eos_ids().binary_search(&id).is_ok()
     }
 
@@ -244,8 +246,9 @@ impl Tokenizer {
     }
 }
 
-/// Emits `tokens`, which lie in order inside `span`, and hands the text around them to `gap`.
-fn interleave(
+/// Emits the added `tokens`, which lie in order inside `span`, and calls `gap` to encode the text around
+/// them.
+fn encode_around_added_tokens(
     text: &str,
     span: Range<usize>,
     tokens: impl Iterator<Item = (AddedToken, Range<usize>)>,
@@ -256,11 +259,12 @@ fn interleave(
     for (token, range) in tokens {
         if from < range.start {
             let before = &text[from..range.start];
-            let before = if token.strips_before { before.trim_end() } else { before };
+            let before = if token.lstrip { before.trim_end() } else { before };
             gap(from..from + before.len(), out);
         }
         let after = &text[range.end..span.end];
-        from = span.end - if token.strips_after { after.trim_start() } else { after }.len();
+        let after = if token.rstrip { after.trim_start() } else { after };
+        from = span.end - after.len();
         out.push(token.id, range);
     }
     gap(from..span.end, out);

@@ -1,24 +1,25 @@
-//! What each id stands for.
+//! The vocabulary: the bytes and the kind of each token id, and which ids are EOS tokens.
 
 use crate::byte_level;
-use crate::spec::{SPACE_MARK, Spec, Spelling, fallback_byte, token_type};
+use crate::spec::{Alphabet, SPACE_MARK, TokenizerSpec, fallback_byte, token_type};
 
-/// The part that a token plays.
+/// Whether a token is ordinary text or a special token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TokenKind {
     /// A piece of text, or one byte of it.
     Text,
-    /// Structure that readers see, such as `<think>`. Plain text never encodes to it.
-    Marker,
-    /// Structure that readers do not see, such as `<|im_end|>`. Plain text never encodes to it.
-    Control,
+    /// A special token that decoded text shows, such as `<think>`. Plain text never encodes to it.
+    VisibleSpecial,
+    /// A special token that decoded text hides by default, such as `<|im_end|>`. Plain text never encodes to it.
+    /// GGUF calls it a control token.
+    HiddenSpecial,
     /// Padding, or an id beyond the vocabulary. It has no bytes.
     Unused,
 }
 
-/// Tokens that end a reply wherever a vocabulary has them; the listed EOS often does not.
-const END_OF_REPLY: &[&str] = &[
+/// Tokens that are EOS tokens in any vocabulary that has them. A file often lists only one of its EOS tokens.
+const EOS_NAMES: &[&str] = &[
     "<|im_end|>",
     "<|endoftext|>",
     "<|eot_id|>",
@@ -43,8 +44,9 @@ const END_OF_REPLY: &[&str] = &[
     "<|file_sep|>",
 ];
 
-/// Tokens that end a reply only where they are special tokens. Other vocabularies have them as text.
-const END_OF_REPLY_IF_SPECIAL: &[&str] = &[
+/// Tokens that are EOS tokens only in a vocabulary where they are special. Other vocabularies have them as
+/// text.
+const EOS_NAMES_IF_SPECIAL: &[&str] = &[
     "</s>",
     "<EOT>",
     "_<EOT>",
@@ -61,12 +63,12 @@ const END_OF_REPLY_IF_SPECIAL: &[&str] = &[
 ];
 
 /// With either pair in its vocabulary, a model writes `<|end|>` between the messages of one reply.
-const HARMONY_ENDS: [[&str; 2]; 2] = [["<|return|>", "<|call|>"], ["<|flush|>", "<|calls|>"]];
+const HARMONY_EOS_PAIRS: [[&str; 2]; 2] = [["<|return|>", "<|call|>"], ["<|flush|>", "<|calls|>"]];
 
-/// Turn openers that some converters store as normal tokens.
+/// Special tokens that begin a chat turn, and that some converters store as normal tokens.
 const START_OF_TURN: &[&str] = &["<|im_start|>", "<start_of_turn>", "<|turn>"];
 
-/// Gemma has these HTML tags as user-defined tokens. They are text, though they look like markers.
+/// Gemma has these HTML tags as user-defined tokens. They are text, though they look like special tokens.
 const GEMMA_HTML: &[&str] = &[
     "table",
     "caption",
@@ -106,67 +108,69 @@ const GEMMA_HTML: &[&str] = &[
 ];
 
 pub(crate) struct Vocab {
-    /// Token `i` is `bytes[bounds[i]..bounds[i + 1]]`.
+    /// Token `i` is `bytes[offsets[i]..offsets[i + 1]]`.
     bytes: Vec<u8>,
-    bounds: Vec<usize>,
+    offsets: Vec<usize>,
     kinds: Vec<TokenKind>,
-    /// Sorted.
-    ends: Vec<u32>,
+    /// The ids that end a reply, in ascending order.
+    eos_ids: Vec<u32>,
 }
 
 impl Vocab {
-    pub fn new(spec: &Spec) -> Self {
+    pub fn new(spec: &TokenizerSpec) -> Self {
         let entries = || spec.tokens.iter().zip(spec.types.iter().copied());
         let has_html =
             entries().any(|(token, stored)| stored == token_type::USER_DEFINED && token == "<blockquote>");
         let has_token = |name: &&str| spec.tokens.iter().any(|token| token == name);
-        let is_harmony = HARMONY_ENDS.iter().any(|pair| pair.iter().all(has_token));
+        let is_harmony = HARMONY_EOS_PAIRS.iter().any(|pair| pair.iter().all(has_token));
         let mut vocab = Self {
             bytes: Vec::new(),
-            bounds: vec![0],
+            offsets: vec![0],
             kinds: Vec::with_capacity(spec.tokens.len()),
-            ends: spec.eos.iter().chain(&spec.other_ends).copied().collect(),
+            eos_ids: spec.eos.iter().chain(&spec.extra_eos_ids).copied().collect(),
         };
         for (id, (token, stored)) in (0..).zip(entries()) {
             let mut kind = classify(token, stored, has_html);
             if token.starts_with(['<', '[', '_']) && kind != TokenKind::Unused {
-                let named_end = END_OF_REPLY.contains(&token.as_str());
-                let special_end =
-                    kind != TokenKind::Text && END_OF_REPLY_IF_SPECIAL.contains(&token.as_str());
-                if (named_end || special_end) && !(is_harmony && token == "<|end|>") {
-                    vocab.ends.push(id);
+                let is_named_eos = EOS_NAMES.contains(&token.as_str());
+                let is_special_eos =
+                    kind != TokenKind::Text && EOS_NAMES_IF_SPECIAL.contains(&token.as_str());
+                if (is_named_eos || is_special_eos) && !(is_harmony && token == "<|end|>") {
+                    vocab.eos_ids.push(id);
                 }
                 let is_bos_or_eos = token.starts_with('<') && [spec.bos, spec.eos].contains(&Some(id));
-                let structural = named_end || is_bos_or_eos || START_OF_TURN.contains(&token.as_str());
+                let structural = is_named_eos || is_bos_or_eos || START_OF_TURN.contains(&token.as_str());
                 if structural && kind == TokenKind::Text {
-                    kind = TokenKind::Control;
+                    kind = TokenKind::HiddenSpecial;
                 }
             }
-            vocab.push(token, stored, kind, spec.spelling);
+            vocab.push(token, stored, kind, spec.alphabet);
         }
-        vocab.ends.sort_unstable();
-        vocab.ends.dedup();
+        vocab.eos_ids.sort_unstable();
+        vocab.eos_ids.dedup();
         vocab
     }
 
-    fn push(&mut self, token: &str, stored: i32, kind: TokenKind, spelling: Spelling) {
-        match (kind, spelling) {
+    fn push(&mut self, token: &str, stored: i32, kind: TokenKind, alphabet: Alphabet) {
+        match (kind, alphabet) {
             (TokenKind::Unused, _) => {}
-            (TokenKind::Text, Spelling::SpaceMark(_)) => match fallback_byte(token) {
+            (TokenKind::Text, Alphabet::SpaceMark(_)) => match fallback_byte(token) {
                 Some(byte) => self.bytes.push(byte),
                 None => {
                     for (index, word) in token.split(SPACE_MARK).enumerate() {
-                        self.bytes.extend((index > 0).then_some(b' '));
+                        if index > 0 {
+                            self.bytes.push(b' ');
+                        }
                         self.bytes.extend_from_slice(word.as_bytes());
                     }
                 }
             },
-            (TokenKind::Text, Spelling::ByteLevel) if stored != token_type::USER_DEFINED => {
-                byte_level::unspell(token, &mut self.bytes);
+            (TokenKind::Text, Alphabet::ByteLevel) if stored != token_type::USER_DEFINED => {
+                byte_level::token_to_bytes(token, &mut self.bytes);
             }
             _ => self.bytes.extend_from_slice(token.as_bytes()),
         }
-        self.bounds.push(self.bytes.len());
+        self.offsets.push(self.bytes.len());
         self.kinds.push(kind);
     }
 
@@ -179,27 +183,29 @@ impl Vocab {
     }
 
     pub fn bytes(&self, id: u32) -> &[u8] {
-        match self.bounds.get(id as usize..) {
+        match self.offsets.get(id as usize..) {
             Some(&[start, end, ..]) => &self.bytes[start..end],
             _ => &[],
         }
     }
 
-    pub fn ends(&self) -> &[u32] {
-        &self.ends
+    pub fn eos_ids(&self) -> &[u32] {
+        &self.eos_ids
     }
 }
 
-/// User-defined tokens are a mixture: markers, but also runs of spaces and words added by a
-/// fine-tune. The ones with a bracket are the markers.
+/// The kind of a token whose GGUF type is `stored`.
+///
+/// User-defined tokens are a mixture of special tokens, runs of spaces, and words that a fine-tune added. The
+/// special ones are those with a bracket.
 fn classify(token: &str, stored: i32, has_html: bool) -> TokenKind {
     match stored {
         _ if token.is_empty() => TokenKind::Unused,
         token_type::UNUSED => TokenKind::Unused,
-        token_type::CONTROL | token_type::UNKNOWN => TokenKind::Control,
+        token_type::CONTROL | token_type::UNKNOWN => TokenKind::HiddenSpecial,
         token_type::USER_DEFINED if has_html && is_gemma_html(token) => TokenKind::Text,
         token_type::USER_DEFINED if token.len() > 1 && token.contains(['<', '>', '[', ']']) => {
-            TokenKind::Marker
+            TokenKind::VisibleSpecial
         }
         _ => TokenKind::Text,
     }

@@ -9,15 +9,16 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use self::pipeline::Pipeline;
-use crate::folder::parse;
-use crate::limits::{MAX_APPENDED, MAX_TOKENS, within};
-use crate::spec::{Merging, Spec, Spelling, fallback_byte, split_merge, token_type};
+use crate::files::parse;
+use crate::limits::{MAX_APPENDED, MAX_TOKENS, check_limit};
+use crate::spec::{Alphabet, MergeRule, TokenizerSpec, fallback_byte, split_merge, token_type};
 use crate::{Error, Result, TokenizerFiles};
 
+/// The parts of `tokenizer.json` that affect encoding.
 #[derive(Deserialize)]
-struct File<M> {
+struct TokenizerJson<M> {
     #[serde(default)]
-    added_tokens: Vec<Added>,
+    added_tokens: Vec<AddedTokenJson>,
     #[serde(default)]
     normalizer: Value,
     #[serde(default)]
@@ -29,7 +30,7 @@ struct File<M> {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Added {
+struct AddedTokenJson {
     id: u32,
     content: String,
     special: bool,
@@ -39,9 +40,9 @@ struct Added {
 }
 
 #[derive(Deserialize)]
-struct Bpe {
+struct BpeJson {
     vocab: HashMap<String, u32>,
-    merges: Vec<Merge>,
+    merges: Vec<MergeJson>,
     #[serde(default)]
     ignore_merges: bool,
     #[serde(default)]
@@ -50,23 +51,26 @@ struct Bpe {
     end_of_word_suffix: Option<String>,
 }
 
+/// A merge, which newer files write as a pair and older files as `left right`.
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Merge {
+enum MergeJson {
     Pair(String, String),
     Joined(String),
 }
 
-pub(crate) fn read(files: &TokenizerFiles) -> Result<Spec<'static>> {
-    let File { added_tokens, normalizer, pre_tokenizer, post_processor, model } = parse_bpe(files.tokenizer)?;
-    let Pipeline { spelling, splits, nfc } = Pipeline::read(&normalizer, &pre_tokenizer)?;
+pub(crate) fn read(files: &TokenizerFiles) -> Result<TokenizerSpec<'static>> {
+    let TokenizerJson { added_tokens, normalizer, pre_tokenizer, post_processor, model } =
+        parse_bpe(files.tokenizer)?;
+    let Pipeline { alphabet, splits, nfc } = Pipeline::read(&normalizer, &pre_tokenizer)?;
     let prepended = pipeline::prepended_token(&post_processor).map(str::to_owned);
     let appended_names = pipeline::appended_tokens(&post_processor);
-    within("tokens appended to every text", appended_names.len(), MAX_APPENDED)?;
+    check_limit("tokens appended to every text", appended_names.len(), MAX_APPENDED)?;
+    // Freeing these before the configuration files are parsed lowers the peak memory.
     drop((normalizer, pre_tokenizer, post_processor));
     let configs = files.configs()?;
-    refuse_unsupported(&model, &added_tokens, spelling)?;
-    let (tokens, types) = list_tokens(model.vocab, &added_tokens, spelling)?;
+    refuse_unsupported(&model, &added_tokens, alphabet)?;
+    let (tokens, types) = list_tokens(model.vocab, &added_tokens, alphabet)?;
 
     let known_ids = |key| -> Vec<u32> {
         configs.ids(key).into_iter().filter(|&id| (id as usize) < tokens.len()).collect()
@@ -74,37 +78,37 @@ pub(crate) fn read(files: &TokenizerFiles) -> Result<Spec<'static>> {
     let id_of = |name: &str| tokens.iter().rposition(|token| token == name).map(|id| id as u32);
     let named = |key| configs.token_name(key).and_then(id_of);
     let prepended = prepended.as_deref().and_then(id_of);
-    let other_ends = known_ids("eos_token_id");
-    let eos = named("eos_token").or(other_ends.first().copied());
+    let extra_eos_ids = known_ids("eos_token_id");
+    let eos = named("eos_token").or(extra_eos_ids.first().copied());
     let mut appended: Vec<u32> = appended_names.iter().filter_map(|name| id_of(name)).collect();
     if appended.is_empty() && configs.tokenizer["add_eos_token"] == true {
         appended.extend(eos);
     }
-    let added_where = |has: fn(&Added) -> bool| {
+    let added_where = |has: fn(&AddedTokenJson) -> bool| {
         added_tokens.iter().filter(|token| has(token)).map(|token| token.id).collect()
     };
-    Ok(Spec {
+    Ok(TokenizerSpec {
         bos: prepended.or(named("bos_token")).or(known_ids("bos_token_id").first().copied()),
         adds_bos: configs.tokenizer["add_bos_token"].as_bool().unwrap_or(prepended.is_some()),
         eos,
         appended,
-        other_ends,
+        extra_eos_ids,
         suppressed: known_ids("suppress_tokens"),
         strip_before: added_where(|token| token.lstrip),
         strip_after: added_where(|token| token.rstrip),
-        merging: Merging::Ranked {
-            merges: model.merges.into_iter().map(Merge::into_pair).collect::<Result<_>>()?,
-            whole_pieces: model.ignore_merges,
+        merge_rule: MergeRule::Ranked {
+            merges: model.merges.into_iter().map(MergeJson::into_pair).collect::<Result<_>>()?,
+            ignore_merges: model.ignore_merges,
         },
         tokens: Cow::Owned(tokens),
         types,
-        spelling,
+        alphabet,
         splits,
         nfc,
     })
 }
 
-impl Merge {
+impl MergeJson {
     fn into_pair(self) -> Result<(Cow<'static, str>, Cow<'static, str>)> {
         let (left, right) = match self {
             Self::Pair(left, right) => (left, right),
@@ -114,21 +118,23 @@ impl Merge {
     }
 }
 
-/// Other kinds of model fail to parse as BPE; they are then refused by name.
-fn parse_bpe(text: &str) -> Result<File<Bpe>> {
+/// Parses a BPE tokenizer. Any other kind of model, such as Unigram, is refused by name.
+fn parse_bpe(text: &str) -> Result<TokenizerJson<BpeJson>> {
     #[derive(Deserialize)]
-    struct Kind {
+    struct ModelType {
         r#type: String,
     }
-    parse("tokenizer.json", text).map_err(|error| match parse::<File<Kind>>("tokenizer.json", text) {
-        Ok(file) if file.model.r#type != "BPE" => {
-            Error::Unsupported(format!("the model `{}`", file.model.r#type))
+    parse("tokenizer.json", text).map_err(|error| {
+        match parse::<TokenizerJson<ModelType>>("tokenizer.json", text) {
+            Ok(file) if file.model.r#type != "BPE" => {
+                Error::Unsupported(format!("the model `{}`", file.model.r#type))
+            }
+            _ => error,
         }
-        _ => error,
     })
 }
 
-fn refuse_unsupported(model: &Bpe, added: &[Added], spelling: Spelling) -> Result<()> {
+fn refuse_unsupported(model: &BpeJson, added: &[AddedTokenJson], alphabet: Alphabet) -> Result<()> {
     let is_set = |affix: &Option<String>| affix.as_ref().is_some_and(|affix| !affix.is_empty());
     let feature = if is_set(&model.continuing_subword_prefix) {
         "`continuing_subword_prefix`"
@@ -136,7 +142,7 @@ fn refuse_unsupported(model: &Bpe, added: &[Added], spelling: Spelling) -> Resul
         "`end_of_word_suffix`"
     } else if added.iter().any(|token| token.single_word) {
         "a `single_word` added token"
-    } else if spelling != Spelling::ByteLevel && !model.byte_fallback {
+    } else if alphabet != Alphabet::ByteLevel && !model.byte_fallback {
         "SentencePiece without `byte_fallback`"
     } else {
         return Ok(());
@@ -147,8 +153,8 @@ fn refuse_unsupported(model: &Bpe, added: &[Added], spelling: Spelling) -> Resul
 /// Every token by id, with its type. Ids that the file skips become padding.
 fn list_tokens(
     vocab: HashMap<String, u32>,
-    added: &[Added],
-    spelling: Spelling,
+    added: &[AddedTokenJson],
+    alphabet: Alphabet,
 ) -> Result<(Vec<String>, Vec<i32>)> {
     let ids = vocab.values().copied().chain(added.iter().map(|token| token.id));
     let len = ids.max().map_or(0, |last| (last as usize).saturating_add(1));
@@ -156,28 +162,29 @@ fn list_tokens(
     if len > 2 * entries + 65_536 {
         return Err(Error::Damaged(format!("tokenizer.json has {entries} tokens but an id of {}", len - 1)));
     }
-    within("tokens", len, MAX_TOKENS)?;
+    check_limit("tokens", len, MAX_TOKENS)?;
     let mut tokens = vec![String::new(); len];
     let mut types = vec![token_type::UNUSED; len];
     for (token, id) in vocab {
-        // Which of the two won would depend on the order of a hash table.
+        // Otherwise the order of a hash table would decide which of the two tokens got the id.
         if types[id as usize] != token_type::UNUSED {
             return Err(Error::Damaged(format!("tokenizer.json gives the id {id} to two tokens")));
         }
-        let is_byte = spelling != Spelling::ByteLevel && fallback_byte(&token).is_some();
+        let is_byte = alphabet != Alphabet::ByteLevel && fallback_byte(&token).is_some();
         types[id as usize] = if is_byte { token_type::BYTE } else { token_type::NORMAL };
         tokens[id as usize] = token;
     }
     for token in added {
-        let is_control = token.special || looks_like_control(&token.content);
-        types[token.id as usize] = if is_control { token_type::CONTROL } else { token_type::USER_DEFINED };
+        let is_special = token.special || looks_special(&token.content);
+        types[token.id as usize] = if is_special { token_type::CONTROL } else { token_type::USER_DEFINED };
         tokens[token.id as usize].clone_from(&token.content);
     }
     Ok((tokens, types))
 }
 
-/// Many files forget `special` on these. GGUF files of the same models have them as control tokens.
-fn looks_like_control(token: &str) -> bool {
+/// Whether `token` is special by its form. Many files omit `special` on such tokens, while GGUF files of the
+/// same models store them as control tokens.
+fn looks_special(token: &str) -> bool {
     let brackets = [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")];
     brackets.iter().any(|(open, close)| token.starts_with(open) && token.ends_with(close))
 }

@@ -1,13 +1,13 @@
-//! Understands the normalizer, pre-tokenizer and post-processor of `tokenizer.json`.
+//! Reads the normalizer, pre-tokenizer and post-processor of `tokenizer.json`.
 
 use serde_json::Value;
 
-use crate::spec::{SpacePrefix, Spelling};
-use crate::{Error, Result, pre};
+use crate::spec::{Alphabet, SpacePrefix};
+use crate::{Error, Result, pre_tokenizer};
 
-/// What happens to text before it is merged.
+/// The steps that text goes through before BPE.
 pub(super) struct Pipeline {
-    pub spelling: Spelling,
+    pub alphabet: Alphabet,
     pub splits: Vec<String>,
     pub nfc: bool,
 }
@@ -15,16 +15,16 @@ pub(super) struct Pipeline {
 impl Pipeline {
     pub fn read(normalizer: &Value, pre_tokenizer: &Value) -> Result<Self> {
         let mut nfc = false;
-        let mut spelling = None;
+        let mut alphabet = None;
         let mut prefix = SpacePrefix::Never;
         for step in steps(normalizer, "normalizers") {
             match step["type"].as_str() {
                 Some("NFC") => nfc = true,
-                Some("Prepend") if step["prepend"] == "▁" && spelling.is_none() => {
+                Some("Prepend") if step["prepend"] == "▁" && alphabet.is_none() => {
                     prefix = SpacePrefix::Always
                 }
                 Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => {
-                    spelling = Some(Spelling::SpaceMark(prefix));
+                    alphabet = Some(Alphabet::SpaceMark(prefix));
                 }
                 _ => return Err(Error::Unsupported(format!("the normalizer {:.300}", step.to_string()))),
             }
@@ -33,31 +33,35 @@ impl Pipeline {
         let mut splits = Vec::new();
         for step in steps(pre_tokenizer, "pretokenizers") {
             let unsupported = || Error::Unsupported(format!("the pre-tokenizer {:.300}", step.to_string()));
-            match (step["type"].as_str(), spelling) {
+            match (step["type"].as_str(), alphabet) {
                 (Some("Split"), None) => splits.push(isolating_pattern(step).ok_or_else(unsupported)?),
-                (Some("Digits"), None) if step["individual_digits"] == true => splits.push(pre::DIGIT),
-                (Some("Digits"), None) => splits.push(pre::NUMBER),
+                (Some("Digits"), None) if step["individual_digits"] == true => {
+                    splits.push(pre_tokenizer::DIGIT)
+                }
+                (Some("Digits"), None) => splits.push(pre_tokenizer::NUMBER),
                 (Some("ByteLevel"), None)
                     if step["add_prefix_space"] != true && prefix == SpacePrefix::Never =>
                 {
-                    splits.extend((step["use_regex"] != false).then_some(pre::GPT2));
-                    spelling = Some(Spelling::ByteLevel);
+                    if step["use_regex"] != false {
+                        splits.push(pre_tokenizer::GPT2);
+                    }
+                    alphabet = Some(Alphabet::ByteLevel);
                 }
                 (Some("Metaspace"), None)
                     if step["replacement"] == "▁" && step["split"] == false && splits.is_empty() =>
                 {
-                    spelling = Some(Spelling::SpaceMark(metaspace_prefix(step)));
+                    alphabet = Some(Alphabet::SpaceMark(metaspace_prefix(step)));
                 }
-                // Gemma splits at spaces, of which its normalizer has left none.
-                (Some("Split"), Some(Spelling::SpaceMark(_))) if step["pattern"]["String"] == " " => {}
+                // Gemma splits at spaces, which has no effect because its normalizer has replaced them all.
+                (Some("Split"), Some(Alphabet::SpaceMark(_))) if step["pattern"]["String"] == " " => {}
                 _ => return Err(unsupported()),
             }
         }
 
-        let spelling = spelling.ok_or_else(|| {
+        let alphabet = alphabet.ok_or_else(|| {
             Error::Unsupported("a BPE model with neither `ByteLevel` nor `▁` for spaces".to_owned())
         })?;
-        Ok(Self { spelling, splits: splits.into_iter().map(str::to_owned).collect(), nfc })
+        Ok(Self { alphabet, splits: splits.into_iter().map(str::to_owned).collect(), nfc })
     }
 }
 
@@ -82,7 +86,8 @@ pub(super) fn appended_tokens(post_processor: &Value) -> Vec<String> {
 fn steps<'a>(component: &'a Value, key: &str) -> Vec<&'a Value> {
     match component[key].as_array() {
         Some(parts) => parts.iter().flat_map(|part| steps(part, key)).collect(),
-        None => Vec::from_iter((!component.is_null()).then_some(component)),
+        None if component.is_null() => Vec::new(),
+        None => vec![component],
     }
 }
 
@@ -93,7 +98,9 @@ fn isolating_pattern(split: &Value) -> Option<&str> {
     let keeps_everything = split["behavior"] == "Removed"
         && split["invert"] == true
         && pattern.ends_with(r"|\s+")
-        && [false, true].iter().any(|&whole| pre::by_structure(&[pattern.to_owned()], whole).is_some());
+        && [false, true]
+            .iter()
+            .any(|&whole| pre_tokenizer::by_structure(&[pattern.to_owned()], whole).is_some());
     (split["behavior"] == "Isolated" || keeps_everything).then_some(pattern)
 }
 

@@ -7,7 +7,7 @@ use weftline_testkit::mutate::{self, pick};
 use weftline_testkit::{Rng, fuzz};
 use weftline_tokenize::{Markers, TokenKind, Tokenizer, TokenizerFiles};
 
-use crate::folders::{byte_level, sentencepiece};
+use crate::tokenizer_json::{byte_level, sentencepiece};
 use crate::toy::{self, CONTROL, NORMAL, USER_DEFINED};
 
 #[rustfmt::skip]
@@ -97,7 +97,7 @@ fn any_metadata_may_change() {
 }
 
 #[test]
-fn any_value_of_a_folder_may_change() {
+fn any_value_of_the_tokenizer_files_may_change() {
     let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let metaspace =
         json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});

@@ -5,7 +5,7 @@ use weftline_gguf::Metadata;
 use weftline_testkit::{assert_refused, capped};
 use weftline_tokenize::{Markers, Result, Tokenizer, TokenizerFiles};
 
-use crate::folders::byte_level;
+use crate::tokenizer_json::byte_level;
 use crate::toy::{self, CONTROL, NORMAL};
 
 fn with_tokens(tokens: Vec<String>, kind: i32) -> Result<Tokenizer> {
@@ -43,9 +43,9 @@ fn what_is_beyond_a_limit_is_refused() {
 }
 
 #[test]
-fn many_equal_control_tokens_cost_no_more_than_their_number() {
+fn many_equal_special_tokens_cost_no_more_than_their_number() {
     let tokenizer = capped(|| with_tokens(vec!["<a>".into(); 1 << 19], CONTROL)).unwrap();
-    assert_eq!(tokenizer.marker_id("<a>"), Some(0));
+    assert_eq!(tokenizer.special_token_id("<a>"), Some(0));
 }
 
 #[test]

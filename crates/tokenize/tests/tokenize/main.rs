@@ -1,12 +1,13 @@
 //! Tests of the public interface.
 
 mod bad_input;
-mod folders;
+mod charset;
 mod fuzz;
 mod limits;
-mod markers;
 mod published;
 mod sentencepiece;
+mod special_tokens;
 mod splits;
 mod streaming;
+mod tokenizer_json;
 mod toy;

@@ -1,4 +1,4 @@
-//! The two kinds that write a space as `▁`.
+//! The two kinds of tokenizer that write a space as `▁`.
 
 use weftline_tokenize::{Markers, TokenKind};
 
@@ -52,12 +52,12 @@ fn gemmas_html_tags_are_text_and_its_closing_s_ends_nothing() {
     let tags = ["</s>", "<blockquote>", "<start_of_image>"].map(|token| (token, USER_DEFINED));
     let gemma = toy::load(&toy::space_marked("llama", &tags));
     assert_eq!(gemma.encode("</s>"), [256]);
-    assert!(!gemma.is_end(256));
-    assert_eq!(gemma.token_kind(258), TokenKind::Marker);
+    assert!(!gemma.is_eos(256));
+    assert_eq!(gemma.token_kind(258), TokenKind::VisibleSpecial);
 
     let phi = toy::load(&toy::space_marked("llama", &tags[..1]));
     assert!(!phi.encode("</s>").contains(&256));
-    assert!(phi.is_end(256));
+    assert!(phi.is_eos(256));
 }
 
 #[test]

@@ -25,11 +25,11 @@ fn a_reply_keeps_its_first_space() {
 }
 
 #[test]
-fn control_tokens_are_hidden_unless_asked_for_and_padding_is_empty() {
+fn special_tokens_are_hidden_unless_asked_for_and_padding_is_empty() {
     let tokenizer =
         toy::load(&toy::byte_level("gpt-2", &[("<｜call▁me｜>", CONTROL), ("<think>", USER_DEFINED)], &[]));
     let text = |show| {
-        let mut decoder = tokenizer.decoder().show_control(show);
+        let mut decoder = tokenizer.decoder().show_special(show);
         [256, 257, 258, 259, u32::MAX].map(|id| decoder.push(id)).concat()
     };
     assert_eq!(text(false), "<think>");

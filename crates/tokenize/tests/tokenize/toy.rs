@@ -8,7 +8,7 @@ pub const CONTROL: i32 = 3;
 pub const USER_DEFINED: i32 = 4;
 pub const BYTE: i32 = 6;
 
-/// GPT-2's spelling of bytes.
+/// GPT-2's alphabet of bytes.
 pub fn spell(bytes: &[u8]) -> String {
     let spell_one = |&byte: &u8| match u32::from(byte) {
         code @ 0..=0x20 => code + 0x100,

@@ -1,4 +1,4 @@
-//! Control tokens, markers, BOS and the end of a reply.
+//! Special tokens, BOS and EOS.
 
 use proptest::prelude::*;
 use weftline_gguf::Metadata;
@@ -26,17 +26,17 @@ fn chat_vocabulary() -> Metadata {
 }
 
 #[test]
-fn plain_text_gives_neither_kind_of_marker_but_does_give_added_words() {
+fn plain_text_gives_neither_kind_of_special_token_but_does_give_added_words() {
     let tokenizer = toy::load(&chat_vocabulary());
     let text = "<s>née</think>";
     assert_eq!(cut(&tokenizer, text, Markers::Nowhere), "<¦s¦>¦née¦<¦/¦t¦hi¦n¦k¦>");
     assert_eq!(cut(&tokenizer, text, Markers::Anywhere), "<s>¦née¦</think>");
-    assert_eq!(tokenizer.marker_id("</think>"), Some(259));
-    assert_eq!(tokenizer.marker_id("</think>!"), None);
+    assert_eq!(tokenizer.special_token_id("</think>"), Some(259));
+    assert_eq!(tokenizer.special_token_id("</think>!"), None);
 }
 
 #[test]
-fn neither_merges_nor_whole_pieces_reach_a_marker() {
+fn neither_merges_nor_whole_pieces_reach_a_special_token() {
     let tokens = [("<|", NORMAL), ("<|>", CONTROL)];
     for pre in ["gpt-2", "llama-bpe"] {
         let tokenizer = toy::load(&toy::byte_level(pre, &tokens, &["< |", "<| >"]));
@@ -47,7 +47,7 @@ fn neither_merges_nor_whole_pieces_reach_a_marker() {
 }
 
 #[test]
-fn a_marker_counts_only_wholly_inside_a_range_and_edges_do_not_cut() {
+fn a_special_token_counts_only_wholly_inside_a_range_and_edges_do_not_cut() {
     let tokenizer = toy::load(&chat_vocabulary());
     let ranges = [9..99, 0..4, 5..7, 0..3];
     assert_eq!(cut(&tokenizer, "<s>hi<s>x<s>", Markers::Within(&ranges)), "<s>¦hi¦<¦s¦>¦x¦<s>");
@@ -75,15 +75,15 @@ fn an_end_of_turn_that_is_not_the_eos_ends_the_reply() {
     assert_eq!(tokenizer.suppressed_ids(), [5]);
 
     let script = [tokenizer.encode("hi"), vec![END_OF_TURN], tokenizer.encode("more")].concat();
-    let reply: Vec<u32> = script.into_iter().take_while(|&id| !tokenizer.is_end(id)).collect();
+    let reply: Vec<u32> = script.into_iter().take_while(|&id| !tokenizer.is_eos(id)).collect();
     assert_eq!(tokenizer.decode(&reply), "hi");
 }
 
 #[test]
-fn an_end_of_turn_stored_as_a_normal_token_is_still_control() {
+fn an_end_of_turn_stored_as_a_normal_token_is_still_special() {
     let tokenizer = toy::load(&toy::space_marked("llama", &toy::normal("<end_of_turn>")));
-    assert_eq!(tokenizer.token_kind(256), TokenKind::Control);
-    assert!(tokenizer.is_end(256));
+    assert_eq!(tokenizer.token_kind(256), TokenKind::HiddenSpecial);
+    assert!(tokenizer.is_eos(256));
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn export(files: &TokenizerFiles, vocab_size: usize) -> weftline_tokenize::Resul
 }
 
 #[test]
-fn a_folder_and_its_gguf_agree() {
+fn a_tokenizer_json_and_its_gguf_agree() {
     let file = byte_level().to_string();
     let files = TokenizerFiles::new(&file)
         .tokenizer_config(r#"{"eos_token": {"content": "<stop>"}}"#)
@@ -62,7 +62,7 @@ fn a_folder_and_its_gguf_agree() {
         assert_eq!(tokenizer.eos_ids(), [259, 262]);
         assert_eq!(tokenizer.suppressed_ids(), [3]);
         let kinds = [260, 261, 262].map(|id| tokenizer.token_kind(id));
-        assert_eq!(kinds, [TokenKind::Marker, TokenKind::Unused, TokenKind::Control]);
+        assert_eq!(kinds, [TokenKind::VisibleSpecial, TokenKind::Unused, TokenKind::HiddenSpecial]);
     }
     assert!(export(&files, 257).unwrap_err().to_string().contains("vocab_size is 257"));
 }
@@ -100,7 +100,7 @@ fn what_a_tokenizer_appends_is_kept_apart_from_prompts() {
             let prompt = tokenizer.with_bos(tokenizer.encode("a"));
             assert_eq!(prompt, [258, 97]);
             assert_eq!(tokenizer.with_eos(prompt), expected);
-            assert!(tokenizer.is_end(259));
+            assert!(tokenizer.is_eos(259));
         }
     }
 

@@ -1,12 +1,12 @@
-//! The files of a Hugging Face folder that describe its tokenizer.
+//! The files of a Hugging Face checkpoint that describe its tokenizer.
 
 use serde::Deserialize;
 use serde_json::Value;
 use weftline_gguf::Metadata;
 
-use crate::{Error, Result, Tokenizer, export, from_json, limits};
+use crate::{Error, Result, Tokenizer, from_json, parse_json, to_gguf};
 
-/// The texts of a Hugging Face folder's tokenizer files. Give every one that the folder has.
+/// The contents of a Hugging Face checkpoint's tokenizer files. Supply every file that the checkpoint has.
 #[derive(Clone, Copy, Debug)]
 pub struct TokenizerFiles<'a> {
     pub(crate) tokenizer: &'a str,
@@ -15,7 +15,7 @@ pub struct TokenizerFiles<'a> {
     model_config: Option<&'a str>,
 }
 
-/// The parsed configuration files; a missing one is null.
+/// The parsed configuration files. A missing file is null.
 pub(crate) struct Configs {
     pub tokenizer: Value,
     pub generation: Value,
@@ -33,21 +33,21 @@ impl<'a> TokenizerFiles<'a> {
         }
     }
 
-    /// `tokenizer_config.json`: BOS, EOS and whether they are added.
+    /// Supplies `tokenizer_config.json`, which names BOS and EOS and says whether they are added.
     #[must_use]
     pub fn tokenizer_config(mut self, text: impl Into<Option<&'a str>>) -> Self {
         self.tokenizer_config = text.into();
         self
     }
 
-    /// `generation_config.json`: further end ids, and suppressed ids.
+    /// Supplies `generation_config.json`, which lists further EOS ids and the suppressed ids.
     #[must_use]
     pub fn generation_config(mut self, text: impl Into<Option<&'a str>>) -> Self {
         self.generation_config = text.into();
         self
     }
 
-    /// `config.json`: BOS and EOS where the other files name none.
+    /// Supplies `config.json`, whose BOS and EOS ids apply if the other files name none.
     #[must_use]
     pub fn model_config(mut self, text: impl Into<Option<&'a str>>) -> Self {
         self.model_config = text.into();
@@ -57,8 +57,9 @@ impl<'a> TokenizerFiles<'a> {
     /// Adds this tokenizer's `tokenizer.ggml.*` keys to `metadata`, padding the vocabulary with
     /// unused tokens to the model's `vocab_size`.
     pub fn write_gguf(&self, vocab_size: usize, metadata: &mut Metadata) -> Result<()> {
-        export::write(from_json::read(self)?, vocab_size, metadata)?;
-        // A fault must show now, and not when the file is opened.
+        to_gguf::write(from_json::read(self)?, vocab_size, metadata)?;
+        // Reading the keys back reports a bad tokenizer during conversion, instead of when the file is
+        // opened.
         Tokenizer::from_gguf(metadata).map(drop)
     }
 
@@ -79,7 +80,7 @@ impl Configs {
         token.as_str().or(token["content"].as_str())
     }
 
-    /// The id or ids under `key` in the generation config, else in the model's.
+    /// The id or ids under `key` in `generation_config.json`, or else in `config.json`.
     pub fn ids(&self, key: &str) -> Vec<u32> {
         let places = [&self.generation[key], &self.model[key], &self.model["text_config"][key]];
         let ids = match places.into_iter().find(|value| !value.is_null()) {
@@ -92,5 +93,5 @@ impl Configs {
 }
 
 pub(crate) fn parse<'a, T: Deserialize<'a>>(file: &'static str, text: &'a str) -> Result<T> {
-    limits::parse_json(file, text).map_err(|reason| Error::Json { file, reason })
+    parse_json(file, text).map_err(|reason| Error::Json { file, reason })
 }

@@ -1,13 +1,15 @@
-//! The values of `tokenizer.ggml.pre`: how byte-level vocabularies cut text before merging.
+//! Pre-tokenizers, by their names in `tokenizer.ggml.pre`: the patterns that split text into pieces before
+//! byte-level BPE.
 
-/// One way of cutting text.
-pub(crate) struct Pre {
-    /// The names that select it. The first is the one written to new files.
+/// The split patterns and defaults of one pre-tokenizer.
+pub(crate) struct PreTokenizer {
+    /// The names that select this pre-tokenizer. New files get the first name.
     pub names: &'static [&'static str],
-    /// Applied in turn. Spelled as in `tokenizer.json`, so that they can be recognised there.
+    /// The patterns, which are applied in order. They are written exactly as in `tokenizer.json`, so that
+    /// they can be recognised there.
     pub splits: &'static [&'static str],
-    /// A piece that is a vocabulary entry is taken whole.
-    pub whole_pieces: bool,
+    /// Whether a piece that is in the vocabulary becomes that token without any merging.
+    pub ignore_merges: bool,
     /// The default for `tokenizer.ggml.add_bos_token`.
     pub adds_bos: bool,
     /// The default for `tokenizer.ggml.normalizer.nfc`.
@@ -34,7 +36,7 @@ macro_rules! gpt4 {
     };
 }
 
-/// GPT-4o's pattern, which also cuts where lower case turns to upper.
+/// GPT-4o's pattern, which also splits where lower case changes to upper case.
 macro_rules! gpt4o {
     ($suffix:literal, $digits:literal) => {
         concat!(
@@ -61,13 +63,13 @@ const DEEPSEEK_CJK: &str = "[一-龥\u{800}-一가-\u{d7ff}]+";
 const DEEPSEEK_CASED: &str = "\\s?[A-Za-zµÀ-ÖØ-öø-ƺƼ-ƿǄ-ʓʕ-ʯͰ-ͳͶͷͻ-ͽͿΆΈ-ΊΌΎ-ΡΣ-ϵϷ-ҁҊ-ԯԱ-ՖႠ-ჅᎠ-Ᏽᏸ-ᏽᲐ-ᲺᲽ-Ჿᴀ-ᴫᵫ-ᵷᵹ-ᶚḀ-ἕἘ-Ἕἠ-ὅὈ-Ὅὐ-ὗὙὛὝὟ-\u{1f7d}ᾀ-ᾴᾶ-ᾼ\u{1fbe}ῂ-ῄῆ-ῌῐ-\u{1fd3}ῖ-\u{1fdb}ῠ-Ῥῲ-ῴῶ-ῼℂℇℊ-ℓℕℙ-ℝℤ\u{2126}ℨ\u{212a}-ℭℯ-ℴℹℼ-ℿⅅ-ⅉⅎↃↄⰀ-ⱻⱾ-ⳤⳫ-ⳮⳲⳳꙀ-ꙭꚀ-ꚛꜢ-ꝯꝱ-ꞇꞋ-ꞎꭰ-ꮿﬀ-ﬆﬓ-ﬗＡ-Ｚａ-ｚ𐐀-𐑏𐒰-𐓓𐓘-𐓻\u{10c80}-\u{10cb2}\u{10cc0}-\u{10cf2}𑢠-𑣟\u{1e900}-\u{1e943}]+";
 const DEEPSEEK_PUNCTUATION: &str = "\\s?[!-/:-~！-／：-～‘-‟\u{3000}-。]+";
 
-impl Pre {
+impl PreTokenizer {
     const fn new(names: &'static [&'static str], splits: &'static [&'static str]) -> Self {
-        Self { names, splits, whole_pieces: false, adds_bos: false, nfc: false }
+        Self { names, splits, ignore_merges: false, adds_bos: false, nfc: false }
     }
 
-    const fn whole_pieces(self) -> Self {
-        Self { whole_pieces: true, ..self }
+    const fn ignore_merges(self) -> Self {
+        Self { ignore_merges: true, ..self }
     }
 
     const fn adds_bos(self) -> Self {
@@ -80,34 +82,34 @@ impl Pre {
 }
 
 #[rustfmt::skip]
-static TABLE: &[Pre] = &[
-    Pre::new(&["gpt-2", "phi-2", "mellum", "a.x-4.0", "trillion", "granite-docling"], &[GPT2]),
-    Pre::new(&["smollm", "starcoder", "refact", "minerva-7b", "exaone"], &[DIGIT, GPT2]),
-    Pre::new(&["llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3", "midm-2.0"], &[LLAMA3]).whole_pieces().adds_bos(),
-    Pre::new(&["dbrx", "smaug-bpe"], &[LLAMA3]),
-    Pre::new(&["qwen2", "deepseek-r1-qwen", "f2llmv2"], &[QWEN2]).nfc(),
-    Pre::new(&["megrez", "kormo"], &[QWEN2]),
-    Pre::new(&["qwen35"], &[QWEN35]).nfc(),
-    Pre::new(&["minicpm5"], &[THREE_DIGITS, MINICPM5]).whole_pieces(),
-    Pre::new(&["tekken", "pixtral"], &[TEKKEN]).whole_pieces().adds_bos(),
-    Pre::new(&["gpt-4o", "llama4", "kanana2"], &[GPT4O]),
-    Pre::new(&["seed-coder"], &[SEED_CODER]),
-    Pre::new(&["viking"], &[VIKING, DIGIT]),
-    Pre::new(&["deepseek-coder"], &["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT]),
-    Pre::new(&["deepseek-llm"], &["[\r\n]", DEEPSEEK_CASED, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, NUMBER]),
+static TABLE: &[PreTokenizer] = &[
+    PreTokenizer::new(&["gpt-2", "phi-2", "mellum", "a.x-4.0", "trillion", "granite-docling"], &[GPT2]),
+    PreTokenizer::new(&["smollm", "starcoder", "refact", "minerva-7b", "exaone"], &[DIGIT, GPT2]),
+    PreTokenizer::new(&["llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3", "midm-2.0"], &[LLAMA3]).ignore_merges().adds_bos(),
+    PreTokenizer::new(&["dbrx", "smaug-bpe"], &[LLAMA3]),
+    PreTokenizer::new(&["qwen2", "deepseek-r1-qwen", "f2llmv2"], &[QWEN2]).nfc(),
+    PreTokenizer::new(&["megrez", "kormo"], &[QWEN2]),
+    PreTokenizer::new(&["qwen35"], &[QWEN35]).nfc(),
+    PreTokenizer::new(&["minicpm5"], &[THREE_DIGITS, MINICPM5]).ignore_merges(),
+    PreTokenizer::new(&["tekken", "pixtral"], &[TEKKEN]).ignore_merges().adds_bos(),
+    PreTokenizer::new(&["gpt-4o", "llama4", "kanana2"], &[GPT4O]),
+    PreTokenizer::new(&["seed-coder"], &[SEED_CODER]),
+    PreTokenizer::new(&["viking"], &[VIKING, DIGIT]),
+    PreTokenizer::new(&["deepseek-coder"], &["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT]),
+    PreTokenizer::new(&["deepseek-llm"], &["[\r\n]", DEEPSEEK_CASED, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, NUMBER]),
 ];
 
-pub(crate) fn by_name(name: &str) -> Option<&'static Pre> {
+pub(crate) fn by_name(name: &str) -> Option<&'static PreTokenizer> {
     TABLE.iter().find(|pre| pre.names.contains(&name))
 }
 
-/// The entry that cuts text in the given way.
-pub(crate) fn by_structure(splits: &[String], whole_pieces: bool) -> Option<&'static Pre> {
+/// The pre-tokenizer that has exactly these patterns and this `ignore_merges` setting.
+pub(crate) fn by_structure(splits: &[String], ignore_merges: bool) -> Option<&'static PreTokenizer> {
     // Files write line breaks in a pattern either raw or escaped.
     let canonical = |split: &str| split.replace('\r', r"\r").replace('\n', r"\n");
     TABLE.iter().find(|pre| {
         let known = pre.splits.iter().map(|split| canonical(split));
-        pre.whole_pieces == whole_pieces && known.eq(splits.iter().map(|split| canonical(split)))
+        pre.ignore_merges == ignore_merges && known.eq(splits.iter().map(|split| canonical(split)))
     })
 }
 

@@ -6,40 +6,41 @@ use std::collections::HashMap;
 use weftline_gguf::Metadata;
 
 use crate::limits::{self, MAX_TOKENS};
-use crate::spec::{Merging, SPACE_MARK, SpacePrefix, Spec, Spelling, token_type};
+use crate::spec::{Alphabet, MergeRule, SPACE_MARK, SpacePrefix, TokenizerSpec, token_type};
 use crate::vocab::Vocab;
-use crate::{Error, Result, pre};
+use crate::{Error, Result, pre_tokenizer};
 
-pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) -> Result<()> {
+/// Adds the keys of `spec` to `metadata`, with the vocabulary padded to `vocab_size`.
+pub(crate) fn write(mut spec: TokenizerSpec, vocab_size: usize, metadata: &mut Metadata) -> Result<()> {
     limits::check(&spec)?;
-    limits::within("tokens", vocab_size, MAX_TOKENS)?;
+    limits::check_limit("tokens", vocab_size, MAX_TOKENS)?;
     pad(&mut spec, vocab_size)?;
     let adds_eos = make_appended_token_eos(&mut spec)?;
-    let eos_ids = unnamed_ends(&mut spec)?;
-    match &spec.merging {
-        Merging::Ranked { merges, whole_pieces } if spec.spelling == Spelling::ByteLevel => {
-            let pre = pre::by_structure(&spec.splits, *whole_pieces).ok_or_else(|| {
+    let eos_ids = unlisted_eos_ids(&mut spec)?;
+    match &spec.merge_rule {
+        MergeRule::Ranked { merges, ignore_merges } if spec.alphabet == Alphabet::ByteLevel => {
+            let pre = pre_tokenizer::by_structure(&spec.splits, *ignore_merges).ok_or_else(|| {
                 let splits = &spec.splits;
                 Error::NotExportable(format!(
-                    "the pre-tokenizer {splits:?} with ignore_merges = {whole_pieces}"
+                    "the pre-tokenizer {splits:?} with ignore_merges = {ignore_merges}"
                 ))
             })?;
             metadata.insert("tokenizer.ggml.model", "gpt2");
             metadata.insert("tokenizer.ggml.pre", pre.names[0]);
-            metadata.insert("tokenizer.ggml.merges", joined(merges));
+            metadata.insert("tokenizer.ggml.merges", merges_as_strings(merges));
         }
-        Merging::Ranked { merges, .. } if spec.tokens.iter().any(|token| token == "<turn|>") => {
+        MergeRule::Ranked { merges, .. } if spec.tokens.iter().any(|token| token == "<turn|>") => {
             metadata.insert("tokenizer.ggml.model", "gemma4");
-            metadata.insert("tokenizer.ggml.merges", joined(merges));
+            metadata.insert("tokenizer.ggml.merges", merges_as_strings(merges));
         }
-        merging => {
+        merge_rule => {
             metadata.insert("tokenizer.ggml.model", "llama");
             metadata.insert("tokenizer.ggml.pre", "default");
-            metadata.insert("tokenizer.ggml.scores", scores(&spec.tokens, merging));
-            unmark_added_spaces(&mut spec);
+            metadata.insert("tokenizer.ggml.scores", scores(&spec.tokens, merge_rule));
+            restore_spaces_in_added_tokens(&mut spec);
         }
     }
-    if let Spelling::SpaceMark(prefix) = spec.spelling {
+    if let Alphabet::SpaceMark(prefix) = spec.alphabet {
         metadata.insert("tokenizer.ggml.add_space_prefix", prefix != SpacePrefix::Never);
     }
     write_whitespace_rules(&spec, metadata);
@@ -61,17 +62,17 @@ pub(crate) fn write(mut spec: Spec, vocab_size: usize, metadata: &mut Metadata) 
     Ok(())
 }
 
-/// GGUF has no keys for these rules. Other readers ignore ours, and so may differ around whitespace.
-fn write_whitespace_rules(spec: &Spec, metadata: &mut Metadata) {
-    match spec.spelling {
-        Spelling::SpaceMark(SpacePrefix::IfAbsent) => {
-            metadata.insert("tokenizer.ggml.prepend_scheme", "always")
-        }
-        Spelling::SpaceMark(SpacePrefix::FirstIfAbsent) => {
-            metadata.insert("tokenizer.ggml.prepend_scheme", "first")
-        }
+/// Writes the prepend scheme and the `lstrip` and `rstrip` tokens, under keys of Weftline's own. Other
+/// readers ignore those keys, and so may tokenize whitespace differently.
+fn write_whitespace_rules(spec: &TokenizerSpec, metadata: &mut Metadata) {
+    let prepend_scheme = match spec.alphabet {
+        Alphabet::SpaceMark(SpacePrefix::IfAbsent) => Some("always"),
+        Alphabet::SpaceMark(SpacePrefix::FirstIfAbsent) => Some("first"),
         _ => None,
     };
+    if let Some(scheme) = prepend_scheme {
+        metadata.insert("tokenizer.ggml.prepend_scheme", scheme);
+    }
     for (name, ids) in [("lstrip", &spec.strip_before), ("rstrip", &spec.strip_after)] {
         let mut ids: Vec<u32> = ids.iter().copied().collect();
         ids.sort_unstable();
@@ -81,8 +82,9 @@ fn write_whitespace_rules(spec: &Spec, metadata: &mut Metadata) {
     }
 }
 
-/// Gives every row of the model a token. Other readers need the names to differ.
-fn pad(spec: &mut Spec, vocab_size: usize) -> Result<()> {
+/// Pads or cuts the vocabulary to one token for each row of the embedding. Padding tokens get distinct names,
+/// which other readers need.
+fn pad(spec: &mut TokenizerSpec, vocab_size: usize) -> Result<()> {
     let tokens = spec.tokens.to_mut();
     // Text-only models often lack rows for the last added tokens, which are for images.
     if let Some(id) = spec.types.iter().skip(vocab_size).position(|&stored| stored == token_type::NORMAL) {
@@ -101,39 +103,40 @@ fn pad(spec: &mut Spec, vocab_size: usize) -> Result<()> {
 
 /// GGUF can only say that EOS is appended. So, as in llama.cpp's converter, an appended token becomes
 /// the EOS, and the listed EOS still ends a reply. Returns whether a token is appended.
-fn make_appended_token_eos(spec: &mut Spec) -> Result<bool> {
+fn make_appended_token_eos(spec: &mut TokenizerSpec) -> Result<bool> {
     match spec.appended[..] {
         [] => Ok(false),
         [id] => {
-            spec.other_ends.extend(spec.eos.replace(id));
+            spec.extra_eos_ids.extend(spec.eos.replace(id));
             Ok(true)
         }
         ref ids => Err(Error::NotExportable(format!("several tokens appended to every text ({ids:?})"))),
     }
 }
 
-/// The end ids that a reader would not find by itself. GGUF has keys for two.
-fn unnamed_ends(spec: &mut Spec) -> Result<Vec<u32>> {
-    let mut ids = std::mem::take(&mut spec.other_ends);
+/// The EOS ids that a reader would not recognise from their names. GGUF has keys for two of them.
+fn unlisted_eos_ids(spec: &mut TokenizerSpec) -> Result<Vec<u32>> {
+    let mut ids = std::mem::take(&mut spec.extra_eos_ids);
     let vocab = Vocab::new(spec);
-    ids.retain(|id| vocab.ends().binary_search(id).is_err());
+    ids.retain(|id| vocab.eos_ids().binary_search(id).is_err());
     ids.sort_unstable();
     ids.dedup();
     if ids.len() > 2 {
-        return Err(Error::NotExportable(format!("more than two extra end-of-reply ids ({ids:?})")));
+        return Err(Error::NotExportable(format!("more than two extra EOS ids ({ids:?})")));
     }
     Ok(ids)
 }
 
-fn joined(merges: &[(Cow<str>, Cow<str>)]) -> Vec<String> {
+fn merges_as_strings(merges: &[(Cow<str>, Cow<str>)]) -> Vec<String> {
     merges.iter().map(|(left, right)| format!("{left} {right}")).collect()
 }
 
-/// The earlier the first merge that makes a token, the higher its score.
-fn scores(tokens: &[String], merging: &Merging) -> Vec<f32> {
-    let merges = match merging {
-        Merging::Scored(scores) => return scores.clone(),
-        Merging::Ranked { merges, .. } => merges,
+/// The SentencePiece score of each token. The earlier the first merge that makes a token, the higher the
+/// token's score.
+fn scores(tokens: &[String], merge_rule: &MergeRule) -> Vec<f32> {
+    let merges = match merge_rule {
+        MergeRule::Scored(scores) => return scores.clone(),
+        MergeRule::Ranked { merges, .. } => merges,
     };
     let mut ranks = HashMap::with_capacity(tokens.len());
     for (rank, (left, right)) in merges.iter().enumerate() {
@@ -142,8 +145,9 @@ fn scores(tokens: &[String], merging: &Merging) -> Vec<f32> {
     tokens.iter().map(|token| -(*ranks.get(token).unwrap_or(&merges.len()) as f32)).collect()
 }
 
-/// Readers look for user-defined tokens before they turn spaces into marks.
-fn unmark_added_spaces(spec: &mut Spec) {
+/// Writes user-defined tokens with real spaces, because readers match those tokens before they replace spaces
+/// with `▁`.
+fn restore_spaces_in_added_tokens(spec: &mut TokenizerSpec) {
     for (token, &stored) in spec.tokens.to_mut().iter_mut().zip(&spec.types) {
         if stored == token_type::USER_DEFINED {
             *token = token.replace(SPACE_MARK, " ");

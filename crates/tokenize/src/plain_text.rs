@@ -1,4 +1,5 @@
-//! Encoding of text that holds no added token: normalise, split, spell, merge.
+//! Encodes text that holds no added token: normalization, pre-tokenization, mapping to the vocabulary's
+//! alphabet, and BPE.
 
 use std::ops::Range;
 
@@ -6,7 +7,7 @@ use tokenizers::NormalizedString;
 use tokenizers::normalizer::Range::Normalized;
 
 use crate::merge::Merger;
-use crate::spec::{SPACE_MARK, SpacePrefix, Spec, Spelling};
+use crate::spec::{Alphabet, SPACE_MARK, SpacePrefix, TokenizerSpec};
 use crate::split::Split;
 use crate::vocab::Vocab;
 use crate::{Encoding, Result, byte_level};
@@ -14,21 +15,22 @@ use crate::{Encoding, Result, byte_level};
 pub(crate) struct TextEncoder {
     nfc: bool,
     splits: Vec<Split>,
-    spelling: Spelling,
-    /// For byte-level vocabularies. A few lack some control bytes, which their models never saw.
+    alphabet: Alphabet,
+    /// The character for each byte, in a byte-level vocabulary. A few vocabularies lack some control bytes,
+    /// which their models never saw.
     byte_chars: [Option<char>; 256],
     merger: Merger,
 }
 
-/// A piece in the vocabulary's spelling.
+/// A piece of text, written in the vocabulary's alphabet.
 #[derive(Default)]
-struct Spelled {
+struct MappedPiece {
     text: String,
-    /// For each byte of `text`, the bytes of the source that it spells.
+    /// For each byte of `text`, the bytes of the source text that it came from.
     sources: Vec<Range<usize>>,
 }
 
-impl Spelled {
+impl MappedPiece {
     fn push(&mut self, character: char, source: Range<usize>) {
         self.text.push(character);
         self.sources.resize(self.text.len(), source);
@@ -36,12 +38,12 @@ impl Spelled {
 }
 
 impl TextEncoder {
-    pub fn new(spec: &Spec, vocab: &Vocab) -> Result<Self> {
+    pub fn new(spec: &TokenizerSpec, vocab: &Vocab) -> Result<Self> {
         let merger = Merger::new(spec, vocab)?;
         Ok(Self {
             nfc: spec.nfc,
             splits: spec.splits.iter().map(|pattern| Split::new(pattern)).collect::<Result<_>>()?,
-            spelling: spec.spelling,
+            alphabet: spec.alphabet,
             byte_chars: byte_level::CHARS.map(|character| merger.has(character).then_some(character)),
             merger,
         })
@@ -49,31 +51,30 @@ impl TextEncoder {
 
     /// Whether encoding puts a space before the text.
     pub fn prefixes_space(&self) -> bool {
-        matches!(self.spelling, Spelling::SpaceMark(prefix) if prefix != SpacePrefix::Never)
+        matches!(self.alphabet, Alphabet::SpaceMark(prefix) if prefix != SpacePrefix::Never)
     }
 
     /// Appends the tokens of `whole[span]`.
     pub fn encode(&self, whole: &str, span: Range<usize>, out: &mut Encoding) {
         let source = &whole[span.clone()];
-        let composed = (self.nfc && !source.is_ascii()).then(|| {
-            let mut composed = NormalizedString::from(source);
-            composed.nfc();
-            composed
-        });
+        let mut composed = None;
+        if self.nfc && !source.is_ascii() {
+            composed.insert(NormalizedString::from(source)).nfc();
+        }
         let text = composed.as_ref().map_or(source, NormalizedString::get);
 
-        let mut spelled = Spelled::default();
+        let mut mapped = MappedPiece::default();
         for piece in self.pieces(text) {
-            spelled.text.clear();
-            spelled.sources.clear();
+            mapped.text.clear();
+            mapped.sources.clear();
             if piece.start == 0 && self.wants_space(text, span.start == 0) {
-                spelled.push(SPACE_MARK, 0..0);
+                mapped.push(SPACE_MARK, 0..0);
             }
-            self.spell(text, piece, &mut spelled);
-            self.merger.merge(&spelled.text, |id, start, end| {
-                let range = spelled.sources[start].start..spelled.sources[end - 1].end;
+            self.map_to_alphabet(text, piece, &mut mapped);
+            self.merger.merge(&mapped.text, |id, start, end| {
+                let range = mapped.sources[start].start..mapped.sources[end - 1].end;
                 let range = match &composed {
-                    Some(composed) => before_composing(composed, range),
+                    Some(composed) => original_range(composed, range),
                     None => range,
                 };
                 out.push(id, span.start + range.start..span.start + range.end);
@@ -81,15 +82,21 @@ impl TextEncoder {
         }
     }
 
-    /// Cuts `text` at both ends of every match of every split.
+    /// Pre-tokenizes `text`, by cutting it at both ends of every match of every pattern.
     fn pieces(&self, text: &str) -> Vec<Range<usize>> {
-        let mut pieces = Vec::from_iter((!text.is_empty()).then_some(0..text.len()));
+        if text.is_empty() {
+            return Vec::new();
+        }
+        let whole = 0..text.len();
+        let mut pieces = vec![whole];
         for split in &self.splits {
             let mut finer = Vec::with_capacity(pieces.len());
             for piece in pieces {
                 let mut from = piece.start;
                 let mut cut = |at: usize| {
-                    finer.extend((from < at).then_some(from..at));
+                    if from < at {
+                        finer.push(from..at);
+                    }
                     from = at;
                 };
                 split.for_each_cut(&text[piece.clone()], |at| cut(piece.start + at));
@@ -102,33 +109,34 @@ impl TextEncoder {
 
     fn wants_space(&self, text: &str, is_first: bool) -> bool {
         let absent = !text.starts_with([' ', SPACE_MARK]);
-        match self.spelling {
-            Spelling::ByteLevel | Spelling::SpaceMark(SpacePrefix::Never) => false,
-            Spelling::SpaceMark(SpacePrefix::Always) => true,
-            Spelling::SpaceMark(SpacePrefix::IfAbsent) => absent,
-            Spelling::SpaceMark(SpacePrefix::FirstIfAbsent) => absent && is_first,
+        match self.alphabet {
+            Alphabet::ByteLevel | Alphabet::SpaceMark(SpacePrefix::Never) => false,
+            Alphabet::SpaceMark(SpacePrefix::Always) => true,
+            Alphabet::SpaceMark(SpacePrefix::IfAbsent) => absent,
+            Alphabet::SpaceMark(SpacePrefix::FirstIfAbsent) => absent && is_first,
         }
     }
 
-    fn spell(&self, text: &str, piece: Range<usize>, spelled: &mut Spelled) {
+    fn map_to_alphabet(&self, text: &str, piece: Range<usize>, mapped: &mut MappedPiece) {
         for (offset, character) in text[piece.clone()].char_indices() {
             let start = piece.start + offset;
             let source = start..start + character.len_utf8();
-            if self.spelling != Spelling::ByteLevel {
-                spelled.push(if character == ' ' { SPACE_MARK } else { character }, source);
+            if self.alphabet != Alphabet::ByteLevel {
+                mapped.push(if character == ' ' { SPACE_MARK } else { character }, source);
                 continue;
             }
             for byte in text[source.clone()].bytes() {
                 if let Some(character) = self.byte_chars[usize::from(byte)] {
-                    spelled.push(character, source.clone());
+                    mapped.push(character, source.clone());
                 }
             }
         }
     }
 }
 
-/// The bytes of the original that became `range`, including marks that were composed away.
-fn before_composing(composed: &NormalizedString, range: Range<usize>) -> Range<usize> {
+/// The bytes of the original text that NFC turned into `range`, including any combining marks that it
+/// absorbed.
+fn original_range(composed: &NormalizedString, range: Range<usize>) -> Range<usize> {
     let origin = |at: usize| {
         let character = composed.convert_offsets(Normalized(at..at + 1));
         character.map_or(composed.len_original(), |character| character.start)
