@@ -1,7 +1,9 @@
+//! A planned model, and loading it onto a backend.
+
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use weftline_kernels::{Backend, Capacity, Device, Op, PlanId, Precision, Program, Runner};
+use weftline_kernels::{Backend, Capacity, Device, Op, PlanId, Precision, Program};
 
 use super::builder::Builder;
 use super::draft::{self, Draft, Drafter, Drafting, Rollback};
@@ -9,8 +11,10 @@ use super::weights::Weights;
 use super::{BuildOptions, Checkpoint, LongRope, ModelError, Result, architectures};
 use crate::{EngineBuilder, Runners};
 
-/// A model's program, and where each of its weights comes from. Making one reads no weight, so it also
-/// tells whether a model is supported and how much memory it needs.
+/// A planned model: its program, and a weight loader for each of its weights.
+///
+/// Planning reads only the checkpoint's headers, so it is also a quick way to learn whether a model is
+/// supported and how much memory it needs.
 #[derive(Clone, Debug)]
 pub struct Blueprint {
     program: Arc<Program>,
@@ -20,18 +24,20 @@ pub struct Blueprint {
     vocabulary: u32,
     hidden_size: u32,
     context_length: u32,
-    /// The tokens that attention sees, in endless mode.
-    pub(crate) kept: Option<u32>,
+    /// In endless mode, the number of tokens that attention sees: the attention sinks and the sliding window
+    /// together.
+    pub(crate) endless_context: Option<u32>,
     pub(crate) drafting: Option<Arc<Drafting>>,
 }
 
 impl Blueprint {
-    /// Plans the model, or says by name what about it is not supported.
+    /// Plans the model. If the model is not supported, the error names the key or tensor that is the reason.
     pub fn new(checkpoint: &Checkpoint, options: &BuildOptions) -> Result<Self> {
         Self::plan_with(checkpoint, None, options)
     }
 
-    /// Plans the model with a source of drafts, or says why the two do not fit.
+    /// Plans the model for speculative decoding with `draft`. It is an error if the draft does not fit the
+    /// model.
     pub fn with_draft(checkpoint: &Checkpoint, draft: Draft, options: &BuildOptions) -> Result<Self> {
         Self::plan_with(checkpoint, Some(draft), options)
     }
@@ -46,21 +52,31 @@ impl Blueprint {
         let mut net = Builder::new(checkpoint, architecture, *options, &mut program, plan)?;
         net.begin_decoder()?;
         describe(&mut net)?;
-        let Builder { vocabulary, hidden: hidden_size, context_length, long_rope: rope_factors, .. } = net;
-        let context = net.context();
-        let ends = net.ends();
+        let vocabulary = net.vocab_size;
+        let hidden_size = net.hidden_size;
+        let context_length = net.context_length;
+        let rope_factors = net.long_rope;
+        let endless_context = options.endless.then_some(net.context());
+        let target = net.take_draft_target();
         let weights = net.finish()?;
 
-        let options = options.context(options.context.or(options.endless.then_some(context)));
-        let drafter = draft.map(|draft| draft::plan(draft, &ends, options, &mut program)).transpose()?;
-        let rollback =
-            if drafter.is_some() { Rollback::plan(&mut program, plan, ends.logits)? } else { None };
-        program.push(plan, Op::Sample { logits: ends.logits })?;
-        if rollback.is_some() && rope_factors.is_some() {
-            return Err(ModelError::Unsupported("a draft for a recurrent model with LongRoPE".into()));
+        let mut drafting = None;
+        if let Some(draft) = draft {
+            // In endless mode, the draft must see as many tokens as its target does.
+            let draft_options = options.context(options.context.or(endless_context));
+            let drafter = draft::plan(draft, &target, draft_options, &mut program)?;
+            let rollback = Rollback::plan(&mut program, plan, target.logits)?;
+            if rollback.is_some() && rope_factors.is_some() {
+                return Err(ModelError::Unsupported("a draft for a recurrent model with LongRoPE".into()));
+            }
+            drafting = Some(Arc::new(Drafting { drafter, rollback }));
         }
-        let long_rope =
-            rope_factors.map(|factors| LongRope::plan(&mut program, plan, factors)).transpose()?;
+        program.push(plan, Op::Sample { logits: target.logits })?;
+        let long_rope = match rope_factors {
+            Some(factors) => Some(LongRope::plan(&mut program, plan, factors)?),
+            None => None,
+        };
+        tracing::debug!(architecture, vocabulary, hidden_size, context_length, ?options, "planned the model");
         Ok(Self {
             program: Arc::new(program),
             plan,
@@ -69,12 +85,13 @@ impl Blueprint {
             vocabulary,
             hidden_size,
             context_length,
-            kept: options.endless.then_some(context),
-            drafting: drafter.map(|drafter| Arc::new(Drafting { drafter, rollback })),
+            endless_context,
+            drafting,
         })
     }
 
-    /// What a backend compiles. A small draft model is a program of its own.
+    /// The program that a backend compiles. A DSpark draft is part of it, while a draft model has a program
+    /// of its own.
     pub fn program(&self) -> &Arc<Program> {
         &self.program
     }
@@ -93,7 +110,7 @@ impl Blueprint {
         }
     }
 
-    /// The width of the logits.
+    /// The vocabulary size, which is the width of the logits.
     pub fn vocabulary(&self) -> u32 {
         self.vocabulary
     }
@@ -108,10 +125,10 @@ impl Blueprint {
         self.context_length
     }
 
-    /// The size of all weights as they are uploaded, a draft's too.
+    /// The size in bytes of all weights as they are uploaded, including a draft's weights.
     pub fn weight_bytes(&self) -> u64 {
         let own: u64 = self.program.weights().map(|(_, weight)| weight.bytes()).sum();
-        own + self.small_model().map_or(0, Self::weight_bytes)
+        own + self.draft_model().map_or(0, Self::weight_bytes)
     }
 
     /// Prepares an engine for the model on `device`.
@@ -119,9 +136,10 @@ impl Blueprint {
         EngineBuilder::from_blueprint(self, device)
     }
 
-    /// Compiles the model for an engine's [`capacity`](EngineBuilder::capacity), and uploads its weights and
-    /// those of the `draft` that it was planned with. `progress` gets the bytes done and their total, at the
-    /// start and after each chunk, and may cancel.
+    /// Compiles the model for an engine's [`capacity`](EngineBuilder::capacity), and uploads the weights.
+    ///
+    /// `draft` is the checkpoint of the draft that the model was planned with, if any. `progress` gets the
+    /// bytes uploaded and their total, at the start and after each chunk, and may cancel the load.
     pub async fn load(
         &self,
         checkpoint: &Checkpoint,
@@ -132,8 +150,10 @@ impl Blueprint {
         mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
     ) -> Result<Runners> {
         let compile = |model: &Self| backend.compile(model.program.clone(), capacity, precision);
-        let mut runners =
-            Runners { target: compile(self)?, draft: self.small_model().map(compile).transpose()? };
+        let mut runners = Runners { target: compile(self)?, draft: None };
+        if let Some(model) = self.draft_model() {
+            runners.draft = Some(compile(model)?);
+        }
         let mut done = 0;
         let total = self.weight_bytes();
         let mut advance = |bytes| {
@@ -141,17 +161,21 @@ impl Blueprint {
             progress(done, total)
         };
         self.weights.upload(checkpoint, &self.program, &mut *runners.target, &mut advance).await?;
-        let drafter = self.drafting.as_ref().map(|drafting| &drafting.drafter);
-        let (weights, program, runner): (_, _, &mut Box<dyn Runner>) = match (drafter, &mut runners.draft) {
-            (Some(Drafter::DSpark(_, weights)), _) => (weights, &self.program, &mut runners.target),
-            (Some(Drafter::Model(model)), Some(runner)) => (&model.weights, &model.program, runner),
-            _ => return Ok(runners),
-        };
-        weights.upload(draft.ok_or(ModelError::OtherCheckpoint)?, program, &mut **runner, advance).await?;
+
+        let draft = draft.ok_or(ModelError::OtherCheckpoint);
+        if let Some(Drafting { drafter: Drafter::DSpark(_, weights), .. }) = self.drafting.as_deref() {
+            weights.upload(draft?, &self.program, &mut *runners.target, advance).await?;
+        } else if let Some(model) = self.draft_model()
+            && let Some(runner) = &mut runners.draft
+        {
+            model.weights.upload(draft?, &model.program, &mut **runner, advance).await?;
+        }
+        tracing::debug!(bytes = total, "uploaded the weights");
         Ok(runners)
     }
 
-    pub(crate) fn small_model(&self) -> Option<&Self> {
+    /// The separate, smaller model that drafts for this model, if there is one.
+    pub(crate) fn draft_model(&self) -> Option<&Self> {
         match &self.drafting.as_ref()?.drafter {
             Drafter::Model(model) => Some(model),
             _ => None,

@@ -1,3 +1,5 @@
+//! A model's files, GGUF or safetensors, behind one interface.
+
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,22 +8,22 @@ use weftline_gguf::{Format, Gguf, Metadata, Source, TensorInfo};
 use weftline_sampling::Settings;
 use weftline_tokenize::Tokenizer;
 
-use super::folder::Folder;
+use super::safetensors::SafetensorsCheckpoint;
 use super::{ModelError, Result};
 
 /// One tensor of a checkpoint, under its GGUF name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tensor {
-    /// Such as `blk.0.attn_q.weight`.
+    /// The tensor's name, such as `blk.0.attn_q.weight`.
     pub name: String,
     /// The shape, fastest axis first: `[in, out]` for a matrix.
     pub dims: Vec<u64>,
-    /// The name of its type, supported or not.
+    /// The name of the tensor's format, whether or not that format is supported.
     pub type_name: String,
-    /// Its type, if that is supported.
+    /// The tensor's format, if it is supported.
     pub format: Option<Format>,
-    /// Its size; 0 if its type is not supported.
+    /// The tensor's size in bytes, or 0 if its format is not supported.
     pub bytes: u64,
 }
 
@@ -52,11 +54,11 @@ impl Tensor {
 
 enum Store {
     Gguf(Gguf),
-    Folder(Folder),
+    Safetensors(SafetensorsCheckpoint),
 }
 
-/// A model's files, of which only the headers have been read. A Hugging Face folder looks like the
-/// GGUF file that it would convert to.
+/// A model's files, of which only the headers have been read. A Hugging Face safetensors checkpoint is
+/// presented as the GGUF file that it would convert to.
 pub struct Checkpoint {
     store: Store,
     tensors: Vec<Tensor>,
@@ -64,7 +66,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a GGUF file, any shard of a split one, or a Hugging Face folder of safetensors.
+    /// Opens a GGUF file, any shard of a split one, or the folder of a safetensors checkpoint.
     #[cfg(not(target_arch = "wasm32"))]
     pub fn open(path: impl AsRef<std::path::Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -75,8 +77,8 @@ impl Checkpoint {
             let file = path.join(name);
             Ok(if file.exists() { Some(Box::new(weftline_gguf::LocalFile::open(file)?)) } else { None })
         };
-        let (folder, tensors) = futures_lite::future::block_on(Folder::read(open))?;
-        Ok(Self::new(Store::Folder(folder), tensors))
+        let (checkpoint, tensors) = futures_lite::future::block_on(SafetensorsCheckpoint::read(open))?;
+        Ok(Self::new(Store::Safetensors(checkpoint), tensors))
     }
 
     /// Takes a GGUF model from any source.
@@ -88,12 +90,12 @@ impl Checkpoint {
         Self::new(Store::Gguf(gguf), tensors)
     }
 
-    /// Takes the files of a Hugging Face folder from any source, by their names in the folder,
-    /// such as `config.json` and `1_Pooling/config.json`.
+    /// Takes the files of a safetensors checkpoint from any source. Each file is named by its path in the
+    /// checkpoint's folder, such as `config.json` or `1_Pooling/config.json`.
     pub async fn from_files(files: impl IntoIterator<Item = (String, Box<dyn Source>)>) -> Result<Self> {
         let mut files: HashMap<_, _> = files.into_iter().collect();
-        let (folder, tensors) = Folder::read(|name| Ok(files.remove(name))).await?;
-        Ok(Self::new(Store::Folder(folder), tensors))
+        let (checkpoint, tensors) = SafetensorsCheckpoint::read(|name| Ok(files.remove(name))).await?;
+        Ok(Self::new(Store::Safetensors(checkpoint), tensors))
     }
 
     fn new(store: Store, tensors: Vec<Tensor>) -> Self {
@@ -102,11 +104,11 @@ impl Checkpoint {
         Self { store, tensors, by_name }
     }
 
-    /// The keys and values of the header. A folder's tokenizer is not among them.
+    /// The model's metadata, under GGUF's keys. The tokenizer of a safetensors checkpoint is not part of it.
     pub fn metadata(&self) -> &Metadata {
         match &self.store {
             Store::Gguf(gguf) => gguf.metadata(),
-            Store::Folder(folder) => &folder.metadata,
+            Store::Safetensors(checkpoint) => &checkpoint.metadata,
         }
     }
 
@@ -119,7 +121,7 @@ impl Checkpoint {
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Ok(match &self.store {
             Store::Gguf(gguf) => Tokenizer::from_gguf(gguf.metadata())?,
-            Store::Folder(folder) => Tokenizer::from_files(&folder.tokenizer_files()?)?,
+            Store::Safetensors(checkpoint) => Tokenizer::from_files(&checkpoint.tokenizer_files()?)?,
         })
     }
 
@@ -128,37 +130,50 @@ impl Checkpoint {
         self.metadata().get("tokenizer.chat_template").ok().flatten()
     }
 
-    /// The settings that the model's makers recommend, and the usual ones where they are silent.
+    /// The sampling parameters that the model's makers recommend, with the defaults for any that they do not
+    /// give.
     pub fn sampling_defaults(&self) -> Settings {
         let number = |key| self.metadata().get::<f32>(&format!("general.sampling.{key}")).ok().flatten();
         let mut settings = Settings::default();
-        // These keys are llama.cpp's, where a value beyond the range means the range's end.
-        settings.temperature = number("temp").map_or(settings.temperature, |value| value.max(0.0));
-        settings.top_p = number("top_p").map_or(settings.top_p, |value| value.clamp(0.0, 1.0));
-        settings.min_p = number("min_p").map_or(settings.min_p, |value| value.clamp(0.0, 1.0));
-        settings.repeat_penalty = number("penalty_repeat").unwrap_or(settings.repeat_penalty);
-        // A negative top-k means the whole vocabulary, as 0 does here.
-        settings.top_k = number("top_k").map_or(settings.top_k, |k| k as u32);
-        // A negative window means the whole context.
-        let last_n = number("penalty_last_n").map(|n| if n < 0.0 { u32::MAX } else { n as u32 });
-        settings.repeat_last_n = last_n.unwrap_or(settings.repeat_last_n);
+        // These keys are llama.cpp's, which clamps a value that is out of range.
+        if let Some(temperature) = number("temp") {
+            settings.temperature = temperature.max(0.0);
+        }
+        if let Some(top_p) = number("top_p") {
+            settings.top_p = top_p.clamp(0.0, 1.0);
+        }
+        if let Some(min_p) = number("min_p") {
+            settings.min_p = min_p.clamp(0.0, 1.0);
+        }
+        if let Some(penalty) = number("penalty_repeat") {
+            settings.repeat_penalty = penalty;
+        }
+        if let Some(top_k) = number("top_k") {
+            // A negative top-k means the whole vocabulary. The cast makes it 0, which means the same here.
+            settings.top_k = top_k as u32;
+        }
+        if let Some(last_n) = number("penalty_last_n") {
+            // A negative count means the whole context.
+            settings.repeat_last_n = if last_n < 0.0 { u32::MAX } else { last_n as u32 };
+        }
         settings
     }
 
     #[cfg(feature = "convert")]
-    pub(super) fn folder(&self) -> Option<&Folder> {
-        if let Store::Folder(folder) = &self.store { Some(folder) } else { None }
+    pub(super) fn as_safetensors(&self) -> Option<&SafetensorsCheckpoint> {
+        if let Store::Safetensors(checkpoint) = &self.store { Some(checkpoint) } else { None }
     }
 
-    /// The place of a tensor in [`tensors`](Self::tensors).
+    /// The index in [`tensors`](Self::tensors) of the tensor called `name`.
     pub(super) fn find(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied()
     }
 
+    /// The bytes of some rows of the tensor at index `tensor`, in that tensor's format.
     pub(super) async fn read_rows(&self, tensor: usize, rows: Range<u64>) -> Result<Cow<'_, [u8]>> {
         match &self.store {
             Store::Gguf(gguf) => Ok(gguf.read_rows(&gguf.tensors()[tensor], rows).await?),
-            Store::Folder(folder) => folder.read_rows(tensor, &self.tensors[tensor], rows).await,
+            Store::Safetensors(checkpoint) => checkpoint.read_rows(tensor, &self.tensors[tensor], rows).await,
         }
     }
 }

@@ -1,3 +1,5 @@
+//! The errors of opening, planning, loading and converting a model.
+
 use weftline_gguf::Format;
 
 /// Why a model could not be opened, planned or uploaded.
@@ -38,7 +40,7 @@ pub enum ModelError {
     Draft(String),
     #[error("in the draft: {0}")]
     InDraft(Box<ModelError>),
-    #[error("the weights were given by another checkpoint than the one that was planned")]
+    #[error("the weights come from a different checkpoint than the one that the model was planned from")]
     OtherCheckpoint,
     #[error("cannot write {}: {cause}", path.display())]
     Write { path: std::path::PathBuf, cause: std::io::Error },

@@ -4,7 +4,9 @@
 //! sequence on the short one until it outgrows the model's original context, and then computes all of it
 //! again on the long one, as transformers does.
 
-use weftline_kernels::{BasisAttention, BasisOp, Op, PlanId, Program, Result, WeightId};
+use weftline_kernels::{Op, PlanId, Program, Result, WeightId};
+
+use super::blocks::kv_cache;
 
 /// The two sets of RoPE frequencies of a model.
 #[derive(Clone, Copy, Debug)]
@@ -19,7 +21,7 @@ pub struct LongRopeFactors {
 #[derive(Clone, Copy, Debug)]
 pub struct LongRope {
     pub plan: PlanId,
-    /// The longest sequence that uses the model's usual plan.
+    /// The longest sequence that uses the plan with the short factors.
     pub short_limit: u32,
 }
 
@@ -33,10 +35,7 @@ impl LongRope {
             let mut op = op.clone();
             let frequencies = match &mut op {
                 Op::Rope(rope) => Some(&mut rope.frequencies),
-                Op::Basis(BasisOp::Attention(BasisAttention { rotation: Some(rope), .. })) => {
-                    Some(&mut rope.frequencies)
-                }
-                _ => None,
+                other => kv_cache::rope_frequencies(other),
             };
             if let Some(frequencies) = frequencies
                 && *frequencies == factors.short

@@ -1,8 +1,9 @@
 //! From a model's files to a program and its weights.
 //!
-//! A [`Checkpoint`] presents any source under GGUF's names and keys. An architecture is a function that
-//! describes the network to a builder, which records the ops and, for each weight, a recipe over the
-//! checkpoint's rows. The [`Blueprint`] holds both, and follows the recipes when it loads.
+//! A [`Checkpoint`] presents a GGUF file or a safetensors checkpoint under GGUF's tensor names and metadata
+//! keys. An architecture is a function that describes the network to a builder. The builder records the ops,
+//! and gives each weight a weight loader that says which rows of the checkpoint the weight is made from. The
+//! [`Blueprint`] holds the program and the weight loaders, and runs the loaders when it loads the model.
 
 mod architectures;
 mod blocks;
@@ -13,20 +14,22 @@ mod checkpoint;
 mod convert;
 mod draft;
 mod error;
-mod folder;
 mod long_rope;
 mod options;
-mod recipe;
+mod safetensors;
+mod weight_loader;
 mod weights;
 
 pub use blueprint::Blueprint;
 pub use checkpoint::{Checkpoint, Tensor};
 #[cfg(feature = "convert")]
-pub use convert::{Quantization, convert, convert_replacing};
+pub use convert::{convert, convert_replacing};
 pub use draft::Draft;
 pub(crate) use draft::{DSpark, Drafter, Drafting, Rollback};
 pub use error::ModelError;
 pub(crate) use long_rope::LongRope;
 pub use options::{BuildOptions, CacheType};
+#[cfg(feature = "convert")]
+pub use weftline_gguf::Quantization;
 
 type Result<T, E = ModelError> = std::result::Result<T, E>;

@@ -1,22 +1,23 @@
-//! Carries a checkpoint's tensors to a runner.
+//! Weight loading: runs each weight's loader, and uploads the result to a runner.
 
 use std::ops::ControlFlow;
 
 use weftline_kernels::{Program, Runner, WeightId};
 
-use super::recipe::{Recipe, chunks};
+use super::weight_loader::{WeightLoader, chunks};
 use super::{Checkpoint, ModelError, Result, Tensor};
 
 /// The weights of a program that come from one checkpoint.
 #[derive(Clone, Debug)]
 pub struct Weights {
-    pub recipes: Vec<(WeightId, Recipe)>,
-    /// What the recipes refer to.
+    pub loaders: Vec<(WeightId, WeightLoader)>,
+    /// The tensors of the checkpoint that the model was planned from, which the loaders refer to by index.
     pub tensors: Vec<Tensor>,
 }
 
 impl Weights {
-    /// Hands each weight over, a bounded chunk at a time. `advance` gets the size of each, and may cancel.
+    /// Uploads every weight, one bounded chunk at a time. `advance` gets the size of each chunk in bytes, and
+    /// may cancel the upload.
     pub async fn upload(
         &self,
         checkpoint: &Checkpoint,
@@ -29,11 +30,11 @@ impl Weights {
         }
         let mut report = |bytes| advance(bytes).continue_value().ok_or(ModelError::Cancelled);
         report(0)?;
-        for (id, recipe) in &self.recipes {
+        for (id, loader) in &self.loaders {
             let weight = &program[*id];
-            let row_bytes = recipe.source_row_bytes(checkpoint).max(weight.row_bytes() as u64);
+            let row_bytes = loader.source_row_bytes(checkpoint).max(weight.row_bytes() as u64);
             for rows in chunks(weight.rows.into(), row_bytes) {
-                let bytes = recipe.make(checkpoint, rows.clone(), weight.format).await?;
+                let bytes = loader.load(checkpoint, rows.clone(), weight.format).await?;
                 runner.upload(*id, rows.start as u32, &bytes).await?;
                 report(bytes.len() as u64)?;
             }

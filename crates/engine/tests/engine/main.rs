@@ -4,9 +4,9 @@ mod models;
 #[cfg(feature = "convert")]
 mod models_convert;
 mod models_files;
-mod models_folders;
 mod models_fuzz;
 mod models_keys;
 mod models_limits;
+mod models_safetensors;
 mod models_support;
 mod runtime;

@@ -12,14 +12,14 @@ use weftline_kernels::{Backend, Precision};
 
 use crate::models_support::{Answers, Loaded, reference, tiny};
 
-/// Each model's GGUF file or Hugging Face folder, with its answers beside it.
+/// Each model's GGUF file or safetensors checkpoint, with its answers beside it.
 fn models() -> Vec<PathBuf> {
     let roots = [Some(tiny("")), std::env::var_os("WEFTLINE_EXTRA_MODELS").map(PathBuf::from)];
     let cases = roots.into_iter().flatten().flat_map(|root| root.read_dir().unwrap());
     let paths =
         cases.flat_map(|case| ["model.gguf", "hf"].map(|name| case.as_ref().unwrap().path().join(name)));
     let mut paths: Vec<_> = paths.filter(|path| path.exists()).collect();
-    // Only some families load from a folder.
+    // Only some families load from safetensors.
     paths.retain(|path| !matches!(Checkpoint::open(path), Err(ModelError::Architecture { .. })));
     paths.sort();
     assert!(paths.len() >= 27, "tiny models are missing: {paths:?}");
@@ -76,7 +76,7 @@ fn on_the_cpu_with_an_f16_cache() {
     check(&cpu(), models(), CacheType::F16, Precision::Fast, 1e-2);
 }
 
-/// As `readout` runs. Under `Fast`, cooperative matrices round to f16, which the parity suite bounds op by op.
+/// The precision is `Exact`, as in `readout`. Under `Fast`, cooperative matrices round to f16, which the parity suite bounds op by op.
 #[test]
 fn on_the_gpu() {
     let (gpu, paths) = gpu(Features::Native, ["llama", "gemma4", "qwen35"]);

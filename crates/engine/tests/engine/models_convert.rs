@@ -7,7 +7,7 @@ use weftline_engine::{Checkpoint, ModelError, Quantization, convert, convert_rep
 use weftline_gguf::{Format, Value};
 use weftline_testkit::child;
 
-use crate::models_folders::{copy, write};
+use crate::models_safetensors::{copy, write};
 use crate::models_support::{Answers, Edit, Stored, error_against, exact, reference, tiny};
 
 fn converted(checkpoint: &Checkpoint, quantization: Quantization) -> Edit {
@@ -26,7 +26,7 @@ fn converted(checkpoint: &Checkpoint, quantization: Quantization) -> Edit {
 }
 
 #[test]
-fn a_folder_becomes_the_file_that_llama_cpp_makes_of_it() {
+fn a_safetensors_checkpoint_becomes_the_file_that_llama_cpp_makes_of_it() {
     for name in ["llama", "qwen2", "qwen3", "qwen35"] {
         let file = converted(&Checkpoint::open(tiny(name).join("hf")).unwrap(), Quantization::F16);
         let theirs = Edit::of(name);
@@ -37,7 +37,7 @@ fn a_folder_becomes_the_file_that_llama_cpp_makes_of_it() {
             assert!(key.ends_with("vocab_size") || file.metadata.get(key).unwrap() == Some(value), "{key}");
         }
         for tensor in &file.tensors {
-            // Theirs fuses some of Qwen3.5's matrices, which the answers above cover.
+            // llama.cpp's file fuses some of Qwen3.5's matrices, which the answers above cover.
             let Some(other) = theirs.tensors.iter().find(|other| other.name == tensor.name) else {
                 assert_eq!(name, "qwen35");
                 continue;

@@ -30,7 +30,7 @@ fn three_shards_answer_as_one_file_and_a_missing_one_is_named() {
 }
 
 #[test]
-fn a_tied_head_is_the_embedding_itself() {
+fn a_tied_lm_head_is_the_embedding_itself() {
     let checkpoint = Edit::of("qwen2").checkpoint();
     let blueprint = Blueprint::new(&checkpoint, &exact()).unwrap();
     let plan = &blueprint.program()[blueprint.plan()];
@@ -69,7 +69,7 @@ fn a_short_context_takes_the_short_rope_factors() {
     assert_eq!(short, reference(&model.checkpoint(), exact(), &asked));
 }
 
-/// Joins tensors of every layer that has them, taking turns in `turns` pieces of each.
+/// Joins tensors of every layer that has them, interleaving `turns` pieces of each.
 fn fuse(model: &mut Edit, parts: &[&str], fused: &str, turns: usize) {
     let layers: Vec<String> = model
         .tensors

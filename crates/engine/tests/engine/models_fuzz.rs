@@ -164,7 +164,7 @@ fn damage_weights(random: &mut Rng, file: &mut Vec<u8>) {
 }
 
 #[test]
-fn any_value_of_a_folder_may_change() {
+fn any_value_of_a_safetensors_checkpoint_may_change() {
     let folders = ["llama", "llama-biases", "qwen2-yarn", "qwen3", "qwen35"].map(|name| {
         let read = |file: &'static str| (file, std::fs::read(tiny(name).join("hf").join(file)).unwrap());
         BTreeMap::from(["config.json", "model.safetensors"].map(read))

@@ -6,7 +6,7 @@ use serde_json::json;
 use weftline_engine::{Blueprint, Checkpoint};
 use weftline_testkit::assert_refused;
 
-use crate::models_folders::{copy, write};
+use crate::models_safetensors::{copy, write};
 use crate::models_support::{Edit, exact};
 
 #[test]
@@ -20,7 +20,7 @@ fn an_absurd_count_or_width_is_refused_by_its_key() {
 }
 
 #[test]
-fn the_files_of_a_folder_are_bounded() {
+fn the_files_of_a_safetensors_checkpoint_are_bounded() {
     for (name, limit) in [("tokenizer.json", 64 << 20), ("config.json", 16 << 20)] {
         let folder = copy("llama", |_| ());
         File::create(folder.path().join(name)).unwrap().set_len(limit + 1).unwrap();
@@ -55,4 +55,21 @@ fn a_byte_order_mark_is_skipped() {
     }
     let checkpoint = Checkpoint::open(&folder).unwrap();
     assert!(checkpoint.tokenizer().is_ok() && checkpoint.chat_template() == Some("{{ x }}"));
+}
+
+#[test]
+fn text_files_in_utf16_are_read() {
+    let folder = copy("llama", |_| ());
+    write(&folder, "chat_template.jinja", "{{ x }} é");
+    let plain = Checkpoint::open(&folder).unwrap();
+    for name in ["config.json", "tokenizer.json", "chat_template.jinja"] {
+        let path = folder.path().join(name);
+        let text = format!("\u{feff}{}", std::fs::read_to_string(&path).unwrap());
+        let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        std::fs::write(path, bytes).unwrap();
+    }
+    let saved = Checkpoint::open(&folder).unwrap();
+    assert_eq!(saved.metadata(), plain.metadata());
+    assert_eq!(saved.chat_template(), Some("{{ x }} é"));
+    assert_eq!(saved.tokenizer().unwrap().encode("hello"), plain.tokenizer().unwrap().encode("hello"));
 }

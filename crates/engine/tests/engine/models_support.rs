@@ -74,7 +74,7 @@ impl Loaded {
         Self { blueprint, runner: runners.unwrap().target }
     }
 
-    /// Answers the question that `asked` answers, feeding `chunk` tokens a step.
+    /// Computes the logits and hidden states at the positions of `asked`, with `chunk` tokens in each step.
     pub fn answer(&mut self, asked: &Answers, chunk: u32) -> Answers {
         let program = self.blueprint.program();
         let pages = (asked.ids.len() as u32).div_ceil(PAGE_TOKENS);

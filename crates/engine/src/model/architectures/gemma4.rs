@@ -1,114 +1,124 @@
-//! Gemma 4: Gemma 3's block, with layers that share caches, an input of its own for each layer, and in
-//! one size, experts beside the dense network.
+//! Gemma 4: Gemma 3's layer, with KV caches shared between layers and with per-layer embeddings. One size has
+//! an MoE beside the dense MLP.
 
 use weftline_kernels::{Activation, Op, Pairing, Value};
 
-use super::gemma3::is_windowed;
+use super::gemma3::is_sliding_layer;
 use crate::model::Result;
-use crate::model::blocks::attention::{Attention, head_size, window};
-use crate::model::blocks::feed_forward::{dense, experts, router};
+use crate::model::blocks::attention::{Attention, head_dim, sliding_window};
+use crate::model::blocks::embedding::embed_tokens;
+use crate::model::blocks::mlp::gated_mlp;
+use crate::model::blocks::moe;
 use crate::model::blocks::rope::{Rope, RopeDefaults};
-use crate::model::blocks::vocabulary::embed;
-use crate::model::builder::{Builder, Part};
+use crate::model::builder::{Builder, Projection};
 
 pub fn describe(net: &mut Builder) -> Result<()> {
-    net.require("attention.sliding_window")?;
-    net.require("attention.sliding_window_pattern")?;
-    // Only this tensor says that global layers rotate part of a head.
+    net.require_key("attention.sliding_window")?;
+    net.require_key("attention.sliding_window_pattern")?;
+    // Only this tensor says that the full-attention layers rotate just part of each head, so it is required.
     net.shape("rope_freqs.weight")?;
-    // Both pairs are indexed by whether a layer is windowed.
-    let ropes = [
-        Rope::with_defaults(net, Pairing::Halves, RopeDefaults::with_base(1e6))?,
-        Rope::windowed(net, Pairing::Halves)?,
-    ];
-    let mut latest_caches = [None, None];
-    let sharing = net.within("attention.shared_kv_layers", Some(0), 0..=net.layer_count - 1)?;
-    let input_width = net.count_or_zero("embedding_length_per_layer_input")?;
+    let full_rope = Rope::with_defaults(net, Pairing::Halves, RopeDefaults::with_base(1e6))?;
+    let sliding_rope = Rope::sliding(net, Pairing::Halves)?;
+    let num_kv_shared_layers =
+        net.integer_in("attention.shared_kv_layers", Some(0), 0..=net.num_layers - 1)?;
+    let per_layer_size = net.count_or_zero("embedding_length_per_layer_input")?;
 
-    let (x, head) = embed(net)?;
-    let x = net.scale(x, (net.hidden as f32).sqrt())?;
-    let inputs = (input_width > 0).then(|| layer_inputs(net, x, input_width)).transpose()?;
+    let (x, lm_head) = embed_tokens(net)?;
+    let x = net.scale(x, (net.hidden_size as f32).sqrt())?;
+    let inputs = if per_layer_size > 0 { Some(per_layer_inputs(net, x, per_layer_size)?) } else { None };
+    let mut last_full_cache = None;
+    let mut last_sliding_cache = None;
     let x = net.layers(x, |net, layer, x| {
-        let windowed = is_windowed(net, layer)?;
+        let is_sliding = is_sliding_layer(net, layer)?;
+        let rope = if is_sliding { sliding_rope } else { full_rope };
         let attention = Attention {
-            head_size: head_size(net, if windowed { "_swa" } else { "" })?,
-            window: window(net)?.filter(|_| windowed),
-            scale: net.setting("attention.scale")?.or(Some(1.0)),
+            head_dim: head_dim(net, if is_sliding { "_swa" } else { "" })?,
+            sliding_window: sliding_window(net)?.filter(|_| is_sliding),
+            scaling: net.optional_positive("attention.scale")?.or(Some(1.0)),
             qk_norm: true,
-            value_norm: true,
-            ..Attention::new(net, ropes[usize::from(windowed)])?
+            v_norm: true,
+            ..Attention::new(net, rope)?
         };
+        let last_cache = if is_sliding { &mut last_sliding_cache } else { &mut last_full_cache };
         let x = net.residual(x, "attn_norm", |net, x| {
-            let latest = &mut latest_caches[usize::from(windowed)];
-            let update = if layer < net.layer_count - sharing {
-                let cache = *latest.insert(attention.cache(net)?);
-                attention.write_and_read(net, x, cache)?
+            let update = if layer < net.num_layers - num_kv_shared_layers {
+                let cache = last_cache.insert(attention.new_kv_cache(net)?);
+                attention.write_and_attend(net, x, &**cache)?
             } else {
-                // The last layers read the last cache of their kind. Older files still give them weights.
-                ["attn_k.", "attn_v.", "attn_k_norm."].into_iter().for_each(|unused| net.skip(unused));
-                let too_many =
-                    || net.bad_key("attention.shared_kv_layers", sharing, "low enough to leave a cache");
-                let cache = latest.ok_or_else(too_many)?;
-                attention.read(net, x, cache)?
+                // A KV-shared layer reads the last cache of its kind. Older files still give it these weights.
+                for unused in ["attn_k.", "attn_v.", "attn_k_norm."] {
+                    net.ignore_tensors(unused);
+                }
+                let Some(cache) = last_cache.as_deref() else {
+                    let expected = "low enough to leave a cache";
+                    return Err(net.bad_key("attention.shared_kv_layers", num_kv_shared_layers, expected));
+                };
+                attention.attend_shared(net, x, cache)?
             };
-            net.norm(update, "post_attention_norm")
+            net.rms_norm(update, "post_attention_norm")
         })?;
         let mut x = feed_forward(net, x)?;
         if let Some(inputs) = inputs {
-            let input = net.push(Op::Slice { x: inputs, start: layer * input_width, width: input_width })?;
-            x = mix_in(net, x, input)?;
+            let input =
+                net.push(Op::Slice { x: inputs, start: layer * per_layer_size, width: per_layer_size })?;
+            x = add_per_layer_input(net, x, input)?;
         }
-        if net.has("layer_output_scale.weight") {
+        if net.has_tensor("layer_output_scale.weight") {
             let weight = Some(net.vector("layer_output_scale.weight", 1)?);
             x = net.push(Op::Scale { x, factor: 1.0, weight })?;
         }
         Ok(x)
     })?;
-    head.apply(net, x)
+    lm_head.apply(net, x)
 }
 
-/// Every layer's input, side by side: `(√width * table[token] + norm(project(x) / √hidden)) / √2`.
-fn layer_inputs(net: &mut Builder, x: Value, width: u32) -> Result<Value> {
-    let all = width * net.layer_count;
-    let table = net.matrix(&Part::whole("per_layer_token_embd", net.vocabulary.into()), all)?;
+/// The per-layer inputs of all layers, side by side: `(√width * table[token] + norm(project(x) /
+/// √hidden_size)) / √2`.
+fn per_layer_inputs(net: &mut Builder, x: Value, width: u32) -> Result<Value> {
+    let total_width = width * net.num_layers;
+    let table = net.matrix(&Projection::whole("per_layer_token_embd", net.vocab_size.into()), total_width)?;
     let embedded = net.push(Op::Embed { table })?;
     let embedded = net.scale(embedded, (width as f32 / 2.0).sqrt())?;
-    let projected = net.linear(x, "per_layer_model_proj", all)?;
-    // Dividing a norm's input by √hidden is the same as multiplying its epsilon by hidden.
+    let projected = net.linear(x, "per_layer_model_proj", total_width)?;
+    // Dividing a norm's input by √hidden_size is the same as multiplying its epsilon by hidden_size.
     let weight = Some(net.scaled_vector("per_layer_proj_norm.weight", width, 0.5_f32.sqrt())?);
-    let projected =
-        net.push(Op::Norm { x: projected, weight, size: width, eps: net.eps * net.hidden as f32 })?;
+    let projected = net.push(Op::Norm {
+        x: projected,
+        weight,
+        size: width,
+        eps: net.rms_norm_eps * net.hidden_size as f32,
+    })?;
     net.add(embedded, projected)
 }
 
-/// `x + norm(project(gelu(gate(x)) * input))`.
-fn mix_in(net: &mut Builder, x: Value, input: Value) -> Result<Value> {
+/// Adds one layer's per-layer input to the residual stream: `x + norm(project(gelu(gate(x)) * input))`.
+fn add_per_layer_input(net: &mut Builder, x: Value, input: Value) -> Result<Value> {
     let gate = net.linear(x, "inp_gate", net.width(input))?;
     let update = net.gate(Activation::Gelu, gate, input)?;
-    let update = net.linear(update, "proj", net.hidden)?;
-    let update = net.norm(update, "post_norm")?;
+    let update = net.linear(update, "proj", net.hidden_size)?;
+    let update = net.rms_norm(update, "post_norm")?;
     net.add(x, update)
 }
 
 fn feed_forward(net: &mut Builder, x: Value) -> Result<Value> {
     net.residual(x, "ffn_norm", |net, normed| {
-        let mut update = dense(net, normed, "", Activation::Gelu)?;
-        if net.has("ffn_gate_inp.weight") {
-            let dense = net.norm(update, "post_ffw_norm_1")?;
-            let routed = routed(net, x)?;
+        let mut update = gated_mlp(net, normed, "", Activation::Gelu)?;
+        if net.has_tensor("ffn_gate_inp.weight") {
+            let dense = net.rms_norm(update, "post_ffw_norm_1")?;
+            let routed = moe_branch(net, x)?;
             update = net.add(dense, routed)?;
         }
-        net.norm(update, "post_ffw_norm")
+        net.rms_norm(update, "post_ffw_norm")
     })
 }
 
-/// The router and the experts each norm the residual stream in their own way.
-fn routed(net: &mut Builder, x: Value) -> Result<Value> {
-    let size = net.hidden;
+/// The MoE branch. The router and the experts each apply their own norm to the residual stream `x`.
+fn moe_branch(net: &mut Builder, x: Value) -> Result<Value> {
+    let size = net.hidden_size;
     let weight = Some(net.scaled_vector("ffn_gate_inp.scale", size, (size as f32).sqrt().recip())?);
-    let for_router = net.push(Op::Norm { x, weight, size, eps: net.eps })?;
-    let logits = router(net, for_router)?;
-    let for_experts = net.norm(x, "pre_ffw_norm_2")?;
-    let update = experts(net, for_experts, logits, Activation::Gelu)?;
-    net.norm(update, "post_ffw_norm_2")
+    let for_router = net.push(Op::Norm { x, weight, size, eps: net.rms_norm_eps })?;
+    let router_logits = moe::router(net, for_router)?;
+    let for_experts = net.rms_norm(x, "pre_ffw_norm_2")?;
+    let update = moe::experts(net, for_experts, router_logits, Activation::Gelu)?;
+    net.rms_norm(update, "post_ffw_norm_2")
 }

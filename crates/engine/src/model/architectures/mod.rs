@@ -18,7 +18,7 @@ use super::{ModelError, Result};
 /// Describes a whole network to the builder.
 type Describe = fn(&mut Builder) -> Result<()>;
 
-/// By `general.architecture`.
+/// The supported architectures, by the value of `general.architecture`.
 const ARCHITECTURES: &[(&str, Describe)] = &[
     ("gemma3", gemma3::describe),
     ("gemma4", gemma4::describe),
@@ -35,14 +35,15 @@ const ARCHITECTURES: &[(&str, Describe)] = &[
     ("smollm3", smollm3::describe),
 ];
 
+/// The function that describes the architecture `name`.
 pub fn find(name: &str) -> Result<Describe> {
     if name == super::draft::ARCHITECTURE {
-        let fault = "this file is a draft, which cannot run alone or be converted; give it as the draft of its model (--draft)";
-        return Err(ModelError::Options(fault.into()));
+        let message = "this file is a draft, which cannot run alone or be converted; give it as the draft of its model (--draft)";
+        return Err(ModelError::Options(message.into()));
     }
-    let found = ARCHITECTURES.iter().find(|(known, _)| *known == name).map(|&(_, describe)| describe);
-    found.ok_or_else(|| ModelError::Architecture {
-        name: name.into(),
-        supported: ARCHITECTURES.iter().map(|&(known, _)| known).collect::<Vec<_>>().join(", "),
-    })
+    if let Some(&(_, describe)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) {
+        return Ok(describe);
+    }
+    let supported: Vec<&str> = ARCHITECTURES.iter().map(|&(known, _)| known).collect();
+    Err(ModelError::Architecture { name: name.into(), supported: supported.join(", ") })
 }

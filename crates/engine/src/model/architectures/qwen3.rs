@@ -1,21 +1,22 @@
-//! Qwen3, dense or with experts: Llama with a norm on each head of the queries and keys.
+//! Qwen3, dense or MoE: Llama with an RMS norm on each head of the queries and keys (QK norm).
 
 use weftline_kernels::Pairing;
 
 use crate::model::Result;
-use crate::model::blocks::attention::{Attention, window};
-use crate::model::blocks::feed_forward::swiglu;
+use crate::model::blocks::attention::{Attention, sliding_window};
+use crate::model::blocks::embedding::embed_tokens;
+use crate::model::blocks::mlp::swiglu;
 use crate::model::blocks::rope::{Rope, RopeDefaults};
-use crate::model::blocks::vocabulary::embed;
 use crate::model::builder::Builder;
 
 pub fn describe(net: &mut Builder) -> Result<()> {
     let rope = Rope::with_defaults(net, Pairing::Halves, RopeDefaults::QWEN)?;
-    let (x, head) = embed(net)?;
+    let (x, lm_head) = embed_tokens(net)?;
     let x = net.layers(x, |net, _, x| {
-        let attention = Attention { qk_norm: true, window: window(net)?, ..Attention::new(net, rope)? };
+        let attention =
+            Attention { qk_norm: true, sliding_window: sliding_window(net)?, ..Attention::new(net, rope)? };
         let x = net.residual(x, "attn_norm", |net, x| attention.apply(net, x))?;
         net.residual(x, "ffn_norm", swiglu)
     })?;
-    head.apply(net, x)
+    lm_head.apply(net, x)
 }

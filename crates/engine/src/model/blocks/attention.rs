@@ -1,160 +1,203 @@
-//! Grouped-query attention, with the options by which the families differ.
+//! Grouped-query attention (GQA), with the options by which the model families differ.
+
+use std::rc::Rc;
 
 use weftline_kernels::{Activation, MAX_HEAD_SIZE, Op, PositionScale, Value};
 
-use super::cache::{Cache, Queries};
+use super::kv_cache::{self, KvCache, Queries};
 use super::rope::Rope;
-use crate::model::builder::{Builder, Part};
+use crate::model::builder::{Builder, Projection};
 use crate::model::{CacheType, ModelError, Result};
 
-/// One layer's attention. Start from [`Attention::new`] and change what differs.
+/// The smallest width of an attention head.
+const MIN_HEAD_DIM: u32 = 8;
+
+/// One layer's attention. Start from [`Attention::new`], and change the fields in which the family differs.
 #[derive(Clone, Copy)]
 pub struct Attention {
-    pub heads: u32,
-    pub kv_heads: u32,
-    pub head_size: u32,
+    pub num_heads: u32,
+    pub num_kv_heads: u32,
+    pub head_dim: u32,
+    /// The layer's RoPE, or `None` if the layer has no position embedding (NoPE).
     pub rope: Option<Rope>,
-    /// Multiplies the scores. By default `1 / √head_size`.
-    pub scale: Option<f32>,
-    pub window: Option<u32>,
-    /// Whether each head of the queries and keys is normed before it turns.
+    /// The factor on the attention scores. `None` means `1 / √head_dim`.
+    pub scaling: Option<f32>,
+    pub sliding_window: Option<u32>,
+    /// Whether each head of the queries and keys gets an RMS norm before RoPE.
     pub qk_norm: bool,
-    /// Whether each head of the values is normed, with no weight. Such a layer may lack `attn_v`, and
-    /// then takes its values from the keys' projection.
-    pub value_norm: bool,
-    /// Whether `attn_q` gives each head a gate for its output, after its query.
-    pub gated: bool,
-    /// Grows the queries with their position.
+    /// Whether each head of the values gets an RMS norm with no weight. Such a layer may lack `attn_v`, and
+    /// then takes its values from the key projection.
+    pub v_norm: bool,
+    /// Whether `attn_q` holds a gate for each head's output, after that head's query.
+    pub output_gate: bool,
+    /// A factor on the queries that grows with their position (attention temperature tuning).
     pub query_scale: Option<PositionScale>,
-    /// Whether a row sees nothing after itself.
-    pub causal: bool,
+    /// Whether a token sees no later token.
+    pub is_causal: bool,
     pub cache_type: CacheType,
 }
 
-/// The width of a head, by the keys that end in `suffix` if there are any.
-pub fn head_size(net: &Builder, suffix: &str) -> Result<u32> {
-    let usual = match (suffix, net.get::<u32>("attention.key_length")?) {
-        ("", Some(size)) => size,
-        ("", None) => net.hidden / net.count("attention.head_count")?,
-        _ => head_size(net, "")?,
-    };
-    let size = net.within(&format!("attention.key_length{suffix}"), Some(usual), 8..=MAX_HEAD_SIZE)?;
-    match net.get::<u32>(&format!("attention.value_length{suffix}"))? {
-        Some(other) if other != size => {
-            Err(ModelError::Unsupported(format!("keys of {size} with values of {other} in its attention")))
-        }
-        _ => Ok(size),
-    }
+/// The results of the key and value projections, before any norm or RoPE.
+#[derive(Clone, Copy)]
+pub struct KeysAndValues {
+    keys: Value,
+    values: Value,
 }
 
-/// The sliding window, if the model has one that the context can outgrow.
-pub fn window(net: &Builder) -> Result<Option<u32>> {
+/// The result of the query projection, before any norm or RoPE.
+struct QueriesAndGate {
+    queries: Value,
+    gate: Option<Value>,
+}
+
+/// The width of an attention head. Metadata keys that end in `suffix`, such as `_swa`, take precedence.
+pub fn head_dim(net: &Builder, suffix: &str) -> Result<u32> {
+    let default = if !suffix.is_empty() {
+        head_dim(net, "")?
+    } else if let Some(key_length) = net.get::<u32>("attention.key_length")? {
+        key_length
+    } else {
+        net.hidden_size / net.count("attention.head_count")?
+    };
+    let key_dim = net.integer_in(
+        &format!("attention.key_length{suffix}"),
+        Some(default),
+        MIN_HEAD_DIM..=MAX_HEAD_SIZE,
+    )?;
+    if let Some(value_dim) = net.get::<u32>(&format!("attention.value_length{suffix}"))?
+        && value_dim != key_dim
+    {
+        return Err(ModelError::Unsupported(format!(
+            "keys of {key_dim} with values of {value_dim} in its attention"
+        )));
+    }
+    Ok(key_dim)
+}
+
+/// The model's sliding window, if it has one that a sequence can outgrow.
+pub fn sliding_window(net: &Builder) -> Result<Option<u32>> {
     let longest = net.context().max(net.context_length);
     Ok(net.get("attention.sliding_window")?.filter(|window| (1..longest).contains(window)))
 }
 
 impl Attention {
-    /// Plain causal attention, with this layer's head counts and the scale that the metadata gives.
+    /// Plain causal attention, with the head counts and the scaling that the metadata gives for this layer.
     pub fn new(net: &Builder, rope: impl Into<Option<Rope>>) -> Result<Self> {
-        let heads = net.count("attention.head_count")?;
-        let kv_heads = net.count_or("attention.head_count_kv", heads)?;
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(net.bad_key("attention.head_count_kv", kv_heads, format!("a divisor of {heads}")));
+        let num_heads = net.count("attention.head_count")?;
+        let num_kv_heads = net.count_or("attention.head_count_kv", num_heads)?;
+        if !num_heads.is_multiple_of(num_kv_heads) {
+            return Err(net.bad_key(
+                "attention.head_count_kv",
+                num_kv_heads,
+                format!("a divisor of {num_heads}"),
+            ));
         }
         Ok(Self {
-            heads,
-            kv_heads,
-            head_size: head_size(net, "")?,
+            num_heads,
+            num_kv_heads,
+            head_dim: head_dim(net, "")?,
             rope: rope.into(),
-            scale: net.setting("attention.scale")?,
-            window: None,
+            scaling: net.optional_positive("attention.scale")?,
+            sliding_window: None,
             qk_norm: false,
-            value_norm: false,
-            gated: false,
+            v_norm: false,
+            output_gate: false,
             query_scale: None,
-            causal: true,
+            is_causal: true,
             cache_type: net.options.cache,
         })
     }
 
+    /// Self-attention on `x`, with a KV cache that belongs to this layer alone.
     pub fn apply(&self, net: &mut Builder, x: Value) -> Result<Value> {
-        let cache = self.cache(net)?;
-        self.write_and_read(net, x, cache)
+        let cache = self.new_kv_cache(net)?;
+        self.write_and_attend(net, x, &*cache)
     }
 
-    pub fn cache(&self, net: &mut Builder) -> Result<Cache> {
-        Cache::new(net, self)
+    /// Adds a KV cache for this layer to the program.
+    pub fn new_kv_cache(&self, net: &mut Builder) -> Result<Rc<dyn KvCache>> {
+        kv_cache::new(net, self)
     }
 
-    /// Adds this layer's keys and values to `cache`, and attends over it.
-    pub fn write_and_read(&self, net: &mut Builder, x: Value, cache: Cache) -> Result<Value> {
-        let (queries, gate) = self.project_queries(net, x)?;
-        let entry = self.project_entry(net, x)?;
-        let queries = self.place_queries(net, queries, cache)?;
-        self.write(net, entry, cache)?;
-        self.attend(net, queries, gate, cache)
+    /// Writes this layer's keys and values to `cache`, and attends over the cache.
+    pub fn write_and_attend(&self, net: &mut Builder, x: Value, cache: &dyn KvCache) -> Result<Value> {
+        let QueriesAndGate { queries, gate } = self.q_proj(net, x)?;
+        let keys_and_values = self.kv_proj(net, x)?;
+        let queries = self.prepare_queries(net, queries, cache)?;
+        self.write(net, keys_and_values, cache)?;
+        self.attend_and_project(net, queries, gate, cache)
     }
 
-    /// Attends over a cache that an earlier layer filled.
-    pub fn read(&self, net: &mut Builder, x: Value, cache: Cache) -> Result<Value> {
-        let (queries, gate) = self.project_queries(net, x)?;
-        let queries = self.place_queries(net, queries, cache)?;
-        self.attend(net, queries, gate, cache)
+    /// Attends over a KV cache that an earlier layer wrote (cross-layer KV sharing).
+    pub fn attend_shared(&self, net: &mut Builder, x: Value, cache: &dyn KvCache) -> Result<Value> {
+        let QueriesAndGate { queries, gate } = self.q_proj(net, x)?;
+        let queries = self.prepare_queries(net, queries, cache)?;
+        self.attend_and_project(net, queries, gate, cache)
     }
 
-    /// The keys and the values of `x`, as [`write`](Self::write) takes them.
-    pub fn project_entry(&self, net: &mut Builder, x: Value) -> Result<(Value, Value)> {
-        let [_, key_part, value_part] = self.parts(net);
-        let keys = net.project(x, &key_part)?;
-        let from_keys = self.value_norm && !net.has("attn_v.weight") && !net.has("attn_qkv.weight");
-        Ok((keys, if from_keys { keys } else { net.project(x, &value_part)? }))
+    /// Projects `x` to the keys and values that [`write`](Self::write) takes.
+    pub fn kv_proj(&self, net: &mut Builder, x: Value) -> Result<KeysAndValues> {
+        let [_, k_proj, v_proj] = self.qkv_projections(net);
+        let keys = net.project(x, &k_proj)?;
+        let has_v_proj = net.has_tensor("attn_v.weight") || net.has_tensor("attn_qkv.weight");
+        let values = if self.v_norm && !has_v_proj { keys } else { net.project(x, &v_proj)? };
+        Ok(KeysAndValues { keys, values })
     }
 
-    pub fn write(&self, net: &mut Builder, (keys, mut values): (Value, Value), cache: Cache) -> Result<()> {
-        let keys = self.norm(net, keys, "attn_k_norm")?;
-        let keys = cache.keys(net, keys)?;
-        if self.value_norm {
-            values = net.push(Op::Norm { x: values, weight: None, size: self.head_size, eps: net.eps })?;
+    /// Applies the norms and RoPE to projected keys and values, and writes them to `cache`.
+    pub fn write(&self, net: &mut Builder, projected: KeysAndValues, cache: &dyn KvCache) -> Result<()> {
+        let KeysAndValues { mut keys, mut values } = projected;
+        if self.qk_norm {
+            keys = net.head_rms_norm(keys, "attn_k_norm", self.head_dim)?;
+        }
+        keys = cache.prepare_keys(net, keys)?;
+        if self.v_norm {
+            values =
+                net.push(Op::Norm { x: values, weight: None, size: self.head_dim, eps: net.rms_norm_eps })?;
         }
         cache.write(net, keys, values)
     }
 
-    fn parts(&self, net: &Builder) -> [Part; 3] {
-        let queries = self.heads * self.head_size * if self.gated { 2 } else { 1 };
-        let keys = self.kv_heads * self.head_size;
-        net.parts("attn_qkv", [("attn_q", queries), ("attn_k", keys), ("attn_v", keys)])
-    }
-
-    fn project_queries(&self, net: &mut Builder, x: Value) -> Result<(Value, Option<Value>)> {
-        let [part, ..] = self.parts(net);
-        if !self.gated {
-            return Ok((net.project(x, &part)?, None));
+    fn qkv_projections(&self, net: &Builder) -> [Projection; 3] {
+        let mut q_size = self.num_heads * self.head_dim;
+        if self.output_gate {
+            q_size *= 2;
         }
-        let [queries, gate] = part.alternating(self.head_size);
-        Ok((net.project(x, &queries)?, Some(net.project(x, &gate)?)))
+        let kv_size = self.num_kv_heads * self.head_dim;
+        net.projections("attn_qkv", [("attn_q", q_size), ("attn_k", kv_size), ("attn_v", kv_size)])
     }
 
-    fn place_queries(&self, net: &mut Builder, x: Value, cache: Cache) -> Result<Queries> {
-        let x = self.norm(net, x, "attn_q_norm")?;
-        cache.queries(net, x, self.query_scale)
+    fn q_proj(&self, net: &mut Builder, x: Value) -> Result<QueriesAndGate> {
+        let [q_proj, ..] = self.qkv_projections(net);
+        if !self.output_gate {
+            return Ok(QueriesAndGate { queries: net.project(x, &q_proj)?, gate: None });
+        }
+        let [q_proj, gate_proj] = q_proj.deinterleave(self.head_dim);
+        let queries = net.project(x, &q_proj)?;
+        let gate = net.project(x, &gate_proj)?;
+        Ok(QueriesAndGate { queries, gate: Some(gate) })
     }
 
-    fn norm(&self, net: &mut Builder, x: Value, name: &str) -> Result<Value> {
-        if self.qk_norm { net.head_norm(x, name, self.head_size) } else { Ok(x) }
+    fn prepare_queries(&self, net: &mut Builder, mut queries: Value, cache: &dyn KvCache) -> Result<Queries> {
+        if self.qk_norm {
+            queries = net.head_rms_norm(queries, "attn_q_norm", self.head_dim)?;
+        }
+        cache.prepare_queries(net, queries, self.query_scale)
     }
 
-    fn attend(
+    /// Attends over `cache`, and applies the output gate and the output projection (`o_proj`).
+    fn attend_and_project(
         &self,
         net: &mut Builder,
         queries: Queries,
         gate: Option<Value>,
-        cache: Cache,
+        cache: &dyn KvCache,
     ) -> Result<Value> {
-        let scale = self.scale.unwrap_or((self.head_size as f32).sqrt().recip());
-        let mut mixed = cache.attend(net, queries, scale, self.causal)?;
+        let scaling = self.scaling.unwrap_or((self.head_dim as f32).sqrt().recip());
+        let mut attn_output = cache.attend(net, queries, scaling, self.is_causal)?;
         if let Some(gate) = gate {
-            mixed = net.gate(Activation::Sigmoid, gate, mixed)?;
+            attn_output = net.gate(Activation::Sigmoid, gate, attn_output)?;
         }
-        net.linear(mixed, "attn_output", net.hidden)
+        net.linear(attn_output, "attn_output", net.hidden_size)
     }
 }

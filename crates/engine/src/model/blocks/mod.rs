@@ -1,10 +1,13 @@
-//! The parts that architectures share. Each emits the products of one input together, and then their
-//! consumers, because that is what backends fuse.
+//! The layers that architectures share.
+//!
+//! Each block emits all the matmuls of one input together, and then the ops that consume them, because that is
+//! the pattern that backends fuse.
 
 pub mod attention;
-pub mod cache;
 pub mod convolution;
-pub mod feed_forward;
+pub mod embedding;
+pub mod kv_cache;
+pub mod mlp;
+pub mod moe;
 pub mod rope;
-pub mod vocabulary;
 pub mod yarn;

@@ -1,4 +1,4 @@
-//! YaRN, which stretches RoPE to a longer context than the model was first trained on.
+//! YaRN, the RoPE scaling that extends a model's context beyond the one that it was first trained on.
 
 use std::f64::consts::TAU;
 
@@ -18,35 +18,36 @@ pub struct Yarn {
     beta_fast: f32,
     /// A pair that makes fewer full rotations than this within the original context is slowed by `factor`.
     beta_slow: f32,
-    /// `mscale_all_dim`: the weight of the gain that the usual gain is divided by.
-    log_multiplier: f64,
+    /// The gain on cos and sin is divided by the [`yarn_mscale`] with this weight.
+    mscale_all_dim: f64,
 }
 
 impl Yarn {
-    /// Reads the model's keys. Without a `factor`, it is the ratio of the two contexts, as in `transformers`.
+    /// Reads the model's keys. If `factor` is `None`, the factor is the ratio of the two contexts, as in
+    /// `transformers`.
     pub fn read(net: &Builder, factor: Option<f32>, defaults: RopeDefaults) -> Result<Self> {
         const ORIGINAL: &str = "rope.scaling.original_context_length";
         let context = f64::from(net.context_length);
         let original = match defaults.yarn_context {
             None => original_context(net)?,
-            Some(usual) => {
-                // A model whose context does not fit the family's usual one must state its own.
-                let stretched = f64::from(usual) * f64::from(factor.unwrap_or(1.0));
-                let fits = (f64::from(usual)..=stretched).contains(&context);
-                net.within(ORIGINAL, fits.then_some(usual), 1..=u32::MAX)?
+            Some(family_context) => {
+                // A model whose context does not fit the family's original context must state its own.
+                let stretched = f64::from(family_context) * f64::from(factor.unwrap_or(1.0));
+                let fits = (f64::from(family_context)..=stretched).contains(&context);
+                net.integer_in(ORIGINAL, fits.then_some(family_context), 1..=u32::MAX)?
             }
         };
         Ok(Self {
             factor: factor.map_or(context / f64::from(original), f64::from),
             original_context: original.into(),
-            beta_fast: net.setting("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
-            beta_slow: net.setting("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
-            log_multiplier: net.setting("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0).into(),
+            beta_fast: net.optional_positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
+            beta_slow: net.optional_positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
+            mscale_all_dim: net.optional_positive("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0).into(),
         })
     }
 
-    /// Slows the pairs that rotate seldom, leaves those that rotate often, and blends between.
-    /// Returns the gain on cos and sin that goes with that.
+    /// Interpolates the low frequencies, leaves the high frequencies alone, and ramps between the two.
+    /// Returns the matching gain on cos and sin.
     pub fn apply(&self, frequencies: &mut [f64], base: f64) -> f32 {
         let pairs = frequencies.len() as f64;
         let pair_with =
@@ -57,11 +58,11 @@ impl Yarn {
             let slowed = ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
             *frequency *= 1.0 - slowed + slowed / self.factor;
         }
-        (yarn_gain(self.factor, 1.0) / yarn_gain(self.factor, self.log_multiplier)) as f32
+        (yarn_mscale(self.factor, 1.0) / yarn_mscale(self.factor, self.mscale_all_dim)) as f32
     }
 }
 
 /// YaRN's gain on cos and sin for a context stretched by `factor`.
-pub fn yarn_gain(factor: f64, weight: f64) -> f64 {
+pub fn yarn_mscale(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * factor.max(1.0).ln()
 }

@@ -1,4 +1,4 @@
-//! Metadata, checked before it is trusted.
+//! Reads a model's hyperparameters from its metadata, and checks each value before it is used.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -9,7 +9,7 @@ use weftline_kernels::MAX_SIZE;
 use super::Builder;
 use crate::model::{ModelError, Result};
 
-/// Bounds layers, heads and the like. The product of two such counts is a valid size.
+/// The most layers, heads or experts. The product of two such counts is still a valid size.
 const MAX_COUNT: u32 = 1 << 12;
 
 /// Keys that Ollama's converter names differently: the usual name, then Ollama's.
@@ -40,71 +40,78 @@ impl<'a> Builder<'a> {
     }
 
     /// Refuses a file without `key`, in a family where no default for it would be right.
-    pub fn require(&self, key: &str) -> Result<()> {
+    pub fn require_key(&self, key: &str) -> Result<()> {
         self.checkpoint.metadata().require::<&Value>(&self.full_key(key))?;
         Ok(())
     }
 
+    /// The error for a `key` whose value is not allowed.
     pub fn bad_key(&self, key: &str, found: impl Display, expected: impl Display) -> ModelError {
         ModelError::Key { key: self.full_key(key), found: found.to_string(), expected: expected.to_string() }
     }
 
-    /// The whole value of `key`.
+    /// The value of `key`. An array is returned whole.
     pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
         Ok(self.checkpoint.metadata().get(&self.full_key(key))?)
     }
 
-    /// The value of `key`, or this layer's entry in it.
-    pub fn entry<T: for<'v> FromValue<'v>>(&self, key: &str) -> Result<Option<T>> {
+    /// The value of `key`. If the value is an array and a layer is being described, the result is that
+    /// layer's entry.
+    pub fn layer_value<T: for<'v> FromValue<'v>>(&self, key: &str) -> Result<Option<T>> {
         let (Some(Value::Array(array)), Some(layer)) = (self.get::<&Value>(key)?, self.layer) else {
             return self.get(key);
         };
         let entry = array.iter().nth(layer as usize).and_then(|entry| T::from_value(&entry));
-        let expected = || format!("{} for each of {} layers", T::EXPECTED, self.layer_count);
+        let expected = || format!("{} for each of {} layers", T::EXPECTED, self.num_layers);
         entry.map(Some).ok_or_else(|| self.bad_key(key, array, expected()))
     }
 
-    fn entry_or<T: for<'v> FromValue<'v>>(&self, key: &str, default: Option<T>) -> Result<T> {
-        Ok(self.entry(key)?.or(default).ok_or_else(|| Error::MissingKey(self.full_key(key)))?)
+    fn layer_value_or<T: for<'v> FromValue<'v>>(&self, key: &str, default: Option<T>) -> Result<T> {
+        Ok(self.layer_value(key)?.or(default).ok_or_else(|| Error::MissingKey(self.full_key(key)))?)
     }
 
-    /// An integer in `range`. It is required if it has no default.
-    pub fn within(&self, key: &str, default: Option<u32>, range: RangeInclusive<u32>) -> Result<u32> {
-        match self.entry_or(key, default)? {
+    /// The integer under `key`, which must be in `range`. Without a `default`, the key is required.
+    pub fn integer_in(&self, key: &str, default: Option<u32>, range: RangeInclusive<u32>) -> Result<u32> {
+        match self.layer_value_or(key, default)? {
             value if range.contains(&value) => Ok(value),
             value => Err(self.bad_key(key, value, format!("from {} to {}", range.start(), range.end()))),
         }
     }
 
-    /// A number of layers, heads, experts or the like.
+    /// The number of layers, heads or experts under `key`, which is required.
     pub fn count(&self, key: &str) -> Result<u32> {
-        self.within(key, None, 1..=MAX_COUNT)
+        self.integer_in(key, None, 1..=MAX_COUNT)
     }
 
+    /// Like [`count`](Self::count), with a default for a missing key.
     pub fn count_or(&self, key: &str, default: u32) -> Result<u32> {
-        self.within(key, Some(default), 1..=MAX_COUNT)
+        self.integer_in(key, Some(default), 1..=MAX_COUNT)
     }
 
-    /// Such a number, which is 0 if the model has none of the things.
+    /// Like [`count`](Self::count), but 0 is allowed, and a missing key means 0.
     pub fn count_or_zero(&self, key: &str) -> Result<u32> {
-        self.within(key, Some(0), 0..=MAX_COUNT)
+        self.integer_in(key, Some(0), 0..=MAX_COUNT)
     }
 
-    /// A width, or a number of positions.
+    /// The width or number of positions under `key`, which is required.
     pub fn length(&self, key: &str) -> Result<u32> {
-        self.within(key, None, 1..=MAX_SIZE)
+        self.integer_in(key, None, 1..=MAX_SIZE)
     }
 
-    /// A finite number above 0. It is required if it has no default.
+    /// The finite number above 0 under `key`. Without a `default`, the key is required.
     pub fn positive(&self, key: &str, default: Option<f32>) -> Result<f32> {
-        match self.entry_or(key, default)? {
+        match self.layer_value_or(key, default)? {
             value if value.is_finite() && value > 0.0 => Ok(value),
             value => Err(self.bad_key(key, value, "a positive number")),
         }
     }
 
-    /// A positive number that turns something on. Writers spell "off" as 0 or leave the key out.
-    pub fn setting(&self, key: &str) -> Result<Option<f32>> {
-        self.entry::<f32>(key)?.filter(|&value| value != 0.0).map(|_| self.positive(key, None)).transpose()
+    /// The positive number under `key`, or `None` if the key is missing or 0. Converters use both to mean
+    /// "off".
+    pub fn optional_positive(&self, key: &str) -> Result<Option<f32>> {
+        match self.layer_value::<f32>(key)? {
+            Some(value) if value != 0.0 => self.positive(key, None).map(Some),
+            _ => Ok(None),
+        }
     }
 }

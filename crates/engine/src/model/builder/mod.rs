@@ -1,7 +1,8 @@
-//! What an architecture sees: metadata keys, named tensors and ops. It sees no device and no weight format.
+//! The builder, to which an architecture describes its network with metadata keys, named tensors and ops. An
+//! architecture never sees a device or a weight format.
 //!
-//! Keys are given without the architecture's prefix. Inside [`Builder::layers`], tensors are named
-//! without `blk.N.`, and a key that holds an array gives that layer's entry.
+//! Metadata keys are given without the architecture's prefix. Inside [`Builder::layers`], tensors are named
+//! without `blk.N.`, and a key that holds an array gives the current layer's entry.
 
 mod keys;
 mod unsupported;
@@ -11,23 +12,24 @@ use std::collections::HashMap;
 
 use weftline_kernels::{Activation, MAX_SIZE, Op, PlanId, Program, StateId, Value, WeightId};
 
-pub use weights::Part;
+pub use weights::Projection;
 
 use super::long_rope::LongRopeFactors;
-use super::recipe::Recipe;
+use super::weight_loader::WeightLoader;
 use super::weights::Weights;
 use super::{BuildOptions, Checkpoint, ModelError, Result};
 
-/// Where a draft can attach to a model.
-pub struct Ends {
+/// The parts of a target model's plan that a draft can attach to.
+pub struct DraftTarget {
     pub plan: PlanId,
     pub embedding: WeightId,
-    pub head: WeightId,
+    pub lm_head: WeightId,
     /// The residual stream before each layer, and after the last.
     pub residuals: Vec<Value>,
     pub logits: Value,
 }
 
+/// Records a model's ops in a program, and a weight loader for each of its weights.
 pub struct Builder<'a> {
     checkpoint: &'a Checkpoint,
     pub architecture: &'a str,
@@ -35,27 +37,26 @@ pub struct Builder<'a> {
     pub program: &'a mut Program,
     /// The plan that ops are added to.
     pub plan: PlanId,
-    recipes: Vec<(WeightId, Recipe)>,
-    /// The place of each recipe by its weight's name, so that two plans share a weight.
+    loaders: Vec<(WeightId, WeightLoader)>,
+    /// The index in `loaders` of each weight, by name, so that two plans can share a weight.
     declared: HashMap<String, usize>,
-    /// For each tensor of the checkpoint, whether the model has accounted for it.
+    /// For each tensor of the checkpoint, whether the model has used it or chosen to ignore it.
     used: Vec<bool>,
     residuals: Vec<Value>,
-    ends: Option<Ends>,
-    /// Each token's row in the tables of basis caches, which all layers share.
-    pub basis_index: Option<Value>,
+    draft_target: Option<DraftTarget>,
     /// Both sets of RoPE frequencies, if long sequences have their own.
     pub long_rope: Option<LongRopeFactors>,
     /// The layer that is being described.
     layer: Option<u32>,
     /// The number of layers that plain decoding runs.
-    pub layer_count: u32,
+    pub num_layers: u32,
     /// The width of the residual stream.
-    pub hidden: u32,
-    pub vocabulary: u32,
+    pub hidden_size: u32,
+    pub vocab_size: u32,
+    /// The longest sequence that the model was made for.
     pub context_length: u32,
     /// The epsilon of every norm.
-    pub eps: f32,
+    pub rms_norm_eps: f32,
 }
 
 impl<'a> Builder<'a> {
@@ -72,51 +73,53 @@ impl<'a> Builder<'a> {
             options,
             program,
             plan,
-            recipes: Vec::new(),
+            loaders: Vec::new(),
             declared: HashMap::new(),
             used: vec![false; checkpoint.tensors().len()],
             residuals: Vec::new(),
-            ends: None,
-            basis_index: None,
+            draft_target: None,
             long_rope: None,
             layer: None,
-            layer_count: 0,
-            hidden: 0,
-            vocabulary: 0,
+            num_layers: 0,
+            hidden_size: 0,
+            vocab_size: 0,
             context_length: 0,
-            eps: 0.0,
+            rms_norm_eps: 0.0,
         };
         net.refuse_unsupported_keys()?;
-        net.hidden = net.length("embedding_length")?;
-        net.context_length = net.within("context_length", None, 1..=u32::MAX)?.min(MAX_SIZE);
+        net.hidden_size = net.length("embedding_length")?;
+        net.context_length = net.integer_in("context_length", None, 1..=u32::MAX)?.min(MAX_SIZE);
         // Some of Ollama's Gemma 3 files leave out the epsilon, which is the same in the whole family.
-        let usual_eps = (architecture == "gemma3").then_some(1e-6);
-        net.eps = net.positive("attention.layer_norm_rms_epsilon", usual_eps)?;
+        let default_eps = (architecture == "gemma3").then_some(1e-6);
+        net.rms_norm_eps = net.positive("attention.layer_norm_rms_epsilon", default_eps)?;
 
-        // Trailing blocks predict further tokens, which plain decoding has no use for.
+        // Trailing blocks are multi-token prediction (MTP) heads, which plain decoding does not use.
         let blocks = net.count("block_count")?;
-        net.layer_count = blocks - net.within("nextn_predict_layers", Some(0), 0..=blocks - 1)?;
-        (net.layer_count..blocks).for_each(|block| net.skip(&format!("blk.{block}.")));
+        net.num_layers = blocks - net.integer_in("nextn_predict_layers", Some(0), 0..=blocks - 1)?;
+        for block in net.num_layers..blocks {
+            net.ignore_tensors(&format!("blk.{block}."));
+        }
         Ok(net)
     }
 
-    /// What a whole model has and a draft may lack: causal attention, and a vocabulary of its own.
+    /// Checks that attention is causal, and reads the vocabulary size. A whole model needs this step, while a
+    /// DSpark draft has neither property.
     pub fn begin_decoder(&mut self) -> Result<()> {
         self.refuse_if_false("attention.causal")?;
         self.refuse_unsupported_window()?;
-        self.vocabulary = self.shape("token_embd.weight")?.1;
+        self.vocab_size = self.shape("token_embd.weight")?.rows;
         Ok(())
     }
 
-    /// Refuses a model with tensors left over: running it without them would give wrong answers.
+    /// Returns the weight loaders. A model with unused tensors is refused, because running it without them
+    /// would give wrong answers.
     pub fn finish(self) -> Result<Weights> {
-        match self.used.iter().position(|used| !used) {
-            None => Ok(Weights { recipes: self.recipes, tensors: self.checkpoint.tensors().into() }),
-            Some(index) => Err(ModelError::UnusedTensor {
-                tensor: self.checkpoint.tensors()[index].name.clone(),
-                architecture: self.architecture.into(),
-            }),
+        let tensors = self.checkpoint.tensors();
+        if let Some(index) = self.used.iter().position(|used| !used) {
+            let tensor = tensors[index].name.clone();
+            return Err(ModelError::UnusedTensor { tensor, architecture: self.architecture.into() });
         }
+        Ok(Weights { loaders: self.loaders, tensors: tensors.into() })
     }
 
     /// The most tokens that attention sees.
@@ -124,14 +127,15 @@ impl<'a> Builder<'a> {
         self.options.context_for(self.context_length)
     }
 
-    /// Passes the residual stream through every layer, which `layer` describes given its index.
+    /// Passes the residual stream `x` through every layer. `layer` describes one layer, given its index and
+    /// its input.
     pub fn layers(
         &mut self,
         mut x: Value,
         mut layer: impl FnMut(&mut Self, u32, Value) -> Result<Value>,
     ) -> Result<Value> {
         self.residuals = vec![x];
-        for index in 0..self.layer_count {
+        for index in 0..self.num_layers {
             self.layer = Some(index);
             x = layer(self, index, x)?;
             self.residuals.push(x);
@@ -140,47 +144,49 @@ impl<'a> Builder<'a> {
         Ok(x)
     }
 
+    /// Adds an op to the current plan, and returns the op's result.
     pub fn push(&mut self, op: Op) -> Result<Value> {
         Ok(self.program.push(self.plan, op)?)
     }
 
+    /// How many numbers `x` has for each token.
     pub fn width(&self, x: Value) -> u32 {
         self.program[self.plan].width(x)
     }
 
-    /// Names the plan's results, and the matrices at its two ends.
-    pub fn output(
+    /// Sets the plan's outputs, and records the token embedding and the LM head for a draft to share.
+    pub fn set_outputs(
         &mut self,
         hidden: Value,
         logits: Value,
         embedding: WeightId,
-        head: WeightId,
+        lm_head: WeightId,
     ) -> Result<()> {
         let plan = self.plan;
         let residuals = std::mem::take(&mut self.residuals);
-        self.ends = Some(Ends { plan, embedding, head, residuals, logits });
+        self.draft_target = Some(DraftTarget { plan, embedding, lm_head, residuals, logits });
         self.program.set_hidden(plan, hidden)?;
         Ok(self.program.set_logits(plan, logits)?)
     }
 
-    pub fn ends(&mut self) -> Ends {
-        self.ends.take().expect("every architecture ends with its head")
+    pub fn take_draft_target(&mut self) -> DraftTarget {
+        self.draft_target.take().expect("every architecture ends with its LM head")
     }
 
-    /// A recurrent state of this shape.
+    /// Declares a recurrent state of this shape for each sequence.
     pub fn state(&mut self, shape: &[u32]) -> Result<StateId> {
         Ok(self.program.add_state(shape.iter().fold(1, |size, &dim| dim.saturating_mul(size)))?)
     }
 
-    /// The RMS norm of whole rows.
-    pub fn norm(&mut self, x: Value, name: &str) -> Result<Value> {
-        self.head_norm(x, name, self.width(x))
+    /// Applies an RMS norm to each token, with the weight `NAME.weight`.
+    pub fn rms_norm(&mut self, x: Value, name: &str) -> Result<Value> {
+        self.head_rms_norm(x, name, self.width(x))
     }
 
-    /// The RMS norm of each head of `size` values.
-    pub fn head_norm(&mut self, x: Value, name: &str, size: u32) -> Result<Value> {
+    /// Applies an RMS norm to each head of `size` values, with the weight `NAME.weight`.
+    pub fn head_rms_norm(&mut self, x: Value, name: &str, size: u32) -> Result<Value> {
         let weight = Some(self.vector(&format!("{name}.weight"), size)?);
-        self.push(Op::Norm { x, weight, size, eps: self.eps })
+        self.push(Op::Norm { x, weight, size, eps: self.rms_norm_eps })
     }
 
     pub fn add(&mut self, a: Value, b: Value) -> Result<Value> {
@@ -197,14 +203,14 @@ impl<'a> Builder<'a> {
         self.push(Op::Gate { gate, x, activation })
     }
 
-    /// `x + branch(norm(x))`.
+    /// A pre-norm residual block: `x + branch(rms_norm(x))`, where `norm` names the norm's tensor.
     pub fn residual(
         &mut self,
         x: Value,
         norm: &str,
         branch: impl FnOnce(&mut Self, Value) -> Result<Value>,
     ) -> Result<Value> {
-        let normed = self.norm(x, norm)?;
+        let normed = self.rms_norm(x, norm)?;
         let update = branch(self, normed)?;
         self.add(x, update)
     }

@@ -1,12 +1,12 @@
-//! Refuses a model whose metadata asks for maths that its architecture does not do.
+//! Refuses a model whose metadata asks for a computation that its architecture does not implement.
 
 use weftline_gguf::{FromValue, Value};
 
 use super::Builder;
 use crate::model::{ModelError, Result};
 
-/// A key that changes the maths.
-struct Key {
+/// A metadata key that changes what a model computes.
+struct SensitiveKey {
     name: &'static str,
     /// The values that change nothing, with 0 for false and 1 for true.
     neutral: &'static [f32],
@@ -14,11 +14,15 @@ struct Key {
     applied_by: &'static [&'static str],
 }
 
-const fn key(name: &'static str, neutral: &'static [f32], applied_by: &'static [&'static str]) -> Key {
-    Key { name, neutral, applied_by }
+const fn key(
+    name: &'static str,
+    neutral: &'static [f32],
+    applied_by: &'static [&'static str],
+) -> SensitiveKey {
+    SensitiveKey { name, neutral, applied_by }
 }
 
-const KEYS: &[Key] = &[
+const SENSITIVE_KEYS: &[SensitiveKey] = &[
     key("attention.clamp_kqv", &[0.0], &[]),
     key("attention.max_alibi_bias", &[0.0], &[]),
     key("attention.output_scale", &[0.0, 1.0], &[]),
@@ -46,13 +50,14 @@ const KEYS: &[Key] = &[
 
 /// The architectures in which the metadata says which layers have a sliding window.
 const WINDOW_BY_PATTERN: &[&str] = &["gemma3", "gemma4"];
-/// The architectures in which a sliding window holds for every layer. In the rest, the window alone does
-/// not say which layers have it (Qwen2, Qwen3, SmolLM3), or the reference has no window at all.
+/// The architectures in which a sliding window applies to every layer. In the others, either the window alone
+/// does not say which layers have it (Qwen2, Qwen3, SmolLM3), or the reference implementation has no window
+/// at all.
 const WINDOW_IN_EVERY_LAYER: &[&str] = &["lfm2", "llama", "mistral3", "phi3", "qwen3moe"];
 
 impl Builder<'_> {
     pub(super) fn refuse_unsupported_keys(&self) -> Result<()> {
-        for key in KEYS.iter().filter(|key| !key.applied_by.contains(&self.architecture)) {
+        for key in SENSITIVE_KEYS.iter().filter(|key| !key.applied_by.contains(&self.architecture)) {
             self.refuse_unless(key.name, |value| is_neutral(value, key.neutral))?;
         }
         let activations = match self.architecture {
@@ -86,7 +91,7 @@ impl Builder<'_> {
         self.refuse_unless(key, |value| is_neutral(value, &[1.0]))
     }
 
-    /// Refuses the model by the name of `key`, if it has that key with a value that is not supported.
+    /// Refuses the model if it has `key` with a value that is not supported. The error names the key.
     fn refuse_unless(&self, key: &str, is_supported: impl Fn(&Value) -> bool) -> Result<()> {
         match self.get::<&Value>(key)? {
             Some(value) if !is_supported(value) => {

@@ -1,59 +1,76 @@
-//! Turns named tensors into weights, each with its recipe.
+//! Declares a program's weights from the checkpoint's named tensors, and gives each weight its weight loader.
 
 use weftline_kernels::{Format, MAX_SIZE, Op, Value, WeightId};
 
 use super::Builder;
-use crate::model::recipe::{Picks, Recipe};
+use crate::model::weight_loader::{RowSlice, WeightLoader};
 use crate::model::{ModelError, Result, Tensor};
 
-/// Matrices that are never quantized here: they are small, and their errors steer everything after them.
-const SENSITIVE: &[&str] = &["ffn_gate_inp", "ssm_alpha", "ssm_beta", "per_layer_model_proj", "conf_proj"];
+/// The matrices that are never quantized while loading. They are small, and their errors affect everything
+/// after them.
+const NEVER_QUANTIZED: &[&str] =
+    &["ffn_gate_inp", "ssm_alpha", "ssm_beta", "per_layer_model_proj", "conf_proj"];
 
-/// Some of the outputs of a linear layer: rows of `NAME.weight`, and of `NAME.bias` if there is one.
+/// A linear layer whose weights are a slice of the rows of `NAME.weight`, and of `NAME.bias` if that exists.
+/// A fused tensor holds several projections.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct Projection {
     name: String,
     /// The rows that the whole tensor should have.
-    total: u64,
-    picks: Picks,
+    total_rows: u64,
+    slice: RowSlice,
 }
 
-impl Part {
+impl Projection {
+    /// A projection that is the whole tensor `name`.
     pub fn whole(name: &str, rows: u64) -> Self {
-        Self { name: name.into(), total: rows, picks: Picks::range(0, rows) }
+        Self { name: name.into(), total_rows: rows, slice: RowSlice::range(0, rows) }
     }
 
-    /// Layers with these numbers of rows, one after another in one tensor.
+    /// The projections that the fused tensor `name` holds one after another, given the rows of each.
     pub fn fused<const N: usize>(name: &str, rows: [u32; N]) -> [Self; N] {
-        let total = rows.into_iter().map(u64::from).sum();
+        let total_rows = rows.into_iter().map(u64::from).sum();
         let mut start = 0;
         rows.map(|rows| {
-            let picks = Picks::range(start, rows.into());
-            start += picks.count;
-            Self { name: name.into(), total, picks }
+            let slice = RowSlice::range(start, rows.into());
+            start += slice.count;
+            Self { name: name.into(), total_rows, slice }
         })
     }
 
-    /// Takes apart a range of rows in which two layers alternate, `run` rows at a time.
-    pub fn alternating(&self, run: u32) -> [Self; 2] {
+    /// Separates two projections whose rows are interleaved in this projection, `run` rows at a time.
+    pub fn deinterleave(&self, run: u32) -> [Self; 2] {
         let run = u64::from(run);
-        let count = self.picks.count / 2;
-        let picks = |skip| Picks { start: self.picks.start + skip, count, run, stride: 2 * run };
-        [0, run].map(|skip| Self { picks: picks(skip), ..self.clone() })
+        let count = self.slice.count / 2;
+        [0, run].map(|offset| {
+            let slice = RowSlice { start: self.slice.start + offset, count, run, stride: 2 * run };
+            Self { slice, ..self.clone() }
+        })
     }
 }
 
+/// The shape of a tensor, seen as a matrix. For a linear layer, the columns are inputs and the rows are outputs.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub columns: u32,
+    pub rows: u32,
+}
+
 impl<'a> Builder<'a> {
+    /// The name in the checkpoint, which inside a layer begins with `blk.N.`.
     fn full_name(&self, name: &str) -> String {
-        self.layer.map_or_else(|| name.into(), |layer| format!("blk.{layer}.{name}"))
+        match self.layer {
+            Some(layer) => format!("blk.{layer}.{name}"),
+            None => name.into(),
+        }
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    pub fn has_tensor(&self, name: &str) -> bool {
         self.checkpoint.find(&self.full_name(name)).is_some()
     }
 
-    /// Marks the tensors whose names begin with `prefix` as known to be of no use.
-    pub fn skip(&mut self, prefix: &str) {
+    /// Allows the tensors whose names begin with `prefix` to go unused.
+    pub fn ignore_tensors(&mut self, prefix: &str) {
         let prefix = self.full_name(prefix);
         for (used, tensor) in self.used.iter_mut().zip(self.checkpoint.tensors()) {
             *used |= tensor.name.starts_with(&prefix);
@@ -66,15 +83,18 @@ impl<'a> Builder<'a> {
         Ok((index, &self.checkpoint.tensors()[index]))
     }
 
-    /// The length of a tensor's rows, and their number.
-    pub fn shape(&self, name: &str) -> Result<(u32, u32)> {
+    /// The shape of the tensor `name`, which must exist and be within the size limit.
+    pub fn shape(&self, name: &str) -> Result<Shape> {
         let (_, tensor) = self.tensor(name)?;
-        let size = |size: u64| u32::try_from(size).ok().filter(|size| (1..=MAX_SIZE).contains(size));
-        let expected = || tensor.wrong_shape(format!("from 1 to {MAX_SIZE} rows and columns"));
-        size(tensor.columns()).zip(size(tensor.rows())).ok_or_else(expected)
+        let valid = 1..=u64::from(MAX_SIZE);
+        if !valid.contains(&tensor.columns()) || !valid.contains(&tensor.rows()) {
+            return Err(tensor.wrong_shape(format!("from 1 to {MAX_SIZE} rows and columns")));
+        }
+        Ok(Shape { columns: tensor.columns() as u32, rows: tensor.rows() as u32 })
     }
 
-    /// Accounts for a tensor that must have this shape and a supported type.
+    /// Checks the shape and the format of a tensor, and marks the tensor as used. Returns its index and its
+    /// format.
     fn claim(&mut self, name: &str, columns: u64, rows: u64) -> Result<(usize, Format)> {
         let (index, tensor) = self.tensor(name)?;
         if (tensor.columns(), tensor.rows()) != (columns, rows) {
@@ -86,86 +106,119 @@ impl<'a> Builder<'a> {
         Ok((index, tensor.supported_format()?))
     }
 
-    fn declare(&mut self, name: &str, format: Format, shape: (u32, u32), recipe: Recipe) -> Result<WeightId> {
+    /// Adds a weight to the program, unless a weight with the same name and the same loader is already there.
+    fn declare(
+        &mut self,
+        name: &str,
+        format: Format,
+        shape: Shape,
+        loader: WeightLoader,
+    ) -> Result<WeightId> {
         let name = self.full_name(name);
-        let earlier = self.declared.get(&name).map(|&index| &self.recipes[index]);
-        if let Some((weight, _)) = earlier.filter(|(_, earlier)| *earlier == recipe) {
-            return Ok(*weight);
+        if let Some(&index) = self.declared.get(&name) {
+            let (weight, earlier_loader) = &self.loaders[index];
+            if *earlier_loader == loader {
+                return Ok(*weight);
+            }
         }
-        let weight = self.program.add_weight(&name, format, shape.0, shape.1)?;
-        self.declared.insert(name, self.recipes.len());
-        self.recipes.push((weight, recipe));
+        let weight = self.program.add_weight(&name, format, shape.columns, shape.rows)?;
+        self.declared.insert(name, self.loaders.len());
+        self.loaders.push((weight, loader));
         Ok(weight)
     }
 
+    /// Declares the tensor `name` as a vector of f32.
     pub fn vector(&mut self, name: &str, length: u32) -> Result<WeightId> {
         self.scaled_vector(name, length, 1.0)
     }
 
-    /// A vector with a constant folded in, which spares an op.
+    /// Declares a vector that is multiplied by `factor` while loading, which saves an op.
     pub fn scaled_vector(&mut self, name: &str, length: u32, factor: f32) -> Result<WeightId> {
-        self.vector_part(name, length.into(), Picks::range(0, length.into()), factor)
+        self.vector_slice(name, length.into(), RowSlice::range(0, length.into()), factor)
     }
 
-    fn vector_part(&mut self, name: &str, length: u64, picks: Picks, factor: f32) -> Result<WeightId> {
+    fn vector_slice(&mut self, name: &str, length: u64, slice: RowSlice, factor: f32) -> Result<WeightId> {
         let (tensor, _) = self.claim(name, length, 1)?;
-        self.declare(name, Format::F32, (picks.count as u32, 1), Recipe::Vector { tensor, picks, factor })
+        let shape = Shape { columns: slice.count as u32, rows: 1 };
+        self.declare(name, Format::F32, shape, WeightLoader::Vector { tensor, slice, factor })
     }
 
-    /// A vector of `values`, each divided by its entry in the tensor `divisors`.
+    /// Declares a vector of computed `values`. If `divisors` names a tensor, each value is divided by its
+    /// entry in that tensor.
     pub fn computed(&mut self, name: &str, values: Vec<f32>, divisors: Option<&str>) -> Result<WeightId> {
         let length = values.len() as u32;
-        let divisors = divisors.map(|name| self.claim(name, length.into(), 1)).transpose()?;
-        let divisors = divisors.map(|(tensor, _)| tensor);
-        self.declare(name, Format::F32, (length, 1), Recipe::Computed { values, divisors })
+        let divisors = match divisors {
+            Some(name) => Some(self.claim(name, length.into(), 1)?.0),
+            None => None,
+        };
+        let shape = Shape { columns: length, rows: 1 };
+        self.declare(name, Format::F32, shape, WeightLoader::Computed { values, divisors })
     }
 
-    /// The taps of a convolution: a row for each channel.
-    pub fn taps(&mut self, name: &str, taps: u32, channels: u32) -> Result<WeightId> {
-        let (tensor, _) = self.claim(name, taps.into(), channels.into())?;
-        let picks = Picks::range(0, channels.into());
-        self.declare(name, Format::F32, (taps, channels), Recipe::Rows { tensor, picks })
+    /// Declares the weight of a depthwise convolution, which has a row for each channel.
+    pub fn conv_weight(&mut self, name: &str, kernel_size: u32, channels: u32) -> Result<WeightId> {
+        let (tensor, _) = self.claim(name, kernel_size.into(), channels.into())?;
+        let slice = RowSlice::range(0, channels.into());
+        self.declare(
+            name,
+            Format::F32,
+            Shape { columns: kernel_size, rows: channels },
+            WeightLoader::Rows { tensor, slice },
+        )
     }
 
-    pub fn matrix(&mut self, part: &Part, columns: u32) -> Result<WeightId> {
-        let name = format!("{}.weight", part.name);
-        let picks = part.picks;
-        let (tensor, stored) = self.claim(&name, columns.into(), part.total)?;
-        let is_head = part.name == "output" || (part.name == "token_embd" && !self.has("output.weight"));
-        let wanted = self.options.quantize.map(|format| if is_head { Format::Q8_0 } else { format });
-        let format = wanted.filter(|format| {
-            let whole_blocks = (columns as usize).is_multiple_of(format.block_weights());
-            stored.coding().is_none() && whole_blocks && !SENSITIVE.iter().any(|kind| name.starts_with(kind))
-        });
-        let label = if picks.count == part.total { name } else { format!("{name}[{}..]", picks.start) };
-        let shape = (columns, picks.count as u32);
-        self.declare(&label, format.unwrap_or(stored), shape, Recipe::Rows { tensor, picks })
+    /// Declares the matrix of `projection`, which has `columns` inputs.
+    pub fn matrix(&mut self, projection: &Projection, columns: u32) -> Result<WeightId> {
+        let name = format!("{}.weight", projection.name);
+        let slice = projection.slice;
+        let (tensor, stored) = self.claim(&name, columns.into(), projection.total_rows)?;
+        let format = self.format_to_load(&projection.name, stored, columns);
+        let label =
+            if slice.count == projection.total_rows { name } else { format!("{name}[{}..]", slice.start) };
+        let shape = Shape { columns, rows: slice.count as u32 };
+        self.declare(&label, format, shape, WeightLoader::Rows { tensor, slice })
     }
 
-    pub fn bias(&mut self, part: &Part) -> Result<Option<WeightId>> {
-        let name = format!("{}.bias", part.name);
-        self.has(&name).then(|| self.vector_part(&name, part.total, part.picks, 1.0)).transpose()
+    /// The format in which a matrix is uploaded: its `stored` format, unless it is quantized while loading.
+    fn format_to_load(&self, name: &str, stored: Format, columns: u32) -> Format {
+        let Some(requested) = self.options.quantize else { return stored };
+        let is_lm_head = name == "output" || (name == "token_embd" && !self.has_tensor("output.weight"));
+        let format = if is_lm_head { Format::Q8_0 } else { requested };
+
+        let is_float = stored.coding().is_none();
+        let has_whole_blocks = (columns as usize).is_multiple_of(format.block_weights());
+        let is_sensitive = NEVER_QUANTIZED.iter().any(|prefix| name.starts_with(prefix));
+        if is_float && has_whole_blocks && !is_sensitive { format } else { stored }
     }
 
-    /// Linear layers of one input, by name and output width. A file may hold them apart, or one after
-    /// another in the tensor `fused`.
-    pub fn parts<const N: usize>(&self, fused: &str, layers: [(&str, u32); N]) -> [Part; N] {
-        if self.has(&format!("{fused}.weight")) {
-            Part::fused(fused, layers.map(|(_, rows)| rows))
+    /// Declares the bias of `projection`, if the checkpoint has one.
+    pub fn bias(&mut self, projection: &Projection) -> Result<Option<WeightId>> {
+        let name = format!("{}.bias", projection.name);
+        if !self.has_tensor(&name) {
+            return Ok(None);
+        }
+        self.vector_slice(&name, projection.total_rows, projection.slice, 1.0).map(Some)
+    }
+
+    /// The projections of one input, each given by its name and its number of outputs. A file may hold them
+    /// as separate tensors, or one after another in the tensor `fused`.
+    pub fn projections<const N: usize>(&self, fused: &str, layers: [(&str, u32); N]) -> [Projection; N] {
+        if self.has_tensor(&format!("{fused}.weight")) {
+            Projection::fused(fused, layers.map(|(_, rows)| rows))
         } else {
-            layers.map(|(name, rows)| Part::whole(name, rows.into()))
+            layers.map(|(name, rows)| Projection::whole(name, rows.into()))
         }
     }
 
-    /// Applies part of a linear layer.
-    pub fn project(&mut self, x: Value, part: &Part) -> Result<Value> {
-        let weight = self.matrix(part, self.width(x))?;
-        let bias = self.bias(part)?;
+    /// Applies `projection` to `x`, with its bias if it has one.
+    pub fn project(&mut self, x: Value, projection: &Projection) -> Result<Value> {
+        let weight = self.matrix(projection, self.width(x))?;
+        let bias = self.bias(projection)?;
         self.push(Op::MatMul { x, weight, bias })
     }
 
-    /// Applies a whole linear layer with `width` outputs.
+    /// Applies the linear layer `name`, which has `width` outputs.
     pub fn linear(&mut self, x: Value, name: &str, width: u32) -> Result<Value> {
-        self.project(x, &Part::whole(name, width.into()))
+        self.project(x, &Projection::whole(name, width.into()))
     }
 }

@@ -1,6 +1,9 @@
-//! A rejected draft leaves no trace in a cache, whose later positions are simply written again. Recurrent
-//! state cannot be wound back, so drafts are verified on a copy of it, and the accepted rows are then
-//! replayed on the original: through the recurrent ops alone, from the inputs that verification kept.
+//! Undoes rejected draft tokens in a model with recurrent state.
+//!
+//! A rejected token leaves no trace in a KV cache, because its position is simply written again. Recurrent
+//! state cannot be wound back. So drafts are verified on a copy of the state, and the accepted tokens are
+//! then replayed on the original. The replay runs only the recurrent ops, from the inputs that verification
+//! stored.
 
 use std::collections::HashMap;
 
@@ -8,14 +11,15 @@ use weftline_kernels::{DeltaNet, MAX_DRAFTS, Op, PlanId, Program, Result, Value}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rollback {
-    /// The model's plan, but it also stores the inputs of its recurrent ops.
+    /// The model's forward pass, extended to store the inputs of its recurrent ops.
     pub verify: PlanId,
-    /// Those ops, on the stored inputs.
+    /// The recurrent ops alone, applied to the stored inputs.
     pub commit: PlanId,
 }
 
 impl Rollback {
-    /// `None` if the program has no recurrent state. The `model` plan must not yet draw from its `logits`.
+    /// Adds both plans to `program`, or returns `None` if the program has no recurrent state. The `model`
+    /// plan must not sample from its `logits` yet.
     pub fn plan(program: &mut Program, model: PlanId, logits: Value) -> Result<Option<Self>> {
         if program.states().len() == 0 {
             return Ok(None);
@@ -23,8 +27,11 @@ impl Rollback {
         let source = program[model].clone();
         let verify = program.add_plan();
         let commit = program.add_plan();
-        // The same ops in the same order make the same values.
-        source.ops().try_for_each(|(_, op)| program.push(verify, op.clone()).map(drop))?;
+        // The same ops in the same order make the same values, so the ops' inputs stay valid.
+        for (_, op) in source.ops() {
+            program.push(verify, op.clone())?;
+        }
+        // For each recurrent op of the model's plan, the value that its copy makes in the commit plan.
         let mut replayed = HashMap::new();
         for (value, op) in source.ops() {
             let mut op = op.clone();
@@ -35,7 +42,7 @@ impl Rollback {
             };
             for input in inputs {
                 *input = match replayed.get(input) {
-                    Some(&own) => own,
+                    Some(&value) => value,
                     None => {
                         let buffer = program.add_buffer(source.width(*input), MAX_DRAFTS + 1)?;
                         program.push(verify, Op::Store { x: *input, buffer, column: 0 })?;

@@ -1,11 +1,12 @@
-//! A folder's chat templates and sampling defaults, under GGUF's keys.
+//! The chat templates and sampling defaults of a safetensors checkpoint, under GGUF's keys.
 
 use serde_json::Value;
 use weftline_gguf::Metadata;
 
-use super::files::{Open, parse, read_text};
+use super::files::{OpenFile, parse, read_text};
 use crate::model::Result;
 
+/// Adds the sampling defaults from the text of `generation_config.json`.
 pub fn add_sampling(generation_config: Option<&str>, metadata: &mut Metadata) -> Result<()> {
     let config: Value = parse("generation_config.json", generation_config.unwrap_or("null"))?;
     let numbers = [
@@ -28,9 +29,10 @@ pub fn add_sampling(generation_config: Option<&str>, metadata: &mut Metadata) ->
     Ok(())
 }
 
-/// A template has had three homes over the years. The newest that the folder has wins.
+/// Adds the chat templates from the first of these files that has any: `chat_template.jinja`,
+/// `tokenizer_config.json` and `chat_template.json`.
 pub async fn add_templates(
-    open: &mut impl Open,
+    open: &mut impl OpenFile,
     tokenizer_config: Option<&str>,
     metadata: &mut Metadata,
 ) -> Result<()> {

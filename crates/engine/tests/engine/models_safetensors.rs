@@ -1,4 +1,4 @@
-//! Hugging Face folders as they are published: sharded, nested, and in older spellings.
+//! Safetensors checkpoints as they are published: sharded, with nested configurations, and with older keys.
 
 use std::path::Path;
 
@@ -28,7 +28,7 @@ pub fn write(folder: &TempDir, name: &str, text: impl ToString) {
     std::fs::write(folder.path().join(name), text.to_string()).unwrap();
 }
 
-/// Deals the tensors into two files, each under all of its `names`.
+/// Divides the tensors between two files, each under all of its `names`.
 fn shard(folder: &TempDir, names: impl Fn(&str) -> Vec<String>) {
     let single = folder.path().join("model.safetensors");
     let bytes = std::fs::read(&single).unwrap();
@@ -72,7 +72,7 @@ fn a_text_model_is_found_beside_a_vision_tower_in_shards() {
 }
 
 #[test]
-fn older_spellings_answer_the_same() {
+fn older_config_keys_answer_the_same() {
     let folder = copy("llama", |config| {
         let mut rope = config["rope_parameters"].take();
         config["rope_theta"] = rope["rope_theta"].take();
@@ -145,7 +145,7 @@ fn the_tokenizer_template_and_sampling_defaults_are_read() {
 }
 
 #[test]
-fn a_folder_may_come_from_any_source() {
+fn a_safetensors_checkpoint_may_come_from_any_source() {
     let files = tiny("qwen3/hf").read_dir().unwrap().map(Result::unwrap).map(|file| {
         let source: Box<dyn Source> = Box::new(std::fs::read(file.path()).unwrap());
         (file.file_name().into_string().unwrap(), source)

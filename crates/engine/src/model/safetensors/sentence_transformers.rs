@@ -1,14 +1,15 @@
-//! How sentence-transformers makes one vector of a text, as metadata that survives conversion to GGUF.
+//! The sentence-transformers pipeline of an embedding model, as metadata that survives conversion to GGUF.
 //!
-//! Pooling that GGUF has a number for goes under `ARCHITECTURE.pooling_type`. The rest goes under
-//! `sentence_transformers.`: `pooling_mode`, `prompt`, `truncate_dim`, and `unsupported`, which names a
-//! step that cannot be done. Such a model still generates text, and only embedding with it is refused.
+//! A pooling mode that GGUF has a number for goes under `ARCHITECTURE.pooling_type`. Everything else goes
+//! under `sentence_transformers.`: `pooling_mode`, `prompt`, `truncate_dim` and `unsupported`. The last names
+//! a step that is not implemented. A model with such a step still generates text, and only embedding with it
+//! is refused.
 
 use serde::Deserialize;
 use serde_json::Value;
 use weftline_gguf::Metadata;
 
-use super::files::{Open, parse, read_text};
+use super::files::{OpenFile, parse, read_text};
 use crate::model::Result;
 
 const MODULES: &str = "modules.json";
@@ -29,9 +30,9 @@ const POOLING_TYPES: &[(&str, u32)] = &[("mean", 1), ("cls", 2), ("lasttoken", 3
 /// One step of the pipeline in `modules.json`.
 #[derive(Deserialize)]
 struct Module {
-    /// Its Python class, such as `sentence_transformers.models.Pooling`.
+    /// The module's Python class, such as `sentence_transformers.models.Pooling`.
     r#type: String,
-    /// The subfolder that holds its `config.json`.
+    /// The subfolder that holds the module's `config.json`.
     #[serde(default)]
     path: String,
 }
@@ -44,7 +45,11 @@ impl Module {
 }
 
 /// Adds the keys for a checkpoint that has `modules.json`.
-pub async fn add_pipeline(open: &mut impl Open, architecture: &str, metadata: &mut Metadata) -> Result<()> {
+pub async fn add_pipeline(
+    open: &mut impl OpenFile,
+    architecture: &str,
+    metadata: &mut Metadata,
+) -> Result<()> {
     let Some(text) = read_text(open, MODULES).await? else { return Ok(()) };
     let modules: Vec<Module> = parse(MODULES, &text)?;
     let mut unsupported = Vec::new();
@@ -89,7 +94,7 @@ pub async fn add_pipeline(open: &mut impl Open, architecture: &str, metadata: &m
 }
 
 /// The file's JSON, or null if the checkpoint lacks it.
-async fn read_json(open: &mut impl Open, name: &str) -> Result<Value> {
+async fn read_json(open: &mut impl OpenFile, name: &str) -> Result<Value> {
     parse(name, read_text(open, name).await?.as_deref().unwrap_or("null"))
 }
 

@@ -1,4 +1,4 @@
-//! `config.json`, in its old and new spellings, as GGUF metadata.
+//! Translates `config.json`, in both its older and its newer forms, to GGUF metadata.
 
 use std::f64::consts::TAU;
 
@@ -7,8 +7,8 @@ use weftline_gguf::{Metadata, Value};
 use weftline_kernels::{MAX_HEAD_SIZE, MAX_SIZE};
 
 use super::files::parse;
-use crate::model::blocks::rope::frequencies;
-use crate::model::blocks::yarn::yarn_gain;
+use crate::model::blocks::rope::inv_freq;
+use crate::model::blocks::yarn::yarn_mscale;
 use crate::model::{ModelError, Result};
 
 const FILE: &str = "config.json";
@@ -23,17 +23,26 @@ const MODEL_TYPES: &[(&str, &str)] = &[
     ("qwen3_5_text", "qwen35"),
 ];
 
-pub struct Config {
+/// The parsed `config.json`.
+pub struct ModelConfig {
     pub architecture: &'static str,
     is_mistral: bool,
-    /// The settings of the text model over those of the whole, with those of RoPE over both.
+    /// The configuration, flattened. Keys in `text_config` override those at the top level, and RoPE
+    /// parameters override both.
     json: Json,
 }
 
-/// Keys, without the architecture's prefix.
-type Keys = Vec<(&'static str, Value)>;
+/// GGUF keys and their values. The keys lack the architecture's prefix.
+type MetadataEntries = Vec<(&'static str, Value)>;
 
-impl Config {
+/// The heads of a Gated DeltaNet layer.
+pub struct LinearHeads {
+    pub num_k_heads: u32,
+    pub num_v_heads: u32,
+    pub head_dim: u32,
+}
+
+impl ModelConfig {
     pub fn parse(text: &str) -> Result<Self> {
         let mut map: serde_json::Map<String, Json> = parse(FILE, text)?;
         let model_type = map.get("model_type").and_then(Json::as_str).unwrap_or("unnamed").to_owned();
@@ -78,41 +87,46 @@ impl Config {
             "full_attention",
             "sliding_attention",
         ];
-        match keys.into_iter().find(|&key| !self.json[key].is_null() && !harmless(key, &self.json[key])) {
-            Some(key) => Err(ModelError::Unsupported(format!(
-                "`{key}` = {:.80} in {FILE}",
-                self.json[key].to_string()
-            ))),
-            None => Ok(()),
+        for key in keys {
+            let value = &self.json[key];
+            if !value.is_null() && !harmless(key, value) {
+                return Err(ModelError::Unsupported(format!(
+                    "`{key}` = {:.80} in {FILE}",
+                    value.to_string()
+                )));
+            }
         }
+        Ok(())
     }
 
-    fn bad(&self, key: &str, expected: &str) -> ModelError {
+    fn bad_value(&self, key: &str, expected: &str) -> ModelError {
         let problem =
             format!("gives `{key}` as {:.60}, but it should be {expected}", self.json[key].to_string());
         ModelError::Folder { file: FILE.into(), problem }
     }
 
-    fn integer(&self, key: &str, default: Option<u32>, most: u32) -> Result<u32> {
+    /// The integer under `key`, from 1 to `max`. Without a `default`, the key is required.
+    fn integer(&self, key: &str, default: Option<u32>, max: u32) -> Result<u32> {
         let value = if self.json[key].is_null() { default.map(u64::from) } else { self.json[key].as_u64() };
-        let value = value.filter(|value| (1..=most.into()).contains(value));
-        value.map(|value| value as u32).ok_or_else(|| self.bad(key, &format!("from 1 to {most}")))
+        let value = value.filter(|value| (1..=max.into()).contains(value));
+        value.map(|value| value as u32).ok_or_else(|| self.bad_value(key, &format!("from 1 to {max}")))
     }
 
     fn size(&self, key: &str) -> Result<u32> {
         self.integer(key, None, MAX_SIZE)
     }
 
+    /// The positive number under `key`. Without a `default`, the key is required.
     fn number(&self, key: &str, default: Option<f64>) -> Result<f64> {
         let value = if self.json[key].is_null() { default } else { self.json[key].as_f64() };
-        value.filter(|&value| value > 0.0).ok_or_else(|| self.bad(key, "a positive number"))
+        value.filter(|&value| value > 0.0).ok_or_else(|| self.bad_value(key, "a positive number"))
     }
 
-    pub fn has_own_head(&self) -> bool {
+    pub fn has_untied_lm_head(&self) -> bool {
         self.json["tie_word_embeddings"] == false
     }
 
-    pub fn head_size(&self) -> Result<u32> {
+    pub fn head_dim(&self) -> Result<u32> {
         let usual = match self.architecture {
             "qwen3" => 128,
             "qwen35" => 256,
@@ -121,34 +135,33 @@ impl Config {
         self.integer("head_dim", Some(usual), MAX_HEAD_SIZE)
     }
 
-    /// The key heads and value heads of a delta net, and their width.
-    pub fn linear_heads(&self) -> Result<(u32, u32, u32)> {
-        let key_heads = self.size("linear_num_key_heads")?;
-        let heads = self.size("linear_num_value_heads")?;
-        let size = self.integer("linear_key_head_dim", None, MAX_HEAD_SIZE)?;
-        if self.size("linear_value_head_dim")? != size {
-            return Err(self.bad("linear_value_head_dim", "that of the keys"));
+    pub fn linear_heads(&self) -> Result<LinearHeads> {
+        let num_k_heads = self.size("linear_num_key_heads")?;
+        let num_v_heads = self.size("linear_num_value_heads")?;
+        let head_dim = self.integer("linear_key_head_dim", None, MAX_HEAD_SIZE)?;
+        if self.size("linear_value_head_dim")? != head_dim {
+            return Err(self.bad_value("linear_value_head_dim", "that of the keys"));
         }
-        if !heads.is_multiple_of(key_heads) {
-            return Err(self.bad("linear_num_value_heads", "a multiple of the key heads"));
+        if !num_v_heads.is_multiple_of(num_k_heads) {
+            return Err(self.bad_value("linear_num_value_heads", "a multiple of the key heads"));
         }
-        Ok((key_heads, heads, size))
+        Ok(LinearHeads { num_k_heads, num_v_heads, head_dim })
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
         let heads = self.size("num_attention_heads")?;
-        let head_size = self.head_size()?;
-        let mut keys: Keys = vec![
+        let head_dim = self.head_dim()?;
+        let mut keys: MetadataEntries = vec![
             ("block_count", self.size("num_hidden_layers")?.into()),
             ("context_length", self.context()?.into()),
             ("embedding_length", self.size("hidden_size")?.into()),
             ("feed_forward_length", self.size("intermediate_size")?.into()),
             ("attention.head_count", heads.into()),
             ("attention.head_count_kv", self.integer("num_key_value_heads", Some(heads), MAX_SIZE)?.into()),
-            ("attention.key_length", head_size.into()),
-            ("attention.value_length", head_size.into()),
+            ("attention.key_length", head_dim.into()),
+            ("attention.value_length", head_dim.into()),
             ("attention.layer_norm_rms_epsilon", (self.number("rms_norm_eps", Some(1e-6))? as f32).into()),
-            ("rope.dimension_count", self.rotated_width()?.into()),
+            ("rope.dimension_count", self.rotary_dim()?.into()),
             ("rope.freq_base", self.rope_base()?.into()),
         ];
         keys.extend(self.rope_scaling()?);
@@ -173,18 +186,18 @@ impl Config {
         self.integer("sliding_window", Some(4096), MAX_SIZE).map(Some)
     }
 
-    fn delta_net(&self) -> Result<Keys> {
-        let (key_heads, heads, size) = self.linear_heads()?;
+    fn delta_net(&self) -> Result<MetadataEntries> {
+        let LinearHeads { num_k_heads, num_v_heads, head_dim } = self.linear_heads()?;
         let mut sections: Vec<i32> =
             serde_json::from_value(self.json["mrope_section"].clone()).unwrap_or(vec![11, 11, 10]);
         sections.resize(4, 0);
-        let mut keys: Keys = vec![
+        let mut keys: MetadataEntries = vec![
             ("rope.dimension_sections", sections.into()),
             ("ssm.conv_kernel", self.integer("linear_conv_kernel_dim", Some(4), MAX_SIZE)?.into()),
-            ("ssm.state_size", size.into()),
-            ("ssm.group_count", key_heads.into()),
-            ("ssm.time_step_rank", heads.into()),
-            ("ssm.inner_size", heads.saturating_mul(size).into()),
+            ("ssm.state_size", head_dim.into()),
+            ("ssm.group_count", num_k_heads.into()),
+            ("ssm.time_step_rank", num_v_heads.into()),
+            ("ssm.inner_size", num_v_heads.saturating_mul(head_dim).into()),
             ("full_attention_interval", self.integer("full_attention_interval", Some(4), MAX_SIZE)?.into()),
         ];
         if let Some(types) = self.json["layer_types"].as_array() {
@@ -206,12 +219,13 @@ impl Config {
         Ok(self.number("rope_theta", Some(10_000.0))? as f32)
     }
 
-    /// Of these families only Qwen3.5 turns part of a head.
-    fn rotated_width(&self) -> Result<u32> {
+    /// How many values of each head RoPE rotates. Of the supported families, only Qwen3.5 rotates less than a
+    /// whole head.
+    fn rotary_dim(&self) -> Result<u32> {
         let is_partial = self.architecture == "qwen35";
         match self.number("partial_rotary_factor", Some(if is_partial { 0.25 } else { 1.0 }))? {
             share if share == 1.0 || (is_partial && share < 1.0) => {
-                Ok((f64::from(self.head_size()?) * share) as u32)
+                Ok((f64::from(self.head_dim()?) * share) as u32)
             }
             share => Err(ModelError::Unsupported(format!("`partial_rotary_factor` = {share} in {FILE}"))),
         }
@@ -221,7 +235,7 @@ impl Config {
         self.json["rope_type"].as_str().unwrap_or("default")
     }
 
-    fn rope_scaling(&self) -> Result<Keys> {
+    fn rope_scaling(&self) -> Result<MetadataEntries> {
         let float = |value: f64| Value::from(value as f32);
         Ok(match self.rope_type() {
             "default" | "mrope" => vec![],
@@ -236,9 +250,9 @@ impl Config {
                 let original = self.original_context()?;
                 let factor = self.number("factor", Some(f64::from(self.context()?) / f64::from(original)))?;
                 let gain = |key| {
-                    self.json[key].as_f64().filter(|&weight| weight != 0.0).map(|w| yarn_gain(factor, w))
+                    self.json[key].as_f64().filter(|&weight| weight != 0.0).map(|w| yarn_mscale(factor, w))
                 };
-                let usual = yarn_gain(factor, 1.0);
+                let usual = yarn_mscale(factor, 1.0);
                 let implied = gain("mscale").zip(gain("mscale_all_dim")).map_or(usual, |(a, b)| a / b);
                 vec![
                     ("rope.scaling.type", "yarn".into()),
@@ -256,20 +270,22 @@ impl Config {
         })
     }
 
-    /// Llama 3's divisor for each pair: 1 for those that turn often within the original context,
-    /// `factor` for those that turn seldom, and a blend between.
+    /// Llama 3's RoPE scaling, as a divisor for each frequency: 1 for the high frequencies, `factor` for the
+    /// low frequencies, and a smooth blend between them.
     pub fn rope_divisors(&self) -> Result<Option<Vec<f32>>> {
         if self.rope_type() != "llama3" {
             return Ok(None);
         }
         let factor = self.number("factor", None)?;
         let context = f64::from(self.original_context()?);
-        let seldom = self.number("low_freq_factor", None)?;
-        let often = self.number("high_freq_factor", None)?;
+        let low_freq_factor = self.number("low_freq_factor", None)?;
+        let high_freq_factor = self.number("high_freq_factor", None)?;
         let divisor = |frequency: f64| {
-            let kept = ((context * frequency / TAU - seldom) / (often - seldom).max(1e-9)).clamp(0.0, 1.0);
-            (kept + (1.0 - kept) / factor).recip() as f32
+            let smooth = ((context * frequency / TAU - low_freq_factor)
+                / (high_freq_factor - low_freq_factor).max(1e-9))
+            .clamp(0.0, 1.0);
+            (smooth + (1.0 - smooth) / factor).recip() as f32
         };
-        Ok(Some(frequencies(self.rope_base()?, self.rotated_width()?).into_iter().map(divisor).collect()))
+        Ok(Some(inv_freq(self.rope_base()?, self.rotary_dim()?).into_iter().map(divisor).collect()))
     }
 }

@@ -1,10 +1,10 @@
-//! A Hugging Face folder, presented as the GGUF file that it would convert to.
+//! A Hugging Face safetensors checkpoint, presented as the GGUF file that it would convert to.
 
 mod config;
-mod embedding;
 mod files;
-mod layout;
-mod settings;
+mod generation;
+mod sentence_transformers;
+mod tensors;
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -14,55 +14,62 @@ use safetensors::Dtype;
 use weftline_gguf::{Format, Metadata, Source};
 use weftline_tokenize::TokenizerFiles;
 
-use self::config::Config;
-use self::files::{Open, Shard, read_text};
-use self::layout::Layout;
+use self::config::ModelConfig;
+use self::files::{OpenFile, Shard, read_text};
+use self::tensors::{GgufTensor, TensorTransform};
 use super::{ModelError, Result, Tensor};
 
 /// Where a tensor's bytes come from.
-enum Origin {
-    Stored { shard: usize, offset: u64, format: Option<Format>, layout: Layout },
+enum TensorSource {
+    /// A tensor in a safetensors file. `format` is its stored format, if that is supported.
+    Stored { shard: usize, offset: u64, format: Option<Format>, transform: TensorTransform },
+    /// A tensor that GGUF stores but `transformers` computes from the configuration.
     Computed(Vec<u8>),
 }
 
-pub struct Folder {
+pub struct SafetensorsCheckpoint {
     pub metadata: Metadata,
     shards: Vec<Box<dyn Source>>,
-    /// One for each tensor.
-    origins: Vec<Origin>,
+    /// The source of each tensor, in the order of the tensors.
+    sources: Vec<TensorSource>,
     config: String,
     generation_config: Option<String>,
     tokenizer: Option<String>,
     tokenizer_config: Option<String>,
 }
 
-impl Folder {
+impl SafetensorsCheckpoint {
     /// Reads the configuration and the headers. `open` gives the named file if the folder has it.
-    pub async fn read(mut open: impl Open) -> Result<(Self, Vec<Tensor>)> {
+    pub async fn read(mut open: impl OpenFile) -> Result<(Self, Vec<Tensor>)> {
         let missing = || ModelError::MissingFile("config.json".into());
         let text = read_text(&mut open, "config.json").await?.ok_or_else(missing)?;
-        let config = Config::parse(&text)?;
-        let mut folder = Self {
+        let config = ModelConfig::parse(&text)?;
+        let mut checkpoint = Self {
             metadata: config.metadata()?,
             shards: Vec::new(),
-            origins: Vec::new(),
+            sources: Vec::new(),
             config: text,
             generation_config: read_text(&mut open, "generation_config.json").await?,
             tokenizer: read_text(&mut open, "tokenizer.json").await?,
             tokenizer_config: read_text(&mut open, "tokenizer_config.json").await?,
         };
-        settings::add_sampling(folder.generation_config.as_deref(), &mut folder.metadata)?;
-        settings::add_templates(&mut open, folder.tokenizer_config.as_deref(), &mut folder.metadata).await?;
-        embedding::add_pipeline(&mut open, config.architecture, &mut folder.metadata).await?;
+        generation::add_sampling(checkpoint.generation_config.as_deref(), &mut checkpoint.metadata)?;
+        generation::add_templates(
+            &mut open,
+            checkpoint.tokenizer_config.as_deref(),
+            &mut checkpoint.metadata,
+        )
+        .await?;
+        sentence_transformers::add_pipeline(&mut open, config.architecture, &mut checkpoint.metadata).await?;
 
         let mut tensors = Vec::new();
         for shard in files::read_shards(&mut open).await? {
-            folder.add_shard(shard, &config, &mut tensors)?;
+            checkpoint.add_shard(shard, &config, &mut tensors)?;
         }
         if let Some(divisors) = config.rope_divisors()? {
             let dims = vec![divisors.len() as u64];
             tensors.push(Tensor::new("rope_freqs.weight".into(), dims, "F32".into(), Some(Format::F32)));
-            folder.origins.push(Origin::Computed(Format::F32.encode(&divisors)?));
+            checkpoint.sources.push(TensorSource::Computed(Format::F32.encode(&divisors)?));
         }
 
         let mut names = HashSet::new();
@@ -71,28 +78,31 @@ impl Folder {
             let problem = "appears twice".into();
             return Err(weftline_gguf::Error::Tensor { tensor, problem }.into());
         }
-        if config.has_own_head() && !names.contains("output.weight") {
+        if config.has_untied_lm_head() && !names.contains("output.weight") {
             return Err(ModelError::MissingTensor("lm_head.weight".into()));
         }
-        Ok((folder, tensors))
+        Ok((checkpoint, tensors))
     }
 
-    fn add_shard(&mut self, shard: Shard, config: &Config, tensors: &mut Vec<Tensor>) -> Result<()> {
+    fn add_shard(&mut self, shard: Shard, config: &ModelConfig, tensors: &mut Vec<Tensor>) -> Result<()> {
         let mut stored: Vec<_> = shard.header.tensors().into_iter().collect();
         stored.sort_by_key(|(_, info)| info.data_offsets);
         for (name, info) in stored {
-            let Some((name, dims, layout)) = layout::translate(&name, &info.shape, config)? else { continue };
+            let Some(GgufTensor { name, dims, transform }) = tensors::translate(&name, &info.shape, config)?
+            else {
+                continue;
+            };
             let format = match info.dtype {
                 Dtype::F32 => Some(Format::F32),
                 Dtype::F16 => Some(Format::F16),
                 Dtype::BF16 => Some(Format::BF16),
                 _ => None,
             };
-            let presented = format.map(|format| if layout.widens { Format::F32 } else { format });
+            let presented = format.map(|format| if transform.to_f32 { Format::F32 } else { format });
             let type_name = presented.map_or_else(|| info.dtype.to_string(), |format| format.to_string());
             tensors.push(Tensor::new(name, dims, type_name, presented));
             let offset = shard.data_start + info.data_offsets.0 as u64;
-            self.origins.push(Origin::Stored { shard: self.shards.len(), offset, format, layout });
+            self.sources.push(TensorSource::Stored { shard: self.shards.len(), offset, format, transform });
         }
         self.shards.push(shard.source);
         Ok(())
@@ -107,20 +117,19 @@ impl Folder {
     }
 
     pub async fn read_rows(&self, index: usize, tensor: &Tensor, rows: Range<u64>) -> Result<Cow<'_, [u8]>> {
-        match &self.origins[index] {
-            Origin::Computed(bytes) => Ok(bytes.into()),
-            Origin::Stored { shard, offset, format, layout } => {
-                let format = format.map_or_else(|| tensor.supported_format(), Ok)?;
-                let span = layout.span(rows.clone());
-                let stored =
-                    files::read(&*self.shards[*shard], bytes_of(*offset, format, tensor, span)).await?;
-                layout.arrange(stored, format, tensor.columns(), rows)
+        match &self.sources[index] {
+            TensorSource::Computed(bytes) => Ok(bytes.into()),
+            TensorSource::Stored { shard, offset, format, transform } => {
+                let format = match format {
+                    Some(format) => *format,
+                    None => tensor.supported_format()?,
+                };
+                let stored_rows = transform.stored_rows(rows.clone());
+                let row_bytes = format.bytes_for(tensor.columns());
+                let bytes = offset + stored_rows.start * row_bytes..offset + stored_rows.end * row_bytes;
+                let stored = files::read(&*self.shards[*shard], bytes).await?;
+                transform.apply(stored, format, tensor.columns(), rows)
             }
         }
     }
-}
-
-fn bytes_of(offset: u64, format: Format, tensor: &Tensor, rows: Range<u64>) -> Range<u64> {
-    let row_bytes = format.bytes_for(tensor.columns());
-    offset + rows.start * row_bytes..offset + rows.end * row_bytes
 }

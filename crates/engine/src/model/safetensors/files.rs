@@ -1,4 +1,4 @@
-//! Reads a folder's small files whole, and the headers of its safetensors.
+//! Reads the files of a safetensors checkpoint: its text files whole, and the header of each shard.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,16 +11,18 @@ use crate::model::{ModelError, Result};
 
 const INDEX: &str = "model.safetensors.index.json";
 const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
-/// Bounds any other text file, and a header.
+/// The most bytes in any text file but `tokenizer.json`, and in all safetensors headers together.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 
-/// Gives the named file, if the folder has it.
-pub trait Open: FnMut(&str) -> Result<Option<Box<dyn Source>>> {}
-impl<F: FnMut(&str) -> Result<Option<Box<dyn Source>>>> Open for F {}
+/// Opens a file of the checkpoint by name, or returns `None` if the checkpoint lacks the file.
+pub trait OpenFile: FnMut(&str) -> Result<Option<Box<dyn Source>>> {}
+impl<F: FnMut(&str) -> Result<Option<Box<dyn Source>>>> OpenFile for F {}
 
+/// One safetensors file.
 pub struct Shard {
     pub source: Box<dyn Source>,
     pub header: safetensors::tensor::Metadata,
+    /// The offset of the tensor data in the file.
     pub data_start: u64,
 }
 
@@ -28,7 +30,7 @@ pub fn damaged(file: &str, problem: impl std::fmt::Display) -> ModelError {
     ModelError::Folder { file: file.into(), problem: format!("{problem}; download it again") }
 }
 
-/// Reads `range`, and holds the source to its word on the length.
+/// Reads `range`, and fails if the source returns another number of bytes.
 pub async fn read(source: &dyn Source, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
     if range.is_empty() {
         return Ok(Cow::default());
@@ -41,16 +43,17 @@ pub async fn read(source: &dyn Source, range: Range<u64>) -> Result<Cow<'_, [u8]
     Ok(bytes)
 }
 
-pub async fn read_text(open: &mut impl Open, name: &str) -> Result<Option<String>> {
+/// Reads a text file whole, or returns `None` if the checkpoint lacks the file.
+pub async fn read_text(open: &mut impl OpenFile, name: &str) -> Result<Option<String>> {
     let Some(source) = open(name)? else { return Ok(None) };
     let limit = if name == "tokenizer.json" { MAX_TOKENIZER_BYTES } else { MAX_TEXT_BYTES };
     if source.size() > limit {
         return Err(damaged(name, format!("is over the limit of {limit} bytes")));
     }
     let bytes = read(&*source, 0..source.size()).await?;
-    let text = str::from_utf8(&bytes).map_err(|_| damaged(name, "is not UTF-8"))?;
-    // Some editors begin a file with a byte order mark, which would end up in every prompt.
-    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+    let text =
+        weftline_tokenize::decode_text(&bytes).ok_or_else(|| damaged(name, "is not UTF-8 or UTF-16"))?;
+    Ok(Some(text.into_owned()))
 }
 
 pub fn parse<'a, T: Deserialize<'a>>(name: &str, text: &'a str) -> Result<T> {
@@ -58,8 +61,9 @@ pub fn parse<'a, T: Deserialize<'a>>(name: &str, text: &'a str) -> Result<T> {
         .map_err(|error| damaged(name, format!("is not valid ({error})")))
 }
 
-/// The files that the index names, or else `model.safetensors`.
-pub async fn read_shards(open: &mut impl Open) -> Result<Vec<Shard>> {
+/// Reads the headers of the shards that the index names. Without an index, the only shard is
+/// `model.safetensors`.
+pub async fn read_shards(open: &mut impl OpenFile) -> Result<Vec<Shard>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -88,7 +92,8 @@ pub async fn read_shards(open: &mut impl Open) -> Result<Vec<Shard>> {
     Ok(shards)
 }
 
-/// A safetensors file is the length of its header, the header in JSON, and the data.
+/// Reads the header of one shard. A safetensors file holds the length of its header in 8 bytes, the header in
+/// JSON, and then the tensor data.
 async fn read_shard(name: &str, source: Box<dyn Source>) -> Result<Shard> {
     let size = source.size();
     let cut_short = |needed: u64| damaged(name, format!("is cut short: it has {size} of {needed} bytes"));
@@ -104,8 +109,9 @@ async fn read_shard(name: &str, source: Box<dyn Source>) -> Result<Shard> {
     };
     let header: safetensors::tensor::Metadata =
         parse(name, &String::from_utf8_lossy(&read(&*source, 8..data_start).await?))?;
-    match data_start.saturating_add(header.data_len() as u64) {
-        needed if needed > size => Err(cut_short(needed)),
-        _ => Ok(Shard { source, header, data_start }),
+    let needed = data_start.saturating_add(header.data_len() as u64);
+    if needed > size {
+        return Err(cut_short(needed));
     }
+    Ok(Shard { source, header, data_start })
 }

@@ -1,17 +1,20 @@
-//! How a tensor of `transformers` differs from its GGUF twin: in name, in order and in value.
+//! Translates a tensor of `transformers` to its GGUF counterpart, which may differ in its name, in the permutation
+//! of its rows or columns, and in its values.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use weftline_gguf::Format;
 
-use super::config::Config;
-use crate::model::recipe::gather;
+use super::config::{LinearHeads, ModelConfig};
+use crate::model::weight_loader::gather;
 use crate::model::{ModelError, Result};
 
+/// The names of the tensors outside the layers, in `transformers` and in GGUF.
 const GLOBAL_NAMES: &[(&str, &str)] =
     &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
 
+/// The names of a layer's tensors, in `transformers` and in GGUF.
 const LAYER_NAMES: &[(&str, &str)] = &[
     ("input_layernorm", "attn_norm"),
     ("post_attention_layernorm", "ffn_norm"),
@@ -35,17 +38,18 @@ const LAYER_NAMES: &[(&str, &str)] = &[
     ("linear_attn.out_proj", "ssm_out"),
 ];
 
-/// After `skip` indices, transposes each grid of `outer` by `inner` cells of `cell` indices.
+/// A permutation of rows or columns. The first `skip` indices stay in place. The rest form grids of `outer`
+/// by `inner` cells, with `cell` indices in each cell, and each grid is transposed.
 #[derive(Clone, Copy)]
-struct Transpose {
+struct Permutation {
     skip: u64,
     outer: u64,
     inner: u64,
     cell: u64,
 }
 
-impl Transpose {
-    /// Where the index is stored.
+impl Permutation {
+    /// The stored index of the row or column that GGUF has at `index`.
     fn source(&self, index: u64) -> u64 {
         let Some(index) = index.checked_sub(self.skip) else { return index };
         let place = index / self.cell;
@@ -56,6 +60,7 @@ impl Transpose {
         self.skip + stored * self.cell + index % self.cell
     }
 
+    /// Whether an axis of this `length` is a whole number of grids after the skipped indices.
     fn fits(&self, length: u64) -> bool {
         length
             .checked_sub(self.skip)
@@ -63,44 +68,54 @@ impl Transpose {
     }
 }
 
-/// What turns stored rows into GGUF's.
+/// A stored tensor as GGUF would have it.
+pub struct GgufTensor {
+    pub name: String,
+    /// The shape, fastest axis first.
+    pub dims: Vec<u64>,
+    pub transform: TensorTransform,
+}
+
+/// The steps that turn the stored rows of a tensor into GGUF's rows.
 #[derive(Default)]
-pub struct Layout {
-    rows: Option<Transpose>,
-    columns: Option<Transpose>,
+pub struct TensorTransform {
+    rows: Option<Permutation>,
+    columns: Option<Permutation>,
     /// Whether the values become F32, as GGUF's vectors and convolutions are.
-    pub widens: bool,
-    /// Changes each value of a tensor that widens.
+    pub to_f32: bool,
+    /// A function that is applied to each value of a tensor that becomes F32.
     map: Option<fn(f32) -> f32>,
 }
 
-impl Layout {
-    /// The stored rows that hold `rows`.
-    pub fn span(&self, rows: Range<u64>) -> Range<u64> {
-        let Some(order) = self.rows else { return rows };
-        let sources = rows.map(|row| order.source(row));
+impl TensorTransform {
+    /// The range of stored rows that contains GGUF's `rows`.
+    pub fn stored_rows(&self, rows: Range<u64>) -> Range<u64> {
+        let Some(permutation) = self.rows else { return rows };
+        let sources = rows.map(|row| permutation.source(row));
         sources.clone().min().unwrap_or(0)..sources.max().map_or(0, |last| last + 1)
     }
 
-    /// Makes `rows` from the bytes of their [`span`](Self::span).
-    pub fn arrange<'a>(
+    /// Makes GGUF's `rows` from the bytes of their [`stored_rows`](Self::stored_rows).
+    pub fn apply<'a>(
         &self,
         mut bytes: Cow<'a, [u8]>,
         format: Format,
         columns: u64,
         rows: Range<u64>,
     ) -> Result<Cow<'a, [u8]>> {
-        if let Some(order) = self.rows {
-            let first = self.span(rows.clone()).start;
+        if let Some(permutation) = self.rows {
+            let first = self.stored_rows(rows.clone()).start;
             let row_bytes = format.bytes_for(columns) as usize;
-            bytes = gather(&bytes, row_bytes, rows.clone().map(|row| order.source(row) - first)).into();
+            bytes = gather(&bytes, row_bytes, rows.clone().map(|row| permutation.source(row) - first)).into();
         }
-        if let Some(order) = self.columns {
-            let cells = (0..(rows.end - rows.start) * columns / order.cell).map(|cell| cell * order.cell);
-            let sources = cells.map(|at| (at - at % columns + order.source(at % columns)) / order.cell);
-            bytes = gather(&bytes, format.bytes_for(order.cell) as usize, sources).into();
+        if let Some(permutation) = self.columns {
+            let cells =
+                (0..(rows.end - rows.start) * columns / permutation.cell).map(|cell| cell * permutation.cell);
+            let sources =
+                cells.map(|at| (at - at % columns + permutation.source(at % columns)) / permutation.cell);
+            bytes = gather(&bytes, format.bytes_for(permutation.cell) as usize, sources).into();
         }
-        if self.widens {
+        if self.to_f32 {
             let values: Vec<f32> =
                 format.decode(&bytes)?.into_iter().map(self.map.unwrap_or(|x| x)).collect();
             bytes = Format::F32.encode(&values)?.into();
@@ -109,13 +124,9 @@ impl Layout {
     }
 }
 
-/// The GGUF name, shape and layout of a stored tensor, or nothing if a text model has no use for it.
-/// A tensor that is not known keeps its name, under which it will be refused.
-pub fn translate(
-    stored: &str,
-    shape: &[usize],
-    config: &Config,
-) -> Result<Option<(String, Vec<u64>, Layout)>> {
+/// Translates a stored tensor, or returns `None` if a text model does not use it. An unknown tensor keeps its
+/// name, under which planning will refuse it.
+pub fn translate(stored: &str, shape: &[usize], config: &ModelConfig) -> Result<Option<GgufTensor>> {
     let mut path = stored;
     while let Some(rest) = path.strip_prefix("model.").or(path.strip_prefix("language_model.")) {
         path = rest;
@@ -138,51 +149,60 @@ pub fn translate(
     };
     let stem = path.strip_suffix(".weight").or(path.strip_suffix(".bias")).unwrap_or(path);
     let Some(&(_, mut name)) = names.iter().find(|(known, _)| *known == stem) else {
-        return Ok(Some((stored.into(), dims, Layout::default())));
+        return Ok(Some(GgufTensor { name: stored.into(), dims, transform: TensorTransform::default() }));
     };
 
-    let mut layout = Layout { widens: dims.len() == 1 || name == "ssm_conv1d", ..Layout::default() };
+    let mut transform =
+        TensorTransform { to_f32: dims.len() == 1 || name == "ssm_conv1d", ..TensorTransform::default() };
     if config.architecture == "qwen35" {
         match name {
             "ffn_norm" => name = "post_attention_norm",
-            "ssm_a" => layout.map = Some(|log| -log.exp()),
+            "ssm_a" => transform.map = Some(|log| -log.exp()),
             "ssm_conv1d" => dims.retain(|&dim| dim != 1),
             _ => {}
         }
         if name.ends_with("_norm") && name != "ssm_norm" {
-            layout.map = Some(|offset| 1.0 + offset);
+            transform.map = Some(|offset| 1.0 + offset);
         }
     }
-    if let Some(order) = order(name, config)? {
-        // The order is that of a layer's outputs, but for the one layer that reads the reordered heads.
+    if let Some(permutation) = permutation(name, config)? {
+        // The permutation applies to a layer's outputs, which are the rows of a matrix or the values of a
+        // vector. The exception is `ssm_out`, which has the permuted heads as its inputs.
         let by_column = dims.len() == 1 || name == "ssm_out";
-        if dims.is_empty() || !order.fits(if by_column { dims[0] } else { dims[1..].iter().product() }) {
+        if dims.is_empty() || !permutation.fits(if by_column { dims[0] } else { dims[1..].iter().product() })
+        {
             return Err(wrong_shape(dims, "the heads that config.json describes"));
         }
-        *(if by_column { &mut layout.columns } else { &mut layout.rows }) = Some(order);
+        if by_column {
+            transform.columns = Some(permutation);
+        } else {
+            transform.rows = Some(permutation);
+        }
     }
-    Ok(Some((format!("{prefix}{name}{}", &path[stem.len()..]), dims, layout)))
+    let suffix = &path[stem.len()..];
+    Ok(Some(GgufTensor { name: format!("{prefix}{name}{suffix}"), dims, transform }))
 }
 
-fn order(name: &str, config: &Config) -> Result<Option<Transpose>> {
+/// The permutation between the two layouts of the tensor that GGUF calls `name`, if they differ.
+fn permutation(name: &str, config: &ModelConfig) -> Result<Option<Permutation>> {
     Ok(match (config.architecture, name) {
         // RoPE's pairs are the halves of a head in `transformers`, but adjacent in GGUF.
         ("llama", "attn_q" | "attn_k") => {
-            Some(Transpose { skip: 0, outer: 2, inner: config.head_size()?.div_ceil(2).into(), cell: 1 })
+            Some(Permutation { skip: 0, outer: 2, inner: config.head_dim()?.div_ceil(2).into(), cell: 1 })
         }
         // Value heads are grouped by their key head in `transformers`, but cycle through them in GGUF.
         ("qwen35", _) => {
-            let (key_heads, heads, size) = config.linear_heads()?;
-            let outer = key_heads.into();
-            let inner = (heads / key_heads).into();
-            let size = u64::from(size);
+            let LinearHeads { num_k_heads, num_v_heads, head_dim } = config.linear_heads()?;
+            let outer = num_k_heads.into();
+            let inner = (num_v_heads / num_k_heads).into();
+            let size = u64::from(head_dim);
             let (skip, cell) = match name {
                 "attn_qkv" | "ssm_conv1d" => (2 * outer * size, size),
                 "attn_gate" | "ssm_out" => (0, size),
                 "ssm_alpha" | "ssm_beta" | "ssm_a" | "ssm_dt.bias" => (0, 1),
                 _ => return Ok(None),
             };
-            (inner > 1).then_some(Transpose { skip, outer, inner, cell })
+            (inner > 1).then_some(Permutation { skip, outer, inner, cell })
         }
         _ => None,
     })

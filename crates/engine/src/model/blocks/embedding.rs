@@ -1,0 +1,45 @@
+//! The two ends of a model: the token embedding and the LM head.
+
+use weftline_kernels::{Op, Value, WeightId};
+
+use crate::model::Result;
+use crate::model::builder::{Builder, Projection};
+
+/// The final norm and the projection to logits.
+pub struct LmHead {
+    /// The token embedding, which is also the LM head's matrix if the two are tied.
+    embedding: WeightId,
+    /// The name of the final norm's tensor.
+    pub norm: &'static str,
+    /// The factor on the logits.
+    pub scale: f32,
+    /// The soft cap on the logits (`final_logit_softcapping`).
+    pub soft_cap: Option<f32>,
+}
+
+/// Embeds the tokens. Returns the start of the residual stream, and the LM head that will end the stream.
+pub fn embed_tokens(net: &mut Builder) -> Result<(Value, LmHead)> {
+    let embedding = net.matrix(&Projection::whole("token_embd", net.vocab_size.into()), net.hidden_size)?;
+    let soft_cap = net.optional_positive("final_logit_softcapping")?;
+    let x = net.push(Op::Embed { table: embedding })?;
+    Ok((x, LmHead { embedding, norm: "output_norm", scale: 1.0, soft_cap }))
+}
+
+impl LmHead {
+    /// Ends the plan with the hidden states and the logits of the tokens that a step selects. A model without
+    /// `output.weight` has tied embeddings.
+    pub fn apply(self, net: &mut Builder, x: Value) -> Result<()> {
+        let selected = net.push(Op::Select { x })?;
+        let hidden = net.rms_norm(selected, self.norm)?;
+        let output = Projection::whole("output", net.vocab_size.into());
+        let is_tied = !net.has_tensor("output.weight");
+        let weight = if is_tied { self.embedding } else { net.matrix(&output, net.hidden_size)? };
+        let bias = net.bias(&output)?;
+        let logits = net.push(Op::MatMul { x: hidden, weight, bias })?;
+        let mut logits = net.scale(logits, self.scale)?;
+        if let Some(cap) = self.soft_cap {
+            logits = net.push(Op::SoftCap { x: logits, cap })?;
+        }
+        net.set_outputs(hidden, logits, self.embedding, weight)
+    }
+}

@@ -1,0 +1,77 @@
+//! The KV cache of one attention layer. The cache types differ only in this module.
+//!
+//! [`policy`] decides which positions a layer sees: all of them, a sliding window, attention sinks, or two
+//! tiers. [`standard`] emits the ops for any policy, with a float or a quantized KV cache.
+
+mod basis;
+mod policy;
+mod standard;
+
+use std::rc::Rc;
+
+use weftline_kernels::{CacheEncoding, KvCacheId, PositionScale, Value};
+
+pub use self::basis::rope_frequencies;
+use self::standard::StandardKvCache;
+use super::attention::Attention;
+use crate::model::builder::Builder;
+use crate::model::{CacheType, Result};
+
+/// Emits the ops that write to and read from one layer's KV cache.
+///
+/// The KV cache applies RoPE, because the positions that queries and keys are rotated by depend on the cache.
+pub trait KvCache {
+    /// Prepares queries for [`attend`](Self::attend). `scale` multiplies each query by a function of its position.
+    fn prepare_queries(
+        &self,
+        net: &mut Builder,
+        queries: Value,
+        scale: Option<PositionScale>,
+    ) -> Result<Queries>;
+
+    /// Prepares keys for [`write`](Self::write).
+    fn prepare_keys(&self, net: &mut Builder, keys: Value) -> Result<Value>;
+
+    /// Stores the keys and values of the step's tokens.
+    fn write(&self, net: &mut Builder, keys: Value, values: Value) -> Result<()>;
+
+    /// Attends over the cache. `scaling` multiplies the attention scores.
+    fn attend(&self, net: &mut Builder, queries: Queries, scaling: f32, is_causal: bool) -> Result<Value>;
+}
+
+/// Queries that have been prepared for one KV cache.
+#[derive(Clone, Copy)]
+pub struct Queries {
+    /// The queries, each rotated by its own position.
+    main: Value,
+    /// The queries that score the attention sinks, if the cache policy has sinks.
+    for_sinks: Option<Value>,
+}
+
+/// Adds a KV cache for `layer` to the program. Several layers may share the result.
+pub fn new(net: &mut Builder, layer: &Attention) -> Result<Rc<dyn KvCache>> {
+    let encoding = match layer.cache_type {
+        CacheType::F32 => CacheEncoding::F32,
+        CacheType::F16 | CacheType::Tiered => CacheEncoding::F16,
+        CacheType::Q8_0 => CacheEncoding::Q8_0,
+        CacheType::Q4_0 => CacheEncoding::Q4_0,
+        CacheType::Basis => return basis::new(net, layer),
+    };
+    Ok(Rc::new(StandardKvCache::new(net, layer, encoding)?))
+}
+
+/// Declares a paged KV cache with the heads of `layer`. Caches that keep the same `window` of positions are in
+/// one KV cache group, and so share a block table.
+fn declare(
+    net: &mut Builder,
+    layer: &Attention,
+    window: Option<u32>,
+    encoding: CacheEncoding,
+) -> Result<KvCacheId> {
+    let existing = net.program.kv_cache_groups().find(|(_, group)| group.window == window).map(|(id, _)| id);
+    let group = match existing {
+        Some(group) => group,
+        None => net.program.add_kv_cache_group(window)?,
+    };
+    Ok(net.program.add_kv_cache(group, layer.num_kv_heads, layer.head_dim, encoding)?)
+}
