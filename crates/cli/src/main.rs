@@ -5,6 +5,7 @@ mod deciding;
 mod documents;
 mod input;
 mod load;
+mod logging;
 mod output;
 mod overwrite;
 mod progress;
@@ -14,6 +15,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::error::ErrorKind;
+
+const EXIT_USAGE: u8 = 2;
+const EXIT_SOME_DOCUMENTS_FAILED: u8 = 3;
 
 const EXAMPLES: &str = "\
 MODEL is a GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT].
@@ -38,19 +42,24 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => return usage(&error),
     };
-    match arguments.command.run() {
+    match logging::init().and_then(|()| arguments.command.run()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
         Err(error) => {
             output::error(format_args!("{error:#}"));
-            let failure = if error.is::<documents::SomeFailed>() { 3 } else { 1 };
-            ExitCode::from(if error.is::<commands::Usage>() { 2 } else { failure })
+            if error.is::<commands::Usage>() {
+                ExitCode::from(EXIT_USAGE)
+            } else if error.is::<documents::SomeFailed>() {
+                ExitCode::from(EXIT_SOME_DOCUMENTS_FAILED)
+            } else {
+                ExitCode::FAILURE
+            }
         }
     }
 }
 
 /// Outside a desktop session, Mesa's layer that sorts adapters prints `error:` lines about Wayland, which
-/// scripts would take for ours. Unless the user steers that layer, it has nothing to do there.
+/// scripts would take for this command's errors. This turns the layer off there, unless the user configures it.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code, reason = "device setup")]
 fn quiet_mesa() {
@@ -61,7 +70,7 @@ fn quiet_mesa() {
     }
 }
 
-/// Shows help as it is, and a mistake as one line.
+/// Prints help unchanged, and a usage error as one line.
 fn usage(error: &clap::Error) -> ExitCode {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();
@@ -70,5 +79,5 @@ fn usage(error: &clap::Error) -> ExitCode {
     let paragraphs = text.trim_start_matches("error: ").split("\n\n").map(str::trim);
     let cause = paragraphs.take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
     output::error(format_args!("{}; see --help", cause.collect::<Vec<_>>().join("; ")));
-    ExitCode::from(2)
+    ExitCode::from(EXIT_USAGE)
 }

@@ -26,7 +26,7 @@ impl From<ApiError> for Failure {
     }
 }
 
-/// The server's codes, and more for what can only happen while a model is being opened.
+/// Uses the server's error codes, and adds codes for failures while a model is being opened.
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let code = match &error {
@@ -62,7 +62,7 @@ pub fn text(value: &impl Serialize) -> Result<JsValue> {
     serde_json::to_string(value).map(Into::into).map_err(|error| Failure::new("internal_error", error))
 }
 
-/// Runs `work` until it ends or `stop` settles. Dropping it then is what cancels its requests.
+/// Runs `work` until it ends or `stop` settles. Dropping `work` cancels its requests.
 pub fn spawn(stop: Promise, work: impl Future<Output = Result<JsValue>> + 'static) -> Promise {
     let stopped = async {
         let _ = JsFuture::from(stop).await;
@@ -71,7 +71,7 @@ pub fn spawn(stop: Promise, work: impl Future<Output = Result<JsValue>> + 'stati
     future_to_promise(async { Ok(future::or(stopped, work).await?) })
 }
 
-/// Has `report` told of a panic, after which no promise of this instance will settle.
+/// Registers `report` to be called on a panic. After a panic, no promise of this instance settles.
 #[wasm_bindgen(js_name = onPanic)]
 pub fn on_panic(report: Function) {
     thread_local!(static REPORT: std::cell::OnceCell<Function> = const { std::cell::OnceCell::new() });

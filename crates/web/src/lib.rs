@@ -5,4 +5,5 @@ mod bridge;
 mod hub;
 mod model;
 mod open;
+mod options;
 mod source;

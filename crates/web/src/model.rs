@@ -2,16 +2,19 @@
 
 use futures_lite::StreamExt;
 use js_sys::{Array, Float32Array, Function, Promise};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
-use weftline::chat::openai::Fields;
-use weftline::decide::{self, Decider, EmbedRequest, Head, Profile, ScanRequest};
+use weftline::decide::{self, Decider, Head, Profile, ScanRequest};
 use weftline::openai::{Completion, OpenAi};
+use weftline::protocol::{ApiError, JsonRequest};
 use weftline::{Prompt, ReadoutRequest};
 
 use crate::bridge::{Failure, Result, parse, spawn, text};
 
-/// An open model. Its memory is freed with the last of it and its calls.
+const WASM_PAGE_BYTES: u64 = 65536;
+
+/// An open model. Its memory is freed once every handle has been freed and every call has ended.
 #[wasm_bindgen]
 #[derive(Clone)]
 pub struct Model {
@@ -20,9 +23,26 @@ pub struct Model {
     snapshot: Option<weftline::Snapshot>,
 }
 
-/// Evaluated tokens, kept until this is freed.
+/// Evaluated tokens, whose KV cache is kept until this snapshot is freed.
 #[wasm_bindgen]
 pub struct Snapshot(weftline::Snapshot);
+
+#[derive(Deserialize)]
+struct IdsField {
+    ids: Option<Vec<u32>>,
+}
+
+#[derive(Deserialize)]
+struct ReadoutFields {
+    positions: Option<Vec<u32>>,
+    logits: Option<bool>,
+    hidden: Option<bool>,
+}
+
+fn take_ids(json: &mut JsonRequest) -> Result<Vec<u32>> {
+    let IdsField { ids } = json.take()?;
+    Ok(ids.ok_or_else(|| ApiError::missing("ids"))?)
+}
 
 impl Model {
     pub fn new(model: weftline::Model) -> Self {
@@ -30,14 +50,18 @@ impl Model {
         Self { api: OpenAi::new(model, &decider.info().name), decider, snapshot: None }
     }
 
-    fn prompt(&self, fields: &mut Fields) -> Result<Prompt> {
-        Ok(self.snapshot.iter().fold(Prompt::new(fields.required::<Vec<u32>>("ids")?), Prompt::snapshot))
+    fn prompt(&self, json: &mut JsonRequest) -> Result<Prompt> {
+        let mut prompt = Prompt::new(take_ids(json)?);
+        if let Some(snapshot) = &self.snapshot {
+            prompt = prompt.snapshot(snapshot);
+        }
+        Ok(prompt)
     }
 }
 
 #[wasm_bindgen]
 impl Model {
-    /// What does not change, as JSON.
+    /// The model's fixed properties, as JSON.
     pub fn describe(&self) -> String {
         let model = self.api.model();
         let facts = json!({
@@ -50,7 +74,7 @@ impl Model {
         facts.to_string()
     }
 
-    /// Another handle, whose prompts continue from `snapshot`.
+    /// Another handle to the model, whose prompts continue from `snapshot`.
     pub fn continuing(&self, snapshot: &Snapshot) -> Self {
         let Snapshot(snapshot) = snapshot;
         Self { api: self.api.clone().snapshot(snapshot), snapshot: Some(snapshot.clone()), ..self.clone() }
@@ -64,11 +88,14 @@ impl Model {
         Ok(())
     }
 
-    /// Takes the name of a built-in profile, or a profile's JSON.
+    /// Sets the decision profile, from the name of a built-in profile or a profile's JSON.
     #[wasm_bindgen(js_name = setProfile)]
     pub fn set_profile(&mut self, profile: &str) -> Result<(), JsValue> {
-        let profile = Profile::built_in(profile).map_or_else(|| Profile::from_json(profile), Ok);
-        self.decider = self.decider.clone().profile(profile.map_err(Failure::from)?);
+        let profile = match Profile::built_in(profile) {
+            Some(built_in) => built_in,
+            None => Profile::from_json(profile).map_err(Failure::from)?,
+        };
+        self.decider = self.decider.clone().profile(profile);
         Ok(())
     }
 
@@ -83,17 +110,14 @@ impl Model {
                 "complete" => reply(api.complete(body)?, emit).await,
                 "tokenize" => text(&api.tokenize(body)?["tokens"]),
                 "detokenize" => {
-                    text(&api.model().tokenizer().decode(&Fields::new(body)?.required::<Vec<u32>>("ids")?))
+                    text(&api.model().tokenizer().decode(&take_ids(&mut JsonRequest::new(body)?)?))
                 }
                 "ask" => text(&decider.ask(&decide::Request::from_value(body)?).await?),
                 "scan" => {
                     let progress = |done, total| emit(json!({"done": done, "total": total}));
                     text(&decider.scan_with_progress(&ScanRequest::from_value(body)?, progress).await?)
                 }
-                "embed" => {
-                    let request = EmbedRequest::from_value(body)?;
-                    text(&decider.embed(&request).await?.to_openai(request.base64))
-                }
+                "embed" => text(&api.embed(body).await?),
                 "stats" => {
                     let stats = api.model().stats();
                     text(&json!({
@@ -103,7 +127,7 @@ impl Model {
                         "steps": stats.steps,
                         "speculation": stats.speculation,
                         "deviceBytes": stats.device_bytes,
-                        "heapBytes": core::arch::wasm32::memory_size::<0>() as u64 * 65536,
+                        "heapBytes": core::arch::wasm32::memory_size::<0>() as u64 * WASM_PAGE_BYTES,
                     }))
                 }
                 "forget" => {
@@ -119,12 +143,14 @@ impl Model {
     pub fn readout(&self, body: String, stop: Promise) -> Promise {
         let this = self.clone();
         spawn(stop, async move {
-            let mut fields = Fields::new(parse(&body)?)?;
-            let request =
-                ReadoutRequest::new(this.prompt(&mut fields)?, fields.required::<Vec<u32>>("positions")?)
-                    .logits(fields.optional("logits")?.unwrap_or(true))
-                    .hidden(fields.optional("hidden")?.unwrap_or(true));
-            fields.finish()?;
+            let mut json = JsonRequest::new(parse(&body)?)?;
+            let prompt = this.prompt(&mut json)?;
+            let fields: ReadoutFields = json.take()?;
+            let positions = fields.positions.ok_or_else(|| ApiError::missing("positions"))?;
+            json.refuse_unread()?;
+            let request = ReadoutRequest::new(prompt, positions)
+                .logits(fields.logits.unwrap_or(true))
+                .hidden(fields.hidden.unwrap_or(true));
             let found = this.api.model().readout_async(request)?.await?;
             let rows =
                 |rows: &[Vec<f32>]| rows.iter().map(|row| Float32Array::from(&row[..])).collect::<Array>();
@@ -137,13 +163,13 @@ impl Model {
     pub fn snapshot(&self, body: String, stop: Promise) -> Promise {
         let this = self.clone();
         spawn(stop, async move {
-            let prompt = this.prompt(&mut Fields::new(parse(&body)?)?)?;
+            let prompt = this.prompt(&mut JsonRequest::new(parse(&body)?)?)?;
             Ok(Snapshot(this.api.model().snapshot_async(prompt)?.await?).into())
         })
     }
 }
 
-/// A stream begins with `null`, which tells that the request was accepted.
+/// Returns a whole reply, or emits its chunks. A stream begins with `null`, which says that the request was accepted.
 async fn reply(mut completion: Completion, emit: impl Fn(Value)) -> Result<JsValue> {
     if !completion.is_stream() {
         return text(&completion.response().await?);

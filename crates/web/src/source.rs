@@ -12,7 +12,7 @@ use weftline::gguf::{BoxFuture, Gguf, Source};
 
 #[wasm_bindgen]
 extern "C" {
-    /// `Bytes` of `ts/files/bytes.ts`.
+    /// A file that JavaScript reads: the interface `Bytes` of `ts/files/bytes.ts`.
     #[wasm_bindgen(
         typescript_type = "{ size: number, read(start: number, end: number): Promise<Uint8Array> }"
     )]
@@ -32,7 +32,7 @@ impl Source for Bytes {
 
     fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>> {
         let bytes = JsFuture::from(self.fetch(range.start as f64, range.end as f64));
-        // The caller keeps the cause, which says more than a message could.
+        // JavaScript keeps the original error, which says more than a message could.
         let failed = |_| io::Error::other("the file could not be read");
         Box::pin(
             async move { Ok(bytes.await.map_err(failed)?.unchecked_into::<Uint8Array>().to_vec().into()) },
@@ -40,7 +40,7 @@ impl Source for Bytes {
     }
 }
 
-/// Reads only the headers.
+/// Opens the files of a GGUF model. Only their headers are read.
 pub async fn gguf(files: Vec<Bytes>) -> Result<Gguf, Error> {
     Ok(Gguf::from_sources(files.into_iter().map(|file| Box::new(file) as _).collect()).await?)
 }

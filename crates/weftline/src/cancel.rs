@@ -1,15 +1,15 @@
-//! Stopping work from another thread.
+//! Cancellation of a load or a request, from any thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// Cancels one opening or one request, from any thread. It keeps no model alive.
+/// Cancels one opening or one request, from any thread. The handle keeps no model alive.
 #[derive(Clone, Debug)]
 pub struct CancelHandle(Target);
 
 #[derive(Clone, Debug)]
 enum Target {
-    Opening(Flag),
+    Opening(CancelFlag),
     Request(weftline_engine::CancelHandle),
 }
 
@@ -18,7 +18,7 @@ impl CancelHandle {
         Self(Target::Request(handle))
     }
 
-    /// Takes effect within one step or chunk. A generation then ends with
+    /// Cancels the work within one step or chunk. A generation then ends with
     /// [`Finish::Cancelled`](crate::Finish::Cancelled) and the text so far, and anything else with
     /// [`Error::Cancelled`](crate::Error::Cancelled). Work that has ended is not affected.
     pub fn cancel(&self) {
@@ -29,11 +29,11 @@ impl CancelHandle {
     }
 }
 
-/// Tells a load to stop.
+/// Tells a model that is being loaded to stop.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Flag(Arc<AtomicBool>);
+pub(crate) struct CancelFlag(Arc<AtomicBool>);
 
-impl Flag {
+impl CancelFlag {
     pub fn raise(&self) {
         self.0.store(true, Ordering::Relaxed);
     }

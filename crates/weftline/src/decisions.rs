@@ -3,13 +3,32 @@
 use weftline_engine::{Blueprint, Checkpoint};
 
 use crate::decide::{self, Decider, ModelInfo};
-use crate::{Error, Format, Model};
+use crate::{Error, LoadOptions, Model};
+
+/// What a [`Decider`] needs to know of a model and of how the model was loaded.
+pub(crate) struct DecisionSettings {
+    info: ModelInfo,
+    /// Whether decisions run at exact precision, whatever the precision of generation.
+    is_exact: bool,
+}
+
+impl DecisionSettings {
+    pub fn new(checkpoint: &Checkpoint, blueprint: &Blueprint, options: &LoadOptions) -> Self {
+        let mut info = ModelInfo::new(checkpoint, blueprint);
+        if let Some(format) = options.quantize
+            && info.weight_format == "float"
+        {
+            info.weight_format = format.to_string().to_lowercase();
+        }
+        Self { info, is_exact: options.precision.is_none() }
+    }
+}
 
 impl Model {
-    /// The async side of [`decide`], which also takes profiles and heads, batches many states and fits
-    /// heads. It keeps the model open.
+    /// The async API for decisions. A [`Decider`] also takes profiles and heads, batches many states and
+    /// fits heads. The model stays open for as long as the decider exists.
     ///
-    /// It runs at [`Precision::Exact`](crate::Precision::Exact), unless the model was opened with another
+    /// The decider runs at [`Precision::Exact`](crate::Precision::Exact), unless the model was opened with another
     /// [`precision`](crate::Builder::precision).
     pub fn decider(&self) -> Decider {
         let template = self.template().cloned().map_err(|error| match error {
@@ -18,8 +37,9 @@ impl Model {
             }
             broken => broken.to_string(),
         });
-        Decider::new(self.engine().clone(), self.tokenizer().clone(), template, self.info().clone())
-            .exact(self.decides_exactly())
+        let DecisionSettings { info, is_exact } = self.decision_settings();
+        Decider::new(self.engine().clone(), self.tokenizer().clone(), template, info.clone())
+            .exact(*is_exact)
             .owned_by(self.clone())
     }
 
@@ -35,20 +55,11 @@ impl Model {
         Ok(decide::wait(self.decider().scan(request))?)
     }
 
-    /// A pooled hidden state for each text.
+    /// Computes an embedding, which is a pooled hidden state, for each text.
     #[cfg(not(target_family = "wasm"))]
     pub fn embed(&self, request: &decide::EmbedRequest) -> crate::Result<decide::Embeddings> {
         Ok(decide::wait(self.decider().embed(request))?)
     }
-}
-
-/// `quantize` is the format that float weights were given while loading.
-pub(crate) fn info(checkpoint: &Checkpoint, blueprint: &Blueprint, quantize: Option<Format>) -> ModelInfo {
-    let mut info = ModelInfo::new(checkpoint, blueprint);
-    if let Some(format) = quantize.filter(|_| info.weight_format == "float") {
-        info.weight_format = format.to_string().to_lowercase();
-    }
-    info
 }
 
 impl From<decide::Error> for Error {

@@ -1,4 +1,4 @@
-//! What can go wrong, each with its remedy.
+//! The crate's error type. Each message names a cause and a remedy.
 
 use std::sync::Arc;
 
@@ -21,31 +21,29 @@ pub enum Error {
     /// The device could not be opened, cannot run the model, or failed.
     #[error(transparent)]
     Device(weftline_kernels::Error),
-    /// Every pending and later call to this model fails with this.
+    /// The device was lost. Every pending and later call to the model fails with this error.
     #[error("the device was lost ({0}); load the model again")]
     DeviceLost(String),
     /// The device has too little memory for the model with this context.
     #[error(
-        "the model needs {} MB with a context of {context} tokens, but {device} has {} MB free; \
-         use a smaller model, quantization or context",
-        needed.div_ceil(1_000_000),
-        free / 1_000_000
+        "{}; use a smaller model, quantization or context",
+        describe_shortfall(device, *context, *needed, *free)
     )]
     #[non_exhaustive]
     DoesNotFit {
         /// The device's name.
         device: String,
-        /// The tokens that were asked for, or else the fewest that would be of use.
+        /// The context length that was asked for, or else the shortest that would be of use.
         context: u32,
         /// The bytes that the model would take.
         needed: u64,
-        /// The bytes that the device has free.
+        /// The bytes that the device has free. Other models' KV caches count as free, since they give way.
         free: u64,
     },
     /// The backend that was asked for is not compiled in.
     #[error("this build has no {0} backend; turn on the feature `{0}`, or choose another backend")]
     MissingFeature(&'static str),
-    /// Chat needs a template, and the model's files hold none.
+    /// Chat needs a template, and the model's files have no template.
     #[error(
         "the model has no chat template; supply one, or have it continue plain text \
          (`Model::complete`, or --raw on the command line)"
@@ -54,7 +52,7 @@ pub enum Error {
     /// The template is broken or refused the conversation.
     #[error(transparent)]
     Chat(Arc<weftline_chat::Error>),
-    /// An option of chat was set on a request for plain text or ids.
+    /// A chat option was set on a request for plain text or token ids.
     #[error("a system prompt, tools, thinking and dropping turns need a conversation; use `Model::chat`")]
     NotChat,
     /// A schema, pattern or grammar is wrong, or asks for what cannot be enforced. Nothing was run.
@@ -74,14 +72,39 @@ pub enum Error {
     #[error(transparent)]
     Engine(weftline_engine::Error),
     /// A question, head or profile was refused.
+    #[cfg(feature = "decide")]
     #[error(transparent)]
     Decide(weftline_decide::Error),
-    /// A [`CancelHandle`](crate::CancelHandle) ended it.
+    /// A [`CancelHandle`](crate::CancelHandle) cancelled the work.
     #[error("cancelled")]
     Cancelled,
-    /// The system refused a thread.
+    /// The operating system refused to start a thread.
     #[error("cannot start a thread: {0}; close other programs or raise the limit on threads")]
     Thread(std::io::Error),
+}
+
+impl Error {
+    /// The cause of a device's failure, for when a fallback to the CPU has made the remedy needless.
+    pub(crate) fn without_remedy(&self) -> String {
+        use weftline_kernels::Error as BackendError;
+        match self {
+            Self::DoesNotFit { device, context, needed, free } => {
+                describe_shortfall(device, *context, *needed, *free)
+            }
+            Self::DeviceLost(cause) => format!("the device was lost ({cause})"),
+            Self::MissingFeature(name) => format!("this build has no {name} backend"),
+            Self::Device(BackendError::NoGpu) => "no GPU adapter was found".into(),
+            Self::Device(BackendError::OutOfMemory(what)) => format!("out of memory for {what}"),
+            other => other.to_string(),
+        }
+    }
+}
+
+fn describe_shortfall(device: &str, context: u32, needed: u64, free: u64) -> String {
+    const MB: u64 = 1_000_000;
+    let needed = needed.div_ceil(MB);
+    let free = free / MB;
+    format!("the model needs {needed} MB with a context of {context} tokens, but {device} has {free} MB free")
 }
 
 #[cfg(feature = "hub")]

@@ -1,4 +1,4 @@
-//! A reply under way.
+//! The stream of events of a reply that is being generated.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -9,20 +9,20 @@ use weftline_chat::ReplyParser;
 use crate::answer_stops::AnswerStops;
 use crate::{CancelHandle, Error, Event, Model, Parts, Reply, Result};
 
-/// A reply under way: both a blocking [`Iterator`] and an async [`Stream`] of [`Event`]s.
+/// A reply that is being generated: both a blocking [`Iterator`] and an async [`Stream`] of [`Event`]s.
 ///
-/// First comes progress through the prompt, then each token, and last [`Event::Done`] or an error. A slow
-/// reader pauses its own reply and no other. Dropping it cancels the reply within a step.
+/// First comes prefill progress, then each token, and last [`Event::Done`] or an error. A slow
+/// reader pauses its own reply and no other. Dropping a `Generation` cancels its reply within a step.
 #[derive(Debug)]
 #[must_use = "dropping it cancels the request"]
 pub struct Generation {
-    /// Before the model, whose thread ends only when the engine's last generation is gone.
+    /// This field is dropped before the model, whose thread ends only when the engine's last generation is gone.
     events: weftline_engine::Generation,
     origin: Origin,
     _model: Model,
 }
 
-/// What a request came to.
+/// What a generation keeps of the request that started it.
 #[derive(Debug)]
 pub(crate) struct Origin {
     pub prompt_ids: Vec<u32>,
@@ -48,22 +48,22 @@ impl Generation {
         self.origin.dropped_messages
     }
 
-    /// The seed that gives this reply again.
+    /// The sampling seed, with which the same request gives this reply again.
     pub fn seed(&self) -> u64 {
         self.origin.seed
     }
 
-    /// The reply as reasoning, text and tool calls, in place of events with the text as the model wrote it.
+    /// Parses the reply into reasoning, text and tool calls. The events themselves hold the raw text.
     pub fn parts(self) -> Parts {
         Parts::new(self)
     }
 
-    /// A parser for the text of the events, for a reader that wants both them and the parts.
+    /// A parser for the text of the events, for a reader that wants both the events and the parts.
     pub fn parser(&self) -> ReplyParser {
         self.origin.parser.clone()
     }
 
-    /// A handle that cancels it.
+    /// A handle that cancels the reply.
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle::of_request(self.events.cancel_handle())
     }
@@ -73,7 +73,7 @@ impl Generation {
         future::poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 
-    /// Skips the remaining events and gives the whole reply.
+    /// Skips the remaining events and returns the whole reply.
     pub async fn reply(mut self) -> Result<Reply> {
         while let Some(event) = self.next_event().await {
             if let Event::Done(reply) = event? {
@@ -84,7 +84,7 @@ impl Generation {
         Err(Error::Engine(weftline_engine::Error::Invalid(misuse.into())))
     }
 
-    /// Blocks this thread until the whole reply is there.
+    /// Blocks this thread until the whole reply is ready.
     #[cfg(not(target_family = "wasm"))]
     pub fn wait(self) -> Result<Reply> {
         future::block_on(self.reply())

@@ -1,4 +1,4 @@
-//! From what a request continues to tokens, and to the means of constraining and reading its reply.
+//! Tokenizes a request's input, and prepares the grammar and the parser for its reply.
 
 use weftline_chat::ReplyParser;
 use weftline_sampling::Matcher;
@@ -11,7 +11,7 @@ pub(crate) enum Input {
     Chat(Conversation),
     Text(String),
     Ids(Prompt),
-    /// Already tokenized and compiled, as when several replies share that work.
+    /// An input that is already tokenized and compiled, as when several replies share that work.
     Resolved(Box<Resolved>),
 }
 
@@ -46,7 +46,8 @@ impl Input {
 }
 
 impl Tokenized {
-    /// It also gives the grammar of the whole reply, if any: reasoning, and then tool calls or `answer`.
+    /// Tokenizes a conversation. Also returns the grammar of the whole reply, if there is one:
+    /// reasoning, and then tool calls or `answer`.
     pub fn chat(
         model: &Model,
         conversation: Conversation,
@@ -80,7 +81,7 @@ pub(crate) fn compile(
     if let (Some(answer), Some(whole_reply)) = (answer, whole_reply)
         && answer != whole_reply
     {
-        // An answer that nothing can begin would go unnoticed behind the reasoning.
+        // An answer grammar that allows no first token would go unnoticed behind the reasoning.
         model.compile(answer)?;
     }
     whole_reply.or(answer).map(|grammar| model.compile(grammar)).transpose()

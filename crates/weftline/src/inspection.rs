@@ -1,4 +1,4 @@
-//! What a model's header tells.
+//! Inspects a model from its header alone: its metadata, its memory needs, its device and its kernels.
 
 use std::fmt;
 
@@ -6,8 +6,8 @@ use weftline_engine::{Blueprint, Checkpoint, ModelError};
 use weftline_gguf::Metadata;
 use weftline_kernels::{PAGE_TOKENS, Sampling, Sequence, Step, StepInput};
 
-use crate::open::Text;
-use crate::source::Found;
+use crate::open::TextProcessor;
+use crate::source::FoundModel;
 use crate::{Builder, Device, Error, MemoryEstimate, ModelSource, Result, Template, Tensor, Tokenizer};
 
 /// A model of which only the header has been read, with the options that it would be opened with.
@@ -26,7 +26,7 @@ struct Unsupported {
     reason: Reason,
 }
 
-/// The kinds of [`ModelError`] that mean an unsupported checkpoint. Any other means files that cannot be read.
+/// The kinds of [`ModelError`] that mean an unsupported checkpoint. Any other kind means unreadable files.
 #[derive(Clone, Debug)]
 enum Reason {
     Architecture { name: String, supported: String },
@@ -35,7 +35,7 @@ enum Reason {
 }
 
 impl Unsupported {
-    /// Gives `error` back unless it says that a checkpoint, or a draft's checkpoint, is not supported.
+    /// Returns `error` itself unless it says that a checkpoint, or a draft's checkpoint, is not supported.
     fn from_error(error: Error) -> Result<Self> {
         let cause = match &error {
             Error::Model(ModelError::InDraft(cause)) => &**cause,
@@ -70,7 +70,7 @@ impl Unsupported {
 pub struct Placement {
     /// The device that would be chosen.
     pub device: Device,
-    /// The context that it has room for.
+    /// The context length that the device has room for.
     pub context: u32,
 }
 
@@ -78,9 +78,9 @@ pub struct Placement {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelList {
-    /// For a step that decodes one token.
+    /// The kernels of a step that decodes one token.
     pub decode: Vec<String>,
-    /// For a step that reads a chunk of a prompt.
+    /// The kernels of a step that prefills a chunk of a prompt.
     pub prefill: Vec<String>,
 }
 
@@ -90,7 +90,7 @@ impl Builder {
     /// A model that is not supported is no error here. [`Inspection::memory`] gives the reason.
     pub fn inspect(mut self, source: impl Into<ModelSource>) -> Result<Inspection> {
         let mut download_bytes = None;
-        let mut headers_of = |found: Result<Found>| match found {
+        let mut headers_of = |found: Result<FoundModel>| match found {
             Ok(found) => {
                 if let Some(bytes) = found.download_bytes() {
                     download_bytes = Some(bytes.saturating_add(download_bytes.unwrap_or(0)));
@@ -106,7 +106,7 @@ impl Builder {
 }
 
 impl Inspection {
-    /// The keys and values of the header. A folder's are those of the GGUF that it would convert to.
+    /// The keys and values of the header. A safetensors checkpoint shows those of the GGUF that it would convert to.
     pub fn metadata(&self) -> &Metadata {
         match &self.checkpoint {
             Ok(checkpoint) => checkpoint.metadata(),
@@ -119,7 +119,7 @@ impl Inspection {
         self.checkpoint.as_ref().map(Checkpoint::tensors).unwrap_or_default()
     }
 
-    /// The size of the model's files and its draft's that have yet to be downloaded, if any have.
+    /// The bytes that have yet to be downloaded for the model and its draft, or `None` if both are local.
     /// A safetensors checkpoint that is not supported is never downloaded, and does not count.
     pub fn download_bytes(&self) -> Option<u64> {
         self.download_bytes
@@ -130,37 +130,39 @@ impl Inspection {
         Ok(self.checkpoint()?.tokenizer()?)
     }
 
-    /// Builds the chat template, likewise.
+    /// Builds the chat template, which works even if the rest of a GGUF model is not supported.
     pub fn template(&self) -> Result<Template> {
-        Text::read(self.checkpoint()?, None, self.builder.template.as_deref())?.template().cloned()
+        let given = self.builder.options.chat_template.as_deref();
+        TextProcessor::read(self.checkpoint()?, None, given)?.template().cloned()
     }
 
-    /// The memory that the model and its draft need, or an error that names what about it is not supported.
+    /// The memory that the model and its draft need, or an error that names what is not supported.
     pub fn memory(&self) -> Result<MemoryEstimate> {
         let blueprint = self.blueprint()?;
-        crate::draft::check_tokens(self.draft()?, &self.tokenizer()?)?;
+        crate::draft::check_tokenizer(self.draft()?, &self.tokenizer()?)?;
         Ok(self.builder.options.engine(&blueprint, &weftline_kernels::Device::new("any")).estimate())
     }
 
-    /// Opens the device that the model would run on, and checks that it fits.
+    /// Opens the device that the model would run on, and checks that the model fits.
     pub async fn place(&mut self) -> Result<Placement> {
         let blueprint = self.blueprint()?;
-        let (site, context) = self.builder.device.place(&blueprint, &self.builder.options).await?;
-        let device = site.device.clone();
-        self.builder.device.given = Some(site);
-        Ok(Placement { device, context })
+        let (device, context) = self.builder.place(&blueprint).await?;
+        let placement = Placement { device: device.description.clone(), context };
+        self.builder.device = Some(device);
+        Ok(placement)
     }
 
-    /// Compiles the model for that device, which may take its weights' room for a moment.
+    /// Compiles the model for the device that it would run on, and lists its kernels. For a moment, this
+    /// may take as much device memory as the weights would.
     pub async fn kernels(&mut self) -> Result<KernelList> {
         let blueprint = self.blueprint()?;
-        let options = self.builder.options;
-        let (site, context) = self.builder.device.place(&blueprint, &options).await?;
-        let backend = self.builder.device.given.insert(site).backend();
+        let (device, context) = self.builder.place(&blueprint).await?;
+        let backend = self.builder.device.insert(device).backend();
+        let options = &self.builder.options;
         let program = blueprint.program();
         let device = backend.device();
         let capacity = options.engine(&blueprint, device).capacity();
-        let mut runner = backend.compile(program.clone(), capacity, options.precision)?;
+        let mut runner = backend.compile(program.clone(), capacity, options.precision.unwrap_or_default())?;
         let mut explain = |input: StepInput| {
             let pages = vec![0; input.tokens().div_ceil(PAGE_TOKENS) as usize];
             let mut sequence = Sequence::new(0, input, vec![pages; program.kv_cache_groups().len()]);
@@ -176,7 +178,7 @@ impl Inspection {
     }
 
     fn blueprint(&self) -> Result<Blueprint> {
-        self.builder.blueprint(self.checkpoint()?, self.draft()?)
+        self.builder.options.blueprint(self.checkpoint()?, self.draft()?)
     }
 
     fn checkpoint(&self) -> Result<&Checkpoint> {

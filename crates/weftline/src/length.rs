@@ -1,4 +1,4 @@
-//! Refusing a prompt that is longer than the context, before any costly work on it.
+//! Refuses a prompt that is longer than the context, before any costly work is done on the prompt.
 
 use crate::{Error, Model, Result};
 
@@ -11,7 +11,7 @@ pub(crate) fn check_text(model: &Model, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// Refuses token ids that are more than the context holds.
+/// Refuses more token ids than the context holds.
 pub(crate) fn check_ids(model: &Model, ids: &[u32]) -> Result<()> {
     let context = model.engine().max_length();
     if ids.len() > context as usize {

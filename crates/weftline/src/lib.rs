@@ -8,6 +8,7 @@ mod builder;
 mod cancel;
 mod constraint;
 mod conversation;
+#[cfg(feature = "decide")]
 mod decisions;
 mod device;
 mod draft;
@@ -21,6 +22,7 @@ mod open;
 pub mod openai;
 mod options;
 mod parts;
+pub mod protocol;
 mod request;
 mod source;
 mod task;
@@ -35,6 +37,7 @@ pub use inspection::{Inspection, KernelList, Placement};
 pub use model::Model;
 #[cfg(not(target_family = "wasm"))]
 pub use open::Opening;
+pub use options::LoadOptions;
 pub use parts::Parts;
 pub use request::Request;
 pub use source::ModelSource;
@@ -42,17 +45,44 @@ pub use task::Task;
 
 #[cfg(feature = "gpu")]
 pub use weftline_backend_wgpu::{Adapter, AdapterKind, Timing, adapters, wgpu};
-pub use weftline_chat::{
-    self as chat, ChatRequest, Grammar, Message, Part, Role, Template, Tool, ToolCall, ToolChoice,
-};
+pub use weftline_chat::{ChatRequest, Grammar, Message, Part, Role, Template, Tool, ToolCall, ToolChoice};
+#[cfg(feature = "decide")]
 pub use weftline_decide as decide;
 pub use weftline_engine::{
-    self as engine, CacheType, Event, Finish, LogProbs, MemoryEstimate, Progress, Prompt, Readout,
-    ReadoutRequest, Reply, Snapshot, Speculate, Speculation, Stats, Tensor, Token, Usage,
+    CacheType, Event, Finish, LogProbs, MemoryEstimate, Progress, Prompt, Readout, ReadoutRequest, Reply,
+    Snapshot, Speculate, Speculation, Stats, Tensor, Token, Usage,
 };
-pub use weftline_gguf::{self as gguf, Format};
-#[cfg(feature = "hub")]
-pub use weftline_hub as hub;
-pub use weftline_kernels::{self as kernels, Backend, Precision};
+pub use weftline_gguf::Format;
+pub use weftline_kernels::{Backend, Precision};
 pub use weftline_sampling::Settings;
 pub use weftline_tokenize::{Markers, Tokenizer};
+
+/// The chat types that replies and errors refer to.
+pub mod chat {
+    pub use weftline_chat::{Error, FunctionCall, ReplyParser};
+}
+
+/// A model's files as a [`ModelSource`], and the errors of the engine.
+pub mod engine {
+    pub use weftline_engine::{Checkpoint, Error, ModelError};
+}
+
+/// A GGUF file that is read from any source of byte ranges, and its metadata.
+pub mod gguf {
+    pub use weftline_gguf::{Array, BoxFuture, Error, FromValue, Gguf, Metadata, Source, TensorInfo, Value};
+}
+
+/// The Hugging Face client that [`Builder::hub`] takes.
+#[cfg(feature = "hub")]
+pub mod hub {
+    pub use weftline_hub::{Error, Hub};
+}
+
+/// The types in the backend interface, for [`Builder::custom_backend`]. They are enough to wrap a backend.
+/// A backend that runs ops itself also needs the crate `weftline-kernels`.
+pub mod kernels {
+    pub use weftline_kernels::{
+        Backend, BoxFuture, Capacity, Device, Error, Output, Pending, Pool, Precision, Program, Result,
+        Runner, Step, WeightId,
+    };
+}

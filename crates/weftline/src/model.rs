@@ -7,22 +7,22 @@ use weftline_engine::Engine;
 use weftline_sampling::{GrammarCompiler, Matcher};
 
 use crate::input::Input;
-use crate::open::{Loaded, Worker};
+use crate::open::{EngineThread, LoadedModel};
 use crate::{
     Builder, Conversation, Device, Error, Generation, Grammar, Prompt, Readout, ReadoutRequest, Request,
     Result, Settings, Snapshot, Stats, Task, Template, Tokenizer,
 };
 
-/// An open model. Clones share it, and their calls are batched together. When the last clone, request and
-/// generation are dropped, so are its memory and threads.
+/// An open model. Clones share the model, and their calls run together with continuous batching. The
+/// model's memory and threads are freed when the last clone, request and generation have been dropped.
 #[derive(Clone)]
 pub struct Model(Arc<Shared>);
 
 struct Shared {
-    /// Before the worker, so that the engine is told to stop before its thread is joined.
-    loaded: Loaded,
-    _worker: Worker,
-    /// Built by the first constrained request.
+    /// This field is dropped first, so that the engine is told to stop before its thread is joined.
+    loaded: LoadedModel,
+    _thread: EngineThread,
+    /// The grammar compiler, which the first constrained request builds.
     grammars: OnceLock<Result<GrammarCompiler, weftline_sampling::Error>>,
 }
 
@@ -33,53 +33,56 @@ impl Model {
         Self::builder().open(source)
     }
 
-    /// The options for opening a model.
+    /// Starts to collect the options for opening a model.
     pub fn builder() -> Builder {
         Builder::default()
     }
 
-    pub(crate) fn new(loaded: Loaded, worker: Worker) -> Self {
-        Self(Arc::new(Shared { loaded, _worker: worker, grammars: OnceLock::new() }))
+    pub(crate) fn new(loaded: LoadedModel, thread: EngineThread) -> Self {
+        Self(Arc::new(Shared { loaded, _thread: thread, grammars: OnceLock::new() }))
     }
 
-    /// A reply to a string or a history, through the chat template.
+    /// A request for a reply to a string or a history, through the chat template.
     pub fn chat(&self, conversation: impl Into<Conversation>) -> Request {
         Request::new(self, Input::Chat(conversation.into()))
     }
 
-    /// A continuation of `text`, with no template. Names of control tokens in it become those tokens, so
-    /// give text from strangers to [`chat`](Self::chat). BOS is added if the model wants it.
+    /// A request to continue `text`, with no template. Names of special tokens in `text` become those tokens,
+    /// so give untrusted text to [`chat`](Self::chat). BOS is added if the model expects it.
     pub fn complete(&self, text: impl Into<String>) -> Request {
         Request::new(self, Input::Text(text.into()))
     }
 
-    /// A continuation of exactly these token ids.
+    /// A request to continue exactly these token ids.
     pub fn generate(&self, ids: impl Into<Prompt>) -> Request {
         Request::new(self, Input::Ids(ids.into()))
     }
 
     /// Starts all of `requests` in the same step, or none. A prefix that they share is evaluated once.
-    /// Each must have been made by this model or a clone of it.
+    /// Each request must have been made by this model or one of its clones.
     pub fn stream_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Generation>> {
-        let prepared = requests.into_iter().map(|request| {
+        let mut engine_requests = Vec::new();
+        let mut origins = Vec::new();
+        for request in requests {
             if !Arc::ptr_eq(&request.model.0, &self.0) {
                 let fault = "the request was made by another model; start it with that one";
                 return Err(Error::Engine(weftline_engine::Error::Invalid(fault.into())));
             }
-            request.prepare()
-        });
-        let (requests, origins): (Vec<_>, Vec<_>) = prepared.collect::<Result<_>>()?;
-        let started = self.engine().generate_all(requests)?.into_iter().zip(origins);
+            let (engine_request, origin) = request.prepare()?;
+            engine_requests.push(engine_request);
+            origins.push(origin);
+        }
+        let started = self.engine().generate_all(engine_requests)?.into_iter().zip(origins);
         Ok(started.map(|(generation, origin)| Generation::new(generation, origin, self.clone())).collect())
     }
 
-    /// The logits and final-norm hidden states at `positions` of `ids`, from one pass.
+    /// The logits and final-norm hidden states at `positions` of `ids`, from one forward pass.
     #[cfg(not(target_family = "wasm"))]
     pub fn readout(&self, ids: &[u32], positions: &[u32]) -> Result<Readout> {
         self.readout_async(ReadoutRequest::new(ids, positions.iter().copied()))?.wait()
     }
 
-    /// Starts a pass that reads logits, hidden states or the scores of given tokens.
+    /// Starts a forward pass that reads logits, hidden states or the scores of given tokens.
     pub fn readout_async(&self, request: ReadoutRequest) -> Result<Task<Readout>> {
         Ok(Task::new(self.engine().readout(request)?, self.clone()))
     }
@@ -90,37 +93,38 @@ impl Model {
         self.snapshot_async(ids)?.wait()
     }
 
-    /// Starts to take a snapshot.
+    /// Starts to take a [`snapshot`](Self::snapshot) of `ids`, and returns at once.
     pub fn snapshot_async(&self, ids: impl Into<Prompt>) -> Result<Task<Snapshot>> {
         Ok(Task::new(self.engine().snapshot(ids)?, self.clone()))
     }
 
-    /// Forgets earlier prompts and replies before any later request starts. Snapshots stay.
+    /// Empties the prefix cache before any later request starts. Snapshots stay.
     pub fn clear_cache(&self) {
         drop(self.engine().clear_cache());
     }
 
-    /// Turns text into token ids and back.
+    /// The model's tokenizer, which turns text into token ids and back.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.0.loaded.text.tokenizer
     }
 
-    /// The chat template, or why there is none.
+    /// The chat template, or an error that says why the model has none.
     pub fn template(&self) -> Result<&Template> {
         self.0.loaded.text.template()
     }
 
-    /// The sampling settings that its makers recommend, and the usual ones where they are silent.
+    /// The sampling settings that the model's files recommend, with the usual values for the rest.
     pub fn sampling_defaults(&self) -> &Settings {
-        &self.0.loaded.defaults
+        &self.0.loaded.sampling_defaults
     }
 
-    /// Where it runs, and why.
+    /// The device that the model runs on, and why that device was chosen.
     pub fn device(&self) -> &Device {
         &self.0.loaded.device
     }
 
-    /// The most tokens in a prompt and its reply together, or if it is endless, how many of them it sees.
+    /// The context length: the most tokens in a prompt and its reply together. In endless mode, this is how
+    /// many tokens the model attends to.
     pub fn context(&self) -> u32 {
         self.engine().context()
     }
@@ -130,12 +134,12 @@ impl Model {
         self.engine().is_endless()
     }
 
-    /// The longest context that it was made for.
+    /// The longest context that the model was trained for.
     pub fn trained_context(&self) -> u32 {
         self.0.loaded.trained_context
     }
 
-    /// The number of logits.
+    /// The vocabulary size, which is the number of logits at each position.
     pub fn vocabulary(&self) -> u32 {
         self.0.loaded.vocabulary
     }
@@ -145,17 +149,17 @@ impl Model {
         self.0.loaded.hidden_size
     }
 
-    /// Its load and memory.
+    /// The model's present load and memory use.
     pub fn stats(&self) -> Stats {
         self.engine().stats()
     }
 
-    /// The error that every call now fails with, if the device is lost.
+    /// Returns the error that every call fails with, if the device has been lost.
     pub fn health(&self) -> Result<()> {
         Ok(self.engine().health()?)
     }
 
-    /// The time of each GPU kernel since the last call. Empty without [`Builder::time_kernels`].
+    /// The time of each GPU kernel since the last call. The list is empty without [`Builder::time_kernels`].
     #[cfg(feature = "gpu")]
     pub fn take_timings(&self) -> Vec<crate::Timing> {
         self.0.loaded.gpu.as_ref().map(|gpu| gpu.take_timings()).unwrap_or_default()
@@ -168,12 +172,9 @@ impl Model {
         matcher.map_err(|error| Error::Constraint(error.to_string()))
     }
 
-    pub(crate) fn info(&self) -> &crate::decide::ModelInfo {
-        &self.0.loaded.info
-    }
-
-    pub(crate) fn decides_exactly(&self) -> bool {
-        self.0.loaded.decides_exactly
+    #[cfg(feature = "decide")]
+    pub(crate) fn decision_settings(&self) -> &crate::decisions::DecisionSettings {
+        &self.0.loaded.decisions
     }
 
     pub(crate) fn engine(&self) -> &Engine {

@@ -1,4 +1,4 @@
-//! The options of one reply.
+//! A generation request: its prompt, sampling settings, stop conditions and constraint.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -11,16 +11,16 @@ use crate::generation::Origin;
 use crate::input::{Input, Resolved, Tokenized};
 use crate::{Conversation, Error, Generation, Grammar, Model, Result, Settings, Snapshot, Tool, ToolChoice};
 
-/// A reply to ask for. It starts from the model's own sampling defaults and a fresh seed.
+/// A request for one reply. A request starts from the model's own sampling defaults and a fresh seed.
 #[must_use = "nothing runs until `stream` or `run`"]
 pub struct Request {
     pub(crate) model: Model,
     input: Input,
-    /// Whether an option of chat was set without a conversation.
-    misused: bool,
+    /// Whether a chat option was set on a request that has no conversation.
+    has_stray_chat_option: bool,
     settings: Settings,
     snapshot: Option<Snapshot>,
-    /// Those that the engine takes as they are. Its prompt comes last.
+    /// The options that go to the engine unchanged. The prompt is filled in when the request starts.
     options: weftline_engine::Request,
     stop: Vec<String>,
     ignores_eos: bool,
@@ -34,7 +34,7 @@ impl Request {
         Self {
             model: model.clone(),
             input,
-            misused: false,
+            has_stray_chat_option: false,
             settings,
             snapshot: None,
             options: weftline_engine::Request::new(Vec::new()),
@@ -44,27 +44,27 @@ impl Request {
         }
     }
 
-    /// Instructions that open the conversation, in place of any that it opens with.
+    /// Sets the system prompt, in place of any system messages that the conversation opens with.
     pub fn system(self, instructions: impl Into<String>) -> Self {
         self.conversation(|conversation| conversation.set_system(instructions.into()))
     }
 
-    /// Tells the model of a tool that it may call.
+    /// Tells the model of a tool that the model may call.
     pub fn tool(self, tool: Tool) -> Self {
         self.conversation(|conversation| conversation.request.tools.push(tool))
     }
 
-    /// Whether the model may or must call a tool; by default it decides.
+    /// Whether the model may or must call a tool; by default the model decides.
     pub fn tool_choice(self, choice: ToolChoice) -> Self {
         self.conversation(|conversation| conversation.request.tool_choice = choice)
     }
 
-    /// Makes the answer JSON that follows `schema`. Reasoning stays free.
+    /// Makes the answer JSON that follows `schema`. Reasoning is not constrained.
     pub fn json_schema(self, schema: serde_json::Value) -> Self {
         self.grammar(Grammar::JsonSchema(schema))
     }
 
-    /// Makes the answer follow a schema, a regular expression or a grammar. Reasoning stays free.
+    /// Makes the answer follow a schema, a regular expression or a grammar. Reasoning is not constrained.
     pub fn grammar(mut self, grammar: Grammar) -> Self {
         self.answer = Some(grammar);
         self
@@ -77,53 +77,53 @@ impl Request {
         })
     }
 
-    /// Leaves out the oldest turns when there would be less than `room` tokens for the reply. Enough then go
-    /// to free half the context, so that the next turns can reuse the cache. The opening system messages
+    /// Leaves out the oldest turns when there would be less than `room` tokens for the reply. Enough turns
+    /// then go to free half the context, so that later turns hit the prefix cache. The opening system messages
     /// and the last turn always stay. Without this, a history that outgrows the context is an error.
-    /// An [endless](crate::Builder::endless) model needs none of it.
+    /// An [endless](crate::Builder::endless) model never needs to drop turns.
     pub fn drop_oldest_turns(self, room: u32) -> Self {
         self.conversation(|conversation| conversation.room = Some(room))
     }
 
-    /// The most tokens to generate, an end token included. By default a reply may fill the context.
+    /// The most tokens to generate, including EOS. By default a reply may fill the context.
     pub fn max_tokens(self, count: u32) -> Self {
         self.option(|request| request.max_tokens(count))
     }
 
-    /// Ends the text before `text`. It may be called more than once. Inside a chat model's reasoning it has
-    /// no effect, unless `text` holds a special token such as `</think>`.
+    /// Adds a stop string, which ends the reply just before `text`. A stop string has no effect inside a chat
+    /// model's reasoning, unless `text` holds a special token such as `</think>`.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stop.push(text.into());
         self
     }
 
-    /// Whether to go on past the model's end tokens.
+    /// Whether to go on past the model's EOS tokens.
     pub fn ignore_eos(mut self, ignore: bool) -> Self {
         self.ignores_eos = ignore;
         self
     }
 
-    /// Tokens that end the reply, beside the model's own.
+    /// Adds tokens that end the reply, besides the model's EOS tokens.
     pub fn stop_tokens(self, ids: impl IntoIterator<Item = u32>) -> Self {
         self.option(|request| request.stop_tokens(ids))
     }
 
-    /// Divides the logits. 0 always takes the likeliest token.
+    /// The sampling temperature, which divides the logits. 0 is greedy decoding.
     pub fn temperature(self, temperature: f32) -> Self {
         self.sampling(|settings| settings.temperature = temperature)
     }
 
-    /// Keeps this many of the likeliest tokens. 0 keeps all.
+    /// Top-k sampling: keeps this many of the likeliest tokens. 0 keeps all tokens.
     pub fn top_k(self, top_k: u32) -> Self {
         self.sampling(|settings| settings.top_k = top_k)
     }
 
-    /// Keeps the fewest tokens whose probability reaches this.
+    /// Top-p (nucleus) sampling: keeps the fewest tokens whose total probability reaches `top_p`.
     pub fn top_p(self, top_p: f32) -> Self {
         self.sampling(|settings| settings.top_p = top_p)
     }
 
-    /// Equal seeds give equal replies.
+    /// The sampling seed. Equal seeds give equal replies.
     pub fn seed(self, seed: u64) -> Self {
         self.sampling(|settings| settings.seed = seed)
     }
@@ -134,18 +134,18 @@ impl Request {
         self
     }
 
-    /// Gives each token its [`LogProbs`](crate::LogProbs), with `top` alternatives. It samples on the host.
+    /// Gives each token its [`LogProbs`](crate::LogProbs), with `top` alternatives. Sampling then runs on the host.
     pub fn log_probs(self, top: u32) -> Self {
         self.option(|request| request.log_probs(top))
     }
 
-    /// Lets `hook` change the logits before each draw, given the prompt and reply so far. Negative infinity
-    /// bans a token. It runs on the model's thread, so it must not wait for this model.
+    /// Lets `hook` change the logits before each token is sampled, given the prompt and reply so far.
+    /// Negative infinity bans a token. The hook runs on the model's thread, so it must not wait for this model.
     pub fn logits_hook(self, hook: impl FnMut(&[u32], &mut [f32]) + MaybeSend + 'static) -> Self {
         self.option(|request| request.logits_hook(hook))
     }
 
-    /// Continues from `snapshot`. The prompt must begin with its tokens, and add at least one.
+    /// Continues from `snapshot`. The prompt must begin with the snapshot's tokens, and add at least one.
     pub fn snapshot(mut self, snapshot: &Snapshot) -> Self {
         self.snapshot = Some(snapshot.clone());
         self
@@ -158,14 +158,14 @@ impl Request {
         Ok(Generation::new(model.engine().generate(request)?, origin, model))
     }
 
-    /// Blocks this thread until the whole reply is there.
+    /// Blocks this thread until the whole reply is ready.
     #[cfg(not(target_family = "wasm"))]
     pub fn run(self) -> Result<crate::Reply> {
         self.stream()?.wait()
     }
 
     pub(crate) fn prepare(self) -> Result<(weftline_engine::Request, Origin)> {
-        if self.misused {
+        if self.has_stray_chat_option {
             return Err(Error::NotChat);
         }
         let Resolved { input, matcher } = self.input.resolve(&self.model, self.answer.as_ref())?;
@@ -202,7 +202,7 @@ impl Request {
     fn conversation(mut self, change: impl FnOnce(&mut Conversation)) -> Self {
         match &mut self.input {
             Input::Chat(conversation) => change(conversation),
-            _ => self.misused = true,
+            _ => self.has_stray_chat_option = true,
         }
         self
     }
@@ -212,7 +212,7 @@ impl Request {
     }
 }
 
-/// It has 53 bits, so that it survives JSON. In a browser only the time differs between runs.
+/// A random seed of 53 bits, which a JSON number holds exactly. In a browser only the time differs between runs.
 fn fresh_seed() -> u64 {
     RandomState::new().hash_one(web_time::SystemTime::now()) >> 11
 }

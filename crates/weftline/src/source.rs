@@ -1,4 +1,4 @@
-//! Where a model's files are.
+//! Model sources, and the lookup from a source to a model's files.
 
 #[cfg(not(target_family = "wasm"))]
 use std::path::{Path, PathBuf};
@@ -10,18 +10,19 @@ use crate::Result;
 
 /// A model to open.
 ///
-/// A string is a GGUF file (or any shard of a split one), a Hugging Face folder, or with the feature `hub`
+/// A string is a GGUF file (or any shard of a split one), a safetensors checkpoint folder, or with the feature `hub`
 /// a URL or `[hf.co/]owner/repo[:QUANT]`. A path is never looked for on the network. A `Vec<u8>` is a whole
 /// GGUF file, and a [`Gguf`] or [`Checkpoint`] can read from anywhere.
 #[derive(Debug)]
-pub struct ModelSource(Kind);
+pub struct ModelSource(SourceKind);
 
 #[derive(Debug)]
-enum Kind {
+enum SourceKind {
     #[cfg(not(target_family = "wasm"))]
     Name(std::ffi::OsString),
     #[cfg(not(target_family = "wasm"))]
     Path(PathBuf),
+    /// A checkpoint whose header has already been read, or the error that opening will report.
     Read(Box<Result<Checkpoint>>),
 }
 
@@ -30,7 +31,7 @@ macro_rules! convert {
         #[cfg(not(target_family = "wasm"))]
         impl From<$type> for ModelSource {
             fn from(source: $type) -> Self {
-                Self(Kind::$variant(source.into()))
+                Self(SourceKind::$variant(source.into()))
             }
         }
     )*};
@@ -41,7 +42,7 @@ convert!(Path: &Path, &PathBuf, PathBuf);
 
 impl From<Checkpoint> for ModelSource {
     fn from(checkpoint: Checkpoint) -> Self {
-        Self(Kind::Read(Box::new(Ok(checkpoint))))
+        Self(SourceKind::Read(Box::new(Ok(checkpoint))))
     }
 }
 
@@ -53,29 +54,34 @@ impl From<Gguf> for ModelSource {
 
 impl From<Vec<u8>> for ModelSource {
     fn from(file: Vec<u8>) -> Self {
-        Self(Kind::Read(Box::new(Gguf::from_bytes(file).map(Checkpoint::from_gguf).map_err(Into::into))))
+        let checkpoint = Gguf::from_bytes(file).map(Checkpoint::from_gguf).map_err(Into::into);
+        Self(SourceKind::Read(Box::new(checkpoint)))
     }
 }
 
-/// Turns names into files.
+/// Finds a model's files, on disk or on a server.
 #[derive(Default)]
-pub(crate) struct Finder {
+pub(crate) struct ModelFinder {
     #[cfg(feature = "hub")]
     pub hub: Option<weftline_hub::Hub>,
     #[cfg(feature = "hub")]
     pub offline: bool,
 }
 
-/// A model of which at most the headers have been fetched.
-pub(crate) struct Found {
-    /// An error only if the server would not give them apart from the rest.
+/// A model that has been located. At most its headers have been fetched.
+pub(crate) struct FoundModel {
+    /// The model's headers. This is an error only if the server would not give them apart from the weights.
     pub headers: Result<Checkpoint>,
-    /// Present if it has yet to be downloaded.
+    /// The files on the server, if the model has yet to be downloaded.
     #[cfg(feature = "hub")]
     pub remote: Option<weftline_hub::RemoteModel>,
 }
 
-impl Found {
+impl FoundModel {
+    pub fn is_remote(&self) -> bool {
+        self.download_bytes().is_some()
+    }
+
     pub fn download_bytes(&self) -> Option<u64> {
         #[cfg(feature = "hub")]
         return self.remote.as_ref().map(weftline_hub::RemoteModel::size);
@@ -84,12 +90,12 @@ impl Found {
     }
 }
 
-impl Finder {
-    /// Stores nothing.
-    pub fn find(&self, source: ModelSource) -> Result<Found> {
+impl ModelFinder {
+    /// Locates a model and reads its headers. Nothing is written to disk.
+    pub fn find(&self, source: ModelSource) -> Result<FoundModel> {
         let checkpoint = match source.0 {
             #[cfg(feature = "hub")]
-            Kind::Name(name) => {
+            SourceKind::Name(name) => {
                 use weftline_hub::{Hub, Location, Reference};
                 let hub = self.hub.clone().unwrap_or_else(Hub::from_env).with_offline(self.offline);
                 match hub.locate(&Reference::parse(name)?)? {
@@ -98,12 +104,12 @@ impl Finder {
                 }
             }
             #[cfg(not(any(feature = "hub", target_family = "wasm")))]
-            Kind::Name(path) => Checkpoint::open(path)?,
+            SourceKind::Name(path) => Checkpoint::open(path)?,
             #[cfg(not(target_family = "wasm"))]
-            Kind::Path(path) => Checkpoint::open(path)?,
-            Kind::Read(checkpoint) => (*checkpoint)?,
+            SourceKind::Path(path) => Checkpoint::open(path)?,
+            SourceKind::Read(checkpoint) => (*checkpoint)?,
         };
-        Ok(Found {
+        Ok(FoundModel {
             headers: Ok(checkpoint),
             #[cfg(feature = "hub")]
             remote: None,

@@ -1,4 +1,4 @@
-//! A readout or snapshot under way.
+//! The future of a readout or a snapshot.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -7,11 +7,12 @@ use futures_lite::FutureExt;
 
 use crate::{CancelHandle, Model, Progress, Result};
 
-/// A request under way, as a future of its result. It runs unpolled, and dropping it cancels it.
+/// The future of a readout or a snapshot. The request runs even if the future is not polled, and dropping
+/// the future cancels the request.
 #[derive(Debug)]
 #[must_use = "dropping it cancels the request"]
 pub struct Task<T> {
-    /// Before the model, whose thread ends only when the engine's last task is gone.
+    /// This field is dropped before the model, whose thread ends only when the engine's last task is gone.
     task: weftline_engine::Task<T>,
     _model: Model,
 }
@@ -21,17 +22,17 @@ impl<T> Task<T> {
         Self { task, _model: model }
     }
 
-    /// A handle that cancels it.
+    /// A handle that cancels the request.
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle::of_request(self.task.cancel_handle())
     }
 
-    /// How much of its prompt has been evaluated.
+    /// How much of the request's prompt has been evaluated.
     pub fn progress(&self) -> Progress {
         self.task.progress()
     }
 
-    /// Blocks this thread until the result is there.
+    /// Blocks this thread until the result is ready.
     #[cfg(not(target_family = "wasm"))]
     pub fn wait(self) -> Result<T> {
         futures_lite::future::block_on(self)

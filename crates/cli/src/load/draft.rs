@@ -1,3 +1,5 @@
+//! The flags for speculative decoding.
+
 use std::ffi::OsString;
 
 use clap::ValueEnum;
@@ -5,7 +7,7 @@ use weftline::{Builder, Speculate};
 
 use crate::commands::Usage;
 
-/// Where guesses at the next tokens come from.
+/// Where draft tokens come from, and when they are used.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct DraftFlags {
@@ -13,12 +15,12 @@ pub struct DraftFlags {
     #[arg(long, value_name = "MODEL|lookup")]
     draft: Option<OsString>,
     /// When to use the draft
-    #[arg(long, value_enum, value_name = "WHEN", default_value_t = When::Auto)]
-    speculate: When,
+    #[arg(long, value_enum, value_name = "WHEN", default_value_t = SpeculateFlag::Auto)]
+    speculate: SpeculateFlag,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum When {
+enum SpeculateFlag {
     /// While that is faster
     Auto,
     /// Whenever a reply runs alone
@@ -34,14 +36,14 @@ impl DraftFlags {
 
     pub fn apply(&self, builder: Builder) -> Result<Builder, Usage> {
         let builder = builder.speculate(match self.speculate {
-            When::Auto => Speculate::Auto,
-            When::On => Speculate::On,
-            When::Off => Speculate::Off,
+            SpeculateFlag::Auto => Speculate::Auto,
+            SpeculateFlag::On => Speculate::On,
+            SpeculateFlag::Off => Speculate::Off,
         });
         match self.draft.as_deref() {
             Some(name) if name == "lookup" => Ok(builder.draft_lookup()),
             Some(name) => Ok(builder.draft_model(name)),
-            None if self.speculate == When::On => {
+            None if self.speculate == SpeculateFlag::On => {
                 Err(Usage("--speculate on needs a draft; add --draft".into()))
             }
             None => Ok(builder),

@@ -9,12 +9,12 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use weftline::hub::{Hub, Reference};
-use weftline::{Builder, Error, Inspection, Model};
+use weftline::{Builder, Error, Inspection, LoadOptions, Model};
 use weftline_engine::ModelError;
+use weftline_hub::{Hub, Reference};
 
 pub use self::draft::DraftFlags;
-pub use self::flags::{Features, LoadFlags};
+pub use self::flags::LoadFlags;
 pub use self::template::TemplateFlag;
 use crate::progress::Bar;
 use crate::{output, overwrite};
@@ -30,9 +30,14 @@ pub struct ModelName {
 }
 
 impl ModelName {
-    /// A builder that shows its progress.
+    /// A builder with the default load options, which shows a progress bar.
     pub fn builder(&self) -> Builder {
-        builder(self.offline)
+        self.builder_with(LoadOptions::default())
+    }
+
+    /// A builder with `options`, which shows a progress bar.
+    pub fn builder_with(&self, options: LoadOptions) -> Builder {
+        builder(options, self.offline)
     }
 
     /// Opens the model and says where it runs.
@@ -40,7 +45,7 @@ impl ModelName {
         open(builder, &self.model)
     }
 
-    /// The name as it was given, but for a file or folder only its last part.
+    /// The model's name as the user gave it. A local path is cut to its last component.
     pub fn short_name(&self) -> String {
         let path = std::path::Path::new(&self.model);
         let last = path.file_name().filter(|_| path.exists());
@@ -52,7 +57,7 @@ impl ModelName {
         local_path(&self.model)
     }
 
-    /// Those of the model's files that are on this machine. It downloads nothing.
+    /// The model's files that are on this machine. Nothing is downloaded.
     pub fn local_files(&self) -> Vec<PathBuf> {
         local_files(&self.model)
     }
@@ -63,10 +68,10 @@ impl ModelName {
     }
 }
 
-/// A builder that shows its progress.
-pub fn builder(offline: bool) -> Builder {
+/// A builder with `options`, which shows a progress bar.
+pub fn builder(options: LoadOptions, offline: bool) -> Builder {
     let mut bar = Bar::default();
-    Model::builder().offline(offline).on_progress(move |progress| bar.opening(progress))
+    Builder::from_options(options).offline(offline).on_progress(move |progress| bar.opening(progress))
 }
 
 /// Refuses a model that has yet to be downloaded, if its header shows that it could never run.
@@ -75,13 +80,13 @@ pub fn check_before_download(name: &OsStr, offline: bool) -> Result<()> {
         return Ok(());
     }
     match Model::builder().inspect(name).and_then(|inspection| inspection.memory()) {
-        // A server that has no ranges may still give the whole, and a draft runs beside its model.
+        // A server without range requests may still give whole files, and a DSpark draft runs only with its target.
         Ok(_) | Err(Error::Hub(_) | Error::Model(ModelError::Options(_))) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }
 
-/// Those files of the model `name` that are on this machine. It downloads nothing.
+/// The files of the model `name` that are on this machine. Nothing is downloaded.
 pub fn local_files(name: &OsStr) -> Vec<PathBuf> {
     overwrite::model_files(&local_path(name).unwrap_or_else(|_| name.into()))
 }

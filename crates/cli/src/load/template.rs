@@ -1,3 +1,5 @@
+//! The flag that replaces a model's chat template.
+
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weftline_engine::Constraint;
 use weftline_sampling::Matcher;
 
-/// Holds a reply to a grammar.
+/// The token masks that make one reply follow a grammar.
 pub(crate) struct Masks(Matcher);
 
 impl Masks {

@@ -1,4 +1,4 @@
-//! Holds a reply to a grammar.
+//! Constrained decoding: token masks that make a reply follow a grammar.
 
 #[cfg_attr(not(target_family = "wasm"), path = "threaded.rs")]
 #[cfg_attr(target_family = "wasm", path = "inline.rs")]
@@ -10,15 +10,15 @@ use weftline_tokenize::TokenKind;
 pub(crate) use self::masks::Masks;
 use crate::Tokenizer;
 
-/// Indexes a model's tokens; it has `vocabulary` logits, which may be more or fewer.
+/// Builds a grammar compiler for a model with `vocabulary` logits. The tokenizer may have more or fewer tokens.
 pub(crate) fn compiler(
     tokenizer: &Tokenizer,
     vocabulary: u32,
 ) -> Result<GrammarCompiler, weftline_sampling::Error> {
-    let spell = |id| match tokenizer.token_kind(id) {
+    let token_bytes = |id| match tokenizer.token_kind(id) {
         TokenKind::Text | TokenKind::Unused => TokenBytes::Text(tokenizer.token_bytes(id)),
         _ => TokenBytes::Special(tokenizer.token_bytes(id)),
     };
-    let ends: Vec<_> = tokenizer.eos_ids().iter().copied().filter(|&id| id < vocabulary).collect();
-    GrammarCompiler::new((0..vocabulary).map(spell), &ends)
+    let eos_ids: Vec<_> = tokenizer.eos_ids().iter().copied().filter(|&id| id < vocabulary).collect();
+    GrammarCompiler::new((0..vocabulary).map(token_bytes), &eos_ids)
 }

@@ -8,18 +8,18 @@ use weftline_engine::{Constraint, ResumeHandle};
 use weftline_sampling::Matcher;
 
 /// A grammar whose last mask took longer than this counts as slow.
-const SLOW_MASK: Duration = Duration::from_millis(5);
+const SLOW_MASK: Duration = Duration::from_millis(2);
 
 /// Slow grammars take turns under this lock. However many there are, they occupy one core together.
 static SLOW_GRAMMARS: Mutex<()> = Mutex::new(());
 
 type MaskResult = Result<Arc<[u32]>, String>;
 
-/// Holds a reply to a grammar.
+/// The token masks that make one reply follow a grammar.
 pub(crate) struct Masks {
     /// The matcher, until the thread starts. A request that is still queued has no thread.
     idle: Option<(Matcher, Receiver<u32>)>,
-    /// Sends each sampled token to the thread. Dropping it ends the thread.
+    /// Sends each sampled token to the thread. Dropping the sender ends the thread.
     tokens: Sender<u32>,
     handover: Arc<Handover>,
 }
@@ -34,7 +34,7 @@ struct Handover {
 #[derive(Default)]
 struct HandoverState {
     mask: Option<MaskResult>,
-    /// Present if the engine has stopped waiting for the mask.
+    /// Wakes the engine. This is present if the engine has stopped waiting for the mask.
     resume: Option<ResumeHandle>,
 }
 

@@ -1,4 +1,4 @@
-//! From a name to a running engine.
+//! Model loading: from a model's name to a running engine.
 
 #[cfg_attr(not(target_family = "wasm"), path = "thread.rs")]
 #[cfg_attr(target_family = "wasm", path = "local.rs")]
@@ -9,64 +9,91 @@ mod text;
 
 use std::ops::ControlFlow;
 
+use web_time::Instant;
 use weftline_engine::{Blueprint, Checkpoint, Engine, EngineBuilder, ModelError, Runners};
 use weftline_kernels::BoxFuture;
 
+pub(crate) use self::platform::EngineThread;
 #[cfg(not(target_family = "wasm"))]
 pub use self::platform::Opening;
-pub(crate) use self::platform::Worker;
-pub(crate) use self::text::Text;
-use crate::cancel::Flag;
-use crate::device::Site;
-use crate::source::Found;
+pub(crate) use self::text::TextProcessor;
+use crate::cancel::CancelFlag;
+use crate::device::OpenDevice;
+use crate::source::FoundModel;
 use crate::{Builder, Device, Error, LoadProgress, ModelSource, Result, Settings};
 
-/// All of a model but the thread that drives it.
-pub(crate) struct Loaded {
+/// Everything that a [`Model`](crate::Model) holds, apart from the thread that drives its engine.
+pub(crate) struct LoadedModel {
     pub engine: Engine,
-    pub text: Text,
+    pub text: TextProcessor,
     pub device: Device,
     #[cfg(feature = "gpu")]
     pub gpu: Option<weftline_backend_wgpu::Gpu>,
-    pub info: crate::decide::ModelInfo,
-    /// Whether decisions run at exact precision, whatever the precision of generation.
-    pub decides_exactly: bool,
-    pub defaults: Settings,
+    #[cfg(feature = "decide")]
+    pub decisions: crate::decisions::DecisionSettings,
+    pub sampling_defaults: Settings,
     pub vocabulary: u32,
     pub hidden_size: u32,
     pub trained_context: u32,
 }
 
-/// Gives the model and its engine's loop.
+/// The local files of a model and of its draft.
+struct Checkpoints {
+    model: Checkpoint,
+    draft: Option<Checkpoint>,
+}
+
+/// A model whose weights are on a device, and whose engine has yet to start.
+struct UploadedModel {
+    device: OpenDevice,
+    engine: EngineBuilder,
+    runners: Runners,
+}
+
+/// Loads a model, and returns it with its engine's loop.
 async fn load(
     mut builder: Builder,
     source: ModelSource,
-    stop: &Flag,
-) -> Result<(Loaded, BoxFuture<'static, ()>)> {
-    let (checkpoint, draft) = builder.fetch(source, stop).await?;
-    let draft = draft.as_ref();
-    let blueprint = builder.blueprint(&checkpoint, draft)?;
+    cancel: &CancelFlag,
+) -> Result<(LoadedModel, BoxFuture<'static, ()>)> {
+    let began = Instant::now();
+    let checkpoints = builder.fetch(source, cancel).await?;
+    tracing::debug!(seconds = began.elapsed().as_secs_f64(), "found the model's files");
+    let checkpoint = &checkpoints.model;
+    let draft = checkpoints.draft.as_ref();
+    let blueprint = builder.options.blueprint(checkpoint, draft)?;
 
-    // A large tokenizer takes as long to build as the weights take to upload.
-    let template = builder.template.take();
-    let read_text = || Text::read(&checkpoint, draft, template.as_deref()).inspect_err(|_| stop.raise());
-    let (text, installed) =
-        platform::beside(read_text, builder.install(&checkpoint, draft, &blueprint, stop)).await?;
+    // A large tokenizer takes as long to build as the weights take to upload, so the two overlap.
+    let template = builder.options.chat_template.take();
+    let read_text =
+        || TextProcessor::read(checkpoint, draft, template.as_deref()).inspect_err(|_| cancel.raise());
+    let upload = builder.upload(&checkpoints, &blueprint, cancel);
+    let (text, uploaded) = platform::run_beside(read_text, upload).await?;
     let text = text?;
-    let (site, engine, runners) = installed?;
+    let UploadedModel { device, engine, runners } = uploaded?;
 
     #[cfg(target_family = "wasm")]
-    let engine = builder.pause.take().into_iter().fold(engine, EngineBuilder::between_steps);
+    let engine = match builder.pause.take() {
+        Some(pause) => engine.between_steps(pause),
+        None => engine,
+    };
     let (engine, engine_loop) = engine.tokenizer(text.tokenizer.clone()).start(runners)?;
-    let loaded = Loaded {
+    tracing::info!(
+        device = device.description.name,
+        reason = device.description.reason,
+        context = engine.context(),
+        seconds = began.elapsed().as_secs_f64(),
+        "loaded the model"
+    );
+    let loaded = LoadedModel {
         engine,
         text,
         #[cfg(feature = "gpu")]
-        gpu: site.gpu().cloned(),
-        device: site.device,
-        info: crate::decisions::info(&checkpoint, &blueprint, builder.options.quantize),
-        decides_exactly: !builder.options.is_precision_given,
-        defaults: checkpoint.sampling_defaults(),
+        gpu: device.gpu().cloned(),
+        device: device.description,
+        #[cfg(feature = "decide")]
+        decisions: crate::decisions::DecisionSettings::new(checkpoint, &blueprint, &builder.options),
+        sampling_defaults: checkpoint.sampling_defaults(),
         vocabulary: blueprint.vocabulary(),
         hidden_size: blueprint.hidden_size(),
         trained_context: blueprint.context_length(),
@@ -75,65 +102,84 @@ async fn load(
 }
 
 impl Builder {
-    /// Gives the model's files and its draft's. Neither is downloaded if the headers show that they could
-    /// not run here.
-    async fn fetch(&mut self, source: ModelSource, stop: &Flag) -> Result<(Checkpoint, Option<Checkpoint>)> {
+    /// Finds the model and its draft, and downloads those that are remote.
+    async fn fetch(&mut self, source: ModelSource, cancel: &CancelFlag) -> Result<Checkpoints> {
         let model = self.finder.find(source)?;
         let draft = self.find_draft()?;
-        if draft.iter().chain([&model]).any(|found| found.download_bytes().is_some())
-            && let Ok(headers) = &model.headers
-            && let Ok(draft) = draft.as_ref().map(|draft| draft.headers.as_ref()).transpose()
-        {
-            let blueprint = self.blueprint(headers, draft)?;
-            Text::read(headers, draft, self.template.as_deref())?;
-            self.device.given = Some(self.device.place(&blueprint, &self.options).await?.0);
+        if model.is_remote() || draft.as_ref().is_some_and(FoundModel::is_remote) {
+            self.check_before_download(&model, draft.as_ref()).await?;
         }
-        Ok((self.download(model, stop)?, draft.map(|draft| self.download(draft, stop)).transpose()?))
+        let model = self.download(model, cancel)?;
+        let draft = match draft {
+            Some(draft) => Some(self.download(draft, cancel)?),
+            None => None,
+        };
+        Ok(Checkpoints { model, draft })
+    }
+
+    /// Refuses a model whose headers show that it could not run here. Nothing is checked if a server did not
+    /// give the headers apart from the weights.
+    async fn check_before_download(&mut self, model: &FoundModel, draft: Option<&FoundModel>) -> Result<()> {
+        let Ok(headers) = &model.headers else { return Ok(()) };
+        let Ok(draft_headers) = draft.map(|draft| draft.headers.as_ref()).transpose() else { return Ok(()) };
+        let blueprint = self.options.blueprint(headers, draft_headers)?;
+        TextProcessor::read(headers, draft_headers, self.options.chat_template.as_deref())?;
+        let (device, _) = self.place(&blueprint).await?;
+        self.device = Some(device);
+        Ok(())
     }
 
     #[cfg_attr(not(feature = "hub"), allow(unused_variables, reason = "every model is local"))]
-    fn download(&mut self, found: Found, stop: &Flag) -> Result<Checkpoint> {
+    fn download(&mut self, found: FoundModel, cancel: &CancelFlag) -> Result<Checkpoint> {
         #[cfg(feature = "hub")]
         if let Some(model) = found.remote {
             let path = model.download(|weftline_hub::Progress { done, total, waiting, .. }| {
-                self.report(LoadProgress::Download { done, total, waiting }, stop)
+                self.report(LoadProgress::Download { done, total, waiting }, cancel)
             })?;
             return Ok(Checkpoint::open(path)?);
         }
         found.headers
     }
 
-    /// Finds a device for the model, and puts the weights on it.
-    async fn install(
+    /// Chooses a device for the model, reserves its memory there, and uploads the weights.
+    async fn upload(
         &mut self,
-        checkpoint: &Checkpoint,
-        draft: Option<&Checkpoint>,
+        checkpoints: &Checkpoints,
         blueprint: &Blueprint,
-        stop: &Flag,
-    ) -> Result<(Site, EngineBuilder, Runners)> {
+        cancel: &CancelFlag,
+    ) -> Result<UploadedModel> {
+        let Checkpoints { model, draft } = checkpoints;
         loop {
-            let (site, _) = self.device.place(blueprint, &self.options).await?;
-            let engine = self.options.engine(blueprint, site.backend().device());
+            let (device, _) = self.place(blueprint).await?;
+            let Device { name, reason, .. } = &device.description;
+            tracing::info!(device = name, reason, "chose a device");
+            let mut engine = device.engine(blueprint, &self.options);
+            engine.reserve_memory().await;
+
+            let began = Instant::now();
             let capacity = engine.capacity();
-            let precision = self.options.precision;
-            let report = |done, total| self.report(LoadProgress::Upload { done, total }, stop);
-            let loaded = blueprint.load(checkpoint, draft, site.backend(), capacity, precision, report).await;
-            let of_the_device = |error| match error {
-                ModelError::Backend(error) => Error::from(error),
-                other => other.into(),
+            let precision = self.options.precision.unwrap_or_default();
+            let report = |done, total| self.report(LoadProgress::Upload { done, total }, cancel);
+            let loading =
+                blueprint.load(model, draft.as_ref(), device.backend(), capacity, precision, report);
+            let error = match loading.await {
+                Ok(runners) => {
+                    tracing::debug!(seconds = began.elapsed().as_secs_f64(), "uploaded the weights");
+                    return Ok(UploadedModel { device, engine, runners });
+                }
+                Err(ModelError::Backend(error)) => Error::from(error),
+                Err(error) => Error::from(error),
             };
-            match loaded.map_err(of_the_device) {
-                Ok(runners) => return Ok((site, engine, runners)),
-                // Not every GPU tells how much memory it has.
-                Err(error) => self.device.given = Some(self.device.fall_back(site, error)?),
-            }
+            // Not every GPU reports its free memory, so an upload can be the first sign that a model is too large.
+            self.device = Some(self.fall_back(device, error)?);
         }
     }
 
-    fn report(&mut self, progress: LoadProgress, stop: &Flag) -> ControlFlow<()> {
+    /// Tells the observer of `progress`, and returns whether the load should go on.
+    fn report(&mut self, progress: LoadProgress, cancel: &CancelFlag) -> ControlFlow<()> {
         if let Some(observer) = &mut self.observer {
             observer(progress);
         }
-        if stop.is_raised() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if cancel.is_raised() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }

@@ -1,4 +1,4 @@
-//! Reading a model's headers from its server.
+//! Reads a remote model's headers with HTTP range requests.
 
 use std::borrow::Cow;
 use std::io;
@@ -9,23 +9,23 @@ use weftline_engine::{Checkpoint, ModelError};
 use weftline_gguf::{BoxFuture, Gguf, Source};
 use weftline_hub::{Format, RemoteFile, RemoteModel};
 
-use crate::source::Found;
+use crate::source::FoundModel;
 use crate::{Error, Result};
 
-pub(crate) fn find(model: RemoteModel) -> Result<Found> {
+pub(crate) fn find(model: RemoteModel) -> Result<FoundModel> {
     let headers = match read_headers(&model) {
         // A download would be one more request before the time that the server asked for.
         Err(error @ Error::Hub(weftline_hub::Error::RateLimited { .. })) => return Err(error),
-        // A server that cannot give ranges may still give the whole; if not, the download says why.
+        // A server that cannot give ranges may still give whole files. If it cannot, the download says why.
         Err(error @ Error::Hub(_)) => Err(error),
         headers => Ok(headers?),
     };
-    Ok(Found { headers, remote: Some(model) })
+    Ok(FoundModel { headers, remote: Some(model) })
 }
 
-/// A checkpoint over byte ranges of the remote files. A failure to fetch them is [`Error::Hub`].
+/// A checkpoint over byte ranges of the remote files. A failure to fetch a range is [`Error::Hub`].
 fn read_headers(model: &RemoteModel) -> Result<Checkpoint> {
-    let source = |file: &RemoteFile| Box::new(Ranges(file.clone())) as Box<dyn Source>;
+    let source = |file: &RemoteFile| Box::new(RemoteSource(file.clone())) as Box<dyn Source>;
     let files = model.files().iter();
     let checkpoint = if model.format() == Format::Gguf {
         block_on(Gguf::from_sources(files.map(source).collect()))
@@ -35,17 +35,18 @@ fn read_headers(model: &RemoteModel) -> Result<Checkpoint> {
         block_on(Checkpoint::from_files(files.map(|file| (file.name().to_owned(), source(file)))))
     };
     checkpoint.map_err(|error| match error {
-        ModelError::File(weftline_gguf::Error::Io(error)) => {
-            error.downcast().map_or_else(|error| weftline_gguf::Error::Io(error).into(), Error::Hub)
-        }
+        ModelError::File(weftline_gguf::Error::Io(error)) => match error.downcast() {
+            Ok(hub_error) => Error::Hub(hub_error),
+            Err(error) => weftline_gguf::Error::Io(error).into(),
+        },
         other => other.into(),
     })
 }
 
-/// Its reads block.
-struct Ranges(RemoteFile);
+/// A remote file as a source of byte ranges. Reading a range blocks the thread.
+struct RemoteSource(RemoteFile);
 
-impl Source for Ranges {
+impl Source for RemoteSource {
     fn size(&self) -> u64 {
         self.0.size()
     }

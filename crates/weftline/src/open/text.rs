@@ -6,19 +6,22 @@ use weftline_engine::Checkpoint;
 
 use crate::{Result, Template, Tokenizer};
 
-pub(crate) struct Text {
+/// Turns text and conversations into a model's tokens.
+pub(crate) struct TextProcessor {
     pub tokenizer: Tokenizer,
     /// A model whose own template is missing or broken can still continue plain text.
     template: Result<Template, Arc<weftline_chat::Error>>,
 }
 
-impl Text {
-    /// `template` takes the place of the model's own. A `draft` must have the same tokens.
+impl TextProcessor {
+    /// Builds the tokenizer and the chat template. A given `template` replaces the model's own.
+    /// A `draft` model must have the same tokenizer.
     pub fn read(checkpoint: &Checkpoint, draft: Option<&Checkpoint>, template: Option<&str>) -> Result<Self> {
         let tokenizer = checkpoint.tokenizer()?;
-        crate::draft::check_tokens(draft, &tokenizer)?;
+        crate::draft::check_tokenizer(draft, &tokenizer)?;
         let template = match template {
-            Some(source) => Ok(Template::new(source)?),
+            // `read_to_string` keeps a byte order mark, which would open every prompt.
+            Some(source) => Ok(Template::new(source.trim_start_matches('\u{FEFF}'))?),
             None => Template::from_gguf(checkpoint.metadata()),
         };
         let template = template.map(|template| template.tokens_of(&tokenizer)).map_err(Arc::new);

@@ -9,11 +9,11 @@ use futures_channel::oneshot;
 use futures_lite::FutureExt;
 use futures_lite::future::block_on;
 
-use super::{Loaded, load};
-use crate::cancel::Flag;
+use super::{LoadedModel, load};
+use crate::cancel::CancelFlag;
 use crate::{Builder, CancelHandle, Error, Model, ModelSource, Result};
 
-/// Shader compilers recurse deeply, so this is what a main thread gets.
+/// Shader compilers recurse deeply, so the thread gets as much stack as a main thread.
 const STACK_BYTES: usize = 8 << 20;
 
 impl Builder {
@@ -22,13 +22,13 @@ impl Builder {
         self.open_async(source).wait()
     }
 
-    /// Starts to open a model, and returns at once. It needs no async runtime, and blocks none.
+    /// Starts to open a model, and returns at once. Opening needs no async runtime, and blocks none.
     pub fn open_async(self, source: impl Into<ModelSource>) -> Opening {
         let source = source.into();
-        let stop = Flag::default();
+        let cancel = CancelFlag::default();
         let (sender, loaded) = oneshot::channel();
-        let stopped = stop.clone();
-        let work = move || match block_on(load(self, source, &stopped)) {
+        let thread_cancel = cancel.clone();
+        let work = move || match block_on(load(self, source, &thread_cancel)) {
             Ok((loaded, engine_loop)) => {
                 // If no one is waiting, the handle is dropped here and the loop ends at once.
                 drop(sender.send(Ok(loaded)));
@@ -37,23 +37,23 @@ impl Builder {
             Err(error) => drop(sender.send(Err(error))),
         };
         let thread = thread::Builder::new().name("weftline".into()).stack_size(STACK_BYTES).spawn(work);
-        Opening { thread: Some(thread), loaded, stop }
+        Opening { thread: Some(thread), loaded, cancel }
     }
 }
 
-/// A model that is being opened, as a future of it. Dropping it cancels the opening.
+/// The future of a model that is being opened. Dropping the future cancels the opening.
 #[derive(Debug)]
 #[must_use = "dropping it cancels the opening"]
 pub struct Opening {
     thread: Option<std::io::Result<JoinHandle<()>>>,
-    loaded: oneshot::Receiver<Result<Loaded>>,
-    stop: Flag,
+    loaded: oneshot::Receiver<Result<LoadedModel>>,
+    cancel: CancelFlag,
 }
 
 impl Opening {
-    /// A handle that cancels it. What has been downloaded is kept for the next try.
+    /// A handle that cancels the opening. What has been downloaded is kept for the next try.
     pub fn cancel_handle(&self) -> CancelHandle {
-        self.stop.handle()
+        self.cancel.handle()
     }
 
     /// Blocks this thread until the model is open.
@@ -72,32 +72,33 @@ impl Future for Opening {
         let Ok(loaded) = loaded else {
             resume_unwind(thread.join().expect_err("the thread answers unless it panics"));
         };
-        let worker = Worker(Some(thread));
-        Poll::Ready(loaded.map(|loaded| Model::new(loaded, worker)))
+        let thread = EngineThread(Some(thread));
+        Poll::Ready(loaded.map(|loaded| Model::new(loaded, thread)))
     }
 }
 
 impl Drop for Opening {
     fn drop(&mut self) {
-        self.stop.raise();
+        self.cancel.raise();
     }
 }
 
-/// Joins its thread when dropped, which must be after the engine's last handle.
-pub(crate) struct Worker(Option<JoinHandle<()>>);
+/// The thread that drives an engine. Dropping this joins the thread, so drop the engine's last handle first.
+pub(crate) struct EngineThread(Option<JoinHandle<()>>);
 
-impl Drop for Worker {
+impl Drop for EngineThread {
     fn drop(&mut self) {
-        // A logits hook can own the last handle, and is dropped on the thread itself.
-        if let Some(thread) = self.0.take().filter(|thread| thread.thread().id() != thread::current().id()) {
-            // A panic there has already been printed, and has failed every request.
-            drop(thread.join());
+        let Some(handle) = self.0.take() else { return };
+        // A logits hook can own the model's last clone, and a hook is dropped on the engine's own thread.
+        if handle.thread().id() != thread::current().id() {
+            // A panic on that thread has already been printed, and has failed every request.
+            drop(handle.join());
         }
     }
 }
 
 /// Runs `side` on a thread of its own while `main` runs on this one.
-pub(super) async fn beside<S: Send, M>(
+pub(super) async fn run_beside<S: Send, M>(
     side: impl FnOnce() -> S + Send,
     main: impl Future<Output = M>,
 ) -> Result<(S, M)> {

@@ -27,7 +27,7 @@ fn every_draft_is_used_and_counted_and_none_changes_the_reply() {
     assert!(speculation(on_reference().draft_lookup(), Speculate::On, 20.0).rounds > 0);
     assert!(speculation(on_reference().draft_model(dspark()), Speculate::On, 0.0).rounds > 0);
     assert_eq!(speculation(on_reference().draft_model(dspark()), Speculate::Off, 0.0).rounds, 0);
-    // The folder is the same model, with the same tokens in another form.
+    // The safetensors checkpoint is the same model, with the same tokenizer in another form.
     let twin = speculation(on_reference().draft_model(tiny_folder("llama/hf")), Speculate::On, 0.0);
     assert!(twin.acceptance() > 0.8, "{twin:?}");
 }

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use weftline::{Error, Event, Finish, Model, engine, kernels};
 
-use crate::support::{Frail, edited_llama, greedy, on_reference, tiny, tiny_path};
+use crate::support::{FaultyBackend, edited_llama, greedy, on_reference, tiny, tiny_path};
 
 #[test]
 fn a_bad_file_says_what_it_is() {
@@ -46,8 +46,9 @@ fn a_prompt_beyond_the_context_is_refused_and_one_within_it_ends_with_length() {
 
 #[test]
 fn a_lost_device_fails_pending_and_later_calls_and_loading_again_works() {
-    let open =
-        |submissions| Model::builder().custom_backend(Frail::new(None, submissions)).open(tiny_path("llama"));
+    let open = |submissions| {
+        Model::builder().custom_backend(FaultyBackend::new(None, submissions)).open(tiny_path("llama"))
+    };
     let model = open(3).unwrap();
     let events: Vec<_> = greedy(model.complete("hi"), 10).stream().unwrap().collect();
     assert_eq!(events.iter().filter(|event| matches!(event, Ok(Event::Token(_)))).count(), 3);
@@ -59,7 +60,7 @@ fn a_lost_device_fails_pending_and_later_calls_and_loading_again_works() {
 
 #[test]
 fn a_model_that_does_not_fit_is_refused_before_any_upload() {
-    let builder = |memory| Model::builder().custom_backend(Frail::new(Some(memory), 100));
+    let builder = |memory| Model::builder().custom_backend(FaultyBackend::new(Some(memory), 100));
     let refused =
         builder(100_000).on_progress(|_| panic!("nothing may be uploaded")).open(tiny_path("llama"));
     assert!(
@@ -81,7 +82,7 @@ fn memory_that_runs_out_unannounced_is_an_error_and_the_next_run_works() {
     let estimate = Model::builder().inspect(tiny_path("llama")).unwrap().memory().unwrap();
     let room = Arc::new(AtomicU64::new(estimate.weights / 2));
     let open = || {
-        let backend = Frail { room: Arc::clone(&room), ..Frail::new(None, u32::MAX) };
+        let backend = FaultyBackend { room: Arc::clone(&room), ..FaultyBackend::new(None, u32::MAX) };
         Model::builder().custom_backend(backend).open(tiny_path("llama"))
     };
     let refused = open().unwrap_err();

@@ -14,7 +14,7 @@ fn ids(request: Request) -> Vec<u32> {
     request.run().unwrap().ids
 }
 
-/// Holds the tiny llama's logits and hidden states to transformers', in relative L2 error.
+/// Checks the tiny llama's logits and hidden states against transformers', by relative L2 error.
 pub fn assert_readout(model: &Model, tolerance: f32) {
     let expected = std::fs::read_to_string(tiny_folder("llama").join("expected.json")).unwrap();
     let expected: Value = serde_json::from_str(&expected).unwrap();

@@ -2,11 +2,11 @@ use std::sync::{Arc, mpsc};
 
 use weftline::Model;
 
-use crate::support::{Frail, greedy, tiny, tiny_path};
+use crate::support::{FaultyBackend, greedy, tiny, tiny_path};
 
 #[test]
 fn the_last_handle_of_any_kind_frees_the_backend_before_its_drop_returns() {
-    let backend = Frail::new(None, 1000);
+    let backend = FaultyBackend::new(None, 1000);
     let part_of_runner = Arc::downgrade(&backend.submissions_left);
     let model = Model::builder().custom_backend(backend).open(tiny_path("llama")).unwrap();
     let snapshot = model.snapshot(vec![5, 6]).unwrap();
@@ -23,7 +23,7 @@ fn the_last_handle_of_any_kind_frees_the_backend_before_its_drop_returns() {
 
 #[test]
 fn a_hook_may_own_the_last_handle() {
-    /// Reports once its model has been dropped without a panic.
+    /// Reports when the model that this holds has been dropped without a panic.
     struct Owner(Option<Model>, mpsc::Sender<()>);
     impl Drop for Owner {
         fn drop(&mut self) {

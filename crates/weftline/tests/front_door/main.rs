@@ -3,6 +3,7 @@
 
 mod chat;
 mod contexts;
+#[cfg(feature = "decide")]
 mod decisions;
 mod drafts;
 mod faults;
@@ -11,6 +12,7 @@ mod generation;
 mod gpu;
 mod lifetime;
 mod opening;
+mod options;
 mod remote;
 mod smollm2;
 mod support;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use weftline::hub::Hub;
 use weftline::{Error, LoadProgress, Model};
 
-use crate::support::{Frail, edited_llama, greedy, on_reference, tiny_path};
+use crate::support::{FaultyBackend, edited_llama, greedy, on_reference, tiny_path};
 
 const FILE_BYTES: usize = 8 << 20;
 
@@ -55,7 +55,7 @@ fn a_remote_model_is_inspected_from_its_header_then_downloaded_once() {
 #[test]
 fn a_model_that_could_not_run_is_refused_before_the_download() {
     let cache = tempfile::tempdir().unwrap();
-    let cramped = Model::builder().custom_backend(Frail::new(Some(1000), 0));
+    let cramped = Model::builder().custom_backend(FaultyBackend::new(Some(1000), 0));
     // In the table, a matrix's type follows its name, its rank and two dimensions.
     let mut odd_type = llama_as("llama");
     let name = b"blk.0.ffn_up.weight";
@@ -91,7 +91,7 @@ fn a_remote_draft_is_downloaded_and_a_bad_draft_stops_the_models_download() {
 }
 
 /// A hub whose repository `o/r` is a checkpoint. Each request for a file gets `status`, which may be followed by
-/// header lines, and `config` as its body. Gives the hub's address and the count of those requests.
+/// header lines, and `config` as its body. Returns the hub's address and the count of those requests.
 fn serve_checkpoint(config: &Value, status: &'static str) -> (String, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());

@@ -12,7 +12,7 @@ fn open(backend: BackendKind) -> Model {
     Model::builder().backend(backend).open(NAME).unwrap()
 }
 
-/// Holds replies to the recorded ones. On a backend that may be slow, only a full run checks them all.
+/// Checks replies against the recorded ones. On a backend that may be slow, only a full run checks them all.
 pub fn assert_greedy_replies(backend: BackendKind) {
     let is_whole = backend == BackendKind::Cpu || weftline_testkit::is_full();
     let (cases, limit) = if is_whole { (usize::MAX, usize::MAX) } else { (1, 6) };
@@ -55,7 +55,7 @@ fn the_second_turn_reuses_the_first_and_answers_as_a_cold_model_does() {
     history.extend([Message::assistant(&first.text), Message::user("And of Italy?")]);
     let ask = || model.chat(&history).temperature(0.0).max_tokens(7).run().unwrap();
     let warm = ask();
-    // The end token was drawn, but never evaluated.
+    // The EOS token was sampled, but never evaluated.
     assert_eq!(warm.usage.cached_tokens, first.usage.prompt_tokens + first.usage.generated_tokens - 1);
     assert!(warm.text.contains("Rome"), "{}", warm.text);
 

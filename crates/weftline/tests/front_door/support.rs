@@ -3,10 +3,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use futures_lite::future::block_on;
-use weftline::gguf::{Gguf, Metadata, Writer};
+use weftline::gguf::{Gguf, Metadata};
 use weftline::kernels::{self, BoxFuture, Capacity, Output, Pending, Pool, Program, Runner, Step, WeightId};
 use weftline::{Backend, BackendKind, Builder, Model, Precision, Request};
 use weftline_backend_cpu::Reference;
+use weftline_gguf::Writer;
 
 /// The tiny models have a token for each byte, a few merges, and no template of their own.
 pub const TEMPLATE: &str =
@@ -28,7 +29,7 @@ pub fn tiny(architecture: &str) -> Model {
     on_reference().open(tiny_path(architecture)).unwrap()
 }
 
-/// The likeliest `count` tokens, whatever they are.
+/// Greedy decoding of exactly `count` tokens, ignoring EOS.
 pub fn greedy(request: Request, count: u32) -> Request {
     request.temperature(0.0).max_tokens(count).ignore_eos(true)
 }
@@ -48,14 +49,14 @@ pub fn edited_llama(edit: impl FnOnce(&mut Metadata)) -> Vec<u8> {
 }
 
 /// The reference backend, with a memory of any size and a device that is lost after some submissions.
-pub struct Frail {
+pub struct FaultyBackend {
     pub device: kernels::Device,
     pub submissions_left: Arc<AtomicU32>,
     /// The bytes that a runner can really have, whatever the device claims.
     pub room: Arc<AtomicU64>,
 }
 
-impl Frail {
+impl FaultyBackend {
     pub fn new(memory: Option<u64>, submissions: u32) -> Self {
         let mut device = kernels::Device::new("the frail device");
         device.memory = memory;
@@ -63,7 +64,7 @@ impl Frail {
     }
 }
 
-impl Backend for Frail {
+impl Backend for FaultyBackend {
     fn device(&self) -> &kernels::Device {
         &self.device
     }
@@ -77,11 +78,11 @@ impl Backend for Frail {
         let inner = Reference::new().compile(program.clone(), capacity, precision)?;
         let submissions_left = self.submissions_left.clone();
         let room = self.room.clone();
-        Ok(Box::new(FrailRunner { inner, program, submissions_left, room, weights: 0 }))
+        Ok(Box::new(FaultyRunner { inner, program, submissions_left, room, weights: 0 }))
     }
 }
 
-struct FrailRunner {
+struct FaultyRunner {
     inner: Box<dyn Runner>,
     program: Arc<Program>,
     submissions_left: Arc<AtomicU32>,
@@ -89,7 +90,7 @@ struct FrailRunner {
     weights: u64,
 }
 
-impl FrailRunner {
+impl FaultyRunner {
     /// Whether `bytes` fit beside the weights so far.
     fn allocate(&self, bytes: u64, what: &str) -> kernels::Result<()> {
         let fits = self.weights + bytes <= self.room.load(Ordering::Relaxed);
@@ -97,7 +98,7 @@ impl FrailRunner {
     }
 }
 
-impl Runner for FrailRunner {
+impl Runner for FaultyRunner {
     fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
         self.weights += bytes.len() as u64;
         if let Err(error) = self.allocate(0, "the weights") {

@@ -36,7 +36,7 @@ fn head_file(header: &Value, count: usize) -> Vec<u8> {
     start.chain(values.flat_map(u16::to_le_bytes)).collect()
 }
 
-/// With a random head of three rows as `head` and `head_score`.
+/// A decider with a random head of three rows as `head` and `head_score`.
 fn with_heads(model: &Model) -> Decider {
     let width = model.hidden_size() as usize;
     let header =

@@ -1,0 +1,50 @@
+//! Turns the load options into a model's program and its engine's options.
+
+use weftline_engine::{Blueprint, BuildOptions, Checkpoint, Draft, EngineBuilder, ModelError};
+
+use crate::{BackendKind, CacheType, LoadOptions, Result, Speculate};
+
+impl LoadOptions {
+    /// Builds the program of a model and of its draft. Only their headers are read.
+    pub(crate) fn blueprint(&self, checkpoint: &Checkpoint, draft: Option<&Checkpoint>) -> Result<Blueprint> {
+        let default_cache_type = match self.backend {
+            BackendKind::Reference => CacheType::F32,
+            _ => CacheType::F16,
+        };
+        let options = BuildOptions::default()
+            .cache(self.cache_type.unwrap_or(default_cache_type))
+            .quantize(self.quantize)
+            .context(self.context)
+            .endless(self.endless);
+
+        if let Some(draft) = draft {
+            return Ok(Blueprint::with_draft(checkpoint, Draft::Model(draft), &options)?);
+        }
+        if self.draft_lookup && self.speculate != Speculate::Off {
+            return Ok(Blueprint::with_draft(checkpoint, Draft::Lookup, &options)?);
+        }
+        if self.speculate == Speculate::On {
+            return Err(
+                ModelError::Options("speculation is on, but there is no draft; give one".into()).into()
+            );
+        }
+        Ok(Blueprint::new(checkpoint, &options)?)
+    }
+
+    pub(crate) fn engine(&self, blueprint: &Blueprint, device: &weftline_kernels::Device) -> EngineBuilder {
+        let mut engine = blueprint.engine(device).speculate(self.speculate);
+        if let Some(tokens) = self.context {
+            engine = engine.context(tokens);
+        }
+        if let Some(requests) = self.parallel {
+            engine = engine.parallel(requests);
+        }
+        if let Some(requests) = self.queue {
+            engine = engine.queue(requests);
+        }
+        if let Some(bytes) = self.cache_budget {
+            engine = engine.cache_budget(bytes);
+        }
+        engine
+    }
+}

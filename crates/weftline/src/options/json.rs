@@ -1,0 +1,34 @@
+//! How serde reads the values of load options.
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use super::names::NamedValue;
+
+pub(super) fn named<'de, D: Deserializer<'de>, T: NamedValue>(json: D) -> Result<T, D::Error> {
+    let name = String::deserialize(json)?;
+    T::from_name(&name).ok_or_else(|| {
+        let names: Vec<&str> = T::NAMES.iter().map(|&(name, _)| name).collect();
+        not_one_of(&names)
+    })
+}
+
+pub(super) fn some_named<'de, D: Deserializer<'de>, T: NamedValue>(json: D) -> Result<Option<T>, D::Error> {
+    named(json).map(Some)
+}
+
+/// Reads `draft`. A draft model has files, so prompt lookup is the only draft that JSON can name.
+pub(super) fn lookup<'de, D: Deserializer<'de>>(json: D) -> Result<bool, D::Error> {
+    if String::deserialize(json)? == "lookup" { Ok(true) } else { Err(not_one_of(&["lookup"])) }
+}
+
+pub(super) fn positive<'de, D: Deserializer<'de>>(json: D) -> Result<Option<u32>, D::Error> {
+    match Option::<u32>::deserialize(json)? {
+        Some(0) => Err(D::Error::custom(format_args!("it must be from 1 to {}, not 0", u32::MAX))),
+        number => Ok(number),
+    }
+}
+
+fn not_one_of<E: Error>(names: &[&str]) -> E {
+    E::custom(format_args!("it must be one of {}", names.join(", ")))
+}
