@@ -7,7 +7,8 @@ import { smollm2 } from "../tests/support/smollm2.js";
 const PEER = "@wllama/wllama@3.13.0";
 
 async function compare(url) {
-  const [file, folder] = [await (await fetch(url)).blob(), "../plain/node_modules/@wllama/wllama/esm"];
+  const file = await (await fetch(url)).blob();
+  const folder = "../plain/node_modules/@wllama/wllama/esm";
   const { Wllama } = await import(`${folder}/index.js`);
   const wllama = new Wllama({ default: `${folder}/wasm/wllama.wasm` }, { suppressNativeLog: true });
   await wllama.loadModel([file], { n_threads: 1, n_gpu_layers: 0, n_ctx: 1024 });
@@ -50,9 +51,7 @@ async function compare(url) {
 }
 
 execSync(`npm install --no-audit --no-fund --ignore-scripts ${PEER}`, { cwd: APP });
-const [page, { url }] = [
-  await reopen(await browser.newContext()),
-  await serveModels({ "m.gguf": smollm2() }),
-];
+const page = await reopen(await browser.newContext());
+const { url } = await serveModels({ "m.gguf": smollm2() });
 console.table(await page.evaluate(compare, `${url}/m.gguf`));
 await browser.close();

@@ -10,7 +10,8 @@ export function resetBenchmark(): void {
 }
 
 export function setUpBenchmark(model: () => Model): void {
-  const [button, state] = [byId("run-benchmark"), byId("benchmark-state")];
+  const button = byId("run-benchmark");
+  const state = byId("benchmark-state");
   button.onclick = async () => {
     if (running) return running.abort();
     running = new AbortController();
@@ -22,13 +23,16 @@ export function setUpBenchmark(model: () => Model): void {
 }
 
 async function measure(model: Model, signal: AbortSignal): Promise<void> {
-  const [read, written] = model.device.backend === "gpu" ? [512, 128] : [128, 32];
+  const isGpu = model.device.backend === "gpu";
+  const prefillTokens = isGpu ? 512 : 128;
+  const decodeTokens = isGpu ? 128 : 32;
   const parts = [
-    { id: "prefill", name: "Prompt", prompt: Math.min(read, model.context - 1), max_tokens: 1 },
-    { id: "decode", name: "Reply", prompt: 1, max_tokens: Math.min(written, model.context - 1) },
+    { id: "prefill", name: "Prompt", prompt: Math.min(prefillTokens, model.context - 1), max_tokens: 1 },
+    { id: "decode", name: "Reply", prompt: 1, max_tokens: Math.min(decodeTokens, model.context - 1) },
   ];
   for (const { id, name, prompt: length, max_tokens } of parts) {
-    const [tokens, speeds] = [Math.max(length, max_tokens), [] as number[]];
+    const tokens = Math.max(length, max_tokens);
+    const speeds: number[] = [];
     const prompt = Array.from({ length }, (_, index) => (index * 7919 + 100) % model.vocabulary);
     const request = { prompt, max_tokens, ignore_eos: true, temperature: 0.7, top_k: 40, top_p: 0.9 };
     byId(`${id}-label`).textContent = `${name} of ${tokens}, tokens/s`;
@@ -39,6 +43,7 @@ async function measure(model: Model, signal: AbortSignal): Promise<void> {
       await model.completions.create(request, { signal });
       if (run > 0) speeds.push((1000 * tokens) / (performance.now() - start));
     }
-    byId(id).textContent = rate(speeds.sort((a, b) => a - b)[RUNS >> 1] ?? 0);
+    const median = speeds.sort((a, b) => a - b)[Math.floor(RUNS / 2)] ?? 0;
+    byId(id).textContent = rate(median);
   }
 }

@@ -3,7 +3,9 @@ import { byId, element, explain, onSubmit, rate } from "./dom.js";
 import { markdown } from "./markdown.js";
 import { chatRequest } from "./settings.js";
 
-const [log, prompt, button] = [byId("messages"), byId<HTMLTextAreaElement>("prompt"), byId("send")];
+const log = byId("messages");
+const prompt = byId<HTMLTextAreaElement>("prompt");
+const button = byId("send");
 let history: Message[] = [];
 let replying: AbortController | undefined;
 
@@ -35,7 +37,9 @@ export function setUpChat(model: () => Model): void {
 }
 
 async function converse(model: Model, history: Message[], text: string, signal: AbortSignal): Promise<void> {
-  const [thoughts, answer, footer] = [element("div"), element("div"), element("small", {}, "Reading…")];
+  const thoughts = element("div");
+  const answer = element("div");
+  const footer = element("small", {}, "Reading…");
   const reasoning = element(
     "details",
     { hidden: true, open: true },
@@ -47,13 +51,19 @@ async function converse(model: Model, history: Message[], text: string, signal: 
   log.scrollTop = log.scrollHeight;
 
   const reply = { role: "assistant" as const, content: "", reasoning_content: "" };
-  let [tokens, first, last, frame, ending] = [0, 0, 0, 0, ""];
-  const draw = () => {
+  let tokens = 0;
+  let firstTokenTime = 0;
+  let lastTokenTime = 0;
+  let frame = 0;
+  let ending = "";
+  const render = () => {
     const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
     reasoning.hidden = !reply.reasoning_content;
     thoughts.replaceChildren(...markdown(reply.reasoning_content));
     answer.replaceChildren(...markdown(reply.content));
-    const speed = last > first && `${rate((1000 * (tokens - 1)) / (last - first))} tokens/s`;
+    const speed =
+      lastTokenTime > firstTokenTime &&
+      `${rate((1000 * (tokens - 1)) / (lastTokenTime - firstTokenTime))} tokens/s`;
     footer.textContent = [`${tokens} tokens`, speed, ending].filter(Boolean).join(" · ");
     if (isFollowing) log.scrollTop = log.scrollHeight;
     frame = 0;
@@ -71,15 +81,15 @@ async function converse(model: Model, history: Message[], text: string, signal: 
       // A chunk is about a token; the usage at the end gives the exact count.
       tokens = chunk.usage?.completion_tokens ?? tokens + (content || reasoning_content ? 1 : 0);
       if (tokens === 0) continue;
-      last = performance.now();
-      first ||= last;
-      frame ||= requestAnimationFrame(draw);
+      lastTokenTime = performance.now();
+      firstTokenTime ||= lastTokenTime;
+      frame ||= requestAnimationFrame(render);
     }
   } catch (error) {
     ending = signal.aborted ? "stopped" : "";
     bubble.append(element("p", { className: "error", role: "alert" }, explain(error)));
   }
   cancelAnimationFrame(frame);
-  draw();
+  render();
   if (reply.content) history.push(asked, { role: "assistant", content: reply.content });
 }

@@ -2,7 +2,8 @@ import type { Answer, Model, Question } from "weftline";
 import { byId, element, explain, fields, onSubmit } from "./dom.js";
 
 export function setUpDecide(model: () => Model): void {
-  const [form, result] = [byId<HTMLFormElement>("decide-form"), byId("decision")];
+  const form = byId<HTMLFormElement>("decide-form");
+  const result = byId("decision");
   let deciding: AbortController | undefined;
   form.onchange = () => {
     byId("options").hidden = fields(form).type === "noul";
@@ -12,13 +13,11 @@ export function setUpDecide(model: () => Model): void {
       .split(",")
       .map((label) => label.trim())
       .filter(Boolean);
-    const criteria = { choice: Object.fromEntries(labels.map((label) => [label, null])), score: labels }[
-      type ?? ""
-    ];
-    const question = { type, instructions, criteria } as Question;
+    const question = { type, instructions, criteria: criteriaFor(type, labels) } as Question;
     deciding?.abort();
     deciding = new AbortController();
-    const [{ signal }, start] = [deciding, performance.now()];
+    const { signal } = deciding;
+    const start = performance.now();
     result.replaceChildren(element("p", { className: "lead" }, "Reading…"));
     try {
       const {
@@ -44,6 +43,12 @@ export function setUpDecide(model: () => Model): void {
   });
 }
 
+function criteriaFor(type: string | undefined, labels: string[]): unknown {
+  if (type === "choice") return Object.fromEntries(labels.map((label) => [label, null]));
+  if (type === "score") return labels;
+  return undefined;
+}
+
 function outcomes(answer: Answer): [string, number][] {
   if (answer.type === "noul") return Object.entries({ Yes: answer.noul, No: 1 - answer.noul });
   const label = (key: string) => (answer.type === "score" ? String(answer.legend[key]) : key);
@@ -51,7 +56,8 @@ function outcomes(answer: Answer): [string, number][] {
 }
 
 function bar([label, probability]: [string, number]): HTMLElement {
-  const [percent, fill] = [`${(100 * probability).toFixed(1)}%`, element("div", { className: "fill" })];
+  const percent = `${(100 * probability).toFixed(1)}%`;
+  const fill = element("div", { className: "fill" });
   fill.style.width = percent;
   const track = element("div", { className: "track" }, fill);
   return element(

@@ -2,7 +2,7 @@ export function byId<T extends HTMLElement = HTMLElement>(id: string): T {
   return document.getElementById(id) as T;
 }
 
-/** Strings become text nodes, so nothing given here is ever parsed as HTML. */
+/** Makes an element. Strings become text nodes, so nothing given here is ever parsed as HTML. */
 export function element<Tag extends keyof HTMLElementTagNameMap>(
   tag: Tag,
   properties: Partial<
@@ -31,7 +31,7 @@ export const size = (bytes: number) =>
 
 export const rate = (perSecond: number) => perSecond.toFixed(perSecond < 100 ? 1 : 0);
 
-/** An error as a sentence. Stopping on purpose is none. */
+/** Writes an error as a sentence. A call that the user stopped gives an empty string. */
 export function explain(error: unknown): string {
   const { name, message } = error as Error;
   return name === "AbortError"

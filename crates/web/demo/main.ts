@@ -21,7 +21,7 @@ function show(next?: Model, warning = ""): void {
   current = next;
   byId("picker").hidden = Boolean(next);
   byId("workspace").hidden = byId("current").hidden = !next;
-  if (!next) return void drawChoices();
+  if (!next) return void renderChoices();
   const fallback = next.fallbackReason && `On the CPU, since ${next.fallbackReason}.`;
   byId("current").textContent = `${next.name} ▾`;
   byId("device").textContent = next.device.name;
@@ -29,8 +29,8 @@ function show(next?: Model, warning = ""): void {
   byId("prompt").focus();
 }
 
-const drawChoices = setUpPicker(show);
-setUpSettings(drawChoices);
+const renderChoices = setUpPicker(show);
+setUpSettings(renderChoices);
 setUpChat(model);
 setUpDecide(model);
 setUpBenchmark(model);

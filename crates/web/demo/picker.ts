@@ -10,7 +10,7 @@ const PRESETS = [
 
 type OnLoad = (model: Model, warning: string) => void;
 
-/** Returns a function that draws the choices again. */
+/** Sets up the model picker, and returns a function that renders its choices again. */
 export function setUpPicker(onLoad: OnLoad): () => Promise<void> {
   onSubmit(byId("address"), ({ source = "" }) => load(source.trim(), onLoad));
   const files = byId<HTMLInputElement>("files");
@@ -54,11 +54,9 @@ const shortName = (source: string) => source.replace(/\?.*/, "").replace(/.*\//,
 
 async function load(source: string | File[], onLoad: OnLoad): Promise<void> {
   if (source.length === 0) return;
-  const [bar, state, controller] = [
-    byId<HTMLProgressElement>("progress"),
-    byId("loading-state"),
-    new AbortController(),
-  ];
+  const bar = byId<HTMLProgressElement>("progress");
+  const state = byId("loading-state");
+  const controller = new AbortController();
   const show = (isLoading: boolean) => {
     byId("loading").hidden = !isLoading;
     byId("choices").hidden = isLoading;

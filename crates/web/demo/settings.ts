@@ -20,7 +20,7 @@ export function chatRequest(history: Message[]): ChatRequest {
   };
 }
 
-/** `onCacheChange` is told when downloads were removed. */
+/** Sets up the settings dialog. `onCacheChange` is called after downloads have been removed. */
 export function setUpSettings(onCacheChange: () => void): void {
   const showCache = async () => {
     const rows = (await Weftline.cache.list()).map(({ source, stored, size: total }) => {

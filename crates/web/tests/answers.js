@@ -5,7 +5,8 @@ import { assertReadout, expected, SLOW, TINY_MODELS, tiny } from "./support/mode
 import { serveModels } from "./support/server.js";
 
 async function check(t, name, options) {
-  const [page, { url }] = [await openPage(t), await serveModels({ "m.gguf": tiny(name) })];
+  const page = await openPage(t);
+  const { url } = await serveModels({ "m.gguf": tiny(name) });
   const found = await page.evaluate(
     async ([url, options, { ids, positions }]) => {
       const model = await Weftline.load(url, options);

@@ -6,7 +6,8 @@ import { serveModels } from "./support/server.js";
 
 /** Runs `work` in a page, with a tiny model on the CPU. */
 export async function withModel(t, work, { name = "llama", argument } = {}) {
-  const [page, { url }] = [await openPage(t), await serveModels({ "m.gguf": tiny(name) })];
+  const page = await openPage(t);
+  const { url } = await serveModels({ "m.gguf": tiny(name) });
   const load = ([url, chatTemplate]) => Weftline.load(url, { backend: "cpu", chatTemplate, context: 4096 });
   const model = await page.evaluateHandle(load, [`${url}/m.gguf`, TEMPLATE]);
   return model.evaluate(work, argument);
@@ -41,7 +42,8 @@ export default () => {
 
   test("concurrent calls share steps, and get the answers of lone ones", async (t) => {
     const { alone, together, steps } = await withModel(t, async (model) => {
-      const [prompts, alone] = [Array.from({ length: 8 }, (_, index) => [10 + index]), []];
+      const prompts = Array.from({ length: 8 }, (_, index) => [10 + index]);
+      const alone = [];
       for (const prompt of prompts) alone.push(await textOf(model, 40, prompt));
       const before = (await model.stats()).steps;
       const together = await Promise.all(prompts.map((prompt) => textOf(model, 40, prompt)));
@@ -53,11 +55,9 @@ export default () => {
 
   test("aborting or leaving a stream ends its request, and the next reply is whole", async (t) => {
     const found = await withModel(t, async (model) => {
-      const [before, controller, long] = [
-        await textOf(model, 8),
-        new AbortController(),
-        { ...greedy(4000), stream: true },
-      ];
+      const before = await textOf(model, 8);
+      const controller = new AbortController();
+      const long = { ...greedy(4000), stream: true };
       const read = async () => {
         for await (const _ of await model.completions.create(long, controller)) controller.abort();
       };

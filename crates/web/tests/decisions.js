@@ -16,7 +16,8 @@ export default () => {
         instructions: "Who?",
         criteria: { returns: "Broken goods", sales: null },
       };
-      const [progress, ids] = [[], await model.tokenize("A lamp")];
+      const progress = [];
+      const ids = await model.tokenize("A lamp");
       return {
         together: await model.ask({
           state,
@@ -47,15 +48,14 @@ export default () => {
   });
 
   test("a head given to load answers its question", async (t) => {
-    const [page, { url }] = [await openPage(t), await serveModels({ "m.gguf": tiny("llama") })];
+    const page = await openPage(t);
+    const { url } = await serveModels({ "m.gguf": tiny("llama") });
     const work = async ([url, chatTemplate]) => {
       const options = { backend: "cpu", chatTemplate };
       const { hiddenSize } = await Weftline.load(url, options);
       // Wq and Wk are zero, bq is 2 and bk is 1.
-      const [json, values] = [
-        JSON.stringify({ headDim: 1, hiddenSize, temperature: 1 }),
-        new Uint16Array(2 * hiddenSize + 2),
-      ];
+      const json = JSON.stringify({ headDim: 1, hiddenSize, temperature: 1 });
+      const values = new Uint16Array(2 * hiddenSize + 2);
       [values[hiddenSize], values[2 * hiddenSize + 1]] = [0x4000, 0x3c00];
       const head = new Blob([Uint32Array.of(json.length), json, values]);
       const model = await Weftline.load(url, { ...options, heads: { damaged: await head.arrayBuffer() } });

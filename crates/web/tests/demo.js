@@ -44,10 +44,8 @@ function recite(deltas) {
 
 export default () => {
   test("on a phone, it loads, explains an error, benchmarks and clears the cache", async (t) => {
-    const [page, { url }] = [
-      await openPage(t, "demo/index.html", PHONE),
-      await serveModels({ "m.gguf": tiny("llama") }),
-    ];
+    const page = await openPage(t, "demo/index.html", PHONE);
+    const { url } = await serveModels({ "m.gguf": tiny("llama") });
     await setSettings(page, { backend: "cpu" });
     await look(page, "phone-picker");
     await page.fill("[name=source]", `${url}/missing.gguf`);

@@ -85,7 +85,8 @@ export default () => {
       `a model of ${Math.round(size / 1e6)} MB goes to the GPU through under 400 MB of heap`,
       options,
       async (t) => {
-        const [page, path] = [await openPage(t), join(APP, "large.gguf")];
+        const page = await openPage(t);
+        const path = join(APP, "large.gguf");
         const file = openSync(path, "w");
         writeSync(file, header);
         ftruncateSync(file, size);

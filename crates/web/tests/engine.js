@@ -6,7 +6,8 @@ import { serveModels } from "./support/server.js";
 
 async function inPage(t, work, argument) {
   const files = { "m.gguf": tiny("llama"), "dspark.gguf": dspark(), "other.gguf": whole(blankLlama({})[0]) };
-  const [page, { url }] = [await openPage(t), await serveModels(files)];
+  const page = await openPage(t);
+  const { url } = await serveModels(files);
   return page.evaluate(work, [url, argument]);
 }
 
@@ -63,8 +64,11 @@ export default () => {
 
   test("a draft counts in the size and the download, and one with other tokens is refused", async (t) => {
     const { alone, both, off, last, refusal } = await inPage(t, async ([url]) => {
-      const [model, options, steps] = [`${url}/m.gguf`, { backend: "cpu", draft: `${url}/dspark.gguf` }, []];
-      const [alone, both] = [await Weftline.inspect(model), await Weftline.inspect(model, options)];
+      const model = `${url}/m.gguf`;
+      const options = { backend: "cpu", draft: `${url}/dspark.gguf` };
+      const steps = [];
+      const alone = await Weftline.inspect(model);
+      const both = await Weftline.inspect(model, options);
       await Weftline.load(model, { ...options, onProgress: (step) => steps.push(step) });
       const last = steps.findLast(({ phase }) => phase === "download");
       return {

@@ -11,7 +11,8 @@ import { serveModels } from "./support/server.js";
 const { Weftline } = await import(pathToFileURL(join(INSTALLED, "dist/index.js")));
 
 async function check(source, options) {
-  const [model, { ids, positions }] = [await Weftline.load(source, options), expected("llama")];
+  const model = await Weftline.load(source, options);
+  const { ids, positions } = expected("llama");
   assertReadout("llama", await model.readout({ ids, positions }));
   await model.dispose();
   return model;
@@ -26,7 +27,8 @@ export default () => {
   }
 
   test("a download is cached on disk", async () => {
-    const [server, cacheDir] = [await serveModels({ "m.gguf": tiny("llama") }), join(APP, "cache")];
+    const server = await serveModels({ "m.gguf": tiny("llama") });
+    const cacheDir = join(APP, "cache");
     await check(`${server.url}/m.gguf`, { cacheDir });
     server.isDown = true;
     await check(`${server.url}/m.gguf`, { cacheDir });

@@ -23,10 +23,8 @@ export default () => {
     const imports = '{"imports": {"weftline": "./node_modules/weftline/dist/index.js"}}';
     const scripts = `<script type="importmap">${imports}</script><script type="module" src="main.js"></script>`;
     writeFileSync(join(APP, "plain.html"), scripts);
-    const [page, { url }] = [
-      await openPage(t, "plain/plain.html"),
-      await serveModels({ "m.gguf": tiny("llama") }),
-    ];
+    const page = await openPage(t, "plain/plain.html");
+    const { url } = await serveModels({ "m.gguf": tiny("llama") });
     const usage = await page.evaluate(async (url) => {
       const model = await Weftline.load(url, { backend: "cpu" });
       return (await model.completions.create(greedy(4))).usage;

@@ -12,7 +12,8 @@ const FILE = Buffer.from(Array.from({ length: 1000 }, (_, index) => index % 251)
 
 /** The second half of a file, from a server that has changed since the first. */
 async function resume(change) {
-  const [server, http] = [await serveModels({ m: FILE }), new Http({}, new AbortController().signal)];
+  const server = await serveModels({ m: FILE });
+  const http = new Http({}, new AbortController().signal);
   const [file] = await http.locate(`${server.url}/m`);
   Object.assign(server, change);
   return buffer(http.stream(file, 500, FILE.length));

@@ -26,7 +26,7 @@ async function compileAll(runs) {
     for (const rows of [2, 3, 8, 16, 32, 64]) {
       await model.readout({ ids: Array(rows).fill(rows), positions: [rows - 1] });
     }
-    // Attention over a deep cache is split between workgroups.
+    // Attention over a long KV cache is split between workgroups (flash decoding).
     if (options.context) await textOf(model, 2, Array(options.context - 2).fill(5));
     // Verifying drafts and uploading a bias each have a kernel of their own.
     const biased = { ...greedy(16, Array(16).fill(0)), logit_bias: { 0: 1 } };
@@ -36,7 +36,8 @@ async function compileAll(runs) {
   const adapter = await navigator.gpu.requestAdapter();
   const directives = { subgroups: "enable subgroups", "shader-f16": "enable f16" };
   const requiredFeatures = Object.keys(directives).filter((feature) => adapter.features.has(feature));
-  const [device, errors] = [await adapter.requestDevice({ requiredFeatures }), []];
+  const device = await adapter.requestDevice({ requiredFeatures });
+  const errors = [];
   for (const feature of requiredFeatures) {
     if (![...sources.keys()].some((code) => code.includes(directives[feature])))
       errors.push(`no kernel uses ${feature}`);

@@ -10,7 +10,8 @@ const MODEL = tiny("qwen35");
 async function load(page, source, options = {}) {
   const found = await page.evaluate(
     async ([source, options, { ids, positions }]) => {
-      const [progress, warnings] = [[], []];
+      const progress = [];
+      const warnings = [];
       const observers = {
         onProgress: (step) => progress.push(step),
         onWarning: (text) => warnings.push(text),
@@ -128,7 +129,8 @@ export default () => {
       "api/models/o/r/revision/main": Buffer.from(JSON.stringify(listing)),
       "o/r/resolve/abc/m-F16.gguf": MODEL,
     };
-    const [page, hub] = [await openPage(t), { endpoint: (await serveModels(files)).url }];
+    const page = await openPage(t);
+    const hub = { endpoint: (await serveModels(files)).url };
     const inspect = () => page.evaluate((hub) => Weftline.inspect("hf.co/o/r:F16", { hub }), hub);
     const { supported, fits, cached, size, architecture } = await inspect();
     assert.deepEqual(
@@ -142,7 +144,8 @@ export default () => {
 
   test("a model that is not supported is refused from its header", async (t) => {
     const file = whole(blankLlama({ architecture: "mamba", width: 2048 })[0]);
-    const [page, server] = [await openPage(t), await serveModels({ "m.gguf": file })];
+    const page = await openPage(t);
+    const server = await serveModels({ "m.gguf": file });
     const { supported, reason } = await page.evaluate((url) => Weftline.inspect(url), `${server.url}/m.gguf`);
     assert.ok(!supported && reason.includes("mamba"), reason);
     assert.equal(await failure(page, `${server.url}/m.gguf`), "unsupported_model");

@@ -1,10 +1,11 @@
 export interface DigestOptions {
   /** `html` gives the page's clipped HTML in place of the summary. */
   format?: "summary" | "html";
-  /** The most characters in all, and in one item; 8000 and 300 by default. */
+  /** The most characters in the whole digest; 8000 by default. */
   maxLength?: number;
+  /** The most characters in one item of the summary; 300 by default. */
   maxItemLength?: number;
-  /** Whether to include the values of hidden fields. Passwords never are. */
+  /** Whether to include the values of hidden fields. Passwords are never included. */
   hiddenValues?: boolean;
   /** Whether to include local and session storage. */
   storage?: boolean;
@@ -34,7 +35,7 @@ export function digestPage(page: Document = document, options: DigestOptions = {
   };
   const fields = all<HTMLInputElement>("input:not([type=submit], [type=button]), select, textarea");
   const form = (form: HTMLFormElement) => {
-    // Attributes, since an input named `action` hides the property.
+    // This reads attributes, because an input named `action` hides the form's `action` property.
     const target = `${form.getAttribute("method") ?? "get"} ${form.getAttribute("action") ?? ""}`;
     return `${target}: ${fields
       .filter((input) => input.form === form)
@@ -42,7 +43,7 @@ export function digestPage(page: Document = document, options: DigestOptions = {
       .join(", ")}`;
   };
   const sections: [string, string[]][] = [
-    // An element named `title` hides the property.
+    // An element named `title` hides `document.title`.
     ["Title", all("title:not(svg title)").slice(0, 1).map(text)],
     ["Forms", all<HTMLFormElement>("form").map(form)],
     ["Inputs", fields.filter((input) => !input.form).map(field)],
@@ -66,15 +67,17 @@ export function digestPage(page: Document = document, options: DigestOptions = {
     .filter((lines) => lines.length > 1)
     .map((lines) => lines.join("\n- "));
   // Short sections stay whole, and the long ones share what is left.
-  let [room, count] = [maxLength - blocks.length, blocks.length];
+  let room = maxLength - blocks.length;
+  let count = blocks.length;
   for (const length of blocks.map((block) => block.length).sort((a, b) => a - b)) {
     if (count === 1 || length > room / count) break;
-    [room, count] = [room - length, count - 1];
+    room -= length;
+    count -= 1;
   }
   return blocks.map((block) => clip(block, Math.floor(room / count))).join("\n");
 }
 
-/** Keeps the first 60% and the last 40%. */
+/** Shortens `text` to `length`, of which 60% comes from the text's start and 40% from its end. */
 function clip(text: string, length: number): string {
   if (text.length <= length) return text;
   if (length < 1) return "";
@@ -83,7 +86,8 @@ function clip(text: string, length: number): string {
 }
 
 function comments(page: Document): Node[] {
-  const [walker, found] = [page.createTreeWalker(page, NodeFilter.SHOW_COMMENT), [] as Node[]];
+  const walker = page.createTreeWalker(page, NodeFilter.SHOW_COMMENT);
+  const found: Node[] = [];
   while (walker.nextNode()) found.push(walker.currentNode);
   return found;
 }

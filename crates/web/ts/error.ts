@@ -22,17 +22,17 @@ export type ErrorCode =
   | "queue_full"
   | "internal_error";
 
-/** An error as plain data, as it leaves Rust or a worker. */
+/** An error as plain data, which can cross from Rust or from a worker. */
 export interface Failure {
   code: ErrorCode;
   message: string;
   param?: string | null;
 }
 
-/** Every failure of this package. The message names the cause and the remedy. */
+/** The error that every call of this package throws. The message names the cause and the remedy. */
 export class WeftlineError extends Error {
   readonly code: ErrorCode;
-  /** The field that is at fault, if one is. */
+  /** The field that is at fault, or `null` if no single field is. */
   readonly param: string | null;
 
   constructor({ code, message, param }: Failure, options?: ErrorOptions) {
@@ -51,7 +51,7 @@ export function aborted(signal?: AbortSignal): WeftlineError {
   return new WeftlineError({ code: "aborted", message: "the call was aborted" }, { cause: signal?.reason });
 }
 
-/** Rust throws its errors as JSON text. */
+/** Converts anything that was thrown to plain data. Rust throws its errors as JSON text. */
 export function toFailure(thrown: unknown): Failure {
   if (typeof thrown === "string") return JSON.parse(thrown);
   if (thrown instanceof WeftlineError)

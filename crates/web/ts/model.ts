@@ -1,19 +1,19 @@
 import { describe, failure } from "./error.js";
 import type { Link } from "./link/link.js";
-import type { Call, Facts, Method } from "./link/protocol.js";
+import type { Call, Method, ModelProperties } from "./link/protocol.js";
 import { stream } from "./link/stream.js";
 import type { AskRequest, AskResponse, Question, Scan, ScanRequest } from "./types/decisions.js";
 import type * as openai from "./types/openai.js";
 import type { CallOptions, Device, Stats } from "./types/options.js";
 
-/** Evaluated tokens, which any number of calls can continue from until it is disposed of. */
+/** The KV cache of evaluated tokens. Any number of calls can continue from a snapshot until it is disposed of. */
 export interface Snapshot {
   readonly ids: readonly number[];
   dispose(): Promise<void>;
 }
 
 export interface ContinueOptions extends CallOptions {
-  /** The prompt must begin with its tokens, and add at least one. */
+  /** A snapshot to continue from. The prompt must begin with the snapshot's tokens, and add at least one. */
   snapshot?: Snapshot;
 }
 
@@ -26,25 +26,26 @@ export interface Creator<Request, Reply, Chunk> {
 export interface ReadoutRequest {
   ids: ArrayLike<number>;
   positions: ArrayLike<number>;
-  /** Both are read unless turned off. */
+  /** Whether to read the logits; `true` by default. */
   logits?: boolean;
+  /** Whether to read the hidden states; `true` by default. */
   hidden?: boolean;
 }
 
-/** A row for each position. */
+/** The logits and hidden states of a readout, with one row for each position. */
 export interface Readout {
   logits: Float32Array[];
   hidden: Float32Array[];
   cachedTokens: number;
 }
 
-/** An open model. Calls made at the same time are batched together. */
+/** An open model. Calls made at the same time run together, with continuous batching. */
 export class Model {
   readonly name: string;
   readonly device: Device;
-  /** Why the automatic choice was the CPU, or else `null`. */
+  /** Why the automatic choice of backend fell back to the CPU, or `null` if there was no fallback. */
   readonly fallbackReason: string | null;
-  /** The most tokens in a prompt and its reply together, or with `endless` how many are kept. */
+  /** The context length in tokens. With `endless`, this is how many tokens the model attends to. */
   readonly context: number;
   readonly vocabulary: number;
   readonly hiddenSize: number;
@@ -63,18 +64,18 @@ export class Model {
   readonly #link: Link;
   readonly #snapshots = new WeakMap<Snapshot, number>();
 
-  /** Use `Weftline.load`. */
-  constructor(link: Link, facts: Facts) {
+  /** Applications get a model from `Weftline.load`, and do not call this constructor. */
+  constructor(link: Link, properties: ModelProperties) {
     this.#link = link;
-    this.name = facts.name;
-    this.device = facts.device;
-    this.fallbackReason = facts.fallbackReason;
-    this.context = facts.context;
-    this.vocabulary = facts.vocabulary;
-    this.hiddenSize = facts.hiddenSize;
+    this.name = properties.name;
+    this.device = properties.device;
+    this.fallbackReason = properties.fallbackReason;
+    this.context = properties.context;
+    this.vocabulary = properties.vocabulary;
+    this.hiddenSize = properties.hiddenSize;
   }
 
-  /** The ids of a text, or those that a chat request would give the model. */
+  /** The token ids of a text, or the ids that a chat request would give the model. */
   tokenize(input: string | openai.ChatRequest, { bos = false, special = false } = {}): Promise<number[]> {
     const isText = typeof input === "string";
     return this.#call(
@@ -87,7 +88,7 @@ export class Model {
     return this.#call("detokenize", { ids });
   }
 
-  /** The logits and final-norm hidden states at some positions, from one pass. */
+  /** The logits and final-norm hidden states at some positions, from one forward pass. */
   async readout(request: ReadoutRequest, options?: ContinueOptions): Promise<Readout> {
     type Rows = Float32Array[];
     const [logits, hidden, cachedTokens] = await this.#call<[Rows, Rows, number]>(
@@ -98,7 +99,7 @@ export class Model {
     return { logits, hidden, cachedTokens };
   }
 
-  /** Evaluates `ids` once. */
+  /** Evaluates `ids` once, so that any number of later calls can continue from there. */
   async snapshot(ids: ArrayLike<number>, options?: ContinueOptions): Promise<Snapshot> {
     const kept = Array.from(ids ?? []);
     const handle = await this.#call<number>("snapshot", { ids: kept }, options);
@@ -132,7 +133,7 @@ export class Model {
     return this.#call("stats", {});
   }
 
-  /** Forgets the earlier prompts and replies that are kept for reuse. Snapshots stay. */
+  /** Empties the prefix cache, which keeps earlier prompts and replies for reuse. Snapshots stay. */
   async forget(): Promise<void> {
     await this.#call("forget", {});
   }
@@ -166,7 +167,7 @@ export class Model {
   }
 }
 
-/** JSON has no typed arrays, would turn NaN into `null`, and Rust's strings hold no lone surrogate. */
+/** Writes JSON for Rust. Typed arrays become arrays, lone surrogates are replaced, and NaN is refused. */
 export function toJson(body: unknown): string {
   const plain = (key: string, value: unknown) => {
     if (typeof value === "number" && !Number.isFinite(value)) throw new Error(`\`${key}\` is ${value}`);

@@ -1,10 +1,10 @@
 import { failure } from "./error.js";
-import { Entry } from "./files/cache.js";
+import { CachedModel } from "./files/cache.js";
 import type { Source } from "./files/find.js";
-import { openFolders } from "./files/folders.js";
 import { parseRepository } from "./files/names.js";
+import { openCacheStore } from "./files/store.js";
 import { Link } from "./link/link.js";
-import type { Facts, LoadEvent, Order } from "./link/protocol.js";
+import type { LoadEvent, ModelProperties, OpenRequest } from "./link/protocol.js";
 import { Model, toJson } from "./model.js";
 import { node } from "./node.js";
 import type * as types from "./types/options.js";
@@ -16,48 +16,47 @@ async function load(source: types.ModelSource, options: types.LoadOptions = {}):
     head instanceof ArrayBuffer || head instanceof Uint8Array
       ? [new Blob([head.slice(0)])]
       : normalize(head, "heads");
-  const order = {
-    ...toOrder(source, rest),
+  const request = {
+    ...toOpenRequest(source, rest),
     heads: Object.fromEntries(Object.entries(heads).map(([name, head]) => [name, headSource(head)])),
     profile: typeof profile === "object" ? toJson(profile) : profile,
   };
   const onEvent = (event: LoadEvent) => ("warning" in event ? onWarning(event.warning) : onProgress?.(event));
   const link = await Link.open(options);
   try {
-    return new Model(
-      link,
-      await link.call<Facts, LoadEvent>({ method: "load", order }, options.signal, onEvent),
-    );
+    const call = { method: "load" as const, request };
+    const properties = await link.call<ModelProperties, LoadEvent>(call, options.signal, onEvent);
+    return new Model(link, properties);
   } catch (error) {
     await link.close();
     throw error;
   }
 }
 
-/** Tells from its header whether a model is supported, fits and is cached. Nothing is stored. */
+/** Reads a model's header to tell whether the model is supported, fits and is cached. Nothing is stored. */
 async function inspect(
   source: types.ModelSource,
   options: types.InspectOptions = {},
 ): Promise<types.Inspection> {
-  const order = toOrder(source, options);
+  const request = toOpenRequest(source, options);
   const link = await Link.open(options);
   return link
-    .call<types.Inspection>({ method: "inspect", order }, options.signal)
+    .call<types.Inspection>({ method: "inspect", request }, options.signal)
     .finally(() => link.close());
 }
 
-/** Where there is no storage, the cache is empty. */
-async function entries(options: types.CacheOptions): Promise<Entry[]> {
-  return openFolders(options).then(Entry.all, () => []);
+/** The models in the download cache. Where there is no storage, the cache is empty. */
+async function entries(options: types.CacheOptions): Promise<CachedModel[]> {
+  return openCacheStore(options).then(CachedModel.all, () => []);
 }
 
-/** The downloaded models. */
+/** The cache of downloaded models. */
 const cache = {
   async list(options: types.CacheOptions = {}): Promise<types.CacheEntry[]> {
     return Promise.all((await entries(options)).map((entry) => entry.summary()));
   },
 
-  /** Tells whether it was there. */
+  /** Deletes one model from the cache, and returns whether the cache held that model. */
   async remove(source: string | URL, options: types.CacheOptions = {}): Promise<boolean> {
     const entry = (await entries(options)).find((entry) => entry.source === normalize(source));
     await entry?.remove();
@@ -71,8 +70,8 @@ const cache = {
 
 export const Weftline = { load, inspect, cache };
 
-/** Whatever option is not known here goes to Rust, which refuses those that it does not know either. */
-function toOrder(source: types.ModelSource, options: types.InspectOptions): Order {
+/** Every option that is not about fetching goes to Rust's `LoadOptions`, where an unknown option is refused. */
+function toOpenRequest(source: types.ModelSource, options: types.InspectOptions): OpenRequest {
   const { signal: _signal, worker: _worker, gpu, cache, cacheDir, offline, hub, draft, ...engine } = options;
   if (gpu && !("GPUValidationError" in globalThis)) {
     const remedy = "with the package `webgpu`, call `Object.assign(globalThis, globals)` first";
@@ -84,10 +83,10 @@ function toOrder(source: types.ModelSource, options: types.InspectOptions): Orde
     offline,
     hub: { endpoint: node?.env.HF_ENDPOINT || undefined, token: tokenFromEnvironment(), ...hub },
   };
-  const order = { source: normalize(source), fetching, engine: JSON.parse(toJson(engine)) };
-  if (draft === "lookup") order.engine.draft = draft;
+  const request = { source: normalize(source), fetching, engine: JSON.parse(toJson(engine)) };
+  if (draft === "lookup") request.engine.draft = draft;
   const hasFiles = draft !== undefined && draft !== "lookup" && engine.speculate !== "off";
-  return hasFiles ? { ...order, draft: normalize(draft, "draft") } : order;
+  return hasFiles ? { ...request, draft: normalize(draft, "draft") } : request;
 }
 
 function tokenFromEnvironment(): string | undefined {
@@ -95,7 +94,7 @@ function tokenFromEnvironment(): string | undefined {
   return isWithheld ? undefined : node?.env.HF_TOKEN;
 }
 
-/** A worker has another base URL than the page. */
+/** Makes a source absolute, because a worker's base URL differs from the page's. */
 function normalize(source: types.ModelSource, param = "source"): Source {
   if (source instanceof Blob) return [source];
   if (source instanceof URL) {

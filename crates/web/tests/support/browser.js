@@ -34,7 +34,7 @@ function findChromium() {
   return found;
 }
 
-/** Without a GPU, its WebGPU is SwiftShader. It can reach nothing but this machine. */
+/** Starts Chromium. Without a GPU, its WebGPU is SwiftShader. The browser can reach nothing but this machine. */
 export const browser = await chromium.launch({
   executablePath: findChromium(),
   args: [
@@ -47,7 +47,8 @@ export const browser = await chromium.launch({
 
 /** A page with storage of its own. An uncaught error in it fails the test. */
 export async function openPage(t, path = "vite/index.html", options = {}) {
-  const [context, errors] = [await browser.newContext(options), []];
+  const context = await browser.newContext(options);
+  const errors = [];
   context.setDefaultTimeout(90_000);
   context.on("weberror", (error) => errors.push(error.error().message));
   t.after(async () => {

@@ -18,10 +18,11 @@ export const CACHE_TYPES = ["f32", "f16", "q8_0", "q4_0", "tiered", "basis"];
 /** The options of a test that runs only with `--full`. */
 export const SLOW = { skip: process.env.WEFTLINE_TEST_FULL !== "1" && "needs --full" };
 
-/** Holds logits and hidden states to transformers', in relative L2 error. */
+/** Checks logits and hidden states against transformers', by relative L2 error. */
 export function assertReadout(name, found) {
   for (const key of ["logits", "hidden"]) {
-    const [wanted, values] = [expected(name)[key].flat(), found[key].flatMap((row) => [...row])];
+    const wanted = expected(name)[key].flat();
+    const values = found[key].flatMap((row) => [...row]);
     assert.equal(values.length, wanted.length);
     const error = Math.hypot(...values.map((value, index) => value - wanted[index])) / Math.hypot(...wanted);
     assert.ok(error < 1e-2, `the ${key} of ${name} are off by ${error}`);

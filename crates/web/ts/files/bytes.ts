@@ -4,7 +4,7 @@ import { node } from "../node.js";
 export interface Bytes {
   size: number;
   read(start: number, end: number): Promise<Uint8Array>;
-  /** Throws if any bytes that were read are damaged. Only a file that is checked while it is read has this. */
+  /** Throws if any bytes that were read are damaged. Only a file that is verified while it is read has this method. */
   verify?(): Promise<void>;
 }
 
@@ -21,14 +21,15 @@ export async function ofPath(path: string): Promise<Bytes | undefined> {
   const found = await fs?.stat(path).catch(() => undefined);
   if (!fs || !found?.isFile()) return undefined;
   const read = async (start: number, end: number) => {
-    const [file, bytes] = [await fs.open(path), new Uint8Array(end - start)];
+    const bytes = new Uint8Array(end - start);
+    const file = await fs.open(path);
     const { bytesRead } = await file.read(bytes, 0, bytes.length, start).finally(() => file.close());
     return bytes.subarray(0, bytesRead);
   };
   return { size: found.size, read };
 }
 
-/** A file that is made of parts of `partSize` bytes. `read` takes a range within one. */
+/** A file that is made of parts of `partSize` bytes. `read` takes a range within one part. */
 export function ofParts(
   size: number,
   partSize: number,

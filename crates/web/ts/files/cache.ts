@@ -1,21 +1,22 @@
 import type { CacheEntry } from "../types/options.js";
 import { type Bytes, ofParts } from "./bytes.js";
-import type { Folders } from "./folders.js";
-import type { Remote } from "./http.js";
+import type { RemoteFile } from "./http.js";
+import type { CacheStore } from "./store.js";
 
 const RECORD = "record.json";
 
-interface Record {
+/** The contents of `record.json`. */
+interface CacheRecord {
   source: string;
   files: StoredFile[];
-  /** Set from before the first part is written until every file has been verified. */
+  /** This is set from before the first part is written until every file has been verified. */
   isDownloading?: boolean;
 }
 
 interface StoredFile {
   size: number;
   version: string | null;
-  /** The hub's hash, once the parts have been checked against it. */
+  /** The hub's hash, once the parts have been checked against that hash. */
   hash?: string;
 }
 
@@ -27,32 +28,39 @@ export interface Part {
   end: number;
 }
 
-/** The most that an interruption can lose. */
-const partSize = (size: number) => Math.min(Math.max(Math.ceil(size / 64), 1 << 14), 1 << 24);
+// Stored caches depend on these numbers.
+const PARTS_PER_FILE = 64;
+const MIN_PART_BYTES = 1 << 14;
+const MAX_PART_BYTES = 1 << 24;
+
+/** The size of the parts of a file of `size` bytes. An interrupted download loses at most one part. */
+function partSize(size: number): number {
+  return Math.min(Math.max(Math.ceil(size / PARTS_PER_FILE), MIN_PART_BYTES), MAX_PART_BYTES);
+}
 
 /**
  * One model in the cache: a folder with a record and the model's files in parts. Each part is written
  * whole, so a download can resume whenever the page was closed.
  */
-export class Entry {
+export class CachedModel {
   private constructor(
-    private readonly folders: Folders,
+    private readonly store: CacheStore,
     private readonly folder: string,
-    private record: Record,
+    private record: CacheRecord,
   ) {}
 
-  /** An entry with no files, if the cache does not know `source`. */
-  static async of(folders: Folders, source: string): Promise<Entry> {
+  /** The cache's entry for `source`. The entry has no files if the cache does not know `source`. */
+  static async of(store: CacheStore, source: string): Promise<CachedModel> {
     const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", new TextEncoder().encode(source)));
     const folder = Array.from(digest.subarray(0, 16), (byte) => byte.toString(16).padStart(2, "0")).join("");
-    return new Entry(folders, folder, (await readRecord(folders, folder)) ?? { source, files: [] });
+    return new CachedModel(store, folder, (await readRecord(store, folder)) ?? { source, files: [] });
   }
 
-  static async all(folders: Folders): Promise<Entry[]> {
+  static async all(store: CacheStore): Promise<CachedModel[]> {
     const entries = [];
-    for (const folder of (await folders.list()).filter((name) => /^[0-9a-f]{32}$/.test(name))) {
-      const record = await readRecord(folders, folder);
-      if (record) entries.push(new Entry(folders, folder, record));
+    for (const folder of (await store.list()).filter((name) => /^[0-9a-f]{32}$/.test(name))) {
+      const record = await readRecord(store, folder);
+      if (record) entries.push(new CachedModel(store, folder, record));
     }
     return entries;
   }
@@ -70,9 +78,9 @@ export class Entry {
     return this.record.files.length > 0 && !this.record.isDownloading && (await this.missing()).length === 0;
   }
 
-  /** Whether it holds these very files, in whole or in part. */
-  matches(files: Remote[]): boolean {
-    const isStored = (file: Remote, index: number) => {
+  /** Whether this entry holds these very files, in whole or in part. */
+  matches(files: RemoteFile[]): boolean {
+    const isStored = (file: RemoteFile, index: number) => {
       const stored = this.record.files[index];
       if (stored?.size !== file.size) return false;
       return stored.hash && file.hash ? stored.hash === file.hash.hex : stored.version === file.version;
@@ -95,28 +103,28 @@ export class Entry {
   }
 
   remove(): Promise<void> {
-    return this.folders.remove(this.folder);
+    return this.store.remove(this.folder);
   }
 
   /** Runs `change` on the latest record, once no other tab is changing this entry. */
   exclusively(signal: AbortSignal, change: () => Promise<void>): Promise<void> {
     const run = async () => {
-      this.record = (await readRecord(this.folders, this.folder)) ?? { source: this.source, files: [] };
+      this.record = (await readRecord(this.store, this.folder)) ?? { source: this.source, files: [] };
       await change();
     };
     const locks = globalThis.navigator?.locks;
     return locks ? locks.request(`weftline/${this.folder}`, { signal }, run) : run();
   }
 
-  /** Prepares to store `files`, and deletes any others. Throws if there is no room for what is missing. */
-  async beginDownload(files: Remote[]): Promise<void> {
+  /** Prepares to store `files`, and deletes any other files. Throws if there is no room for what is missing. */
+  async beginDownload(files: RemoteFile[]): Promise<void> {
     if (!this.matches(files)) {
       await this.remove();
       this.record.files = files.map(({ size, version }) => ({ size, version }));
     }
     this.record.isDownloading = true;
     await this.save();
-    if (lengthOf(await this.missing()) > (await this.folders.room()))
+    if (lengthOf(await this.missing()) > (await this.store.room()))
       throw new Error("there is not enough room");
   }
 
@@ -138,12 +146,12 @@ export class Entry {
   }
 
   write(part: Part, bytes: Uint8Array<ArrayBuffer>): Promise<void> {
-    return this.folders.write(this.folder, part.name, bytes);
+    return this.store.write(this.folder, part.name, bytes);
   }
 
   /** Deletes the parts of one file. */
   async discard(file: number): Promise<void> {
-    for (const part of this.partsOf(file)) await this.folders.removeFile(this.folder, part.name);
+    for (const part of this.partsOf(file)) await this.store.removeFile(this.folder, part.name);
   }
 
   partsOf(file: number): Part[] {
@@ -152,18 +160,18 @@ export class Entry {
 
   async missing(): Promise<Part[]> {
     const parts = this.parts();
-    const found = await Promise.all(parts.map((part) => this.folders.open(this.folder, part.name)));
+    const found = await Promise.all(parts.map((part) => this.store.open(this.folder, part.name)));
     return parts.filter((part, index) => found[index]?.size !== part.end - part.start);
   }
 
   private async open(name: string): Promise<Bytes> {
-    const part = await this.folders.open(this.folder, name);
+    const part = await this.store.open(this.folder, name);
     if (!part) throw new Error("it was removed from the cache");
     return part;
   }
 
   private save(): Promise<void> {
-    return this.folders.write(this.folder, RECORD, new TextEncoder().encode(JSON.stringify(this.record)));
+    return this.store.write(this.folder, RECORD, new TextEncoder().encode(JSON.stringify(this.record)));
   }
 
   private parts(): Part[] {
@@ -178,7 +186,7 @@ export class Entry {
 
 export const lengthOf = (parts: Part[]) => parts.reduce((sum, part) => sum + part.end - part.start, 0);
 
-async function readRecord(folders: Folders, folder: string): Promise<Record | undefined> {
-  const file = await folders.open(folder, RECORD);
+async function readRecord(store: CacheStore, folder: string): Promise<CacheRecord | undefined> {
+  const file = await store.open(folder, RECORD);
   return file?.size ? JSON.parse(new TextDecoder().decode(await file.read(0, file.size))) : undefined;
 }

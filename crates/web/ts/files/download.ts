@@ -1,13 +1,13 @@
 import { aborted } from "../error.js";
-import { type Entry, lengthOf, type Part } from "./cache.js";
+import { type CachedModel, lengthOf, type Part } from "./cache.js";
 import { DamageError, Verifier } from "./hash.js";
-import type { Http, Remote } from "./http.js";
+import type { Http, RemoteFile } from "./http.js";
 
 /** Brings a model's files from their server into a cache entry, and checks them against the hub's hashes. */
 export class Download {
   constructor(
-    private readonly entry: Entry,
-    private readonly files: Remote[],
+    private readonly entry: CachedModel,
+    private readonly files: RemoteFile[],
     private readonly http: Http,
     private readonly signal: AbortSignal,
   ) {}
@@ -21,7 +21,7 @@ export class Download {
           await this.complete(index, file, onLeft);
         } catch (error) {
           if (!(error instanceof DamageError)) throw error;
-          // The fault may lie in what an earlier load left, which is gone now.
+          // The fault may lie in what an earlier load stored. Those parts have been deleted, so try once more.
           await this.complete(index, file, onLeft);
         }
       }
@@ -31,7 +31,7 @@ export class Download {
 
   /** Checks the files of a complete entry that were stored without a hash, and deletes those that are damaged. */
   async verifyStored(): Promise<void> {
-    const needsCheck = (file: Remote, index: number) => file.hash && !this.entry.isVerified(index);
+    const needsCheck = (file: RemoteFile, index: number) => file.hash && !this.entry.isVerified(index);
     if (!this.files.some(needsCheck)) return;
     await this.entry.exclusively(this.signal, async () => {
       if (!this.entry.matches(this.files) || !(await this.entry.isComplete())) return;
@@ -47,7 +47,7 @@ export class Download {
   }
 
   /** Downloads one file from its first missing part on. A file that arrives damaged is deleted. */
-  private async complete(index: number, file: Remote, onLeft: (bytes: number) => void): Promise<void> {
+  private async complete(index: number, file: RemoteFile, onLeft: (bytes: number) => void): Promise<void> {
     const missing = await this.entry.missing();
     const resumeAt = missing.find((part) => part.file === index)?.start ?? file.size;
     let left = file.size - resumeAt + lengthOf(missing.filter((part) => part.file > index));
@@ -68,8 +68,8 @@ export class Download {
     await this.finish(index, file, verifier);
   }
 
-  /** A verifier that has been given `parts`, if the file has a hash. */
-  private async hashStored(file: Remote, parts: Part[]): Promise<Verifier | undefined> {
+  /** Returns a verifier that has hashed the stored `parts`, if the file has a hash. */
+  private async hashStored(file: RemoteFile, parts: Part[]): Promise<Verifier | undefined> {
     if (!file.hash) return undefined;
     const verifier = new Verifier(file.hash);
     for (const part of parts) {
@@ -79,8 +79,8 @@ export class Download {
     return verifier;
   }
 
-  /** Records that the file has its hash, or else deletes it and throws. */
-  private async finish(index: number, file: Remote, verifier?: Verifier): Promise<void> {
+  /** Records that the file has its hash, or else deletes the file and throws. */
+  private async finish(index: number, file: RemoteFile, verifier?: Verifier): Promise<void> {
     if (!verifier) return;
     try {
       verifier.finish();
@@ -88,11 +88,11 @@ export class Download {
       await this.entry.discard(index);
       throw damage;
     }
-    // This record only spares the next load the same check, so a read-only cache can do without it.
+    // This record only spares the next load the same check, so a read-only cache can do without the record.
     await this.entry.setHash(index, file.hash?.hex).catch(() => {});
   }
 
-  /** Cuts `stream` into consecutive `parts`. */
+  /** Cuts `stream` into consecutive `parts`, and writes each part to the cache. */
   private async store(
     parts: Part[],
     stream: AsyncGenerator<Uint8Array>,

@@ -1,24 +1,24 @@
 import { describe, failure, WeftlineError } from "../error.js";
 import type { FetchOptions } from "../types/options.js";
 import { type Bytes, ofBlob, ofPath } from "./bytes.js";
-import { Entry } from "./cache.js";
+import { CachedModel } from "./cache.js";
 import { Download } from "./download.js";
-import { openFolders } from "./folders.js";
 import { Http } from "./http.js";
 import { parseRepository, shards } from "./names.js";
 import { ofRanges, ofVerifiedRanges } from "./ranges.js";
+import { openCacheStore } from "./store.js";
 
-/** How long a cached model waits to hear whether the server has a newer one. */
+/** How long a cached model waits to hear whether the server has a newer version. */
 const REVALIDATE_MS = 4000;
 
 /** An absolute URL, a repository, a path, or a model's files. */
 export type Source = string | Blob[];
 
 /** A model that has been found. */
-interface Found {
-  /** Good for reading the headers. */
+interface FoundModel {
+  /** The model's files. Before a download, they are good only for reading the headers. */
   files: Bytes[];
-  /** Makes the files good for reading whole. It is absent if they are here already. */
+  /** Returns files that can be read whole. This is absent if the files are already local. */
   download?: (observer: Observer) => Promise<Bytes[]>;
 }
 
@@ -27,7 +27,7 @@ interface Observer {
   warn(message: string): void;
 }
 
-export async function find(source: Source, options: FetchOptions, signal: AbortSignal): Promise<Found> {
+export async function find(source: Source, options: FetchOptions, signal: AbortSignal): Promise<FoundModel> {
   if (typeof source !== "string") return { files: source.map(ofBlob) };
   if (/^(blob|data):/.test(source))
     return { files: [await new Http(options, signal).whole({ url: source })] };
@@ -39,25 +39,27 @@ export async function find(source: Source, options: FetchOptions, signal: AbortS
 }
 
 /** Joins a model's files and its draft's into one list, with one download and one count of progress. */
-export function join(first: Found, second: Found): Found {
+export function join(first: FoundModel, second: FoundModel): FoundModel {
   const files = [...first.files, ...second.files];
   if (!first.download && !second.download) return { files };
-  const [before = 0, after = 0] = [first, second].map(({ files, download }) =>
-    download ? sizeOf(files) : 0,
-  );
+  const firstBytes = first.download ? sizeOf(first.files) : 0;
+  const secondBytes = second.download ? sizeOf(second.files) : 0;
   const download = async ({ progress, warn }: Observer) => {
-    const get = (found: Found, start: number) =>
-      found.download?.({ progress: (done) => progress(start + done, before + after), warn }) ?? found.files;
-    return [...(await get(first, 0)), ...(await get(second, before))];
+    const get = (found: FoundModel, start: number) =>
+      found.download?.({ progress: (done) => progress(start + done, firstBytes + secondBytes), warn }) ??
+      found.files;
+    return [...(await get(first, 0)), ...(await get(second, firstBytes))];
   };
   return { files, download };
 }
 
 export const sizeOf = (files: Bytes[]) => files.reduce((sum, file) => sum + file.size, 0);
 
-async function findRemote(source: string, options: FetchOptions, signal: AbortSignal): Promise<Found> {
+async function findRemote(source: string, options: FetchOptions, signal: AbortSignal): Promise<FoundModel> {
   const opening =
-    options.cache === false ? undefined : openFolders(options).then((all) => Entry.of(all, source));
+    options.cache === false
+      ? undefined
+      : openCacheStore(options).then((store) => CachedModel.of(store, source));
   const entry = await opening?.catch(() => undefined);
   const cached = (await entry?.isComplete()) ? entry : undefined;
   if (options.offline) {
@@ -66,8 +68,8 @@ async function findRemote(source: string, options: FetchOptions, signal: AbortSi
   }
 
   const http = new Http(options, signal);
-  const impatient = new Http(options, AbortSignal.any([signal, AbortSignal.timeout(REVALIDATE_MS)]));
-  const remotes = cached ? await impatient.locate(source).catch(() => []) : await http.locate(source);
+  const revalidation = new Http(options, AbortSignal.any([signal, AbortSignal.timeout(REVALIDATE_MS)]));
+  const remotes = cached ? await revalidation.locate(source).catch(() => []) : await http.locate(source);
   if (cached && remotes.length === 0) return { files: cached.files() };
   if (cached?.matches(remotes)) {
     const check = new Download(cached, remotes, http, signal).verifyStored();

@@ -3,24 +3,25 @@ import type { FetchOptions } from "../types/options.js";
 import { Backoff, RateLimitError } from "./backoff.js";
 import { type Bytes, ofBlob } from "./bytes.js";
 import { type Hash, Verifier } from "./hash.js";
-import { type Listed, listFiles, PUBLIC_HUB } from "./hub.js";
+import { type ListedFile, listFiles, PUBLIC_HUB } from "./hub.js";
 
+/** A connection that delivers nothing for this long is given up. */
 const STALL_MS = 30_000;
 
-/** What a server says of a file. `size` is 0 if it does not say. */
-export interface Remote {
+/** What a server says of a file. `size` is 0 if the server does not say. */
+export interface RemoteFile {
   url: string;
-  /** Present if the file is on a hub that lists its hash. */
+  /** The file's hash, if the file is on a hub that lists hashes. */
   hash?: Hash;
   size: number;
   version: string | null;
   hasRanges: boolean;
 }
 
-/** The network, for one load. */
+/** The HTTP client of one load. */
 export class Http {
   private readonly endpoint: string;
-  /** Dropped once the hub has refused it and answered the same request without it. */
+  /** The access token. It is dropped if the hub refuses it but answers the same request without a token. */
   private token?: string;
 
   constructor(
@@ -32,7 +33,7 @@ export class Http {
   }
 
   /** The files of a URL or a repository. Nothing large is fetched. */
-  async locate(source: string): Promise<Remote[]> {
+  async locate(source: string): Promise<RemoteFile[]> {
     const files = await listFiles(source, this.endpoint, (url) => this.getJson(url));
     return Promise.all(files.map((file) => this.probe(file)));
   }
@@ -44,15 +45,15 @@ export class Http {
   }
 
   /** An open range tells both the size and whether ranges work, through headers that CORS always shows. */
-  private async probe({ url, hash }: Listed): Promise<Remote> {
+  private async probe({ url, hash }: ListedFile): Promise<RemoteFile> {
     const { status, headers, body } = await this.getWhenAllowed(url, "0-");
     await body?.cancel().catch(() => {});
     const size = headers.has("content-encoding") ? 0 : Number(headers.get("content-length"));
     return { url, hash, size, version: version(headers), hasRanges: status === 206 };
   }
 
-  /** The bytes from `start` to `end` as they arrive. A broken connection is taken up where it stopped. */
-  async *stream(file: Remote, start: number, end: number): AsyncGenerator<Uint8Array> {
+  /** The bytes from `start` to `end` as they arrive. A broken connection resumes where it stopped. */
+  async *stream(file: RemoteFile, start: number, end: number): AsyncGenerator<Uint8Array> {
     const backoff = new Backoff(this.signal);
     for (let at = start; at < end; ) {
       let hasChanged = false;
@@ -69,7 +70,8 @@ export class Http {
           clearTimeout(timer);
           if (!bytes) throw new Error("the connection closed early");
           const fresh = bytes.subarray(at - position, end - position);
-          [position, at] = [position + bytes.length, at + fresh.length];
+          position += bytes.length;
+          at += fresh.length;
           if (fresh.length > 0) backoff.reset();
           yield fresh;
         }
@@ -85,7 +87,7 @@ export class Http {
   }
 
   /** Fetches a whole file into a blob, which a browser pages to disk, and checks its hash if it has one. */
-  async whole({ url, hash }: Listed, onBytes?: (count: number) => void): Promise<Bytes> {
+  async whole({ url, hash }: ListedFile, onBytes?: (count: number) => void): Promise<Bytes> {
     const verifier = hash && new Verifier(hash);
     const observer = new TransformStream<Uint8Array, Uint8Array>({
       transform(bytes, next) {
@@ -113,7 +115,7 @@ export class Http {
     }
   }
 
-  /** A GET, with the token if it goes to the hub. Every status but success is an error. */
+  /** A GET, which carries the token if the request goes to the hub. Every status but success is an error. */
   private async get(url: string, range?: string, connection = new AbortController()): Promise<Response> {
     const token = url.startsWith(`${this.endpoint}/`) ? this.token : undefined;
     let response = await this.send(url, range, token, connection);
@@ -167,5 +169,5 @@ function firstByte({ status, headers }: Response, start: number, end: number): n
   throw new Error(`the server sent another range than bytes ${start} to ${end - 1}`);
 }
 
-/** A query may hold a signature. */
+/** A URL for an error message. The query is left out, because a query may hold a signature. */
 const withoutQuery = (url: string) => url.replace(/\?.*/, "");

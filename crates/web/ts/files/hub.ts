@@ -10,7 +10,7 @@ const FILE_PAGE = /^\/([^/]+\/[^/]+)\/(?:resolve|blob)\/([^/]+)\/([^?#]+)(?:\?do
 const MAX_PAGES = 1000;
 
 /** Where one of a model's files is served. */
-export interface Listed {
+export interface ListedFile {
   url: string;
   hash?: Hash;
 }
@@ -37,8 +37,8 @@ interface TreeEntry {
   lfs?: { oid: string; size: number };
 }
 
-/** The files of the model that a reference or URL means. Those that are on a hub have its hashes. */
-export async function listFiles(source: string, endpoint: string, getJson: GetJson): Promise<Listed[]> {
+/** The files of the model that a reference or URL means. Files on a hub come with the hub's hashes. */
+export async function listFiles(source: string, endpoint: string, getJson: GetJson): Promise<ListedFile[]> {
   const reference = parseRepository(source);
   if (reference) {
     const repository = { hub: endpoint, id: reference.id, revision: "main" };
@@ -70,7 +70,7 @@ async function listOnHub(
   { hub, id, revision }: Repository,
   choose: (names: string[]) => string[],
   getJson: GetJson,
-): Promise<Listed[]> {
+): Promise<ListedFile[]> {
   const api = `${hub}/api/models/${id}`;
   const { body: info } = await getJson<RevisionInfo>(`${api}/revision/${revision}`);
   const paths = choose(info.siblings?.map((file) => file.rfilename) ?? []);

@@ -2,13 +2,13 @@ const MAX_SHARDS = 4096;
 const SHARD = /-\d{5}-of-(\d{5})(?=\.gguf($|[?#]))/i;
 const REPOSITORY = /^(?:(?:https:\/\/)?(?:hf|huggingface)\.co\/)?(\w[\w.-]*\/\w[\w.-]*)(?::(.+))?$/;
 
-/** `wanted` is a quantization tag or a file name. */
+/** Parses `[hf.co/]owner/repo[:QUANT]`. In the result, `wanted` is a quantization tag or a file name. */
 export function parseRepository(reference: string): { id: string; wanted?: string } | undefined {
   const [, id, wanted] = REPOSITORY.exec(reference) ?? [];
   return id && !/\.gguf$/i.test(id) ? { id, wanted } : undefined;
 }
 
-/** All the files of the model that `name` belongs to. */
+/** The names of all shards of the split GGUF model that `name` belongs to, or else `name` alone. */
 export function shards(name: string): string[] {
   const count = SHARD.exec(name)?.[1];
   if (!count || Number(count) < 1 || Number(count) > MAX_SHARDS) return [name];

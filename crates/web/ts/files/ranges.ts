@@ -1,32 +1,32 @@
 import { type Bytes, ofParts } from "./bytes.js";
 import { DamageError, type Hash, sha256, Verifier } from "./hash.js";
-import type { Http, Remote } from "./http.js";
+import type { Http, RemoteFile } from "./http.js";
 
 const BLOCK_BYTES = 4 << 20;
-/** A few blocks are kept, since a layer's tensors are not read in the order of the file. */
+/** This many blocks stay in memory, since a layer's tensors are not read in the order of the file. */
 const BLOCKS_KEPT = 16;
 
-/** Reads a file from its server as it is needed, unchecked. This is good for a header. */
-export function ofRanges(file: Remote, http: Http): Bytes {
-  return new Blocks(file, http).bytes();
+/** Reads a file from its server as it is needed, unchecked. This is good enough for a header. */
+export function ofRanges(file: RemoteFile, http: Http): Bytes {
+  return new BlockCache(file, http).bytes();
 }
 
 /** Reads a file from its server as it is needed, and checks it against its hash if it has one. */
-export function ofVerifiedRanges(file: Remote, http: Http): Bytes {
+export function ofVerifiedRanges(file: RemoteFile, http: Http): Bytes {
   if (!file.hash) return ofRanges(file, http);
   const verifier = new BlockVerifier(file.hash, Math.ceil(file.size / BLOCK_BYTES));
-  const bytes = new Blocks(file, http, verifier).bytes();
+  const bytes = new BlockCache(file, http, verifier).bytes();
   // Reading the last byte hashes all that comes before it.
   return { ...bytes, verify: async () => void (await bytes.read(file.size - 1, file.size)) };
 }
 
-/** A file on a server, fetched a block at a time. */
-class Blocks {
+/** A file on a server, fetched a block at a time into an LRU cache. */
+class BlockCache {
   /** The blocks that were used last, oldest first. */
   private readonly kept = new Map<number, Uint8Array>();
 
   constructor(
-    private readonly file: Remote,
+    private readonly file: RemoteFile,
     private readonly http: Http,
     private readonly verifier?: BlockVerifier,
   ) {}

@@ -1,27 +1,27 @@
 import { type Failure, failure, toFailure } from "../error.js";
 import type * as core from "../generated/core.js";
-import type { Call, Incoming, Outgoing } from "../link/protocol.js";
-import { Opening } from "./opening.js";
+import type { Call, CallerMessage, HostMessage } from "../link/protocol.js";
+import { ModelLoader } from "./loader.js";
 import { crashListeners, whenAborted } from "./runtime.js";
-import { Loan } from "./scope.js";
+import { GpuSession } from "./scope.js";
 
-/** Holds one model, and answers a `Link`'s calls. It runs in a worker or beside the link. */
+/** Holds one model, and answers a `Link`'s calls. A host runs in a worker, or on the link's own thread. */
 export class Host {
   private model?: core.Model;
-  private readonly loan: Loan;
+  private readonly gpuSession: GpuSession;
   private readonly snapshots = new Map<number, core.Snapshot>();
   private readonly running = new Map<number, AbortController>();
   private readonly crashed = (crash: Failure) => this.send({ crash });
 
   constructor(
-    private readonly send: (message: Incoming) => void,
+    private readonly send: (message: HostMessage) => void,
     gpu?: object,
   ) {
-    this.loan = new Loan(gpu);
+    this.gpuSession = new GpuSession(gpu);
     crashListeners.add(this.crashed);
   }
 
-  receive({ id, call }: Outgoing): void {
+  receive({ id, call }: CallerMessage): void {
     if (!call) {
       this.running.get(id)?.abort();
       // A snapshot has its call's id, and may have been taken while the abort was on its way.
@@ -46,7 +46,7 @@ export class Host {
     this.snapshots.clear();
     this.model?.free();
     this.model = undefined;
-    this.loan.destroyDevices();
+    this.gpuSession.destroyDevices();
   }
 
   private release(snapshot: number): void {
@@ -58,27 +58,28 @@ export class Host {
     const emit = (event: unknown) => this.send({ id, event });
     switch (call.method) {
       case "inspect":
-        return new Opening(this.loan, signal).inspect(call.order);
+        return new ModelLoader(this.gpuSession, signal).inspect(call.request);
       case "load": {
-        const [model, facts] = await new Opening(this.loan, signal).load(call.order, emit);
+        const loader = new ModelLoader(this.gpuSession, signal);
+        const { model, properties } = await loader.load(call.request, emit);
         this.model = model;
         if (signal.aborted) this.close();
-        return facts;
+        return properties;
       }
       case "release":
         return this.release(call.snapshot);
     }
 
     if (!this.model) throw failure("disposed", "the model was disposed of; load it again");
-    const from = call.snapshot === undefined ? undefined : this.snapshots.get(call.snapshot);
-    const continuing = from && this.model.continuing(from);
-    const [model, stop] = [continuing ?? this.model, whenAborted(signal)];
+    const snapshot = call.snapshot === undefined ? undefined : this.snapshots.get(call.snapshot);
+    const continuing = snapshot && this.model.continuing(snapshot);
+    const model = continuing ?? this.model;
+    const stop = whenAborted(signal);
     try {
       if (call.method === "readout") return await model.readout(call.body, stop);
       if (call.method !== "snapshot") {
-        return JSON.parse(
-          await model.call(call.method, call.body, (json: string) => emit(JSON.parse(json)), stop),
-        );
+        const emitJson = (json: string) => emit(JSON.parse(json));
+        return JSON.parse(await model.call(call.method, call.body, emitJson, stop));
       }
       this.snapshots.set(id, await model.snapshot(call.body, stop));
       return id;

@@ -2,7 +2,7 @@ import { describe, type Failure, failure } from "../error.js";
 import init, { onPanic } from "../generated/core.js";
 import { node } from "../node.js";
 
-/** Each is told when the WebAssembly instance has crashed, after which none of its promises settles. */
+/** These listeners are called when the WebAssembly instance crashes. None of Rust's promises settles afterwards. */
 export const crashListeners = new Set<(failure: Failure) => void>();
 
 let started: Promise<void> | undefined;
@@ -26,7 +26,7 @@ async function instantiate(): Promise<void> {
   });
 }
 
-/** Lets messages in. A timer would be slowed to 4 ms, or to a second in a hidden tab. */
+/** Yields to the event loop, so that messages can arrive. A timer would be slowed to 4 ms, or to a second in a hidden tab. */
 export function pause(): Promise<void> {
   return new Promise((resolve) => {
     if (node) return setImmediate(resolve);
@@ -36,7 +36,7 @@ export function pause(): Promise<void> {
   });
 }
 
-/** Rust cancels a call when this settles. */
+/** A promise that settles when `signal` aborts. Rust takes such a promise to cancel a call. */
 export function whenAborted(signal: AbortSignal): Promise<unknown> {
   return new Promise((resolve) =>
     signal.aborted ? resolve(null) : signal.addEventListener("abort", resolve),

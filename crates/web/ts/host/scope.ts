@@ -1,4 +1,4 @@
-/** The parts of WebGPU that are touched here. */
+/** The parts of WebGPU that this file uses. */
 interface Gpu {
   requestAdapter(options: unknown): Promise<Adapter | null>;
   wgslLanguageFeatures?: ReadonlySet<string>;
@@ -13,7 +13,7 @@ let lent: Gpu | undefined;
 
 /**
  * The global object as the generated bindings see it, under the name `self`. wgpu finds WebGPU only in a
- * window's or worker's `navigator`, and this lends it any implementation without changing the real globals.
+ * window's or worker's `navigator`, and this proxy lends wgpu any implementation without changing the real globals.
  */
 export const scope = new Proxy(
   { Window: undefined, WorkerGlobalScope: true, navigator: {} },
@@ -25,8 +25,8 @@ export const scope = new Proxy(
 
 let queue: Promise<unknown> = Promise.resolve();
 
-/** One model's use of WebGPU. It knows what wgpu does not: the adapter's maker, and how to free it at once. */
-export class Loan {
+/** One model's use of WebGPU. Unlike wgpu, a session knows the adapter's vendor and can free its devices at once. */
+export class GpuSession {
   name?: string;
   private readonly devices: { destroy(): void }[] = [];
   private readonly gpu?: Gpu;
@@ -35,7 +35,7 @@ export class Loan {
     this.gpu = (given ?? (globalThis.navigator as { gpu?: object } | undefined)?.gpu) as Gpu | undefined;
   }
 
-  /** Runs `open` with this implementation in the scope, once no other is. */
+  /** Runs `open` with this session's WebGPU implementation in `scope`. Sessions take turns in `scope`. */
   during<T>(open: () => Promise<T>): Promise<T> {
     const turn = queue.then(async () => {
       lent = this.gpu && this.watch(this.gpu);
@@ -74,7 +74,7 @@ export class Loan {
   }
 }
 
-/** wgpu calls methods of a set that Dawn in Node leaves out. */
+/** Makes `features` a real `Set`, because wgpu calls methods that Dawn in Node leaves out. */
 function withSetOfFeatures<T extends object>(owner: T): T {
   const { features } = owner as { features?: ReadonlySet<string> };
   return Object.defineProperty(owner, "features", { value: new Set(features?.keys()), configurable: true });

@@ -1,26 +1,26 @@
 import { aborted, type Failure, WeftlineError } from "../error.js";
 import type { InspectOptions } from "../types/options.js";
 import { inWorker, onThisThread, type Port } from "./port.js";
-import type { Call, Incoming } from "./protocol.js";
+import type { Call, HostMessage } from "./protocol.js";
 
-interface Pending {
+interface PendingCall {
   resolve(value: unknown): void;
   reject(error: unknown): void;
   onEvent?(event: unknown): void;
 }
 
-/** The caller's side of a host: calls become promises. */
+/** The caller's end of the RPC channel to a `Host`. A link turns each call into a promise. */
 export class Link {
   private port?: Port;
   private nextId = 0;
-  private readonly pending = new Map<number, Pending>();
+  private readonly pending = new Map<number, PendingCall>();
   private readonly inFlight = new Set<Promise<unknown>>();
-  /** Why no more calls are taken. */
+  /** The error that new calls get, once the link has closed or the host has crashed. */
   private refusal?: Failure;
 
   static async open({ worker = true, gpu }: InspectOptions): Promise<Link> {
     const link = new Link();
-    const receive = (message: Incoming) => link.receive(message);
+    const receive = (message: HostMessage) => link.receive(message);
     link.port = worker && !gpu ? inWorker(receive) : await onThisThread(receive, gpu);
     return link;
   }
@@ -40,7 +40,7 @@ export class Link {
     const abort = () => this.cancel(id, aborted(signal));
     const result = new Promise<Value>((resolve, reject) => {
       this.port?.send({ id, call });
-      this.pending.set(id, { resolve, reject, onEvent } as Pending);
+      this.pending.set(id, { resolve, reject, onEvent } as PendingCall);
     }).finally(() => {
       signal?.removeEventListener("abort", abort);
       this.inFlight.delete(result);
@@ -65,13 +65,13 @@ export class Link {
     this.port?.send({ id });
   }
 
-  private take(id: number): Pending | undefined {
+  private take(id: number): PendingCall | undefined {
     const pending = this.pending.get(id);
     this.pending.delete(id);
     return pending;
   }
 
-  private receive(message: Incoming): void {
+  private receive(message: HostMessage): void {
     if ("crash" in message) {
       this.refusal ??= message.crash;
       for (const id of this.pending.keys()) this.take(id)?.reject(new WeftlineError(message.crash));

@@ -1,19 +1,19 @@
 import { node } from "../node.js";
-import type { Incoming, Outgoing } from "./protocol.js";
+import type { CallerMessage, HostMessage } from "./protocol.js";
 
-/** A way to a host. */
+/** The transport that carries messages to a `Host`, in a worker or on this thread. */
 export interface Port {
-  send(message: Outgoing): void;
+  send(message: CallerMessage): void;
   close(): void;
-  /** An idle model must not keep Node from exiting. */
+  /** Says whether any call is in flight. An idle model must not keep Node from exiting. */
   setBusy?(isBusy: boolean): void;
 }
 
-type Receive = (message: Incoming) => void;
+type Receive = (message: HostMessage) => void;
 
 export async function onThisThread(receive: Receive, gpu?: object): Promise<Port> {
   const { Host } = await import("../host/host.js");
-  // A listener must not run inside Rust's stack, from where it could call Rust again.
+  // A listener must not run inside Rust's stack, from where the listener could call Rust again.
   const host = new Host((message) => queueMicrotask(() => receive(message)), gpu);
   return { send: (message) => host.receive(message), close: () => host.close() };
 }
@@ -26,7 +26,7 @@ export function inWorker(receive: Receive): Port {
     receive({ crash: { code: cause ? "internal_error" : "unsupported_environment", message } });
   };
   if (node) {
-    // In a variable, so that bundlers do not take it for an asset.
+    // The path is in a variable, so that bundlers do not take the script for an asset.
     const script = "../worker.js";
     const threads = node.getBuiltinModule("node:worker_threads");
     const thread = new threads.Worker(new URL(script, import.meta.url), { execArgv: [] });

@@ -2,23 +2,25 @@ import type { Failure } from "../error.js";
 import type { Source } from "../files/find.js";
 import type { Device, EngineOptions, FetchOptions, LoadProgress } from "../types/options.js";
 
-export interface Order {
+/** What a host needs in order to find a model and inspect it. */
+export interface OpenRequest {
   source: Source;
-  /** A draft that has files. */
+  /** The draft model. Prompt lookup has no files, and is named in `engine`. */
   draft?: Source;
   fetching: FetchOptions;
   engine: EngineOptions & { draft?: "lookup" };
 }
 
-export interface LoadOrder extends Order {
+/** What a host needs in order to load a model. */
+export interface LoadRequest extends OpenRequest {
   heads: Record<string, Source>;
   profile?: string;
 }
 
 export type LoadEvent = LoadProgress | { warning: string };
 
-/** What does not change about an open model. */
-export interface Facts {
+/** The fixed properties of an open model. */
+export interface ModelProperties {
   name: string;
   device: Device;
   fallbackReason: string | null;
@@ -42,19 +44,19 @@ export type Method =
   | "snapshot";
 
 export type Call =
-  | { method: "inspect"; order: Order }
-  | { method: "load"; order: LoadOrder }
+  | { method: "inspect"; request: OpenRequest }
+  | { method: "load"; request: LoadRequest }
   | { method: "release"; snapshot: number }
   | { method: Method; body: string; snapshot?: number };
 
-/** To the host. Without a `call`, it aborts the one that has this id. */
-export interface Outgoing {
+/** A message to the host. A message without a `call` aborts the call that has this id. */
+export interface CallerMessage {
   id: number;
   call?: Call;
 }
 
-/** From the host: any number of events for a call, and then its value or error. */
-export type Incoming =
+/** A message from the host. A call gets any number of events, and then its value or its error. */
+export type HostMessage =
   | { id: number; event: unknown }
   | { id: number; value: unknown }
   | { id: number; error: Failure }

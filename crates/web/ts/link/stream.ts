@@ -3,8 +3,8 @@ import type { Link } from "./link.js";
 import type { Call } from "./protocol.js";
 
 /**
- * Resolves once the request has been accepted, which its first event tells. Chunks then queue up until they
- * are read, and leaving the loop that reads them cancels the request.
+ * Starts a streaming call. The promise resolves at the call's first event, which means that the request was
+ * accepted. Chunks then queue up until they are read. Leaving the loop that reads them cancels the request.
  */
 export function stream<Chunk>(
   link: Link,

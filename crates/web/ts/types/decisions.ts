@@ -40,7 +40,7 @@ export interface AskRequest<Questions extends Record<string, Question>> {
   /** The text. Any other value is given to the model as JSON. */
   state: unknown;
   questions: Questions;
-  /** Cuts a long state to the context, or to this many tokens. Without it, one that is too long is refused. */
+  /** Cuts a long state to the context, or to this many tokens. Otherwise such a state is refused. */
   clip?: boolean | number;
 }
 
@@ -59,8 +59,9 @@ export interface ScanRequest {
   state: string;
   /** A yes/no question. */
   question: string;
-  /** Tokens in a window, and how many it shares with the next. */
+  /** The number of tokens in a window. */
   window?: number;
+  /** The number of tokens that a window shares with the next window. */
   overlap?: number;
   threshold?: number;
 }

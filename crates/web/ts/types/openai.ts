@@ -20,7 +20,7 @@ export interface Tool {
 
 /** The fields that chat and completions share. Sampling defaults to the model's own settings. */
 export interface GenerationRequest {
-  /** Ignored. */
+  /** This field is ignored, since a `Model` holds one model. */
   model?: string;
   stream?: boolean;
   stream_options?: { include_usage?: boolean };
@@ -44,7 +44,7 @@ export interface GenerationRequest {
     | { type: "text" | "json_object" }
     | { type: "json_schema"; json_schema: { name?: string; schema: object; strict?: boolean } };
   regex?: string;
-  /** In Lark's syntax. */
+  /** A grammar for the reply, in Lark's syntax. */
   grammar?: string;
 }
 

@@ -9,7 +9,7 @@ export interface CallOptions {
   signal?: AbortSignal;
 }
 
-/** Bytes of the download, and then of the weights on their way to the device. */
+/** Progress in bytes: first of the download, and then of the upload of the weights to the device. */
 export interface LoadProgress {
   phase: "download" | "upload";
   done: number;
@@ -22,7 +22,7 @@ export interface CacheOptions {
 }
 
 export interface FetchOptions extends CacheOptions {
-  /** Whether to keep downloads, as by default. */
+  /** Whether to keep downloads; `true` by default. */
   cache?: boolean;
   /** Never touch the network. Without this, a cached model still loads when the network is gone. */
   offline?: boolean;
@@ -30,21 +30,21 @@ export interface FetchOptions extends CacheOptions {
   hub?: { endpoint?: string; token?: string };
 }
 
-/** The options of Rust's `Builder`. */
+/** The options that say how a model runs. Rust reads them as its `LoadOptions`. */
 export interface EngineOptions {
-  /** `auto`, the default, takes a hardware GPU and else the CPU. The others never fall back. */
+  /** `auto`, the default, takes a hardware GPU and else the CPU. No other choice falls back. */
   backend?: "auto" | "gpu" | "cpu" | "reference";
   /** `minimal` keeps to WebGPU's default limits, with no optional feature. */
   gpuFeatures?: "all" | "minimal";
-  /** The most tokens in a prompt and its reply together; by default the model's own length. */
+  /** The context length, for a prompt and its reply together; by default the model's own length. */
   context?: number;
-  /** How keys and values are stored; `f16` by default. */
+  /** The encoding of the KV cache; `f16` by default. */
   cacheType?: "f32" | "f16" | "q8_0" | "q4_0" | "tiered" | "basis";
-  /** Lets prompts and replies run past `context`, of which the first tokens and the latest are kept. */
+  /** Lets sequences run past `context`, keeping the first tokens (attention sinks) and the latest. */
   endless?: boolean;
-  /** Whether to use the `draft`. `auto`, the default, does so while that is faster. */
+  /** When to use the `draft`. `auto`, the default, speculates while that is faster than plain decoding. */
   speculate?: "auto" | "on" | "off";
-  /** Encodes float weights while loading. */
+  /** Quantizes float weights while loading. */
   quantize?: "q8_0" | "q4_0";
   /** `exact` never rounds activations to int8. By default generation is `fast` and decisions are `exact`. */
   precision?: "fast" | "exact";
@@ -52,16 +52,16 @@ export interface EngineOptions {
   parallel?: number;
   /** How many more requests may wait; 1024 by default. */
   queue?: number;
-  /** The most bytes to spend on keeping earlier prompts and replies for reuse. */
+  /** The most bytes for the prefix cache, which keeps earlier prompts and replies for reuse. */
   cacheBudget?: number;
   /** A Jinja template in place of the model's own. */
   chatTemplate?: string;
 }
 
 export interface InspectOptions extends EngineOptions, FetchOptions, CallOptions {
-  /** What guesses the next tokens: a DSpark draft, a small model with the same tokens, or `"lookup"`. */
+  /** For speculative decoding: a DSpark draft, a small model with the same tokenizer, or `"lookup"`. */
   draft?: ModelSource;
-  /** Whether to run in a worker, as by default. */
+  /** Whether to run in a worker; `true` by default. */
   worker?: boolean;
   /** A WebGPU implementation in place of `navigator.gpu`. The model then runs on this thread. */
   gpu?: { requestAdapter(options?: never): Promise<unknown> };
@@ -73,7 +73,7 @@ export interface LoadOptions extends InspectOptions {
   /** How questions are laid out: `default`, `alias3`, or a profile's JSON. */
   profile?: string | object;
   onProgress?: (progress: LoadProgress) => void;
-  /** Told when a model has to run uncached. By default that goes to the console. */
+  /** Called when a model has to run uncached. By default the warning goes to the console. */
   onWarning?: (message: string) => void;
 }
 
@@ -84,14 +84,14 @@ export interface Device {
 
 /** What a model's header tells. */
 export interface Inspection {
-  /** The bytes of its files, and of its draft's. */
+  /** The bytes in the files of the model and of its draft. */
   size: number;
-  /** Whether it would load with no download. */
+  /** Whether the model would load with no download. */
   cached: boolean;
   supported: boolean;
-  /** Whether it is within the device's limits. Browsers do not tell how much memory a GPU has free. */
+  /** Whether the model is within the device's limits. Browsers do not tell how much memory a GPU has free. */
   fits: boolean;
-  /** Why it is not supported or does not fit. */
+  /** Why the model is not supported or does not fit. */
   reason?: string;
   name?: string;
   architecture?: string;
@@ -106,7 +106,7 @@ export interface CacheEntry {
   /** The URL or reference that was loaded. */
   source: string;
   size: number;
-  /** Less than `size` if a download was interrupted. */
+  /** The bytes that are stored, which are fewer than `size` if a download was interrupted. */
   stored: number;
 }
 
@@ -114,9 +114,9 @@ export interface Stats {
   running: number;
   waiting: number;
   snapshots: number;
-  /** Batches run so far. */
+  /** The number of batches that have run. */
   steps: number;
-  /** Rounds of speculation so far, the tokens drafted and accepted in them, and how often it gave way. */
+  /** Speculative decoding so far: rounds, tokens drafted and accepted, and fallbacks to plain decoding. */
   speculation: { rounds: number; drafted: number; accepted: number; fallbacks: number };
   deviceBytes: number;
   /** The size of the WebAssembly heap, which never shrinks. */

@@ -2,31 +2,37 @@ import { describe, failure, toFailure, WeftlineError } from "../error.js";
 import type { Bytes } from "../files/bytes.js";
 import { find, join, type Source, sizeOf } from "../files/find.js";
 import * as core from "../generated/core.js";
-import type { Facts, LoadEvent, LoadOrder, Order } from "../link/protocol.js";
+import type { LoadEvent, LoadRequest, ModelProperties, OpenRequest } from "../link/protocol.js";
 import type { Device, EngineOptions, Inspection, LoadProgress } from "../types/options.js";
 import { pause, start, whenAborted } from "./runtime.js";
-import type { Loan } from "./scope.js";
+import type { GpuSession } from "./scope.js";
 
+/** The shortest time between two reports of progress. */
 const PROGRESS_MS = 50;
 
-/** One inspection or load. */
-export class Opening {
-  /** How many of the files are the model's own. The rest are its draft's. */
+interface LoadedModel {
+  model: core.Model;
+  properties: ModelProperties;
+}
+
+/** Finds, downloads and opens one model, or inspects its header. */
+export class ModelLoader {
+  /** How many of the files are the model's own. The rest are the draft model's. */
   private ownFiles = 0;
 
   constructor(
-    private readonly loan: Loan,
+    private readonly gpuSession: GpuSession,
     private readonly signal: AbortSignal,
   ) {}
 
-  async inspect(order: Order): Promise<Inspection> {
-    const { files, download } = await this.find(order);
+  async inspect(request: OpenRequest): Promise<Inspection> {
+    const { files, download } = await this.find(request);
     const known = { size: sizeOf(files), cached: !download };
     try {
-      const { error, ...found } = await this.readHeaders(files, order.engine);
+      const { error, ...found } = await this.readHeaders(files, request.engine);
       if (error)
         return { ...known, ...found, supported: true, fits: false, reason: toFailure(error).message };
-      return { ...known, ...this.named(found), supported: true, fits: true };
+      return { ...known, ...this.withGpuName(found), supported: true, fits: true };
     } catch (thrown) {
       const { code, message } = toFailure(thrown);
       if (code !== "unsupported_model") throw thrown;
@@ -34,21 +40,21 @@ export class Opening {
     }
   }
 
-  async load(order: LoadOrder, emit: (event: LoadEvent) => void): Promise<[core.Model, Facts]> {
-    let { files, download } = await this.find(order);
-    const heads = await this.readHeads(order);
+  async load(request: LoadRequest, emit: (event: LoadEvent) => void): Promise<LoadedModel> {
+    let { files, download } = await this.find(request);
+    const heads = await this.readHeads(request);
     if (download) {
       // A model that cannot run here is refused before its weights are fetched.
-      const { error } = await this.readHeaders(files, order.engine);
+      const { error } = await this.readHeaders(files, request.engine);
       if (error) throw error;
       files = await download({ progress: reporter("download", emit), warn: (warning) => emit({ warning }) });
     }
-    const [model, facts] = await this.open(files, order.engine, emit);
+    const { model, properties } = await this.open(files, request.engine, emit);
     try {
       for (const file of files) await file.verify?.();
-      if (order.profile) model.setProfile(order.profile);
+      if (request.profile) model.setProfile(request.profile);
       for (const [name, bytes] of heads) model.addHead(name, bytes);
-      return [model, facts];
+      return { model, properties };
     } catch (error) {
       model.free();
       throw error;
@@ -59,31 +65,33 @@ export class Opening {
     files: Bytes[],
     engine: EngineOptions,
     emit: (event: LoadEvent) => void,
-  ): Promise<[core.Model, Facts]> {
-    const [progress, stop] = [reporter("upload", emit), whenAborted(this.signal)];
-    const model: core.Model = await this.reading(files, (files) =>
+  ): Promise<LoadedModel> {
+    const progress = reporter("upload", emit);
+    const stop = whenAborted(this.signal);
+    const model: core.Model = await this.withFiles(files, (files) =>
       core.open(files, this.ownFiles, JSON.stringify(engine), progress, pause, stop),
     );
-    const facts: Facts = this.named(JSON.parse(model.describe()));
-    if (facts.device.backend === "cpu") {
-      this.loan.destroyDevices();
-      return [model, facts];
+    const properties: ModelProperties = this.withGpuName(JSON.parse(model.describe()));
+    if (properties.device.backend === "cpu") {
+      this.gpuSession.destroyDevices();
+      return { model, properties };
     }
     try {
-      // A browser reports a shader or buffer that it refused only once a step uses it.
+      // A browser reports a shader or buffer that it refused only once a step runs, so two tokens are tried.
       const trial = { prompt: [0], max_tokens: 2, ignore_eos: true };
       await model.call("complete", JSON.stringify(trial), () => {}, stop);
-      return [model, facts];
+      return { model, properties };
     } catch (thrown) {
       model.free();
       const { code, message } = toFailure(thrown);
       if (code === "aborted" || (engine.backend ?? "auto") !== "auto") throw thrown;
-      const [onCpu, found] = await this.open(files, { ...engine, backend: "cpu" }, emit);
-      return [onCpu, { ...found, fallbackReason: `the GPU cannot run this model: ${message}` }];
+      const onCpu = await this.open(files, { ...engine, backend: "cpu" }, emit);
+      onCpu.properties.fallbackReason = `the GPU cannot run this model: ${message}`;
+      return onCpu;
     }
   }
 
-  private async find({ source, draft, fetching, engine }: Order) {
+  private async find({ source, draft, fetching, engine }: OpenRequest) {
     await start();
     core.checkOptions(JSON.stringify(engine));
     const found = await find(source, fetching, this.signal);
@@ -94,10 +102,10 @@ export class Opening {
   private async readHeaders(files: Bytes[], engine: EngineOptions) {
     const inspect = (files: Bytes[]) =>
       core.inspect(files, this.ownFiles, JSON.stringify(engine), whenAborted(this.signal));
-    return JSON.parse(await this.reading(files, inspect).finally(() => this.loan.destroyDevices()));
+    return JSON.parse(await this.withFiles(files, inspect).finally(() => this.gpuSession.destroyDevices()));
   }
 
-  private readHeads({ heads, fetching }: LoadOrder) {
+  private readHeads({ heads, fetching }: LoadRequest) {
     const read = async ([name, source]: [string, Source]) => {
       const { files, download } = await find(source, fetching, this.signal);
       const [file] = (await download?.({ progress() {}, warn() {} })) ?? files;
@@ -106,8 +114,8 @@ export class Opening {
     return Promise.all(Object.entries(heads).map(read));
   }
 
-  /** Lends Rust the files and the GPU. If a read fails, its own error is the one that is thrown. */
-  private async reading<T>(files: Bytes[], use: (files: Bytes[]) => Promise<T>): Promise<T> {
+  /** Lends Rust the files and the GPU. If a read fails, this throws the read's own error and not Rust's. */
+  private async withFiles<T>(files: Bytes[], use: (files: Bytes[]) => Promise<T>): Promise<T> {
     let cause: WeftlineError | undefined;
     const failed = (error: unknown) => {
       const message = `the model cannot be read (${describe(error)}); load it again`;
@@ -118,15 +126,20 @@ export class Opening {
       ...file,
       read: (from, to) => file.read(from, to).catch(failed),
     });
-    return this.loan.during(() => use(files.map(watch))).catch((error) => Promise.reject(cause ?? error));
+    return this.gpuSession
+      .during(() => use(files.map(watch)))
+      .catch((error) => Promise.reject(cause ?? error));
   }
 
-  /** Chrome hides the adapter's description, which is all that wgpu reads. */
-  private named<T extends { device: Device & { fallbackReason: string | null } }>(found: T) {
+  /** Gives the device a better name. Chrome hides the adapter's description, which is all that wgpu reads. */
+  private withGpuName<T extends { device: Device & { fallbackReason: string | null } }>(found: T) {
     const { backend, name, fallbackReason } = found.device;
-    const isBetterKnown = backend === "gpu" && this.loan.name;
-    const device = { backend, name: isBetterKnown ? `${this.loan.name} (WebGPU)` : name };
-    const reason = fallbackReason?.replace(", WebGPU adapter,", this.loan.name ? `, ${this.loan.name},` : "");
+    const isBetterKnown = backend === "gpu" && this.gpuSession.name;
+    const device = { backend, name: isBetterKnown ? `${this.gpuSession.name} (WebGPU)` : name };
+    const reason = fallbackReason?.replace(
+      ", WebGPU adapter,",
+      this.gpuSession.name ? `, ${this.gpuSession.name},` : "",
+    );
     return { ...found, device, fallbackReason: reason ?? null };
   }
 }

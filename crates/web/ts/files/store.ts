@@ -2,8 +2,8 @@ import { node } from "../node.js";
 import type { CacheOptions } from "../types/options.js";
 import { type Bytes, ofBlob, ofPath } from "./bytes.js";
 
-/** Folders of files that appear whole or not at all. */
-export interface Folders {
+/** The storage of the download cache: folders of files. A file appears whole or not at all. */
+export interface CacheStore {
   list(): Promise<string[]>;
   open(folder: string, name: string): Promise<Bytes | undefined>;
   write(folder: string, name: string, bytes: Uint8Array<ArrayBuffer>): Promise<void>;
@@ -13,8 +13,11 @@ export interface Folders {
   room(): Promise<number>;
 }
 
-/** Throws where there is no storage, as on a page that is not served securely. */
-export async function openFolders({ cacheDir }: CacheOptions): Promise<Folders> {
+/**
+ * Opens the disk in Node, and the origin private file system (OPFS) in a browser. Throws where there is no
+ * storage, as on a page that is not served securely.
+ */
+export async function openCacheStore({ cacheDir }: CacheOptions): Promise<CacheStore> {
   if (node) return onDisk(node, cacheDir);
   if (!navigator.storage?.getDirectory) throw new Error("this page has no private file system");
   const root = await (await navigator.storage.getDirectory()).getDirectoryHandle("weftline", {
@@ -52,8 +55,9 @@ export async function openFolders({ cacheDir }: CacheOptions): Promise<Folders> 
   };
 }
 
-async function onDisk(node: NodeJS.Process, chosen?: string): Promise<Folders> {
-  const [fs, { join }] = [node.getBuiltinModule("node:fs/promises"), node.getBuiltinModule("node:path")];
+async function onDisk(node: NodeJS.Process, chosen?: string): Promise<CacheStore> {
+  const fs = node.getBuiltinModule("node:fs/promises");
+  const { join } = node.getBuiltinModule("node:path");
   const caches = node.env.XDG_CACHE_HOME || join(node.getBuiltinModule("node:os").homedir(), ".cache");
   const root = chosen ?? join(caches, "weftline");
   await fs.mkdir(root, { recursive: true });
@@ -61,10 +65,10 @@ async function onDisk(node: NodeJS.Process, chosen?: string): Promise<Folders> {
     list: () => fs.readdir(root),
     open: (folder, name) => ofPath(join(root, folder, name)),
     async write(folder, name, bytes) {
-      const draft = join(root, folder, `${crypto.randomUUID()}.tmp`);
+      const temporary = join(root, folder, `${crypto.randomUUID()}.tmp`);
       await fs.mkdir(join(root, folder), { recursive: true });
-      await fs.writeFile(draft, bytes);
-      await fs.rename(draft, join(root, folder, name));
+      await fs.writeFile(temporary, bytes);
+      await fs.rename(temporary, join(root, folder, name));
     },
     remove: (folder) => fs.rm(join(root, folder), { recursive: true, force: true }),
     removeFile: (folder, name) => fs.rm(join(root, folder, name), { force: true }),
