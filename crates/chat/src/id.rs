@@ -7,8 +7,8 @@ pub(crate) const CALL_ID_LENGTH: usize = 9;
 
 const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
 
-/// An id of random letters and digits. It ignores the sampling seed, because ids in a conversation must differ.
-pub(crate) fn fresh_id(length: usize) -> String {
+/// An id of `length` random letters and digits. It ignores the sampling seed, because ids in a conversation must differ.
+pub fn fresh_id(length: usize) -> String {
     // In a browser the hasher's keys are only a counter, so the time is hashed too.
     let hasher = RandomState::new();
     let now = web_time::UNIX_EPOCH.elapsed().unwrap_or_default();

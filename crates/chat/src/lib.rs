@@ -7,7 +7,6 @@ mod id;
 mod jinja;
 mod message;
 mod message_json;
-pub mod openai;
 mod prompt;
 mod provenance;
 mod reasoning;
@@ -17,7 +16,8 @@ mod template;
 mod tools;
 
 pub use error::{Error, Result};
-use id::{CALL_ID_LENGTH, fresh_id};
+use id::CALL_ID_LENGTH;
+pub use id::fresh_id;
 pub use message::{FunctionCall, Message, Role, ToolCall};
 pub use prompt::Prompt;
 pub use reply::{Part, ReplyParser, Turn};

@@ -1,4 +1,4 @@
-//! Messages, in the shape of OpenAI's chat API.
+//! Messages and tool calls. Their JSON is transformers' message dictionary, which chat templates read.
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -13,7 +13,7 @@ use crate::message_json::JsonMessage;
 pub enum Role {
     /// Instructions from the application.
     System,
-    /// OpenAI's newer name for [`Role::System`].
+    /// Another name for [`Role::System`], which some chat templates tell apart from it.
     Developer,
     /// The person.
     User,

@@ -1,4 +1,4 @@
-//! Reads a message from JSON, in the variants that clients of OpenAI's API send.
+//! Reads transformers' message dictionary, with its content parts and every name that reasoning goes by.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::message::null_as_default;
 use crate::{Message, Role, ToolCall};
 
-/// A message as a client wrote it.
+/// A message dictionary as it was written.
 #[derive(Deserialize)]
 #[serde(expecting = "a message")]
 pub(crate) struct JsonMessage {
@@ -20,8 +20,6 @@ pub(crate) struct JsonMessage {
     /// What Ollama calls `reasoning_content`.
     #[serde(default)]
     thinking: Value,
-    /// The text of a reply in which the assistant declined to answer.
-    refusal: Option<String>,
     name: Option<String>,
     #[serde(default, deserialize_with = "null_as_default")]
     tool_calls: Vec<ToolCall>,
@@ -49,7 +47,6 @@ impl TryFrom<JsonMessage> for Message {
             }
             _ => return Err("`content` must be a string or a list of text parts".to_owned()),
         }
-        texts.extend(json.refusal.filter(|refusal| !refusal.is_empty()));
 
         // Clients often send the same reasoning under several names.
         let mut reasoning = join_lines(thoughts);

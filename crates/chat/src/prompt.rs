@@ -43,7 +43,7 @@ impl Prompt {
 
     /// The tokens of [`text`](Self::text) with their offsets in it, and no BOS added.
     pub fn encoding(&self, tokenizer: &Tokenizer) -> Result<Encoding> {
-        let trusted = provenance::trusted_ranges(self, &tokenizer.find_markers(&self.text))?;
+        let trusted = provenance::trusted_ranges(self, &tokenizer.find_special_tokens(&self.text))?;
         Ok(tokenizer.encode_with(&self.text, Markers::Within(&trusted)))
     }
 }

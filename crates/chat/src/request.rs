@@ -1,40 +1,26 @@
-//! The part of an OpenAI chat request that decides the prompt.
+//! A conversation to continue, and the variables that it gives a chat template.
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::message::null_as_default;
 use crate::reasoning::ReasoningPlace;
 use crate::{Error, Message, Result, Tool, ToolChoice};
 
-/// A conversation to be continued.
-///
-/// It deserializes from a whole OpenAI request and ignores the other fields, such as sampling settings.
-/// A type that holds those fields can therefore include it with `#[serde(flatten)]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A conversation to be continued, with everything else that decides its prompt.
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ChatRequest {
     /// The conversation so far.
     pub messages: Vec<Message>,
     /// The tools that the model may call.
-    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<Tool>,
     /// Whether the model may or must call a tool.
-    #[serde(default, deserialize_with = "null_as_default")]
     pub tool_choice: ToolChoice,
     /// Whether a reply may hold several tool calls. `None` means that it may.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parallel_tool_calls: Option<bool>,
     /// Further variables for the template, such as `enable_thinking`.
-    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Map::is_empty")]
     pub chat_template_kwargs: Map<String, Value>,
     /// Whether the prompt ends by opening the assistant's turn. True by default.
-    #[serde(default = "yes")]
     pub add_generation_prompt: bool,
-}
-
-fn yes() -> bool {
-    true
 }
 
 /// Template variables that the request's own fields or the model set.
@@ -56,11 +42,6 @@ impl ChatRequest {
         }
     }
 
-    /// Parses the JSON text of a request.
-    pub fn from_json(text: &str) -> Result<Self> {
-        serde_json::from_str(text).map_err(|error| Error::Request(error.to_string()))
-    }
-
     /// Offers the model a tool.
     #[must_use]
     pub fn tool(mut self, tool: Tool) -> Self {
@@ -75,6 +56,11 @@ impl ChatRequest {
             self.chat_template_kwargs.insert(name.to_owned(), enabled.into());
         }
         self
+    }
+
+    /// Whether `chat_template_kwargs` already turns reasoning on or off.
+    pub fn sets_thinking(&self) -> bool {
+        THINKING.iter().any(|&name| self.chat_template_kwargs.contains_key(name))
     }
 
     /// The template's variables, with `messages` in place of the request's own.

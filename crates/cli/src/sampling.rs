@@ -1,7 +1,7 @@
 //! The flags that say how tokens are drawn.
 
 use weftline::Settings;
-use weftline::chat::openai::Sampling;
+use weftline::protocol::SamplingOverrides;
 
 /// A flag that is left out keeps the model's own default.
 #[derive(clap::Args)]
@@ -45,9 +45,9 @@ pub struct SamplingFlags {
 impl SamplingFlags {
     /// Writes the flags that were given over `settings`.
     pub fn apply(&self, settings: &mut Settings) {
-        let mut given = Sampling::default();
+        let mut given = SamplingOverrides::default();
         given.temperature = self.temp;
-        given.seed = self.seed.and_then(Sampling::fixed_seed);
+        given.seed = self.seed.and_then(SamplingOverrides::fixed_seed);
         given.bias = self.bias.clone();
         given.top_k = self.top_k;
         given.top_p = self.top_p;

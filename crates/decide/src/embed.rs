@@ -4,16 +4,11 @@ use std::ops::Range;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use weftline_engine::{Checkpoint, Prompt, ReadoutRequest};
 
 use crate::error::refuse;
-use crate::json::{Fields, from_json};
 use crate::math::{add_scaled, dot, widen};
 use crate::{Decider, Error, Result};
-
-/// In a request that comes as JSON. It is OpenAI's limit too.
-const MAX_INPUTS: usize = 2048;
 
 /// How a text's hidden states become one vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,7 +115,7 @@ impl Embedder {
     }
 }
 
-/// Texts to embed. In JSON it is OpenAI's embeddings request, with `pooling` and `normalize` added.
+/// The texts or token ids to embed.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct EmbedRequest {
@@ -131,14 +126,9 @@ pub struct EmbedRequest {
     pub normalize: Option<bool>,
     /// Keeps only this many leading values, which suits models trained for it.
     pub dimensions: Option<usize>,
-    /// Whether the client asked for base64, which only [`Embeddings::to_openai`] can give.
-    pub base64: bool,
-    /// The model that the client named. It chooses nothing here.
-    pub model: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(untagged)]
+#[derive(Clone, Debug, PartialEq)]
 enum Input {
     Text(String),
     Ids(Vec<u32>),
@@ -164,56 +154,14 @@ impl EmbedRequest {
         Self { inputs: texts.into_iter().map(|text| Input::Text(text.into())).collect(), ..Self::default() }
     }
 
-    /// Checks parsed JSON.
-    pub fn from_value(value: Value) -> Result<Self> {
-        #[derive(Deserialize)]
-        #[serde(untagged)]
-        enum Inputs {
-            Many(Vec<Input>),
-            One(Input),
-        }
-        #[derive(Deserialize, PartialEq)]
-        #[serde(rename_all = "lowercase")]
-        enum Encoding {
-            Float,
-            Base64,
-        }
-        let known = ["input", "model", "encoding_format", "dimensions", "user", "pooling", "normalize"];
-        let mut fields = Fields::new(value, "", &known)?;
-        Ok(Self {
-            inputs: match fields.required("input", "a text, a list of token ids, or a list of either")? {
-                Inputs::Many(inputs) if inputs.len() > MAX_INPUTS => {
-                    return refuse("input", format!("may hold {MAX_INPUTS} texts, not {}", inputs.len()));
-                }
-                Inputs::Many(inputs) => inputs,
-                Inputs::One(input) => vec![input],
-            },
-            pooling: fields.optional(
-                "pooling",
-                r#""last", "mean", "first", "max", "weighted_mean" or "mean_sqrt_len""#,
-            )?,
-            normalize: fields.optional("normalize", "true or false")?,
-            dimensions: fields.optional("dimensions", "a whole number")?,
-            base64: fields.optional("encoding_format", "\"float\" or \"base64\"")? == Some(Encoding::Base64),
-            model: fields.optional("model", "a string")?,
-        })
+    /// Adds a plain text, which is treated like those given to [`new`](Self::new).
+    pub fn push_text(&mut self, text: impl Into<String>) {
+        self.inputs.push(Input::Text(text.into()));
     }
-}
 
-from_json!(EmbedRequest);
-
-impl Embeddings {
-    /// The body of OpenAI's embeddings response. With `base64`, each vector is its little-endian bytes.
-    pub fn to_openai(&self, base64: bool) -> Value {
-        use base64::Engine;
-        let data = self.vectors.iter().enumerate().map(|(index, vector)| {
-            let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-            let embedding =
-                if base64 { json!(base64::prelude::BASE64_STANDARD.encode(bytes())) } else { json!(vector) };
-            json!({"object": "embedding", "index": index, "embedding": embedding})
-        });
-        let usage = json!({"prompt_tokens": self.tokens, "total_tokens": self.tokens});
-        json!({"object": "list", "data": data.collect::<Value>(), "model": self.model, "usage": usage})
+    /// Adds an input of exactly these token ids.
+    pub fn push_ids(&mut self, ids: Vec<u32>) {
+        self.inputs.push(Input::Ids(ids));
     }
 }
 

@@ -1,14 +1,14 @@
-//! What every route shares.
+//! The state that every route shares.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use axum::extract::FromRef;
-use weftline::decide::Decider;
-use weftline::openai::{ApiError, Completion, OpenAi, Prepared};
+use axum::response::Response;
+use weftline::protocol::{ApiError, Completion, Prepared, Protocol, ServedModel};
 
-use crate::body::{Body, BodyLimit};
+use crate::body::RequestBody;
+use crate::guard::Guard;
 use crate::metrics::Metrics;
+use crate::response;
 use crate::stage::Stage;
 
 /// The size from which a request's body waits among the large ones to be parsed and tokenized.
@@ -16,40 +16,40 @@ const LARGE_BODY_BYTES: usize = 256 << 10;
 /// The size from which a grammar waits among the large ones to be compiled.
 const LARGE_GRAMMAR_BYTES: usize = 16 << 10;
 
+/// The model, the options and the counters of a running server.
 pub(crate) struct App {
-    pub api: OpenAi,
-    pub decider: Decider,
+    pub served: ServedModel,
+    pub guard: Guard,
+    /// The most bytes in a request's body, both before and after decompression.
+    pub body_limit: usize,
     pub metrics: Arc<Metrics>,
-    /// When the server started, in seconds since 1970.
-    pub started: u64,
-    /// Parsing bodies, rendering templates and tokenizing.
+    /// The stage that parses bodies, renders chat templates and tokenizes.
     pub reading: Stage,
-    /// Compiling schemas and grammars. Requests that have none never wait for it.
+    /// The stage that compiles schemas and grammars. A request that has neither never waits for it.
     pub compiling: Stage,
-    body_limit: BodyLimit,
 }
 
 impl App {
-    pub fn new(api: OpenAi, decider: Decider, body_limit: usize) -> Self {
+    pub fn new(served: ServedModel, guard: Guard, body_limit: usize) -> Self {
         Self {
-            api,
-            decider,
+            served,
+            guard,
+            body_limit,
             metrics: Arc::new(Metrics::new()),
-            started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             reading: Stage::new(LARGE_BODY_BYTES),
             compiling: Stage::new(LARGE_GRAMMAR_BYTES),
-            body_limit: BodyLimit(body_limit),
         }
     }
 
     /// Runs `work` on a request's body in the reading stage.
     pub async fn read<T: Send + 'static>(
         self: &Arc<Self>,
-        body: Body,
-        work: impl FnOnce(&Self, Body) -> Result<T, ApiError> + Send + 'static,
+        body: RequestBody,
+        work: impl FnOnce(&ServedModel, RequestBody) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let app = self.clone();
-        self.reading.run(body.max_len(), move || work(&app, body)).await
+        let bytes = body.max_len();
+        self.reading.run(bytes, move || work(&app.served, body)).await
     }
 
     /// Compiles the request's grammar, if it has one, and hands the request to the engine.
@@ -61,22 +61,18 @@ impl App {
         let metrics = self.metrics.clone();
         Ok(completion.on_reply(move |usage| metrics.observe_reply(usage)))
     }
-
-    /// Refuses a request that names a model which is not served. One that names none gets the served model.
-    pub fn check_model(&self, requested: Option<&str>) -> Result<(), ApiError> {
-        let served = self.api.name();
-        match requested {
-            Some(name) if !name.is_empty() && name != served => {
-                let message = format!("there is no model `{name}`; this server has `{served}`");
-                Err(ApiError::new(404, "model_not_found", message).param("model"))
-            }
-            _ => Ok(()),
-        }
-    }
 }
 
-impl FromRef<Arc<App>> for BodyLimit {
-    fn from_ref(app: &Arc<App>) -> Self {
-        app.body_limit
+/// The server's state, with the protocol that the current route belongs to.
+#[derive(Clone)]
+pub(crate) struct RouteState {
+    pub app: Arc<App>,
+    pub protocol: &'static Protocol,
+}
+
+impl RouteState {
+    /// The response to a request that failed, in the shape of the route's protocol.
+    pub fn refuse(&self, error: ApiError) -> Response {
+        response::error(self.protocol, &error)
     }
 }

@@ -1,118 +1,145 @@
 //! A request's body, within the limits on size, time and the shape of its JSON.
+//!
+//! [`receive`] buffers the bytes as they were sent. `tower-http` then wraps them in a zstd decoder and a limit on
+//! the decoded size, which do nothing until [`RequestBody`] is read. So a compressed request that waits for the
+//! reading stage holds only its compressed bytes.
 
-use std::io::Read;
+use std::error::Error;
 use std::time::Duration;
 
-use axum::extract::{FromRef, FromRequest, Request};
-use axum::http::header;
-use futures_lite::StreamExt;
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
+use futures_lite::{StreamExt, future};
+use http_body_util::LengthLimitError;
 use serde_json::Value;
-use weftline::openai::ApiError;
-
-use crate::failure::Failure;
+use weftline::protocol::ApiError;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_NESTING: usize = 64;
 /// The most lists and objects in a body. Once parsed, each takes hundreds of bytes, however short it was.
 const MAX_CONTAINERS: usize = 250_000;
+/// Any other `Content-Encoding` is ignored, since some clients put a character set there.
 const UNSUPPORTED_ENCODINGS: [&str; 4] = ["gzip", "deflate", "br", "compress"];
 
-/// The most bytes in a body, before and after decompression.
-#[derive(Clone, Copy)]
-pub(crate) struct BodyLimit(pub usize);
+/// Waits for the whole body of `request`, and returns the request with that body in memory.
+pub(crate) async fn receive(request: Request, limit: usize) -> Result<Request, ApiError> {
+    let (mut head, body) = request.into_parts();
+    let Ok(bytes) = tokio::time::timeout(BODY_TIMEOUT, read_to_end(body, limit)).await else {
+        return Err(ApiError::new(
+            408,
+            "body_timeout",
+            format!("the body took over {BODY_TIMEOUT:?} to arrive"),
+        ));
+    };
+    let bytes = bytes?;
 
-/// A request's bytes as they were sent. Decoding them keeps a thread busy, so it waits for the reading stage.
-pub(crate) struct Body {
-    bytes: Vec<u8>,
-    is_zstd: bool,
-    limit: usize,
-    /// Whether the client calls it a form with several parts, as System One clients do when they send images.
+    let encoding = lowercase_header(&head.headers, header::CONTENT_ENCODING);
+    if UNSUPPORTED_ENCODINGS.contains(&encoding.as_str()) {
+        let message = format!("the Content-Encoding `{encoding}` is not supported; use zstd or none");
+        return Err(ApiError::new(415, "unsupported_encoding", message));
+    }
+    // `tower-http` knows an encoding only in lower case, and takes a plain body's size from `Content-Length`.
+    if encoding == "zstd" {
+        head.headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("zstd"));
+    }
+    head.headers.insert(header::CONTENT_LENGTH, bytes.len().into());
+    Ok(Request::from_parts(head, bytes.into()))
+}
+
+/// Reads a body that exceeds `limit` to its end too, but keeps no more of it. `tower-http`'s limit would answer
+/// at once and close the connection, and a client that is still sending would miss the refusal.
+async fn read_to_end(body: Body, limit: usize) -> Result<Vec<u8>, ApiError> {
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
+    let mut length: usize = 0;
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|error| invalid(format!("broke off: {error}")))?;
+        length = length.saturating_add(chunk.len());
+        if length <= limit {
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+    if length > limit {
+        return Err(too_large(format!("has {length} bytes, and the limit is {limit}")));
+    }
+    Ok(bytes)
+}
+
+/// A body that has been received but not decoded. Decoding keeps a thread busy, so it belongs in the reading stage.
+pub(crate) struct RequestBody {
+    body: Body,
+    /// Whether the client calls the body a form with several parts, as System One clients do with images.
     pub is_multipart: bool,
 }
 
-impl<S: Send + Sync> FromRequest<S> for Body
-where
-    BodyLimit: FromRef<S>,
-{
-    type Rejection = Failure;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
-        let BodyLimit(limit) = BodyLimit::from_ref(state);
-        let [content_type, encoding] = [header::CONTENT_TYPE, header::CONTENT_ENCODING].map(|name| {
-            let value = request.headers().get(name).and_then(|value| value.to_str().ok());
-            value.unwrap_or_default().to_lowercase()
-        });
-        let late =
-            |_| ApiError::new(408, "body_timeout", format!("the body took over {BODY_TIMEOUT:?} to arrive"));
-        let bytes = tokio::time::timeout(BODY_TIMEOUT, read(request, limit)).await.map_err(late)??;
-        if UNSUPPORTED_ENCODINGS.contains(&encoding.as_str()) {
-            let message = format!("the Content-Encoding `{encoding}` is not supported; use zstd or none");
-            return Err(ApiError::new(415, "unsupported_encoding", message).into());
-        }
-        Ok(Self {
-            bytes,
-            is_zstd: encoding == "zstd",
-            limit,
-            is_multipart: content_type.starts_with("multipart/"),
-        })
+impl RequestBody {
+    /// The body of a request that has been through [`receive`].
+    pub fn of(request: Request) -> Self {
+        let is_multipart =
+            lowercase_header(request.headers(), header::CONTENT_TYPE).starts_with("multipart/");
+        Self { body: request.into_body(), is_multipart }
     }
-}
 
-impl Body {
-    /// The most bytes that its text can have.
+    /// The most bytes that the decoded body can have. For a compressed body this is the server's limit.
     pub fn max_len(&self) -> usize {
-        if self.is_zstd { self.limit } else { self.bytes.len() }
+        self.body.size_hint().upper().map_or(usize::MAX, |bytes| bytes as usize)
     }
 
-    /// Its JSON, parsed.
+    /// The body's JSON, parsed.
     pub fn json(self) -> Result<Value, ApiError> {
         serde_json::from_str(&self.json_text()?)
             .map_err(|error| invalid(format!("is not valid JSON: {error}")))
     }
 
-    /// Its JSON as text, for a parser that notices repeated keys.
+    /// The body's JSON as text, for a parser that notices repeated keys.
     pub fn json_text(self) -> Result<String, ApiError> {
-        let bytes = if self.is_zstd { decompress(&self.bytes, self.limit)? } else { self.bytes };
-        let text = decode(&bytes)?;
-        check_shape(text)?;
-        Ok(text.to_owned())
+        let limit = self.max_len();
+        // The bytes are already in memory, so this call never waits for the client.
+        let bytes = match future::block_on(axum::body::to_bytes(self.body, usize::MAX)) {
+            Ok(bytes) => bytes,
+            Err(error) if is_length_limit(&error) => {
+                return Err(too_large(format!("unpacks to over {limit} bytes")));
+            }
+            Err(error) => return Err(invalid(format!("is not valid zstd: {error}"))),
+        };
+        let text = decode_utf8(&bytes)?;
+        check_shape(&text)?;
+        Ok(text)
     }
+}
+
+fn lowercase_header(headers: &HeaderMap, name: HeaderName) -> String {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().to_lowercase()
+}
+
+fn is_length_limit(error: &(dyn Error + 'static)) -> bool {
+    error.is::<LengthLimitError>() || error.source().is_some_and(is_length_limit)
 }
 
 fn invalid(fault: String) -> ApiError {
     ApiError::new(400, "invalid_json", format!("the body {fault}"))
 }
 
-fn decompress(mut frames: &[u8], limit: usize) -> Result<Vec<u8>, ApiError> {
-    let mut bytes = Vec::new();
-    while !frames.is_empty() {
-        let decoder = ruzstd::decoding::StreamingDecoder::new(&mut frames);
-        let decoder = decoder.map_err(|error| invalid(format!("is not valid zstd: {error}")))?;
-        let room = ((limit - bytes.len()) as u64).saturating_add(1);
-        decoder
-            .take(room)
-            .read_to_end(&mut bytes)
-            .map_err(|error| invalid(format!("is not valid zstd: {error}")))?;
-        if bytes.len() > limit {
-            let message = format!("the body unpacks to over {limit} bytes; shorten it or raise the limit");
-            return Err(ApiError::new(413, "body_too_large", message));
-        }
-    }
-    Ok(bytes)
+fn too_large(fault: String) -> ApiError {
+    ApiError::new(413, "body_too_large", format!("the body {fault}; shorten it or raise the limit"))
 }
 
-/// A body as text. JSON is UTF-8, and a parser may skip the byte order mark that Windows puts first.
-fn decode(bytes: &[u8]) -> Result<&str, ApiError> {
-    if let [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [_, 0, ..] | [0, _, ..] = bytes {
+/// A body as text. JSON must be UTF-8, and a parser may skip the byte order mark that Windows puts first.
+fn decode_utf8(bytes: &[u8]) -> Result<String, ApiError> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // JSON begins with an ASCII character, so UTF-16 without a byte order mark has a zero in its first two bytes.
+    if encoding != encoding_rs::UTF_8 || bytes.iter().take(2).any(|&byte| byte == 0) {
         return Err(invalid("is UTF-16; send it as UTF-8".into()));
     }
-    let text = str::from_utf8(bytes).map_err(|error| {
-        invalid(format!("is not UTF-8 at byte {}; send it as UTF-8", error.valid_up_to()))
-    })?;
-    Ok(text.trim_start_matches('\u{FEFF}'))
+    if is_malformed {
+        let offset = encoding_rs::Encoding::utf8_valid_up_to(bytes);
+        return Err(invalid(format!("is not UTF-8 at byte {offset}; send it as UTF-8")));
+    }
+    Ok(text.into_owned())
 }
 
-/// Holds JSON text to the limits on nesting and on lists and objects, before any memory is spent on it.
+/// Checks the limits on nesting and on lists and objects, before any memory is spent on parsing `json`.
 fn check_shape(json: &str) -> Result<(), ApiError> {
     let mut depth: usize = 0;
     let mut containers = 0;
@@ -140,21 +167,4 @@ fn check_shape(json: &str) -> Result<(), ApiError> {
         return Err(invalid(format!("has more than {MAX_CONTAINERS} lists and objects; shorten it")));
     }
     Ok(())
-}
-
-/// Reads a long body to its end too, keeping none of it: a client that is still sending misses the refusal.
-async fn read(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
-    let mut stream = request.into_body().into_data_stream();
-    let mut bytes = Vec::new();
-    let mut length = 0_usize;
-    let broken = |error| ApiError::new(400, "invalid_json", format!("the body broke off: {error}"));
-    while let Some(chunk) = stream.try_next().await.map_err(broken)? {
-        length = length.saturating_add(chunk.len());
-        if length <= limit {
-            bytes.extend_from_slice(&chunk);
-        }
-    }
-    let message =
-        || format!("the body has {length} bytes, and the limit is {limit}; shorten it or raise the limit");
-    (length <= limit).then_some(bytes).ok_or_else(|| ApiError::new(413, "body_too_large", message()))
 }

@@ -1,4 +1,4 @@
-//! Accepting connections and draining them. `axum::serve` would wait for a request's headers for ever.
+//! Accepts connections and drains them. `axum::serve` is not used, because it has no timeout for headers.
 
 use std::time::Duration;
 
@@ -20,13 +20,13 @@ const SEND_BUFFER_BYTES: usize = 128 << 10;
 /// How long a connection may wait for its client.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
-    /// For the whole of the next request's headers.
+    /// The time for the whole of the next request's headers.
     pub header: Duration,
-    /// For the client to take any more of a response.
+    /// The time for the client to read any more of a response.
     pub write: Duration,
 }
 
-/// Serves until `stop` is ready, and ends when the requests that are then open have.
+/// Serves until `stop` is ready, and returns when the requests that were open then have finished.
 pub(crate) async fn serve(
     mut listener: TcpListener,
     router: Router,
@@ -38,7 +38,7 @@ pub(crate) async fn serve(
     let open = GracefulShutdown::new();
     let accept = async {
         loop {
-            // Unlike the listener's own method, this one outlasts errors such as too many open files.
+            // Unlike the listener's own method, axum's retries after errors such as too many open files.
             let (stream, _) = Listener::accept(&mut listener).await;
             let stream = Box::pin(configure(stream, timeouts.write));
             let connection =

@@ -1,51 +1,44 @@
-//! `/v1/systemone` and `/v1/embeddings`.
+//! `/v1/systemone`, which answers typed questions about a text. `weftline::decide` defines its JSON.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
-use axum::extract::State;
-use serde_json::{Value, json};
-use weftline::decide::{self, EmbedRequest};
-use weftline::openai::ApiError;
+use axum::extract::{Request, State};
+use axum::response::Response;
+use serde_json::json;
+use weftline::decide;
+use weftline::protocol::ApiError;
 
-use crate::app::App;
-use crate::body::Body;
-use crate::failure::Failure;
-use crate::json::Json;
+use crate::app::{App, RouteState};
+use crate::body::RequestBody;
+use crate::response;
 
 /// How the names of System One's hosted models begin. Its clients send `jev-latest` when their user names no
-/// model, so these names stand for the served one.
-const SYSTEM_ONE_MODELS: &str = "jev-";
+/// model, so these names stand for the served model.
+const SYSTEM_ONE_MODEL_PREFIX: &str = "jev-";
 
-pub(crate) async fn ask(State(app): State<Arc<App>>, body: Body) -> Result<Json, Failure> {
-    if body.is_multipart {
-        return Err(ApiError::unsupported("assets", ": images cannot be read; send text only").into());
+pub(crate) async fn ask(State(state): State<RouteState>, request: Request) -> Response {
+    match answer(&state.app, RequestBody::of(request)).await {
+        Ok(answers) => response::json(&json!(answers)),
+        Err(error) => state.refuse(error),
     }
-    let bytes = body.max_len();
+}
+
+async fn answer(app: &Arc<App>, body: RequestBody) -> Result<decide::Response, ApiError> {
+    if body.is_multipart {
+        return Err(ApiError::unsupported("assets", ": images cannot be read; send text only"));
+    }
+    let body_bytes = body.max_len();
     let request =
-        app.read(body, |_, body| decide::Request::from_json(&body.json_text()?).map_err(refusal)).await?;
-    app.check_model(request.model.as_deref().filter(|name| !name.starts_with(SYSTEM_ONE_MODELS)))?;
-    let mut response = app.reading.drive(bytes, app.decider.ask(&request)).await.map_err(refusal)?;
-    response.model = app.api.name().to_owned();
-    Ok(Json(json!(response)))
+        app.read(body, |_, body| decide::Request::from_json(&body.json_text()?).map_err(api_error)).await?;
+    app.served
+        .check_name(request.model.as_deref().filter(|name| !name.starts_with(SYSTEM_ONE_MODEL_PREFIX)))?;
+
+    let asking = app.served.decider().ask(&request);
+    let mut answers = app.reading.drive(body_bytes, asking).await.map_err(api_error)?;
+    answers.model = app.served.name().to_owned();
+    Ok(answers)
 }
 
-pub(crate) async fn embed(State(app): State<Arc<App>>, body: Body) -> Result<Json, Failure> {
-    let bytes = body.max_len();
-    let request = app.read(body, |_, body| EmbedRequest::from_value(body.json()?).map_err(refusal)).await?;
-    app.check_model(request.model.as_deref())?;
-    let mut embeddings = app.reading.drive(bytes, app.decider.embed(&request)).await.map_err(refusal)?;
-    embeddings.model = app.api.name().to_owned();
-    Ok(Json(embeddings.to_openai(request.base64)))
-}
-
-/// The model as System One clients list it. Its date is the day that the server started.
-pub(crate) fn listing(app: &App) -> Value {
-    let started = jiff::Timestamp::try_from(SystemTime::UNIX_EPOCH + Duration::from_secs(app.started));
-    let date = started.unwrap_or_default().strftime("%Y-%m-%d").to_string();
-    json!({"name": app.api.name(), "description": "A local model, served by Weftline", "release_date": date})
-}
-
-fn refusal(error: decide::Error) -> ApiError {
+fn api_error(error: decide::Error) -> ApiError {
     weftline::Error::from(error).into()
 }

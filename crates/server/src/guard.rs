@@ -1,29 +1,26 @@
-//! Who may ask: the host that a request names, the page that it comes from, and its key.
+//! Access control: the host that a request names, the web page that it comes from, and its API key.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::http::Uri;
 use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::uri::Authority;
-use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
-use weftline::openai::ApiError;
+use weftline::protocol::{ApiError, Protocol};
 
-use crate::failure::Failure;
-
-/// Probes and scrapers have no key.
+/// The paths that need no key, because health probes and metrics scrapers have none.
 const OPEN_PATHS: [&str; 2] = ["/health", "/metrics"];
 
+/// Decides which requests the server answers.
 #[derive(Debug, Default)]
 pub(crate) struct Guard {
+    /// The allowed origins beside this machine's own. `*` stands for any.
     pub origins: Vec<String>,
+    /// The allowed host names beside this machine's own. `*` stands for any.
     pub hosts: Vec<String>,
     /// Whether the server listens beyond this machine.
     pub is_public: bool,
-    /// Comparing digests takes a time that says nothing about the key.
+    /// The SHA-256 of the API key. The time that comparing digests takes says nothing about the key.
     key_digest: Option<[u8; 32]>,
 }
 
@@ -32,93 +29,66 @@ impl Guard {
         self.key_digest = Some(Sha256::digest(key).into());
     }
 
-    /// A page can point a name of its own at this machine, but not an address.
-    fn check_host(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        let is_allowed = |host: &&HeaderValue| {
-            let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
-            let name = authority.host();
-            let is_named = is_listed(&self.hosts, name) || is_listed(&self.hosts, authority.as_str());
-            is_named || is_local(name) || (self.is_public && address(name).is_some())
-        };
-        let Some(host) = headers.get_all(header::HOST).iter().find(|host| !is_allowed(host)) else {
-            return Ok(());
-        };
-        Err(ApiError::new(
-            403,
-            "host_not_allowed",
-            format!("the host {host:?} is not allowed; see --allow-host"),
-        ))
+    /// Refuses a request whose `Host` or `Origin` is not allowed.
+    pub fn check_host_and_origin(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+        for host in headers.get_all(header::HOST) {
+            if !self.allows_host(host) {
+                let message = format!("the host {host:?} is not allowed; see --allow-host");
+                return Err(ApiError::new(403, "host_not_allowed", message));
+            }
+        }
+        if let Some(origin) = headers.get(header::ORIGIN)
+            && !self.allows_origin(origin)
+        {
+            let message = format!("the origin {origin:?} is not allowed; see --allow-origin");
+            return Err(ApiError::new(403, "origin_not_allowed", message));
+        }
+        Ok(())
     }
 
-    fn check_origin(&self, origin: &HeaderValue) -> Result<(), ApiError> {
+    /// Whether web pages from `origin` may use the server.
+    pub fn allows_origin(&self, origin: &HeaderValue) -> bool {
         let is_own = Uri::try_from(origin.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_local));
-        if is_own || origin.to_str().is_ok_and(|origin| is_listed(&self.origins, origin)) {
-            return Ok(());
-        }
-        let message = format!("the origin {origin:?} is not allowed; see --allow-origin");
-        Err(ApiError::new(403, "origin_not_allowed", message))
+        is_own || origin.to_str().is_ok_and(|origin| is_listed(&self.origins, origin))
     }
 
-    fn check_key(&self, request: &Request) -> Result<(), ApiError> {
-        let Some(digest) = self.key_digest.filter(|_| !OPEN_PATHS.contains(&request.uri().path())) else {
+    /// Refuses a request for `path` unless it has the API key where the clients of `protocol` put it.
+    pub fn check_key(&self, protocol: &Protocol, path: &str, headers: &HeaderMap) -> Result<(), ApiError> {
+        let Some(digest) = self.key_digest else { return Ok(()) };
+        if OPEN_PATHS.contains(&path) {
             return Ok(());
-        };
-        let given = request
-            .headers()
-            .get(header::AUTHORIZATION)
-            .and_then(|given| given.to_str().ok()?.split_once(' '));
-        match given {
-            Some((scheme, key))
-                if scheme.eq_ignore_ascii_case("bearer") && Sha256::digest(key)[..] == digest =>
-            {
-                Ok(())
-            }
-            _ => {
-                Err(ApiError::new(401, "invalid_api_key", "send the API key as `Authorization: Bearer KEY`"))
-            }
         }
+        if given_key(protocol, headers).is_some_and(|key| Sha256::digest(key)[..] == digest) {
+            return Ok(());
+        }
+        let message = format!("send the API key as `{}: {}KEY`", protocol.key_header, protocol.key_prefix);
+        Err(ApiError::new(401, "invalid_api_key", message))
+    }
+
+    /// This check prevents DNS rebinding. A web page can point a name of its own at this machine, but it cannot
+    /// do that with an IP address.
+    fn allows_host(&self, host: &HeaderValue) -> bool {
+        let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
+        let name = authority.host();
+        let is_named = is_listed(&self.hosts, name) || is_listed(&self.hosts, authority.as_str());
+        is_named || is_local(name) || (self.is_public && ip_address(name).is_some())
     }
 }
 
-fn address(host: &str) -> Option<IpAddr> {
+fn given_key<'a>(protocol: &Protocol, headers: &'a HeaderMap) -> Option<&'a str> {
+    let value = headers.get(protocol.key_header)?.to_str().ok()?;
+    let (prefix, key) = value.split_at_checked(protocol.key_prefix.len())?;
+    if prefix.eq_ignore_ascii_case(protocol.key_prefix) { Some(key) } else { None }
+}
+
+fn ip_address(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
 }
 
 fn is_local(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost") || address(host).is_some_and(|address| address.is_loopback())
+    host.eq_ignore_ascii_case("localhost") || ip_address(host).is_some_and(|address| address.is_loopback())
 }
 
 fn is_listed(list: &[String], name: &str) -> bool {
     list.iter().any(|entry| entry == "*" || entry.eq_ignore_ascii_case(name))
-}
-
-/// Stands before every route, and tells browsers what an allowed page may do.
-pub(crate) async fn admit(
-    State(guard): State<Arc<Guard>>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Failure> {
-    guard.check_host(request.headers())?;
-    let origin = request.headers().get(header::ORIGIN).cloned();
-    origin.iter().try_for_each(|origin| guard.check_origin(origin))?;
-
-    let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
-        let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-        let headers = [
-            (header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST")),
-            (
-                header::ACCESS_CONTROL_ALLOW_HEADERS,
-                asked.unwrap_or(HeaderValue::from_static("authorization")),
-            ),
-        ];
-        (StatusCode::NO_CONTENT, headers).into_response()
-    } else {
-        match guard.check_key(&request) {
-            Ok(()) => next.run(request).await,
-            Err(refusal) => Failure::from(refusal).into_response(),
-        }
-    };
-    response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
-    response.headers_mut().extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
-    Ok(response)
 }

@@ -1,4 +1,4 @@
-//! The options, and the life of a server from listening to draining.
+//! The server's options, and its life from listening to graceful shutdown.
 
 use std::io;
 use std::net::TcpListener;
@@ -8,23 +8,23 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use weftline::Model;
 use weftline::decide::Decider;
-use weftline::openai::OpenAi;
+use weftline::protocol::ServedModel;
 
 use crate::app::App;
 use crate::connections::{self, Timeouts};
 use crate::guard::Guard;
 use crate::routes;
 
-/// A timer adds its timeout to the present, which must not overflow.
+/// Longer timeouts are shortened to this one, because a timer adds its timeout to the current time, and that sum
+/// must not overflow.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
-/// A server for one model. By default it answers only requests that name this machine and come from
-/// no web page but its own. The model's builder sets the batch size and the queue's length.
+/// A server for one model. By default it answers only requests whose `Host`, and `Origin` if they have
+/// one, name this machine. The model's builder sets the batch size and the queue's length.
 #[derive(Debug)]
 #[must_use = "nothing listens until `run` or `serve`"]
 pub struct Server {
-    api: OpenAi,
-    decider: Decider,
+    served: ServedModel,
     guard: Guard,
     body_limit: usize,
     timeouts: Timeouts,
@@ -35,8 +35,7 @@ impl Server {
     /// Serves `model` under `name`.
     pub fn new(model: Model, name: impl Into<String>) -> Self {
         Self {
-            decider: model.decider(),
-            api: OpenAi::new(model, name),
+            served: ServedModel::new(model, name),
             guard: Guard::default(),
             body_limit: 8 << 20,
             timeouts: Timeouts { header: Duration::from_secs(60), write: Duration::from_secs(30) },
@@ -46,7 +45,7 @@ impl Server {
 
     /// Answers `/v1/systemone` with the profile and heads of `decider`.
     pub fn decider(mut self, decider: Decider) -> Self {
-        self.decider = decider;
+        self.served = self.served.with_decider(decider);
         self
     }
 
@@ -81,7 +80,7 @@ impl Server {
         self
     }
 
-    /// How long a client may read nothing of a response that waits for it; 30 seconds by default. Its
+    /// How long a client may leave a pending response unread; 30 seconds by default. The client's
     /// connection is then closed, and its replies are cancelled.
     pub fn write_timeout(mut self, timeout: Duration) -> Self {
         self.timeouts.write = timeout.min(LONGEST_TIMEOUT);
@@ -94,32 +93,33 @@ impl Server {
         self
     }
 
-    /// Serves until SIGTERM or Ctrl-C, then drains. A second signal ends it at once.
+    /// Serves until SIGTERM or Ctrl-C, then lets the open requests finish. A second signal stops the server
+    /// at once.
     pub fn run(self, listener: TcpListener) -> io::Result<()> {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
         let outcome = runtime.block_on(async {
             let mut signals = Signals::new()?;
             let (stop, stopped) = oneshot::channel::<()>();
-            let twice = async {
+            let second_signal = async {
                 signals.next().await;
                 drop(stop);
                 signals.next().await;
                 Err(io::Error::new(io::ErrorKind::Interrupted, "stopped before the open requests had ended"))
             };
             let serving = self.serve(listener, async { stopped.await.unwrap_or(()) });
-            futures_lite::future::or(serving, twice).await
+            futures_lite::future::or(serving, second_signal).await
         });
         runtime.shutdown_timeout(Duration::from_secs(1));
         outcome
     }
 
-    /// Serves, on a Tokio runtime, until `stop` is ready. It then takes no new connection, and ends when the
-    /// open requests have, or with an error at the drain timeout.
+    /// Serves, on a Tokio runtime, until `stop` is ready. The server then accepts no new connection, and returns
+    /// when the open requests have finished, or with an error at the drain timeout.
     pub async fn serve(mut self, listener: TcpListener, stop: impl Future<Output = ()>) -> io::Result<()> {
         self.guard.is_public = !listener.local_addr()?.ip().is_loopback();
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
-        let router = routes::router(Arc::new(App::new(self.api, self.decider, self.body_limit)), self.guard);
+        let router = routes::router(Arc::new(App::new(self.served, self.guard, self.body_limit)));
 
         let (drain, draining) = oneshot::channel::<()>();
         let serving = async {
@@ -128,6 +128,7 @@ impl Server {
         };
         let deadline = async {
             stop.await;
+            tracing::info!(timeout = ?self.drain_timeout, "draining the open requests");
             drop(drain);
             tokio::time::sleep(self.drain_timeout).await;
             let message =
@@ -140,18 +141,20 @@ impl Server {
 
 /// The signals that ask a server to stop.
 #[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
+struct Signals {
+    terminate: tokio::signal::unix::Signal,
+    interrupt: tokio::signal::unix::Signal,
+}
 
 #[cfg(unix)]
 impl Signals {
     fn new() -> io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 
     async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        futures_lite::future::or(terminate.recv(), interrupt.recv()).await;
+        futures_lite::future::or(self.terminate.recv(), self.interrupt.recv()).await;
     }
 }
 

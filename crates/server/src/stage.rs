@@ -1,4 +1,4 @@
-//! Admission to the work that keeps a thread busy before a request reaches the engine.
+//! Admission control for the CPU work, such as tokenizing, that comes before a request reaches the engine.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use weftline::openai::ApiError;
+use weftline::protocol::ApiError;
 
 /// How many small inputs a stage works on at once.
 const SMALL_AT_ONCE: usize = 8;
-/// How many large ones. Each may take seconds, and a hundred times its size in memory.
+/// How many large inputs a stage works on at once. Each may take seconds, and a hundred times its size in memory.
 const LARGE_AT_ONCE: usize = 2;
 
 /// One stage of preparing requests. Small and large inputs wait in separate queues, so large ones never hold
@@ -77,9 +77,9 @@ impl Stage {
     }
 
     async fn admit(&self, bytes: usize) -> OwnedSemaphorePermit {
-        let places = if bytes < self.large_bytes { &self.small } else { &self.large };
+        let lane = if bytes < self.large_bytes { &self.small } else { &self.large };
         let _waiting = Counted::new(&self.waiting);
-        let permit = places.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let permit = lane.clone().acquire_owned().await.expect("the semaphore is never closed");
         self.admitted.fetch_add(1, Ordering::Relaxed);
         permit
     }

@@ -14,29 +14,29 @@ use crate::{Event, Finish, Reply, Token, Tokenizer};
 #[derive(Debug)]
 pub(crate) struct AnswerStops {
     matcher: StopMatcher,
-    /// Follows the reply until it can reason no more.
+    /// Tracks whether the reply is inside its reasoning. It is given text only while reasoning is still possible.
     parser: ReplyParser,
-    /// Whether the latest text is reasoning, or the newlines that set the answer apart from it.
+    /// Whether the latest text is reasoning, or the newlines that separate the reasoning from the answer.
     is_before_answer: bool,
-    /// The tokens up to and including the one that completed a stop string.
-    tokens: u32,
+    /// The number of tokens up to and including the one that completed a stop string.
+    token_count: u32,
     received_bytes: usize,
     released_bytes: usize,
-    /// The latest token, while text is held back. If the reply ends there, that text is added to it.
+    /// The latest token, while text is held back. If the reply ends there, the held text is added to this token.
     withheld: Option<Token>,
     ready: VecDeque<Event>,
 }
 
 impl AnswerStops {
-    /// Divides `stops` into those for the engine and those to match here. One that holds a special token is
-    /// about the structure of the reply, so it goes to the engine and applies everywhere.
+    /// Divides `stops` into those for the engine and those to match here. A stop string that holds a special
+    /// token concerns the structure of the reply, so it goes to the engine and applies everywhere.
     pub fn split(
         stops: Vec<String>,
         parser: &ReplyParser,
         tokenizer: &Tokenizer,
     ) -> (Vec<String>, Option<Self>) {
         let applies_everywhere =
-            |stop: &String| !parser.may_reason() || !tokenizer.find_markers(stop).is_empty();
+            |stop: &String| !parser.may_reason() || !tokenizer.find_special_tokens(stop).is_empty();
         let (everywhere, in_answer): (Vec<String>, Vec<String>) =
             stops.into_iter().partition(applies_everywhere);
         if in_answer.is_empty() {
@@ -46,7 +46,7 @@ impl AnswerStops {
             matcher: StopMatcher::new(in_answer),
             parser: parser.clone(),
             is_before_answer: false,
-            tokens: 0,
+            token_count: 0,
             received_bytes: 0,
             released_bytes: 0,
             withheld: None,
@@ -78,7 +78,7 @@ impl AnswerStops {
 
     fn push_token(&mut self, mut token: Token) {
         self.ready.extend(self.withheld.take().map(Event::Token));
-        self.tokens += 1;
+        self.token_count += 1;
         self.received_bytes += token.text.len();
         token.text = self.release(&token.text);
         self.released_bytes += token.text.len();
@@ -89,7 +89,7 @@ impl AnswerStops {
         }
     }
 
-    /// Takes more text, and returns what is safe to show. Reasoning may begin or end in the middle of it.
+    /// Takes more text, and returns what is safe to show. Reasoning may begin or end within `text`.
     fn release(&mut self, text: &str) -> String {
         let mut released = String::new();
         for character in text.split_inclusive(|_| true) {
@@ -118,8 +118,8 @@ impl AnswerStops {
         }
         if let Some(stop) = self.matcher.matched() {
             reply.text.truncate(self.released_bytes);
-            reply.ids.truncate(self.tokens as usize);
-            reply.usage.generated_tokens = self.tokens;
+            reply.ids.truncate(self.token_count as usize);
+            reply.usage.generated_tokens = self.token_count;
             reply.finish = Finish::Stop(stop.to_owned());
         }
         self.ready.push_back(Event::Done(reply));

@@ -1,4 +1,4 @@
-//! From messages to a prompt that fits the context.
+//! Turns messages into a prompt that fits the context, and finds where the prefix cache should keep checkpoints.
 
 use weftline_chat::Turn;
 use weftline_tokenize::{Encoding, TokenKind};
@@ -10,7 +10,7 @@ use crate::{ChatRequest, Error, Grammar, Message, Model, Prompt, Result, Role, T
 #[derive(Clone, Debug)]
 pub struct Conversation {
     pub(crate) request: ChatRequest,
-    /// The tokens to keep free for the reply, if turns may be dropped.
+    /// How many tokens of the context to keep free for the reply. With `None`, no turn may be dropped.
     pub(crate) room: Option<u32>,
 }
 
@@ -20,19 +20,41 @@ impl From<ChatRequest> for Conversation {
     }
 }
 
-macro_rules! convert {
-    ($($type:ty),* => |$from:ident| $messages:expr) => {$(
-        impl From<$type> for Conversation {
-            fn from($from: $type) -> Self {
-                ChatRequest::new($messages).into()
-            }
-        }
-    )*};
+impl From<&str> for Conversation {
+    fn from(text: &str) -> Self {
+        ChatRequest::new([Message::user(text)]).into()
+    }
 }
 
-convert!(&str, &String, String => |text| [Message::user(text)]);
-convert!(&[Message], &Vec<Message> => |messages| messages.iter().cloned());
-convert!(Vec<Message> => |messages| messages);
+impl From<&String> for Conversation {
+    fn from(text: &String) -> Self {
+        ChatRequest::new([Message::user(text)]).into()
+    }
+}
+
+impl From<String> for Conversation {
+    fn from(text: String) -> Self {
+        ChatRequest::new([Message::user(text)]).into()
+    }
+}
+
+impl From<&[Message]> for Conversation {
+    fn from(messages: &[Message]) -> Self {
+        ChatRequest::new(messages.iter().cloned()).into()
+    }
+}
+
+impl From<&Vec<Message>> for Conversation {
+    fn from(messages: &Vec<Message>) -> Self {
+        ChatRequest::new(messages.iter().cloned()).into()
+    }
+}
+
+impl From<Vec<Message>> for Conversation {
+    fn from(messages: Vec<Message>) -> Self {
+        ChatRequest::new(messages).into()
+    }
+}
 
 impl<const N: usize> From<[Message; N]> for Conversation {
     fn from(messages: [Message; N]) -> Self {
@@ -42,10 +64,13 @@ impl<const N: usize> From<[Message; N]> for Conversation {
 
 impl Conversation {
     pub(crate) fn set_system(&mut self, instructions: String) {
-        self.request.messages.splice(..opening(&self.request), [Message::system(instructions)]);
+        self.request
+            .messages
+            .splice(..leading_system_messages(&self.request), [Message::system(instructions)]);
     }
 
-    /// The prompt, how to constrain and read its reply, and how many messages were dropped to make it fit.
+    /// Returns the prompt, the turn that constrains and parses the reply, and the number of messages that were
+    /// dropped to make the prompt fit.
     pub(crate) fn prompt(self, model: &Model, answer: Option<&Grammar>) -> Result<(Prompt, Turn, usize)> {
         let whole = Encoded::new(&self.request, answer, model);
         let (encoded, dropped_messages) = match self.room {
@@ -57,7 +82,7 @@ impl Conversation {
     }
 
     /// Drops the fewest turns that free `room` tokens and half the context, or else all but the last turn.
-    /// It gives the rest, and the number of messages dropped.
+    /// Returns the remaining conversation, and the number of messages dropped.
     fn drop_oldest_turns(
         &self,
         room: u32,
@@ -66,13 +91,13 @@ impl Conversation {
     ) -> Result<(Encoded, usize)> {
         let room = room.max(model.engine().max_length() / 2);
         let messages = &self.request.messages;
-        let first = opening(&self.request);
+        let first = leading_system_messages(&self.request);
         let encode_from = |cut: usize| {
             let mut request = self.request.clone();
             request.messages.drain(first..cut);
             Encoded::new(&request, answer, model)
         };
-        // A turn begins with the user, so no tool's result is parted from its call.
+        // A turn begins with the user, so no tool's result is separated from its call.
         let cuts: Vec<usize> =
             (first + 1..messages.len()).filter(|&at| messages[at].role == Role::User).collect();
         let fitting = cuts.partition_point(|&cut| is_too_long(&encode_from(cut), room, model));
@@ -90,7 +115,7 @@ fn is_too_long(encoded: &Result<Encoded>, room: u32, model: &Model) -> bool {
 }
 
 /// The number of system messages that a conversation opens with.
-fn opening(request: &ChatRequest) -> usize {
+fn leading_system_messages(request: &ChatRequest) -> usize {
     request
         .messages
         .iter()
@@ -102,7 +127,7 @@ fn opening(request: &ChatRequest) -> usize {
 struct Encoded {
     turn: Turn,
     encoding: Encoding,
-    /// Those of the encoding, with exactly the BOS that the model wants.
+    /// The ids of `encoding`, with exactly the BOS that the model wants.
     ids: Vec<u32>,
 }
 
@@ -122,43 +147,53 @@ impl Encoded {
         Prompt::new(self.ids.clone()).boundaries(boundaries)
     }
 
-    /// Where the likeliest later prompts part from this one: another conversation under the same system
-    /// prompt, an edit of the last message, another question on its document, and the next turn. Templates
-    /// rewrite earlier turns in ways of their own, so each is found by rendering such a prompt.
+    /// The token positions at which the likeliest later prompts diverge from this one, so that the prefix cache
+    /// can keep a checkpoint at each. Chat templates rewrite earlier turns in ways of their own, so each
+    /// position is found by rendering such a prompt.
     fn boundaries(&self, template: &Template, tokenizer: &Tokenizer) -> Vec<u32> {
+        /// Stands for the unknown text of a later message. No real message is likely to begin with it.
         const OTHER: &str = "\u{2042}";
-        let messages = &self.turn.request.messages;
-        let last_user = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
-        let turn = [Message::assistant(OTHER), Message::user(OTHER)];
-        let question = messages.get(last_user).and_then(document).map(|text| [Message::user(text + OTHER)]);
-        let futures =
-            [(opening(&self.turn.request), &turn[1..]), (last_user, &turn[1..]), (messages.len(), &turn[..])];
-        let futures = futures.into_iter().chain(question.iter().map(|question| (last_user, &question[..])));
 
-        let shared_with = |(kept, added): (usize, &[Message])| {
-            let mut request = self.turn.request.clone();
-            request.messages.splice(kept.., added.iter().cloned());
-            self.shared_tokens(template.render(&request).ok()?.text(), tokenizer)
+        let request = &self.turn.request;
+        let messages = &request.messages;
+        let last_user = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
+        let mut boundaries = Vec::new();
+        let mut add_boundary = |kept_messages: usize, added: Vec<Message>| {
+            let mut later = request.clone();
+            later.messages.truncate(kept_messages);
+            later.messages.extend(added);
+            if let Ok(prompt) = template.render(&later) {
+                boundaries.extend(self.shared_tokens(prompt.text(), tokenizer));
+            }
         };
-        let mut boundaries: Vec<_> = futures.filter_map(shared_with).collect();
+        // Another conversation under the same system prompt.
+        add_boundary(leading_system_messages(request), vec![Message::user(OTHER)]);
+        // An edit of the last user message.
+        add_boundary(last_user, vec![Message::user(OTHER)]);
+        // The next turn.
+        add_boundary(messages.len(), vec![Message::assistant(OTHER), Message::user(OTHER)]);
+        // Another question about the document in the last user message.
+        if let Some(text) = messages.get(last_user).and_then(document) {
+            add_boundary(last_user, vec![Message::user(text + OTHER)]);
+        }
         boundaries.sort_unstable();
         boundaries.dedup();
         boundaries
     }
 
-    /// How many of the ids the prompt of the text `other` would begin with, if any.
+    /// How many leading tokens this prompt shares with a prompt whose text is `other`, or `None` if it shares none.
     fn shared_tokens(&self, other: &str, tokenizer: &Tokenizer) -> Option<u32> {
         let bytes = self.turn.prompt.text().bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
         let Encoding { ids, offsets, .. } = &self.encoding;
         let last = offsets.partition_point(|token| token.end <= bytes).checked_sub(1)?;
-        // A last token of text may merge with whatever follows it there.
+        // A last token of plain text may merge with whatever follows it in `other`.
         let tokens = last + usize::from(tokenizer.token_kind(ids[last]) != TokenKind::Text);
         let tokens = (tokens + self.ids.len()).saturating_sub(ids.len());
-        (tokens > 0).then_some(tokens as u32)
+        if tokens > 0 { Some(tokens as u32) } else { None }
     }
 }
 
-/// All of a message before its last paragraph, if that is long enough to be worth a checkpoint.
+/// The text of a message before its last paragraph, if that text is long enough to be worth a checkpoint.
 fn document(message: &Message) -> Option<String> {
     const LEAST_BYTES: usize = 1024;
     let text = message.content.as_deref()?.trim_end();

@@ -1,4 +1,4 @@
-//! A reply as reasoning, text and tool calls.
+//! Streams a reply as reasoning, text and tool calls.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -9,13 +9,14 @@ use weftline_chat::ReplyParser;
 
 use crate::{Event, Generation, Message, Part, Reply, Result};
 
-/// A reply under way, as both a blocking [`Iterator`] and an async [`Stream`] of [`Part`]s. Dropping it
+/// A running reply, as both a blocking [`Iterator`] and an async [`Stream`] of [`Part`]s. Dropping it
 /// cancels the reply.
 #[derive(Debug)]
 #[must_use = "dropping it cancels the request"]
 pub struct Parts {
     generation: Generation,
     parser: ReplyParser,
+    /// Parts that are parsed but not yet delivered.
     ready: VecDeque<Part>,
     message: Message,
     reply: Option<Reply>,
@@ -33,18 +34,18 @@ impl Parts {
         &self.message
     }
 
-    /// Why the reply ended and what it cost, once it has.
+    /// The finish reason and the usage, or `None` while the reply is running.
     pub fn reply(&self) -> Option<&Reply> {
         self.reply.as_ref()
     }
 
-    /// Reads the remaining parts and gives the whole message.
+    /// Reads the remaining parts and returns the whole message.
     pub async fn finish(&mut self) -> Result<Message> {
         while self.try_next().await?.is_some() {}
         Ok(self.message.clone())
     }
 
-    /// Blocks this thread until the whole message is there.
+    /// Blocks this thread until the reply ends, and returns the whole message.
     #[cfg(not(target_family = "wasm"))]
     pub fn wait(&mut self) -> Result<Message> {
         futures_lite::future::block_on(self.finish())

@@ -28,8 +28,8 @@ impl<'a> Lark<'a> {
     pub fn literal(&self, text: &str) -> String {
         let mut pieces = Vec::new();
         let mut from = 0;
-        for marker in self.tokenizer.find_markers(text) {
-            if let Some(id) = self.tokenizer.marker_id(&text[marker.clone()]) {
+        for marker in self.tokenizer.find_special_tokens(text) {
+            if let Some(id) = self.tokenizer.special_token_id(&text[marker.clone()]) {
                 if from < marker.start {
                     pieces.push(quote(&text[from..marker.start]));
                 }
@@ -50,7 +50,7 @@ impl<'a> Lark<'a> {
 
     /// Matches any text up to and including the first `end`.
     pub fn until(&mut self, end: &str) -> String {
-        match self.tokenizer.find_markers(end).first() {
+        match self.tokenizer.find_special_tokens(end).first() {
             Some(marker) if marker.start == 0 => {
                 format!("{} {}", self.text_without(&end[marker.clone()]), self.literal(end))
             }

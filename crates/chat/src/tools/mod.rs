@@ -19,7 +19,7 @@ pub(crate) use self::cursor::ParseError;
 pub(crate) use self::lark::Lark;
 pub(crate) use self::read::Toolset;
 
-/// A function that the model may call. The JSON is kept as given, since templates print it.
+/// A function that the model may call. It is transformers' tool dictionary, kept as given because templates print it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Tool(Value);
@@ -66,8 +66,7 @@ impl TryFrom<Value> for Tool {
 }
 
 /// Whether the model may or must call a tool.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Value", into = "Value")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ToolChoice {
     /// The model is not shown the tools.
@@ -79,31 +78,4 @@ pub enum ToolChoice {
     Required,
     /// The model must call this function exactly once.
     Named(String),
-}
-
-impl TryFrom<Value> for ToolChoice {
-    type Error = &'static str;
-
-    fn try_from(choice: Value) -> Result<Self, Self::Error> {
-        match (choice.as_str(), choice["function"]["name"].as_str()) {
-            (Some("none"), _) => Ok(Self::None),
-            (Some("auto"), _) => Ok(Self::Auto),
-            (Some("required"), _) => Ok(Self::Required),
-            (_, Some(name)) => Ok(Self::Named(name.to_owned())),
-            _ => {
-                Err(r#"write "none", "auto", "required" or {"type": "function", "function": {"name": ...}}"#)
-            }
-        }
-    }
-}
-
-impl From<ToolChoice> for Value {
-    fn from(choice: ToolChoice) -> Self {
-        match choice {
-            ToolChoice::None => "none".into(),
-            ToolChoice::Auto => "auto".into(),
-            ToolChoice::Required => "required".into(),
-            ToolChoice::Named(name) => json!({"type": "function", "function": {"name": name}}),
-        }
-    }
 }

@@ -35,7 +35,7 @@ fn draws(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
     let draw = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut matcher = start.clone();
-        let mut decoder = tokenizer.decoder().show_control(true);
+        let mut decoder = tokenizer.decoder().show_special(true);
         let mut pieces = Vec::new();
         let mut wished = Vec::new();
         loop {
@@ -49,7 +49,7 @@ fn draws(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
                 wished.clear();
                 random.choice(allowed).unwrap()
             });
-            if tokenizer.is_end(id) {
+            if tokenizer.is_eos(id) {
                 return Parsed::of(&turn.parser, pieces.iter().map(String::as_str));
             }
             matcher.accept(id).unwrap();

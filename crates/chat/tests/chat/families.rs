@@ -126,7 +126,7 @@ fn each_family_s_calls_parse_however_they_are_cut() {
         let turn = family.template().turn(&request(), None, &tokenizer).unwrap();
         for marker in *markers {
             assert!(
-                turn.delimiters.contains(&tokenizer.marker_id(marker).unwrap()),
+                turn.delimiters.contains(&tokenizer.special_token_id(marker).unwrap()),
                 "{marker} would be erased"
             );
         }

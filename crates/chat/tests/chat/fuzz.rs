@@ -1,15 +1,14 @@
 //! Damaged replies, requests and templates.
 
 use serde_json::{Value, json};
-use weftline_chat::openai::{Input, Request, Responder, Usage};
-use weftline_chat::{ChatRequest, Message, Template, ToolChoice};
+use weftline_chat::{ChatRequest, Grammar, Message, Template, ToolChoice};
 use weftline_testkit::fuzz;
 use weftline_testkit::mutate::{self, pick};
 
 use crate::constraints::compile;
 use crate::families::{FAMILIES, request};
 use crate::replies::Parsed;
-use crate::tokenizer;
+use crate::{request_of, tokenizer};
 
 const TEMPLATE: &str = r"{{- bos_token }}{% set ns = namespace(last=0) %}
 {%- macro show(call) %}{{ call.function.name }}({{ call.function.arguments | tojson(indent=2) | indent(2) }}){% endmacro %}
@@ -67,13 +66,12 @@ fn conversation() -> Value {
             {"role": "assistant", "content": null, "reasoning": "hm", "tool_calls": [call, call]},
             {"role": "tool", "tool_call_id": "1", "content": "<|end|>"},
         ],
-        "tools": request().tools, "tool_choice": "required", "chat_template_kwargs": {"enable_thinking": true},
+        "tools": request().tools, "chat_template_kwargs": {"enable_thinking": true},
     })
 }
 
 #[rustfmt::skip]
 const FIELDS: &[&str] = &[
-    "n", "seed", "top_k", "top_p", "temperature", "max_tokens", "stop", "logprobs", "echo", "regex", "grammar",
     "system", "user", "assistant", "tool", "auto", "none", "strict", "$ref", "#", "#/$defs/span", "anyOf", "enum",
     "const", "type", "string", "null", "object", "required", "additionalProperties", "<|end|>", "</think>",
 ];
@@ -81,46 +79,24 @@ const FIELDS: &[&str] = &[
 #[test]
 fn any_value_of_a_chat_request_may_change() {
     let mut seeds = [conversation(), conversation()];
-    seeds[1]["tool_choice"] = json!("auto");
-    seeds[1]["response_format"] =
-        json!({"type": "json_schema", "json_schema": {"schema": {"enum": ["up", 1]}}});
+    seeds[1]["answer_schema"] = json!({"enum": ["up", 1]});
     let with_sign = |sign| Template::new(&format!("{{# {sign} #}}{TEMPLATE}")).unwrap();
     let templates: Vec<_> = FAMILIES.iter().map(|family| family.sign).chain([""]).map(with_sign).collect();
     let tokenizer = tokenizer(MARKERS, true);
     fuzz(1000, |random| {
         let mut body = pick(random, &seeds).clone();
         (0..random.u8(1..4)).for_each(|_| mutate::json(random, &mut body, FIELDS));
-        let request = match Request::chat(body) {
-            Ok(request) => request,
-            Err(error) => {
-                assert_eq!(error.status, 400);
-                return false;
-            }
-        };
-        let Input::Chat(chat) = &request.input else { panic!("it is a chat") };
-        let Ok(turn) = pick(random, &templates).turn(chat, request.answer, &tokenizer) else { return false };
+        let Ok(mut request) = request_of(&body) else { return false };
+        let answer = body.get("answer_schema").cloned().map(Grammar::JsonSchema);
+        if answer.is_none() {
+            request.tool_choice = ToolChoice::Required;
+        }
+        let Ok(turn) = pick(random, &templates).turn(&request, answer, &tokenizer) else { return false };
         // The template ends each message, and nothing that the request says may do so.
         let ids = turn.prompt.encode(&tokenizer).unwrap();
-        let end = tokenizer.marker_id("<|end|>");
+        let end = tokenizer.special_token_id("<|end|>");
         assert!(ids.iter().filter(|&&id| Some(id) == end).count() <= turn.request.messages.len());
         turn.grammar.is_none_or(|grammar| compile(&grammar, &tokenizer).is_ok_and(|mut it| it.mask().is_ok()))
-    });
-}
-
-#[test]
-fn any_value_of_a_completion_request_may_change() {
-    let seed = json!({
-        "prompt": ["a", [1, 2]], "n": 2, "max_tokens": 9, "stop": ["x"], "stop_token_ids": [1], "logprobs": 2,
-        "temperature": 0.5, "top_k": 40, "top_p": 0.5, "min_p": 0.1, "seed": 1, "logit_bias": {"7": -1.5},
-        "repeat_penalty": 1.1, "presence_penalty": 0.5, "stream_options": {"include_usage": true}, "best_of": 1,
-    });
-    fuzz(10_000, |random| {
-        let mut body = seed.clone();
-        (0..random.u8(1..3)).for_each(|_| mutate::json(random, &mut body, FIELDS));
-        let Ok(request) = Request::completion(body) else { return false };
-        let response = Responder::new(&request, "m").response(Usage::default());
-        assert!((1..=128).contains(&response["choices"].as_array().unwrap().len()));
-        true
     });
 }
 
@@ -133,7 +109,7 @@ fn any_part_of_a_template_may_change() {
         "{% break %}", "{% continue %}", "{% with %}", "{% endwith %}", "loop", "ns", "[ns]", " * 99999999", " | sort",
     ];
     let plain = ChatRequest::new([Message::user("Hi")]);
-    let requests = [ChatRequest::from_json(&conversation().to_string()).unwrap(), plain];
+    let requests = [request_of(&conversation()).unwrap(), plain];
     let tokenizer = tokenizer(MARKERS, true);
     fuzz(3000, |random| {
         let mut source = TEMPLATE.to_owned();

@@ -160,7 +160,7 @@ fn an_earlier_call_with_broken_arguments_keeps_their_text() {
 }
 
 #[test]
-fn every_way_to_send_reasoning_or_a_refusal_is_read() {
+fn every_way_to_send_reasoning_is_read() {
     let text = json!({"type": "text", "text": "A"});
     let variants = [
         json!({"content": "A", "reasoning": "Hm"}),
@@ -169,7 +169,6 @@ fn every_way_to_send_reasoning_or_a_refusal_is_read() {
         json!({"content": "A", "reasoning_content": "Hm", "reasoning": "Hm"}),
         json!({"content": [{"type": "thinking", "thinking": "Hm"}, text]}),
         json!({"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}, text]}),
-        json!({"content": null, "refusal": "A", "reasoning_content": "Hm"}),
     ];
     for mut variant in variants {
         variant["role"] = "assistant".into();

@@ -8,12 +8,12 @@ mod histories;
 mod jinja;
 mod limits;
 mod markers;
-mod openai;
 mod published;
 mod replies;
 mod requests;
 mod roles;
 
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use weftline_chat::{ChatRequest, Message, Template};
 use weftline_tokenize::{TokenKind, Tokenizer, TokenizerFiles};
@@ -36,7 +36,7 @@ fn tokenizer(markers: &[&str], adds_bos: bool) -> Tokenizer {
 
 /// The text of `ids`, with control and marker tokens in `«»`.
 fn show(tokenizer: &Tokenizer, ids: &[u32]) -> String {
-    let mut decoder = tokenizer.decoder().show_control(true);
+    let mut decoder = tokenizer.decoder().show_special(true);
     let piece = |&id| match tokenizer.token_kind(id) {
         TokenKind::Text => decoder.push(id),
         _ => format!("«{}»", decoder.push(id)),
@@ -51,6 +51,14 @@ fn render(source: &str, request: &ChatRequest) -> weftline_chat::Result<String> 
 /// A template that prints the text of every message, and goes on with `source`.
 fn printing(source: &str) -> Template {
     Template::new(&format!("{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}{source}")).unwrap()
+}
+
+/// The request for the `messages`, `tools` and `chat_template_kwargs` of a JSON object.
+fn request_of(json: &Value) -> serde_json::Result<ChatRequest> {
+    let mut request = ChatRequest::new(Vec::<Message>::deserialize(&json["messages"])?);
+    request.tools = Option::deserialize(&json["tools"])?.unwrap_or_default();
+    request.chat_template_kwargs = Option::deserialize(&json["chat_template_kwargs"])?.unwrap_or_default();
+    Ok(request)
 }
 
 fn hello() -> ChatRequest {

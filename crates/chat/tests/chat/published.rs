@@ -42,7 +42,7 @@ type Cases = Vec<(String, ChatRequest, Option<String>)>;
 fn for_each_template(check: impl Fn(&Template, &Tokenizer, Cases) -> Vec<String>) {
     let data = weftline_testkit::outside_data("templates");
     let read = |name: &str| fs::read_to_string(data.join(name)).unwrap();
-    let requests: BTreeMap<String, ChatRequest> = serde_json::from_str(&read("requests.json")).unwrap();
+    let requests: BTreeMap<String, serde_json::Value> = serde_json::from_str(&read("requests.json")).unwrap();
     let expected: BTreeMap<String, BTreeMap<String, Option<String>>> =
         serde_json::from_str(&read("expected.json")).unwrap();
     assert!(!expected.is_empty());
@@ -50,7 +50,8 @@ fn for_each_template(check: impl Fn(&Template, &Tokenizer, Cases) -> Vec<String>
     let tokenizer = tokenizer(MARKERS, false);
     let mut faults = Vec::new();
     for (name, prompts) in expected {
-        let cases = prompts.into_iter().map(|(case, prompt)| (case.clone(), requests[&case].clone(), prompt));
+        let request = |case: &str| crate::request_of(&requests[case]).unwrap();
+        let cases = prompts.into_iter().map(|(case, prompt)| (case.clone(), request(&case), prompt));
         let found = match Template::new(&read(&format!("{name}.jinja"))) {
             Ok(template) => check(
                 &template.tokens_of(&tokenizer).date("2030-03-04").unwrap(),

@@ -1,12 +1,12 @@
-//! Parsing of OpenAI requests.
+//! How message dictionaries are read, and what templates see of them.
 
 use serde_json::{Value, json};
 use weftline_chat::{ChatRequest, Message, ToolCall};
 
-use crate::render;
+use crate::{render, request_of};
 
 fn parse(request: Value) -> weftline_chat::Result<ChatRequest> {
-    ChatRequest::from_json(&request.to_string())
+    request_of(&request).map_err(|error| weftline_chat::Error::Request(error.to_string()))
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn templates_see_arguments_as_an_object_and_the_switches() {
         .unwrap(),
         r#"[{"id": "1", "type": "function", "function": {"name": "f", "arguments": {"b": 1, "a": "x"}}}] False False"#
     );
-    assert_eq!(parse(json!(request)).unwrap(), request);
+    assert_eq!(parse(json!({"messages": request.messages})).unwrap().messages, request.messages);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 use anyhow::{Context, Result, bail};
+use weftline::openai::read_chat;
+use weftline::protocol::CompletionInput;
 use weftline::{ChatRequest, Error};
 use weftline_chat::ToolChoice;
-use weftline_chat::openai::{Input, Request};
 
 use crate::load::{ModelName, TemplateFlag};
 use crate::{input, output};
@@ -56,7 +57,9 @@ impl Prompt {
 /// Reads a request as the server does.
 fn read(text: &str) -> Result<ChatRequest> {
     let body = serde_json::from_str(text).context("the request is not JSON")?;
-    let Input::Chat(mut chat) = Request::chat(body)?.input else { bail!("the request has no `messages`") };
+    let CompletionInput::Chat(mut chat) = read_chat(body)?.input else {
+        bail!("the request has no `messages`")
+    };
     if chat.tool_choice == ToolChoice::None {
         chat.tools.clear();
     }

@@ -1,7 +1,7 @@
 //! A damaged head, profile or request is refused, or else gives probabilities.
 
 use serde_json::{Value, json};
-use weftline_decide::{Decider, EmbedRequest, Error, Head, Profile, Request, Result, ScanRequest, wait};
+use weftline_decide::{Decider, Error, Head, Profile, Request, Result, ScanRequest, wait};
 use weftline_testkit::{fuzz, mutate};
 
 use crate::{decider, head_file, head_header, profile};
@@ -73,26 +73,19 @@ fn any_value_of_a_profile_or_a_request_may_change() {
 }
 
 #[test]
-fn any_value_of_a_scan_or_an_embedding_may_change() {
+fn any_value_of_a_scan_may_change() {
     let decider = decider();
     let scan =
         json!({"state": "It bröke twice.", "question": "Bad?", "window": 8, "overlap": 2, "threshold": 0.5});
-    let embed = json!({"input": ["a b", [1, 2]], "pooling": "mean", "dimensions": 8, "normalize": true});
     fuzz(1000, |random| {
-        let is_scan = random.bool();
-        let mut body = if is_scan { scan.clone() } else { embed.clone() };
+        let mut body = scan.clone();
         (0..random.u8(1..3)).for_each(|_| mutate::json(random, &mut body, WORDS));
-        is_answered(if is_scan {
-            ScanRequest::from_value(body).and_then(|request| {
-                let windows = wait(decider.scan(&request))?.windows;
-                assert!(windows.iter().all(|it| request.state.get(it.start..it.end).is_some()));
-                assert!(windows.iter().all(|it| (0.0..=1.0).contains(&it.probability)));
-                Ok(())
-            })
-        } else {
-            let embeddings = EmbedRequest::from_value(body).and_then(|request| wait(decider.embed(&request)));
-            embeddings.map(|it| assert!(it.vectors.concat().iter().all(|value| value.is_finite())))
-        })
+        is_answered(ScanRequest::from_value(body).and_then(|request| {
+            let windows = wait(decider.scan(&request))?.windows;
+            assert!(windows.iter().all(|it| request.state.get(it.start..it.end).is_some()));
+            assert!(windows.iter().all(|it| (0.0..=1.0).contains(&it.probability)));
+            Ok(())
+        }))
     });
 }
 

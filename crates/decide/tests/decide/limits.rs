@@ -26,7 +26,6 @@ fn a_head_and_a_profile_are_bounded() {
 
 #[test]
 fn a_request_is_bounded() {
-    assert_refused("2048 texts, not 2049", || EmbedRequest::from_value(json!({"input": vec!["a"; 2049]})));
     assert_refused("recursion limit", || Request::from_json(&"[".repeat(100_000)));
 
     // A path of 4 MB is not spelled out for each of the keys below it.

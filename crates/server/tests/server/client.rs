@@ -9,7 +9,7 @@ use crate::rig::Rig;
 
 pub const CHAT: &str = "POST /v1/chat/completions";
 
-/// A chat request with `fields`. It bans the end token, so only a script or a limit ends the reply.
+/// A chat request with `fields`. It bans the EOS token, so only a script or a limit ends the reply.
 pub fn chat(fields: Value) -> Value {
     let mut body = json!({"messages": [{"role": "user", "content": "Hi"}], "logit_bias": {"1": -100}});
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());

@@ -1,5 +1,6 @@
-//! What is refused, and that it is refused before any stream starts.
+//! Bad and unauthorized requests are refused, before any stream starts.
 
+use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use serde_json::{Value, json};
 
 use crate::client::{CHAT, Response, chat};
@@ -72,7 +73,52 @@ fn the_body_limit_is_exact() {
 }
 
 #[test]
-fn foreign_hosts_and_origins_need_leave() {
+fn a_zstd_body_is_held_to_the_limit_once_unpacked() {
+    let rig = Rig::with(1, |server| server.body_limit(1000));
+    let send = |encoding: &str, body: &[u8]| {
+        Response::read(rig.send("POST /tokenize", &[&format!("Content-Encoding: {encoding}")], body))
+    };
+    let packed = |length: usize| {
+        let text = format!("{:length$}", r#"{"prompt": "a"}"#);
+        compress_to_vec(text.as_bytes(), CompressionLevel::Fastest)
+    };
+    assert_eq!(send("zstd", &packed(1000)).json()["count"], 1);
+    assert_eq!(send("ZSTD", &packed(1000)).json()["count"], 1);
+    let refusal = send("zstd", &packed(1001));
+    assert!(refusal.failure() == "413 body_too_large" && refusal.body.contains("unpacks to over 1000"));
+    assert_eq!(send("zstd", b"not zstd").failure(), "400 invalid_json");
+    assert_eq!(send("br", b"{}").failure(), "415 unsupported_encoding");
+    assert_eq!(send("utf-8", br#"{"prompt": "a"}"#).json()["count"], 1);
+}
+
+#[test]
+fn a_client_that_is_still_sending_gets_the_refusal_of_its_body() {
+    let rig = Rig::with(1, |server| server.body_limit(100));
+    let refusal = Response::read(rig.send("POST /tokenize", &[], " ".repeat(32 << 20)));
+    assert_eq!(refusal.failure(), "413 body_too_large");
+}
+
+#[test]
+fn only_an_allowed_page_may_read_responses_and_errors() {
+    let rig = Rig::with(1, |server| server.api_key("secret").allow_origin("https://app.test"));
+    let refusal = rig.get("/v1/models", &["Origin: https://app.test"]);
+    assert!(refusal.status == 401 && refusal.head.contains("access-control-allow-origin: https://app.test"));
+    let preflight = |origin: &str| {
+        let headers = [origin, "Access-Control-Request-Headers: authorization,x-client"];
+        Response::read(rig.send("OPTIONS /v1/chat/completions", &headers, ""))
+    };
+    let allowed = preflight("Origin: https://app.test");
+    assert!(
+        allowed.head.contains("access-control-allow-headers: authorization,x-client"),
+        "{}",
+        allowed.head
+    );
+    let foreign = preflight("Origin: https://other.test");
+    assert!(foreign.status == 403 && !foreign.head.contains("access-control"), "{}", foreign.head);
+}
+
+#[test]
+fn foreign_hosts_and_origins_must_be_allowed() {
     let rig = Rig::with(1, |server| {
         server.allow_host("llm.test").allow_host("port.test:80").allow_origin("https://app.test")
     });

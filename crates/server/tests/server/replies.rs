@@ -19,7 +19,7 @@ fn tool() -> Tool {
 }
 
 #[test]
-fn reasoning_text_and_two_calls_come_apart() {
+fn reasoning_text_and_two_tool_calls_are_separated() {
     let rig = Rig::new();
     let script = "hmm 🦉</think>\n\nOne<|noise|> moment\n<function name=\"tide\"><param name=\"port\">0042</param></function>\n\
                   <function name=\"tide\"><param name=\"hour\">6</param></function>";
@@ -163,7 +163,7 @@ fn completions_match_the_library_and_its_log_probabilities() {
 #[test]
 fn a_schema_holds_the_answer_with_thinking_on_and_off() {
     let rig = Rig::new();
-    let close = rig.model.tokenizer().marker_id("</think>").unwrap();
+    let close = rig.model.tokenizer().special_token_id("</think>").unwrap();
     for thinks in [true, false] {
         let request =
             rig.model.chat("Which way?").thinking(thinks).json_schema(json!({"enum": ["up", "down"]}));
@@ -182,7 +182,7 @@ fn a_schema_holds_the_answer_with_thinking_on_and_off() {
 }
 
 #[test]
-fn a_named_call_is_made_although_its_delimiters_are_control_tokens() {
+fn a_named_call_is_made_although_its_delimiters_are_special_tokens() {
     let rig = Rig::new();
     let schema = json!({"properties": {"on": {"type": "boolean"}}, "required": ["on"]});
     let request = rig.model.chat("Light?").tool(tool()).tool(Tool::function("lamp", "", schema));

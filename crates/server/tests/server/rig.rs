@@ -18,8 +18,8 @@ use weftline::{Builder, Markers, Model};
 use weftline_backend_cpu::Reference;
 use weftline_server::Server;
 
-/// As in MiniCPM5, a call's delimiters are control tokens.
-const CONTROLS: [&str; 7] =
+/// As in MiniCPM5, a call's delimiters are special tokens.
+const SPECIAL_TOKENS: [&str; 7] =
     ["<function", "</function>", "<param", "</param>", "<think>", "</think>", "<|noise|>"];
 
 const TEMPLATE: &str = "{# tools <param name= #}{% for m in messages %}\
@@ -31,7 +31,7 @@ pub const CONTEXT: u32 = 4096;
 
 #[derive(Default)]
 pub struct Controls {
-    /// Takes the place of the tokens that the model draws next.
+    /// Takes the place of the tokens that the model samples next.
     script: VecDeque<u32>,
     /// How long each step takes.
     pub delay: Duration,
@@ -77,7 +77,7 @@ impl Rig {
         self.controls.lock().unwrap()
     }
 
-    /// Makes `text` the next reply to a request that bans the end token, so that the model itself goes on.
+    /// Makes `text` the next reply to a request that bans the EOS token, so that the model itself goes on.
     pub fn script(&self, text: &str) {
         let tokenizer = self.model.tokenizer();
         let ids = tokenizer.encode_with(text, Markers::Anywhere).ids;
@@ -101,7 +101,7 @@ pub fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
-/// The engine's tiny Llama, with its last merges given up for `CONTROLS`.
+/// The engine's tiny Llama, with its last merges given up for `SPECIAL_TOKENS`.
 fn write_model(folder: &Path) {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../engine/tests/data/tiny-models/llama/hf");
     for entry in source.read_dir().unwrap().map(Result::unwrap) {
@@ -110,16 +110,19 @@ fn write_model(folder: &Path) {
     let path = folder.join("tokenizer.json");
     let mut file: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     let vocab = file["model"]["vocab"].as_object_mut().unwrap();
-    let first = vocab.len() - CONTROLS.len();
+    let first = vocab.len() - SPECIAL_TOKENS.len();
     vocab.retain(|_, id| id.as_u64().unwrap() < first as u64);
     let merges = file["model"]["merges"].as_array_mut().unwrap();
-    merges.truncate(merges.len() - CONTROLS.len());
-    let added =
-        CONTROLS.iter().zip(first..).map(|(name, id)| json!({"id": id, "content": name, "special": true}));
+    merges.truncate(merges.len() - SPECIAL_TOKENS.len());
+    let added = SPECIAL_TOKENS
+        .iter()
+        .zip(first..)
+        .map(|(name, id)| json!({"id": id, "content": name, "special": true}));
     file["added_tokens"].as_array_mut().unwrap().extend(added);
     fs::write(path, file.to_string()).unwrap();
 }
 
+/// Wraps a backend or its runner, and applies the [`Controls`] to every step.
 struct Puppet<T>(T, Arc<Mutex<Controls>>);
 
 impl Backend for Puppet<Reference> {

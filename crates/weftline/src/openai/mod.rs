@@ -1,17 +1,29 @@
-//! OpenAI's API as JSON in and JSON out, for a server or a browser to wrap.
+//! OpenAI's API as JSON in and JSON out, shared by the server and the npm package.
+//!
+//! This module holds all of that API's JSON. It translates to and from [`protocol`](crate::protocol), which
+//! does the work.
 
-mod completion;
-mod errors;
-mod log_probs;
-mod prepared;
+#[cfg(feature = "decide")]
+mod embeddings;
+#[cfg(not(target_family = "wasm"))]
+mod http;
+mod messages;
+mod request;
+mod response;
+mod sampling;
+mod tokenize;
+mod unread;
 
-use serde_json::{Value, json};
-pub use weftline_chat::openai::ApiError;
-use weftline_chat::openai::{Fields, Input, Request};
+use serde_json::Value;
 
-pub use self::completion::Completion;
-pub use self::prepared::Prepared;
-use crate::{Error, Markers, Model};
+#[cfg(not(target_family = "wasm"))]
+pub use self::http::PROTOCOL;
+pub use self::request::{read_chat, read_completion};
+use self::response::ResponseEncoder;
+pub use self::response::error_body;
+pub use crate::protocol::{ApiError, Completion};
+use crate::protocol::{CompletionRequest, Prepared, ServedModel};
+use crate::{Model, Snapshot};
 
 /// Answers OpenAI's requests with one model. Each call checks its whole request before anything runs.
 ///
@@ -25,85 +37,55 @@ use crate::{Error, Markers, Model};
 /// ```
 #[derive(Clone, Debug)]
 pub struct OpenAi {
-    model: Model,
-    name: String,
-    snapshot: Option<crate::Snapshot>,
+    served: ServedModel,
 }
 
 impl OpenAi {
-    /// Replies give `name` as their model, whichever the request named.
+    /// Responses give `name` as their model, whichever model the request named.
     pub fn new(model: Model, name: impl Into<String>) -> Self {
-        Self { model, name: name.into(), snapshot: None }
+        Self { served: ServedModel::new(model, name) }
     }
 
-    /// Has every reply continue from `snapshot`, as [`Request::snapshot`](crate::Request::snapshot) does.
+    /// Makes every reply continue from `snapshot`, as [`Request::snapshot`](crate::Request::snapshot) does.
     #[must_use]
-    pub fn snapshot(self, snapshot: &crate::Snapshot) -> Self {
-        Self { snapshot: Some(snapshot.clone()), ..self }
+    pub fn snapshot(self, snapshot: &Snapshot) -> Self {
+        Self { served: self.served.with_snapshot(snapshot) }
     }
 
     /// The model that answers.
     pub fn model(&self) -> &Model {
-        &self.model
+        self.served.model()
     }
 
-    /// What replies call it.
+    /// The name that responses give the model.
     pub fn name(&self) -> &str {
-        &self.name
+        self.served.name()
     }
 
     /// Starts a request to `/chat/completions`.
     pub fn chat(&self, body: Value) -> Result<Completion, ApiError> {
-        self.prepare_chat(body)?.start()
+        prepare(&self.served, read_chat(body)?)?.start()
     }
 
     /// Starts a request to `/completions`.
     pub fn complete(&self, body: Value) -> Result<Completion, ApiError> {
-        self.prepare_completion(body)?.start()
+        prepare(&self.served, read_completion(body)?)?.start()
     }
 
-    /// The first half of [`chat`](Self::chat), which leaves the request's grammar to be compiled.
-    pub fn prepare_chat(&self, body: Value) -> Result<Prepared, ApiError> {
-        self.prepare(Request::chat(body)?)
+    /// Answers a request to `/embeddings`, which may also have the fields `pooling` and `normalize`.
+    #[cfg(feature = "decide")]
+    pub async fn embed(&self, body: Value) -> Result<Value, ApiError> {
+        embeddings::read(body)?.answer(&self.served).await
     }
 
-    /// The first half of [`complete`](Self::complete), which leaves the request's grammar to be compiled.
-    pub fn prepare_completion(&self, body: Value) -> Result<Prepared, ApiError> {
-        self.prepare(Request::completion(body)?)
-    }
-
-    /// The ids of a `prompt`, or those that a chat request with `messages` would give the model.
+    /// Answers a request to `/tokenize` with the ids of its `prompt`, or with those that its `messages` would
+    /// give the model.
     pub fn tokenize(&self, body: Value) -> Result<Value, ApiError> {
-        let ids = if body.get("messages").is_some() { self.chat_ids(body)? } else { self.text_ids(body)? };
-        Ok(json!({"count": ids.len(), "max_model_len": self.model.context(), "tokens": ids}))
+        tokenize::answer(&self.served, body)
     }
+}
 
-    /// They may exceed the context, since clients count tokens to find out whether they do.
-    fn chat_ids(&self, body: Value) -> Result<Vec<u32>, ApiError> {
-        let Input::Chat(chat) = Request::chat(body)?.input else {
-            unreachable!("a chat request holds a conversation");
-        };
-        let tokenizer = self.model.tokenizer();
-        let turn = self.model.template()?.turn(&chat, None, tokenizer).map_err(Error::from)?;
-        Ok(turn.prompt.encode(tokenizer).map_err(Error::from)?)
-    }
-
-    fn text_ids(&self, body: Value) -> Result<Vec<u32>, ApiError> {
-        // Each field has vLLM's name and llama.cpp's.
-        let mut fields = Fields::new(body)?;
-        let text: String = fields.optional("content")?.map_or_else(|| fields.required("prompt"), Ok)?;
-        let adds_bos =
-            fields.optional("add_special_tokens")?.or(fields.optional("add_special")?) == Some(true);
-        let markers = match fields.optional("parse_special")? {
-            Some(true) => Markers::Anywhere,
-            _ => Markers::Nowhere,
-        };
-        fields.finish()?;
-        let ids = self.model.tokenizer().encode_with(&text, markers).ids;
-        Ok(if adds_bos { self.model.tokenizer().with_bos(ids) } else { ids })
-    }
-
-    fn prepare(&self, request: Request) -> Result<Prepared, ApiError> {
-        Prepared::new(self.model.clone(), self.name.clone(), self.snapshot.clone(), request)
-    }
+fn prepare(served: &ServedModel, request: CompletionRequest) -> Result<Prepared, ApiError> {
+    let encoder = ResponseEncoder::new(&request, served.name());
+    served.prepare(request, Box::new(encoder))
 }

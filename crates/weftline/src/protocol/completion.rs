@@ -1,0 +1,135 @@
+//! A running completion, whose events a protocol's encoder writes as chunks or as one response.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_lite::{Stream, future};
+use serde_json::Value;
+
+use super::event_stream::EventStream;
+use super::{ApiError, CompletionEvent, CompletionRequest, FinishReason, TokenLogProbs, TotalUsage};
+use crate::{Message, Usage};
+
+/// Writes the response to one request in a protocol's JSON. Only one of the two methods is used for a request.
+pub trait Encoder: fmt::Debug + Send + Sync {
+    /// The chunks that deliver `event` in a stream. There may be none.
+    fn chunks(&mut self, event: CompletionEvent) -> Vec<Value>;
+
+    /// The whole response to a request that is not streamed.
+    fn response(&self, choices: Vec<FinishedChoice>, usage: TotalUsage) -> Value;
+}
+
+/// All the events of one choice, collected.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FinishedChoice {
+    /// The reasoning, the text and the tool calls.
+    pub message: Message,
+    /// One entry for each token, if the request asked for log-probabilities.
+    pub log_probs: Vec<TokenLogProbs>,
+    /// Why the choice ended.
+    pub reason: FinishReason,
+}
+
+/// A running request. Read it as a [`Stream`] of chunks, or await its [`response`](Self::response).
+/// Dropping it cancels the request.
+#[derive(Debug)]
+#[must_use = "dropping it cancels the request"]
+pub struct Completion {
+    events: EventStream,
+    encoder: Box<dyn Encoder>,
+    choice_count: usize,
+    is_stream: bool,
+    streams_usage: bool,
+    /// Chunks that are encoded but not yet delivered.
+    chunks: VecDeque<Value>,
+    observer: Option<Observer>,
+}
+
+/// The function that [`Completion::on_reply`] was given.
+struct Observer(Box<dyn Fn(&Usage) + Send + Sync>);
+
+impl fmt::Debug for Observer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Observer")
+    }
+}
+
+impl Completion {
+    pub(super) fn new(request: &CompletionRequest, events: EventStream, encoder: Box<dyn Encoder>) -> Self {
+        Self {
+            events,
+            encoder,
+            choice_count: request.choices(),
+            is_stream: request.stream,
+            streams_usage: request.stream_usage,
+            chunks: VecDeque::new(),
+            observer: None,
+        }
+    }
+
+    /// Calls `observer` with the token counts and times of each choice that finishes.
+    pub fn on_reply(mut self, observer: impl Fn(&Usage) + Send + Sync + 'static) -> Self {
+        self.observer = Some(Observer(Box::new(observer)));
+        self
+    }
+
+    /// Whether the request asked for chunks.
+    pub fn is_stream(&self) -> bool {
+        self.is_stream
+    }
+
+    /// Waits for the whole response. The response lacks whatever was read as chunks before this call.
+    pub async fn response(mut self) -> Result<Value, ApiError> {
+        let empty = FinishedChoice {
+            message: Message::assistant(""),
+            log_probs: Vec::new(),
+            reason: FinishReason::Eos,
+        };
+        let mut choices = vec![empty; self.choice_count];
+        let mut total_usage = TotalUsage::default();
+        while let Some(event) = future::poll_fn(|context| self.poll_event(context)).await {
+            match event? {
+                CompletionEvent::Started { .. } => {}
+                CompletionEvent::Delta { choice, parts, log_probs } => {
+                    for part in &parts {
+                        choices[choice].message.push(part);
+                    }
+                    choices[choice].log_probs.extend(log_probs);
+                }
+                CompletionEvent::Finished { choice, reason, .. } => choices[choice].reason = reason,
+                CompletionEvent::Usage(usage) => total_usage = usage,
+            }
+        }
+        Ok(self.encoder.response(choices, total_usage))
+    }
+
+    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<CompletionEvent, ApiError>>> {
+        let event = ready!(self.events.poll_next(context));
+        if let Some(Ok(CompletionEvent::Finished { usage, .. })) = &event
+            && let Some(Observer(observer)) = &self.observer
+        {
+            observer(usage);
+        }
+        Poll::Ready(event)
+    }
+}
+
+impl Stream for Completion {
+    type Item = Result<Value, ApiError>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        while this.chunks.is_empty() {
+            match ready!(this.poll_event(context)) {
+                Some(Ok(CompletionEvent::Usage(_))) if !this.streams_usage => {}
+                Some(Ok(event)) => this.chunks.extend(this.encoder.chunks(event)),
+                Some(Err(error)) => return Poll::Ready(Some(Err(error))),
+                None => return Poll::Ready(None),
+            }
+        }
+        Poll::Ready(this.chunks.pop_front().map(Ok))
+    }
+}

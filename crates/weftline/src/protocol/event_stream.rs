@@ -1,0 +1,133 @@
+//! Merges the generations of one request into one stream of typed events.
+
+use std::collections::VecDeque;
+use std::task::{Context, Poll};
+
+use futures_lite::StreamExt;
+use weftline_chat::ReplyParser;
+
+use super::log_probs::LogProbQueue;
+use super::{ApiError, CompletionEvent, FinishReason, TokenLogProbs, TotalUsage};
+use crate::{Event, Finish, Generation, Part};
+
+/// The events of all the choices of one request. After an error it gives nothing more.
+#[derive(Debug)]
+pub(super) struct EventStream {
+    /// The unfinished choices. They are polled round-robin, so that none starves the others.
+    choices: VecDeque<RunningChoice>,
+    choices_per_prompt: usize,
+    ready: VecDeque<CompletionEvent>,
+    usage: TotalUsage,
+}
+
+impl EventStream {
+    pub fn new(choices: Vec<RunningChoice>, choices_per_prompt: usize) -> Self {
+        Self {
+            choices: choices.into(),
+            choices_per_prompt,
+            ready: VecDeque::new(),
+            usage: TotalUsage::default(),
+        }
+    }
+
+    pub fn poll_next(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<CompletionEvent, ApiError>>> {
+        let mut idle_choices = 0;
+        while self.ready.is_empty() && !self.choices.is_empty() {
+            if idle_choices == self.choices.len() {
+                return Poll::Pending;
+            }
+            let mut choice = self.choices.pop_front().expect("the loop's condition found a choice");
+            match choice.generation.poll_next(context) {
+                Poll::Ready(Some(Ok(event))) => {
+                    idle_choices = 0;
+                    self.advance(choice, event);
+                }
+                Poll::Ready(Some(Err(error))) => {
+                    self.choices.clear();
+                    return Poll::Ready(Some(Err(error.into())));
+                }
+                Poll::Ready(None) | Poll::Pending => {
+                    idle_choices += 1;
+                    self.choices.push_back(choice);
+                }
+            }
+        }
+        Poll::Ready(self.ready.pop_front().map(Ok))
+    }
+
+    /// Queues what follows from the next event of a choice, and puts the choice back unless it has ended.
+    fn advance(&mut self, mut choice: RunningChoice, event: Event) {
+        if !choice.has_started {
+            choice.has_started = true;
+            self.ready.push_back(CompletionEvent::Started { choice: choice.index });
+            if let Some(prompt) = choice.echo.take() {
+                self.ready.extend(choice.delta(vec![Part::Text(prompt)], Vec::new()));
+            }
+        }
+        match event {
+            Event::Token(token) => {
+                let parts = choice.parser.push(&token.text);
+                let log_probs = choice.log_probs.push(&token);
+                self.ready.extend(choice.delta(parts, log_probs));
+                self.choices.push_back(choice);
+            }
+            Event::Done(reply) => self.finish(choice, reply),
+            _ => self.choices.push_back(choice),
+        }
+    }
+
+    fn finish(&mut self, mut choice: RunningChoice, reply: crate::Reply) {
+        let parts = choice.parser.finish();
+        let log_probs = choice.log_probs.finish(&reply.finish);
+        self.ready.extend(choice.delta(parts, log_probs));
+
+        let reason = match reply.finish {
+            Finish::Length => FinishReason::Length,
+            _ if choice.has_called_tool => FinishReason::ToolCalls,
+            Finish::Stop(text) => FinishReason::StopString(text),
+            _ => FinishReason::Eos,
+        };
+        self.ready.push_back(CompletionEvent::Finished { choice: choice.index, reason, usage: reply.usage });
+
+        self.usage.generated_tokens += u64::from(reply.usage.generated_tokens);
+        if choice.index.is_multiple_of(self.choices_per_prompt) {
+            self.usage.prompt_tokens += u64::from(reply.usage.prompt_tokens);
+            self.usage.cached_tokens += u64::from(reply.usage.cached_tokens);
+        }
+        if self.choices.is_empty() {
+            self.ready.push_back(CompletionEvent::Usage(self.usage));
+        }
+    }
+}
+
+/// One choice that the engine has not finished.
+#[derive(Debug)]
+pub(super) struct RunningChoice {
+    index: usize,
+    generation: Generation,
+    parser: ReplyParser,
+    log_probs: LogProbQueue,
+    /// The prompt's text, if the choice must begin with it and has not started yet.
+    echo: Option<String>,
+    has_started: bool,
+    has_called_tool: bool,
+}
+
+impl RunningChoice {
+    pub fn new(index: usize, generation: Generation, log_probs: LogProbQueue, echo: Option<String>) -> Self {
+        let parser = generation.parser();
+        Self { index, generation, parser, log_probs, echo, has_started: false, has_called_tool: false }
+    }
+
+    /// The event that delivers `parts` and `log_probs`, unless both are empty.
+    fn delta(&mut self, parts: Vec<Part>, log_probs: Vec<TokenLogProbs>) -> Option<CompletionEvent> {
+        if parts.is_empty() && log_probs.is_empty() {
+            return None;
+        }
+        self.has_called_tool |= parts.iter().any(|part| matches!(part, Part::ToolCall(_)));
+        Some(CompletionEvent::Delta { choice: self.index, parts, log_probs })
+    }
+}

@@ -1,0 +1,67 @@
+//! The table with which a protocol tells an HTTP server how to serve it. No HTTP library is needed to write one.
+
+use futures_lite::future::Boxed;
+use serde_json::Value;
+
+use super::{ApiError, Prepared, ServedModel};
+
+/// Everything that a server knows of one wire protocol.
+#[derive(Debug)]
+pub struct Protocol {
+    /// The protocol's routes. No two protocols of one server may have the same path.
+    pub routes: &'static [Route],
+    /// Tells a client that asked for an unknown path where the protocol's routes are.
+    pub route_hint: &'static str,
+    /// The header in which clients send the API key.
+    pub key_header: &'static str,
+    /// What comes before the key in that header, in any case of letters.
+    pub key_prefix: &'static str,
+    /// Writes the body of an error response, which is also the last chunk of a stream that fails.
+    pub error_body: fn(&ApiError) -> Value,
+    /// How the chunks of a stream are sent.
+    pub framing: Framing,
+}
+
+/// A path, and what answers requests for it.
+#[derive(Debug)]
+pub struct Route {
+    /// The path, such as `/v1/models`.
+    pub path: &'static str,
+    /// The HTTP method, and the function that answers.
+    pub handler: Handler,
+}
+
+/// The function that answers a route.
+#[derive(Clone, Copy, Debug)]
+pub enum Handler {
+    /// Answers `GET`. The function must not keep its thread busy.
+    Get(fn(&ServedModel) -> Value),
+    /// Answers `GET` for the path followed by a slash and a model's name. The server checks that name.
+    GetNamedModel(fn(&ServedModel) -> Value),
+    /// Answers `POST` with a JSON body. The server calls the function on a thread that may be kept busy.
+    Post(fn(&ServedModel, Value) -> Result<Job, ApiError>),
+}
+
+/// What a server still has to do once a [`Handler::Post`] has read a request.
+pub enum Job {
+    /// Send this response.
+    Respond(Value),
+    /// Start this completion, and send its chunks or its whole response.
+    Generate(Box<Prepared>),
+    /// Await this response. The future's first poll may keep its thread busy with tokenizing.
+    Await(Boxed<Result<Value, ApiError>>),
+}
+
+/// How the chunks of a stream become the bytes of a response, such as server-sent events or JSON lines.
+#[derive(Debug)]
+pub struct Framing {
+    /// The media type of the response.
+    pub content_type: &'static str,
+    /// Writes one chunk, with its delimiters.
+    pub frame: fn(&Value) -> String,
+    /// The text that follows the last chunk.
+    pub end: &'static str,
+    /// Text that clients skip, which is sent during a long wait so that proxies keep the connection open.
+    /// It is empty if the format has no such text.
+    pub keep_alive: &'static str,
+}

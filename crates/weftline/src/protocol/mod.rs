@@ -1,0 +1,36 @@
+//! The layer between wire protocols, such as [`openai`](crate::openai), and the model.
+//!
+//! This layer knows no protocol's JSON. A completion passes through it in four steps:
+//!
+//! 1. The protocol reads its request, with [`JsonRequest`], into a [`CompletionRequest`].
+//! 2. [`ServedModel::prepare`] checks the request's limits, renders the chat template and tokenizes.
+//! 3. [`Prepared::start`] compiles the grammar and starts the replies, which give [`CompletionEvent`]s.
+//! 4. The protocol's [`Encoder`] writes those events as chunks, or the finished choices as one response.
+//!
+//! A protocol also lists its HTTP routes, its error body and its stream framing in a `Protocol` table, which
+//! is all that the server knows of it. To add a protocol, write one module like `openai`, and add its table
+//! to the server's `PROTOCOLS`.
+
+mod completion;
+mod error;
+mod event;
+mod event_stream;
+#[cfg(not(target_family = "wasm"))]
+mod http;
+mod json_request;
+mod log_probs;
+mod prepared;
+mod request;
+mod sampling;
+mod served_model;
+
+pub use self::completion::{Completion, Encoder, FinishedChoice};
+pub use self::error::ApiError;
+pub use self::event::{CompletionEvent, FinishReason, LogProb, TokenLogProbs, TotalUsage};
+#[cfg(not(target_family = "wasm"))]
+pub use self::http::{Framing, Handler, Job, Protocol, Route};
+pub use self::json_request::JsonRequest;
+pub use self::prepared::Prepared;
+pub use self::request::{CompletionInput, CompletionRequest, MAX_CHOICES, MAX_TOP_LOG_PROBS, TextOrIds};
+pub use self::sampling::SamplingOverrides;
+pub use self::served_model::ServedModel;

@@ -1,0 +1,134 @@
+//! A request between its two stages: checked and tokenized, but not yet started.
+
+use weftline_sampling::Matcher;
+
+use super::event_stream::{EventStream, RunningChoice};
+use super::log_probs::LogProbQueue;
+use super::{ApiError, Completion, CompletionInput, CompletionRequest, Encoder, TextOrIds};
+use crate::input::{self, Resolved, Tokenized};
+use crate::{Grammar, Model, Request, Snapshot};
+
+/// The most prompt tokens in all the choices of one request, since each choice has its own copy of its prompt.
+const MAX_PROMPT_TOKENS: usize = 1 << 24;
+
+/// A request that is within the limits, with its prompts tokenized.
+///
+/// Nothing has been copied for each choice yet, and the grammar is not compiled. A server can make the request
+/// wait for a thread to compile on, and drop it if the client leaves.
+#[derive(Debug)]
+#[must_use = "nothing runs until `start`"]
+pub struct Prepared {
+    snapshot: Option<Snapshot>,
+    model: Model,
+    request: CompletionRequest,
+    encoder: Box<dyn Encoder>,
+    prompts: Vec<Tokenized>,
+    /// The grammar of a whole chat reply: reasoning, and then tool calls or the constrained answer.
+    reply_grammar: Option<Grammar>,
+    grammar_bytes: Option<usize>,
+}
+
+impl Prepared {
+    pub(super) fn new(
+        model: Model,
+        snapshot: Option<Snapshot>,
+        request: CompletionRequest,
+        encoder: Box<dyn Encoder>,
+    ) -> Result<Self, ApiError> {
+        request.check_limits()?;
+        // This refusal is not `queue_full`, because trying again would never help.
+        let max_requests = model.engine().max_requests();
+        if request.choices() > max_requests {
+            let limit = format!("the batch and the queue hold {max_requests} replies; ask for fewer");
+            return Err(ApiError::invalid("n", limit));
+        }
+
+        let mut prompts = Vec::new();
+        let mut reply_grammar = None;
+        match &request.input {
+            CompletionInput::Chat(chat) => {
+                let (prompt, grammar) =
+                    Tokenized::chat(&model, chat.clone().into(), request.constraint.as_ref())?;
+                prompts.push(prompt);
+                reply_grammar = grammar;
+            }
+            CompletionInput::Prompts { prompts: raw_prompts, .. } => {
+                for prompt in raw_prompts {
+                    prompts.push(match prompt {
+                        TextOrIds::Text(text) => Tokenized::text(&model, text)?,
+                        TextOrIds::Ids(ids) => Tokenized::ids(&model, ids.clone().into())?,
+                    });
+                }
+            }
+        }
+
+        let tokens: usize = prompts.iter().map(|tokenized| tokenized.prompt.ids().len()).sum();
+        if tokens > MAX_PROMPT_TOKENS / request.n as usize {
+            let limit =
+                format!("the prompts' tokens times `n` may be at most {MAX_PROMPT_TOKENS}; ask for fewer");
+            return Err(ApiError::invalid("n", limit));
+        }
+        let grammar_bytes = reply_grammar.as_ref().or(request.constraint.as_ref()).map(Grammar::source_len);
+        Ok(Self { snapshot, model, request, encoder, prompts, reply_grammar, grammar_bytes })
+    }
+
+    /// The size of the grammar that [`start`](Self::start) has to compile, if there is one.
+    pub fn grammar_bytes(&self) -> Option<usize> {
+        self.grammar_bytes
+    }
+
+    /// Compiles the grammar once for all the choices, and starts the choices together.
+    pub fn start(self) -> Result<Completion, ApiError> {
+        let matcher =
+            input::compile(&self.model, self.request.constraint.as_ref(), self.reply_grammar.as_ref())?;
+        let mut requests = Vec::new();
+        for prompt in &self.prompts {
+            for seed_offset in 0..self.request.n {
+                requests.push(self.choice_request(prompt, matcher.clone(), seed_offset));
+            }
+        }
+
+        let choices_per_prompt = self.request.n as usize;
+        let mut choices = Vec::new();
+        for (index, generation) in self.model.stream_all(requests)?.into_iter().enumerate() {
+            let prompt_index = index / choices_per_prompt;
+            let shown_tokens = &self.prompts[prompt_index].delimiters;
+            let log_probs = LogProbQueue::new(&self.request, self.model.tokenizer(), shown_tokens);
+            choices.push(RunningChoice::new(index, generation, log_probs, self.echo(prompt_index)));
+        }
+        Ok(Completion::new(&self.request, EventStream::new(choices, choices_per_prompt), self.encoder))
+    }
+
+    /// The library's request for one choice. `seed_offset` makes the choices of one prompt differ.
+    fn choice_request(&self, prompt: &Tokenized, matcher: Option<Matcher>, seed_offset: u32) -> Request {
+        let request = &self.request;
+        let resolved = Box::new(Resolved { input: prompt.clone(), matcher });
+        let mut choice = Request::new(&self.model, input::Input::Resolved(resolved))
+            .sampling(|settings| request.sampling.apply(settings))
+            .sampling(|settings| settings.seed = settings.seed.wrapping_add(seed_offset.into()))
+            .stop_tokens(request.stop_token_ids.iter().copied())
+            .ignore_eos(request.ignore_eos);
+        for stop in &request.stop {
+            choice = choice.stop(stop);
+        }
+        if let Some(snapshot) = &self.snapshot {
+            choice = choice.snapshot(snapshot);
+        }
+        if let Some(count) = request.max_tokens {
+            choice = choice.max_tokens(count);
+        }
+        if let Some(alternatives) = request.log_probs {
+            choice = choice.log_probs(alternatives);
+        }
+        choice
+    }
+
+    /// The text of a prompt, if the request wants its choices to begin with that text.
+    fn echo(&self, prompt_index: usize) -> Option<String> {
+        let CompletionInput::Prompts { prompts, echo: true } = &self.request.input else { return None };
+        Some(match &prompts[prompt_index] {
+            TextOrIds::Text(text) => text.clone(),
+            TextOrIds::Ids(ids) => self.model.tokenizer().decode(ids),
+        })
+    }
+}
