@@ -1,16 +1,21 @@
+//! The attention op, and its cache policy: sliding windows, attention sinks and tiered KV caches.
+
+use std::ops::Range;
+
 use crate::{KvCacheId, Value};
 
 /// For each head of each token, `softmax(scale * query · keys) · values` over the positions that the token sees.
 /// With `g` query heads for each KV head (grouped-query attention), query head `h` reads KV head `h / g`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attention {
-    /// Whole heads, side by side.
+    /// The query heads, side by side.
     pub queries: Value,
     /// The KV cache, which must hold every position that a token sees in it, those of this step too.
     pub cache: KvCacheId,
-    /// Multiplies the scores.
+    /// The factor that multiplies the attention scores, usually `1 / sqrt(head_size)`.
     pub scale: f32,
-    /// Whether a token sees nothing after itself. If not, it sees all of its sequence's tokens in the step.
+    /// Whether a token sees no position after its own. Otherwise a token sees all of its sequence's tokens in the
+    /// step.
     pub causal: bool,
     /// Which earlier positions a token sees, and where they are stored.
     pub policy: CachePolicy,
@@ -66,6 +71,45 @@ pub struct CachePolicy {
     /// with a lag of `window`. It is `Q8_0` or `Q4_0`, has the heads of [`Attention::cache`], and is in a group without
     /// a window. It needs causal attention, a window, and an `F16` [`Attention::cache`].
     pub older: Option<KvCacheId>,
+}
+
+impl CachePolicy {
+    /// The positions that the token at `position` attends to. `end` is the position after the last visible one:
+    /// `position + 1` in causal attention, and otherwise the length of the sequence after the step.
+    #[inline]
+    pub fn visible(&self, position: usize, end: usize) -> VisiblePositions {
+        let window_start = match self.window {
+            Some(window) => (position + 1).saturating_sub(window as usize),
+            None => 0,
+        };
+        let sink_count = self.sinks.map_or(0, |sinks| sinks.count as usize);
+        VisiblePositions {
+            sinks: 0..sink_count.min(window_start),
+            older: if self.older.is_some() { sink_count..sink_count.max(window_start) } else { 0..0 },
+            recent: window_start..end,
+        }
+    }
+
+    /// The offset of positions in the [`older`](Self::older) cache, which holds position `j` at `j + older_lag()`.
+    /// The offset is 0 if there is no older cache.
+    #[inline]
+    pub fn older_lag(&self) -> usize {
+        match (self.older, self.window) {
+            (Some(_), Some(window)) => window as usize,
+            _ => 0,
+        }
+    }
+}
+
+/// The positions that one token attends to under a [`CachePolicy`]. No position is in two of the ranges.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VisiblePositions {
+    /// The attention sinks that the sliding window has passed.
+    pub sinks: Range<usize>,
+    /// The positions between the sinks and the window, if the policy has an older cache that holds them.
+    pub older: Range<usize>,
+    /// The positions inside the sliding window, or all positions if there is no window.
+    pub recent: Range<usize>,
 }
 
 /// Attention sinks (StreamingLLM): the first positions of a sequence, which a token sees even after its sliding

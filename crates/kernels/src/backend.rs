@@ -1,18 +1,22 @@
+//! The backend interface: the two traits that a device implements, and what they tell the engine.
+
 use std::sync::Arc;
 
 use crate::{BoxFuture, KvCacheGroupId, MaybeSend, Op, Output, Plan, Program, Result, Rows, Step, WeightId};
 
-/// Work that has been handed to a device. It borrows nothing, so more can be handed over meanwhile.
-/// Natively, polling it may block until the device is done, so drive it on a thread of its own.
+/// The future result of work that a device has been given. The future borrows nothing, so more work can be submitted
+/// while it is pending. Outside the browser, polling may block until the device is done, so poll it on a thread of
+/// its own.
 pub type Pending<T> = BoxFuture<'static, Result<T>>;
 
 /// A device that can run programs.
 pub trait Backend: MaybeSend {
-    /// What the device is, and how it likes to be fed.
+    /// The device's name and memory, and the step sizes that suit it.
     fn device(&self) -> &Device;
 
-    /// Prepares `program` and allocates its weights. Pools begin empty. If some step within `capacity` would
-    /// exceed a limit of the device, it fails with [`Error::Unsupported`](crate::Error::Unsupported).
+    /// Prepares `program` and allocates its weights. All pools begin empty. Compiling fails with
+    /// [`Error::Unsupported`](crate::Error::Unsupported) if any step within `capacity` would exceed a limit of the
+    /// device.
     fn compile(
         &self,
         program: Arc<Program>,
@@ -21,35 +25,43 @@ pub trait Backend: MaybeSend {
     ) -> Result<Box<dyn Runner>>;
 }
 
-/// A compiled program. Its calls take effect in the order in which they are made, whenever their
-/// futures are polled. Dropping it frees all of its memory and threads.
+/// A compiled program. Calls to a runner take effect in the order in which they are made, no matter when their
+/// futures are polled. Dropping a runner frees all of its memory and threads.
 pub trait Runner: MaybeSend {
-    /// Takes whole rows of a weight, in the weight's own format. Each weight's rows must come in order,
-    /// and all of them before the first step. Awaiting each upload bounds the memory for staging.
+    /// Uploads whole rows of a weight, in the weight's own format. The rows of each weight must come in order, and
+    /// all weights must be complete before the first step. Awaiting each upload bounds the memory that is used for
+    /// staging.
     fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()>;
 
-    /// The size beyond which `pool` cannot grow, however much memory is free.
+    /// The number of pages or state slots beyond which `pool` cannot grow, however much memory is free.
     fn limit(&self, pool: Pool) -> u32;
 
-    /// Grows `pool` to at least `size` pages or state slots, keeping their contents. Unlike the other calls, it may do
-    /// nothing until its future is polled. After a failure the pool has its old size and contents.
+    /// Grows `pool` to at least `size` pages or state slots, and keeps its contents. Unlike the other calls, this
+    /// one may do nothing until its future is polled. After a failure, the pool has its old size and contents.
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>>;
 
-    /// Frees all pages or state slots of `pool`, which is then empty until it is reserved again. Every submission
-    /// must have finished.
+    /// Frees all pages or state slots of `pool`, and discards their contents. The pool stays empty until
+    /// [`reserve`](Self::reserve) grows it again. Releasing an empty pool does nothing. The caller must first wait
+    /// for every pending submission to finish.
     fn release(&mut self, pool: Pool);
 
-    /// Runs `steps` in order, and gives the output of each. If one is invalid, none runs.
+    /// Runs `steps` in order, and gives the output of each. If any step is invalid, none of them runs.
     ///
-    /// After any other failure, such as a lack of memory, some of the steps may have run, and submissions that
-    /// are already pending may fail too. Every slot forgets its token and sampler, but the runner stays usable
-    /// unless the device is lost.
+    /// After any other failure, such as a lack of memory, some of the steps may have run, and submissions that are
+    /// already pending may fail too. Every slot then loses its sampled token and its sampler, but the runner stays
+    /// usable unless the device is lost.
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>>;
 
-    /// The kernels that `step` would run, a line each. Its indices are not checked.
+    /// Describes the kernels that `step` would run, with one line for each. The step's indices are not checked.
     fn explain(&mut self, step: &Step) -> Result<Vec<String>>;
 
-    /// The bytes that it holds now.
+    /// Whether any kernel of `step` would round the factors of a matmul to f16, as [`Precision::Fast`] allows. The
+    /// step is not run, and its indices are not checked.
+    fn multiplies_in_f16(&mut self, _step: &Step) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The bytes of memory that the runner holds.
     fn memory_in_use(&self) -> u64;
 }
 
@@ -57,22 +69,23 @@ pub trait Runner: MaybeSend {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Device {
-    /// For people to read.
+    /// The name of the device, for people to read.
     pub name: String,
     /// The bytes that are free for a model, if known.
     pub memory: Option<u64>,
     /// The most bytes that all rows of one value may take in a step, if the device limits the size of a buffer.
     pub max_value_bytes: Option<u64>,
-    /// The rows that a prefill step should have: enough to be fast, and few enough to be short.
+    /// The chunk size for chunked prefill: enough tokens for a step to be efficient, and few enough for it to end
+    /// soon.
     pub prefill_tokens: u32,
-    /// How many decode repeats are worth one submission.
+    /// How many decode passes are worth running in one step (multi-step decode): see [`Step::decode_steps`].
     pub decode_steps: u32,
-    /// Whether it works while the host does, so that the next step should be submitted early.
+    /// Whether the device computes while the host does other work, so that the next step should be submitted early.
     pub overlaps: bool,
 }
 
 impl Device {
-    /// A device of unknown memory that computes on the calling thread, one token a step.
+    /// A device with an unknown amount of memory, which computes on the calling thread and decodes one token a step.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -84,8 +97,8 @@ impl Device {
         }
     }
 
-    /// The most token rows or selected rows that a [`Capacity`] for `program` should ask for, so that its widest
-    /// value stays within [`max_value_bytes`](Self::max_value_bytes).
+    /// The most tokens or selected rows that a [`Capacity`] for `program` should ask for, so that the program's
+    /// widest value stays within [`max_value_bytes`](Self::max_value_bytes).
     pub fn max_rows(&self, program: &Program, rows: Rows) -> u32 {
         let Some(max_bytes) = self.max_value_bytes else { return u32::MAX };
         let mut widest = 1;
@@ -100,21 +113,22 @@ impl Device {
     }
 }
 
-/// The largest step that a runner must take.
+/// The size of the largest step that a runner must be able to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
-    /// Tokens in one pass.
+    /// The most tokens in one pass, over all sequences.
     pub tokens: u32,
-    /// Selected rows.
+    /// The most selected rows in one step.
     pub selected: u32,
-    /// Slots, and so sequences.
+    /// The number of sequence slots, which is also the most sequences in a batch.
     pub slots: u32,
-    /// Repeats.
+    /// The most passes in one step of multi-step decode.
     pub decode_steps: u32,
 }
 
 impl Capacity {
-    /// The most tokens in one pass of `plan`: its rows must also fit the buffers that it stores to and loads from.
+    /// The most tokens in one pass of `plan`. The tokens must also fit the buffers that the plan stores to and loads
+    /// from.
     pub fn rows_for(&self, program: &Program, plan: &Plan) -> u32 {
         let mut rows = self.tokens;
         for (_, op) in plan.ops() {
@@ -128,24 +142,25 @@ impl Capacity {
     }
 }
 
-/// Memory that grows with use.
+/// A pool of equal blocks of device memory, which grows with use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pool {
-    /// The pages of a cache group.
+    /// The pages of a KV cache group.
     Pages(KvCacheGroupId),
-    /// The state slots of recurrent state.
+    /// The state slots, each of which holds all recurrent states of one sequence.
     StateSlots,
 }
 
-/// How matmuls may round their inputs. Sums are always f32, and any backend may be more exact than is asked.
-/// A program is compiled with one precision, which [`Step::exact`] overrides for a single step.
+/// How matmuls may round their inputs. Sums are always accumulated in f32, and a backend may be more exact than is
+/// asked. A program is compiled with one precision, which [`Step::exact`] overrides for a single step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
-    /// With quantized weights, they may round each run of 32 inputs to the nearest multiple of 1/127 of their
-    /// largest magnitude. With many rows, any product may round its factors to f16.
+    /// A matmul with quantized weights may quantize its activations to int8: each block of 32 inputs is rounded to
+    /// the nearest multiple of 1/127 of the block's largest magnitude. Any matmul over many rows may round its
+    /// factors to f16.
     #[default]
     Fast,
-    /// They multiply in f32.
+    /// Matmuls multiply in f32.
     Exact,
 }

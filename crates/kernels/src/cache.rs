@@ -1,80 +1,84 @@
+//! The paged KV cache: its groups, its layers and its quantized encodings.
+
 use crate::{KvCacheGroupId, PAGE_TOKENS};
 
-/// Caches that share a page table: page `n` of the group is page `n` of each of them.
+/// KV caches that share a block table. Page `n` of the group is page `n` of each of its caches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KvCacheGroup {
-    /// A row at position `p` reads nothing before `p + 1 - window`, so older pages can be reused.
+    /// The sliding window. A token at position `p` reads nothing before `p + 1 - window`, so older pages can be
+    /// reused.
     pub window: Option<u32>,
-    /// Whether a sequence's first page is read even after the window has passed it. Pushing an attention
-    /// with [`Sinks`](crate::Sinks) sets it.
+    /// Whether a sequence's first page is still read after the window has passed it.
+    /// [`Program::push`](crate::Program::push) sets this when it adds an attention with [`Sinks`](crate::Sinks).
     pub keeps_first_page: bool,
 }
 
-/// The keys and values of one layer.
+/// The KV cache of one layer, stored in pages of [`PAGE_TOKENS`] positions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KvCache {
-    /// Whose page table it follows.
+    /// The group whose block table locates this cache's pages.
     pub group: KvCacheGroupId,
-    /// The number of key heads, and of value heads.
+    /// The number of KV heads.
     pub heads: u32,
-    /// The width of a head: a multiple of 8.
+    /// The width of a head, which is a multiple of 8.
     pub head_size: u32,
-    /// How it is stored.
+    /// How the keys and values are stored.
     pub encoding: CacheEncoding,
 }
 
 impl KvCache {
-    /// The width of one position's keys, and of its values.
+    /// The width of one position's keys, which is also the width of its values.
     pub fn width(&self) -> u32 {
         self.heads * self.head_size
     }
 
-    /// How many values share a scale when it is quantized: `gcd(head_size, 32)`, so 8, 16 or 32.
+    /// The number of values that share a scale in a quantized cache: `gcd(head_size, 32)`, which is 8, 16 or 32.
     pub fn block(&self) -> u32 {
         1 << self.head_size.trailing_zeros().min(5)
     }
 
-    /// The size of one page of keys and one of values. Each backend chooses the layout within it.
+    /// The size of one page, with its keys and its values. Each backend chooses the layout within a page.
     pub fn page_bytes(&self) -> u64 {
         let values = 2 * u64::from(self.width());
-        let scales = 2 * values / u64::from(self.block());
-        let position = match self.encoding {
+        let scale_bytes = 2 * values / u64::from(self.block());
+        let position_bytes = match self.encoding {
             CacheEncoding::F32 => 4 * values,
             CacheEncoding::F16 => 2 * values,
-            CacheEncoding::Q8_0 => values + scales,
-            CacheEncoding::Q4_0 => values / 2 + scales,
-            CacheEncoding::Basis => values / 2 + scales + 4,
+            CacheEncoding::Q8_0 => values + scale_bytes,
+            CacheEncoding::Q4_0 => values / 2 + scale_bytes,
+            // Each position also stores its table row, as a u32.
+            CacheEncoding::Basis => values / 2 + scale_bytes + 4,
         };
-        u64::from(PAGE_TOKENS) * position
+        u64::from(PAGE_TOKENS) * position_bytes
     }
 }
 
-/// How a cache stores its numbers.
+/// How a KV cache stores its numbers.
 ///
-/// A quantized cache cuts each head into [blocks](KvCache::block), and a value reads as `code * scale`. A block's
-/// scale is clamped to ±65504 and rounded to f16. Its codes are `value / scale` with that rounded scale, rounded
-/// to the nearest integer, ties to even, and clamped to their range. With a scale of zero they are 0.
-/// A block with a value that is not finite reads as NaN.
+/// A quantized cache divides each head into [blocks](KvCache::block), and dequantizes a value as `code * scale`. A
+/// block's scale is clamped to ±65504 and rounded to f16. A code is `value / scale` with that rounded scale, rounded
+/// to the nearest integer with ties to even, and clamped to the range of the codes. If the scale is zero, the codes
+/// are 0. A block that has a value which is not finite reads as NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CacheEncoding {
-    /// Exactly.
+    /// Single precision, without rounding.
     F32,
-    /// Rounded to half precision.
+    /// Half precision.
     F16,
-    /// Codes from -127 to 127. The scale is the block's largest magnitude over 127.
+    /// 8-bit codes from -127 to 127. The scale is the block's largest magnitude divided by 127.
     Q8_0,
-    /// Codes from -8 to 7. The scale is `-extreme / 8`, where `extreme` is the block's maximum if that exceeds
-    /// minus its minimum, and otherwise its minimum.
+    /// 4-bit codes from -8 to 7. The scale is `-extreme / 8`, where `extreme` is the block's maximum if `maximum >
+    /// -minimum`, and otherwise the block's minimum.
     Q4_0,
-    /// A row of a [`Basis`](crate::Basis) table, and the difference from it as in `Q4_0`. Only the basis ops
-    /// take it.
+    /// The index of a row of a [`Basis`](crate::Basis) table, and the difference from that row in `Q4_0`. Only a
+    /// [`BasisOp`](crate::BasisOp) can use a cache with this encoding.
     Basis,
 }
 
 impl CacheEncoding {
-    /// Whether it is `Q8_0` or `Q4_0`.
+    /// Whether the encoding is `Q8_0` or `Q4_0`.
     pub fn is_quantized(self) -> bool {
         matches!(self, Self::Q8_0 | Self::Q4_0)
     }

@@ -1,3 +1,5 @@
+//! The errors of building, compiling and running a program.
+
 /// The result of building a program or running it.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -8,16 +10,19 @@ pub enum Error {
     /// A shape does not fit, or is beyond a limit.
     #[error("{0}")]
     Shape(String),
-    /// A step or an upload breaks the rules of the seam. Nothing was run.
+    /// A step or an upload breaks the rules of the backend interface. Nothing was run.
     #[error("invalid step: {0}")]
     Step(String),
-    /// The program is valid, but beyond this device.
+    /// The program is valid, but this device cannot run it.
     #[error("{0}")]
     Unsupported(String),
+    /// The machine has no GPU adapter.
+    #[error("no GPU adapter was found; install a Vulkan, Metal or DX12 driver")]
+    NoGpu,
     /// Memory ran out while allocating the named thing. The runner stays usable.
     #[error("out of memory for {0}; use a smaller model or context")]
     OutOfMemory(String),
-    /// The device is gone, and every later call fails too.
+    /// The device is lost, and every later call to the runner fails too.
     #[error("the device was lost ({0}); load the model again")]
     DeviceLost(String),
     /// The device or its driver reported another failure.

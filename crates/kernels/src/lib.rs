@@ -6,6 +6,7 @@ mod basis;
 mod cache;
 mod checker;
 mod error;
+pub mod fusion;
 mod op;
 mod plan;
 mod program;
@@ -13,7 +14,7 @@ mod rope;
 mod shapes;
 mod step;
 
-pub use attention::{Attention, CachePolicy, Sinks};
+pub use attention::{Attention, CachePolicy, Sinks, VisiblePositions};
 pub use backend::{Backend, Capacity, Device, Pending, Pool, Precision, Runner};
 pub use basis::{Basis, BasisAttention, BasisOp};
 pub use cache::{CacheEncoding, KvCache, KvCacheGroup};
@@ -25,27 +26,27 @@ pub use program::{Buffer, BufferId, KvCacheGroupId, KvCacheId, PlanId, Program, 
 pub use rope::{Pairing, PositionScale, Rope, RopeParams};
 pub use step::{BlockCopy, Output, Phase, SampledTokens, Sampling, Sequence, Step, StepInput};
 pub use weftline_gguf::{BoxFuture, Format, MaybeSend, MaybeSync};
-/// The version of the sampler that [`Sampling::Start`] takes.
+/// The sampling crate, whose `Sampler` [`Sampling::Start`] takes.
 pub use weftline_sampling as sampling;
 pub use weftline_sampling::MAX_TOP_K;
 
-/// The tokens in one page of a key/value cache.
+/// The number of tokens in one page of the paged KV cache. vLLM calls this the block size.
 pub const PAGE_TOKENS: u32 = 32;
 
-/// The most drafts that a sequence verifies in one step, and that a slot keeps for [`StepInput::Drafted`].
+/// The most draft tokens that a sequence can verify in one step, and that a slot keeps for [`StepInput::Drafted`].
 pub const MAX_DRAFTS: u32 = 15;
 
-/// The most stop tokens that a slot watches for.
+/// The most stop tokens, such as EOS, that a slot watches for.
 pub const MAX_STOP_TOKENS: usize = 16;
 
-/// The widest attention or delta-net head.
+/// The largest head size of attention and of a gated delta net.
 pub const MAX_HEAD_SIZE: u32 = 512;
 
-/// The most experts that [`Op::Route`] chooses among.
+/// The most experts that an MoE layer can have: see [`Op::Route`].
 pub const MAX_EXPERTS: u32 = 1024;
 
-/// The most taps of an [`Op::Conv`].
+/// The most taps of an [`Op::Conv`], which is the largest kernel size of a convolution.
 pub const MAX_TAPS: u32 = 8;
 
-/// The bound on every width, on the rows of a weight, and on positions.
+/// The upper limit on the width of a value, the rows and columns of a weight, and the length of a sequence.
 pub const MAX_SIZE: u32 = 1 << 24;

@@ -1,76 +1,84 @@
-use crate::{
-    Attention, BasisAttention, BasisOp, BufferId, CachePolicy, KvCacheId, Rope, StateId, Value, WeightId,
-};
+//! The ops that models are built from. The doc comment of each op is its specification for every backend.
 
-/// One part of a model. It maps rows of f32 to rows of f32, a row for each token.
+use crate::{Attention, BasisOp, BufferId, KvCacheId, Rope, StateId, Value, WeightId};
+
+/// One operation of a model. An op maps rows of f32 to rows of f32, with one row for each token.
 ///
-/// An op makes one new [`Value`] and changes no other. A *vector* is an F32 weight with one row.
-/// The enum is exhaustive on purpose: a backend must not compile while it lacks an op.
+/// An op makes one new [`Value`] and changes no other value. In these descriptions, a *vector* is an F32 weight with
+/// one row. The enum is exhaustive on purpose, so that a backend does not compile while it lacks an op.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each variant's formula documents its fields")]
 pub enum Op {
-    /// The row of `table` that the token names.
+    /// Embedding lookup: the row of `table` whose index is the token's id.
     Embed { table: WeightId },
-    /// `x / sqrt(mean(x²) + eps) * weight`, over each run of `size` values. `weight` is a vector of `size`.
+    /// RMSNorm: `x / sqrt(mean(x²) + eps) * weight`, over each consecutive `size` values of a row. `weight` is a
+    /// vector of length `size`.
     Norm { x: Value, weight: Option<WeightId>, size: u32, eps: f32 },
-    /// The dot product of `x` with each row of `weight`, plus the vector `bias`.
+    /// A linear layer: the dot product of `x` with each row of `weight`, plus the vector `bias`.
     MatMul { x: Value, weight: WeightId, bias: Option<WeightId> },
     /// `a + b`.
     Add { a: Value, b: Value },
     /// `x * factor * weight`, where the vector `weight` is repeated to the width of `x`.
     Scale { x: Value, factor: f32, weight: Option<WeightId> },
-    /// `cap * tanh(x / cap)`.
+    /// Soft-capping: `cap * tanh(x / cap)`.
     SoftCap { x: Value, cap: f32 },
-    /// `activation(gate) * x`. A `gate` of width 1 applies to the whole row.
+    /// `activation(gate) * x`, as in SwiGLU and GeGLU. A `gate` of width 1 applies to the whole row.
     Gate { gate: Value, x: Value, activation: Activation },
-    /// The `width` values of `x` from `start`.
+    /// The `width` values of each row of `x` that begin at index `start`.
     Slice { x: Value, start: u32, width: u32 },
-    /// Turns pairs of values in each head by the row's position.
+    /// Rotary position embedding (RoPE): rotates pairs of values in each head by the token's position.
     Rope(Rope),
-    /// The orthonormal Walsh-Hadamard transform of each run of `size` values, which is its own inverse:
-    /// `y[i] = Σ_j (-1)^popcount(i & j) * x[j] / sqrt(size)`. `size` is a power of two from 8 to 512.
+    /// The orthonormal Walsh-Hadamard transform of each consecutive `size` values, which is its own inverse: `y[i] =
+    /// Σ_j (-1)^popcount(i & j) * x[j] / sqrt(size)`. `size` is a power of two from 8 to 512.
     Hadamard { x: Value, size: u32 },
-    /// Stores each row's keys and values at its position. It makes no value.
+    /// Stores each token's keys and values in a KV cache, at the token's position. This op makes no value.
     CacheWrite { keys: Value, values: Value, cache: KvCacheId },
-    /// A row at position `p >= lag` reads position `p - lag` of `from`, which this step may have written, and
-    /// stores it at position `p` of `to`. `from` is `F16`, and its group's window is above `lag`; `to` is `Q8_0` or
-    /// `Q4_0`, with the same heads. It comes before any attention with `to` as its [`older`](CachePolicy::older) cache,
-    /// and makes no value.
+    /// Copies the positions that leave a sliding window into the older tier of a tiered KV cache. A token at
+    /// position `p >= lag` reads position `p - lag` of `from`, which this step may have written, and stores those
+    /// keys and values at position `p` of `to`.
+    ///
+    /// `from` must be `F16`, in a group whose window is above `lag`. `to` must be `Q8_0` or `Q4_0`, with the same
+    /// heads. This op must come before any attention that has `to` as its [`older`](crate::CachePolicy::older)
+    /// cache, and makes no value.
     CacheAge { from: KvCacheId, to: KvCacheId, lag: u32 },
-    /// Softmax attention over a cache.
+    /// Softmax attention over a KV cache.
     Attention(Attention),
     /// An op of the experimental `basis` KV cache.
     Basis(BasisOp),
-    /// A causal convolution along the sequence, for each channel `c` apart:
-    /// `activation(Σ_j weight[c][j] * x[t - (taps - 1) + j][c])`. `weight` is F32, a row of `taps` for each
-    /// channel. `state` holds the `taps - 1` latest rows of `x`.
+    /// A depthwise causal convolution along the sequence. Channel `c` of token `t` is `activation(Σ_j weight[c][j] *
+    /// x[t - (taps - 1) + j][c])`. `weight` is F32, with a row of `taps` numbers for each channel. `state` holds the
+    /// latest `taps - 1` rows of `x`.
     Conv { x: Value, weight: WeightId, state: StateId, activation: Activation },
-    /// The gated delta rule, a recurrent stand-in for attention.
+    /// The gated delta rule (Gated DeltaNet), a linear attention with a recurrent state.
     DeltaNet(DeltaNet),
-    /// Chooses the `count` experts with the highest `logits`, highest first and ties to the lower index.
-    /// The row holds their indices, then the softmax of their logits. The indices are valid whatever the logits.
+    /// MoE routing: chooses the `count` experts with the highest `logits`, highest first, with ties going to the
+    /// lower index. A row of the result holds the experts' indices, and then their routing weights, which are the
+    /// softmax of the chosen logits. The indices are valid even if the logits are not finite.
     Route { logits: Value, count: u32 },
-    /// For each expert in `route`, the product with that expert's equal share of the rows of `weight`;
-    /// the results lie side by side. `x` is one input for all, or one for each, side by side.
+    /// An MoE matmul. The rows of `weight` are divided equally among the experts, and each expert in `route`
+    /// multiplies the input by its own rows. The experts' results lie side by side. A row of `x` is either one input
+    /// for all the chosen experts, or one input for each of them, side by side.
     ExpertMatMul { x: Value, weight: WeightId, route: Value },
-    /// The sum of the experts' results in `x`, each times its share in `route` and times its expert's
-    /// entry in the vector `scales`.
+    /// The weighted sum of the experts' results in `x`. Each result is multiplied by its routing weight in `route`,
+    /// and by its expert's entry in the vector `scales`.
     ExpertSum { x: Value, route: Value, scales: Option<WeightId> },
-    /// The rows of `x` that the step selects.
+    /// The rows of `x` that the step selects with [`Sequence::select`](crate::Sequence::select).
     Select { x: Value },
-    /// Writes row `i` of `x` into row `i` of `buffer` from `column` on, for a later op or step to load.
-    /// It makes no value.
+    /// Writes row `i` of `x` into row `i` of `buffer`, starting at `column`, for a later op or step to load. This op
+    /// makes no value.
     Store { x: Value, buffer: BufferId, column: u32 },
-    /// Row `i` is row `i` of `buffer`, unless its sequence has a [`buffer_row`](crate::Sequence::buffer_row).
-    /// It sees what earlier ops of the pass stored, and not what later ones store. A buffer begins as zeros.
+    /// Reads rows from `buffer`. Row `i` of the result is row `i` of the buffer, unless the token's sequence has a
+    /// [`buffer_row`](crate::Sequence::buffer_row). A load sees what earlier ops of the pass stored, and not what
+    /// later ops store. A buffer begins as zeros.
     Load { buffer: BufferId },
-    /// Draws a token from the last selected row of each sequence that asks for one, as
-    /// [`Sampler::draw`](weftline_sampling::Sampler::draw) does, and leaves it in the slot. A sequence
-    /// that [verifies](crate::Sequence::verify) draws from its rows in turn. It makes no value.
+    /// Samples a token from the last selected row of each sequence that asks for one, as the sequence's
+    /// [`Sampler`](weftline_sampling::Sampler) would on the host, and keeps the token in the sequence's slot. A
+    /// sequence that [verifies drafts](crate::Sequence::verify) samples from its rows one after another. This op
+    /// makes no value.
     Sample { logits: Value },
 }
 
-/// A function of one value.
+/// An activation function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     /// `x`.
@@ -79,11 +87,12 @@ pub enum Activation {
     Sigmoid,
     /// `x * sigmoid(x)`.
     Silu,
-    /// The tanh form: `x * sigmoid(2 * sqrt(2 / π) * (x + 0.044715 * x³))`.
+    /// The tanh approximation of GELU: `x * sigmoid(2 * sqrt(2 / π) * (x + 0.044715 * x³))`.
     Gelu,
 }
 
-/// Row by row, for each value head `h` with its `head_size²` state `S` and key head `h % key_heads`:
+/// The gated delta rule. Value head `h` has a state `S` of `head_size²` numbers, and reads key head
+/// `h % key_heads`. For each token in order, each value head computes:
 ///
 /// ```text
 /// q ← q / sqrt(Σq² + eps)      k ← k / sqrt(Σk² + eps)
@@ -95,26 +104,26 @@ pub enum Activation {
 pub struct DeltaNet {
     /// The heads of `q`, then of `k`, then of `v`.
     pub qkv: Value,
-    /// One for each value head.
+    /// The input of the decay gate, with one number for each value head.
     pub alpha: Value,
-    /// One for each value head.
+    /// The input of the update gate, with one number for each value head.
     pub beta: Value,
-    /// A vector, one for each value head.
+    /// A vector with the decay rate of each value head.
     pub decay: WeightId,
-    /// A vector, one for each value head.
+    /// A vector with the bias of `alpha` for each value head.
     pub alpha_bias: WeightId,
-    /// Every value head's `S`.
+    /// The recurrent state, which holds the `S` of every value head.
     pub state: StateId,
     /// The number of heads in `q`, and in `k`.
     pub key_heads: u32,
     /// The width of every head.
     pub head_size: u32,
-    /// Guards the division.
+    /// The epsilon of the L2 normalization of `q` and `k`.
     pub eps: f32,
 }
 
 impl Op {
-    /// The name that the op has in every backend.
+    /// The name of the op in error messages and profiles, which is the same for every backend.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed { .. } => "embed",
@@ -130,9 +139,7 @@ impl Op {
             Self::Hadamard { .. } => "hadamard",
             Self::CacheAge { .. } => "cache_age",
             Self::Attention(_) => "attention",
-            Self::Basis(BasisOp::Index { .. }) => "basis_index",
-            Self::Basis(BasisOp::Write { .. }) => "basis_write",
-            Self::Basis(BasisOp::Attention(_)) => "basis_attention",
+            Self::Basis(op) => op.name(),
             Self::Conv { .. } => "conv",
             Self::DeltaNet(_) => "delta_net",
             Self::Route { .. } => "route",
@@ -148,12 +155,7 @@ impl Op {
     /// The values that the op reads.
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed { .. }
-            | Self::Load { .. }
-            | Self::CacheAge { .. }
-            | Self::Basis(BasisOp::Index { .. }) => {
-                vec![]
-            }
+            Self::Embed { .. } | Self::Load { .. } | Self::CacheAge { .. } => Vec::new(),
             Self::Norm { x, .. }
             | Self::MatMul { x, .. }
             | Self::Scale { x, .. }
@@ -161,8 +163,6 @@ impl Op {
             | Self::Slice { x, .. }
             | Self::Rope(Rope { x, .. })
             | Self::Hadamard { x, .. }
-            | Self::Attention(Attention { queries: x, policy: CachePolicy { sinks: None, .. }, .. })
-            | Self::Basis(BasisOp::Attention(BasisAttention { queries: x, .. }))
             | Self::Conv { x, .. }
             | Self::Route { logits: x, .. }
             | Self::Select { x }
@@ -173,25 +173,25 @@ impl Op {
             | Self::CacheWrite { keys: a, values: b, .. }
             | Self::ExpertMatMul { x: a, route: b, .. }
             | Self::ExpertSum { x: a, route: b, .. } => vec![a, b],
-            Self::Attention(Attention {
-                queries, policy: CachePolicy { sinks: Some(sinks), .. }, ..
-            }) => vec![queries, sinks.queries],
-            Self::Basis(BasisOp::Write { keys, values, index, .. }) => vec![keys, values, index],
+            Self::Attention(Attention { queries, policy, .. }) => match policy.sinks {
+                Some(sinks) => vec![queries, sinks.queries],
+                None => vec![queries],
+            },
+            Self::Basis(ref op) => op.inputs(),
             Self::DeltaNet(DeltaNet { qkv, alpha, beta, .. }) => vec![qkv, alpha, beta],
         }
     }
 
-    /// Whether the op changes a cache, a state or a buffer, and so runs even if nothing reads its value.
+    /// Whether the op changes a KV cache, a recurrent state or a buffer, and so runs even if nothing reads its value.
     pub(crate) fn has_effect(&self) -> bool {
-        matches!(
-            self,
+        match self {
             Self::CacheWrite { .. }
-                | Self::CacheAge { .. }
-                | Self::Basis(BasisOp::Index { .. })
-                | Self::Basis(BasisOp::Write { .. })
-                | Self::Conv { .. }
-                | Self::DeltaNet(_)
-                | Self::Store { .. }
-        )
+            | Self::CacheAge { .. }
+            | Self::Conv { .. }
+            | Self::DeltaNet(_)
+            | Self::Store { .. } => true,
+            Self::Basis(op) => op.has_effect(),
+            _ => false,
+        }
     }
 }

@@ -1,11 +1,13 @@
+//! A plan: the static list of ops that a step runs.
+
 use crate::Op;
 
-/// The result of an op, named by the op's place in its plan.
+/// The result of an op, identified by the op's index in its plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(pub(crate) u32);
 
 impl Value {
-    /// The place of its op in the plan.
+    /// The index in the plan of the op that makes this value.
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -14,28 +16,36 @@ impl Value {
 /// Which rows a value has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rows {
-    /// One for each token of the step, sequence after sequence.
+    /// One row for each token of the step, sequence after sequence.
     Tokens,
-    /// Only those that the step selects, in the same order.
+    /// Only the rows that the step selects, in the same order.
     Selected,
 }
 
-/// What a step wants from a plan, beyond its effects on caches and states.
+/// What a step wants from a plan, besides the plan's effects on KV caches and recurrent states.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Outputs {
-    /// The value [`Plan::hidden`].
+    /// Whether the step needs [`Plan::hidden`].
     pub hidden: bool,
-    /// The value [`Plan::logits`].
+    /// Whether the step needs [`Plan::logits`].
     pub logits: bool,
-    /// The draw of [`Op::Sample`].
+    /// Whether the step needs the tokens that [`Op::Sample`] samples.
     pub tokens: bool,
 }
 
-/// A flat list of ops. Widths are fixed; only the number of rows varies from step to step.
+/// The rows and the width of a value.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub rows: Rows,
+    /// The width is 0 for an op that makes no value.
+    pub width: u32,
+}
+
+/// A flat list of ops. The width of each value is fixed, and only the number of rows varies from step to step.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub(crate) ops: Vec<Op>,
-    pub(crate) shapes: Vec<(Rows, u32)>,
+    pub(crate) shapes: Vec<Shape>,
     pub(crate) hidden: Option<Value>,
     pub(crate) logits: Option<Value>,
 }
@@ -51,14 +61,14 @@ impl Plan {
         &self.ops[value.index()]
     }
 
-    /// The width of a row of `value`; 0 for an op that makes none.
+    /// The width of a row of `value`, or 0 if its op makes no value.
     pub fn width(&self, value: Value) -> u32 {
-        self.shapes[value.index()].1
+        self.shapes[value.index()].width
     }
 
     /// Which rows `value` has.
     pub fn rows(&self, value: Value) -> Rows {
-        self.shapes[value.index()].0
+        self.shapes[value.index()].rows
     }
 
     /// The selected rows that a step can read back as hidden states.
@@ -71,29 +81,37 @@ impl Plan {
         self.logits
     }
 
-    /// The values that must outlive the step for `outputs`.
+    /// The values that the step reads back, which must therefore outlive the ops that read them.
     pub fn results(&self, outputs: Outputs) -> impl Iterator<Item = Value> + use<> {
         self.hidden.filter(|_| outputs.hidden).into_iter().chain(self.logits.filter(|_| outputs.logits))
     }
 
-    /// The ops that must run, in order: those with effects, and whatever they or `outputs` depend on.
+    /// The ops that must run, in order: the ops with effects, and every op that those or `outputs` depend on.
     pub fn needed(&self, outputs: Outputs) -> Vec<Value> {
         let mut needed = vec![false; self.ops.len()];
-        self.results(outputs).for_each(|value| needed[value.index()] = true);
+        for result in self.results(outputs) {
+            needed[result.index()] = true;
+        }
         for (value, op) in self.ops().rev() {
-            needed[value.index()] |= op.has_effect() || (outputs.tokens && matches!(op, Op::Sample { .. }));
+            let samples = outputs.tokens && matches!(op, Op::Sample { .. });
+            needed[value.index()] |= op.has_effect() || samples;
             if needed[value.index()] {
-                op.inputs().into_iter().for_each(|input| needed[input.index()] = true);
+                for input in op.inputs() {
+                    needed[input.index()] = true;
+                }
             }
         }
         self.ops().map(|(value, _)| value).filter(|value| needed[value.index()]).collect()
     }
 
-    /// For each value by index, the needed ops that read it, in order.
+    /// For each value, by its index, the [needed](Self::needed) ops that read it, in order. An op that reads a value
+    /// twice is listed twice.
     pub fn readers(&self, outputs: Outputs) -> Vec<Vec<Value>> {
         let mut readers = vec![Vec::new(); self.ops.len()];
         for value in self.needed(outputs) {
-            self.op(value).inputs().into_iter().for_each(|input| readers[input.index()].push(value));
+            for input in self.op(value).inputs() {
+                readers[input.index()].push(value);
+            }
         }
         readers
     }

@@ -1,3 +1,5 @@
+//! A program: the plans of a model, with the weights and the memory that they use.
+
 use std::ops::Index;
 
 use crate::error::ensure;
@@ -10,9 +12,9 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Weight {
-    /// For error messages and profiles.
+    /// The name of the weight in error messages and profiles.
     pub name: String,
-    /// How the rows that are uploaded are stored.
+    /// The format in which the rows are uploaded.
     pub format: Format,
     /// The length of a row.
     pub columns: u32,
@@ -32,7 +34,7 @@ impl Weight {
     }
 }
 
-/// Rows of f32 that outlive the op that stored them.
+/// Rows of f32 that [`Op::Store`] writes, and that a later op or step reads with [`Op::Load`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Buffer {
@@ -42,8 +44,8 @@ pub struct Buffer {
     pub rows: u32,
 }
 
-/// Everything that a backend compiles at once: plans, and the weights, caches, recurrent states and
-/// buffers that they share. An id is valid only for the program that gave it.
+/// Everything that a backend compiles at once: plans, and the weights, KV caches, recurrent states and buffers that
+/// the plans share. An id is valid only for the program that returned it.
 #[derive(Clone, Debug, Default)]
 pub struct Program {
     weights: Vec<Weight>,
@@ -54,6 +56,7 @@ pub struct Program {
     plans: Vec<Plan>,
 }
 
+/// Defines an id type for each list of a program, with its lookup and its iterator.
 macro_rules! ids {
     ($($(#[$doc:meta])* $id:ident => $list:ident: $item:ty;)*) => {$(
         $(#[$doc])*
@@ -61,7 +64,7 @@ macro_rules! ids {
         pub struct $id(u32);
 
         impl $id {
-            /// Counts from 0, in the order of adding.
+            /// The index of the item, counted from 0 in the order in which such items were added.
             pub fn index(self) -> usize {
                 self.0 as usize
             }
@@ -76,7 +79,7 @@ macro_rules! ids {
         }
 
         impl Program {
-            #[doc = concat!("Every [`", stringify!($id), "`] and what it names.")]
+            #[doc = concat!("Every [`", stringify!($id), "`] of the program, with the item that it identifies.")]
             pub fn $list(&self) -> impl ExactSizeIterator<Item = ($id, &$item)> {
                 self.$list.iter().enumerate().map(|(index, item)| ($id(index as u32), item))
             }
@@ -85,28 +88,29 @@ macro_rules! ids {
 }
 
 ids! {
-    /// Names a [`Weight`].
+    /// Identifies a [`Weight`].
     WeightId => weights: Weight;
-    /// Names a [`KvCacheGroup`].
+    /// Identifies a [`KvCacheGroup`].
     KvCacheGroupId => kv_cache_groups: KvCacheGroup;
-    /// Names a [`KvCache`].
+    /// Identifies a [`KvCache`].
     KvCacheId => kv_caches: KvCache;
-    /// Names a recurrent state, which is this many f32 in every state slot.
+    /// Identifies a recurrent state. Looking it up gives the number of f32 that it has in each state slot.
     StateId => states: u32;
-    /// Names a [`Buffer`].
+    /// Identifies a [`Buffer`].
     BufferId => buffers: Buffer;
-    /// Names a [`Plan`].
+    /// Identifies a [`Plan`].
     PlanId => plans: Plan;
 }
 
+/// Appends `item` to `list`, and returns its index.
 fn append<T>(list: &mut Vec<T>, item: T) -> u32 {
     list.push(item);
     list.len() as u32 - 1
 }
 
-fn sized(what: &str, size: u32) -> Result<u32> {
+fn check_size(what: &str, size: u32) -> Result<()> {
     ensure!((1..=MAX_SIZE).contains(&size), Shape, "{what} is {size}, but must be from 1 to {MAX_SIZE}");
-    Ok(size)
+    Ok(())
 }
 
 impl Program {
@@ -117,23 +121,22 @@ impl Program {
 
     /// Declares a weight, whose rows are uploaded after compiling.
     pub fn add_weight(&mut self, name: &str, format: Format, columns: u32, rows: u32) -> Result<WeightId> {
-        sized(&format!("the row length of `{name}`"), columns)?;
-        sized(&format!("the row count of `{name}`"), rows)?;
+        check_size(&format!("the row length of `{name}`"), columns)?;
+        check_size(&format!("the row count of `{name}`"), rows)?;
         let whole = (columns as usize).is_multiple_of(format.block_weights());
         ensure!(whole, Shape, "`{name}` has rows of {columns}, which are not whole {format} blocks");
         Ok(WeightId(append(&mut self.weights, Weight { name: name.into(), format, columns, rows })))
     }
 
-    /// Declares a group of caches. Every sequence of a step has a page table for each group.
+    /// Declares a KV cache group, with a sliding window or without one. Every sequence of a step has a block table
+    /// for each group.
     pub fn add_kv_cache_group(&mut self, window: Option<u32>) -> Result<KvCacheGroupId> {
-        sized("the attention window", window.unwrap_or(1))?;
-        Ok(KvCacheGroupId(append(
-            &mut self.kv_cache_groups,
-            KvCacheGroup { window, keeps_first_page: false },
-        )))
+        check_size("the attention window", window.unwrap_or(1))?;
+        let group = KvCacheGroup { window, keeps_first_page: false };
+        Ok(KvCacheGroupId(append(&mut self.kv_cache_groups, group)))
     }
 
-    /// Declares a key/value cache.
+    /// Declares the KV cache of one layer.
     pub fn add_kv_cache(
         &mut self,
         group: KvCacheGroupId,
@@ -142,20 +145,22 @@ impl Program {
         encoding: CacheEncoding,
     ) -> Result<KvCacheId> {
         ensure!(group.index() < self.kv_cache_groups.len(), Shape, "{group:?} belongs to another program");
-        shapes::head_size(head_size)?;
+        shapes::check_head_size(head_size)?;
         ensure!((1..=MAX_SIZE / MAX_HEAD_SIZE).contains(&heads), Shape, "a cache cannot have {heads} heads");
         Ok(KvCacheId(append(&mut self.kv_caches, KvCache { group, heads, head_size, encoding })))
     }
 
-    /// Declares a recurrent state of `size` numbers a state slot. Each backend chooses their order.
+    /// Declares a recurrent state with `size` numbers in each state slot. Each backend chooses the order of the
+    /// numbers.
     pub fn add_state(&mut self, size: u32) -> Result<StateId> {
-        Ok(StateId(append(&mut self.states, sized("the size of a recurrent state", size)?)))
+        check_size("the size of a recurrent state", size)?;
+        Ok(StateId(append(&mut self.states, size)))
     }
 
     /// Declares a buffer for [`Op::Store`] and [`Op::Load`].
     pub fn add_buffer(&mut self, width: u32, rows: u32) -> Result<BufferId> {
-        sized("the width of a buffer", width)?;
-        sized("the row count of a buffer", rows)?;
+        check_size("the width of a buffer", width)?;
+        check_size("the row count of a buffer", rows)?;
         Ok(BufferId(append(&mut self.buffers, Buffer { width, rows })))
     }
 
@@ -185,7 +190,7 @@ impl Program {
         Ok(())
     }
 
-    /// Names the value that steps read back as logits, and that [`Op::Sample`] may draw from.
+    /// Names the value that steps read back as logits, and that [`Op::Sample`] may sample from.
     pub fn set_logits(&mut self, plan: PlanId, value: Value) -> Result<()> {
         self.check_result(plan, value, self.plan(plan)?.logits)?;
         self.plans[plan.index()].logits = Some(value);
@@ -194,7 +199,8 @@ impl Program {
 
     fn check_result(&self, plan: PlanId, value: Value, earlier: Option<Value>) -> Result<()> {
         ensure!(earlier.is_none(), Shape, "a plan's results can be named only once");
-        let selected = matches!(self[plan].shapes.get(value.index()), Some((Rows::Selected, 1..)));
+        let shape = self[plan].shapes.get(value.index());
+        let selected = shape.is_some_and(|shape| shape.rows == Rows::Selected && shape.width > 0);
         ensure!(selected, Shape, "a plan's results must be selected rows");
         Ok(())
     }
@@ -204,11 +210,11 @@ impl Program {
         Ok(&self[plan])
     }
 
-    /// The bytes of one page or state slot of `pool`, over all of its caches or states.
+    /// The bytes of one page or state slot of `pool`, summed over all of the pool's KV caches or recurrent states.
     pub fn block_bytes(&self, pool: Pool) -> u64 {
         match pool {
             Pool::Pages(group) => {
-                self.kv_caches.iter().filter(|c| c.group == group).map(KvCache::page_bytes).sum()
+                self.kv_caches.iter().filter(|cache| cache.group == group).map(KvCache::page_bytes).sum()
             }
             Pool::StateSlots => self.states.iter().map(|&size| 4 * u64::from(size)).sum(),
         }

@@ -1,21 +1,25 @@
+//! A step: the batch of sequences that a runner computes at once, as plain data, and the step's output.
+
 use std::sync::Arc;
 
 use weftline_sampling::Sampler;
 
 use crate::{Outputs, PlanId, Pool, Precision};
 
-/// One pass of a plan over a ragged batch. Prefill, decode and batching are all this, with other rows.
+/// One forward pass of a plan over a ragged batch. Prefill, decode and a continuous batch that mixes the two are all
+/// steps, and differ only in how many tokens each sequence has.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Step {
     /// The plan to run.
     pub plan: PlanId,
-    /// Copies of pages and state slots, made in order before the plan runs.
+    /// Copies of pages and state slots, as for copy-on-write. They are made in order, before the plan runs.
     pub copies: Vec<BlockCopy>,
-    /// The batch. With none, the step only copies.
+    /// The batch. A step without sequences only makes its copies.
     pub sequences: Vec<Sequence>,
-    /// How many passes to run. Above 1, every sequence must be [`StepInput::LastSampled`] and draw, and only tokens
-    /// are read back: each pass consumes the token that the pass before it drew.
+    /// How many passes to run. More than 1 is multi-step decode, in which each pass consumes the token that the pass
+    /// before it sampled. Every sequence must then have the input [`StepInput::LastSampled`] and must sample, and
+    /// the step reads back only tokens.
     pub decode_steps: u32,
     /// Which part of the plan to run.
     pub phase: Phase,
@@ -28,7 +32,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// One whole pass that reads back nothing but drawn tokens.
+    /// A step of one whole pass, which reads back only the sampled tokens.
     pub fn new(plan: PlanId, sequences: Vec<Sequence>) -> Self {
         Self {
             plan,
@@ -57,80 +61,93 @@ impl Step {
         self.sequences.iter().map(|sequence| sequence.select.len() as u32).sum()
     }
 
-    /// What the step needs of its plan.
+    /// What the step needs from its plan.
     pub fn outputs(&self) -> Outputs {
-        let any = self.selected() > 0;
+        let selects_rows = self.selected() > 0;
         Outputs {
-            hidden: any && self.read_hidden,
-            logits: any && (self.read_logits || self.phase == Phase::Forward),
+            hidden: selects_rows && self.read_hidden,
+            logits: selects_rows && (self.read_logits || self.phase == Phase::Forward),
             tokens: self.sequences.iter().any(|sequence| sequence.sampling.is_some()),
         }
     }
 }
 
-/// Forward and sample can run apart, so that the host can make a mask while the device works.
+/// Which part of a plan a step runs. The forward pass and sampling can be separate steps, so that the host can
+/// compute a token mask for constrained decoding while the device runs the forward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Phase {
     /// Every op.
     Whole,
-    /// Every op but the draw, keeping the logits on the device. No sequence may draw.
+    /// Every op except [`Op::Sample`](crate::Op::Sample). The logits stay on the device, and no sequence may sample.
     Forward,
-    /// Only the draw. It must directly follow a `Forward` step with the same slots and selections, and
-    /// reads back only tokens. Inputs are not consumed again.
+    /// Only [`Op::Sample`](crate::Op::Sample). The step must directly follow a `Forward` step with the same slots
+    /// and selected rows, and reads back only tokens. The sequences' inputs are not consumed again.
     Sample,
 }
 
-/// Copies one page or state slot onto another.
+/// A copy of one page or state slot onto another of the same pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the fields say it")]
 pub struct BlockCopy {
+    /// The pool that holds both blocks.
     pub pool: Pool,
+    /// The index of the block that is read.
     pub from: u32,
+    /// The index of the block that is overwritten.
     pub to: u32,
 }
 
-/// One sequence's part in a step. The engine owns these indices; the backend owns the bytes.
+/// One sequence of a step's batch. The engine allocates the slots and pages, and the backend holds their contents.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sequence {
-    /// Where the backend keeps the sequence's length, drawn token, sampler and finished flag between
-    /// steps, so that the host can submit a step before it knows the result of the last.
+    /// The sequence slot, in which the backend keeps the sequence's length, last sampled token, sampler and finished
+    /// flag between steps. This lets the host submit a step before it knows the result of the previous one.
     pub slot: u32,
-    /// Its new tokens.
+    /// The tokens that the sequence adds in this step.
     pub input: StepInput,
-    /// For each cache group, the page of every [`PAGE_TOKENS`](crate::PAGE_TOKENS) positions up to the last
-    /// that the step can write. Pages wholly before a window are never read, and may be any valid page,
-    /// except the first in a group that [keeps it](crate::KvCacheGroup::keeps_first_page).
-    /// What a page holds beyond the sequence's length is arbitrary, and must not affect a result.
-    pub block_tables: Vec<Vec<u32>>,
-    /// Its state slot of recurrent state, if the program has any. At position 0 the state reads as zeros.
-    pub state_slot: u32,
-    /// The rows of its input that [`Op::Select`](crate::Op::Select) keeps, in ascending order.
-    pub select: Vec<u32>,
-    /// Whether to draw a token, from its last row, which must be selected.
-    pub sampling: Option<Sampling>,
-    /// The tokens that this draw may give, as in [`Sampler::draw`]. Not with repeats.
-    pub mask: Option<Arc<[u32]>>,
-    /// Whether its tokens after the first are drafts. It then draws from row 0, and from each further row while
-    /// the token just drawn is that row's input and has not finished the slot. The sampler observes each token, so
-    /// they are those of plain decoding. The slot's length becomes the input's position plus the number drawn, and
-    /// its token the last one drawn. Caches and states still take every row.
+    /// A block table for each KV cache group. A table lists the page that holds each
+    /// [`PAGE_TOKENS`](crate::PAGE_TOKENS) positions, up to the last position that the step can write.
     ///
-    /// It needs a draw without a mask in a [`Phase::Whole`] step, an input other than [`StepInput::LastSampled`] with at most
-    /// [`MAX_DRAFTS`](crate::MAX_DRAFTS) + 1 rows, and every row selected.
+    /// A page that lies wholly before the sliding window is never read, so its entry may be any valid page. The
+    /// exception is the first page of a group that [keeps it](crate::KvCacheGroup::keeps_first_page). The contents
+    /// of a page beyond the sequence's length are arbitrary, and must not affect a result.
+    pub block_tables: Vec<Vec<u32>>,
+    /// The state slot that holds the sequence's recurrent states, if the program has any. At position 0, a state
+    /// reads as zeros.
+    pub state_slot: u32,
+    /// The indices within the input of the tokens whose rows [`Op::Select`](crate::Op::Select) keeps, in ascending
+    /// order.
+    pub select: Vec<u32>,
+    /// Whether to sample a token, and with which sampler. The token is sampled from the logits of the sequence's
+    /// last row, which must be selected.
+    pub sampling: Option<Sampling>,
+    /// A bit mask of the tokens that may be sampled, as the host's [`Sampler`] takes it. Multi-step decode cannot
+    /// have a mask.
+    pub mask: Option<Arc<[u32]>>,
+    /// Whether the input's tokens after the first are draft tokens to verify (speculative decoding).
+    ///
+    /// A verifying sequence samples from row 0. It goes on to each further row while the token just sampled is that
+    /// row's input and has not finished the slot. The sampler observes each token, so the tokens are those that
+    /// plain decoding would give. The slot's length becomes the input's position plus the number of sampled tokens,
+    /// and the slot keeps the last of those tokens. KV caches and recurrent states still take every row, rejected
+    /// drafts too.
+    ///
+    /// The sequence must sample without a mask in a [`Phase::Whole`] step, and must select every row. Its input
+    /// cannot be [`StepInput::LastSampled`], and has at most [`MAX_DRAFTS`](crate::MAX_DRAFTS) + 1 tokens.
     pub verify: bool,
-    /// The row of a buffer that every [`Op::Load`](crate::Op::Load) gives its first row; its other rows get the
-    /// next ones, and each repeat begins one further on. [`Op::Store`](crate::Op::Store) ignores it.
+    /// The buffer row that every [`Op::Load`](crate::Op::Load) reads for the sequence's first token. Further tokens
+    /// read the following rows, and each pass of multi-step decode starts one row later.
+    /// [`Op::Store`](crate::Op::Store) ignores this field.
     pub buffer_row: Option<u32>,
 }
 
 impl Sequence {
-    /// A sequence that selects and draws nothing, in state slot 0.
-    pub fn new(slot: u32, input: StepInput, pages: Vec<Vec<u32>>) -> Self {
+    /// A sequence in state slot 0 that selects no rows and does not sample.
+    pub fn new(slot: u32, input: StepInput, block_tables: Vec<Vec<u32>>) -> Self {
         Self {
             slot,
             input,
-            block_tables: pages,
+            block_tables,
             state_slot: 0,
             select: Vec::new(),
             sampling: None,
@@ -144,27 +161,30 @@ impl Sequence {
 /// Where a sequence's new tokens come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepInput {
-    /// From the host. This sets the slot's length and clears its finished flag.
+    /// Tokens from the host. This input sets the slot's length and clears the slot's finished flag.
     Tokens {
-        /// The position of the first.
+        /// The position of the first token.
         position: u32,
-        /// At least one.
+        /// The token ids, of which there is at least one.
         ids: Vec<u32>,
     },
-    /// The token that the slot drew last, at the slot's length. A finished slot is left as it is: it writes
-    /// to no cache or state and draws nothing, and its rows of any result are arbitrary.
+    /// The token that the slot sampled last, at the position that is the slot's length. A finished slot stays
+    /// unchanged: it writes to no KV cache or recurrent state and samples nothing, and its rows of any result are
+    /// arbitrary.
     LastSampled,
-    /// As `Tokens`, with `anchor` and then the first `count` tokens that another slot drew since its last
-    /// [`Sampling::Start`]. If that slot finished with fewer, the rest are token 0.
+    /// Draft tokens that never leave the device. This input acts like `Tokens` whose ids are `anchor` and then the
+    /// first `count` tokens that another slot has sampled since its last [`Sampling::Start`]. If that slot finished
+    /// with fewer tokens, the missing ones are token 0.
     Drafted {
         /// The position of `anchor`.
         position: u32,
-        /// The first token.
+        /// The first token, which the drafts follow.
         anchor: u32,
-        /// It has no part in this step. Its sampler started in a [`Phase::Whole`] step, and it has been asked for
-        /// at least `count` draws since, in earlier submissions or earlier in this one.
+        /// The slot that sampled the drafts, which must not be in this step. The slot's sampler must have started in
+        /// a [`Phase::Whole`] step, and must have been asked for at least `count` tokens since, in earlier
+        /// submissions or earlier in this one.
         slot: u32,
-        /// At most [`MAX_DRAFTS`](crate::MAX_DRAFTS).
+        /// The number of draft tokens, at most [`MAX_DRAFTS`](crate::MAX_DRAFTS).
         count: u32,
     },
 }
@@ -179,7 +199,7 @@ impl StepInput {
         }
     }
 
-    /// The position of the first token, unless only the slot knows it.
+    /// The position of the first token, or `None` if only the slot knows the position.
     pub fn position(&self) -> Option<u32> {
         match *self {
             Self::Tokens { position, .. } | Self::Drafted { position, .. } => Some(position),
@@ -188,36 +208,38 @@ impl StepInput {
     }
 }
 
-/// Which sampler a draw uses. The slot's sampler observes each token that it draws.
+/// Which sampler a sequence samples with. A slot's sampler observes each token that it samples.
 #[derive(Clone, Debug)]
 pub enum Sampling {
-    /// Gives the slot a new sampler first.
+    /// Gives the slot a new sampler before sampling.
     Start {
-        /// It may rank at most [`MAX_TOP_K`](crate::MAX_TOP_K) candidates.
+        /// The new sampler, which may rank at most [`MAX_TOP_K`](crate::MAX_TOP_K) candidates.
         sampler: Arc<Sampler>,
-        /// Drawing one of these finishes the slot. At most [`MAX_STOP_TOKENS`](crate::MAX_STOP_TOKENS).
+        /// The tokens that finish the slot when one is sampled, such as EOS. There are at most
+        /// [`MAX_STOP_TOKENS`](crate::MAX_STOP_TOKENS).
         stop: Vec<u32>,
     },
-    /// Uses the slot's sampler.
+    /// Uses the sampler that the slot already has.
     Continue,
 }
 
 /// What a step reads back.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Output {
-    /// For each sequence of the step, what it drew.
+    /// The sampled tokens of each sequence of the step.
     pub sampled: Vec<SampledTokens>,
-    /// The selected rows of the hidden states, one after another, if asked for.
+    /// The selected rows of the hidden states, one after another, if [`Step::read_hidden`] is set.
     pub hidden: Vec<f32>,
-    /// The selected rows of the logits, likewise.
+    /// The selected rows of the logits, one after another, if [`Step::read_logits`] is set.
     pub logits: Vec<f32>,
 }
 
-/// What one sequence drew in a step.
+/// The tokens that one sequence sampled in a step.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SampledTokens {
-    /// One for each repeat or verified row, until the slot finished. A stop token is included.
+    /// One token for each pass of multi-step decode or each verified row, until the slot finished. A stop token is
+    /// included.
     pub tokens: Vec<u32>,
-    /// Why the draw after those failed. That finishes the slot, and no other.
+    /// The error, if sampling failed after `tokens`. A failure finishes this sequence's slot, and no other slot.
     pub fault: Option<weftline_sampling::Error>,
 }

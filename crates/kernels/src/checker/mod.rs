@@ -1,3 +1,5 @@
+//! Validation of the calls to a runner: uploads, reservations and steps.
+
 mod sequence;
 
 use std::collections::{HashMap, HashSet};
@@ -5,14 +7,18 @@ use std::sync::Arc;
 
 use crate::error::ensure;
 use crate::{Capacity, Op, Phase, Plan, PlanId, Pool, Program, Result, Sequence, Step, StepInput, WeightId};
-use sequence::Slot;
+use sequence::SlotState;
 
-/// Holds a runner's callers to the rules of the seam, so that its kernels need check no index.
+/// The upper limit on each count of a [`Capacity`].
+const MAX_CAPACITY: u32 = 32_768;
+
+/// Checks that the calls to a runner follow the rules of the backend interface, so that kernels need not check any
+/// index.
 #[derive(Debug)]
 pub struct Checker {
     program: Arc<Program>,
     capacity: Capacity,
-    plans: Vec<Limits>,
+    plans: Vec<PlanLimits>,
     uploaded_rows: Vec<u32>,
     pools: HashMap<Pool, u32>,
     progress: Progress,
@@ -21,35 +27,52 @@ pub struct Checker {
 /// What the host knows of the steps so far.
 #[derive(Clone, Debug)]
 struct Progress {
-    slots: Vec<Slot>,
-    /// The plan, slots and selections of the last step, if that kept its logits.
-    forward: Option<(PlanId, Vec<Selection>)>,
+    slots: Vec<SlotState>,
+    /// The batch of the last step, if that was a forward step, whose logits are still on the device.
+    forward: Option<Batch>,
 }
 
-/// A slot and its selected rows.
-type Selection = (u32, Vec<u32>);
+/// What a sample step must have in common with its forward step.
+#[derive(Clone, Debug, PartialEq)]
+struct Batch {
+    plan: PlanId,
+    slots: Vec<u32>,
+    /// The selected rows of each sequence.
+    selections: Vec<Vec<u32>>,
+}
 
-/// What a plan allows. Each count is the least over its ops.
+impl Batch {
+    fn of(step: &Step) -> Self {
+        Self {
+            plan: step.plan,
+            slots: step.sequences.iter().map(|sequence| sequence.slot).collect(),
+            selections: step.sequences.iter().map(|sequence| sequence.select.clone()).collect(),
+        }
+    }
+}
+
+/// The limits that a plan's ops put on a step.
 #[derive(Debug)]
-struct Limits {
-    /// The rows of an embedding table.
-    tokens: u32,
-    /// The rows of a buffer that it stores to.
+struct PlanLimits {
+    /// The rows of the plan's smallest embedding table.
+    vocabulary: u32,
+    /// The rows of the smallest buffer that the plan stores to.
     stored: u32,
-    /// The rows of a buffer that it loads from.
+    /// The rows of the smallest buffer that the plan loads from.
     loaded: u32,
-    draws: bool,
+    /// Whether the plan has an `Op::Sample`.
+    samples: bool,
 }
 
-impl Limits {
+impl PlanLimits {
     fn of(program: &Program, plan: &Plan) -> Self {
-        let mut limits = Self { tokens: u32::MAX, stored: u32::MAX, loaded: u32::MAX, draws: false };
+        let mut limits = Self { vocabulary: u32::MAX, stored: u32::MAX, loaded: u32::MAX, samples: false };
         for op in &plan.ops {
             match *op {
-                Op::Embed { table } => limits.tokens = limits.tokens.min(program[table].rows),
+                Op::Embed { table } => limits.vocabulary = limits.vocabulary.min(program[table].rows),
                 Op::Store { buffer, .. } => limits.stored = limits.stored.min(program[buffer].rows),
                 Op::Load { buffer } => limits.loaded = limits.loaded.min(program[buffer].rows),
-                Op::Sample { .. } => limits.draws = true,
+                Op::Sample { .. } => limits.samples = true,
                 _ => {}
             }
         }
@@ -58,24 +81,26 @@ impl Limits {
 }
 
 impl Checker {
-    /// For a runner with no weights yet, and empty pools.
+    /// A checker for a runner that has no weights yet, and whose pools are empty.
     pub fn new(program: Arc<Program>, capacity: Capacity) -> Result<Self> {
-        let Capacity { tokens: rows, selected, slots, decode_steps } = capacity;
-        let sane = [rows, selected, slots, decode_steps].iter().all(|count| (1..=32_768).contains(count));
-        ensure!(sane, Shape, "every count of {capacity:?} must be from 1 to 32768");
+        let Capacity { tokens, selected, slots, decode_steps } = capacity;
+        for count in [tokens, selected, slots, decode_steps] {
+            let fits = (1..=MAX_CAPACITY).contains(&count);
+            ensure!(fits, Shape, "every count of {capacity:?} must be from 1 to {MAX_CAPACITY}");
+        }
         let uploaded_rows = vec![0; program.weights().len()];
-        let plans = program.plans().map(|(_, plan)| Limits::of(&program, plan)).collect();
+        let plans = program.plans().map(|(_, plan)| PlanLimits::of(&program, plan)).collect();
         Ok(Self {
             plans,
             uploaded_rows,
             pools: HashMap::new(),
-            progress: Progress { slots: vec![Slot::default(); slots as usize], forward: None },
+            progress: Progress { slots: vec![SlotState::default(); slots as usize], forward: None },
             program,
             capacity,
         })
     }
 
-    /// Admits an upload of `bytes`, and returns how many rows it has.
+    /// Checks and records an upload of `bytes` bytes, and returns the number of rows in the upload.
     pub fn upload(&mut self, id: WeightId, first_row: u32, bytes: usize) -> Result<u32> {
         ensure!(id.index() < self.uploaded_rows.len(), Step, "{id:?} belongs to another program");
         let weight = &self.program[id];
@@ -93,13 +118,13 @@ impl Checker {
         Ok(rows as u32)
     }
 
-    /// The pages or state slots in `pool`.
+    /// The number of pages or state slots in `pool`.
     pub fn size(&self, pool: Pool) -> u32 {
         self.pools.get(&pool).copied().unwrap_or(0)
     }
 
-    /// Admits a call to reserve, and returns how many pages or state slots `pool` lacks of `size`. Once they are
-    /// there, call [`grown`](Self::grown).
+    /// Checks a call to [`Runner::reserve`](crate::Runner::reserve), and returns how many pages or state slots must
+    /// be added for `pool` to have `size`. After adding them, call [`grown`](Self::grown).
     pub fn reserve(&self, pool: Pool, size: u32) -> Result<u32> {
         let foreign =
             matches!(pool, Pool::Pages(group) if group.index() >= self.program.kv_cache_groups().len());
@@ -107,127 +132,147 @@ impl Checker {
         Ok(size.saturating_sub(self.size(pool)))
     }
 
-    /// Records that `pool` has grown.
+    /// Records that `pool` has at least `size` pages or state slots.
     pub fn grown(&mut self, pool: Pool, size: u32) {
         self.pools.insert(pool, size.max(self.size(pool)));
     }
 
-    /// Records that `pool` has been released.
+    /// Records that `pool` has been released, and is empty.
     pub fn released(&mut self, pool: Pool) {
         self.pools.remove(&pool);
     }
 
-    /// Admits all of `steps` or none. For each, it returns a bound on its sequences' lengths at its end.
+    /// Checks `steps`, and records them only if all are valid. For each step, returns an upper bound on the length
+    /// of its longest sequence at the end of the step.
     pub fn submit(&mut self, steps: &[Step]) -> Result<Vec<u32>> {
         for ((_, weight), &done) in self.program.weights().zip(&self.uploaded_rows) {
             ensure!(done == weight.rows, Step, "`{}` has {done} of its {} rows", weight.name, weight.rows);
         }
         let mut progress = self.progress.clone();
-        let depths = steps.iter().map(|step| self.step(step, &mut progress)).collect::<Result<_>>()?;
+        let mut max_lengths = Vec::with_capacity(steps.len());
+        for step in steps {
+            max_lengths.push(self.check_step(step, &mut progress)?);
+        }
         self.progress = progress;
-        Ok(depths)
+        Ok(max_lengths)
     }
 
-    /// The plan of `step`. This is all that must be checked of a step that is only explained.
+    /// Checks that the plan of `step` exists, and returns the plan. A step that is only explained needs no other
+    /// check.
     pub fn plan(&self, step: &Step) -> Result<&Plan> {
         ensure!(step.plan.index() < self.plans.len(), Step, "{:?} belongs to another program", step.plan);
         Ok(&self.program[step.plan])
     }
 
-    /// Forgets every slot's token and sampler, after admitted steps could not be run.
+    /// Forgets every slot's sampled token and sampler. Call this when valid steps could not be run.
     pub fn forget_slots(&mut self) {
-        self.progress.slots.fill(Slot::default());
+        self.progress.slots.fill(SlotState::default());
         self.progress.forward = None;
     }
 
-    fn step(&self, step: &Step, progress: &mut Progress) -> Result<u32> {
+    /// Checks `step` and applies it to `progress`. Returns an upper bound on the length of its longest sequence.
+    fn check_step(&self, step: &Step, progress: &mut Progress) -> Result<u32> {
         let plan = self.plan(step)?;
-        let capacity = self.capacity;
-        let outputs = step.outputs();
-        ensure!(step.tokens() <= capacity.tokens, Step, "{} rows exceed {capacity:?}", step.tokens());
-        ensure!(
-            step.selected() <= capacity.selected,
-            Step,
-            "{} selected rows exceed {capacity:?}",
-            step.selected()
-        );
-        ensure!(
-            (1..=capacity.decode_steps).contains(&step.decode_steps),
-            Step,
-            "{} repeats exceed {capacity:?}",
-            step.decode_steps
-        );
-        ensure!(!outputs.hidden || plan.hidden.is_some(), Step, "the plan has no hidden states");
-        ensure!(!outputs.logits || plan.logits.is_some(), Step, "the plan has no logits");
-        ensure!(!outputs.tokens || self.plans[step.plan.index()].draws, Step, "the plan cannot draw");
-        let reads = step.read_hidden || step.read_logits;
-        let feeds_itself =
-            |s: &Sequence| s.input == StepInput::LastSampled && s.sampling.is_some() && s.mask.is_none();
-        let repeatable = step.phase == Phase::Whole && !reads && step.sequences.iter().all(feeds_itself);
-        ensure!(step.decode_steps == 1 || repeatable, Step, "only plain decoding can repeat");
-
-        let batch = || (step.plan, step.sequences.iter().map(|s| (s.slot, s.select.clone())).collect());
-        let forward = progress.forward.take();
-        match step.phase {
-            Phase::Whole => {}
-            Phase::Forward => {
-                ensure!(!outputs.tokens, Step, "a forward step cannot draw");
-                progress.forward = Some(batch());
-            }
-            Phase::Sample => {
-                ensure!(forward == Some(batch()), Step, "a sample step must follow its forward step");
-                ensure!(!reads, Step, "a sample step reads back only tokens");
-            }
-        }
+        self.check_capacity(step)?;
+        self.check_outputs(step, plan)?;
+        check_phase(step, progress)?;
         for copy in &step.copies {
-            let valid = copy.from != copy.to && copy.from.max(copy.to) < self.size(copy.pool);
-            ensure!(valid, Step, "{copy:?} does not fit a pool of {}", self.size(copy.pool));
+            let size = self.size(copy.pool);
+            let valid = copy.from != copy.to && copy.from.max(copy.to) < size;
+            ensure!(valid, Step, "{copy:?} does not fit a pool of {size}");
         }
 
+        let consumes_input = step.phase != Phase::Sample;
         let mut slots = HashSet::new();
         let mut state_slots = HashSet::new();
-        let mut depth = 0;
+        let mut max_length = 0;
         for sequence in &step.sequences {
             let Sequence { slot, state_slot, .. } = *sequence;
-            ensure!(
-                slot < capacity.slots && slots.insert(slot),
-                Step,
-                "slot {slot} is out of range or used twice"
-            );
-            let own_slot = self.program.states().len() == 0
-                || (state_slot < self.size(Pool::StateSlots) && state_slots.insert(state_slot));
-            ensure!(own_slot, Step, "state slot {state_slot} is out of range or used twice");
-            if step.phase != Phase::Sample {
-                self.proposal(step, sequence, &progress.slots)?;
+            let valid = slot < self.capacity.slots && slots.insert(slot);
+            ensure!(valid, Step, "slot {slot} is out of range or used twice");
+            if self.program.states().len() > 0 {
+                let valid = state_slot < self.size(Pool::StateSlots) && state_slots.insert(state_slot);
+                ensure!(valid, Step, "state slot {state_slot} is out of range or used twice");
             }
-            let slot = &mut progress.slots[slot as usize];
-            if step.phase != Phase::Sample {
-                self.input(step, sequence, slot)?;
+            if consumes_input {
+                self.check_drafts(step, sequence, &progress.slots)?;
+                self.check_input(step, sequence, &mut progress.slots[slot as usize])?;
             }
-            self.draw(step, sequence, slot)?;
-            depth = depth.max(slot.length);
+            let state = &mut progress.slots[slot as usize];
+            self.check_sampling(step, sequence, state)?;
+            max_length = max_length.max(state.length);
         }
-        if step.phase != Phase::Sample {
-            self.buffers(step)?;
+        if consumes_input {
+            self.check_buffers(step)?;
         }
-        Ok(depth)
+        Ok(max_length)
     }
 
-    fn buffers(&self, step: &Step) -> Result<()> {
-        let Limits { stored, loaded, .. } = self.plans[step.plan.index()];
-        ensure!(
-            step.tokens() <= stored,
-            Step,
-            "{} rows cannot be stored in a buffer of {stored}",
-            step.tokens()
-        );
-        let mut own_end = 0;
+    fn check_capacity(&self, step: &Step) -> Result<()> {
+        let capacity = self.capacity;
+        let tokens = step.tokens();
+        ensure!(tokens <= capacity.tokens, Step, "{tokens} tokens exceed {capacity:?}");
+        let selected = step.selected();
+        ensure!(selected <= capacity.selected, Step, "{selected} selected rows exceed {capacity:?}");
+        let passes = step.decode_steps;
+        let fits = (1..=capacity.decode_steps).contains(&passes);
+        ensure!(fits, Step, "{passes} decode steps are not within {capacity:?}");
+        Ok(())
+    }
+
+    /// Checks that the plan has the outputs that `step` asks for, and that multi-step decode can give them.
+    fn check_outputs(&self, step: &Step, plan: &Plan) -> Result<()> {
+        let outputs = step.outputs();
+        ensure!(!outputs.hidden || plan.hidden.is_some(), Step, "the plan has no hidden states");
+        ensure!(!outputs.logits || plan.logits.is_some(), Step, "the plan has no logits");
+        ensure!(!outputs.tokens || self.plans[step.plan.index()].samples, Step, "the plan cannot sample");
+        if step.decode_steps > 1 {
+            let decodes = |sequence: &Sequence| {
+                sequence.input == StepInput::LastSampled
+                    && sequence.sampling.is_some()
+                    && sequence.mask.is_none()
+            };
+            let is_plain =
+                step.phase == Phase::Whole && !reads_rows(step) && step.sequences.iter().all(decodes);
+            ensure!(is_plain, Step, "only plain decoding can have several decode steps");
+        }
+        Ok(())
+    }
+
+    /// Checks that every row that the step stores or loads is within the buffers.
+    fn check_buffers(&self, step: &Step) -> Result<()> {
+        let PlanLimits { stored, loaded, .. } = self.plans[step.plan.index()];
+        let tokens = step.tokens();
+        ensure!(tokens <= stored, Step, "{tokens} rows cannot be stored in a buffer of {stored}");
+        let mut end_in_batch = 0;
         for sequence in &step.sequences {
-            own_end += sequence.input.tokens();
+            end_in_batch += sequence.input.tokens();
             let rows = sequence.input.tokens() + step.decode_steps - 1;
-            let end = sequence.buffer_row.map_or(own_end, |first| first.saturating_add(rows));
+            let end = sequence.buffer_row.map_or(end_in_batch, |first| first.saturating_add(rows));
             ensure!(end <= loaded, Step, "row {} cannot be loaded from a buffer of {loaded}", end - 1);
         }
         Ok(())
     }
+}
+
+/// Whether `step` reads back hidden states or logits.
+fn reads_rows(step: &Step) -> bool {
+    step.read_hidden || step.read_logits
+}
+
+/// Checks the rules of forward steps and sample steps, and records the batch of a forward step.
+fn check_phase(step: &Step, progress: &mut Progress) -> Result<()> {
+    let forward = progress.forward.take();
+    match step.phase {
+        Phase::Whole => {}
+        Phase::Forward => {
+            ensure!(!step.outputs().tokens, Step, "a forward step cannot sample");
+            progress.forward = Some(Batch::of(step));
+        }
+        Phase::Sample => {
+            ensure!(forward == Some(Batch::of(step)), Step, "a sample step must follow its forward step");
+            ensure!(!reads_rows(step), Step, "a sample step reads back only tokens");
+        }
+    }
+    Ok(())
 }

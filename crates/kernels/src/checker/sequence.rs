@@ -7,54 +7,59 @@ use crate::{
     Step, StepInput,
 };
 
-/// What the host knows of a slot.
+/// What the host knows of a sequence slot.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Slot {
-    /// A bound, as the slot may have finished earlier or rejected drafts.
+pub struct SlotState {
+    /// An upper bound on the sequence's length. The slot may have finished earlier, or rejected drafts.
     pub length: u32,
-    /// That of its sampler; 0 without one.
+    /// The vocabulary size of the slot's sampler, or 0 if the slot has no sampler.
     vocabulary: u32,
+    /// Whether the slot has sampled a token that `StepInput::LastSampled` can consume.
     has_token: bool,
-    /// A bound on its draws since its sampler started. `None` unless that was in a whole step: a finished slot
-    /// ignores a later start, and would keep the tokens of another vocabulary.
-    draws: Option<u32>,
+    /// An upper bound on the number of tokens sampled since the slot's sampler started. This is `None` unless the
+    /// sampler started in a whole step: a finished slot ignores a start in a sample step, and would then keep tokens
+    /// of another vocabulary.
+    sampled: Option<u32>,
 }
 
 impl Checker {
-    pub(super) fn proposal(&self, step: &Step, sequence: &Sequence, slots: &[Slot]) -> Result<()> {
+    /// Checks an input whose draft tokens come from another slot.
+    pub(super) fn check_drafts(&self, step: &Step, sequence: &Sequence, slots: &[SlotState]) -> Result<()> {
         let StepInput::Drafted { slot, count, .. } = sequence.input else { return Ok(()) };
-        ensure!(count <= MAX_DRAFTS, Step, "a slot proposes at most {MAX_DRAFTS} tokens, not {count}");
-        let apart = (slot as usize) < slots.len() && step.sequences.iter().all(|other| other.slot != slot);
-        ensure!(apart, Step, "the proposing slot {slot} is out of range or in the step");
-        let Slot { vocabulary, draws, .. } = slots[slot as usize];
-        ensure!(draws >= Some(count), Step, "slot {slot} has not drawn {count} tokens to propose");
-        let fits = vocabulary <= self.plans[step.plan.index()].tokens;
-        ensure!(fits, Step, "a proposed token could be beyond the embedding table");
+        ensure!(count <= MAX_DRAFTS, Step, "a slot drafts at most {MAX_DRAFTS} tokens, not {count}");
+        let is_other_slot =
+            (slot as usize) < slots.len() && step.sequences.iter().all(|other| other.slot != slot);
+        ensure!(is_other_slot, Step, "the drafting slot {slot} is out of range or in the step");
+        let SlotState { vocabulary, sampled, .. } = slots[slot as usize];
+        ensure!(sampled >= Some(count), Step, "slot {slot} has not sampled {count} draft tokens");
+        let fits = vocabulary <= self.plans[step.plan.index()].vocabulary;
+        ensure!(fits, Step, "a draft token could be beyond the embedding table");
         Ok(())
     }
 
-    pub(super) fn input(&self, step: &Step, sequence: &Sequence, slot: &mut Slot) -> Result<()> {
-        let table_rows = self.plans[step.plan.index()].tokens;
-        let known = |token: u32| {
+    /// Checks the tokens, selected rows and block tables of `sequence`, and advances its slot.
+    pub(super) fn check_input(&self, step: &Step, sequence: &Sequence, slot: &mut SlotState) -> Result<()> {
+        let table_rows = self.plans[step.plan.index()].vocabulary;
+        let check_token = |token: u32| {
             ensure!(token < table_rows, Step, "token {token} is outside the vocabulary of {table_rows}");
             Ok(())
         };
         slot.length = match &sequence.input {
             StepInput::Tokens { position, ids } => {
                 ensure!(!ids.is_empty(), Step, "slot {} has no tokens", sequence.slot);
-                ids.iter().copied().try_for_each(known)?;
+                ids.iter().copied().try_for_each(check_token)?;
                 position.saturating_add(ids.len() as u32)
             }
             StepInput::Drafted { position, anchor, count, .. } => {
-                known(*anchor)?;
+                check_token(*anchor)?;
                 position.saturating_add(count + 1)
             }
             StepInput::LastSampled => {
-                ensure!(slot.has_token, Step, "slot {} has drawn no token", sequence.slot);
+                ensure!(slot.has_token, Step, "slot {} has sampled no token", sequence.slot);
                 ensure!(
                     slot.vocabulary <= table_rows,
                     Step,
-                    "a drawn token could be beyond the embedding table"
+                    "a sampled token could be beyond the embedding table"
                 );
                 slot.length + step.decode_steps
             }
@@ -68,7 +73,7 @@ impl Checker {
         ensure!(
             sequence.block_tables.len() == self.program.kv_cache_groups().len(),
             Step,
-            "each group needs a page table"
+            "each group needs a block table"
         );
         for ((group, _), table) in self.program.kv_cache_groups().zip(&sequence.block_tables) {
             let needed = slot.length.div_ceil(PAGE_TOKENS) as usize;
@@ -79,9 +84,15 @@ impl Checker {
         Ok(())
     }
 
-    pub(super) fn draw(&self, step: &Step, sequence: &Sequence, slot: &mut Slot) -> Result<()> {
+    /// Checks how `sequence` samples, and records the sampling in its slot.
+    pub(super) fn check_sampling(
+        &self,
+        step: &Step,
+        sequence: &Sequence,
+        slot: &mut SlotState,
+    ) -> Result<()> {
         if sequence.verify {
-            verification(step, sequence)?;
+            check_verification(step, sequence)?;
         }
         let Some(sampling) = &sequence.sampling else { return Ok(()) };
         let plan = &self.program[step.plan];
@@ -90,14 +101,14 @@ impl Checker {
         ensure!(
             last_row.is_some() && sequence.select.last().copied() == last_row,
             Step,
-            "a draw needs the last row"
+            "sampling needs the last row to be selected"
         );
         if let Sampling::Start { sampler, stop } = sampling {
             let candidates = sampler.settings().candidates(vocabulary);
             ensure!(
                 candidates <= MAX_TOP_K,
                 Step,
-                "a draw ranks at most {MAX_TOP_K} tokens, not {candidates}"
+                "a sampler ranks at most {MAX_TOP_K} tokens, not {candidates}"
             );
             ensure!(stop.len() <= MAX_STOP_TOKENS, Step, "a slot has at most {MAX_STOP_TOKENS} stop tokens");
             ensure!(
@@ -106,7 +117,7 @@ impl Checker {
                 "a new sampler needs tokens"
             );
             slot.vocabulary = sampler.vocabulary();
-            slot.draws = (step.phase == Phase::Whole).then_some(0);
+            slot.sampled = (step.phase == Phase::Whole).then_some(0);
         }
         ensure!(
             slot.vocabulary == vocabulary,
@@ -115,16 +126,19 @@ impl Checker {
             sequence.slot
         );
         slot.has_token = true;
-        let most = if sequence.verify { sequence.input.tokens() } else { step.decode_steps };
-        slot.draws = slot.draws.map(|draws| draws.saturating_add(most));
+        let added = if sequence.verify { sequence.input.tokens() } else { step.decode_steps };
+        if let Some(sampled) = &mut slot.sampled {
+            *sampled = sampled.saturating_add(added);
+        }
         Ok(())
     }
 }
 
-fn verification(step: &Step, sequence: &Sequence) -> Result<()> {
-    let draws = step.phase == Phase::Whole && sequence.sampling.is_some() && sequence.mask.is_none();
-    ensure!(draws, Step, "verifying needs a draw without a mask in a whole step");
-    ensure!(sequence.input != StepInput::LastSampled, Step, "a drawn token has no drafts to verify");
+/// Checks a sequence that verifies draft tokens.
+fn check_verification(step: &Step, sequence: &Sequence) -> Result<()> {
+    let samples = step.phase == Phase::Whole && sequence.sampling.is_some() && sequence.mask.is_none();
+    ensure!(samples, Step, "verifying needs sampling without a mask in a whole step");
+    ensure!(sequence.input != StepInput::LastSampled, Step, "a sampled token has no drafts to verify");
     let drafts = sequence.input.tokens() - 1;
     ensure!(drafts <= MAX_DRAFTS, Step, "a step verifies at most {MAX_DRAFTS} drafts, not {drafts}");
     ensure!(sequence.select.len() as u32 > drafts, Step, "verifying needs every row selected");

@@ -1,3 +1,5 @@
+//! The checks of uploads, pools and steps.
+
 use std::sync::Arc;
 
 use weftline_kernels::{
@@ -11,7 +13,7 @@ use crate::assert_refused;
 const VOCABULARY: u32 = 300;
 const CAPACITY: Capacity = Capacity { tokens: 40, selected: 3, slots: 2, decode_steps: 4 };
 
-/// Logits straight from a table, with a group and a state.
+/// A program whose logits are rows of its embedding table. The program has a KV cache group and a recurrent state.
 fn program() -> Result<Arc<Program>> {
     let mut program = Program::new();
     let table = program.add_weight("table", Format::F16, VOCABULARY, VOCABULARY)?;
@@ -34,14 +36,16 @@ fn start(top_k: u32, vocabulary: u32, stops: usize) -> Option<Sampling> {
     })
 }
 
-/// A checker with its weights, two pages and two state slots; and a valid prompt of 30 tokens that draws.
+/// A checker with its weights, two pages and two state slots, and a valid step that prefills 30 tokens and samples.
 fn ready() -> (Checker, Step) {
     let program = program().unwrap();
     let mut checker = Checker::new(program.clone(), CAPACITY).unwrap();
-    program
-        .weights()
-        .for_each(|(id, weight)| assert!(checker.upload(id, 0, weight.bytes() as usize).is_ok()));
-    program.kv_cache_groups().for_each(|(group, _)| checker.grown(Pool::Pages(group), 2));
+    for (id, weight) in program.weights() {
+        checker.upload(id, 0, weight.bytes() as usize).unwrap();
+    }
+    for (group, _) in program.kv_cache_groups() {
+        checker.grown(Pool::Pages(group), 2);
+    }
     checker.grown(Pool::StateSlots, 2);
     let mut sequence = Sequence::new(0, StepInput::Tokens { position: 0, ids: vec![299; 30] }, vec![vec![1]]);
     sequence.select = vec![29];
@@ -86,11 +90,11 @@ fn every_index_of_a_sequence_is_checked() {
     refused("state slot 2", |s| s.state_slot = 2);
     refused("no tokens", |s| s.input = StepInput::Tokens { position: 0, ids: vec![] });
     refused("token 300", |s| s.input = StepInput::Tokens { position: 0, ids: vec![300; 30] });
-    refused("41 rows", |s| s.input = StepInput::Tokens { position: 0, ids: vec![0; 41] });
+    refused("41 tokens", |s| s.input = StepInput::Tokens { position: 0, ids: vec![0; 41] });
     refused("cannot hold 33 tokens", |s| s.input = StepInput::Tokens { position: 3, ids: vec![0; 30] });
     refused("limit of 16777216", |s| s.input = StepInput::Tokens { position: u32::MAX, ids: vec![0] });
-    refused("drawn no token", |s| s.input = StepInput::LastSampled);
-    refused("page table", |s| s.block_tables.clear());
+    refused("sampled no token", |s| s.input = StepInput::LastSampled);
+    refused("block table", |s| s.block_tables.clear());
     refused("pool of 2", |s| s.block_tables[0].push(2));
     refused("out of order or range", |s| s.select = vec![30]);
     refused("out of order or range", |s| s.select = vec![29, 29]);
@@ -113,8 +117,8 @@ fn the_rest_of_a_step_is_checked() {
         damage(&mut step);
         assert_refused(checker.submit(&[step]), problem);
     };
-    refused("0 repeats", |step| step.decode_steps = 0);
-    refused("5 repeats", |step| step.decode_steps = 5);
+    refused("0 decode steps", |step| step.decode_steps = 0);
+    refused("5 decode steps", |step| step.decode_steps = 5);
     refused("cannot hold 33 tokens", |step| step.decode_steps = 3);
     refused("only plain decoding", |step| step.read_logits = true);
     refused("only plain decoding", |step| step.sequences[0].mask = Some([1].into()));
@@ -133,7 +137,7 @@ fn the_rest_of_a_step_is_checked() {
 fn a_submission_is_admitted_whole_or_not_at_all() {
     let (mut checker, prompt) = ready();
     assert_refused(checker.submit(&[prompt.clone(), decode(&prompt, 3)]), "cannot hold");
-    assert_refused(checker.submit(&[decode(&prompt, 1)]), "drawn no token");
+    assert_refused(checker.submit(&[decode(&prompt, 1)]), "sampled no token");
     assert_eq!(
         checker.submit(&[prompt.clone(), decode(&prompt, 1), decode(&prompt, 1)]),
         Ok(vec![30, 31, 32])
@@ -145,8 +149,9 @@ fn a_sample_step_directly_follows_its_forward_step() {
     let (mut checker, whole) = ready();
     let mut forward = whole.clone();
     let mut sample = whole.clone();
-    (forward.phase, sample.phase) = (Phase::Forward, Phase::Sample);
-    assert_refused(checker.submit(std::slice::from_ref(&forward)), "forward step cannot draw");
+    forward.phase = Phase::Forward;
+    sample.phase = Phase::Sample;
+    assert_refused(checker.submit(std::slice::from_ref(&forward)), "forward step cannot sample");
     forward.sequences[0].sampling = None;
     let mut other_slot = sample.clone();
     other_slot.sequences[0].slot = 1;
@@ -163,8 +168,10 @@ fn a_sample_step_directly_follows_its_forward_step() {
 }
 
 #[test]
-fn pools_never_shrink() {
+fn a_pool_shrinks_only_when_it_is_released() {
     let (mut checker, _) = ready();
     checker.grown(Pool::StateSlots, 1);
     assert_eq!(checker.size(Pool::StateSlots), 2);
+    checker.released(Pool::StateSlots);
+    assert_eq!(checker.size(Pool::StateSlots), 0);
 }

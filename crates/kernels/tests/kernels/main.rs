@@ -1,7 +1,8 @@
-//! The rules that let kernels trust their shapes and indices.
+//! Tests of the rules that let kernels trust their shapes and indices, and of operator fusion.
 
 mod caches;
 mod checker;
+mod fusion;
 mod shapes;
 mod speculation;
 

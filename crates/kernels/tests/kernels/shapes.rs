@@ -1,3 +1,5 @@
+//! The shape rules of the ops.
+
 use weftline_kernels::{
     Activation, Attention, CacheEncoding, DeltaNet, Format, MAX_SIZE, Op, Outputs, Pairing, PlanId, Pool,
     Program, Result, Rope, Rows, Value, WeightId,
@@ -5,12 +7,13 @@ use weftline_kernels::{
 
 use crate::assert_refused;
 
-pub struct Draft {
+/// A program with one plan, to which a test adds ops.
+pub struct TestPlan {
     pub program: Program,
     pub plan: PlanId,
 }
 
-impl Draft {
+impl TestPlan {
     pub fn new() -> Self {
         let mut program = Program::new();
         Self { plan: program.add_plan(), program }
@@ -29,7 +32,7 @@ impl Draft {
         self.push(Op::Embed { table })
     }
 
-    /// The width of what `op` makes.
+    /// Appends `op`, and returns the width of its value or the error that refuses it.
     pub fn width(&mut self, op: Op) -> Result<u32> {
         self.program.push(self.plan, op).map(|value| self.program[self.plan].width(value))
     }
@@ -55,21 +58,21 @@ fn declarations_are_bounded() {
 
 #[test]
 fn rowwise_ops() {
-    let mut d = Draft::new();
-    let x = d.input(12);
-    let one = d.input(1);
-    let other = d.input(5);
-    let four = Some(d.weight(4, 1));
-    let five = Some(d.weight(5, 1));
-    let matrix = d.weight(12, 5);
+    let mut test = TestPlan::new();
+    let x = test.input(12);
+    let one = test.input(1);
+    let other = test.input(5);
+    let four = Some(test.weight(4, 1));
+    let five = Some(test.weight(5, 1));
+    let matrix = test.weight(12, 5);
     let activation = Activation::Silu;
-    assert_eq!(d.width(Op::Norm { x, weight: four, size: 4, eps: 1e-5 }), Ok(12));
-    assert_eq!(d.width(Op::MatMul { x, weight: matrix, bias: five }), Ok(5));
-    assert_eq!(d.width(Op::Scale { x, factor: 2.0, weight: four }), Ok(12));
-    assert_eq!(d.width(Op::Gate { gate: one, x, activation }), Ok(12));
-    assert_eq!(d.width(Op::Slice { x, start: 9, width: 3 }), Ok(3));
-    let wide = d.input(48);
-    assert_eq!(d.width(Op::Hadamard { x: wide, size: 16 }), Ok(48));
+    assert_eq!(test.width(Op::Norm { x, weight: four, size: 4, eps: 1e-5 }), Ok(12));
+    assert_eq!(test.width(Op::MatMul { x, weight: matrix, bias: five }), Ok(5));
+    assert_eq!(test.width(Op::Scale { x, factor: 2.0, weight: four }), Ok(12));
+    assert_eq!(test.width(Op::Gate { gate: one, x, activation }), Ok(12));
+    assert_eq!(test.width(Op::Slice { x, start: 9, width: 3 }), Ok(3));
+    let wide = test.input(48);
+    assert_eq!(test.width(Op::Hadamard { x: wide, size: 16 }), Ok(48));
     for (op, problem) in [
         (Op::Hadamard { x: wide, size: 32 }, "48 is not a multiple of 32"),
         (Op::Hadamard { x: wide, size: 24 }, "24 is not a power of two from 8 to 512"),
@@ -90,98 +93,101 @@ fn rowwise_ops() {
         (Op::Slice { x, start: u32::MAX, width: 2 }, "not within 12"),
         (Op::Slice { x, start: 0, width: 0 }, "not within 12"),
     ] {
-        assert_refused(d.width(op), problem);
+        assert_refused(test.width(op), problem);
     }
 }
 
 #[test]
 fn rope_and_attention() {
-    let mut d = Draft::new();
-    let keys = d.input(32);
-    let queries = d.input(96);
-    let odd = d.input(48);
-    let frequencies = d.weight(8, 1);
+    let mut test = TestPlan::new();
+    let keys = test.input(32);
+    let queries = test.input(96);
+    let odd = test.input(48);
+    let frequencies = test.weight(8, 1);
     let pairing = Pairing::Halves;
     let rope = Rope::new(keys, 16, frequencies, pairing);
-    assert_eq!(d.width(Op::Rope(rope.clone())), Ok(32));
-    assert_refused(d.width(Op::Rope(Rope { head_size: 8, ..rope })), "turn 16 values of heads of 8");
-    assert_refused(d.width(Op::Rope(Rope { head_size: 24, ..rope })), "32 is not a multiple of 24");
+    assert_eq!(test.width(Op::Rope(rope.clone())), Ok(32));
+    assert_refused(test.width(Op::Rope(Rope { head_size: 8, ..rope })), "rotate 16 values of heads of 8");
+    assert_refused(test.width(Op::Rope(Rope { head_size: 24, ..rope })), "32 is not a multiple of 24");
 
-    let group = d.program.add_kv_cache_group(Some(100)).unwrap();
-    let cache = d.program.add_kv_cache(group, 2, 16, CacheEncoding::F16).unwrap();
-    assert_eq!(d.width(Op::CacheWrite { keys, values: keys, cache }), Ok(0));
-    assert_refused(d.width(Op::CacheWrite { keys, values: odd, cache }), "width of the values");
+    let group = test.program.add_kv_cache_group(Some(100)).unwrap();
+    let cache = test.program.add_kv_cache(group, 2, 16, CacheEncoding::F16).unwrap();
+    assert_eq!(test.width(Op::CacheWrite { keys, values: keys, cache }), Ok(0));
+    assert_refused(test.width(Op::CacheWrite { keys, values: odd, cache }), "width of the values");
     let attention = Attention::new(queries, cache, 0.25).with_window(Some(100));
-    assert_eq!(d.width(Op::Attention(attention.clone())), Ok(96));
+    assert_eq!(test.width(Op::Attention(attention.clone())), Ok(96));
     assert_refused(
-        d.width(Op::Attention(Attention { queries: odd, ..attention })),
+        test.width(Op::Attention(Attention { queries: odd, ..attention })),
         "48 is not a multiple of 32",
     );
     for window in [None, Some(101), Some(0)] {
-        assert_refused(d.width(Op::Attention(attention.clone().with_window(window))), "its group's 100");
+        assert_refused(test.width(Op::Attention(attention.clone().with_window(window))), "its group's 100");
     }
 }
 
 #[test]
 fn recurrent_ops() {
-    let mut d = Draft::new();
-    let x = d.input(64);
-    let alpha = d.input(4);
+    let mut test = TestPlan::new();
+    let x = test.input(64);
+    let alpha = test.input(4);
     let activation = Activation::Silu;
-    let weight = d.weight(4, 64);
-    let long = d.weight(9, 64);
-    let decay = d.weight(4, 1);
-    let history = d.program.add_state(3 * 64).unwrap();
-    let state = d.program.add_state(4 * 8 * 8).unwrap();
-    assert_eq!(d.width(Op::Conv { x, weight, state: history, activation }), Ok(64));
-    assert_refused(d.width(Op::Conv { x, weight, state, activation }), "its state is 256, but should be 192");
-    assert_refused(d.width(Op::Conv { x, weight: long, state, activation }), "9 taps");
+    let weight = test.weight(4, 64);
+    let long = test.weight(9, 64);
+    let decay = test.weight(4, 1);
+    let history = test.program.add_state(3 * 64).unwrap();
+    let state = test.program.add_state(4 * 8 * 8).unwrap();
+    assert_eq!(test.width(Op::Conv { x, weight, state: history, activation }), Ok(64));
+    assert_refused(
+        test.width(Op::Conv { x, weight, state, activation }),
+        "its state is 256, but should be 192",
+    );
+    assert_refused(test.width(Op::Conv { x, weight: long, state, activation }), "9 taps");
 
     let key_heads = 2;
     let head_size = 8;
     let eps = 1e-6;
     let net =
         DeltaNet { qkv: x, alpha, beta: alpha, decay, alpha_bias: decay, state, key_heads, head_size, eps };
-    assert_eq!(d.width(Op::DeltaNet(net.clone())), Ok(32));
-    assert_refused(d.width(Op::DeltaNet(DeltaNet { key_heads: 3, ..net })), "4 is not a multiple of 3");
-    assert_refused(d.width(Op::DeltaNet(DeltaNet { key_heads: 1, ..net })), "width of its input");
-    assert_refused(d.width(Op::DeltaNet(DeltaNet { beta: x, ..net })), "width of beta");
-    assert_refused(d.width(Op::DeltaNet(DeltaNet { state: history, ..net })), "size of its state");
+    assert_eq!(test.width(Op::DeltaNet(net.clone())), Ok(32));
+    assert_refused(test.width(Op::DeltaNet(DeltaNet { key_heads: 3, ..net })), "4 is not a multiple of 3");
+    assert_refused(test.width(Op::DeltaNet(DeltaNet { key_heads: 1, ..net })), "width of its input");
+    assert_refused(test.width(Op::DeltaNet(DeltaNet { beta: x, ..net })), "width of beta");
+    assert_refused(test.width(Op::DeltaNet(DeltaNet { state: history, ..net })), "size of its state");
 }
 
 #[test]
 fn expert_ops() {
-    let mut d = Draft::new();
-    let shared = d.input(7);
-    let each = d.input(14);
-    let logits = d.input(4);
-    let crowd = d.input(1025);
-    let weight = d.weight(7, 4 * 5);
-    let uneven = d.weight(7, 21);
-    let route = d.push(Op::Route { logits, count: 2 });
-    assert_eq!(d.width(Op::ExpertMatMul { x: shared, weight, route }), Ok(10));
-    assert_eq!(d.width(Op::ExpertMatMul { x: each, weight, route }), Ok(10));
-    assert_eq!(d.width(Op::ExpertSum { x: each, route, scales: None }), Ok(7));
+    let mut test = TestPlan::new();
+    let shared = test.input(7);
+    let each = test.input(14);
+    let logits = test.input(4);
+    let too_many = test.input(1025);
+    let weight = test.weight(7, 4 * 5);
+    let uneven = test.weight(7, 21);
+    let route = test.push(Op::Route { logits, count: 2 });
+    assert_eq!(test.width(Op::ExpertMatMul { x: shared, weight, route }), Ok(10));
+    assert_eq!(test.width(Op::ExpertMatMul { x: each, weight, route }), Ok(10));
+    assert_eq!(test.width(Op::ExpertSum { x: each, route, scales: None }), Ok(7));
     for (op, problem) in [
         (Op::Route { logits, count: 5 }, "5 of 4 experts"),
-        (Op::Route { logits: crowd, count: 1 }, "limit of 1024"),
+        (Op::Route { logits: too_many, count: 1 }, "limit of 1024"),
         (Op::ExpertMatMul { x: logits, weight, route }, "its input is 4 wide"),
         (Op::ExpertMatMul { x: shared, weight: uneven, route }, "21 is not a multiple of 4"),
         (Op::ExpertMatMul { x: shared, weight, route: logits }, "does not come from a route"),
         (Op::ExpertSum { x: shared, route, scales: None }, "7 is not a multiple of 2"),
     ] {
-        assert_refused(d.width(op), problem);
+        assert_refused(test.width(op), problem);
     }
 }
 
 #[test]
 fn selected_rows_and_results() {
-    let mut d = Draft::new();
-    let x = d.input(8);
-    let buffer = d.program.add_buffer(10, 1).unwrap();
-    let selected = d.push(Op::Select { x });
-    let stored = d.push(Op::Store { x, buffer, column: 2 });
-    assert_eq!(d.program[d.plan].rows(selected), Rows::Selected);
+    let mut test = TestPlan::new();
+    let x = test.input(8);
+    let buffer = test.program.add_buffer(10, 1).unwrap();
+    let selected = test.push(Op::Select { x });
+    let stored = test.push(Op::Store { x, buffer, column: 2 });
+    assert_eq!(test.program[test.plan].rows(selected), Rows::Selected);
     for (op, problem) in [
         (Op::Add { a: x, b: selected }, "mixes selected rows"),
         (Op::Select { x: selected }, "cannot follow a selection"),
@@ -190,31 +196,31 @@ fn selected_rows_and_results() {
         (Op::Select { x: stored }, "not a value of this plan"),
         (Op::Sample { logits: selected }, "the plan's logits"),
     ] {
-        assert_refused(d.width(op), problem);
+        assert_refused(test.width(op), problem);
     }
-    assert_refused(d.program.set_logits(d.plan, x), "must be selected rows");
-    d.program.set_logits(d.plan, selected).unwrap();
-    assert_refused(d.program.set_logits(d.plan, selected), "only once");
-    d.push(Op::Sample { logits: selected });
-    assert_refused(d.width(Op::Sample { logits: selected }), "draw only once");
-    assert_refused(Draft::new().width(Op::Select { x }), "not a value of this plan");
-    assert_refused(Draft::new().width(Op::Load { buffer }), "another program");
+    assert_refused(test.program.set_logits(test.plan, x), "must be selected rows");
+    test.program.set_logits(test.plan, selected).unwrap();
+    assert_refused(test.program.set_logits(test.plan, selected), "only once");
+    test.push(Op::Sample { logits: selected });
+    assert_refused(test.width(Op::Sample { logits: selected }), "sample only once");
+    assert_refused(TestPlan::new().width(Op::Select { x }), "not a value of this plan");
+    assert_refused(TestPlan::new().width(Op::Load { buffer }), "another program");
 }
 
 #[test]
 fn only_effects_and_what_is_asked_for_are_needed() {
-    let mut d = Draft::new();
-    let x = d.input(8);
-    let _unread = d.input(8);
-    let buffer = d.program.add_buffer(8, 1).unwrap();
-    let store = d.push(Op::Store { x, buffer, column: 0 });
-    let hidden = d.push(Op::Select { x });
-    let logits = d.push(Op::Add { a: hidden, b: hidden });
-    d.program.set_hidden(d.plan, hidden).unwrap();
-    d.program.set_logits(d.plan, logits).unwrap();
-    let sample = d.push(Op::Sample { logits });
+    let mut test = TestPlan::new();
+    let x = test.input(8);
+    let _unread = test.input(8);
+    let buffer = test.program.add_buffer(8, 1).unwrap();
+    let store = test.push(Op::Store { x, buffer, column: 0 });
+    let hidden = test.push(Op::Select { x });
+    let logits = test.push(Op::Add { a: hidden, b: hidden });
+    test.program.set_hidden(test.plan, hidden).unwrap();
+    test.program.set_logits(test.plan, logits).unwrap();
+    let sample = test.push(Op::Sample { logits });
     let none = Outputs::default();
-    let plan = &d.program[d.plan];
+    let plan = &test.program[test.plan];
     assert_eq!(plan.needed(none), [x, store]);
     assert_eq!(plan.needed(Outputs { hidden: true, ..none }), [x, store, hidden]);
     assert_eq!(plan.needed(Outputs { tokens: true, ..none }), [x, store, hidden, logits, sample]);

@@ -1,3 +1,5 @@
+//! The checks of speculative decoding: draft tokens, their verification, and the buffers that plans share.
+
 use std::sync::Arc;
 
 use weftline_kernels::{
@@ -7,8 +9,8 @@ use weftline_sampling::{Sampler, Settings};
 
 use crate::assert_refused;
 
-/// Plans that draw among 20 tokens: from a table of 20 rows, from one of 10, from a buffer of 6 rows, and while
-/// storing to that buffer.
+/// Four plans that sample among 20 tokens. They read an embedding table of 20 rows, a table of 10 rows, a buffer of
+/// 6 rows, and the table of 20 rows while storing to that buffer.
 fn ready() -> Result<(Checker, [PlanId; 4])> {
     let mut program = Program::new();
     let table = program.add_weight("all", Format::F32, 20, 20)?;
@@ -32,7 +34,7 @@ fn ready() -> Result<(Checker, [PlanId; 4])> {
     Ok((checker, plans))
 }
 
-/// A step of one sequence that selects every row and draws.
+/// A step of one sequence that selects every row and samples.
 fn step(plan: PlanId, slot: u32, input: StepInput) -> Step {
     let sampler = Arc::new(Sampler::new(Settings::greedy(), 20, &[]).unwrap());
     let mut sequence = Sequence::new(slot, input.clone(), Vec::new());
@@ -55,7 +57,7 @@ fn with(mut step: Step, change: impl FnOnce(&mut Step)) -> Step {
 }
 
 #[test]
-fn verifying_needs_every_row_and_a_plain_draw() {
+fn verifying_needs_every_row_and_sampling_without_a_mask() {
     let (mut checker, [plan, ..]) = ready().unwrap();
     let verify = |input| with(step(plan, 0, input), |step| step.sequences[0].verify = true);
     assert_eq!(
@@ -71,13 +73,13 @@ fn verifying_needs_every_row_and_a_plain_draw() {
         );
     };
     refused("every row selected", |s| s.select = vec![0, 2]);
-    refused("needs a draw", |s| s.sampling = None);
+    refused("needs sampling", |s| s.sampling = None);
     refused("without a mask", |s| s.mask = Some([1].into()));
-    assert_refused(checker.submit(&apart(verify(tokens(3)))), "in a whole step");
+    assert_refused(checker.submit(&in_two_phases(verify(tokens(3)))), "in a whole step");
 }
 
 /// `step` as a forward step and a sample step.
-fn apart(step: Step) -> [Step; 2] {
+fn in_two_phases(step: Step) -> [Step; 2] {
     let mut forward = with(step.clone(), |step| step.phase = Phase::Forward);
     forward.sequences[0].sampling = None;
     forward.sequences[0].verify = false;
@@ -85,38 +87,38 @@ fn apart(step: Step) -> [Step; 2] {
 }
 
 #[test]
-fn a_proposal_comes_from_another_slot_that_drew_enough() {
+fn drafts_come_from_another_slot_that_sampled_enough() {
     let (mut checker, [plan, small, ..]) = ready().unwrap();
-    let proposed =
+    let drafted =
         |plan, anchor, slot, count| step(plan, 0, StepInput::Drafted { position: 5, anchor, slot, count });
     let first = step(plan, 1, tokens(1));
     let more = with(step(plan, 1, StepInput::LastSampled), |step| step.decode_steps = 15);
-    assert_refused(checker.submit(&[proposed(plan, 0, 1, 0)]), "slot 1 has not drawn");
-    assert_eq!(checker.submit(&[first.clone(), more, proposed(plan, 19, 1, 15)]), Ok(vec![6, 21, 21]));
+    assert_refused(checker.submit(&[drafted(plan, 0, 1, 0)]), "slot 1 has not sampled");
+    assert_eq!(checker.submit(&[first.clone(), more, drafted(plan, 19, 1, 15)]), Ok(vec![6, 21, 21]));
     for (step, problem) in [
-        (proposed(plan, 20, 1, 1), "token 20"),
-        (proposed(plan, 0, 1, 16), "at most 15 tokens"),
-        (proposed(plan, 0, 2, 1), "slot 2 is out of range"),
-        (proposed(plan, 0, 0, 1), "or in the step"),
+        (drafted(plan, 20, 1, 1), "token 20"),
+        (drafted(plan, 0, 1, 16), "at most 15 tokens"),
+        (drafted(plan, 0, 2, 1), "slot 2 is out of range"),
+        (drafted(plan, 0, 0, 1), "or in the step"),
         (
-            with(proposed(plan, 0, 1, 1), |step| step.sequences.extend(first.sequences.clone())),
+            with(drafted(plan, 0, 1, 1), |step| step.sequences.extend(first.sequences.clone())),
             "or in the step",
         ),
-        (proposed(small, 0, 1, 1), "beyond the embedding table"),
-        (with(proposed(plan, 0, 1, 1), |step| step.decode_steps = 2), "only plain decoding"),
+        (drafted(small, 0, 1, 1), "beyond the embedding table"),
+        (with(drafted(plan, 0, 1, 1), |step| step.decode_steps = 2), "only plain decoding"),
         (
-            with(proposed(plan, 0, 1, 1), |step| {
+            with(drafted(plan, 0, 1, 1), |step| {
                 step.sequences[0].input =
                     StepInput::Drafted { position: 0, anchor: 0, slot: 1, count: u32::MAX }
             }),
-            "rows exceed",
+            "tokens exceed",
         ),
     ] {
         assert_refused(checker.submit(&[step]), problem);
     }
-    assert_refused(checker.submit(&[first.clone(), proposed(plan, 0, 1, 2)]), "has not drawn 2");
-    checker.submit(&apart(first)).unwrap();
-    assert_refused(checker.submit(&[proposed(plan, 0, 1, 1)]), "has not drawn 1");
+    assert_refused(checker.submit(&[first.clone(), drafted(plan, 0, 1, 2)]), "has not sampled 2");
+    checker.submit(&in_two_phases(first)).unwrap();
+    assert_refused(checker.submit(&[drafted(plan, 0, 1, 1)]), "has not sampled 1");
 }
 
 #[test]
