@@ -1,4 +1,4 @@
-//! Lists the machine's adapters and chooses one.
+//! Lists the machine's GPU adapters and chooses one.
 
 use weftline_kernels::{Error, Result};
 
@@ -22,19 +22,19 @@ pub enum AdapterKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Adapter {
-    /// Its place in [`adapters`].
+    /// The adapter's index in [`adapters`].
     pub index: usize,
-    /// As the driver gives it.
+    /// The name that the driver reports.
     pub name: String,
-    /// Vulkan, Metal, DX12 or WebGPU.
+    /// The graphics API: Vulkan, Metal, DX12 or WebGPU.
     pub api: String,
-    /// What it is.
+    /// Whether the adapter is a discrete GPU, an integrated one or a software emulation.
     pub kind: AdapterKind,
     /// The driver's name and version.
     pub driver: String,
-    /// Its optional abilities that matter for speed.
+    /// The adapter's optional features that matter for speed.
     pub features: Vec<&'static str>,
-    /// Its free memory in bytes, where the API tells.
+    /// The adapter's free memory in bytes, if the API reports it.
     pub memory: Option<u64>,
 }
 
@@ -42,12 +42,18 @@ impl Adapter {
     pub(crate) fn describe(index: usize, adapter: &wgpu::Adapter) -> Self {
         use wgpu::Features;
         let info = adapter.get_info();
-        let features = [
+        let optional_features = [
             (Features::SHADER_F16, "f16"),
             (Features::SUBGROUP, "subgroups"),
             (Features::EXPERIMENTAL_COOPERATIVE_MATRIX, "cooperative matrices"),
             (Features::TIMESTAMP_QUERY, "timestamps"),
         ];
+        let mut features = Vec::new();
+        for (feature, name) in optional_features {
+            if adapter.features().contains(feature) {
+                features.push(name);
+            }
+        }
         let api = match info.backend {
             wgpu::Backend::BrowserWebGpu => "WebGPU".into(),
             wgpu::Backend::Dx12 => "DX12".into(),
@@ -69,7 +75,7 @@ impl Adapter {
             api,
             kind,
             driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
-            features: features.iter().filter(|f| adapter.features().contains(f.0)).map(|f| f.1).collect(),
+            features,
             memory,
         }
     }
@@ -85,7 +91,7 @@ pub(crate) fn instance() -> wgpu::Instance {
 
 async fn list(instance: &wgpu::Instance) -> Vec<(Adapter, wgpu::Adapter)> {
     let found = if cfg!(target_arch = "wasm32") {
-        // A browser has no list: it answers a preference with one adapter.
+        // A browser does not list adapters. It returns the one that best matches a preference.
         let power_preference = wgpu::PowerPreference::HighPerformance;
         let request = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
         instance.request_adapter(&request).await.into_iter().collect()
@@ -99,37 +105,47 @@ async fn list(instance: &wgpu::Instance) -> Vec<(Adapter, wgpu::Adapter)> {
         .collect()
 }
 
-/// Every adapter of this machine.
+/// Lists every GPU adapter of this machine.
 pub async fn adapters() -> Vec<Adapter> {
     list(&instance()).await.into_iter().map(|(description, _)| description).collect()
 }
 
+/// Chooses the fastest kind of adapter among those that `options` allow.
 pub(crate) async fn choose(
     instance: &wgpu::Instance,
     options: &GpuOptions,
 ) -> Result<(Adapter, wgpu::Adapter)> {
-    let all = list(instance).await;
+    let mut candidates = list(instance).await;
     let names: Vec<_> =
-        all.iter().map(|(adapter, _)| format!("{}: {}", adapter.index, adapter.name)).collect();
-    let named = |adapter: &Adapter| match &options.device {
-        Some(wanted) if wanted.parse::<usize>().is_ok_and(|index| index < names.len()) => {
-            *wanted == adapter.index.to_string()
-        }
-        // A longer number is part of a name, such as 4090.
-        Some(wanted) if wanted.len() < 3 && wanted.parse::<usize>().is_ok() => false,
-        Some(wanted) => adapter.name.to_lowercase().contains(&wanted.to_lowercase()),
-        None => true,
+        candidates.iter().map(|(adapter, _)| format!("{}: {}", adapter.index, adapter.name)).collect();
+    if let Some(wanted) = &options.device {
+        candidates.retain(|(adapter, _)| is_selected_by(adapter, wanted, names.len()));
+    }
+    let Some((adapter, raw)) = candidates.into_iter().min_by_key(|(adapter, _)| adapter.kind) else {
+        return Err(match &options.device {
+            Some(wanted) if !names.is_empty() => Error::Unsupported(format!(
+                "no GPU adapter matches `{wanted}`; there are {}",
+                names.join(", ")
+            )),
+            _ if cfg!(target_arch = "wasm32") => {
+                Error::Unsupported("this browser offers no WebGPU adapter".into())
+            }
+            _ => Error::NoGpu,
+        });
     };
-    let best = all.into_iter().filter(|(adapter, _)| named(adapter)).min_by_key(|(adapter, _)| adapter.kind);
-    Err(Error::Unsupported(match (best, &options.device) {
-        (Some((adapter, _)), None) if adapter.kind == AdapterKind::Software && !options.allow_software => {
-            format!("the only GPU adapter, {}, is a software one", adapter.name)
-        }
-        (Some(chosen), _) => return Ok(chosen),
-        (None, Some(wanted)) if !names.is_empty() => {
-            format!("no GPU adapter matches `{wanted}`; there are {}", names.join(", "))
-        }
-        (None, _) if cfg!(target_arch = "wasm32") => "this browser offers no WebGPU adapter".into(),
-        (None, _) => "no GPU adapter was found; install a Vulkan, Metal or DX12 driver".into(),
-    }))
+    // Asking for a software adapter by name or index also allows it.
+    if adapter.kind == AdapterKind::Software && !options.allow_software && options.device.is_none() {
+        return Err(Error::Unsupported(format!("the only GPU adapter, {}, is a software one", adapter.name)));
+    }
+    Ok((adapter, raw))
+}
+
+/// Whether `wanted` is the index of `adapter`, or a part of its name.
+fn is_selected_by(adapter: &Adapter, wanted: &str, adapter_count: usize) -> bool {
+    match wanted.parse::<usize>() {
+        Ok(index) if index < adapter_count => wanted == adapter.index.to_string(),
+        // A short number can only be an index. A longer one is part of a name, such as 4090.
+        Ok(_) if wanted.len() < 3 => false,
+        _ => adapter.name.to_lowercase().contains(&wanted.to_lowercase()),
+    }
 }

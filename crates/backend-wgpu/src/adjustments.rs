@@ -1,17 +1,17 @@
-//! Decides where each sampler keeps its penalties and biases on the device.
+//! Decides where on the device each sampler keeps its *adjustments*: its repetition penalties and logit biases.
 //!
-//! A sampler that has any takes a row of the table of adjustments, with an entry for every token of the vocabulary.
-//! Other samplers take no row. The table is cut into shards that each fit one binding, and the lowest free row is
-//! used first, so memory follows the number of such samplers rather than the number of slots.
+//! A sampler with adjustments takes a row of the adjustment table, with an entry for every token of the vocabulary.
+//! Other samplers take no row. The table is split into shards that each fit one binding. The lowest free row is
+//! used first, so memory follows the number of samplers with adjustments rather than the number of slots.
 
 use std::collections::BTreeSet;
 
 use weftline_kernels::{Program, Step};
-use weftline_shaders::shared::{Adjustment, Listed};
+use weftline_shaders::shared::{Adjustment, TokenAdjustment};
 
 use crate::lower::{adjusts, new_samplers};
 
-/// Where one sampler's row is.
+/// The location of one sampler's row in the adjustment table.
 #[derive(Clone, Copy, Debug)]
 pub struct Location {
     pub shard: u32,
@@ -19,7 +19,7 @@ pub struct Location {
     pub offset: u32,
 }
 
-/// Which row of the table each slot has.
+/// Assigns the rows of the adjustment table to sequence slots.
 pub struct AdjustmentTable {
     /// The entries in a row: the largest vocabulary of any plan.
     row_length: u32,
@@ -42,9 +42,10 @@ impl AdjustmentTable {
         }
     }
 
-    /// The host fills a new row from a list, which may name every token and is then larger than the row itself.
+    /// The largest size of the list from which a new row is filled. The list may name every token, and is then
+    /// larger than the row itself.
     fn listed_bytes(row_length: u32) -> u64 {
-        u64::from(row_length) * size_of::<Listed>() as u64
+        u64::from(row_length) * size_of::<TokenAdjustment>() as u64
     }
 
     /// The most bytes that a shard, or the list that fills it, can take.
@@ -52,7 +53,7 @@ impl AdjustmentTable {
         u64::from(self.rows_per_shard) * Self::listed_bytes(self.row_length)
     }
 
-    /// Takes back the rows of the samplers that `step` replaces, and gives rows to its new ones that need them.
+    /// Frees the rows of the samplers that `step` replaces, and assigns rows to the new samplers that need one.
     pub fn assign(&mut self, step: &Step) {
         for (slot, _, _) in new_samplers(step) {
             self.free_rows.extend(self.row_of_slot[slot as usize].take());
@@ -64,7 +65,7 @@ impl AdjustmentTable {
         }
     }
 
-    /// Takes back every row.
+    /// Frees every row.
     pub fn clear(&mut self) {
         self.free_rows.extend(self.row_of_slot.iter_mut().filter_map(Option::take));
     }
@@ -77,12 +78,12 @@ impl AdjustmentTable {
         })
     }
 
-    /// The shard whose dispatches sample for `slot`. Slots without a row go with the first.
+    /// The shard whose dispatches sample for `slot`. Slots without a row belong to the first shard.
     pub fn shard_of(&self, slot: u32) -> u32 {
         self.location(slot).map_or(0, |location| location.shard)
     }
 
-    /// How many shards it takes to reach every slot that samples in `step`; at least 1.
+    /// The number of shards that covers every slot that samples in `step`. It is at least 1.
     pub fn shards_for(&self, step: &Step) -> u32 {
         let sampling = step.sequences.iter().filter(|sequence| sequence.sampling.is_some());
         1 + sampling.map(|sequence| self.shard_of(sequence.slot)).max().unwrap_or(0)

@@ -1,20 +1,24 @@
-//! Every buffer of a runner, by name. Buffers grow with use.
+//! The device buffers of a runner, by [`Resource`] name. Buffers grow with use.
 
 use std::collections::HashMap;
 use std::ops::Index;
-use std::sync::Arc;
 
 use weftline_kernels::{Error, Result};
 
 use crate::GpuOptions;
 use crate::capabilities::Capabilities;
-use crate::context::Context;
+use crate::device::Device;
 use crate::resource::Resource;
 
-/// The bytes after each buffer that no kernel may change, if the options ask for them.
+/// The size of the guard after each buffer, which no kernel may change. Guards exist only if the options ask for
+/// them.
 pub const GUARD_BYTES: u64 = 1024;
-/// Fills the guards and unwritten buffers. It is a NaN as f32, and two as f16.
+/// The byte that fills guards and unwritten buffers. It makes a NaN both as f32 and as f16.
 pub const POISON: u8 = 0xff;
+/// The smallest buffer that is allocated.
+const MIN_BUFFER_BYTES: u64 = 256;
+/// The smallest buffer for a table that the host writes. Tables start large because growth invalidates recordings.
+const MIN_TABLE_BYTES: u64 = 1 << 16;
 
 fn guard_bytes(options: &GpuOptions) -> u64 {
     if options.guard_bytes { GUARD_BYTES } else { 0 }
@@ -25,12 +29,17 @@ pub fn max_buffer_bytes(capabilities: &Capabilities, options: &GpuOptions) -> u6
     (capabilities.binding - guard_bytes(options)) / 16 * 16
 }
 
+/// A set of device buffers that grow on demand.
 pub struct Buffers {
-    context: Arc<Context>,
+    device: Device,
+    /// The most bytes that one buffer can hold, without its guard.
+    limit: u64,
+    /// The size of the guard after each buffer, or 0.
+    guard_bytes: u64,
     buffers: HashMap<Resource, wgpu::Buffer>,
     /// What the host last wrote to each table.
     written: HashMap<Resource, Vec<u8>>,
-    /// Whether a buffer was replaced, which outdates every recording.
+    /// Whether a buffer was replaced, which invalidates every recording.
     replaced: bool,
 }
 
@@ -43,13 +52,20 @@ impl Index<Resource> for Buffers {
 }
 
 impl Buffers {
-    pub fn new(context: Arc<Context>) -> Self {
-        Self { context, buffers: HashMap::new(), written: HashMap::new(), replaced: false }
+    pub fn new(device: &Device, capabilities: &Capabilities, options: &GpuOptions) -> Self {
+        Self {
+            device: device.clone(),
+            limit: max_buffer_bytes(capabilities, options),
+            guard_bytes: guard_bytes(options),
+            buffers: HashMap::new(),
+            written: HashMap::new(),
+            replaced: false,
+        }
     }
 
     /// Adds a buffer that never grows, and that the caller will write from end to end.
     pub fn add_fixed(&mut self, resource: Resource, what: &str, bytes: u64) -> Result<&wgpu::Buffer> {
-        let buffer = self.context.device.storage(what, bytes)?;
+        let buffer = self.device.storage(what, bytes)?;
         Ok(self.buffers.entry(resource).insert_entry(buffer).into_mut())
     }
 
@@ -57,22 +73,18 @@ impl Buffers {
         self.buffers.contains_key(&resource)
     }
 
-    /// The most that [`ensure`](Self::ensure) can give.
+    /// The most bytes that [`ensure`](Self::ensure) can allocate for one resource.
     pub fn limit(&self) -> u64 {
-        max_buffer_bytes(&self.context.capabilities, &self.context.options)
-    }
-
-    fn guard(&self) -> u64 {
-        guard_bytes(&self.context.options)
+        self.limit
     }
 
     /// The bytes that `resource` can hold, if it exists.
     pub fn size(&self, resource: Resource) -> Option<u64> {
-        self.buffers.get(&resource).map(|buffer| buffer.size() - self.guard())
+        self.buffers.get(&resource).map(|buffer| buffer.size() - self.guard_bytes)
     }
 
-    /// Makes `resource` at least `bytes` long. In a browser, a lack of memory leaves an invalid buffer in its place,
-    /// so this is only for contents that a failed step may lose.
+    /// Makes `resource` at least `bytes` long. In a browser, running out of memory leaves an invalid buffer in
+    /// place of the old one, so use this only for contents that a failed step may lose.
     pub fn ensure(&mut self, resource: Resource, bytes: u64) -> Result<()> {
         if self.size(resource).is_none_or(|size| size < bytes) {
             let buffer = self.replacement(resource, bytes)?;
@@ -84,10 +96,10 @@ impl Buffers {
     /// Moves `resource` to a buffer of `bytes`. The old buffer stays until the device has confirmed the new one,
     /// and is then freed at once, so no recording may refer to it.
     pub async fn resize(&mut self, resource: Resource, bytes: u64) -> Result<()> {
-        let device = &self.context.device;
-        let (buffer, verdict) = device.guarded(resource.describe(), || self.replacement(resource, bytes));
+        let device = &self.device;
+        let (buffer, status) = device.catch_errors(resource.describe(), || self.replacement(resource, bytes));
         let buffer = buffer?;
-        verdict.await?;
+        status.await?;
         if let Some(old) = self.replace(resource, buffer)? {
             // A browser would keep the memory until it next collects garbage.
             old.destroy();
@@ -98,14 +110,15 @@ impl Buffers {
     /// Frees at once each buffer for which `condition` holds. No recording may refer to them.
     pub fn free_if(&mut self, condition: impl Fn(Resource) -> bool) {
         // The queue may still hold writes to these buffers, which must not outlive them.
-        let _ = self.context.device.queue.submit([]);
+        let _ = self.device.queue.submit([]);
         for (resource, buffer) in self.buffers.extract_if(|&resource, _| condition(resource)) {
             self.written.remove(&resource);
             buffer.destroy();
         }
     }
 
-    /// A new buffer of `bytes` for `resource`. If the contents of `resource` persist, it holds as much of them as fits.
+    /// Allocates a new buffer of `bytes` for `resource`. If the contents of `resource` persist, as much of them as
+    /// fits is copied over.
     fn replacement(&self, resource: Resource, bytes: u64) -> Result<wgpu::Buffer> {
         let limit = self.limit();
         if bytes > limit {
@@ -114,12 +127,13 @@ impl Buffers {
                 "{what} needs {bytes} bytes in one buffer, but this GPU binds at most {limit}"
             )));
         }
-        let device = &self.context.device;
-        let guard = self.guard();
-        let bytes = bytes.max(256).next_multiple_of(16);
+        let device = &self.device;
+        let guard = self.guard_bytes;
+        let bytes = bytes.max(MIN_BUFFER_BYTES).next_multiple_of(16);
         let buffer = device.storage(resource.describe(), bytes + guard)?;
 
-        // wgpu zeroes a buffer when it first sees it used, which could be after a replayed step has written it.
+        // wgpu zeroes a buffer at the first use that it sees, which could be after a replayed step has written the
+        // buffer. Writing every byte here prevents that.
         let mut encoder = device.encoder();
         let zeroed = if guard > 0 && resource.starts_undefined() { 0 } else { bytes };
         if zeroed > 0 {
@@ -128,32 +142,34 @@ impl Buffers {
         if guard > 0 {
             device.queue.write_buffer(&buffer, zeroed, &vec![POISON; (buffer.size() - zeroed) as usize]);
         }
-        if let Some(old_bytes) = self.size(resource).filter(|_| resource.persists()) {
+        if resource.persists()
+            && let Some(old_bytes) = self.size(resource)
+        {
             encoder.copy_buffer_to_buffer(&self[resource], 0, &buffer, 0, old_bytes.min(bytes));
         }
         let _ = device.queue.submit([encoder.finish()]);
         Ok(buffer)
     }
 
-    /// Makes `buffer` that of `resource`, and returns the one before.
+    /// Installs `buffer` as the buffer of `resource`, and returns the previous one.
     fn replace(&mut self, resource: Resource, buffer: wgpu::Buffer) -> Result<Option<wgpu::Buffer>> {
         if self.contains(resource) {
             // A replayed step may still be using the old buffer, unknown to wgpu.
-            self.context.device.wait(None)?;
+            self.device.wait(None)?;
             self.replaced = true;
         }
         self.written.remove(&resource);
         Ok(self.buffers.insert(resource, buffer))
     }
 
-    /// Makes `items` the start of a table. In steady decoding they do not change, and nothing is done.
+    /// Writes `items` to the start of `table`, unless the table already holds them, as it does in steady decoding.
     pub fn write<T: bytemuck::Pod>(&mut self, table: Resource, items: &[T]) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(items);
         if self.written.get(&table).is_none_or(|written| written != bytes) {
             let length = bytes.len() as u64;
-            let roomy = length.max(1 << 16).next_power_of_two().min(self.limit());
-            self.ensure(table, roomy.max(length))?;
-            self.context.device.queue.write_buffer(&self[table], 0, bytes);
+            let capacity = length.max(MIN_TABLE_BYTES).next_power_of_two().min(self.limit);
+            self.ensure(table, capacity.max(length))?;
+            self.device.queue.write_buffer(&self[table], 0, bytes);
             self.written.insert(table, bytes.to_vec());
         }
         Ok(())
@@ -165,9 +181,9 @@ impl Buffers {
     }
 
     /// The buffers that end in a guard.
-    pub fn guarded(&self) -> impl Iterator<Item = (Resource, &wgpu::Buffer)> {
+    pub fn with_guards(&self) -> impl Iterator<Item = (Resource, &wgpu::Buffer)> {
         let has_guard = |resource: Resource| {
-            self.guard() > 0 && !matches!(resource, Resource::Weights(_) | Resource::Constants(_))
+            self.guard_bytes > 0 && !matches!(resource, Resource::Weights(_) | Resource::Constants(_))
         };
         self.buffers
             .iter()

@@ -1,31 +1,36 @@
+//! The limits and optional features of a device, as plain data.
+
 use crate::{Features, GpuOptions};
 
+// PCI vendor ids.
 const APPLE: u32 = 0x106b;
 const NVIDIA: u32 = 0x10de;
 
-/// All that lowering knows of a device.
+/// Everything that lowering knows about a device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Capabilities {
-    /// Bytes of workgroup memory.
+    /// The bytes of workgroup (shared) memory.
     pub workgroup_memory: u32,
     /// The most threads in a workgroup: a power of two, at least 256.
     pub threads: u32,
-    /// The largest buffer that a kernel can bind.
+    /// The size in bytes of the largest buffer that a kernel can bind.
     pub binding: u64,
-    /// The largest buffer of anything that can be sharded: weights, penalties and read-backs.
+    /// The size in bytes of the largest shard of anything that can be sharded: weights, penalties and readbacks.
     pub shard: u64,
     /// Whether `dot4I8Packed` exists and is worth using.
     pub packed_dot: bool,
     /// Whether kernels can use the type f16.
     pub halves: bool,
-    /// With subgroup operations, the most threads that a subgroup may have.
+    /// The most threads that a subgroup may have, if the device has subgroup operations.
     pub subgroup: Option<u32>,
+    /// The device's cooperative matrices (tensor cores), if kernels can use them.
     pub cooperative: Option<Cooperative>,
 }
 
-/// Square cooperative matrices with f16 inputs and f32 sums.
+/// Square cooperative matrices with f16 inputs and f32 accumulators.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cooperative {
+    /// The number of rows, and of columns, in one matrix.
     pub side: u32,
     /// The most threads that a subgroup may have. The driver may choose fewer.
     pub subgroup: u32,
@@ -48,7 +53,7 @@ impl Capabilities {
     ) -> Self {
         let info = adapter.get_info();
         let limits = device.limits();
-        // Kernels index words with a u32, and some drivers bytes with an i32.
+        // Kernels index words with a u32, and some drivers index bytes with an i32.
         let binding = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64);
 
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
@@ -64,7 +69,7 @@ impl Capabilities {
         let usable = device.features().contains(Self::COOPERATIVE)
             && limits.max_compute_workgroup_storage_size >= 32 << 10
             && threads >= 8 * info.subgroup_max_size;
-        let side = [16, 8].into_iter().find(offers).filter(|_| usable);
+        let side = if usable { [16, 8].into_iter().find(offers) } else { None };
 
         Self {
             workgroup_memory: limits.max_compute_workgroup_storage_size,

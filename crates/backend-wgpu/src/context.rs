@@ -1,10 +1,12 @@
+//! The state that all runners on one device share.
+
 use crate::GpuOptions;
 use crate::capabilities::Capabilities;
 use crate::device::Device;
 use crate::record::Pipelines;
 use crate::timing::Timings;
 
-/// What every runner on one device shares.
+/// The device, with its compiled pipelines and the options that it was opened with.
 pub struct Context {
     pub device: Device,
     pub capabilities: Capabilities,

@@ -1,4 +1,4 @@
-//! The open device, and the ways to use it that turn wgpu's failures into typed errors.
+//! Wraps the wgpu device and queue, so that wgpu's failures become typed errors instead of panics.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -6,64 +6,72 @@ use futures_channel::oneshot;
 use futures_lite::future;
 use weftline_kernels::{Error, Pending, Result};
 
-use crate::faults::Faults;
-use crate::patience::Patience;
+use crate::faults::FaultInjector;
+use crate::spin_wait::SpinWait;
 
-/// A cheap handle on the device and its queue.
+/// A handle on the device and its queue that is cheap to clone.
 #[derive(Clone)]
 pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
-    /// The first failure that nothing can run after.
+    /// The first fatal error. Nothing can run on the device after it.
     failure: Arc<OnceLock<Error>>,
-    patience: Arc<Patience>,
-    pub faults: Arc<Faults>,
+    spin_wait: Arc<SpinWait>,
+    pub faults: Arc<FaultInjector>,
 }
 
-/// Nothing here is left half changed by a panic, so a poisoned lock is as good as any.
+/// Locks `mutex` even if it is poisoned. No data in this crate is left half changed by a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Device {
     pub fn new(raw: wgpu::Device, queue: wgpu::Queue) -> Self {
-        Self { raw, queue, failure: Arc::default(), patience: Arc::default(), faults: Arc::default() }
+        Self { raw, queue, failure: Arc::default(), spin_wait: Arc::default(), faults: Arc::default() }
     }
 
-    /// Learns the reason when the device is lost. This would replace the callback of a lender.
+    /// Registers a callback that records why the device was lost. Do not call this on a device that the application
+    /// supplied, as it would replace the application's own callback.
     pub fn watch_for_loss(&self) {
         let failure = self.failure.clone();
         self.raw.set_device_lost_callback(move |reason, message| {
-            let _ = failure.set(Error::DeviceLost(if message.is_empty() {
-                format!("{reason:?}")
-            } else {
-                message
-            }));
+            let cause = if message.is_empty() { format!("{reason:?}") } else { message };
+            // A device also reports itself as lost when it is closed on purpose.
+            if reason != wgpu::DeviceLostReason::Destroyed {
+                tracing::warn!(%cause, "the GPU device was lost");
+            }
+            let _ = failure.set(Error::DeviceLost(cause));
         });
     }
 
-    /// Records a failure for good, and returns the first that was recorded.
+    /// Records `error` as fatal, and returns the first fatal error of the device.
     pub fn fail(&self, error: Error) -> Error {
         self.failure.get_or_init(|| error).clone()
     }
 
+    /// Fails if the device has had a fatal error.
     pub fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+        match self.failure.get() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
     }
 
-    /// Runs `work`, and catches the errors that wgpu would panic on. Natively the verdict is ready at once;
-    /// in a browser it comes later.
-    pub fn guarded<T>(&self, what: &str, work: impl FnOnce() -> T) -> (T, Pending<()>) {
+    /// Runs `work` inside wgpu error scopes, which catch the errors that wgpu would otherwise panic on. Returns the
+    /// value of `work` and a future of its status. Natively the status is ready at once; a browser reports it
+    /// later.
+    pub fn catch_errors<T>(&self, what: &str, work: impl FnOnce() -> T) -> (T, Pending<()>) {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let [first, second, third] =
-            [Validation, Internal, OutOfMemory].map(|kind| self.raw.push_error_scope(kind));
+        let validation = self.raw.push_error_scope(Validation);
+        let internal = self.raw.push_error_scope(Internal);
+        let out_of_memory = self.raw.push_error_scope(OutOfMemory);
         let value = work();
         let is_injected = self.faults.take_fired();
-        // The lack of memory comes first, since it is the cause of the validation errors that follow it.
-        let scopes = [third.pop(), second.pop(), first.pop()];
+        // An out-of-memory error comes first, since it causes the validation errors that follow it.
+        let scopes = [out_of_memory.pop(), internal.pop(), validation.pop()];
         let device = self.clone();
         let what = what.to_owned();
-        let verdict = async move {
+        let status = async move {
             for scope in scopes {
                 let Some(error) = scope.await else { continue };
                 device.check()?;
@@ -78,17 +86,17 @@ impl Device {
             }
             device.check()
         };
-        (value, Box::pin(verdict))
+        (value, Box::pin(status))
     }
 
-    /// Creates an object on the device. Natively, a failure is returned at once. A browser gives an invalid object
-    /// instead, and reports the failure in the verdict of the call of [`guarded`](Self::guarded) around this one.
+    /// Creates an object on the device. Natively, a failure is returned at once. A browser returns an invalid
+    /// object instead, and reports the failure in the status of the enclosing [`catch_errors`](Self::catch_errors).
     pub fn create<T>(&self, what: &str, create: impl FnOnce() -> T) -> Result<T> {
         if cfg!(target_arch = "wasm32") || self.faults.are_late() {
             return Ok(create());
         }
-        let (value, verdict) = self.guarded(what, create);
-        future::block_on(verdict).map(|()| value)
+        let (value, status) = self.catch_errors(what, create);
+        future::block_on(status).map(|()| value)
     }
 
     pub fn buffer(&self, what: &str, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
@@ -103,20 +111,20 @@ impl Device {
         self.buffer(what, size, Usages::STORAGE | Usages::COPY_SRC | Usages::COPY_DST)
     }
 
-    /// Like [`storage`](Self::storage), but it waits for a browser to confirm the buffer.
+    /// Like [`storage`](Self::storage), but waits for a browser to confirm the allocation.
     pub async fn allocate(&self, what: &str, size: u64) -> Result<wgpu::Buffer> {
-        let (buffer, verdict) = self.guarded(what, || self.storage(what, size));
-        verdict.await.and(buffer)
+        let (buffer, status) = self.catch_errors(what, || self.storage(what, size));
+        status.await.and(buffer)
     }
 
     pub fn encoder(&self) -> wgpu::CommandEncoder {
         self.raw.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
     }
 
-    /// Submits, and returns a future of the end of the work.
+    /// Submits `commands`, and returns a future that completes when the device has run them.
     pub fn submit(&self, commands: Vec<wgpu::CommandBuffer>) -> Pending<()> {
         let submission = self.queue.submit(commands);
-        let number = self.patience.count();
+        let number = self.spin_wait.count_submission();
         let (sender, mut done) = oneshot::channel();
         self.queue.on_submitted_work_done(move || {
             let _ = sender.send(());
@@ -130,11 +138,12 @@ impl Device {
             }
             let submission = submission.ok_or_else(|| device.lost())?;
             let is_running = || device.poll(wgpu::PollType::Poll).is_ok() && done.try_recv() == Ok(None);
-            device.patience.wait(number, is_running, || device.wait(Some(submission)))
+            device.spin_wait.wait(number, is_running, || device.wait(Some(submission)))
         })
     }
 
-    /// Blocks until `submission`, or else all work, is done, and runs its callbacks. A browser does both itself.
+    /// Blocks until the given submission, or else all submitted work, is done, and runs the callbacks of that work.
+    /// A browser cannot block and runs callbacks itself, so there this only checks for a fatal error.
     pub fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
         if cfg!(target_arch = "wasm32") {
             return self.check();
@@ -150,6 +159,7 @@ impl Device {
         }
     }
 
+    /// Marks the device as lost, and returns the error to report.
     pub fn lost(&self) -> Error {
         self.fail(Error::DeviceLost("it stopped answering".into()))
     }

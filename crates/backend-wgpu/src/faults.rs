@@ -1,20 +1,22 @@
-//! Makes allocations fail on request, so that tests can run out of memory on any device.
+//! Fault injection: makes allocations fail on request, so that tests can run out of memory on any device.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 /// The failure that a test has asked for. By default there is none.
 #[derive(Default)]
-pub struct Faults {
+pub struct FaultInjector {
     /// How many allocations are left, up to and including the one that fails. At 0, none will fail.
     countdown: AtomicU32,
-    /// Whether an allocation has been failed since the last call of `take_fired`.
+    /// Whether an allocation was made to fail since the last call of `take_fired`.
     fired: AtomicBool,
+    /// Whether errors are reported only when their work is awaited, as in a browser.
     late: AtomicBool,
 }
 
-impl Faults {
-    /// Fails the `nth` allocation from now, counting from 1. With `late`, failures show only as late as a browser's.
+impl FaultInjector {
+    /// Makes the `nth` allocation from now fail, counting from 1. With `late`, errors are reported as late as in a
+    /// browser.
     pub fn arm(&self, nth: u32, late: bool) {
         self.countdown.store(nth, Relaxed);
         self.late.store(late, Relaxed);

@@ -1,3 +1,5 @@
+//! Opens a GPU, and implements the backend interface for it.
+
 use std::sync::Arc;
 
 use weftline_kernels::{Backend, Capacity, Error, Precision, Program, Result, Runner};
@@ -41,8 +43,8 @@ impl Gpu {
             label: Some("weftline"),
             required_features,
             required_limits: if minimal { wgpu::Limits::default() } else { adapter.limits() },
-            // SAFETY: the one experimental feature is cooperative matrices. Only our own kernels use them,
-            // in shapes that the adapter lists.
+            // SAFETY: the only experimental feature is cooperative matrices. Only this crate's kernels use them, in
+            // shapes that the adapter lists.
             #[allow(unsafe_code, reason = "device setup")]
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             memory_hints: wgpu::MemoryHints::MemoryUsage,
@@ -51,7 +53,7 @@ impl Gpu {
         let failed = |error| Error::Unsupported(format!("cannot open {}: {error}", description.name));
         let replay = options.features == Features::Native && !options.timings;
         #[cfg(replay)]
-        let opened = replay.then(|| crate::record::open_device(&adapter, &descriptor)).flatten();
+        let opened = if replay { crate::record::open_device(&adapter, &descriptor) } else { None };
         #[cfg(not(replay))]
         let opened = None;
         let (device, queue) = match opened {
@@ -69,7 +71,8 @@ impl Gpu {
 
     /// Runs on a device that the application already has, within that device's features and limits.
     pub fn from_wgpu(adapter: &wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue) -> Self {
-        // Natively, naga always has the packed dot. Only its instance could say whether a browser does.
+        // Natively, naga always supports the packed dot product. In a browser only the `wgpu::Instance` could tell,
+        // and the caller does not pass one.
         let packed_dot = cfg!(not(target_arch = "wasm32"));
         let description = Adapter::describe(0, adapter);
         let device = Device::new(device, queue);
@@ -87,19 +90,32 @@ impl Gpu {
         let capabilities = Capabilities::of(raw, &device.raw, packed_dot, &options);
         let mut description = weftline_kernels::Device::new(format!("{} ({})", adapter.name, adapter.api));
         description.memory = adapter.memory;
-        // Some temporaries are padded to a multiple of a power of two, which never takes them past another.
+        // Some temporaries are padded to a multiple of a power of two. A limit that is itself a power of two still
+        // holds after that padding.
         description.max_value_bytes = Some(1 << max_buffer_bytes(&capabilities, &options).ilog2());
         description.overlaps = true;
-        // A submission must stay well inside a desktop's watchdog, and a cancel waits for it.
-        (description.prefill_tokens, description.decode_steps) = match adapter.kind {
+        // A submission must finish well within a desktop's GPU watchdog timeout, and a cancellation waits for it.
+        let (prefill_tokens, decode_steps) = match adapter.kind {
             AdapterKind::Discrete => (512, 4),
             AdapterKind::Integrated | AdapterKind::Other => (256, 2),
             AdapterKind::Software => (64, 2),
         };
+        description.prefill_tokens = prefill_tokens;
+        description.decode_steps = decode_steps;
         let mut rules = Rules::for_device(&capabilities);
         if options.features == Features::Native && cfg!(not(target_arch = "wasm32")) {
             rules.put_subgroups_last();
         }
+        tracing::info!(
+            adapter = %adapter.name,
+            api = %adapter.api,
+            kind = ?adapter.kind,
+            driver = %adapter.driver,
+            free_bytes = adapter.memory,
+            features = ?options.features,
+            ?capabilities,
+            "opened a GPU"
+        );
         let pipelines = Pipelines::new(&device, replay, &options);
         let context =
             Arc::new(Context { device, capabilities, options, pipelines, timings: Default::default() });
@@ -111,18 +127,13 @@ impl Gpu {
         &self.adapter
     }
 
-    /// The kernel rules that this device can run, in order of preference. They are for people to read: the
-    /// names may change.
+    /// The names of the kernel rules that this device can run, in order of preference. The names are for people to
+    /// read, and may change.
     pub fn rules(&self) -> Vec<&'static str> {
         self.rules.names()
     }
 
-    /// Whether a line of [`Runner::explain`] is a kernel that rounds its factors to f16.
-    pub fn multiplies_in_f16(kernel: &str) -> bool {
-        kernel.contains("_coop") || kernel.contains("_f16")
-    }
-
-    /// For tests: the same device, choosing `rule` wherever it can apply.
+    /// For tests: returns the same device, but choosing `rule` wherever the rule can apply.
     #[doc(hidden)]
     pub fn preferring(&self, rule: &str) -> Result<Self> {
         Ok(Self { rules: self.rules.preferring(rule)?, ..self.clone() })
@@ -133,24 +144,24 @@ impl Gpu {
         bandwidth::measure(&self.context).await
     }
 
-    /// The time in each kernel since the last call, longest first. Needs [`GpuOptions::timings`].
+    /// Returns the time spent in each kernel since the last call, longest first. Needs [`GpuOptions::timings`].
     pub fn take_timings(&self) -> Vec<Timing> {
         self.context.timings.take()
     }
 
-    /// For tests: the `nth` buffer from now, counting from 1, finds no memory; with 0, none fails. With `late`,
-    /// allocations report failure only when their work is awaited, as in a browser.
+    /// For tests: makes the `nth` buffer allocation from now run out of memory, counting from 1. With 0, none
+    /// fails. With `late`, an allocation reports its failure only when its work is awaited, as in a browser.
     #[doc(hidden)]
     pub fn fail_allocation(&self, nth: u32, late: bool) {
         self.context.device.faults.arm(nth, late);
     }
 
-    /// For tests: loses the device. Every call on it then fails with [`Error::DeviceLost`].
+    /// For tests: destroys the device. Every later call on the device fails with [`Error::DeviceLost`].
     #[doc(hidden)]
     pub fn destroy(&self) {
         let device = &self.context.device;
         device.fail(Error::DeviceLost("it was destroyed".into()));
-        // Replayed steps use buffers without wgpu's knowledge, so they have to end first.
+        // Replayed steps use buffers without wgpu's knowledge, so they must finish first.
         let _ = device.wait(None);
         device.raw.destroy();
     }

@@ -1,13 +1,15 @@
+//! The options for opening a GPU.
+
 use std::path::PathBuf;
 
-/// Which of a device's abilities to use.
+/// Which of a device's optional features to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Features {
-    /// All that help.
+    /// Every feature that helps.
     #[default]
     Native,
-    /// Only what a browser offers: no replay or cooperative matrices.
+    /// Only the features that a browser offers: no Vulkan replay and no cooperative matrices.
     Browser,
     /// Only WebGPU's default limits, and no optional feature.
     Minimal,
@@ -24,12 +26,13 @@ pub struct GpuOptions {
     pub(crate) binding_limit: Option<u64>,
     pub(crate) flush_subnormals: bool,
     pub(crate) timings: bool,
+    #[cfg_attr(not(replay), expect(dead_code, reason = "only Vulkan replay keeps a kernel cache"))]
     pub(crate) kernel_cache: Option<PathBuf>,
 }
 
 impl GpuOptions {
-    /// Takes the adapter with this index in [`adapters`](crate::adapters), or with this text in its name,
-    /// rather than the fastest kind.
+    /// Opens the adapter that has this index in [`adapters`](crate::adapters), or this text in its name. The
+    /// default is the fastest kind of adapter.
     pub fn device(self, name_or_index: impl Into<String>) -> Self {
         Self { device: Some(name_or_index.into()), ..self }
     }
@@ -39,7 +42,7 @@ impl GpuOptions {
         Self { allow_software, ..self }
     }
 
-    /// Uses fewer of the device's abilities.
+    /// Limits which of the device's optional features are used.
     pub fn features(self, features: Features) -> Self {
         Self { features, ..self }
     }
@@ -50,12 +53,12 @@ impl GpuOptions {
         Self { kernel_cache: Some(folder.into()), ..self }
     }
 
-    /// For finding faults: fills new buffers with NaN, and fails a step that writes past the end of one.
+    /// For debugging kernels: fills new buffers with NaN, and fails a step that writes past the end of a buffer.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
         Self { guard_bytes, ..self }
     }
 
-    /// For tests: shards weights, penalties and read-backs as if no binding could be larger than this.
+    /// For tests: shards weights, penalties and readbacks as if no binding could be larger than `bytes`.
     #[doc(hidden)]
     pub fn binding_limit(self, bytes: u64) -> Self {
         Self { binding_limit: Some(bytes), ..self }

@@ -1,17 +1,18 @@
-//! Brings parts of device buffers back to the host, through staging buffers that are used again.
+//! Reads parts of device buffers back to the host, through staging buffers that are reused.
 
 use std::future::ready;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_channel::oneshot;
-use weftline_kernels::{Pending, Result, SampledTokens};
-use weftline_shaders::shared::{NO_CANDIDATE, NON_FINITE, NONE};
+use weftline_kernels::{Pending, Result};
 
 use crate::device::{Device, lock};
 
-/// Enough for the steps that can be in flight.
-const KEPT: usize = 4;
+/// The most idle staging buffers that are kept: enough for the steps that can be in flight.
+const MAX_IDLE_BUFFERS: usize = 4;
+/// The smallest staging buffer that is allocated, so that most readbacks can reuse any idle one.
+const MIN_BUFFER_BYTES: u64 = 1 << 14;
 
 /// A range of bytes in a device buffer.
 type Part<'a> = (&'a wgpu::Buffer, Range<u64>);
@@ -29,7 +30,7 @@ impl Staging {
         Self { idle: Arc::default(), max_bytes }
     }
 
-    /// Submits `commands`, and then reads the `parts`, each as words.
+    /// Submits `commands`, and then reads each of `parts` as 32-bit words.
     pub fn submit(
         &self,
         device: &Device,
@@ -53,17 +54,20 @@ impl Staging {
         }))
     }
 
-    /// How many of the first `parts` share one staging buffer; at least one.
+    /// How many of the first `parts` fit one staging buffer. The result is at least 1.
     fn parts_that_fit(&self, parts: &[Part<'_>]) -> usize {
         let mut total = 0;
-        let overflow = parts.iter().position(|(_, range)| {
+        for (index, (_, range)) in parts.iter().enumerate() {
             total += range.end - range.start;
-            total > self.max_bytes
-        });
-        overflow.unwrap_or(parts.len()).max(1)
+            if total > self.max_bytes {
+                return index.max(1);
+            }
+        }
+        parts.len()
     }
 
-    /// Adds copies of `parts` into one staging buffer to `commands`. Await their words after the commands have run.
+    /// Appends to `commands` the copies of `parts` into one staging buffer. Await the result only after the
+    /// commands have run.
     fn read(
         &self,
         device: &Device,
@@ -78,9 +82,11 @@ impl Staging {
         let staging = self.take(device, total)?;
         let mut encoder = device.encoder();
         let mut offset = 0;
-        for ((buffer, range), &length) in parts.iter().zip(&lengths).filter(|(_, length)| **length > 0) {
-            encoder.copy_buffer_to_buffer(buffer, range.start, &staging, offset, length);
-            offset += length;
+        for ((buffer, range), &length) in parts.iter().zip(&lengths) {
+            if length > 0 {
+                encoder.copy_buffer_to_buffer(buffer, range.start, &staging, offset, length);
+                offset += length;
+            }
         }
         let (sender, mapped) = oneshot::channel();
         encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Read, ..total, move |result| {
@@ -91,12 +97,17 @@ impl Staging {
         let device = device.clone();
         let pool = self.clone();
         Ok(Box::pin(async move {
-            mapped.await.ok().and_then(Result::ok).ok_or_else(|| device.lost())?;
+            if !matches!(mapped.await, Ok(Ok(()))) {
+                return Err(device.lost());
+            }
             let view = staging.get_mapped_range(..total).map_err(|_| device.lost())?;
             let mut rest = &view[..];
-            let mut next =
-                |length| bytemuck::pod_collect_to_vec(rest.split_off(..length as usize).unwrap_or_default());
-            let words = lengths.into_iter().map(&mut next).collect();
+            let mut words = Vec::new();
+            for length in lengths {
+                let (part, after) = rest.split_at(length as usize);
+                words.push(bytemuck::pod_collect_to_vec(part));
+                rest = after;
+            }
             drop(view);
             staging.unmap();
             pool.give_back(staging);
@@ -110,7 +121,7 @@ impl Staging {
             Some(index) => Ok(idle.remove(index)),
             None => device.buffer(
                 "results",
-                bytes.max(1 << 14),
+                bytes.max(MIN_BUFFER_BYTES),
                 wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST,
             ),
         }
@@ -119,21 +130,6 @@ impl Staging {
     fn give_back(&self, buffer: wgpu::Buffer) {
         let mut idle = lock(&self.idle);
         idle.insert(0, buffer);
-        idle.truncate(KEPT);
+        idle.truncate(MAX_IDLE_BUFFERS);
     }
-}
-
-/// The last `count` results in one sequence's `record`: how far its ring is filled, then the ring.
-pub fn sampled(record: &[u32], count: usize) -> SampledTokens {
-    let mut sampled = SampledTokens::default();
-    let ring = &record[1..];
-    for &result in ring.iter().cycle().skip(record[0] as usize + ring.len() - count).take(count) {
-        match result {
-            NONE => {}
-            NON_FINITE => sampled.fault = Some(weftline_sampling::Error::NonFinite),
-            NO_CANDIDATE => sampled.fault = Some(weftline_sampling::Error::NoCandidate),
-            token => sampled.tokens.push(token),
-        }
-    }
-    sampled
 }

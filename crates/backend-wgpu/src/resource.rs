@@ -1,74 +1,86 @@
-//! The names of a runner's buffers. Lowering uses these names and never sees a buffer itself.
+//! The names of a runner's buffers. Lowering uses only these names, and never sees a buffer itself.
 
 use weftline_kernels::{BufferId, KvCacheId, PlanId, StateId, Value};
 
-/// Names a buffer. `weftline_shaders::shared` has the types of the tables.
+/// The name of a buffer. The element types of the tables are in `weftline_shaders::shared`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
     Weights(usize),
     Constants(usize),
-    Cache(KvCacheId),
+    KvCache(KvCacheId),
     State(StateId),
     Buffer(BufferId),
-    /// A value that outlives its step, to be read back or drawn from.
+    /// A value that outlives its step, to be read back or sampled from.
     Result(PlanId, Value),
-    /// Values of one width take turns in a few of these.
+    /// A temporary. Values of one width share a few such buffers, according to their lifetimes.
     Scratch {
         width: u32,
         index: u32,
     },
-    /// A page or state slot on its way to another place in the same buffer.
+    /// Holds a KV cache page or a state slot while it is copied within its own buffer.
     Transit,
-    // The host writes these for each step.
-    Requests,
+    // The host writes these tables for each step.
+    HostRows,
     Spans,
-    Tables,
+    BlockTables,
     Selected,
     Masks,
-    // The host writes these for each step and each shard of the adjustments.
-    Draws(u32),
-    Starts(u32),
-    Listed(u32),
-    /// What each sequence of a step drew.
+    // The host writes these tables for each step and each shard of the adjustment table.
+    SampleRequests(u32),
+    SamplerStarts(u32),
+    TokenAdjustments(u32),
+    /// The tokens that each sequence of a step sampled.
     SampledTokens,
-    // Kernels keep these up to date.
+    // Kernels keep these tables up to date.
     Rows,
     Slots,
     Samplers,
-    /// One shard of the table of the samplers' penalties and biases.
+    /// One shard of the adjustment table, which holds the samplers' penalties and logit biases.
     Adjustments(u32),
 }
 
 impl Resource {
-    /// Whether each step of a submission needs its own.
+    /// Whether each step of a submission needs its own copy of the buffer.
     pub fn belongs_to_step(self) -> bool {
-        use Resource::{Draws, Listed, Masks, Requests, SampledTokens, Selected, Spans, Starts, Tables};
+        use Resource::{
+            BlockTables, HostRows, Masks, SampleRequests, SampledTokens, SamplerStarts, Selected, Spans,
+            TokenAdjustments,
+        };
         matches!(
             self,
-            Requests | Spans | Tables | Selected | Masks | Draws(_) | Starts(_) | Listed(_) | SampledTokens
+            HostRows
+                | Spans
+                | BlockTables
+                | Selected
+                | Masks
+                | SampleRequests(_)
+                | SamplerStarts(_)
+                | TokenAdjustments(_)
+                | SampledTokens
         )
     }
 
-    /// Whether its contents must survive growth.
+    /// Whether the buffer's contents must be kept when the buffer grows.
     pub fn persists(self) -> bool {
-        matches!(self, Self::Cache(_) | Self::State(_) | Self::Adjustments(_))
+        matches!(self, Self::KvCache(_) | Self::State(_) | Self::Adjustments(_))
     }
 
-    /// Whether steps allocate it as they need it, so that it can be freed when no slot is in use.
+    /// Whether steps allocate the buffer as they need it, so that it can be freed when no slot is in use.
     pub fn is_made_on_demand(self) -> bool {
-        use Resource::{Buffer, Cache, Samplers, Slots, State, Weights};
-        !matches!(self, Weights(_) | Cache(_) | State(_) | Buffer(_) | Slots | Samplers)
+        use Resource::{Buffer, KvCache, Samplers, Slots, State, Weights};
+        !matches!(self, Weights(_) | KvCache(_) | State(_) | Buffer(_) | Slots | Samplers)
     }
 
-    /// Whether nothing may depend on what it holds before it is written.
+    /// Whether the buffer's contents are undefined until they are written.
     pub fn starts_undefined(self) -> bool {
-        matches!(self, Self::Cache(_) | Self::State(_) | Self::Result(..) | Self::Scratch { .. })
+        matches!(self, Self::KvCache(_) | Self::State(_) | Self::Result(..) | Self::Scratch { .. })
     }
 
+    /// What error messages call the buffer.
     pub fn describe(self) -> &'static str {
         match self {
             Self::Weights(_) | Self::Constants(_) => "the weights",
-            Self::Cache(_) => "the key/value cache",
+            Self::KvCache(_) => "the KV cache",
             Self::State(_) => "the recurrent state",
             Self::Adjustments(_) => "the samplers' penalties and biases",
             _ => "a step's working memory",

@@ -1,7 +1,7 @@
-//! Hands the samplers that a step starts to the device.
+//! Uploads the samplers that a step starts: their settings, penalties and logit biases.
 
 use weftline_kernels::{MAX_STOP_TOKENS, Result, Step};
-use weftline_shaders::shared::{self, Adjustment, Listed, NONE, Start};
+use weftline_shaders::shared::{self, Adjustment, NONE, SamplerStart, TokenAdjustment};
 
 use crate::adjustments::AdjustmentTable;
 use crate::buffers::Buffers;
@@ -37,8 +37,8 @@ pub fn write_settings(queue: &wgpu::Queue, buffers: &Buffers, adjustments: &Adju
     }
 }
 
-/// Makes room in `buffers` for the adjustments of the samplers that `step` starts, and lists those adjustments in
-/// the step's `tables` for `sample_start`.
+/// Makes room in `buffers` for the penalties and logit biases of the samplers that `step` starts, and lists them in
+/// the step's `tables` for the kernel `sample_start`.
 pub fn write_adjustments(
     buffers: &mut Buffers,
     tables: &mut Buffers,
@@ -56,19 +56,20 @@ pub fn write_adjustments(
             };
             shard_bytes = adjustments.shard_bytes(location).max(shard_bytes);
             let first = listed.len() as u32;
-            listed.extend(host.adjustments().map(|(token, own)| {
-                let bias = if own.bias.is_finite() { own.bias.to_bits() } else { NONE };
-                Listed {
+            listed.extend(host.adjustments().map(|(token, entry)| {
+                let bias = if entry.bias.is_finite() { entry.bias.to_bits() } else { NONE };
+                TokenAdjustment {
                     token,
-                    adjustment: Adjustment { bias, count: own.count, seen_until: own.seen_until },
+                    adjustment: Adjustment { bias, count: entry.count, seen_until: entry.seen_until },
                 }
             }));
-            starts.push(Start { adjustments: location.offset, first, end: listed.len() as u32 });
+            starts.push(SamplerStart { adjustments: location.offset, first, end: listed.len() as u32 });
         }
-        starts.resize(bucket.sequences as usize, Start { adjustments: NONE, ..Start::default() });
+        starts
+            .resize(bucket.sequences as usize, SamplerStart { adjustments: NONE, ..SamplerStart::default() });
         buffers.ensure(Resource::Adjustments(shard), shard_bytes)?;
-        tables.write(Resource::Starts(shard), &starts)?;
-        tables.write(Resource::Listed(shard), &listed)?;
+        tables.write(Resource::SamplerStarts(shard), &starts)?;
+        tables.write(Resource::TokenAdjustments(shard), &listed)?;
     }
     Ok(())
 }

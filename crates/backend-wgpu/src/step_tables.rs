@@ -1,17 +1,17 @@
-//! Turns a step into the tables that kernels read.
+//! Turns a step into the tables that kernels read: its tokens, sequences, block tables and sampling requests.
 
-use weftline_kernels::{self as seam, PAGE_TOKENS, Phase, Result, Sequence, Step, StepInput};
-use weftline_shaders::shared::{self, Draw, NONE, Row, Span};
+use weftline_kernels::{self as kernels, PAGE_TOKENS, Phase, Result, Sequence, Step, StepInput};
+use weftline_shaders::shared::{self, NONE, SampleRequest, Span, TokenRow};
 
 use crate::adjustments::AdjustmentTable;
 use crate::buffers::Buffers;
 use crate::lower::Bucket;
 use crate::resource::Resource;
 
-const _: () = assert!(shared::PAGE == PAGE_TOKENS && shared::TOP_K == seam::MAX_TOP_K);
-const _: () = assert!(shared::DRAFTS == seam::MAX_DRAFTS);
+const _: () = assert!(shared::PAGE_TOKENS == PAGE_TOKENS && shared::MAX_TOP_K == kernels::MAX_TOP_K);
+const _: () = assert!(shared::MAX_DRAFTS == kernels::MAX_DRAFTS);
 
-/// Queues the writes of everything that the dispatches of `bucket` need to know about `step`, but its samplers.
+/// Queues the writes of everything that the dispatches of `bucket` need to know about `step`, except its samplers.
 pub fn write(
     tables: &mut Buffers,
     adjustments: &AdjustmentTable,
@@ -22,104 +22,120 @@ pub fn write(
         write_rows(tables, step, bucket)?;
     }
     if bucket.outputs.tokens {
-        write_draws(tables, adjustments, step, bucket)?;
+        write_samples(tables, adjustments, step, bucket)?;
     }
     Ok(())
 }
 
-/// The draws that one pass makes for `sequence`.
-pub fn draw_count(sequence: &Sequence) -> u32 {
+/// The number of tokens that one forward pass samples for `sequence`.
+pub fn sample_count(sequence: &Sequence) -> u32 {
     if sequence.verify { sequence.input.tokens() } else { sequence.sampling.is_some().into() }
 }
 
+/// Writes the tables of the forward pass: an entry for each token, the span of each sequence, the block tables and
+/// the selected rows.
 fn write_rows(buffers: &mut Buffers, step: &Step, bucket: &Bucket) -> Result<()> {
     let mut rows = Vec::new();
     let mut spans = Vec::new();
     let mut tables = Vec::new();
     let mut selected = Vec::new();
-    for Sequence { slot, input, block_tables: pages, state_slot, select, buffer_row, .. } in &step.sequences {
+    for Sequence { slot, input, block_tables, state_slot, select, buffer_row, .. } in &step.sequences {
         let first = rows.len() as u32;
         let count = input.tokens();
-        let table = tables.len() as u32;
-        let source = buffer_row.unwrap_or(first);
-        let row = Row { table, slot: *slot, state_slot: *state_slot, count, source, ..Row::default() };
-        let known = |start: u32, index: u32, token: u32| Row {
+        let block_table = tables.len() as u32;
+        let first_buffer_row = buffer_row.unwrap_or(first);
+        let row = TokenRow {
+            block_table,
+            slot: *slot,
+            state_slot: *state_slot,
+            sequence_tokens: count,
+            buffer_row: first_buffer_row,
+            ..TokenRow::default()
+        };
+        let token_row = |start: u32, index: u32, token: u32| TokenRow {
             token,
             position: start + index,
-            end: start + count,
-            source: source + index,
+            sequence_length: start + count,
+            buffer_row: first_buffer_row + index,
             ..row
         };
         match *input {
             StepInput::LastSampled => {
-                rows.push(Row {
+                rows.push(TokenRow {
                     position: NONE,
                     decode_steps: buffer_row.map_or(1, |_| step.decode_steps),
                     ..row
                 });
             }
             StepInput::Tokens { position, ref ids } => {
-                rows.extend(ids.iter().zip(0..).map(|(&token, index)| known(position, index, token)));
+                rows.extend(ids.iter().zip(0..).map(|(&token, index)| token_row(position, index, token)));
             }
             StepInput::Drafted { position, anchor, slot, count } => {
-                rows.push(known(position, 0, anchor));
-                rows.extend(
-                    (0..count).map(|draft| Row { proposer: slot + 1, ..known(position, draft + 1, draft) }),
-                );
+                rows.push(token_row(position, 0, anchor));
+                // The device replaces each draft's index with the token that the drafting slot sampled.
+                for draft in 0..count {
+                    rows.push(TokenRow { draft_slot: slot + 1, ..token_row(position, draft + 1, draft) });
+                }
             }
         }
         spans.push(Span { first, count });
         selected.extend(select.iter().map(|row| first + row));
-        let length = pages.iter().map(Vec::len).min().unwrap_or(0);
-        tables.extend((0..length).flat_map(|index| pages.iter().map(move |table| table[index])));
+        // The block tables of all KV cache groups are interleaved, page by page.
+        let length = block_tables.iter().map(Vec::len).min().unwrap_or(0);
+        for page in 0..length {
+            tables.extend(block_tables.iter().map(|table| table[page]));
+        }
     }
-    rows.resize(bucket.padded_rows() as usize, Row::default());
+    rows.resize(bucket.padded_rows() as usize, TokenRow::default());
     spans.resize(bucket.sequences as usize + 1, Span::default());
     selected.resize(bucket.selected as usize, 0);
-    buffers.write(Resource::Requests, &rows)?;
+    buffers.write(Resource::HostRows, &rows)?;
     buffers.write(Resource::Spans, &spans)?;
-    buffers.write(Resource::Tables, &tables)?;
+    buffers.write(Resource::BlockTables, &tables)?;
     buffers.write(Resource::Selected, &selected)
 }
 
-fn write_draws(
+/// Writes an entry for each token to sample, and the grammar masks. Each shard of the adjustment table gets its own
+/// copy of the entries, in which those of other shards are blank.
+fn write_samples(
     buffers: &mut Buffers,
     adjustments: &AdjustmentTable,
     step: &Step,
     bucket: &Bucket,
 ) -> Result<()> {
-    let mut draws = Vec::new();
+    let mut samples = Vec::new();
     let mut masks = Vec::<u32>::new();
     let mut rows = 0;
     let mut selected = 0;
-    for (sequence, index) in step.sequences.iter().zip(0..) {
-        let count = draw_count(sequence);
-        let drafts = rows + 1;
-        let mask = sequence.mask.as_ref().map_or(NONE, |mask| {
+    for (sequence, sequence_index) in step.sequences.iter().zip(0..) {
+        let count = sample_count(sequence);
+        let first_draft = rows + 1;
+        let mut mask = NONE;
+        if let Some(allowed) = &sequence.mask {
             let start = masks.len();
-            masks.extend(mask.iter());
+            masks.extend(allowed.iter());
             masks.resize(start + bucket.vocabulary.div_ceil(32) as usize, 0);
-            start as u32
-        });
+            mask = start as u32;
+        }
         rows += sequence.input.tokens();
         selected += sequence.select.len() as u32;
-        draws.extend((0..count).map(|ahead| Draw {
+        samples.extend((0..count).map(|index| SampleRequest {
             slot: sequence.slot,
-            row: selected - count + ahead,
+            logits_row: selected - count + index,
             mask,
-            sequence: index,
+            sequence: sequence_index,
             count,
-            ahead,
-            drafts,
+            index,
+            first_draft,
         }));
     }
-    let blank = Draw { slot: NONE, ..Draw::default() };
+    let blank = SampleRequest { slot: NONE, ..SampleRequest::default() };
     for shard in 0..bucket.shards {
         let in_shard =
-            |&sampling: &Draw| if adjustments.shard_of(sampling.slot) == shard { sampling } else { blank };
-        let mut table: Vec<Draw> = draws.iter().map(in_shard).collect();
-        table.resize(bucket.draws() as usize, blank);
-        buffers.write(Resource::Draws(shard), &table)?;
+            |&sample: &SampleRequest| if adjustments.shard_of(sample.slot) == shard { sample } else { blank };
+        let mut table: Vec<SampleRequest> = samples.iter().map(in_shard).collect();
+        table.resize(bucket.sample_requests() as usize, blank);
+        buffers.write(Resource::SampleRequests(shard), &table)?;
     }
     buffers.write(Resource::Masks, &masks)
 }

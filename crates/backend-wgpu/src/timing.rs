@@ -1,22 +1,24 @@
+//! Kernel profiling: adds up the device's timestamps for each kernel.
+
 use std::collections::HashMap;
 use std::sync::Mutex;
 
 use crate::device::lock;
 use crate::lower::Dispatch;
 
-/// The time that one kernel took on the device, beside the least work that it had to do.
+/// The time that one kernel took on the device, with the least work that the kernel had to do.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Timing {
-    /// Its rule and shape.
+    /// The kernel's rule and shape.
     pub kernel: String,
-    /// How often it ran. The other figures are totals over these.
+    /// How often the kernel ran. The other figures are totals over these calls.
     pub calls: u64,
-    /// By the device's own clock.
+    /// The time by the device's own clock.
     pub seconds: f64,
-    /// The bytes of weights that it read.
+    /// The bytes of weights that the kernel read.
     pub bytes: u64,
-    /// The multiplications and additions of its matrix products.
+    /// The multiplications and additions in the kernel's matmuls.
     pub flops: u64,
 }
 
@@ -24,7 +26,8 @@ pub struct Timing {
 pub(crate) struct Timings(Mutex<HashMap<String, Timing>>);
 
 impl Timings {
-    /// Adds passes over `dispatches`, given each one's start and end in `ticks` of `period` nanoseconds.
+    /// Adds one or more runs of `dispatches`. `ticks` has the start and the end of each dispatch, in units of
+    /// `period` nanoseconds.
     pub fn add(&self, dispatches: &[Dispatch], ticks: &[u64], period: f32) {
         let mut all = lock(&self.0);
         for (dispatch, [start, end]) in dispatches.iter().cycle().zip(ticks.as_chunks().0) {

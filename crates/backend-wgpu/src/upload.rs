@@ -1,4 +1,4 @@
-//! Repacks weights straight into staging memory, while the device copies the chunk before.
+//! Uploads weights. Each chunk is repacked straight into staging memory while the device copies the previous chunk.
 
 use rayon::prelude::*;
 use weftline_kernels::{Error, Pending, Result, Weight};
@@ -11,18 +11,19 @@ use crate::weights::{FACTOR_BYTES, Shard};
 
 /// Room for one of the engine's chunks, which repacking makes slightly larger.
 const STAGING_BYTES: u64 = 20 << 20;
-/// One task's share: it stays in a core's cache between the repacking and the copy.
+/// The bytes that one parallel task repacks. They stay in a core's cache between the repacking and the copy.
 const TASK_BYTES: usize = 1 << 17;
 
-/// Holds its staging memory until it is dropped.
+/// Uploads weights through staging memory, which it holds until it is dropped.
 pub struct Uploader {
     device: Device,
     belt: StagingBelt,
+    /// The completion of the latest upload.
     latest: Option<Pending<()>>,
 }
 
 impl Uploader {
-    /// For `bytes` of weights in all.
+    /// Creates an uploader for a total of `bytes` of weights.
     pub fn new(device: &Device, bytes: u64) -> Self {
         Self {
             device: device.clone(),
@@ -31,7 +32,8 @@ impl Uploader {
         }
     }
 
-    /// Sends whole rows of `weight` from `first_row` on to its `shards`. It returns the end of the upload before.
+    /// Sends whole rows of `weight`, starting at `first_row`, to the weight's `shards`. Returns a future that
+    /// completes when the previous upload has.
     pub fn send(
         &mut self,
         buffers: &Buffers,
@@ -54,7 +56,7 @@ impl Uploader {
             let mut factors = vec![0.0; rows.len()];
             let no_memory = || Error::OutOfMemory("the upload of the weights".into());
             if cfg!(target_arch = "wasm32") {
-                // A browser has staging memory of its own, and a failure to map ours would be a panic.
+                // A browser has staging memory of its own, and a failure to map the belt's would be a panic.
                 let mut view =
                     self.device.queue.write_buffer_with(target, offset, size).ok_or_else(no_memory)?;
                 repack(shard, stored, stored_row, view.slice(..), &mut factors);
@@ -72,7 +74,7 @@ impl Uploader {
     }
 }
 
-/// Repacks the `stored` rows into `staging`, and gives each its row factor in `factors`.
+/// Repacks the `stored` rows into `staging`, and writes the scale factor of each row to `factors`.
 fn repack(
     shard: &Shard,
     stored: &[u8],

@@ -1,4 +1,5 @@
-//! Products divide their work by their size, and the parity cases are small. This runs a layer of a real size.
+//! Matmul kernels divide their work according to the matrix size, and the parity cases are small. These tests run a
+//! layer of a real size.
 
 use std::sync::Arc;
 
@@ -11,10 +12,10 @@ use weftline_kernels::{
 
 const ROWS: u32 = 32;
 const WIDTH: u32 = 2048;
-/// It leaves the last workgroups with batches past the end of the matrix.
+/// This width leaves the last workgroups with batches past the end of the matrix.
 const INNER: u32 = 6112;
 
-/// Every product of a layer, with what a dispatch can take in around it.
+/// Every matmul of a layer, with the ops that a dispatch can fuse around each.
 fn layer(format: Format) -> Result<(Program, PlanId)> {
     let mut program = Program::new();
     let plan = program.add_plan();
@@ -45,7 +46,7 @@ fn layer(format: Format) -> Result<(Program, PlanId)> {
     Ok((program, plan))
 }
 
-/// The weight's rows repeat after a prime number of them, and differ in size.
+/// Random bytes for `weight`. The rows differ in magnitude, and repeat after a prime number of rows.
 fn contents(weight: &Weight, seed: &mut u32) -> Vec<u8> {
     let size = if weight.name == "matrix" { 0.01 } else { 1.0 };
     let mut value = |at: u32| {
@@ -58,13 +59,15 @@ fn contents(weight: &Weight, seed: &mut u32) -> Vec<u8> {
     bytes
 }
 
+/// Checks that a batch of each size in `counts` gives the same rows as one token at a time.
 fn compare(format: Format, counts: &[u32], tolerance: f32) -> Result<()> {
     let gpu = block_on(Gpu::open(GpuOptions::default().allow_software(true).guard_bytes(true)))?;
     let is_full = std::env::var("WEFTLINE_TEST_FULL").is_ok_and(|value| value == "1");
     // A software GPU takes a long time to compile the kernels of each count.
     let is_short = gpu.adapter().kind == AdapterKind::Software && !is_full;
     let counts = if is_short { &counts[..1] } else { counts };
-    let (program, plan) = layer(format).map(|(program, plan)| (Arc::new(program), plan))?;
+    let (program, plan) = layer(format)?;
+    let program = Arc::new(program);
     let capacity = Capacity { tokens: ROWS, selected: ROWS, slots: 1, decode_steps: 1 };
     let mut runner = gpu.compile(program.clone(), capacity, Precision::Fast)?;
     let mut seed = 1;

@@ -1,4 +1,5 @@
-//! Compiles shaders, and binds a list of dispatches to buffers so that it can run many times.
+//! Compiles shaders into pipelines, and records a list of dispatches with its buffers so that the list can run many
+//! times.
 
 mod portable;
 #[cfg(replay)]
@@ -9,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 #[cfg(replay)]
 pub use vulkan::{free_memory, open_device};
+use web_time::Instant;
 use weftline_kernels::{Error, MaybeSend, MaybeSync, Result};
 use weftline_shaders::Shader;
 
@@ -17,29 +19,30 @@ use crate::device::{Device, lock};
 use crate::lower::Dispatch;
 use crate::resource::Resource;
 
-/// A dispatch with its compiled shader and its buffers.
-struct Bound<'a, Pipeline> {
+/// A dispatch with its compiled pipeline and its buffers.
+struct BoundDispatch<'a, Pipeline> {
     dispatch: &'a Dispatch,
     pipeline: Arc<Pipeline>,
     buffers: Vec<&'a wgpu::Buffer>,
 }
 
-/// Compiled shaders of one kind.
-struct Cache<Pipeline>(Mutex<HashMap<Shader, Arc<Pipeline>>>);
+/// The pipelines that have been compiled for one API, by shader.
+struct PipelineCache<Pipeline>(Mutex<HashMap<Shader, Arc<Pipeline>>>);
 
-impl<Pipeline: MaybeSend + MaybeSync> Cache<Pipeline> {
+impl<Pipeline: MaybeSend + MaybeSync> PipelineCache<Pipeline> {
     fn new() -> Self {
         Self(Mutex::default())
     }
 
-    /// Compiles the shaders that are new, in parallel where there are threads.
+    /// Pairs each dispatch with its pipeline and buffers. New shaders are compiled first, in parallel where there
+    /// are threads.
     fn bind<'a>(
         &self,
         dispatches: &'a [Dispatch],
         buffer: &impl Fn(Resource) -> &'a wgpu::Buffer,
         flush_subnormals: bool,
         compile: impl Fn(&Shader, &str) -> Result<Pipeline> + MaybeSend + MaybeSync,
-    ) -> Result<Vec<Bound<'a, Pipeline>>> {
+    ) -> Result<Vec<BoundDispatch<'a, Pipeline>>> {
         let new: HashSet<_> = {
             let cache = lock(&self.0);
             dispatches
@@ -55,17 +58,20 @@ impl<Pipeline: MaybeSend + MaybeSync> Cache<Pipeline> {
         #[cfg(target_arch = "wasm32")]
         let new = new.into_iter();
         let compiled = new.map(|shader| {
+            let start = Instant::now();
             let mut source = shader.render().map_err(|error| Error::Device(error.to_string()))?;
             if flush_subnormals {
                 source = weftline_shaders::flush_f16_subnormals(&source);
             }
-            Ok((shader.clone(), Arc::new(compile(shader, &source)?)))
+            let pipeline = compile(shader, &source)?;
+            tracing::debug!(kernel = shader.file(), elapsed = ?start.elapsed(), "compiled a pipeline");
+            Ok((shader.clone(), Arc::new(pipeline)))
         });
         let compiled = compiled.collect::<Result<Vec<_>>>()?;
 
         let mut cache = lock(&self.0);
         cache.extend(compiled);
-        let bind = |dispatch: &'a Dispatch| Bound {
+        let bind = |dispatch: &'a Dispatch| BoundDispatch {
             dispatch,
             pipeline: cache[&dispatch.shader].clone(),
             buffers: dispatch.resources.iter().map(|&resource| buffer(resource)).collect(),
@@ -74,14 +80,30 @@ impl<Pipeline: MaybeSend + MaybeSync> Cache<Pipeline> {
     }
 }
 
-/// The compiled shaders of one device.
+/// The compiled pipelines of one device.
 pub struct Pipelines {
     device: Device,
     /// For tests: whether the shaders simulate a GPU that flushes f16 subnormals.
     flush_subnormals: bool,
-    portable: Cache<portable::Pipeline>,
+    portable: PipelineCache<portable::Pipeline>,
     #[cfg(replay)]
-    vulkan: Option<(Arc<vulkan::Vulkan>, Cache<vulkan::Pipeline>)>,
+    replay: Option<Replay>,
+}
+
+/// The raw Vulkan device that recordings are replayed on, and its pipelines.
+#[cfg(replay)]
+struct Replay {
+    vulkan: Arc<vulkan::Vulkan>,
+    pipelines: PipelineCache<vulkan::Pipeline>,
+}
+
+#[cfg(replay)]
+impl Replay {
+    /// Returns `None` if the device does not support replay.
+    fn new(device: &Device, options: &GpuOptions) -> Option<Self> {
+        let vulkan = vulkan::Vulkan::new(device, options.kernel_cache.as_deref())?;
+        Some(Self { vulkan: Arc::new(vulkan), pipelines: PipelineCache::new() })
+    }
 }
 
 /// A list of dispatches, ready to run.
@@ -92,28 +114,27 @@ pub enum Recording {
 }
 
 impl Pipelines {
-    /// They are replayed if `replay` and the device allow, and then kept in the kernel cache between runs.
+    /// With `replay`, recordings are replayed through Vulkan if the device supports that, and their pipelines are
+    /// kept in the kernel cache between runs.
     #[cfg_attr(not(replay), expect(unused_variables))]
     pub fn new(device: &Device, replay: bool, options: &GpuOptions) -> Self {
         Self {
             device: device.clone(),
             flush_subnormals: options.flush_subnormals,
-            portable: Cache::new(),
+            portable: PipelineCache::new(),
             #[cfg(replay)]
-            vulkan: replay
-                .then(|| vulkan::Vulkan::new(device, options.kernel_cache.as_deref()))
-                .flatten()
-                .map(|vulkan| (Arc::new(vulkan), Cache::new())),
+            replay: if replay { Replay::new(device, options) } else { None },
         }
     }
 
+    /// Records `dispatches`, binding the buffer that `buffer` returns for each resource.
     pub fn record<'a>(
         &self,
         dispatches: &'a [Dispatch],
         buffer: impl Fn(Resource) -> &'a wgpu::Buffer,
     ) -> Result<Recording> {
         #[cfg(replay)]
-        if let Some((vulkan, cache)) = &self.vulkan {
+        if let Some(Replay { vulkan, pipelines: cache }) = &self.replay {
             let known = lock(&cache.0).len();
             let bound = cache.bind(dispatches, &buffer, self.flush_subnormals, |shader, source| {
                 vulkan::Pipeline::new(vulkan, shader, source)
@@ -131,7 +152,7 @@ impl Pipelines {
 }
 
 impl Recording {
-    /// Runs the list `decode_steps` times. Only recordings of the same device may share `encoder`.
+    /// Encodes `decode_steps` runs of the list. Only recordings of the same device may share `encoder`.
     pub fn encode(&self, encoder: &mut wgpu::CommandEncoder, decode_steps: u32) {
         match self {
             Self::Portable(recording) => recording.encode(encoder, decode_steps),
@@ -140,8 +161,8 @@ impl Recording {
         }
     }
 
-    /// Like [`encode`](Self::encode). If `timed`, it returns the buffer that will hold the start and end of every
-    /// dispatch.
+    /// Like [`encode`](Self::encode). If `timed`, this returns the buffer that will hold the start and end
+    /// timestamps of every dispatch.
     pub fn encode_step(
         &self,
         device: &Device,

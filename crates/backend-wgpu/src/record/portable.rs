@@ -1,9 +1,9 @@
-//! Dispatches through wgpu, on any API.
+//! Runs dispatches through wgpu, on any graphics API.
 
 use weftline_kernels::Result;
 use weftline_shaders::{Access, Shader};
 
-use super::Bound;
+use super::BoundDispatch;
 use crate::device::Device;
 
 pub struct Pipeline {
@@ -36,8 +36,8 @@ impl Pipeline {
             };
             let module =
                 wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
-            // SAFETY: the kernels are ours, their loops end, and every index derives from shapes that `Program`
-            // has checked and steps that `Checker` has.
+            // SAFETY: the kernels are this project's own, and their loops end. Every index derives from shapes that
+            // `Program` has checked and from steps that `Checker` has checked.
             #[allow(unsafe_code, reason = "device setup")]
             let module = unsafe {
                 device.raw.create_shader_module_trusted(module, wgpu::ShaderRuntimeChecks::unchecked())
@@ -58,25 +58,26 @@ impl Pipeline {
     }
 }
 
-struct Ready {
+/// A dispatch with its bind group, ready to be encoded.
+struct PreparedDispatch {
     pipeline: wgpu::ComputePipeline,
     group: wgpu::BindGroup,
     grid: [u32; 3],
 }
 
-impl Ready {
-    fn dispatch(&self, pass: &mut wgpu::ComputePass<'_>) {
+impl PreparedDispatch {
+    fn encode(&self, pass: &mut wgpu::ComputePass<'_>) {
         pass.set_pipeline(&self.pipeline);
         pass.set_bind_group(0, &self.group, &[]);
         pass.dispatch_workgroups(self.grid[0], self.grid[1], self.grid[2]);
     }
 }
 
-pub struct Recording(Vec<Ready>);
+pub struct Recording(Vec<PreparedDispatch>);
 
 impl Recording {
-    pub(super) fn new(device: &Device, list: &[Bound<'_, Pipeline>]) -> Result<Self> {
-        let prepare = |Bound { dispatch, pipeline, buffers }: &Bound<'_, Pipeline>| {
+    pub(super) fn new(device: &Device, list: &[BoundDispatch<'_, Pipeline>]) -> Result<Self> {
+        let prepare = |BoundDispatch { dispatch, pipeline, buffers }: &BoundDispatch<'_, Pipeline>| {
             let entries: Vec<_> = buffers
                 .iter()
                 .zip(0..)
@@ -90,7 +91,7 @@ impl Recording {
                 layout: &pipeline.layout,
                 entries: &entries,
             };
-            Ready {
+            PreparedDispatch {
                 pipeline: pipeline.pipeline.clone(),
                 group: device.raw.create_bind_group(&descriptor),
                 grid: dispatch.grid,
@@ -102,11 +103,14 @@ impl Recording {
     pub(super) fn encode(&self, encoder: &mut wgpu::CommandEncoder, decode_steps: u32) {
         let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
         for _ in 0..decode_steps {
-            self.0.iter().for_each(|ready| ready.dispatch(&mut pass));
+            for dispatch in &self.0 {
+                dispatch.encode(&mut pass);
+            }
         }
     }
 
-    /// Gives each dispatch a pass of its own, since WebGPU has timestamps only at the ends of passes.
+    /// Encodes each dispatch in a compute pass of its own, since WebGPU has timestamps only at the ends of passes.
+    /// Returns the buffer that will hold the timestamps.
     pub(super) fn encode_timed(
         &self,
         device: &Device,
@@ -124,16 +128,14 @@ impl Recording {
                 ty: wgpu::QueryType::Timestamp,
                 count,
             });
-            for (ready, index) in batch.iter().zip((0..).step_by(2)) {
+            for (dispatch, index) in batch.iter().zip((0..).step_by(2)) {
                 let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
                     query_set,
                     beginning_of_pass_write_index: Some(index),
                     end_of_pass_write_index: Some(index + 1),
                 });
-                ready.dispatch(
-                    &mut encoder
-                        .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }),
-                );
+                let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
+                dispatch.encode(&mut encoder.begin_compute_pass(&descriptor));
             }
             encoder.resolve_query_set(query_set, 0..count, &ticks, offset);
         }

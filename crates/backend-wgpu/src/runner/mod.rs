@@ -1,12 +1,11 @@
-//! A compiled program: its buffers, and a recording for each size of step that it has seen.
+//! The GPU's [`Runner`]: the buffers of a compiled program, and a recording for each size of step that it has run.
 
-mod answers;
+mod outputs;
 mod pools;
 mod submission;
 
 use std::collections::HashMap;
 use std::future::ready;
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use weftline_kernels::{
@@ -15,11 +14,11 @@ use weftline_kernels::{
 };
 use weftline_shaders::shared::{Sampler, Slot};
 
-use self::answers::records_bytes;
+use self::outputs::records_bytes;
 use crate::adjustments::AdjustmentTable;
 use crate::buffers::Buffers;
 use crate::context::Context;
-use crate::lower::{Bucket, Lowerer};
+use crate::lower::{Bucket, Lowered, Lowerer};
 use crate::readback::Staging;
 use crate::record::Recording;
 use crate::resource::Resource;
@@ -36,18 +35,19 @@ pub struct GpuRunner {
     checker: Checker,
     lowerer: Lowerer,
     vectors: Vectors,
-    /// By the step's place in its submission, and its bucket.
+    /// The recordings, by the step's index in its submission and by the step's bucket.
     recordings: HashMap<(usize, Bucket), Recording>,
+    /// The buffers that all steps share.
     buffers: Buffers,
-    /// For each place in a submission, the buffers that its step has to itself.
-    places: Vec<Buffers>,
+    /// For each index in a submission, the buffers that only the step at that index uses.
+    step_buffers: Vec<Buffers>,
     adjustments: AdjustmentTable,
     staging: Staging,
-    /// Whether the buffers that were made at load are valid. A browser tells only later, so the first upload asks.
+    /// The status of the allocations made at load. A browser reports it late, so the first upload awaits it.
     allocated: Option<Pending<()>>,
     /// The first failure that the device reported after its submission had returned, since the last recovery.
     late_failure: Arc<OnceLock<Error>>,
-    /// From the first upload to the first step.
+    /// Exists from the first upload until the first step.
     uploader: Option<Uploader>,
 }
 
@@ -61,24 +61,24 @@ impl GpuRunner {
     ) -> Result<Self> {
         let checker = Checker::new(program.clone(), capacity)?;
         let mut lowerer = Lowerer::new(program.clone(), context.capabilities.clone(), rules, capacity)?;
-        let mut buffers = Buffers::new(context.clone());
+        let mut buffers = Buffers::new(&context.device, &context.capabilities, &context.options);
         let limit = buffers.limit();
         let adjustments =
             AdjustmentTable::new(&program, capacity.slots, limit.min(context.capabilities.shard));
 
-        // A step's other tables are smaller than these, except its page tables, which `pool_limit` bounds.
+        // A step's other tables are smaller than these, except its block tables, which `pool_limit` bounds.
         let need =
             lowerer.largest_need(precision)?.max(adjustments.largest_need()).max(records_bytes(capacity));
         if need > limit {
-            let Capacity { tokens: rows, selected, .. } = capacity;
+            let Capacity { tokens, selected, .. } = capacity;
             return Err(Error::Unsupported(format!(
-                "a step of {rows} tokens with {selected} rows of logits needs {need} bytes in one buffer, but this \
+                "a step of {tokens} tokens with {selected} rows of logits needs {need} bytes in one buffer, but this \
                  GPU binds at most {limit}; run fewer requests in parallel"
             )));
         }
 
         let allocate = || allocate_at_load(&mut buffers, &program, &lowerer.placement, capacity);
-        let (result, allocated) = context.device.guarded("the weights", allocate);
+        let (result, allocated) = context.device.catch_errors("the weights", allocate);
         result?;
         Ok(Self {
             capacity,
@@ -88,7 +88,7 @@ impl GpuRunner {
             vectors: Vectors::new(&program),
             recordings: HashMap::new(),
             buffers,
-            places: Vec::new(),
+            step_buffers: Vec::new(),
             adjustments,
             staging: Staging::new(context.capabilities.shard),
             allocated: Some(allocated),
@@ -97,6 +97,47 @@ impl GpuRunner {
             context,
             program,
         })
+    }
+
+    /// Lowers `step` without running it or checking its indices.
+    fn lower_for_inspection(&mut self, step: &Step) -> Result<Arc<Lowered>> {
+        self.checker.plan(step)?;
+        let end = |sequence: &Sequence| match sequence.input.position() {
+            Some(position) => position.saturating_add(sequence.input.tokens()),
+            None => sequence.block_tables.first().map_or(1, |table| table.len() as u32 * PAGE_TOKENS),
+        };
+        let depth = step.sequences.iter().map(end).max().unwrap_or(1).min(MAX_SIZE);
+        self.lowerer.lower(Bucket::of(&self.program, self.precision, step, depth, 1))
+    }
+
+    /// Drops every recording. Later steps record again what they need.
+    fn drop_recordings(&mut self, reason: &'static str) {
+        if !self.recordings.is_empty() {
+            tracing::debug!(count = self.recordings.len(), reason, "dropping recordings");
+            self.recordings.clear();
+        }
+    }
+
+    /// Checks `steps` and hands them to the queue. Returns the pending outputs of each submission that this takes.
+    fn enqueue(&mut self, steps: &[Step]) -> Result<Vec<Pending<Vec<Output>>>> {
+        self.context.device.check()?;
+        if let Some(error) = self.late_failure.get().cloned() {
+            self.recover(&error);
+        }
+        let depths = self.checker.submit(steps)?;
+        self.uploader = None;
+        let mut submissions = Vec::new();
+        for range in submission::split_into_submissions(steps) {
+            match self.run(&steps[range.clone()], &depths[range]) {
+                Ok(outputs) => submissions.push(outputs),
+                Err(error) => {
+                    drop(submissions);
+                    self.recover(&error);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(submissions)
     }
 
     fn send_weights(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
@@ -113,15 +154,18 @@ impl GpuRunner {
         let total = || self.lowerer.placement.buffers.iter().map(|(bytes, _)| bytes).sum();
         let uploader = self.uploader.get_or_insert_with(|| Uploader::new(device, total()));
         let send = || uploader.send(&self.buffers, &self.program[weight], shards, first_row, bytes);
-        let (earlier, verdict) = device.guarded("the upload of the weights", send);
+        let (previous_upload, status) = device.catch_errors("the upload of the weights", send);
         Box::pin(async {
-            verdict.await?;
-            if let Some(earlier) = earlier? { earlier.await } else { Ok(()) }
+            status.await?;
+            if let Some(previous_upload) = previous_upload? {
+                previous_upload.await?;
+            }
+            Ok(())
         })
     }
 }
 
-/// Makes the buffers whose size no step changes.
+/// Allocates the buffers whose size no step changes.
 fn allocate_at_load(
     buffers: &mut Buffers,
     program: &Program,
@@ -170,43 +214,27 @@ impl Runner for GpuRunner {
 
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
         let device = self.context.device.clone();
-        let (parts, verdict) = device.guarded("a step", || {
-            device.check()?;
-            if self.late_failure.get().is_some() {
-                self.recover();
-            }
-            let depths = self.checker.submit(steps)?;
-            self.uploader = None;
-            let run = |part: Range<usize>| self.run(&steps[part.clone()], &depths[part]);
-            let parts = submission::divide(steps).into_iter().map(run).collect::<Result<Vec<_>>>();
-            parts.inspect_err(|_| self.recover())
-        });
+        let (submissions, status) = device.catch_errors("a step", || self.enqueue(steps));
         let late_failure = self.late_failure.clone();
         Box::pin(async move {
-            let parts = parts?;
+            let submissions = submissions?;
             // Steps that were queued behind a failed one fail with it, since they ran without its results.
-            if let Err(error) = verdict.await {
+            if let Err(error) = status.await {
                 let _ = late_failure.set(error);
             }
             if let Some(error) = late_failure.get() {
                 return Err(error.clone());
             }
             let mut outputs = Vec::new();
-            for part in parts {
-                outputs.extend(part.await?);
+            for submission in submissions {
+                outputs.extend(submission.await?);
             }
             Ok(outputs)
         })
     }
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
-        self.checker.plan(step)?;
-        let end = |sequence: &Sequence| match sequence.input.position() {
-            Some(position) => position.saturating_add(sequence.input.tokens()),
-            None => sequence.block_tables.first().map_or(1, |table| table.len() as u32 * PAGE_TOKENS),
-        };
-        let depth = step.sequences.iter().map(end).max().unwrap_or(1).min(MAX_SIZE);
-        let lowered = self.lowerer.lower(Bucket::of(&self.program, self.precision, step, depth, 1))?;
+        let lowered = self.lower_for_inspection(step)?;
         Ok(lowered
             .dispatches
             .iter()
@@ -214,7 +242,12 @@ impl Runner for GpuRunner {
             .collect())
     }
 
+    fn multiplies_in_f16(&mut self, step: &Step) -> Result<bool> {
+        let lowered = self.lower_for_inspection(step)?;
+        Ok(lowered.dispatches.iter().any(|dispatch| dispatch.multiplies_in_f16))
+    }
+
     fn memory_in_use(&self) -> u64 {
-        self.places.iter().chain([&self.buffers]).map(Buffers::bytes).sum()
+        self.step_buffers.iter().chain([&self.buffers]).map(Buffers::bytes).sum()
     }
 }

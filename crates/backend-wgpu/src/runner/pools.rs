@@ -1,4 +1,4 @@
-//! Grows the pools of KV cache pages and recurrent state slots.
+//! Grows and frees the pools of paged KV cache blocks and of recurrent state slots.
 
 use weftline_kernels::{Error, Pool, Result};
 
@@ -6,32 +6,33 @@ use super::GpuRunner;
 use crate::resource::Resource;
 
 impl GpuRunner {
-    /// The buffers of `pool`, each with the bytes that it has for a page or state slot.
-    pub(super) fn members(&self, pool: Pool) -> Vec<(Resource, u64)> {
+    /// The buffers of `pool`, each with the bytes that one page or state slot takes in it.
+    pub(super) fn pool_buffers(&self, pool: Pool) -> Vec<(Resource, u64)> {
         match pool {
             Pool::StateSlots => {
                 self.program.states().map(|(id, &size)| (Resource::State(id), 4 * u64::from(size))).collect()
             }
             Pool::Pages(group) => {
                 let caches = self.program.kv_caches().filter(|(_, cache)| cache.group == group);
-                caches.map(|(id, cache)| (Resource::Cache(id), cache.page_bytes())).collect()
+                caches.map(|(id, cache)| (Resource::KvCache(id), cache.page_bytes())).collect()
             }
         }
     }
 
-    /// The most pages or state slots for which each buffer of `pool`, and the page tables of a step, fit one binding.
+    /// The most pages or state slots for which each buffer of `pool`, and the block tables of a step, fit one
+    /// binding.
     pub(super) fn pool_limit(&self, pool: Pool) -> u32 {
-        let mut block_bytes = self.members(pool).into_iter().map(|(_, bytes)| bytes).max().unwrap_or(1);
+        let mut block_bytes = self.pool_buffers(pool).into_iter().map(|(_, bytes)| bytes).max().unwrap_or(1);
         if let Pool::Pages(_) = pool {
-            // Every slot may share a page, which then takes a word for each slot and group in the page tables.
+            // Every slot may share a page, which then takes a word for each slot and group in the block tables.
             let words = u64::from(self.capacity.slots) * self.program.kv_cache_groups().len() as u64;
             block_bytes = block_bytes.max(4 * words);
         }
         (self.buffers.limit() / block_bytes) as u32
     }
 
-    /// Grows the buffers of `pool` one at a time, so that only one of them ever exists twice. If one finds no
-    /// memory, those before it go back to their old sizes.
+    /// Grows the buffers of `pool` one at a time, so that only one of them ever exists twice. If a buffer runs out
+    /// of memory, the buffers before it go back to their old sizes.
     pub(super) async fn grow(&mut self, pool: Pool, size: u32) -> Result<()> {
         self.context.device.check()?;
         let limit = self.pool_limit(pool);
@@ -42,9 +43,9 @@ impl GpuRunner {
             return Ok(());
         }
         // Recordings refer to the old buffers.
-        self.recordings.clear();
+        self.drop_recordings("a pool grows");
         let mut old_sizes = Vec::new();
-        for (resource, block_bytes) in self.members(pool) {
+        for (resource, block_bytes) in self.pool_buffers(pool) {
             let old_size = self.buffers.size(resource);
             if let Err(error) = self.buffers.resize(resource, block_bytes * u64::from(size)).await {
                 self.shrink(old_sizes).await;
@@ -63,19 +64,19 @@ impl GpuRunner {
         }
         // A replayed step may still be using the buffers, unknown to wgpu. If the wait fails, the device is lost.
         self.context.device.wait(None).ok();
-        self.recordings.clear();
-        let members = self.members(pool);
-        self.buffers.free_if(|resource| members.iter().any(|&(member, _)| member == resource));
+        self.drop_recordings("a pool is released");
+        let pool_buffers = self.pool_buffers(pool);
+        self.buffers.free_if(|resource| pool_buffers.iter().any(|&(member, _)| member == resource));
         // wgpu returns the memory of destroyed buffers when it next polls the device.
         self.context.device.wait(None).ok();
         self.checker.released(pool);
     }
 
-    /// Gives each buffer its old size again, and frees those that had none.
+    /// Gives each buffer its old size again, and frees the buffers that did not exist before.
     async fn shrink(&mut self, old_sizes: Vec<(Resource, Option<u64>)>) {
         for (resource, old_size) in old_sizes {
             match old_size {
-                // If even the smaller buffer finds no memory, the larger one stays and serves as well.
+                // If even the smaller buffer cannot be allocated, the larger one stays and works just as well.
                 Some(bytes) => drop(self.buffers.resize(resource, bytes).await),
                 None => self.buffers.free_if(|other| other == resource),
             }

@@ -1,15 +1,17 @@
-//! Hands several steps to the queue at once. All of the host's writes land before the first of them runs, so each
-//! step has tables of its own.
+//! Hands several steps to the queue in one submission. All of the host's writes take effect before the first step
+//! runs, so each step has tables of its own.
 
 use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
-use weftline_kernels::{BlockCopy, Output, Pending, Phase, Result, Sampling, Sequence, Step, StepInput};
+use weftline_kernels::{
+    BlockCopy, Error, Output, Pending, Phase, Result, Sampling, Sequence, Step, StepInput,
+};
 
 use super::GpuRunner;
-use super::answers::{Answers, records_bytes};
+use super::outputs::{OutputReader, records_bytes};
 use crate::buffers::Buffers;
 use crate::lower::{Bucket, KEPT_BUCKETS, Lowered};
 use crate::readback::Staging;
@@ -17,93 +19,108 @@ use crate::resource::Resource;
 use crate::{samplers, step_tables};
 
 /// The most steps in one submission.
-const PLACES: usize = 8;
+const MAX_STEPS: usize = 8;
 
-/// Cuts `steps` into as few submissions as can be.
-pub fn divide(steps: &[Step]) -> Vec<Range<usize>> {
-    // A later step could overwrite the rows that this one reads back, or outgrow the logits that it draws from.
+/// Splits `steps` into as few submissions as possible, and returns the range of steps in each.
+pub fn split_into_submissions(steps: &[Step]) -> Vec<Range<usize>> {
+    // A later step could overwrite the rows that such a step reads back, or reallocate the logits that it samples from.
     let must_be_last = |step: &Step| step.read_hidden || step.read_logits || step.phase == Phase::Sample;
-    let mut parts = Vec::<Range<usize>>::new();
+    let mut submissions = Vec::<Range<usize>>::new();
     let mut samplers_in_use = HashSet::new();
     for (index, step) in steps.iter().enumerate() {
-        let restarts = |s: &Sequence| {
-            matches!(s.sampling, Some(Sampling::Start { .. })) && samplers_in_use.contains(&s.slot)
+        // The host's write of a new sampler would replace the old one before the earlier steps have used it.
+        let restarts_sampler = |sequence: &Sequence| {
+            matches!(sequence.sampling, Some(Sampling::Start { .. }))
+                && samplers_in_use.contains(&sequence.slot)
         };
-        let may_join = index > 0 && !must_be_last(&steps[index - 1]) && !step.sequences.iter().any(restarts);
-        match parts.last_mut() {
-            Some(part) if may_join && part.len() < PLACES => part.end += 1,
+        let may_join =
+            index > 0 && !must_be_last(&steps[index - 1]) && !step.sequences.iter().any(restarts_sampler);
+        match submissions.last_mut() {
+            Some(last) if may_join && last.len() < MAX_STEPS => last.end += 1,
             _ => {
-                parts.push(index..index + 1);
+                submissions.push(index..index + 1);
                 samplers_in_use.clear();
             }
         }
         for sequence in &step.sequences {
-            samplers_in_use.extend(sequence.sampling.as_ref().map(|_| sequence.slot));
+            if sequence.sampling.is_some() {
+                samplers_in_use.insert(sequence.slot);
+            }
             if let StepInput::Drafted { slot, .. } = sequence.input {
                 samplers_in_use.insert(slot);
             }
         }
     }
-    parts
+    submissions
 }
 
-/// A step's bucket and dispatches, unless it only copies.
-type Pass = Option<(Bucket, Arc<Lowered>)>;
+/// The dispatches of one step of a submission. A step that only copies blocks has none.
+struct LoweredStep {
+    bucket: Bucket,
+    lowered: Arc<Lowered>,
+}
 
 impl GpuRunner {
-    /// Submits one part from [`divide`]. The sequences of each step end no longer than its depth.
+    /// Submits one range from [`split_into_submissions`]. `depths` has, for each step, an upper bound on the length
+    /// of its sequences.
     pub(super) fn run(&mut self, steps: &[Step], depths: &[u32]) -> Result<Pending<Vec<Output>>> {
-        // Growth outdates recordings, so all of it comes first.
-        let prepare = |place| self.prepare(place, &steps[place], depths[place]);
-        let passes = (0..steps.len()).map(prepare).collect::<Result<Vec<_>>>()?;
-        self.record(&passes)?;
+        // Growing a buffer invalidates recordings, so every step is prepared before any is recorded.
+        let mut lowered_steps = Vec::new();
+        for (step_index, step) in steps.iter().enumerate() {
+            lowered_steps.push(self.prepare(step_index, step, depths[step_index])?);
+        }
+        self.record(&lowered_steps)?;
 
         let device = &self.context.device;
-        let mut answers = Answers::new(self);
+        let mut reader = OutputReader::new(self);
         // wgpu's own commands cannot share an encoder with replayed ones.
         let mut commands = Vec::new();
         let mut encoder = None::<wgpu::CommandEncoder>;
-        for (place, (step, pass)) in steps.iter().zip(passes).enumerate() {
+        for (step_index, (step, lowered_step)) in steps.iter().zip(lowered_steps).enumerate() {
             if !step.copies.is_empty() {
                 commands.extend(encoder.take().map(wgpu::CommandEncoder::finish));
                 commands.push(self.encode_copies(&step.copies));
             }
-            if let Some((bucket, lowered)) = pass {
+            if let Some(LoweredStep { bucket, lowered }) = lowered_step {
                 let encoder = encoder.get_or_insert_with(|| device.encoder());
-                let ticks = self.recordings[&(place, bucket)].encode_step(
+                let ticks = self.recordings[&(step_index, bucket)].encode_step(
                     device,
                     encoder,
                     step.decode_steps,
                     self.context.options.timings,
                 )?;
-                answers.time(lowered, ticks);
+                if let Some(ticks) = ticks {
+                    reader.add_timestamps(lowered, ticks);
+                }
             }
-            answers.expect(place, step);
+            reader.add_step(step_index, step);
         }
         commands.extend(encoder.map(wgpu::CommandEncoder::finish));
-        answers.submit(commands)
+        reader.submit(commands)
     }
 
-    /// Frees all that steps have allocated, after one of them failed: in a browser, any of those buffers may be
-    /// invalid. Later steps allocate what they need again, and must start their slots afresh.
-    pub(super) fn recover(&mut self) {
+    /// Frees everything that steps have allocated, after a step failed with `error`. In a browser, any of those
+    /// buffers may be invalid. Later steps allocate what they need again, and must start their slots afresh.
+    pub(super) fn recover(&mut self, error: &Error) {
+        tracing::warn!(%error, "a step failed, so the runner frees its working memory");
         self.checker.forget_slots();
         self.adjustments.clear();
-        self.recordings.clear();
-        self.places.clear();
+        self.drop_recordings("a step failed");
+        self.step_buffers.clear();
         self.buffers.free_if(Resource::is_made_on_demand);
         self.staging = Staging::new(self.context.capabilities.shard);
         self.late_failure = Arc::default();
     }
 
-    /// Makes room for `step`, and queues the writes of its tables.
-    fn prepare(&mut self, place: usize, step: &Step, depth: u32) -> Result<Pass> {
-        if place == self.places.len() {
-            let mut own = Buffers::new(self.context.clone());
-            own.ensure(Resource::SampledTokens, records_bytes(self.capacity))?;
-            self.places.push(own);
+    /// Lowers `step`, allocates its buffers, and queues the writes of its tables.
+    fn prepare(&mut self, step_index: usize, step: &Step, depth: u32) -> Result<Option<LoweredStep>> {
+        if step_index == self.step_buffers.len() {
+            let context = &self.context;
+            let mut buffers = Buffers::new(&context.device, &context.capabilities, &context.options);
+            buffers.ensure(Resource::SampledTokens, records_bytes(self.capacity))?;
+            self.step_buffers.push(buffers);
         }
-        let copied = step.copies.iter().flat_map(|copy| self.members(copy.pool));
+        let copied = step.copies.iter().flat_map(|copy| self.pool_buffers(copy.pool));
         if let Some(largest) = copied.map(|(_, bytes)| bytes).max() {
             self.buffers.ensure(Resource::Transit, largest)?;
         }
@@ -114,20 +131,20 @@ impl GpuRunner {
         let shards = self.adjustments.shards_for(step);
         let bucket = Bucket::of(&self.program, self.precision, step, depth, shards);
         let lowered = self.lowerer.lower(bucket)?;
-        step_tables::write(&mut self.places[place], &self.adjustments, step, &bucket)?;
+        step_tables::write(&mut self.step_buffers[step_index], &self.adjustments, step, &bucket)?;
         samplers::write_settings(&self.context.device.queue, &self.buffers, &self.adjustments, step);
         if bucket.adjusts {
-            let tables = &mut self.places[place];
+            let tables = &mut self.step_buffers[step_index];
             samplers::write_adjustments(&mut self.buffers, tables, &self.adjustments, step, &bucket)?;
         }
-        if !self.recordings.contains_key(&(place, bucket)) {
-            self.provide(&lowered)?;
+        if !self.recordings.contains_key(&(step_index, bucket)) {
+            self.allocate_for(&lowered)?;
         }
-        Ok(Some((bucket, lowered)))
+        Ok(Some(LoweredStep { bucket, lowered }))
     }
 
-    /// Makes the buffers that `lowered` needs.
-    fn provide(&mut self, lowered: &Lowered) -> Result<()> {
+    /// Allocates the buffers that `lowered` needs.
+    fn allocate_for(&mut self, lowered: &Lowered) -> Result<()> {
         for &(resource, bytes) in &lowered.needs {
             self.buffers.ensure(resource, bytes)?;
         }
@@ -141,22 +158,27 @@ impl GpuRunner {
         Ok(())
     }
 
-    /// Makes sure that each pass has a recording on today's buffers.
-    fn record(&mut self, passes: &[Pass]) -> Result<()> {
-        let wanted = || passes.iter().enumerate().filter_map(|(place, pass)| Some((place, pass.as_ref()?)));
-        let mut outdated = self.recordings.len() >= KEPT_BUCKETS
-            && wanted().any(|(place, (bucket, _))| !self.recordings.contains_key(&(place, *bucket)));
-        for buffers in self.places.iter_mut().chain([&mut self.buffers]) {
-            outdated |= buffers.take_replaced();
+    /// Makes sure that each step has a recording that refers to the current buffers.
+    fn record(&mut self, steps: &[Option<LoweredStep>]) -> Result<()> {
+        let wanted =
+            || steps.iter().enumerate().filter_map(|(step_index, step)| Some((step_index, step.as_ref()?)));
+        let mut has_replaced_buffer = false;
+        for buffers in self.step_buffers.iter_mut().chain([&mut self.buffers]) {
+            has_replaced_buffer |= buffers.take_replaced();
         }
-        if outdated {
-            self.recordings.clear();
+        if has_replaced_buffer {
+            self.drop_recordings("a buffer grew");
         }
-        for (place, (bucket, lowered)) in wanted() {
-            if let Entry::Vacant(entry) = self.recordings.entry((place, *bucket)) {
+        if self.recordings.len() >= KEPT_BUCKETS
+            && wanted().any(|(step_index, step)| !self.recordings.contains_key(&(step_index, step.bucket)))
+        {
+            self.drop_recordings("the limit on recordings is reached");
+        }
+        for (step_index, LoweredStep { bucket, lowered }) in wanted() {
+            if let Entry::Vacant(entry) = self.recordings.entry((step_index, *bucket)) {
                 let buffer = |resource: Resource| {
                     if resource.belongs_to_step() {
-                        &self.places[place][resource]
+                        &self.step_buffers[step_index][resource]
                     } else {
                         &self.buffers[resource]
                     }
@@ -167,11 +189,12 @@ impl GpuRunner {
         Ok(())
     }
 
-    /// WebGPU cannot copy within a buffer, so each page or state slot goes through another.
+    /// Encodes copies of KV cache pages and state slots. WebGPU cannot copy within a buffer, so each block goes
+    /// through a second one.
     fn encode_copies(&self, copies: &[BlockCopy]) -> wgpu::CommandBuffer {
         let mut encoder = self.context.device.encoder();
         for copy in copies {
-            for (resource, bytes) in self.members(copy.pool) {
+            for (resource, bytes) in self.pool_buffers(copy.pool) {
                 let buffer = &self.buffers[resource];
                 let transit = &self.buffers[Resource::Transit];
                 encoder.copy_buffer_to_buffer(buffer, u64::from(copy.from) * bytes, transit, 0, bytes);
@@ -206,7 +229,7 @@ mod tests {
             step(1, StepInput::LastSampled, Some(Sampling::Continue)),
             step(0, StepInput::Drafted { position: 0, anchor: 0, slot: 1, count: 2 }, start),
         ];
-        // The next round's new sampler must not land before this one has drawn.
-        assert_eq!(divide(&[round.clone(), round].concat()), [0..5, 5..8]);
+        // The next round's new sampler must not be written before this round has sampled.
+        assert_eq!(split_into_submissions(&[round.clone(), round].concat()), [0..5, 5..8]);
     }
 }

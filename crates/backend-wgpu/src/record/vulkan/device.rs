@@ -1,11 +1,11 @@
-//! What wgpu does not tell or offer about a Vulkan device.
+//! Vulkan features that wgpu does not expose: pipelines without bounds checks, and the memory budget.
 
 use ash::vk;
 
 use super::Api;
 
-/// Opens `adapter` as wgpu would, with the extension that lets a pipeline do without bounds checks.
-/// `None` if it is no Vulkan adapter with that extension, or cannot be opened so.
+/// Opens `adapter` as wgpu would, plus the extension that lets a pipeline run without bounds checks. Returns `None`
+/// if `adapter` is not a Vulkan adapter with that extension, or cannot be opened that way.
 pub fn open_device(
     adapter: &wgpu::Adapter,
     descriptor: &wgpu::DeviceDescriptor<'_>,
@@ -33,7 +33,7 @@ pub fn open_device(
     }
 }
 
-/// The free bytes of the adapter's largest heap, if it is a Vulkan one.
+/// The free bytes of the adapter's largest heap, or `None` if the adapter is not a Vulkan one.
 pub fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
     // SAFETY: the handles are only used to query properties, while the guard lives.
     let hal = unsafe { adapter.as_hal::<Api>() }?;
@@ -53,20 +53,19 @@ pub fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
             .get_physical_device_memory_properties2(hal.raw_physical_device(), &mut query)
     };
     let memory = query.memory_properties;
-    // An integrated GPU may have a small heap of its own, and use the host's as fast.
+    // An integrated GPU may have a small heap of its own, but uses the host's memory just as fast.
     let discrete = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
-    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-    let usable =
-        heaps.filter(|(_, heap)| !discrete || heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    usable
-        .map(
-            |(i, heap)| {
-                if has_budget {
-                    budget.heap_budget[i].saturating_sub(budget.heap_usage[i])
-                } else {
-                    heap.size
-                }
-            },
-        )
-        .max()
+    let mut largest = None;
+    for (index, heap) in memory.memory_heaps_as_slice().iter().enumerate() {
+        if discrete && !heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL) {
+            continue;
+        }
+        let free = if has_budget {
+            budget.heap_budget[index].saturating_sub(budget.heap_usage[index])
+        } else {
+            heap.size
+        };
+        largest = largest.max(Some(free));
+    }
+    largest
 }

@@ -1,5 +1,6 @@
-//! Replay: the same WGSL, compiled by naga and recorded once into a Vulkan secondary command buffer.
-//! wgpu still owns the device, the buffers and the queue; its command buffers only call ours.
+//! Vulkan replay, the counterpart of a CUDA graph: naga compiles the same WGSL, and a step's dispatches are
+//! recorded once into a secondary command buffer. wgpu still owns the device, the buffers and the queue, and its
+//! command buffers call the recorded one.
 #![allow(unsafe_code, reason = "Vulkan is a C API")]
 
 mod device;
@@ -19,20 +20,20 @@ use wgpu::hal::api::Vulkan as Api;
 
 use crate::device::Device;
 
-/// The raw side of a wgpu device.
+/// The raw Vulkan handles of a wgpu device.
 pub struct Vulkan {
     /// Keeps `raw` alive.
     device: Device,
     raw: ash::Device,
     queue_family: u32,
-    /// Whether pipelines can do without the bounds checks that wgpu turns on for the whole device.
+    /// Whether pipelines can run without the bounds checks that wgpu turns on for the whole device.
     unchecked: bool,
     cache: vk::PipelineCache,
     disk: Option<DiskCache>,
 }
 
 impl Vulkan {
-    /// `None` unless the device is Vulkan 1.3, whose core has all that naga's output needs.
+    /// Returns `None` unless the device runs Vulkan 1.3, whose core has everything that naga's output needs.
     pub fn new(device: &Device, cache_folder: Option<&Path>) -> Option<Self> {
         // SAFETY: the handle is only used while `self.device` keeps it alive, and is never destroyed here.
         let hal = unsafe { device.raw.as_hal::<Api>() }?;
@@ -40,31 +41,47 @@ impl Vulkan {
         // SAFETY: the physical device belongs to this instance.
         let properties =
             unsafe { instance.raw_instance().get_physical_device_properties(hal.raw_physical_device()) };
-        if properties.api_version.min(instance.instance_api_version()) < vk::API_VERSION_1_3 {
+        let version = properties.api_version.min(instance.instance_api_version());
+        if version < vk::API_VERSION_1_3 {
+            tracing::info!(
+                major = vk::api_version_major(version),
+                minor = vk::api_version_minor(version),
+                "replay needs Vulkan 1.3, so steps are encoded through wgpu"
+            );
             return None;
         }
-        let (disk, data) =
-            cache_folder.map(|folder| DiskCache::open(folder, properties.pipeline_cache_uuid)).unzip();
-        let data = data.unwrap_or_default();
-        // SAFETY: the data is empty, or is what a driver gave, by its checksum.
+        let (disk, data) = match cache_folder {
+            Some(folder) => {
+                let (disk, data) = DiskCache::open(folder, properties.pipeline_cache_uuid);
+                (Some(disk), data)
+            }
+            None => (None, Vec::new()),
+        };
+        // SAFETY: the data is empty, or its checksum shows that it is exactly what a driver produced.
         let cache = unsafe {
             hal.raw_device()
                 .create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(&data), None)
         };
+        let unchecked = hal.enabled_device_extensions().contains(&ash::ext::pipeline_robustness::NAME);
+        tracing::info!(
+            bounds_checks = !unchecked,
+            cached_bytes = data.len(),
+            "steps are replayed through Vulkan"
+        );
         Some(Self {
             device: device.clone(),
             raw: hal.raw_device().clone(),
             queue_family: hal.queue_family_index(),
-            unchecked: hal.enabled_device_extensions().contains(&ash::ext::pipeline_robustness::NAME),
+            unchecked,
             cache: cache.unwrap_or_default(),
             disk: disk.filter(|_| cache.is_ok()),
         })
     }
 
-    /// Keeps what has been compiled for the next run.
+    /// Writes the compiled pipelines to the kernel cache, for the next run.
     pub fn save(&self) {
         let Some(disk) = &self.disk else { return };
-        // SAFETY: with a file there is a cache, and Vulkan synchronises its use.
+        // SAFETY: `disk` is only set if `cache` was created, and Vulkan synchronises the use of a pipeline cache.
         if let Ok(data) = unsafe { self.raw.get_pipeline_cache_data(self.cache) } {
             disk.save(&data);
         }

@@ -1,3 +1,5 @@
+//! Compiles WGSL to SPIR-V, and SPIR-V to a Vulkan compute pipeline.
+
 use std::sync::Arc;
 
 use ash::vk;
@@ -20,7 +22,7 @@ fn to_spirv(source: &str) -> Result<Vec<u32>, String> {
     let mut validator =
         naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
     let info = validator.validate(&module).map_err(|error| error.emit_to_string(source))?;
-    // As unchecked as the portable pipelines, and for the same reasons.
+    // Runtime checks are off, for the reasons given in `portable::Pipeline::new`.
     let options = spv::Options {
         lang_version: (1, 6),
         flags: spv::WriterFlags::empty(),
@@ -47,7 +49,7 @@ impl Pipeline {
                 .stage_flags(vk::ShaderStageFlags::COMPUTE)
         };
         let bindings: Vec<_> = (0..shader.accesses().len() as u32).map(binding).collect();
-        // If a later call fails, dropping this destroys what the earlier ones made.
+        // If a call below fails, dropping `new` destroys the objects that the earlier calls made.
         let mut new = Self {
             vulkan: vulkan.clone(),
             set_layout: Default::default(),

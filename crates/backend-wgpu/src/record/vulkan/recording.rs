@@ -1,3 +1,5 @@
+//! Records dispatches into a Vulkan secondary command buffer, with barriers only between dependent dispatches.
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use weftline_kernels::Result;
 use weftline_shaders::Access;
 
 use super::{Api, Pipeline, Vulkan};
-use crate::record::Bound;
+use crate::record::BoundDispatch;
 
 /// A secondary command buffer, and everything that it refers to.
 pub struct Recording {
@@ -20,7 +22,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub(in crate::record) fn new(vulkan: &Arc<Vulkan>, list: &[Bound<'_, Pipeline>]) -> Result<Self> {
+    pub(in crate::record) fn new(vulkan: &Arc<Vulkan>, list: &[BoundDispatch<'_, Pipeline>]) -> Result<Self> {
         let mut new = Self {
             vulkan: vulkan.clone(),
             descriptors: Default::default(),
@@ -29,13 +31,16 @@ impl Recording {
             _pipelines: list.iter().map(|bound| bound.pipeline.clone()).collect(),
             _buffers: list.iter().flat_map(|bound| &bound.buffers).map(|&buffer| buffer.clone()).collect(),
         };
-        let recorded = new.describe(list).and_then(|sets| new.record(list, &sets));
+        let recorded = new.create_descriptor_sets(list).and_then(|sets| new.record(list, &sets));
         recorded.map_err(|code| vulkan.error("the recording of a step", code))?;
         Ok(new)
     }
 
     /// Makes a descriptor set for each dispatch.
-    fn describe(&mut self, list: &[Bound<'_, Pipeline>]) -> VkResult<Vec<vk::DescriptorSet>> {
+    fn create_descriptor_sets(
+        &mut self,
+        list: &[BoundDispatch<'_, Pipeline>],
+    ) -> VkResult<Vec<vk::DescriptorSet>> {
         const KIND: vk::DescriptorType = vk::DescriptorType::STORAGE_BUFFER;
         // A step that samples for no sequence has no dispatch, and Vulkan forbids an empty pool.
         if list.is_empty() {
@@ -75,10 +80,10 @@ impl Recording {
         }
     }
 
-    fn record(&mut self, list: &[Bound<'_, Pipeline>], sets: &[vk::DescriptorSet]) -> VkResult<()> {
+    fn record(&mut self, list: &[BoundDispatch<'_, Pipeline>], sets: &[vk::DescriptorSet]) -> VkResult<()> {
         let device = &self.vulkan.raw;
-        // SAFETY: the pool is ours alone, the command buffer is between its begin and its end, and each set was
-        // made for the layout that it is bound with.
+        // SAFETY: only this recording uses the pool, the command buffer is between its begin and its end, and each
+        // set was made for the layout that it is bound with.
         unsafe {
             self.pool = device.create_command_pool(
                 &vk::CommandPoolCreateInfo::default().queue_family_index(self.vulkan.queue_family),
@@ -98,17 +103,22 @@ impl Recording {
             // Dispatches that do not depend on each other may overlap.
             let mut read = HashSet::new();
             let mut written = HashSet::new();
-            for (Bound { dispatch, pipeline, .. }, &set) in list.iter().zip(sets) {
-                let clashes = |(resource, access)| {
+            for (BoundDispatch { dispatch, pipeline, .. }, &set) in list.iter().zip(sets) {
+                let has_hazard = |(resource, access)| {
                     written.contains(&resource) || (access == Access::Write && read.contains(&resource))
                 };
-                if dispatch.uses().any(clashes) {
+                let uses = || dispatch.resources.iter().copied().zip(dispatch.shader.accesses());
+                if uses().any(has_hazard) {
                     self.barrier(self.commands, vk::PipelineStageFlags::COMPUTE_SHADER);
-                    read = HashSet::new();
-                    written = HashSet::new();
+                    read.clear();
+                    written.clear();
                 }
-                for (resource, access) in dispatch.uses() {
-                    if access == Access::Write { &mut written } else { &mut read }.insert(resource);
+                for (resource, access) in uses() {
+                    if access == Access::Write {
+                        written.insert(resource);
+                    } else {
+                        read.insert(resource);
+                    }
                 }
                 device.cmd_bind_pipeline(self.commands, vk::PipelineBindPoint::COMPUTE, pipeline.raw);
                 device.cmd_bind_descriptor_sets(
@@ -126,10 +136,10 @@ impl Recording {
         }
     }
 
-    /// Makes all later work of `stages` wait for all earlier, and see its writes.
+    /// Makes all later work of `stages` wait for all earlier work of `stages`, and see its writes.
     ///
     /// # Safety
-    /// `commands` must be recording.
+    /// `commands` must be in the recording state.
     unsafe fn barrier(&self, commands: vk::CommandBuffer, stages: vk::PipelineStageFlags) {
         let (read, write) = match stages {
             vk::PipelineStageFlags::COMPUTE_SHADER => {
@@ -138,7 +148,7 @@ impl Recording {
             _ => (vk::AccessFlags::MEMORY_READ, vk::AccessFlags::MEMORY_WRITE),
         };
         let memory = vk::MemoryBarrier::default().src_access_mask(write).dst_access_mask(read | write);
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller guarantees that `commands` is in the recording state.
         unsafe {
             self.vulkan.raw.cmd_pipeline_barrier(
                 commands,
@@ -154,9 +164,9 @@ impl Recording {
 
     /// Calls the recording `decode_steps` times from `encoder`, which must be used for nothing but recordings.
     pub(in crate::record) fn encode(&self, encoder: &mut wgpu::CommandEncoder, decode_steps: u32) {
-        // SAFETY: wgpu hands over a recording primary buffer, which is neither ended nor destroyed here. wgpu does
-        // not know what ours touches, so full barriers stand between it and wgpu's copies. Without a buffer the
-        // device is lost, and the submission says so.
+        // SAFETY: wgpu hands over a primary command buffer in the recording state, which is neither ended nor
+        // destroyed here. wgpu does not know which buffers the recording touches, so full barriers separate it from
+        // wgpu's copies. If there is no command buffer, the device is lost, and the submission reports that.
         unsafe {
             encoder.as_hal_mut::<Api, _, _>(|hal| {
                 let Some(primary) = hal.map(|hal| hal.raw_handle()) else { return };
@@ -170,7 +180,7 @@ impl Recording {
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        // If this fails the device is lost, and runs nothing any more.
+        // If the wait fails, the device is lost and is running nothing.
         let _ = self.vulkan.device.wait(None);
         // SAFETY: no submission that calls the recording is still running. Null handles are ignored.
         unsafe {
