@@ -1,3 +1,5 @@
+//! The public types: a test case, the options that it runs with, and its results.
+
 use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
@@ -5,22 +7,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use weftline_kernels::Backend;
 
-use crate::trial::{Outcome, Trial};
+use crate::test_round::{Outcome, TestRound};
 
-/// How thoroughly cases run, and what the backend is allowed.
+/// How thoroughly cases run.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Suite {
     pub(crate) seed: u64,
     rounds: Range<u32>,
-    pub(crate) uses_halves: fn(&str) -> bool,
     pub(crate) light: bool,
 }
 
 impl Default for Suite {
-    /// One round, with every product in f32.
+    /// One thorough round, with seed 0.
     fn default() -> Self {
-        Self { seed: 0, rounds: 0..1, uses_halves: |_| false, light: false }
+        Self { seed: 0, rounds: 0..1, light: false }
     }
 }
 
@@ -30,25 +31,19 @@ impl Suite {
         Self { seed, ..self }
     }
 
-    /// Which rounds to run. Any twelve in a row visit every size that a case lists.
+    /// Sets which rounds to run. Any twelve consecutive rounds visit every size that a case lists.
     pub fn rounds(self, rounds: Range<u32>) -> Self {
         Self { rounds, ..self }
     }
 
-    /// Runs fewer row counts, one precision and shallower caches, for a device that compiles or computes slowly.
+    /// Runs fewer batch sizes, one precision and shorter contexts, for a device that compiles or computes slowly.
     /// The tolerances stay the same.
     pub fn light(self, light: bool) -> Self {
         Self { light, ..self }
     }
-
-    /// Says which lines of `Runner::explain` are kernels that multiply in f16. Under `Precision::Fast`, whatever
-    /// has passed through one is allowed its larger error.
-    pub fn half_kernels(self, uses_halves: fn(&str) -> bool) -> Self {
-        Self { uses_halves, ..self }
-    }
 }
 
-type Body = Box<dyn Fn(&mut Trial) -> Outcome + Send + Sync>;
+type Body = Box<dyn Fn(&mut TestRound) -> Outcome + Send + Sync>;
 
 /// One property that every backend must have.
 pub struct Case {
@@ -58,7 +53,7 @@ pub struct Case {
 }
 
 impl Case {
-    pub(crate) fn new(name: &str, body: impl Fn(&mut Trial) -> Outcome + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(name: &str, body: impl Fn(&mut TestRound) -> Outcome + Send + Sync + 'static) -> Self {
         Self { name: name.into(), heavy: false, body: Box::new(body) }
     }
 
@@ -66,27 +61,27 @@ impl Case {
         Self { heavy: true, ..self }
     }
 
-    /// The family, then perhaps a slash and a variant, as in `matmul/Q4_K`.
+    /// The case's name: its family, optionally followed by a slash and a variant, as in `matmul/Q4_K`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The op or the subject that it tests.
+    /// The op or the subject that the case tests.
     pub fn family(&self) -> &str {
         self.name.split_once('/').map_or(&self.name, |(family, _)| family)
     }
 
-    /// Whether it takes hundreds of megabytes. Such a case runs only its first round.
+    /// Whether the case takes hundreds of megabytes. Such a case runs only its first round.
     pub fn is_heavy(&self) -> bool {
         self.heavy
     }
 
-    /// Runs the rounds of `suite` until one fails. A backend's panic is a failure too.
+    /// Runs the rounds of `suite` until one fails. A panic in the backend counts as a failure.
     pub fn run(&self, backend: &dyn Backend, suite: &Suite) -> Result<Report, Box<Failure>> {
         let mut report = Report::default();
         for round in suite.rounds.clone().take(if self.heavy { 1 } else { usize::MAX }) {
-            let mut trial = Trial::new(backend, suite, &self.name, round);
-            let problem = match catch_unwind(AssertUnwindSafe(|| (self.body)(&mut trial))) {
+            let mut test = TestRound::new(backend, suite, &self.name, round);
+            let problem = match catch_unwind(AssertUnwindSafe(|| (self.body)(&mut test))) {
                 Ok(outcome) => outcome.err().map(|error| error.to_string()),
                 Err(panic) => {
                     let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -94,7 +89,7 @@ impl Case {
                     Some(format!("it panicked: {}", text.unwrap_or("no message")))
                 }
             };
-            let log = trial.log.take();
+            let log = test.log.take();
             if let Some(problem) = problem {
                 return Err(Box::new(Failure {
                     case: self.name.clone(),
@@ -120,7 +115,7 @@ impl fmt::Debug for Case {
     }
 }
 
-/// What a case that passed has seen.
+/// What was observed during a case that passed.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {
@@ -130,7 +125,7 @@ pub struct Report {
     pub worst_share: f32,
 }
 
-/// How a backend differed from the reference, and how to see it again.
+/// How a backend differed from the reference, and how to reproduce the difference.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Failure {
@@ -148,7 +143,7 @@ pub struct Failure {
     pub program: Vec<String>,
     /// The batch of the last step.
     pub step: String,
-    /// What `Runner::explain` says of that step.
+    /// The kernels of the last step, from `Runner::explain`.
     pub kernels: Vec<String>,
 }
 

@@ -2,13 +2,13 @@
 
 mod case;
 mod cases;
+mod harness;
+mod kv_rows;
 mod model;
-mod noise;
-mod pair;
-mod storable;
-mod strand;
+mod rng;
+mod sequences;
+mod test_round;
 mod tolerance;
-mod trial;
 mod weights;
 
 pub use case::{Case, Failure, Report, Suite};

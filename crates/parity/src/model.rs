@@ -1,11 +1,14 @@
+//! Builds the small programs that cases run, with random weights.
+
 use weftline_kernels::{Capacity, Format, Op, PlanId, Program, Result, Value, WeightId};
 
-use crate::noise::Noise;
+use crate::rng::Rng;
 use crate::weights::matrix;
 
-/// The ordinary rows of an input table.
+/// The number of ordinary rows in an input table.
 pub const TOKENS: u32 = 131;
-/// The two rows after those: all NaN, and all huge. They fill memory that must never be read.
+/// The tokens of the two rows after the ordinary ones: one all NaN, and one all huge. They poison memory that must
+/// never be read.
 pub const POISON: [u32; 2] = [TOKENS, TOKENS + 1];
 
 /// A program under construction, with the bytes of its weights.
@@ -15,17 +18,17 @@ pub struct Model {
     pub plan: PlanId,
     pub capacity: Capacity,
     pub weights: Vec<Vec<u8>>,
-    pub noise: Noise,
+    pub rng: Rng,
 }
 
 impl Model {
-    pub fn new(noise: Noise) -> Self {
+    pub fn new(rng: Rng) -> Self {
         let mut program = Program::new();
         let capacity = Capacity { tokens: 200, selected: 200, slots: 6, decode_steps: 8 };
-        Self { plan: program.add_plan(), program, capacity, weights: Vec::new(), noise }
+        Self { plan: program.add_plan(), program, capacity, weights: Vec::new(), rng }
     }
 
-    /// Starts another plan, and returns the one before.
+    /// Starts another plan, and returns the previous one.
     pub fn next_plan(&mut self) -> PlanId {
         std::mem::replace(&mut self.plan, self.program.add_plan())
     }
@@ -49,14 +52,14 @@ impl Model {
         self.program.add_weight(&name, format, columns, rows)
     }
 
-    /// An F32 weight with the given rows.
+    /// Adds an F32 weight with the given rows.
     pub fn floats(&mut self, columns: u32, values: &[f32]) -> Result<WeightId> {
         let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
         self.stored(Format::F32, columns, values.len() as u32 / columns, bytes)
     }
 
     pub fn vector(&mut self, length: u32, low: f32, high: f32) -> Result<WeightId> {
-        let values: Vec<_> = (0..length).map(|_| self.noise.between(low, high)).collect();
+        let values: Vec<_> = (0..length).map(|_| self.rng.between(low, high)).collect();
         self.floats(length, &values)
     }
 
@@ -64,33 +67,33 @@ impl Model {
         wanted.then(|| self.vector(length, -1.5, 1.5)).transpose()
     }
 
-    /// A matrix of weights that are about `deviation` in size.
+    /// Adds a random matrix whose weights have a standard deviation of about `deviation`.
     pub fn table(&mut self, format: Format, columns: u32, rows: u32, deviation: f32) -> Result<WeightId> {
-        let bytes = matrix(format, columns as usize * rows as usize, deviation, &mut self.noise);
+        let bytes = matrix(format, columns as usize * rows as usize, deviation, &mut self.rng);
         self.stored(format, columns, rows, bytes)
     }
 
-    /// A matrix whose product keeps the size of its input.
+    /// Adds a random matrix, scaled so that a matmul keeps the magnitude of its input.
     pub fn matrix(&mut self, format: Format, columns: u32, rows: u32) -> Result<WeightId> {
         self.table(format, columns, rows, (columns as f32).sqrt().recip())
     }
 
-    /// A value that is `row(token)` for each token.
+    /// Adds an embedding whose row for each token is `row(token)`.
     pub fn input_rows(
         &mut self,
         width: u32,
-        mut row: impl FnMut(&mut Noise, u32) -> Vec<f32>,
+        mut row: impl FnMut(&mut Rng, u32) -> Vec<f32>,
     ) -> Result<Value> {
-        let mut values: Vec<_> = (0..TOKENS).flat_map(|token| row(&mut self.noise, token)).collect();
+        let mut values: Vec<_> = (0..TOKENS).flat_map(|token| row(&mut self.rng, token)).collect();
         values.extend([f32::NAN, 1e30].into_iter().flat_map(|poison| vec![poison; width as usize]));
         let table = self.floats(width, &values)?;
         self.push(Op::Embed { table })
     }
 
-    /// Random rows, each about as large as one of `sizes`.
+    /// Adds an input of random rows, each with about the magnitude of one of `sizes`.
     pub fn input_sized(&mut self, width: u32, sizes: &[f32]) -> Result<Value> {
-        self.input_rows(width, |noise, token| {
-            (0..width).map(|_| sizes[token as usize % sizes.len()] * noise.normal()).collect()
+        self.input_rows(width, |rng, token| {
+            (0..width).map(|_| sizes[token as usize % sizes.len()] * rng.normal()).collect()
         })
     }
 
@@ -98,9 +101,9 @@ impl Model {
         self.input_sized(width, &[1.0])
     }
 
-    /// Rows that round to int8 in only one way.
+    /// Adds an input whose rows quantize to int8 in only one way.
     pub fn input_near_grid(&mut self, width: u32) -> Result<Value> {
-        self.input_rows(width, |noise, _| noise.near_grid(width, 2.5))
+        self.input_rows(width, |rng, _| rng.near_grid(width, 2.5))
     }
 
     pub fn linear(&mut self, x: Value, format: Format, outputs: u32, biased: bool) -> Result<Value> {
@@ -120,19 +123,19 @@ impl Model {
         self.program.set_hidden(self.plan, selected)
     }
 
-    /// Reads `x` back as the logits.
+    /// Reads `x` back as the logits, so that a case can check a second value.
     pub fn read_too(&mut self, x: Value) -> Result<()> {
         let selected = self.push(Op::Select { x })?;
         self.program.set_logits(self.plan, selected)
     }
 
-    /// Draws from `logits`, which are selected rows.
+    /// Samples from `logits`, which must be selected rows.
     pub fn sample(&mut self, logits: Value) -> Result<()> {
         self.program.set_logits(self.plan, logits)?;
         self.push(Op::Sample { logits }).map(drop)
     }
 
-    /// The caches, ops and weights, a line each.
+    /// Describes the KV caches, ops and weights, one on each line.
     pub fn describe(&self) -> Vec<String> {
         let caches = self.program.kv_caches().map(|(_, cache)| format!("{cache:?}"));
         let ops = self.program.plans().flat_map(|(_, plan)| {

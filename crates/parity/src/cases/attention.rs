@@ -1,34 +1,35 @@
-//! The paged cache and attention over it, on keys and values that the test chooses.
+//! The paged KV cache and attention over it, with keys and values that the test chooses.
 
 use weftline_kernels::{
     Attention, CacheEncoding, KvCache, KvCacheId, MAX_SIZE, Op, PAGE_TOKENS, Precision, Result, Sinks, Value,
 };
 
+use crate::harness::Harness;
+use crate::kv_rows;
 use crate::model::Model;
-use crate::pair::Pair;
-use crate::storable;
+use crate::test_round::{Outcome, TestRound};
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, Trial};
 
 pub const ENCODINGS: [CacheEncoding; 4] =
     [CacheEncoding::F32, CacheEncoding::F16, CacheEncoding::Q8_0, CacheEncoding::Q4_0];
 
-/// Which positions the rows of a case see.
+/// Which positions the tokens of a case attend to.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Reach {
+pub enum AttentionPattern {
     Causal,
-    /// Deep enough to be split among workgroups or threads.
+    /// Causal, with a context long enough to be split among workgroups or threads (flash decoding).
     Deep,
     Windowed,
     NonCausal,
-    /// A window, and the first positions.
+    /// A sliding window, plus the first positions as attention sinks.
     Sinks,
-    /// A window in f16, perhaps the first positions, and the rest in the case's encoding.
+    /// A sliding window in f16, optional attention sinks, and all other positions in the case's encoding.
     Tiered,
     DeepTiered,
 }
 
-/// Head sizes, each with its query heads for each cached head. Their blocks are of 8, 16 and 32.
+/// Head sizes, each with its number of query heads per KV head (GQA). The sizes have quantization blocks of 8, 16
+/// and 32.
 pub const HEADS: &[(u32, u32)] = &[
     (64, 3),
     (128, 8),
@@ -43,52 +44,56 @@ pub const HEADS: &[(u32, u32)] = &[
     (512, 4),
     (80, 1),
 ];
-/// Those that the reference can afford at depth.
+/// The head shapes that the reference can compute quickly enough with a long context.
 const DEEP_HEADS: &[(u32, u32)] = &[(64, 3), (128, 2), (8, 7), (256, 1), (32, 8), (48, 1)];
 
-/// One layer's caches, and what its attention sees of them.
+/// The shape of one attention layer and of its KV caches.
 #[derive(Clone, Copy)]
 pub struct Layer {
     pub heads: u32,
     pub head_size: u32,
-    pub sharing: u32,
+    /// The number of query heads for each KV head.
+    pub gqa_ratio: u32,
     pub window: Option<u32>,
     pub sinks: Option<u32>,
-    reach: Reach,
+    pattern: AttentionPattern,
     encoding: CacheEncoding,
     frees_pages: bool,
 }
 
-/// The caches of a [`Layer`] in one model.
+/// The KV caches of a [`Layer`] in one model.
 pub struct Caches {
     recent: KvCacheId,
     older: Option<KvCacheId>,
-    /// The one that rounds most.
+    /// The cache with the coarsest encoding.
     pub coarsest: KvCache,
 }
 
 impl Layer {
-    pub fn any(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Self {
-        let is_deep = matches!(reach, Reach::Deep | Reach::DeepTiered);
-        let (head_size, sharing) = t.cycle(if is_deep { DEEP_HEADS } else { HEADS });
-        let sharing = if t.is_light() { sharing.min(512 / head_size) } else { sharing };
-        let most_heads = if head_size * sharing > 200 { t.by_effort(1, 2) } else { t.by_effort(2, 3) };
-        let window = match reach {
-            Reach::Causal | Reach::Deep => None,
-            Reach::NonCausal => t.cycle(&[None, None, Some(40)]),
-            Reach::Windowed => Some(t.cycle(&[33, 1, 32, 300, 7])),
-            Reach::Sinks | Reach::Tiered | Reach::DeepTiered => Some(t.cycle(&[33, 1, 64, 7, 32, 90, 31])),
+    pub fn any(test: &mut TestRound, pattern: AttentionPattern, encoding: CacheEncoding) -> Self {
+        let is_deep = matches!(pattern, AttentionPattern::Deep | AttentionPattern::DeepTiered);
+        let (head_size, gqa_ratio) = test.cycle(if is_deep { DEEP_HEADS } else { HEADS });
+        let gqa_ratio = if test.is_light() { gqa_ratio.min(512 / head_size) } else { gqa_ratio };
+        let most_heads =
+            if head_size * gqa_ratio > 200 { test.by_effort(1, 2) } else { test.by_effort(2, 3) };
+        let window = match pattern {
+            AttentionPattern::Causal | AttentionPattern::Deep => None,
+            AttentionPattern::NonCausal => test.cycle(&[None, None, Some(40)]),
+            AttentionPattern::Windowed => Some(test.cycle(&[33, 1, 32, 300, 7])),
+            AttentionPattern::Sinks | AttentionPattern::Tiered | AttentionPattern::DeepTiered => {
+                Some(test.cycle(&[33, 1, 64, 7, 32, 90, 31]))
+            }
         };
-        let sinks = match reach {
-            Reach::Sinks => Some(t.cycle(&[4, 1, PAGE_TOKENS, 4, 19])),
-            Reach::Tiered | Reach::DeepTiered => {
-                t.cycle(&[Some(4), Some(1), None, Some(PAGE_TOKENS), Some(19)])
+        let sinks = match pattern {
+            AttentionPattern::Sinks => Some(test.cycle(&[4, 1, PAGE_TOKENS, 4, 19])),
+            AttentionPattern::Tiered | AttentionPattern::DeepTiered => {
+                test.cycle(&[Some(4), Some(1), None, Some(PAGE_TOKENS), Some(19)])
             }
             _ => None,
         };
-        let heads = t.within(1..most_heads + 1);
-        let frees_pages = t.within(0..4) > 0;
-        Self { heads, head_size, sharing, window, sinks, reach, encoding, frees_pages }
+        let heads = test.within(1..most_heads + 1);
+        let frees_pages = test.within(0..4) > 0;
+        Self { heads, head_size, gqa_ratio, window, sinks, pattern, encoding, frees_pages }
     }
 
     pub fn caches(&self, model: &mut Model) -> Result<Caches> {
@@ -97,15 +102,17 @@ impl Layer {
             model.program.add_kv_cache(group, self.heads, self.head_size, encoding)
         };
         let kept = self.window.filter(|_| self.frees_pages);
-        let (recent, older) = if matches!(self.reach, Reach::Tiered | Reach::DeepTiered) {
-            (add(kept.map(|window| window + 1), CacheEncoding::F16)?, Some(add(None, self.encoding)?))
-        } else {
-            (add(kept, self.encoding)?, None)
-        };
+        let (recent, older) =
+            if matches!(self.pattern, AttentionPattern::Tiered | AttentionPattern::DeepTiered) {
+                (add(kept.map(|window| window + 1), CacheEncoding::F16)?, Some(add(None, self.encoding)?))
+            } else {
+                (add(kept, self.encoding)?, None)
+            };
         Ok(Caches { recent, older, coarsest: model.program[older.unwrap_or(recent)] })
     }
 
-    /// Writes the keys and values, and attends with the queries and those for the sinks.
+    /// Writes the keys and values to the KV cache, and adds attention. `for_sinks` holds the queries that score the
+    /// sinks.
     pub fn attend(
         &self,
         model: &mut Model,
@@ -116,9 +123,9 @@ impl Layer {
         if let (Some(to), Some(lag)) = (older, self.window) {
             model.push(Op::CacheAge { from: cache, to, lag })?;
         }
-        let scale = model.noise.between(0.7, 1.3) / (self.head_size as f32).sqrt();
+        let scale = model.rng.between(0.7, 1.3) / (self.head_size as f32).sqrt();
         let window = self.window;
-        let causal = self.reach != Reach::NonCausal;
+        let causal = self.pattern != AttentionPattern::NonCausal;
         let sinks = self.sinks.map(|count| Sinks { count, queries: for_sinks });
         model.push(Op::Attention(
             Attention { causal, ..Attention::new(queries, cache, scale) }
@@ -128,66 +135,74 @@ impl Layer {
         ))
     }
 
-    fn start(&self, t: &mut Trial) -> Outcome<Pair> {
-        let mut model = t.model();
+    fn start(&self, test: &mut TestRound) -> Outcome<Harness> {
+        let mut model = test.model();
         let width = self.heads * self.head_size;
         let caches = self.caches(&mut model)?;
-        let mut entries = || model.input_rows(width, |noise, _| storable::row(noise, &caches.coarsest));
+        let mut entries = || model.input_rows(width, |rng, _| kv_rows::row(rng, &caches.coarsest));
         let keys = entries()?;
         let values = entries()?;
-        // Small queries spread their attention, so that one position too many or too few shows.
-        let mut queries = || model.input_sized(width * self.sharing, &[1.0, 0.1, 2.0]);
+        // Small queries spread their attention evenly, so that one position too many or too few changes the result.
+        let mut queries = || model.input_sized(width * self.gqa_ratio, &[1.0, 0.1, 2.0]);
         let first = queries()?;
-        // A tiered cache has queries of its own for the sinks only in endless mode.
-        let apart = self.sinks.is_some() && (self.reach == Reach::Sinks || t.flip());
+        // A tiered cache has separate queries for the sinks only in endless mode, so both variants are tested.
+        let apart = self.sinks.is_some() && (self.pattern == AttentionPattern::Sinks || test.flip());
         let for_sinks = if apart { queries()? } else { first };
-        let mixed = self.attend(&mut model, &caches, [first, for_sinks, keys, values])?;
-        model.read(mixed)?;
-        t.start(&model, Precision::Fast, Tolerance::ATTENTION)
+        let attended = self.attend(&mut model, &caches, [first, for_sinks, keys, values])?;
+        model.read(attended)?;
+        test.start(&model, Precision::Fast, Tolerance::ATTENTION)
     }
 }
 
-pub fn run(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Outcome {
-    let depth = match reach {
-        Reach::Deep | Reach::DeepTiered => t.cycle(t.by_effort(&[1023, 600], &[2047, 1024, 4100, 511])),
-        Reach::Windowed | Reach::Sinks | Reach::Tiered => t.cycle(&[95, t.by_effort(310, 700), 0]),
-        Reach::Causal | Reach::NonCausal => t.cycle(&[31, 0, 64, 127, 200]),
+pub fn run(test: &mut TestRound, pattern: AttentionPattern, encoding: CacheEncoding) -> Outcome {
+    let depth = match pattern {
+        AttentionPattern::Deep | AttentionPattern::DeepTiered => {
+            test.cycle(test.by_effort(&[1023, 600], &[2047, 1024, 4100, 511]))
+        }
+        AttentionPattern::Windowed | AttentionPattern::Sinks | AttentionPattern::Tiered => {
+            test.cycle(&[95, test.by_effort(310, 700), 0])
+        }
+        AttentionPattern::Causal | AttentionPattern::NonCausal => test.cycle(&[31, 0, 64, 127, 200]),
     };
-    Layer::any(t, reach, encoding).start(t)?.converse(depth, t.row_counts())
+    Layer::any(test, pattern, encoding).start(test)?.check_mixed_batches(depth, test.row_counts())
 }
 
-pub fn chunked(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Outcome {
-    Layer::any(t, reach, encoding).start(t)?.cut_anywhere()
+pub fn chunked(test: &mut TestRound, pattern: AttentionPattern, encoding: CacheEncoding) -> Outcome {
+    Layer::any(test, pattern, encoding).start(test)?.check_chunked_prefill()
 }
 
-/// A sequence far beyond its window, whose page table names poison nearly everywhere, beside a new one.
-pub fn far(t: &mut Trial, reach: Reach, encoding: CacheEncoding) -> Outcome {
-    let mut layer = Layer { frees_pages: true, ..Layer::any(t, reach, encoding) };
+/// A sequence far beyond its sliding window, whose block table points to poison nearly everywhere, runs beside a
+/// new sequence.
+pub fn far(test: &mut TestRound, pattern: AttentionPattern, encoding: CacheEncoding) -> Outcome {
+    let mut layer = Layer { frees_pages: true, ..Layer::any(test, pattern, encoding) };
     // The widest windows are split among workgroups or threads.
     layer.window =
-        t.cycle(&[layer.window, layer.window, Some(if layer.head_size > 128 { 200 } else { 700 })]);
-    let mut pair = layer.start(t)?;
-    let [_, few, _, many] = t.row_counts();
-    let depth = PAGE_TOKENS + layer.window.unwrap_or(0) + t.within(0..PAGE_TOKENS);
-    let mut strands = pair.strands([depth + few + many + 3, 4])?;
-    pair.fill(&mut strands[0], depth)?;
-    strands[0].leap(t.cycle(&[70_000, 1 << 20, 5000, MAX_SIZE - 2048]) / PAGE_TOKENS);
-    [[1, 0], [few, 0], [1, 1], [many, 2], [1, 1]].iter().try_for_each(|rows| pair.advance(&mut strands, rows))
+        test.cycle(&[layer.window, layer.window, Some(if layer.head_size > 128 { 200 } else { 700 })]);
+    let mut harness = layer.start(test)?;
+    let [_, few, _, many] = test.row_counts();
+    let depth = PAGE_TOKENS + layer.window.unwrap_or(0) + test.within(0..PAGE_TOKENS);
+    let mut seqs = harness.new_sequences([depth + few + many + 3, 4])?;
+    harness.fill(&mut seqs[0], depth)?;
+    seqs[0].skip_pages(test.cycle(&[70_000, 1 << 20, 5000, MAX_SIZE - 2048]) / PAGE_TOKENS);
+    for rows in [[1, 0], [few, 0], [1, 1], [many, 2], [1, 1]] {
+        harness.advance(&mut seqs, &rows)?;
+    }
+    Ok(())
 }
 
-/// A window of one gives back each row's own value, as the cache has rounded it. Two caches share the pages.
-pub fn cache_write(t: &mut Trial, encoding: CacheEncoding) -> Outcome {
-    let mut model = t.model();
+/// A window of one returns each token's own value, as the KV cache has rounded it. Two caches share the same pages.
+pub fn cache_write(test: &mut TestRound, encoding: CacheEncoding) -> Outcome {
+    let mut model = test.model();
     let group = model.program.add_kv_cache_group(None)?;
     let mut results = Vec::new();
-    for (heads, head_size) in [(t.within(1..5), t.cycle(HEADS).0), (1, 8)] {
+    for (heads, head_size) in [(test.within(1..5), test.cycle(HEADS).0), (1, 8)] {
         let cache = model.program.add_kv_cache(group, heads, head_size, encoding)?;
         let shape = model.program[cache];
         let keys = model.input(heads * head_size)?;
         let values = if encoding.is_quantized() {
-            model.input_rows(shape.width(), |noise, token| {
+            model.input_rows(shape.width(), |rng, token| {
                 let size = [1.0, 1.0 / 16.0, 4096.0][token as usize % 3];
-                storable::row(noise, &shape).iter().map(|value| size * value).collect()
+                kv_rows::row(rng, &shape).iter().map(|value| size * value).collect()
             })?
         } else {
             model.input_sized(shape.width(), &[1.0, 1e-6, 1e4])?
@@ -200,5 +215,5 @@ pub fn cache_write(t: &mut Trial, encoding: CacheEncoding) -> Outcome {
     model.read(first)?;
     model.read_too(second)?;
     let tolerance = if encoding == CacheEncoding::F16 { Tolerance::HALF_STEP } else { Tolerance::ATTENTION };
-    t.start(&model, Precision::Fast, tolerance)?.converse(30, t.row_counts())
+    test.start(&model, Precision::Fast, tolerance)?.check_mixed_batches(30, test.row_counts())
 }

@@ -1,33 +1,34 @@
-//! Runs of ops that backends fuse. In a *tapped* run something else needs a value from the middle.
+//! Sequences of ops that backends fuse. In a *tapped* case, another op also needs an intermediate value.
 
 use weftline_kernels::{Activation, CacheEncoding, Format, Op, Precision};
 
-use super::layers::{Heads, PAIRINGS};
+use super::layers::{AttentionSpec, PAIRINGS};
+use crate::test_round::{Outcome, TestRound};
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, Trial};
 
-/// One norm feeds three products of mixed formats.
-pub fn projections(t: &mut Trial) -> Outcome {
-    let (width, formats) = t.cycle(&[
+/// One norm feeds three matmuls with different weight formats.
+pub fn projections(test: &mut TestRound) -> Outcome {
+    let (width, formats) = test.cycle(&[
         (512, [Format::Q4_K, Format::Q4_K, Format::Q6_K]),
         (576, [Format::Q8_0; 3]),
         (96, [Format::Q4_0, Format::F16, Format::Q5_1]),
         (70, [Format::F16, Format::BF16, Format::F32]),
         (2304, [Format::Q2_K, Format::IQ4_XS, Format::MXFP4]),
     ]);
-    let mut model = t.model();
+    let mut model = test.model();
     let x = model.input_near_grid(width)?;
-    // With one magnitude in each run of 32, the norm's result is as near to its int8 grid as its input.
-    let weight: Vec<_> = (0..width).map(|at| (0.5 + (at / 32 % 7) as f32 / 6.0) * t.noise.sign()).collect();
+    // The norm weight has one magnitude in each block of 32, so the norm's result is as near to its int8 grid as
+    // the input is.
+    let weight: Vec<_> = (0..width).map(|at| (0.5 + (at / 32 % 7) as f32 / 6.0) * test.rng.sign()).collect();
     let weight = Some(model.floats(width, &weight)?);
     let normed = model.push(Op::Norm { x, weight, size: width, eps: 1e-5 })?;
-    let outputs = t.cycle(&[[64, 32, 32], [37, 5, 18]]);
+    let outputs = test.cycle(&[[64, 32, 32], [37, 5, 18]]);
     let buffer = model.program.add_buffer(outputs.iter().sum::<u32>() + width, model.capacity.tokens)?;
     let mut results = Vec::new();
     for (format, outputs) in formats.into_iter().zip(outputs) {
-        results.push(model.linear(normed, format, outputs, t.flip())?);
+        results.push(model.linear(normed, format, outputs, test.flip())?);
     }
-    results.extend(t.cycle(&[None, None, Some(normed)]));
+    results.extend(test.cycle(&[None, None, Some(normed)]));
     let mut column = 0;
     for x in results {
         model.push(Op::Store { x, buffer, column })?;
@@ -35,71 +36,72 @@ pub fn projections(t: &mut Trial) -> Outcome {
     }
     let all = model.push(Op::Load { buffer })?;
     model.read(all)?;
-    t.check_product(&model)
+    test.check_matmul(&model)
 }
 
-/// A product is added to a stream, which may be its own input and may be needed again.
-pub fn residual(t: &mut Trial) -> Outcome {
-    let (width, format) = t.cycle(&[(160, Format::Q8_0), (256, Format::Q5_K), (45, Format::F16)]);
-    let mut model = t.model();
+/// A matmul's result is added to a residual stream, which may be the matmul's own input and may be needed again.
+pub fn residual(test: &mut TestRound) -> Outcome {
+    let (width, format) = test.cycle(&[(160, Format::Q8_0), (256, Format::Q5_K), (45, Format::F16)]);
+    let mut model = test.model();
     let x = model.input_near_grid(width)?;
-    let stream = if t.flip() { x } else { model.input(width)? };
-    let product = model.linear(x, format, width, t.flip())?;
-    let (a, b) = if t.flip() { (stream, product) } else { (product, stream) };
+    let stream = if test.flip() { x } else { model.input(width)? };
+    let matmul = model.linear(x, format, width, test.flip())?;
+    let (a, b) = if test.flip() { (stream, matmul) } else { (matmul, stream) };
     let sum = model.push(Op::Add { a, b })?;
-    let again = t.cycle(&[stream, product, sum, x]);
+    let again = test.cycle(&[stream, matmul, sum, x]);
     let total = model.push(Op::Add { a: sum, b: again })?;
     model.read(total)?;
     model.read_too(sum)?;
-    t.check_product(&model)
+    test.check_matmul(&model)
 }
 
-pub fn feed_forward(t: &mut Trial, tapped: bool) -> Outcome {
-    let (width, inner, formats) = t.cycle(&[
+pub fn feed_forward(test: &mut TestRound, tapped: bool) -> Outcome {
+    let (width, inner, formats) = test.cycle(&[
         (96, 352, [Format::Q8_0; 3]),
         (256, 256, [Format::Q4_K, Format::Q4_K, Format::Q6_K]),
         (50, 77, [Format::F16; 3]),
         (64, 96, [Format::Q4_0, Format::Q5_0, Format::BF16]),
         (256, 160, [Format::Q3_K, Format::F32, Format::IQ4_NL]),
     ]);
-    let mut model = t.model();
-    let biased = t.within(0..3) == 0;
+    let mut model = test.model();
+    let biased = test.within(0..3) == 0;
     let x = model.input(width)?;
     let normed = model.norm(x, width)?;
     let gate = model.linear(normed, formats[0], inner, biased)?;
     let up = model.linear(normed, formats[1], inner, biased)?;
-    let activation = t.one_of(&[Activation::Silu, Activation::Gelu]);
+    let activation = test.one_of(&[Activation::Silu, Activation::Gelu]);
     let gated = model.push(Op::Gate { gate, x: up, activation })?;
     let down = model.linear(gated, formats[2], width, biased)?;
     let sum = model.push(Op::Add { a: x, b: down })?;
     model.read(sum)?;
     if tapped {
-        model.read_too(t.cycle(&[gate, normed, up, down, gated, x]))?;
+        model.read_too(test.cycle(&[gate, normed, up, down, gated, x]))?;
     }
-    for precision in t.precisions(t.cycle(&[Precision::Exact, Precision::Fast])) {
-        t.check_rows(&model, precision, Tolerance::chain(precision, CacheEncoding::F32))?;
+    for precision in test.precisions(test.cycle(&[Precision::Exact, Precision::Fast])) {
+        test.check_rows(&model, precision, Tolerance::chain(precision, CacheEncoding::F32))?;
     }
     Ok(())
 }
 
-pub fn attention(t: &mut Trial, tapped: bool) -> Outcome {
-    let (size, pairs, sharing) = t.cycle(&[(64, 32, 3), (128, 64, 2), (256, 32, 1), (24, 5, 7), (8, 4, 4)]);
-    let cached = t.within(1..3);
-    let pairing = t.one_of(&PAIRINGS);
-    let normed = t.cycle(&[true, true, false]);
-    let encoding = t.cycle(&[CacheEncoding::F16, CacheEncoding::F32]);
-    let heads = Heads { size, cached, sharing, pairs, pairing, normed, window: None, encoding };
-    let mut model = t.model();
-    let queries = model.input(size * cached * sharing)?;
-    let keys = model.input(size * cached)?;
+pub fn attention(test: &mut TestRound, tapped: bool) -> Outcome {
+    let (size, pairs, gqa_ratio) =
+        test.cycle(&[(64, 32, 3), (128, 64, 2), (256, 32, 1), (24, 5, 7), (8, 4, 4)]);
+    let kv_heads = test.within(1..3);
+    let pairing = test.one_of(&PAIRINGS);
+    let normed = test.cycle(&[true, true, false]);
+    let encoding = test.cycle(&[CacheEncoding::F16, CacheEncoding::F32]);
+    let heads = AttentionSpec { size, kv_heads, gqa_ratio, pairs, pairing, normed, window: None, encoding };
+    let mut model = test.model();
+    let queries = model.input(size * kv_heads * gqa_ratio)?;
+    let keys = model.input(size * kv_heads)?;
     // Some models use their keys as values.
-    let values = if tapped && t.flip() { keys } else { model.input(size * cached)? };
-    let (mixed, turned) = heads.attend(&mut model, [queries, keys, values])?;
-    model.read(mixed)?;
+    let values = if tapped && test.flip() { keys } else { model.input(size * kv_heads)? };
+    let (attended, rotated) = heads.attend(&mut model, [queries, keys, values])?;
+    model.read(attended)?;
     if tapped {
-        let before_rope = model.program[model.plan].op(turned).inputs()[0];
-        model.read_too(t.cycle(&[turned, before_rope, turned, queries]))?;
+        let before_rope = model.program[model.plan].op(rotated).inputs()[0];
+        model.read_too(test.cycle(&[rotated, before_rope, rotated, queries]))?;
     }
-    t.start(&model, Precision::Fast, Tolerance::chain(Precision::Exact, encoding))?
-        .converse(20, t.row_counts())
+    test.start(&model, Precision::Fast, Tolerance::chain(Precision::Exact, encoding))?
+        .check_mixed_batches(20, test.row_counts())
 }

@@ -5,12 +5,12 @@ use weftline_kernels::{
 };
 
 use crate::model::{Model, TOKENS};
-use crate::trial::{Outcome, Trial};
+use crate::test_round::{Outcome, TestRound};
 
 pub const PAIRINGS: [Pairing; 2] = [Pairing::Adjacent, Pairing::Halves];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum ModelKind {
     /// A windowed and a global attention layer.
     Dense,
     /// A delta-net layer and an attention layer.
@@ -24,12 +24,14 @@ pub fn frequencies(model: &mut Model, pairs: u32) -> Result<WeightId> {
     model.floats(pairs, &values)
 }
 
-/// The choices that set one attention layer apart from another.
+/// The parameters of one attention layer.
 #[derive(Clone, Copy)]
-pub struct Heads {
+pub struct AttentionSpec {
     pub size: u32,
-    pub cached: u32,
-    pub sharing: u32,
+    pub kv_heads: u32,
+    /// The number of query heads for each KV head.
+    pub gqa_ratio: u32,
+    /// The number of pairs in each head that RoPE rotates.
     pub pairs: u32,
     pub pairing: Pairing,
     pub normed: bool,
@@ -37,42 +39,42 @@ pub struct Heads {
     pub encoding: CacheEncoding,
 }
 
-impl Heads {
-    /// Norm, rope, cache write and attention. It gives the result and the turned keys.
+impl AttentionSpec {
+    /// Adds norm, RoPE, the KV cache write and attention. Returns the attention's result and the rotated keys.
     pub fn attend(self, model: &mut Model, [queries, keys, values]: [Value; 3]) -> Result<(Value, Value)> {
         let Self { size: head_size, pairing, window, .. } = self;
         let frequencies = frequencies(model, self.pairs)?;
-        let mut turn = |x| {
+        let mut rotate = |x| {
             let x = if self.normed { model.norm(x, head_size)? } else { x };
             model.push(Op::Rope(Rope::new(x, head_size, frequencies, pairing)))
         };
-        let queries = turn(queries)?;
-        let keys = turn(keys)?;
+        let queries = rotate(queries)?;
+        let keys = rotate(keys)?;
         let group = model.program.add_kv_cache_group(window)?;
-        let cache = model.program.add_kv_cache(group, self.cached, head_size, self.encoding)?;
+        let cache = model.program.add_kv_cache(group, self.kv_heads, head_size, self.encoding)?;
         model.push(Op::CacheWrite { keys, values, cache })?;
         let scale = (head_size as f32).sqrt().recip();
         Ok((model.push(Op::Attention(Attention::new(queries, cache, scale).with_window(window)))?, keys))
     }
 }
 
-/// A model's width, and the formats of most of its matrices and of the rest.
+/// A model's width and attention shape. Most matrices have the format `main`, and the rest have `other`.
 #[derive(Clone, Copy)]
-struct Build {
+struct ModelSpec {
     width: u32,
     main: Format,
     other: Format,
-    heads: Heads,
+    heads: AttentionSpec,
 }
 
-impl Build {
+impl ModelSpec {
     fn attention(self, model: &mut Model, x: Value, window: Option<u32>) -> Result<Value> {
-        let Heads { size, cached, sharing, normed, .. } = self.heads;
-        let queries = model.linear(x, self.main, size * cached * sharing, !normed)?;
-        let keys = model.linear(x, self.main, size * cached, !normed)?;
-        let values = model.linear(x, self.other, size * cached, !normed)?;
-        let (mixed, _) = Heads { window, ..self.heads }.attend(model, [queries, keys, values])?;
-        model.linear(mixed, self.main, self.width, false)
+        let AttentionSpec { size, kv_heads, gqa_ratio, normed, .. } = self.heads;
+        let queries = model.linear(x, self.main, size * kv_heads * gqa_ratio, !normed)?;
+        let keys = model.linear(x, self.main, size * kv_heads, !normed)?;
+        let values = model.linear(x, self.other, size * kv_heads, !normed)?;
+        let (attended, _) = AttentionSpec { window, ..self.heads }.attend(model, [queries, keys, values])?;
+        model.linear(attended, self.main, self.width, false)
     }
 
     fn delta_net(self, model: &mut Model, x: Value) -> Result<Value> {
@@ -93,7 +95,8 @@ impl Build {
         let state = model.program.add_state(heads * head_size * head_size)?;
         let net = DeltaNet { qkv, alpha, beta, decay, alpha_bias, state, key_heads, head_size, eps: 1e-6 };
         let x = model.push(Op::DeltaNet(net))?;
-        // A large epsilon, or the norm of a head that happens to be near zero would magnify any rounding.
+        // The epsilon is large, since the norm of a head that happens to be near zero would otherwise magnify any
+        // rounding.
         let weight = Some(model.vector(head_size, 0.5, 1.5)?);
         let x = model.push(Op::Norm { x, weight, size: head_size, eps: 1e-3 })?;
         let gated = model.push(Op::Gate { gate, x, activation: Activation::Silu })?;
@@ -110,22 +113,22 @@ impl Build {
     fn experts(self, model: &mut Model, x: Value) -> Result<Value> {
         let experts = 5;
         let count = 2;
-        // The token decides the order, by margins that no rounding can cross; the input moves the shares.
-        let order = model.input_rows(experts, |noise, _| {
-            noise.shuffled(experts).iter().map(|&rank| rank as f32).collect()
-        })?;
+        // The token decides the experts' ranking, by margins that no rounding can cross. The input only moves the
+        // routing weights.
+        let order = model
+            .input_rows(experts, |rng, _| rng.shuffled(experts).iter().map(|&rank| rank as f32).collect())?;
         let weight = model.table(Format::F32, self.width, experts, 0.05 / (self.width as f32).sqrt())?;
         let nudge = model.push(Op::MatMul { x, weight, bias: None })?;
         let logits = model.push(Op::Add { a: order, b: nudge })?;
         let route = model.push(Op::Route { logits, count })?;
-        let product = |model: &mut Model, x, format| {
+        let matmul = |model: &mut Model, x, format| {
             let weight = model.matrix(format, self.width, experts * self.width)?;
             model.push(Op::ExpertMatMul { x, weight, route })
         };
-        let gate = product(model, x, self.main)?;
-        let up = product(model, x, self.main)?;
+        let gate = matmul(model, x, self.main)?;
+        let up = matmul(model, x, self.main)?;
         let gated = model.push(Op::Gate { gate, x: up, activation: Activation::Gelu })?;
-        let x = product(model, gated, self.other)?;
+        let x = matmul(model, gated, self.other)?;
         model.push(Op::ExpertSum { x, route, scales: None })
     }
 
@@ -141,13 +144,13 @@ impl Build {
         model.push(Op::Add { a: x, b })
     }
 
-    fn model(self, mut model: Model, kind: Kind) -> Result<Model> {
+    fn model(self, mut model: Model, kind: ModelKind) -> Result<Model> {
         let m = &mut model;
         let mut x = m.input(self.width)?;
         x = match kind {
-            Kind::Dense => self.residual(m, x, |m, x| self.attention(m, x, Some(37)))?,
-            Kind::Hybrid => self.residual(m, x, |m, x| self.delta_net(m, x))?,
-            Kind::Experts => self.residual(m, x, |m, x| self.experts(m, x))?,
+            ModelKind::Dense => self.residual(m, x, |m, x| self.attention(m, x, Some(37)))?,
+            ModelKind::Hybrid => self.residual(m, x, |m, x| self.delta_net(m, x))?,
+            ModelKind::Experts => self.residual(m, x, |m, x| self.experts(m, x))?,
         };
         x = self.residual(m, x, |m, x| self.attention(m, x, None))?;
         x = self.residual(m, x, |m, x| self.feed_forward(m, x))?;
@@ -160,33 +163,43 @@ impl Build {
     }
 }
 
-/// A model in one of the usual mixes of formats.
-pub fn varied(t: &mut Trial, kind: Kind, encoding: CacheEncoding) -> Outcome<Model> {
-    let (width, main, other) = t.cycle(&[
+/// Builds a model in one of the usual mixes of weight formats.
+pub fn varied(test: &mut TestRound, kind: ModelKind, encoding: CacheEncoding) -> Outcome<Model> {
+    let (width, main, other) = test.cycle(&[
         (192, Format::Q8_0, Format::Q8_0),
         (256, Format::Q4_K, Format::Q6_K),
         (64, Format::F16, Format::F16),
         (128, Format::Q4_0, Format::Q5_1),
         (64, Format::BF16, Format::F32),
     ]);
-    let size = t.one_of(&[16, 32]);
-    let pairing = t.one_of(&PAIRINGS);
-    let normed = t.flip();
-    let cached = 2;
-    let sharing = width / size / 2;
-    let heads = Heads { size, cached, sharing, pairs: size / 2, pairing, normed, window: None, encoding };
-    Ok(Build { width, main, other, heads }.model(t.model(), kind)?)
+    let size = test.one_of(&[16, 32]);
+    let pairing = test.one_of(&PAIRINGS);
+    let normed = test.flip();
+    let kv_heads = 2;
+    let gqa_ratio = width / size / 2;
+    let heads =
+        AttentionSpec { size, kv_heads, gqa_ratio, pairs: size / 2, pairing, normed, window: None, encoding };
+    Ok(ModelSpec { width, main, other, heads }.model(test.model(), kind)?)
 }
 
-/// A model with pages and state slots, for cases about neither kernels nor shapes. They all share its shaders.
-pub fn hybrid(t: &mut Trial) -> Outcome<Model> {
-    small(t, Kind::Hybrid)
+/// Builds a model with KV cache pages and state slots, for cases that test neither kernels nor shapes. All such
+/// cases share its shaders.
+pub fn hybrid(test: &mut TestRound) -> Outcome<Model> {
+    small(test, ModelKind::Hybrid)
 }
 
-pub fn small(t: &mut Trial, kind: Kind) -> Outcome<Model> {
+pub fn small(test: &mut TestRound, kind: ModelKind) -> Outcome<Model> {
     let pairing = Pairing::Halves;
     let encoding = CacheEncoding::F32;
-    let heads =
-        Heads { size: 16, cached: 2, sharing: 2, pairs: 8, pairing, normed: true, window: None, encoding };
-    Ok(Build { width: 64, main: Format::Q8_0, other: Format::Q8_0, heads }.model(t.model(), kind)?)
+    let heads = AttentionSpec {
+        size: 16,
+        kv_heads: 2,
+        gqa_ratio: 2,
+        pairs: 8,
+        pairing,
+        normed: true,
+        window: None,
+        encoding,
+    };
+    Ok(ModelSpec { width: 64, main: Format::Q8_0, other: Format::Q8_0, heads }.model(test.model(), kind)?)
 }

@@ -1,27 +1,28 @@
-//! Ops that keep a state in a state slot.
+//! Ops that keep a recurrent state in a state slot.
 
 use weftline_kernels::{DeltaNet, Format, Op, Precision};
 
 use super::elementwise::ACTIVATIONS;
+use crate::test_round::{Outcome, TestRound};
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, Trial};
 
-pub fn conv(t: &mut Trial) -> Outcome {
-    let mut model = t.model();
-    let channels = t.width();
-    let taps = t.cycle(&[4, 2, 8, 3, 5]);
+pub fn conv(test: &mut TestRound) -> Outcome {
+    let mut model = test.model();
+    let channels = test.width();
+    let taps = test.cycle(&[4, 2, 8, 3, 5]);
     let x = model.input(channels)?;
     let weight = model.matrix(Format::F32, taps, channels)?;
     let state = model.program.add_state((taps - 1) * channels)?;
-    let y = model.push(Op::Conv { x, weight, state, activation: t.cycle(&ACTIVATIONS) })?;
+    let y = model.push(Op::Conv { x, weight, state, activation: test.cycle(&ACTIVATIONS) })?;
     model.read(y)?;
-    t.start(&model, Precision::Fast, Tolerance::FUNCTION)?.converse(t.within(0..4), t.row_counts())
+    test.start(&model, Precision::Fast, Tolerance::FUNCTION)?
+        .check_mixed_batches(test.within(0..4), test.row_counts())
 }
 
-pub fn delta_net(t: &mut Trial) -> Outcome {
+pub fn delta_net(test: &mut TestRound) -> Outcome {
     let (head_size, key_heads, heads) =
-        t.cycle(&[(128, 2, 4), (8, 3, 9), (72, 1, 3), (64, 2, 2), (512, 1, 1), (24, 2, 6), (256, 1, 2)]);
-    let mut model = t.model();
+        test.cycle(&[(128, 2, 4), (8, 3, 9), (72, 1, 3), (64, 2, 2), (512, 1, 1), (24, 2, 6), (256, 1, 2)]);
+    let mut model = test.model();
     let qkv = model.input_sized((2 * key_heads + heads) * head_size, &[1.0, 4.0, 1.0, 1e-3, 0.0])?;
     // Some gates overflow a naive softplus or sigmoid.
     let gates = [1.0, 1.0, 1.0, 3.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 100.0];
@@ -35,5 +36,6 @@ pub fn delta_net(t: &mut Trial) -> Outcome {
     // The outputs shrink with the head size; this brings them to the size that tolerances assume.
     let y = model.push(Op::Scale { x, factor: head_size as f32 / 4.0, weight: None })?;
     model.read(y)?;
-    t.start(&model, Precision::Fast, Tolerance::RECURRENCE)?.converse(t.within(0..4), t.row_counts())
+    test.start(&model, Precision::Fast, Tolerance::RECURRENCE)?
+        .check_mixed_batches(test.within(0..4), test.row_counts())
 }

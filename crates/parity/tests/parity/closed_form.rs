@@ -1,4 +1,4 @@
-//! The reference against answers worked out from the definitions, for the ops that no outside model has.
+//! Checks the reference against closed-form answers, for the ops that no outside model has.
 
 use std::sync::Arc;
 
@@ -10,27 +10,31 @@ use weftline_kernels::{
     StepInput, Value, WeightId,
 };
 
-/// One plan, with the numbers of its weights.
-struct Sketch(Program, PlanId, Vec<Vec<f32>>);
+/// A program of one plan, with the values of its weights.
+struct Model {
+    program: Program,
+    plan: PlanId,
+    weights: Vec<Vec<f32>>,
+}
 
-impl Sketch {
+impl Model {
     fn new() -> Self {
         let mut program = Program::new();
         let plan = program.add_plan();
-        Self(program, plan, Vec::new())
+        Self { program, plan, weights: Vec::new() }
     }
 
     fn push(&mut self, op: Op) -> Value {
-        self.0.push(self.1, op).unwrap()
+        self.program.push(self.plan, op).unwrap()
     }
 
     fn weight(&mut self, columns: u32, values: Vec<f32>) -> WeightId {
-        let id = self.0.add_weight("weight", Format::F32, columns, values.len() as u32 / columns);
-        self.2.push(values);
+        let id = self.program.add_weight("weight", Format::F32, columns, values.len() as u32 / columns);
+        self.weights.push(values);
         id.unwrap()
     }
 
-    /// A value that is `at(token, column)`, for tokens below 128.
+    /// Adds an input whose entries are `at(token, column)`, for tokens below 128.
     fn input(&mut self, width: u32, at: impl Fn(u32, u32) -> f32) -> Value {
         let table =
             self.weight(width, (0..128 * width).map(|index| at(index / width, index % width)).collect());
@@ -38,14 +42,14 @@ impl Sketch {
     }
 
     fn cache(&mut self, window: Option<u32>, head_size: u32, encoding: CacheEncoding) -> KvCacheId {
-        let group = self.0.add_kv_cache_group(window).unwrap();
-        self.0.add_kv_cache(group, 1, head_size, encoding).unwrap()
+        let group = self.program.add_kv_cache_group(window).unwrap();
+        self.program.add_kv_cache(group, 1, head_size, encoding).unwrap()
     }
 
-    /// The rows of `x` for `ids`, which are fed five at a time.
+    /// Returns the rows of `x` for `ids`, which are fed five at a time.
     fn run(mut self, x: Value, ids: &[u32]) -> Vec<Vec<f32>> {
         let selected = self.push(Op::Select { x });
-        let Self(mut program, plan, weights) = self;
+        let Self { mut program, plan, weights } = self;
         program.set_hidden(plan, selected).unwrap();
         let program = Arc::new(program);
         let capacity = Capacity { tokens: 5, selected: 5, slots: 1, decode_steps: 1 };
@@ -97,27 +101,27 @@ fn one_hot(token: u32, column: u32) -> f32 {
 
 #[test]
 fn the_hadamard_transform_of_a_unit_vector_is_a_walsh_function() {
-    let mut sketch = Sketch::new();
-    let x = sketch.input(128, one_hot);
-    let y = sketch.push(Op::Hadamard { x, size: 64 });
-    sketch.gives(y, 128, |j, i| {
+    let mut model = Model::new();
+    let x = model.input(128, one_hot);
+    let y = model.push(Op::Hadamard { x, size: 64 });
+    model.gives(y, 128, |j, i| {
         one_hot(j / 64, i / 64) * (-1.0_f32).powi((i & j & 63).count_ones() as i32) / 8.0
     });
 }
 
 #[test]
-fn rope_stops_turning_and_scaling_at_its_last_position() {
-    let mut sketch = Sketch::new();
-    let x = sketch.input(8, |_, column| one_hot(0, column));
-    let frequencies = sketch.weight(1, vec![0.25]);
+fn rope_stops_rotating_and_scaling_at_its_last_position() {
+    let mut model = Model::new();
+    let x = model.input(8, |_, column| one_hot(0, column));
+    let frequencies = model.weight(1, vec![0.25]);
     let position_scale = Some(PositionScale { strength: 0.5, period: 4 });
     let last_position = Some(9);
-    let y = sketch.push(Op::Rope(Rope {
+    let y = model.push(Op::Rope(Rope {
         position_scale,
         last_position,
         ..Rope::new(x, 8, frequencies, Pairing::Adjacent)
     }));
-    sketch.gives(y, 20, |position, column| {
+    model.gives(y, 20, |position, column| {
         let (sin, cos) = (0.25 * position.min(9) as f32).sin_cos();
         (1.0 + 0.5 * ((position.min(9) / 4) as f32).ln_1p())
             * (cos * one_hot(0, column) + sin * one_hot(1, column))
@@ -132,38 +136,39 @@ fn blocks_round_to_their_own_grids() {
         (CacheEncoding::Q4_0, [-8.0, 8.0, 0.5, 1.5, -2.5, 6.6, -7.6, 0.0], [-8, 7, 0, 2, -2, 7, -8, 0]),
         (CacheEncoding::Q4_0, [8.0, -7.9, 0.5, 1.5, -2.5, 6.6, 7.6, 0.0], [8, -7, 0, 2, -2, 7, 8, 0]),
     ] {
-        let mut sketch = Sketch::new();
+        let mut model = Model::new();
         let scale = |column: u32| [1.0, 2.0, 0.0][column as usize / 8];
-        let x = sketch.input(24, |_, column| scale(column) * block[column as usize % 8]);
-        let cache = sketch.cache(None, 24, encoding);
-        sketch.push(Op::CacheWrite { keys: x, values: x, cache });
-        let y = sketch.push(Op::Attention(Attention::new(x, cache, 1.0).with_window(Some(1))));
-        sketch.gives(y, 1, |_, column| scale(column) * rounded[column as usize % 8] as f32);
+        let x = model.input(24, |_, column| scale(column) * block[column as usize % 8]);
+        let cache = model.cache(None, 24, encoding);
+        model.push(Op::CacheWrite { keys: x, values: x, cache });
+        let y = model.push(Op::Attention(Attention::new(x, cache, 1.0).with_window(Some(1))));
+        model.gives(y, 1, |_, column| scale(column) * rounded[column as usize % 8] as f32);
     }
 }
 
-/// Position `j` has the value `1` in column `j`, so a result shows the share of each position. Plain queries score
-/// 0 and the sinks' ln 3. Column 127 is a thirty-second of that beside a peak, which `Q4_0` rounds to nothing.
+/// Position `j` has the value `1` in column `j`, so a result shows the softmax weight of each position. The plain
+/// queries score 0, and the queries for the sinks score ln 3. Column 127 holds 1/32 beside a 1 in column 126, and
+/// `Q4_0` rounds that to zero.
 #[test]
 fn a_row_sees_its_window_the_sinks_and_the_older_positions_once_each() {
     const WINDOW: u32 = 7;
     for (count, is_tiered) in [(3, false), (3, true), (0, true), (32, true)] {
-        let mut sketch = Sketch::new();
-        let queries = sketch.input(128, |_, _| 0.0);
-        let keys = sketch.input(128, |_, column| one_hot(0, column));
-        let for_sinks = sketch.input(128, |_, column| 3.0_f32.ln() * one_hot(0, column));
-        let values = sketch
+        let mut model = Model::new();
+        let queries = model.input(128, |_, _| 0.0);
+        let keys = model.input(128, |_, column| one_hot(0, column));
+        let for_sinks = model.input(128, |_, column| 3.0_f32.ln() * one_hot(0, column));
+        let values = model
             .input(128, |j, column| one_hot(j, column) + one_hot(126, column) + one_hot(127, column) / 32.0);
-        let cache = sketch.cache(Some(WINDOW + 1), 128, CacheEncoding::F16);
-        sketch.push(Op::CacheWrite { keys, values, cache });
-        let older = is_tiered.then(|| sketch.cache(None, 128, CacheEncoding::Q4_0));
-        older.map(|to| sketch.push(Op::CacheAge { from: cache, to, lag: WINDOW }));
+        let cache = model.cache(Some(WINDOW + 1), 128, CacheEncoding::F16);
+        model.push(Op::CacheWrite { keys, values, cache });
+        let older = is_tiered.then(|| model.cache(None, 128, CacheEncoding::Q4_0));
+        older.map(|to| model.push(Op::CacheAge { from: cache, to, lag: WINDOW }));
         let window = Some(WINDOW);
         let sinks = (count > 0).then_some(Sinks { count, queries: for_sinks });
-        let y = sketch.push(Op::Attention(
+        let y = model.push(Op::Attention(
             Attention::new(queries, cache, 1.0).with_window(window).with_sinks(sinks).with_older(older),
         ));
-        sketch.gives(y, 90, |p, column| {
+        model.gives(y, 90, |p, column| {
             let is_old = |j: u32| j >= count && j + WINDOW <= p;
             let weight = |j: u32| match j {
                 _ if j > p => 0.0,
@@ -181,40 +186,40 @@ fn a_row_sees_its_window_the_sinks_and_the_older_positions_once_each() {
     }
 }
 
-/// The table has two rows. A token that has one comes back whole, and one that has none loses its small column.
-/// Keys are `(1, 0)` turned by the position, and every query is `(1, 0)`.
+/// The basis table has two rows. The value of a token with a row comes back exactly, and the value of a token
+/// without one loses its small column. Keys are `(1, 0)` rotated by the position, and every query is `(1, 0)`.
 #[test]
-fn a_basis_keeps_the_first_tokens_whole_and_turns_their_keys() {
+fn a_basis_keeps_the_first_tokens_whole_and_rotates_their_keys() {
     let ids = [5, 5, 3, 5, 2, 3, 2, 4];
     let table_rows = [0, 0, 1, 0, 2, 1, 2, 2];
-    let sketch = |reads_index: bool| {
-        let mut sketch = Sketch::new();
-        let keys = sketch.input(8, |_, column| one_hot(0, column));
-        let values = sketch.input(8, |token, column| one_hot(token, column) + one_hot(7, column) / 32.0);
-        let cache = sketch.cache(None, 8, CacheEncoding::Basis);
-        let state = sketch.0.add_state(3).unwrap();
-        let table = sketch.0.add_state(16).unwrap();
-        let index = sketch.push(Op::Basis(BasisOp::Index { state, rows: 2 }));
+    let model = |reads_index: bool| {
+        let mut model = Model::new();
+        let keys = model.input(8, |_, column| one_hot(0, column));
+        let values = model.input(8, |token, column| one_hot(token, column) + one_hot(7, column) / 32.0);
+        let cache = model.cache(None, 8, CacheEncoding::Basis);
+        let state = model.program.add_state(3).unwrap();
+        let table = model.program.add_state(16).unwrap();
+        let index = model.push(Op::Basis(BasisOp::Index { state, rows: 2 }));
         let basis = Basis { cache, table };
-        sketch.push(Op::Basis(BasisOp::Write { keys, values, index, basis }));
+        model.push(Op::Basis(BasisOp::Write { keys, values, index, basis }));
         let rotation = Some(RopeParams {
-            frequencies: sketch.weight(1, vec![0.5]),
+            frequencies: model.weight(1, vec![0.5]),
             pairing: Pairing::Halves,
             magnitude: 1.0,
         });
-        let y = sketch.push(Op::Basis(BasisOp::Attention(BasisAttention {
+        let y = model.push(Op::Basis(BasisOp::Attention(BasisAttention {
             queries: keys,
             basis,
             scale: 1.0,
             window: None,
             rotation,
         })));
-        sketch.run(if reads_index { index } else { y }, &ids)
+        model.run(if reads_index { index } else { y }, &ids)
     };
-    assert_near(&sketch(true), |p, column| {
+    assert_near(&model(true), |p, column| {
         [table_rows[p as usize] as f32, f32::from(p == 0 || p == 2)][column as usize]
     });
-    assert_near(&sketch(false), |p, column| {
+    assert_near(&model(false), |p, column| {
         let weight = |j: usize| (0.5 * j as f32).cos().exp();
         let value =
             |j: usize| one_hot(ids[j], column) + one_hot(7, column) * f32::from(table_rows[j] < 2) / 32.0;

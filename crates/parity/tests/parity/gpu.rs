@@ -1,7 +1,7 @@
-//! These fail without a device. A software driver will do.
+//! Runs the suite on the GPU backend. These tests fail without a device, but a software driver is enough.
 //!
-//! Every new shape costs a shader, and compiling them is nearly all of the time. So a software driver takes
-//! fewer cases and lighter ones; the README has the counts.
+//! Every new shape needs a new shader, and compiling shaders takes nearly all of the time. A software driver
+//! therefore runs fewer and lighter cases; the README has the counts.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -24,8 +24,8 @@ fn is_software(gpu: &Gpu) -> bool {
     gpu.adapter().kind == AdapterKind::Software
 }
 
-/// Tests share a device, and so its compiled shaders. But a software device compiles them on its one queue, so
-/// tests that run at the same time each borrow their own.
+/// Runs `test` with a device. Tests share a real device, and with it the compiled shaders. A software device
+/// compiles shaders on its single queue, so concurrent tests each borrow their own.
 fn with_device(features: Features, test: impl FnOnce(&Gpu)) {
     static IDLE: Mutex<Vec<(Features, Gpu)>> = Mutex::new(Vec::new());
     let mut idle = IDLE.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
@@ -42,26 +42,25 @@ fn with_device(features: Features, test: impl FnOnce(&Gpu)) {
 }
 
 /// Runs `cases`, on up to `threads` threads if the device is a real one, and returns the kernels that ran.
-fn hold(gpu: &Gpu, suite: Suite, cases: &[Case], threads: usize) -> BTreeSet<String> {
-    let suite = suite.half_kernels(Gpu::multiplies_in_f16);
+fn run_cases(gpu: &Gpu, suite: Suite, cases: &[Case], threads: usize) -> BTreeSet<String> {
     let share = cases.len().div_ceil(if is_software(gpu) { 1 } else { threads }).max(1);
     std::thread::scope(|scope| {
         let spawn = |cases| {
             let gpu = gpu.clone();
             let suite = &suite;
-            scope.spawn(move || crate::hold(&gpu, suite, cases))
+            scope.spawn(move || crate::run_cases(&gpu, suite, cases))
         };
         let threads: Vec<_> = cases.chunks(share).map(spawn).collect();
         threads.into_iter().flat_map(|thread| thread.join().expect("a case failed")).collect()
     })
 }
 
-/// In a short run, the families of which a software driver takes only the cases listed below.
+/// The families of which a software driver, in a short run, takes only the cases in `COSTLY_ON_NATIVE`.
 const COSTLY: &str = "cache_write attention sinks far tiered compact fusion plan tall huge";
 const COSTLY_ON_NATIVE: &str = "cache_write/Q8_0 attention/causal/F32 attention/deep/Q8_0 attention/non_causal/F16 \
     sinks/Q4_0 far/sinks/F16 tiered/Q4_0 compact/Q4_0 fusion/projections fusion/feed_forward fusion/attention \
     tall/gated huge/vocabulary";
-/// In a short run, all that it takes without features.
+/// The only cases that a software driver, in a short run, takes without optional features.
 const ON_MINIMAL: &str = "norm/heads hadamard matmul/F16 matmul/Q8_0 matmul/Q4_K matmul/Q6_K expert_matmul/Q4_0 \
     attention/windowed/F16 compact/tiered/Q4_0 basis/full delta_net fusion/residual plan/Experts sample/large \
     verify/faults huge/table";
@@ -70,7 +69,8 @@ fn listed(list: &str, name: &str) -> bool {
     list.split(' ').any(|word| word == name)
 }
 
-/// A full run adds the other costly cases with features, and the other cheap ones without.
+/// Whether a software driver runs `case`. A full run adds the remaining costly cases with optional features, and
+/// the remaining cheap cases without.
 fn suits_software(case: &Case, features: Features) -> bool {
     let is_cheap = !listed(COSTLY, case.family());
     match features {
@@ -87,8 +87,9 @@ fn a_short_run_has_every_family() {
     }
 }
 
-/// The device with all of its features, and then with none, which takes other rounds and has no f16 products.
-fn both(name: &str) {
+/// Runs a family with all of the device's features, and then with none. The second run takes other rounds and has
+/// no f16 matmuls.
+fn with_and_without_features(name: &str) {
     for (features, first) in [(Features::Native, 0), (Features::Minimal, 5)] {
         with_device(features, |gpu| {
             let mut cases = family(name);
@@ -99,21 +100,21 @@ fn both(name: &str) {
                 (false, true) => suite(first, 4),
             };
             println!("{features:?}");
-            hold(gpu, suite, &cases, 4);
+            run_cases(gpu, suite, &cases, 4);
         });
     }
 }
 
-test_each_family!(both);
+test_each_family!(with_and_without_features);
 
-/// Whether `line` has `rule` in it, and not just as part of a longer name.
+/// Whether `line` contains `rule` as a whole name.
 fn names(line: &str, rule: &str) -> bool {
     let is_name = |c: char| c.is_alphanumeric() || c == '_' || c == '-';
     let whole = |at: usize| !line[..at].ends_with(is_name) && !line[at + rule.len()..].starts_with(is_name);
     line.match_indices(rule).any(|(at, _)| whole(at))
 }
 
-/// Cases that `rule` can apply to: one of each sort, or with `many` all of them.
+/// The cases that `rule` can apply to: all of them if `many`, or else the first `few` of a varied list.
 fn cases_for(rule: &str, many: bool, few: usize) -> Vec<Case> {
     let (families, sorts) = if rule.contains("attention") {
         (
@@ -132,7 +133,7 @@ fn cases_for(rule: &str, many: bool, few: usize) -> Vec<Case> {
     sorts.split(' ').take(few).map(named).collect()
 }
 
-/// Each rule in turn is preferred for any number of rows.
+/// Forces each kernel rule in turn, for any batch size.
 #[test]
 fn every_rule() {
     with_device(Features::Native, |gpu| {
@@ -140,10 +141,10 @@ fn every_rule() {
         let few = if is_software(gpu) { 1 + usize::from(full()) } else { usize::MAX };
         for rule in gpu.rules() {
             println!("{rule}");
-            let (gpu, cases) =
-                (gpu.preferring(rule).unwrap(), cases_for(rule, full() && !is_software(gpu), few));
+            let cases = cases_for(rule, full() && !is_software(gpu), few);
+            let gpu = gpu.preferring(rule).unwrap();
             let ran = |round| {
-                hold(&gpu, suite(round, 1).light(true), &cases, 8).iter().any(|line| names(line, rule))
+                run_cases(&gpu, suite(round, 1).light(true), &cases, 8).iter().any(|line| names(line, rule))
             };
             // A rule that takes only some shapes may need a few rounds to meet one.
             assert!((2..8).any(ran), "`{rule}` never ran");
@@ -155,7 +156,7 @@ fn every_rule() {
 fn weights_beyond_the_binding_limit_are_sharded() {
     let sharded = open(options(Features::Native).binding_limit(320 << 10));
     let light = is_software(&sharded);
-    let kernels = |gpu: &Gpu, cases: &[Case]| hold(gpu, suite(0, 1).light(light), cases, 3);
+    let kernels = |gpu: &Gpu, cases: &[Case]| run_cases(gpu, suite(0, 1).light(light), cases, 3);
     kernels(&sharded, &family("tall"));
     let tied = [named("tall/tied")];
     with_device(Features::Native, |whole| {

@@ -1,4 +1,4 @@
-//! A GPU that goes away in the middle of a reply, or that a watchdog would take away.
+//! Device loss in the middle of a reply, and submissions that are short enough to avoid a GPU watchdog.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use weftline_sampling::{Sampler, Settings};
 
 use crate::gpu::{open, options};
 
-/// A model that counts: token `n` is followed by `n + 1`. It gives the step that starts it and one that goes on.
+/// Loads a model that counts: token `n` is followed by `n + 1`. Also returns a step that starts a reply and a step
+/// that continues it.
 fn counter(gpu: &Gpu) -> Result<(Box<dyn Runner>, [Step; 2])> {
     const SIZE: u32 = 16;
     let mut program = Program::new();
@@ -51,7 +52,7 @@ fn a_device_destroyed_at_token_three_is_an_error_and_can_be_opened_again() {
 
         let pending = submit(&next);
         gpu.destroy();
-        // It may have finished in time, but it must neither hang nor be wrong.
+        // The pending step may have finished in time, but it must neither hang nor be wrong.
         let pending = block_on(pending).map(token);
         assert!(matches!(pending.as_deref(), Ok([4]) | Err(Error::DeviceLost(_))), "{pending:?}");
         for later in

@@ -1,4 +1,4 @@
-//! Holds Weftline's own backends against the reference.
+//! Compares Weftline's own backends with the reference.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -34,6 +34,8 @@ mod broken;
 mod closed_form;
 mod cpu;
 #[cfg(feature = "gpu")]
+mod f16_report;
+#[cfg(feature = "gpu")]
 mod flushing;
 #[cfg(feature = "gpu")]
 mod gpu;
@@ -53,7 +55,7 @@ fn number(variable: &str) -> u64 {
         .map_or(0, |text| text.parse().unwrap_or_else(|_| panic!("{variable} is no number")))
 }
 
-/// `rounds` rounds from `first` on, or later ones if the environment asks.
+/// A suite of `rounds` rounds that starts at `first`, or later if `WEFTLINE_TEST_ROUND` says so.
 fn suite(first: u32, rounds: u32) -> Suite {
     let first = first + number("WEFTLINE_TEST_ROUND") as u32;
     Suite::default().seed(number("WEFTLINE_TEST_SEED")).rounds(first..first + rounds)
@@ -72,8 +74,8 @@ fn named(name: &str) -> Case {
         .unwrap_or_else(|| panic!("there is no case `{name}`"))
 }
 
-/// Runs all of `cases` before it fails for any, and returns the kernels that ran.
-fn hold(backend: &dyn Backend, suite: &Suite, cases: &[Case]) -> BTreeSet<String> {
+/// Runs all of `cases`, and then fails if any of them did. Returns the kernels that ran.
+fn run_cases(backend: &dyn Backend, suite: &Suite, cases: &[Case]) -> BTreeSet<String> {
     let mut kernels = BTreeSet::new();
     let mut failures = Vec::new();
     for case in cases {

@@ -1,4 +1,5 @@
-//! A GPU whose memory runs out at each allocation in turn. It says so at once, or only later as in a browser.
+//! Makes each GPU allocation run out of memory in turn. The failure is reported either at once, or late as in a
+//! browser.
 
 use std::sync::Arc;
 
@@ -108,7 +109,7 @@ fn a_failed_growth_frees_what_it_took_and_keeps_the_cache() -> Result<()> {
             let fail_to_reserve = |model: &mut Model, pages: u32| {
                 let before = model.runner.memory_in_use();
                 gpu.fail_allocation(nth, late);
-                assert_eq!(model.reserve(pages), Err(Error::OutOfMemory("the key/value cache".into())));
+                assert_eq!(model.reserve(pages), Err(Error::OutOfMemory("the KV cache".into())));
                 assert_eq!(model.runner.memory_in_use(), before);
             };
             fail_to_reserve(&mut model, PAGES);

@@ -12,9 +12,9 @@ use weftline_kernels::{
 use weftline_sampling::{Sampler, Settings};
 
 use crate::gpu::{open, options};
-use crate::{hold, named, suite};
+use crate::{named, run_cases, suite};
 
-/// That of Qwen3.5. At 12 bytes a token, one binding of 128 MiB holds the penalties of 45 sequences.
+/// The vocabulary of Qwen3.5. At 12 bytes a token, one binding of 128 MiB holds the penalties of 45 sequences.
 const VOCABULARY: u32 = 248_320;
 
 fn minimal_gpu() -> Gpu {
@@ -37,13 +37,14 @@ fn capacity(slots: u32) -> Capacity {
     Capacity { tokens: slots, selected: slots, slots, decode_steps: 1 }
 }
 
-/// Greedy replies on a GPU, in slots 0 and up. Left alone, each repeats token 0, which leads token 1 by a little.
+/// Greedy replies on a GPU, in slots 0 and up. Without penalties, each reply repeats token 0, whose logit is a
+/// little above that of token 1.
 struct Replies {
     runner: Box<dyn Runner>,
     plan: PlanId,
     vocabulary: u32,
     /// How each slot samples in the next step.
-    draws: Vec<Sampling>,
+    samplings: Vec<Sampling>,
 }
 
 impl Replies {
@@ -56,13 +57,13 @@ impl Replies {
         for (table, _) in program.weights() {
             block_on(runner.upload(table, 0, &Format::F32.encode(&logits).unwrap()))?;
         }
-        Ok(Self { runner, plan, vocabulary, draws: Vec::new() })
+        Ok(Self { runner, plan, vocabulary, samplings: Vec::new() })
     }
 
     fn start(&mut self, slot: u32, settings: Settings) {
         let sampler = Arc::new(Sampler::new(settings, self.vocabulary, &[]).unwrap());
-        self.draws.resize(self.draws.len().max(slot as usize + 1), Sampling::Continue);
-        self.draws[slot as usize] = Sampling::Start { sampler, stop: Vec::new() };
+        self.samplings.resize(self.samplings.len().max(slot as usize + 1), Sampling::Continue);
+        self.samplings[slot as usize] = Sampling::Start { sampler, stop: Vec::new() };
     }
 
     /// Starts replies that go `self.favourite(slot)`, 0, 1: a bias picks the first, and a penalty bars repeats.
@@ -82,7 +83,7 @@ impl Replies {
     /// The next token of each reply.
     fn step(&mut self) -> Result<Vec<u32>> {
         let mut sequences = Vec::new();
-        for (slot, sampling) in (0..).zip(&mut self.draws) {
+        for (slot, sampling) in (0..).zip(&mut self.samplings) {
             let mut sequence =
                 Sequence::new(slot, StepInput::Tokens { position: 0, ids: vec![0] }, Vec::new());
             sequence.select = vec![0];
@@ -145,7 +146,7 @@ fn a_batch_whose_logits_cannot_be_bound_is_refused_at_load() -> Result<()> {
 
 /// These cases have 19 tokens, so a shard holds the penalties of two slots.
 #[test]
-fn repeats_and_drafts_follow_penalties_in_every_shard() {
+fn multi_step_decodes_and_drafts_follow_penalties_in_every_shard() {
     let gpu = open(options(Features::Native).binding_limit(2 * 19 * 16));
-    hold(&gpu, &suite(0, 2).light(true), &["sample/history", "sample/small", "verify/mixed"].map(named));
+    run_cases(&gpu, &suite(0, 2).light(true), &["sample/history", "sample/small", "verify/mixed"].map(named));
 }

@@ -3,7 +3,9 @@ use weftline_kernels::{Output, Sampling, Sequence, Step, StepInput};
 use super::{Fault, NONE, caught};
 
 fn change_last(output: &mut Output, change: fn(f32) -> f32) {
-    output.hidden.iter_mut().chain(&mut output.logits).last().into_iter().for_each(|x| *x = change(*x));
+    if let Some(last) = output.hidden.iter_mut().chain(&mut output.logits).last() {
+        *last = change(*last);
+    }
 }
 
 #[test]
@@ -14,7 +16,7 @@ fn a_small_error_in_one_number_is_reported_with_all_that_is_needed_to_find_it() 
         "row 0, column",
         "Q4_K, ",
         "MatMul {",
-        "1 rows at 0",
+        "1 tokens at 0",
     ] {
         assert!(failure.contains(part), "`{part}` is not in: {failure}");
     }
@@ -33,7 +35,7 @@ fn nans_missing_numbers_and_panics() {
 #[test]
 fn an_exact_step_that_rounds_like_its_neighbours() {
     let fault = Fault { rounds_inputs: true, step: |step| step.exact = false, ..NONE };
-    assert!(caught("state/exact_steps", fault).contains("repeats, exact"));
+    assert!(caught("state/exact_steps", fault).contains("decode steps, exact"));
 }
 
 #[test]
@@ -83,14 +85,14 @@ fn ignored_masks_stops_and_faults() {
         ("decode/stop", Fault { sequence: forget_stop, ..NONE }),
         ("sample/faults", Fault { output: hide_fault, ..NONE }),
     ] {
-        assert!(caught(case, fault).contains("it drew"));
+        assert!(caught(case, fault).contains("it sampled"));
     }
 }
 
 #[test]
 fn an_invalid_step_that_is_repaired_silently() {
     let failure = caught("refusal/steps", Fault { step: |step| step.decode_steps = 1, ..NONE });
-    assert!(failure.contains("repeats of a prompt"), "{failure}");
+    assert!(failure.contains("multi-step decode of a prompt"), "{failure}");
 }
 
 #[test]

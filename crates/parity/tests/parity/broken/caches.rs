@@ -6,7 +6,7 @@ use super::{Fault, NONE, all_catch};
 
 const WRONG: &str = "numbers are wrong";
 
-/// The difference is a fraction of one step of the codes, which a tolerance for rounding would excuse.
+/// The difference is a fraction of one quantization step, which a tolerance that allowed for rounding would miss.
 #[test]
 fn a_cache_that_rounds_more_finely_than_it_should() {
     let cache = |cache: &mut KvCache| cache.encoding = CacheEncoding::F16;
@@ -96,7 +96,7 @@ fn far_positions_that_wrap_or_sinks_read_from_a_freed_page() {
 }
 
 #[test]
-fn a_basis_that_is_not_turned_or_not_copied() {
+fn a_basis_that_is_not_rotated_or_not_copied() {
     let op = |op: &mut Op| {
         if let Op::Basis(BasisOp::Attention(attention)) = op {
             attention.rotation = None;

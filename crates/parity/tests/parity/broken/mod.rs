@@ -1,4 +1,4 @@
-//! The suite can fail: it passes the reference, and catches the reference with one thing done wrong.
+//! Tests that the suite can fail: it passes the reference, and catches the reference with one injected fault.
 
 mod basics;
 mod caches;
@@ -13,7 +13,7 @@ use weftline_kernels::{
 };
 use weftline_parity::Suite;
 
-/// Changes what goes into a reference and what comes out of it.
+/// Hooks that alter the inputs and outputs of a reference backend.
 #[derive(Clone, Copy)]
 struct Fault {
     cache: fn(&mut KvCache),
@@ -27,15 +27,21 @@ struct Fault {
 const NONE: Fault =
     Fault { cache: |_| {}, op: |_| {}, step: |_| {}, sequence: |_| {}, output: |_| {}, rounds_inputs: false };
 
-/// A copy of `program`, with the same ids, whose caches and ops have been through `fault`.
+/// A copy of `program`, with the same ids, whose KV caches and ops have been altered by `fault`.
 fn rewritten(program: &Program, fault: Fault) -> Result<Program> {
     let mut copy = Program::new();
     for (_, weight) in program.weights() {
         copy.add_weight(&weight.name, weight.format, weight.columns, weight.rows)?;
     }
-    program.kv_cache_groups().try_for_each(|(_, group)| copy.add_kv_cache_group(group.window).map(drop))?;
-    program.states().try_for_each(|(_, &size)| copy.add_state(size).map(drop))?;
-    program.buffers().try_for_each(|(_, buffer)| copy.add_buffer(buffer.width, buffer.rows).map(drop))?;
+    for (_, group) in program.kv_cache_groups() {
+        copy.add_kv_cache_group(group.window)?;
+    }
+    for (_, &size) in program.states() {
+        copy.add_state(size)?;
+    }
+    for (_, buffer) in program.buffers() {
+        copy.add_buffer(buffer.width, buffer.rows)?;
+    }
     for mut cache in program.kv_caches().map(|(_, cache)| *cache) {
         (fault.cache)(&mut cache);
         copy.add_kv_cache(cache.group, cache.heads, cache.head_size, cache.encoding)?;
@@ -56,47 +62,55 @@ fn rewritten(program: &Program, fault: Fault) -> Result<Program> {
     Ok(copy)
 }
 
-struct Broken(Fault, Device);
+struct Broken {
+    fault: Fault,
+    device: Device,
+}
 
 impl Backend for Broken {
     fn device(&self) -> &Device {
-        &self.1
+        &self.device
     }
 
     fn compile(&self, program: Arc<Program>, capacity: Capacity, _: Precision) -> Result<Box<dyn Runner>> {
-        let reference = if self.0.rounds_inputs { Reference::rounding_inputs() } else { Reference::new() };
-        let program = Arc::new(rewritten(&program, self.0)?);
-        Ok(Box::new(BrokenRunner(self.0, reference.compile(program, capacity, Precision::Fast)?)))
+        let reference =
+            if self.fault.rounds_inputs { Reference::rounding_inputs() } else { Reference::new() };
+        let program = Arc::new(rewritten(&program, self.fault)?);
+        let inner = reference.compile(program, capacity, Precision::Fast)?;
+        Ok(Box::new(BrokenRunner { fault: self.fault, inner }))
     }
 }
 
-struct BrokenRunner(Fault, Box<dyn Runner>);
+struct BrokenRunner {
+    fault: Fault,
+    inner: Box<dyn Runner>,
+}
 
 impl Runner for BrokenRunner {
     fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
-        self.1.upload(weight, first_row, bytes)
+        self.inner.upload(weight, first_row, bytes)
     }
 
     fn limit(&self, pool: Pool) -> u32 {
-        self.1.limit(pool)
+        self.inner.limit(pool)
     }
 
     fn reserve(&mut self, pool: Pool, size: u32) -> BoxFuture<'_, Result<()>> {
-        self.1.reserve(pool, size)
+        self.inner.reserve(pool, size)
     }
 
     fn release(&mut self, pool: Pool) {
-        self.1.release(pool);
+        self.inner.release(pool);
     }
 
     fn submit(&mut self, steps: &[Step]) -> Pending<Vec<Output>> {
-        let fault = self.0;
+        let fault = self.fault;
         let mut steps = steps.to_vec();
         for step in &mut steps {
             (fault.step)(step);
             step.sequences.iter_mut().for_each(fault.sequence);
         }
-        let pending = self.1.submit(&steps);
+        let pending = self.inner.submit(&steps);
         Box::pin(async move {
             let mut outputs = pending.await?;
             outputs.iter_mut().for_each(fault.output);
@@ -105,20 +119,20 @@ impl Runner for BrokenRunner {
     }
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
-        self.1.explain(step)
+        self.inner.explain(step)
     }
 
     fn memory_in_use(&self) -> u64 {
-        self.1.memory_in_use()
+        self.inner.memory_in_use()
     }
 }
 
-/// The failure of `case` on a backend with `fault`, which it passes without.
+/// Returns the failure of `case` on a backend with `fault`, after checking that the case passes without the fault.
 #[track_caller]
 fn caught(case: &str, fault: Fault) -> String {
     let case = crate::named(case);
     let suite = Suite::default().seed(5).rounds(0..2).light(true);
-    let run = |fault| case.run(&Broken(fault, Device::new("broken")), &suite);
+    let run = |fault| case.run(&Broken { fault, device: Device::new("broken") }, &suite);
     run(NONE).unwrap_or_else(|failure| panic!("{failure}"));
     run(fault).err().unwrap_or_else(|| panic!("{case:?} did not notice the fault")).to_string()
 }

@@ -7,7 +7,7 @@ fn drafts_that_are_accepted_unseen() {
     let sequence = |sequence: &mut Sequence| sequence.verify = false;
     all_catch(
         "verify/acceptance verify/mixed verify/rollback verify/faults proposed/round",
-        "it drew",
+        "it sampled",
         Fault { sequence, ..NONE },
     );
 }
@@ -19,24 +19,24 @@ fn a_verification_that_forgets_penalties_or_stop_tokens() {
             *sampler = sampler.for_drafts().into();
         }
     };
-    all_catch("verify/mixed", "it drew", Fault { sequence, ..NONE });
+    all_catch("verify/mixed", "it sampled", Fault { sequence, ..NONE });
     let sequence = |sequence: &mut Sequence| {
         if let (true, Some(Sampling::Start { stop, .. })) = (sequence.verify, &mut sequence.sampling) {
             stop.clear();
         }
     };
-    all_catch("verify/stops", "it drew", Fault { sequence, ..NONE });
+    all_catch("verify/stops", "it sampled", Fault { sequence, ..NONE });
 }
 
 #[test]
 fn a_full_acceptance_without_its_last_token() {
     let output =
         |output: &mut Output| output.sampled.iter_mut().for_each(|sampled| sampled.tokens.truncate(15));
-    all_catch("verify/acceptance", "it drew", Fault { output, ..NONE });
+    all_catch("verify/acceptance", "it sampled", Fault { output, ..NONE });
 }
 
 #[test]
-fn proposals_that_never_arrive() {
+fn draft_tokens_that_never_arrive() {
     let sequence = |sequence: &mut Sequence| {
         if let StepInput::Drafted { position, anchor, count, .. } = sequence.input {
             sequence.input = StepInput::Tokens { position, ids: vec![anchor; count as usize + 1] };
@@ -50,7 +50,7 @@ fn proposals_that_never_arrive() {
 fn buffer_rows_that_are_ignored() {
     let sequence = |sequence: &mut Sequence| sequence.buffer_row = None;
     all_catch("buffer/rows", "numbers are wrong", Fault { sequence, ..NONE });
-    all_catch("buffer/repeats proposed/round", "it drew", Fault { sequence, ..NONE });
+    all_catch("buffer/repeats proposed/round", "it sampled", Fault { sequence, ..NONE });
 }
 
 #[test]

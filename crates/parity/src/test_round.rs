@@ -1,3 +1,5 @@
+//! One round of a case, and the seeded choices of shapes that the round makes.
+
 use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
@@ -7,13 +9,13 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use weftline_kernels::{Backend, Format, Precision};
 
 use crate::model::Model;
-use crate::noise::Noise;
+use crate::rng::Rng;
 use crate::{Report, Suite};
 
 /// The result of a check. Any error is the backend's failure.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
-/// Fails the trial with a formatted message unless the condition holds.
+/// Fails the round with a formatted message unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)*) => {
         let holds: bool = $condition;
@@ -24,7 +26,7 @@ macro_rules! require {
 }
 pub(crate) use require;
 
-/// What a trial did last, in case it fails.
+/// What a round did last, for the report of a failure.
 #[derive(Default)]
 pub struct Log {
     pub program: Vec<String>,
@@ -34,34 +36,35 @@ pub struct Log {
 }
 
 /// One round of one case: the backend, and the source of the round's choices.
-pub struct Trial<'a> {
+pub struct TestRound<'a> {
     pub backend: &'a dyn Backend,
     pub suite: &'a Suite,
     pub log: Rc<RefCell<Log>>,
-    pub noise: Noise,
-    /// The round, shifted by the case's name so that sibling cases cover other sizes in the same round.
-    turn: usize,
+    pub rng: Rng,
+    /// The round's number, offset by a hash of the case's name so that related cases cover different sizes in one
+    /// round.
+    rotation: usize,
     runner: TestRunner,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> TestRound<'a> {
     pub fn new(backend: &'a dyn Backend, suite: &'a Suite, case: &str, round: u32) -> Self {
-        let name = case.bytes().fold(0, |hash, byte| Noise::new(hash ^ u64::from(byte)).bits());
-        let mut noise = Noise::new(name ^ Noise::new(suite.seed).bits() ^ u64::from(round) << 32);
-        let key: [u8; 32] = std::array::from_fn(|_| noise.bits() as u8);
+        let name = case.bytes().fold(0, |hash, byte| Rng::new(hash ^ u64::from(byte)).bits());
+        let mut rng = Rng::new(name ^ Rng::new(suite.seed).bits() ^ u64::from(round) << 32);
+        let key: [u8; 32] = std::array::from_fn(|_| rng.bits() as u8);
         let config = Config { failure_persistence: None, ..Config::default() };
         let runner = TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::ChaCha, &key));
         Self {
             backend,
             suite,
             log: Rc::default(),
-            noise,
-            turn: round as usize + name as u16 as usize,
+            rng,
+            rotation: round as usize + name as u16 as usize,
             runner,
         }
     }
 
-    /// A value of `strategy`.
+    /// Generates a value of `strategy`.
     pub fn any<T>(&mut self, strategy: impl Strategy<Value = T>) -> T {
         strategy.new_tree(&mut self.runner).expect("no strategy here rejects a value").current()
     }
@@ -78,9 +81,9 @@ impl<'a> Trial<'a> {
         choices[self.any(0..choices.len())]
     }
 
-    /// The choice whose turn it is, so that successive rounds visit all of them.
+    /// Picks from `choices` in rotation, so that successive rounds visit all of them.
     pub fn cycle<T: Copy>(&self, choices: &[T]) -> T {
-        choices[self.turn % choices.len()]
+        choices[self.rotation % choices.len()]
     }
 
     pub fn is_light(&self) -> bool {
@@ -91,14 +94,14 @@ impl<'a> Trial<'a> {
         if self.suite.light { light } else { thorough }
     }
 
-    /// A row count on each side of the likely boundaries between kernels.
+    /// Four batch sizes, which fall on both sides of the likely thresholds between kernels.
     pub fn row_counts(&mut self) -> [u32; 4] {
         let few = self.cycle(&[2, 16, 3, 8, 5, 4, 9, 7, 15]);
         let some = self.by_effort(few, self.cycle(&[17, 32, 33, 23, 31, 64, 65]));
         [1, few, some, self.within(self.by_effort(65..81, 129..161))]
     }
 
-    /// Both, or in a light suite only `preferred`.
+    /// Both precisions, or only `preferred` in a light suite.
     pub fn precisions(&self, preferred: Precision) -> Vec<Precision> {
         self.by_effort(vec![preferred], vec![Precision::Exact, Precision::Fast])
     }
@@ -112,13 +115,13 @@ impl<'a> Trial<'a> {
         }
     }
 
-    /// A width for ops that take any.
+    /// A row width for ops that accept any width.
     pub fn width(&self) -> u32 {
         self.columns(Format::F32)
     }
 
     /// An empty model with one plan.
     pub fn model(&mut self) -> Model {
-        Model::new(self.noise.fork())
+        Model::new(self.rng.fork())
     }
 }

@@ -1,4 +1,5 @@
-//! Whole rounds of a DSpark-shaped draft on a hybrid target, each one submission, for two sequences at once.
+//! Whole rounds of speculative decoding, with a DSpark-shaped draft model and a hybrid target. Each round is one
+//! submission for two sequences.
 
 use std::sync::Arc;
 
@@ -11,9 +12,9 @@ use weftline_sampling::{Sampler, Settings};
 use super::decoding::prompted;
 use super::verification::plain_replies;
 use crate::model::{Model, POISON, TOKENS};
-use crate::strand::Strand;
+use crate::sequences::TestSequence;
+use crate::test_round::{Outcome, TestRound, require};
 use crate::tolerance::Tolerance;
-use crate::trial::{Outcome, Trial, require};
 
 const WIDTH: u32 = 64;
 const HEADS: u32 = 2;
@@ -27,7 +28,8 @@ struct Plans {
     markov: PlanId,
 }
 
-/// Both models have the same strong opinion of which token follows which, so most drafts are right.
+/// Builds the draft and the target. Both share a strong preference for which token follows which, so most drafts
+/// are accepted.
 fn build(model: &mut Model) -> Result<Plans> {
     let head_size = WIDTH / HEADS;
     let channels = 3 * WIDTH;
@@ -58,7 +60,7 @@ fn build(model: &mut Model) -> Result<Plans> {
     };
     let table = model.table(Format::F32, 16, POISON[1] + 1, 2.0)?;
     let weight = model.matrix(Format::F32, 16, TOKENS)?;
-    let sampling = |m: &mut Model, b| {
+    let sample_with_bigram = |m: &mut Model, b| {
         let x = m.push(Op::Embed { table })?;
         let a = m.push(Op::MatMul { x, weight, bias: None })?;
         let x = m.push(Op::Add { a, b })?;
@@ -94,7 +96,7 @@ fn build(model: &mut Model) -> Result<Plans> {
     let block = model.next_plan();
 
     let x = model.push(Op::Load { buffer: block_logits })?;
-    sampling(model, x)?;
+    sample_with_bigram(model, x)?;
     let markov = model.next_plan();
 
     let a = model.input(WIDTH)?;
@@ -107,103 +109,108 @@ fn build(model: &mut Model) -> Result<Plans> {
     let tapped = model.push(Op::Load { buffer: taps })?;
     write(model, tapped, context)?;
     let x = head(model, x)?;
-    sampling(model, x)?;
+    sample_with_bigram(model, x)?;
     Ok(Plans { commit, block, markov })
 }
 
-struct Speaker {
-    strand: Strand,
-    /// It lends its slot to the draft, and its state slot to the verification.
-    spare: Strand,
+/// A sequence that is being generated speculatively.
+struct Generation {
+    seq: TestSequence,
+    /// Supplies a slot for the draft model, and a state slot for the verification.
+    spare: TestSequence,
     host: Sampler,
     reply: Vec<u32>,
-    /// The rows of the last round that its state slot has yet to take.
+    /// The tokens of the last round that have not yet been applied to the sequence's recurrent state.
     uncommitted: u32,
 }
 
-impl Speaker {
-    /// Its part in the steps of a round, as the `index`th sequence: commit, block, first draft, the other drafts
-    /// and the verification.
+impl Generation {
+    /// The sequence's part in each step of a round, as the `index`th sequence of the batch. The steps are the
+    /// commit, the block, the first draft, the other drafts and the verification.
     fn parts(&self, index: u32, drafts: u32) -> [Sequence; 5] {
-        let position = self.strand.length;
+        let position = self.seq.length;
         let anchor = self.reply[self.reply.len() - 1];
         let ids = vec![0; self.uncommitted as usize];
-        let mut commit =
-            self.strand.sequence(StepInput::Tokens { position: position - self.uncommitted, ids });
+        let mut commit = self.seq.sequence(StepInput::Tokens { position: position - self.uncommitted, ids });
         commit.select = Vec::new();
         commit.buffer_row = Some(index * (drafts + 1));
 
-        let mut drafter = self.strand.clone();
+        let mut drafter = self.seq.clone();
         drafter.slot = self.spare.slot;
         let block = drafter.clone().feed(&[vec![anchor], vec![MASK; drafts as usize - 1]].concat());
         let mut first = prompted(&mut drafter, &[anchor], &Arc::new(self.host.for_drafts()), Vec::new());
         let mut rest = drafter.decode();
-        (first.buffer_row, rest.buffer_row) = (Some(index * drafts), Some(index * drafts + 1));
+        first.buffer_row = Some(index * drafts);
+        rest.buffer_row = Some(index * drafts + 1);
 
         let mut verify =
-            self.strand.sequence(StepInput::Drafted { position, anchor, slot: drafter.slot, count: drafts });
-        (verify.state_slot, verify.verify, verify.sampling) =
-            (self.spare.state_slot, true, Some(Sampling::Continue));
+            self.seq.sequence(StepInput::Drafted { position, anchor, slot: drafter.slot, count: drafts });
+        verify.state_slot = self.spare.state_slot;
+        verify.verify = true;
+        verify.sampling = Some(Sampling::Continue);
         [commit, block, first, rest, verify]
     }
 }
 
-pub fn run(t: &mut Trial) -> Outcome {
+pub fn run(test: &mut TestRound) -> Outcome {
     const ROUNDS: usize = 4;
-    let mut model = t.model();
-    let drafts = t.cycle(&[7, 3, 7, 2]);
+    let mut model = test.model();
+    let drafts = test.cycle(&[7, 3, 7, 2]);
     model.limit_rows(ROWS);
     let plans = build(&mut model)?;
-    let mut pair = t.start(&model, Precision::Exact, Tolerance::CHAIN)?;
+    let mut harness = test.start(&model, Precision::Exact, Tolerance::CHAIN)?;
     let mut prompt = |length, temperature| -> Outcome<_> {
-        let ids = pair.tokens(length);
+        let ids = harness.tokens(length);
         let mut settings = Settings::default();
-        settings.seed = t.noise.bits();
+        settings.seed = test.rng.bits();
         settings.temperature = temperature;
         settings.frequency_penalty = 0.3571;
         let sampler = Arc::new(Sampler::new(settings, TOKENS, &ids)?);
         Ok((ids, sampler))
     };
     let prompts = [prompt(27, 0.8)?, prompt(5, 0.0)?];
-    let plain = plain_replies(&mut pair, &prompts, ROUNDS)?;
+    let plain = plain_replies(&mut harness, &prompts, ROUNDS)?;
 
-    let [first, second, spares @ ..] = pair.strands([96; 4])?;
-    let mut speakers = Vec::new();
-    for ((mut strand, spare), (ids, sampler)) in [first, second].into_iter().zip(spares).zip(&prompts) {
-        let step = Step::new(pair.plan, vec![prompted(&mut strand, ids, sampler, Vec::new())]);
-        let reply = pair.check(&[step])?.remove(0).sampled.remove(0).tokens;
+    let [first, second, spares @ ..] = harness.new_sequences([96; 4])?;
+    let mut generations = Vec::new();
+    for ((mut seq, spare), (ids, sampler)) in [first, second].into_iter().zip(spares).zip(&prompts) {
+        let step = Step::new(harness.plan, vec![prompted(&mut seq, ids, sampler, Vec::new())]);
+        let reply = harness.check(&[step])?.remove(0).sampled.remove(0).tokens;
         let mut host = Sampler::clone(sampler);
-        reply.iter().for_each(|&token| host.observe(token));
-        speakers.push(Speaker { strand, spare, host, reply, uncommitted: 0 });
+        for &token in &reply {
+            host.observe(token);
+        }
+        generations.push(Generation { seq, spare, host, reply, uncommitted: 0 });
     }
     for round in 0..ROUNDS {
-        let mut steps = [plans.commit, plans.block, plans.markov, plans.markov, pair.plan]
+        let mut steps = [plans.commit, plans.block, plans.markov, plans.markov, harness.plan]
             .map(|plan| Step::new(plan, vec![]));
         steps[1].read_hidden = true;
         steps[3].decode_steps = drafts - 1;
         steps[4].read_logits = true;
-        for (speaker, index) in speakers.iter().zip(0..) {
-            steps
-                .iter_mut()
-                .zip(speaker.parts(index, drafts))
-                .for_each(|(step, part)| step.sequences.push(part));
+        for (generation, index) in generations.iter().zip(0..) {
+            for (step, part) in steps.iter_mut().zip(generation.parts(index, drafts)) {
+                step.sequences.push(part);
+            }
             steps[4].copies.push(BlockCopy {
                 pool: Pool::StateSlots,
-                from: speaker.strand.state_slot,
-                to: speaker.spare.state_slot,
+                from: generation.seq.state_slot,
+                to: generation.spare.state_slot,
             });
         }
-        let mut outputs = pair.check(&steps[usize::from(round == 0)..])?;
+        let mut outputs = harness.check(&steps[usize::from(round == 0)..])?;
         let verified = outputs.pop().unwrap_or_default().sampled;
-        for ((speaker, sampled), plain) in speakers.iter_mut().zip(verified).zip(&plain) {
-            speaker.uncommitted = sampled.tokens.len() as u32;
-            speaker.strand.length += speaker.uncommitted;
-            sampled.tokens.iter().for_each(|&token| speaker.host.observe(token));
-            speaker.reply.extend(sampled.tokens);
+        for ((generation, sampled), plain) in generations.iter_mut().zip(verified).zip(&plain) {
+            generation.uncommitted = sampled.tokens.len() as u32;
+            generation.seq.length += generation.uncommitted;
+            for &token in &sampled.tokens {
+                generation.host.observe(token);
+            }
+            generation.reply.extend(sampled.tokens);
             require!(
-                plain.starts_with(&speaker.reply),
-                "it drew {:?}, but plain decoding {plain:?}",
-                speaker.reply
+                plain.starts_with(&generation.reply),
+                "it sampled {:?}, but plain decoding {plain:?}",
+                generation.reply
             );
         }
     }

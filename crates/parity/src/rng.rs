@@ -1,8 +1,10 @@
-/// Bulk random numbers, the same on every platform (SplitMix64). Proptest draws the shapes; a value tree
-/// for each of millions of weights would be too slow.
-pub struct Noise(u64);
+//! The random numbers for weights and inputs.
 
-impl Noise {
+/// A fast generator that gives the same numbers on every platform (SplitMix64). Proptest chooses only the shapes,
+/// as a value tree for each of millions of weights would be too slow.
+pub struct Rng(u64);
+
+impl Rng {
     pub fn new(seed: u64) -> Self {
         Self(seed)
     }
@@ -30,7 +32,7 @@ impl Noise {
         if self.bits() & 1 == 0 { 1.0 } else { -1.0 }
     }
 
-    /// Bell-shaped, with mean 0 and deviation 1.
+    /// A roughly normal number, with mean 0 and standard deviation 1.
     pub fn normal(&mut self) -> f32 {
         self.between(-1.0, 1.0) + self.between(-1.0, 1.0) + self.between(-1.0, 1.0)
     }
@@ -38,16 +40,18 @@ impl Noise {
     /// The numbers below `count`, in random order.
     pub fn shuffled(&mut self, count: u32) -> Vec<u32> {
         let mut order: Vec<_> = (0..count).collect();
-        (1..count).for_each(|last| order.swap(last as usize, self.below(last + 1) as usize));
+        for last in 1..count {
+            order.swap(last as usize, self.below(last + 1) as usize);
+        }
         order
     }
 
-    /// Inputs to a product, up to `top` in magnitude. Each run of 32 has its own int8 grid, and each value is
-    /// well clear of the midpoints of that grid, so every correct way to round it gives the same integer.
+    /// Returns activations for a matmul, up to `top` in magnitude. Each block of 32 has its own int8 grid, and each
+    /// value is far from the midpoints of that grid, so every correct quantizer gives the same integer.
     pub fn near_grid(&mut self, width: u32, top: f32) -> Vec<f32> {
         let mut row = vec![0.0; width as usize];
         for (index, run) in row.chunks_mut(32).enumerate() {
-            // A run of zeros has no scale to divide by.
+            // A block of zeros has no scale to divide by, which a quantizer must handle.
             if index > 0 && self.below(16) == 0 {
                 continue;
             }
