@@ -1,4 +1,4 @@
-//! The parity of the CPU's NEON kernels, on an emulated Arm processor.
+//! Runs the parity suite on the CPU's NEON kernels, under an Arm emulator.
 
 use std::env::consts::{ARCH, OS};
 use std::path::Path;
@@ -35,14 +35,16 @@ pub fn test(full: bool) -> Result<()> {
     let mut cargo = toolchain::cargo_for(TARGET)?;
     cargo.args(["test", "--package", "weftline-parity", "--target", TARGET]);
     cargo.args(["--test", "parity", "cpu::"]);
-    // The oldest common core with the dot product, so that any later instruction would be a fault.
+    // This is the oldest common core with the dot product instructions, so any newer instruction would crash the
+    // test.
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", format!("{EMULATOR} -cpu neoverse-n1"));
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
     cargo.env("QEMU_LD_PREFIX", root).env("WEFTLINE_TEST_EMULATED", "neon");
     process::run(cargo.envs(process::full(full)))
 }
 
-/// The folder whose `lib` has Arm's C library, if that and both programs are installed.
+/// The sysroot whose `lib` folder has Arm's C library. Fails unless the library, the emulator and the linker are
+/// installed.
 fn system_root() -> Result<String> {
     ensure!(process::is_installed(EMULATOR), "`{EMULATOR}` is missing");
     // This file comes with the library's headers, which a linker alone may lack.

@@ -1,4 +1,4 @@
-//! Running other programs.
+//! Runs other programs.
 
 use std::env;
 use std::ffi::OsStr;
@@ -29,7 +29,8 @@ pub fn cargo() -> Command {
 
 pub fn cargo_at(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    // Some build scripts watch these, so passing on xtask's own would rebuild them and all that depends on them.
+    // Some build scripts watch these variables. Passing on xtask's own values would rebuild those crates and their
+    // dependents.
     let is_own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_own)) {
         command.env_remove(name);
@@ -63,7 +64,7 @@ pub fn is_installed(program: &str) -> bool {
     output(Command::new(program).arg("--version")).is_ok()
 }
 
-/// Installs Debian packages, where that needs no password.
+/// Installs Debian packages, if that needs no password.
 pub fn apt_install(packages: &[&str]) -> Result<()> {
     let is_root = output(Command::new("id").arg("-u")).is_ok_and(|id| id.trim() == "0");
     ensure!(is_root && is_installed("apt-get"), "installing it needs root and apt-get");
@@ -79,7 +80,7 @@ fn command_line(command: &Command) -> String {
     words.join(" ")
 }
 
-/// Where `cargo test` leaves the `weftline` command.
+/// The path where `cargo test` leaves the `weftline` command.
 pub fn debug_binary() -> PathBuf {
     target_dir().join(format!("debug/weftline{}", std::env::consts::EXE_SUFFIX))
 }

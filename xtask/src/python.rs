@@ -15,7 +15,7 @@ pub fn lint() -> Result<()> {
     process::run(module("ruff").args(["format", "--check"]))
 }
 
-/// Runs them against the binary that `cargo test` has built.
+/// Runs the Python tests against the binary that `cargo test` has built.
 pub fn test(full: bool) -> Result<()> {
     install("requirements.txt")?;
     let mut pytest = module("pytest");

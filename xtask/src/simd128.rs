@@ -1,18 +1,18 @@
-//! The parity of the CPU's WebAssembly SIMD kernels, in Node.js.
+//! Runs the parity suite on the CPU's WebAssembly SIMD kernels, in Node.js.
 
 use anyhow::Result;
 
 use crate::{process, toolchain};
 
-/// The kernels are those of the browser's target, but this one can run a test harness.
+/// This target has the same kernels as the browser's, but can also run a test harness.
 const TARGET: &str = "wasm32-wasip1";
-/// From the folder of the crate under test.
+/// The path is relative to the folder of the crate under test.
 const RUNNER: &str = "node --no-warnings ../web/tests/support/wasi.js";
 
 pub fn test(full: bool) -> Result<()> {
     let mut cargo = toolchain::cargo_for(TARGET)?;
     cargo.args(["test", "--package", "weftline-parity", "--target", TARGET]);
-    // A panic aborts there, and would take captured output with it.
+    // A panic aborts on WASI, which would lose any captured output.
     cargo.args(["--test", "parity", "cpu::", "--", "--nocapture"]);
     cargo.env("CARGO_TARGET_WASM32_WASIP1_RUNNER", RUNNER).env("WEFTLINE_TEST_EMULATED", "simd128");
     process::run(cargo.envs(process::full(full)))

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-/// Ends with a line for each stage, which says how it went and how long it took.
+/// Runs `work` for each stage, and ends with a line for each that gives its status and its time.
 pub fn run<S: Debug>(stages: &[S], work: impl Fn(&S) -> Result<()>) -> Result<()> {
     let mut summary = Vec::new();
     let mut failures = Vec::new();
@@ -13,9 +13,11 @@ pub fn run<S: Debug>(stages: &[S], work: impl Fn(&S) -> Result<()>) -> Result<()
         let name = format!("{stage:?}").to_lowercase();
         let start = Instant::now();
         let result = work(stage);
-        let verdict = if result.is_ok() { "ok" } else { "FAILED" };
-        summary.push(format!("{name:<10}{verdict:<7}{:>5} s", start.elapsed().as_secs()));
-        failures.extend(result.err().map(|error| format!("{name}: {error:#}")));
+        let status = if result.is_ok() { "ok" } else { "FAILED" };
+        summary.push(format!("{name:<10}{status:<7}{:>5} s", start.elapsed().as_secs()));
+        if let Err(error) = result {
+            failures.push(format!("{name}: {error:#}"));
+        }
     }
     eprintln!("\n{}", summary.join("\n"));
     ensure!(failures.is_empty(), "{}", failures.join("\n       "));

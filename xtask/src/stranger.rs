@@ -1,6 +1,6 @@
-//! Uses Weftline as a stranger would: outside the checkout, from its packages and from a git URL.
+//! The `stranger` stage: uses Weftline as an outside user would, from its packages and from a git URL.
 //!
-//! The packages are those of the working tree, and git gives its last commit.
+//! The packages are made from the working tree, and the git URL gives the last commit.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,16 +12,16 @@ use serde::Deserialize;
 use crate::process::{self, root};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The limit of crates.io.
+/// The size limit of crates.io.
 const MAX_PACKAGE_BYTES: u64 = 10 << 20;
-/// What no user of a library should compile, unless it is for the GPU or the hub.
+/// Dependencies that a library's user should not have to compile, except for the GPU backend or the hub.
 const HEAVY: [&str; 3] = ["wgpu", "candle-core", "cc"];
 
-/// A program, with all that it depends on.
+/// A program that an outside user might write, with its dependencies.
 struct Program {
     /// A Rust file to run, or a README whose examples are run.
     file: &'static str,
-    /// Ours, each with the rest of its line in the manifest.
+    /// Weftline's crates, each with the rest of its line in the manifest.
     crates: &'static [(&'static str, &'static str)],
     /// Lines of the manifest for other people's crates.
     others: &'static str,
@@ -37,7 +37,7 @@ const PROGRAMS: [Program; 6] = [
         crates: &[("weftline-kernels", ""), ("weftline-parity", "")],
         others: "",
     },
-    // The command has the default features.
+    // The `weftline` command already covers the default features.
     Program {
         file: "crates/weftline/examples/chat.rs",
         crates: &[("weftline", "default-features = false, features = ['cpu']")],
@@ -47,9 +47,9 @@ const PROGRAMS: [Program; 6] = [
 
 /// Where a stranger gets Weftline.
 struct Source {
-    /// What a dependency says to come from here.
+    /// The part of a manifest's dependency line that selects this source.
     dependency: String,
-    /// What `cargo install` is told.
+    /// The arguments of `cargo install` that select this source.
     install: [String; 2],
     /// More arguments for every call of cargo.
     config: Vec<String>,
@@ -60,7 +60,8 @@ pub fn test() -> Result<()> {
     let temporary = tempfile::Builder::new().prefix("weftline étranger ").tempdir()?;
     let outside = temporary.path();
     let names = published()?;
-    // Their paths and commits differ in each run, so they would pile up. Other people's crates are kept.
+    // The paths and commits of Weftline's crates differ in each run, so their builds would pile up. Builds of other
+    // crates are kept.
     process::output(cargo(&root(), "clean").args(names.iter().flat_map(|name| ["--package", name])))?;
 
     let model = tiny_model(&outside.join("model"))?;
@@ -80,8 +81,8 @@ fn build_folder() -> PathBuf {
     process::target_dir().join("stranger")
 }
 
-/// Builds without optimising, in one folder. The profile is not `dev`, whose overrides in our workspace would
-/// make an install from git compile every dependency again.
+/// A cargo command that builds without optimising, in one shared folder. The profile is not `dev`, because this
+/// workspace's overrides of `dev` would make an install from git compile every dependency again.
 fn cargo(folder: &Path, verb: &str) -> Command {
     let mut cargo = process::cargo();
     for (key, value) in [("INHERITS", "release"), ("OPT_LEVEL", "0"), ("LTO", "off")] {
@@ -149,7 +150,7 @@ fn git() -> Source {
     Source { dependency: format!("git = \"{url}\""), install: ["--git".into(), url], config: Vec::new() }
 }
 
-/// Makes a model folder that can chat, and that always gives the same reply.
+/// Makes a safetensors checkpoint that can chat, and that always gives the same reply.
 fn tiny_model(folder: &Path) -> Result<PathBuf> {
     fs::create_dir(folder)?;
     for entry in fs::read_dir(root().join("crates/engine/tests/data/tiny-models/llama/hf"))? {
@@ -170,7 +171,7 @@ fn run_program(program: &Program, folder: &Path, source: &Source, model: &Path) 
     }
     fs::create_dir_all(folder.join("src"))?;
     fs::write(folder.join("Cargo.toml"), manifest + program.others)?;
-    // The same versions everywhere, so that they are compiled once.
+    // The lock file gives every program the same versions, so that dependencies are compiled once.
     fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
 
     let cargo =

@@ -58,7 +58,7 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn rust(options: &Options) -> Result<()> {
     let mut cargo = process::cargo();
-    // Metal and DirectX 12 come with their systems, the latter with a software device.
+    // Metal and DirectX 12 come with their operating systems, and DirectX 12 includes a software device.
     if cfg!(target_os = "linux") {
         eprintln!("Vulkan devices: {}", vulkan::ensure_device()?.join(", "));
         validation::ensure_layer()?;

@@ -1,4 +1,4 @@
-//! Finding a Rust that can build for another target.
+//! Finds a Rust toolchain that can build for another target.
 
 use std::path::Path;
 use std::process::Command;
@@ -9,7 +9,8 @@ use crate::process;
 
 pub const WASM: &str = "wasm32-unknown-unknown";
 
-/// A cargo that can build for `target`: this one, with rustup's help if need be, or else conda-forge's.
+/// A cargo that can build for `target`: the current one, after `rustup target add` if necessary, or else
+/// conda-forge's.
 pub fn cargo_for(target: &str) -> Result<Command> {
     let has_target = || {
         let folder =
@@ -34,7 +35,8 @@ pub fn cargo_for(target: &str) -> Result<Command> {
         process::run(conda.args([format!("rust={version}"), format!("rust-std-{target}={version}")]))?;
     }
     let mut cargo = process::cargo_at(toolchain.join("bin/cargo"));
-    // Its own build folder, or the two compilers would keep replacing each other's build scripts.
+    // conda's compiler gets its own build folder, or the two compilers would keep replacing each other's build
+    // scripts.
     cargo.env("RUSTC", toolchain.join("bin/rustc"));
     cargo.env("CARGO_TARGET_DIR", process::target_dir().join("conda-build"));
     Ok(cargo)

@@ -1,4 +1,4 @@
-//! Running the tests under Vulkan's validation layer, so that any message of the layer fails them.
+//! Runs the tests under Vulkan's validation layer, so that any message from the layer fails them.
 
 use std::ffi::CStr;
 use std::process::Command;

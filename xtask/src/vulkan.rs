@@ -1,4 +1,4 @@
-//! Making sure that the GPU tests have a Vulkan device.
+//! Makes sure that the GPU tests have a Vulkan device.
 
 use anyhow::{Context, Result, bail};
 use ash::vk;
@@ -11,13 +11,14 @@ const ADVICE: &str = "the GPU tests need a Vulkan device; install your GPU's dri
   Fedora:         sudo dnf install vulkan-loader mesa-vulkan-drivers
   Arch:           sudo pacman -S vulkan-icd-loader vulkan-swrast";
 
-/// The names of the devices, after installing a software driver if there was none and that is possible.
+/// Returns the names of the Vulkan devices. If there is none, this first tries to install a software driver.
 pub fn ensure_device() -> Result<Vec<String>> {
     let cause = match devices() {
         Ok(names) => return Ok(names),
         Err(cause) => cause,
     };
-    // The loader looks only where these point, so with a loader in place no other driver would help.
+    // The loader looks only where these variables point, so if there is a loader, installing another driver would
+    // not help.
     let choice =
         ["VK_DRIVER_FILES", "VK_ICD_FILENAMES"].into_iter().find(|name| std::env::var_os(name).is_some());
     if let Some(variable) = choice.filter(|_| !cause.is::<ash::LoadingError>()) {
@@ -28,7 +29,7 @@ pub fn ensure_device() -> Result<Vec<String>> {
         .or_else(|later| bail!("{cause:#}; {later:#}\n{ADVICE}"))
 }
 
-/// Asks the Vulkan loader, as the tests will.
+/// Lists the devices through the Vulkan loader, as the tests will.
 #[allow(unsafe_code, reason = "Vulkan is a C interface")]
 fn devices() -> Result<Vec<String>> {
     let application = vk::ApplicationInfo::default().api_version(vk::API_VERSION_1_1);

@@ -38,7 +38,7 @@ pub fn run(options: &Options) -> Result<()> {
 /// The TypeScript is checked against the generated bindings, so this builds too.
 pub fn lint() -> Result<()> {
     build()?;
-    // What threads share natively is not `Send` in a browser, which has one thread.
+    // Values that threads share natively are not `Send` in a browser, which has only one thread.
     process::run(cargo("clippy")?.args(["--", "-D", "warnings", "-A", "clippy::arc_with_non_send_sync"]))?;
     process::run(npm().args(["run", "lint"]))
 }
@@ -48,14 +48,17 @@ pub fn test(full: bool) -> Result<()> {
     let script = |name| {
         let mut npm = npm();
         // `cargo run` would build the command again, with other features than the Rust tests built it with.
-        npm.envs(Some(("WEFTLINE_BINARY", process::debug_binary())).filter(|(_, path)| path.exists()));
+        let binary = process::debug_binary();
+        if binary.exists() {
+            npm.env("WEFTLINE_BINARY", binary);
+        }
         process::run(npm.envs(process::full(full)).args(["run", name]))
     };
     script("test")?;
     if full { script("bench") } else { Ok(()) }
 }
 
-/// Fills `crates/web/dist`.
+/// Builds the package into `crates/web/dist`.
 fn build() -> Result<()> {
     install()?;
     let target = process::target_dir().join("web");
@@ -89,7 +92,7 @@ fn build() -> Result<()> {
     process::run(npm().args(["run", "compile"]))
 }
 
-/// Installs the pinned tools, unless they are there.
+/// Installs the pinned npm tools, unless they are already installed.
 fn install() -> Result<()> {
     let version = process::output(Command::new("node").arg("--version"))
         .context("the npm package needs Node.js 20.19 or later, from https://nodejs.org")?;

@@ -1,11 +1,11 @@
-//! A backend in a crate of its own, held to the parity suite. It has five ops, and no caches or states.
+//! A backend in a crate of its own, checked with the parity suite. It has five ops, and no KV caches or states.
 
 use std::future::ready;
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Backend, BoxFuture, Capacity, Checker, Device, SampledTokens, Error, StepInput, Op, Output, Pending, Pool, Precision,
-    Program, Result, Runner, Step, Value, WeightId,
+    Backend, BoxFuture, Capacity, Checker, Device, Error, Op, Output, Pending, Pool, Precision, Program,
+    Result, Runner, SampledTokens, Step, StepInput, Value, WeightId,
 };
 use weftline_parity::{Suite, cases};
 
@@ -52,9 +52,12 @@ impl ToyRunner {
 
     fn run(&self, step: &Step) -> Output {
         let plan = &self.program[step.plan];
-        let mut output = Output { sampled: vec![SampledTokens::default(); step.sequences.len()], ..Output::default() };
+        let mut output =
+            Output { sampled: vec![SampledTokens::default(); step.sequences.len()], ..Output::default() };
         for sequence in &step.sequences {
-            let StepInput::Tokens { ids, .. } = &sequence.input else { unreachable!("no plan here can draw") };
+            let StepInput::Tokens { ids, .. } = &sequence.input else {
+                unreachable!("no plan here can sample")
+            };
             let mut values = Vec::new();
             for (_, op) in plan.ops() {
                 values.push(self.compute(op, &values, ids, &sequence.select));

@@ -1,4 +1,4 @@
-//! `cargo xtask bench --draft`: what a round of speculation costs, in plain decode steps.
+//! `cargo xtask bench --draft`: the cost of one round of speculative decoding, measured in plain decode steps.
 
 use std::path::Path;
 

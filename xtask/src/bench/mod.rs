@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: each engine on each model in turn, so that both meet the same conditions.
+//! `cargo xtask bench`: runs the engines one after the other on each model, so that all meet the same conditions.
 
 mod draft;
 mod engines;
@@ -39,7 +39,9 @@ pub fn run(options: &Options) -> Result<()> {
     if options.make_only {
         let (subjects, draft) = prepare(options)?;
         let paths = subjects.into_iter().map(|subject| subject.path).chain(draft);
-        paths.for_each(|path| println!("{}", path.display()));
+        for path in paths {
+            println!("{}", path.display());
+        }
         return Ok(());
     }
     let workloads = options.workloads();
@@ -56,7 +58,10 @@ pub fn run(options: &Options) -> Result<()> {
     let (subjects, draft) = prepare(options)?;
 
     if let Some(draft) = draft {
-        return workloads.iter().try_for_each(|work| draft::print_table(&weftline, &subjects, &draft, work));
+        for work in &workloads {
+            draft::print_table(&weftline, &subjects, &draft, work)?;
+        }
+        return Ok(());
     }
     if options.http {
         return http::print_table(&weftline, &subjects, &workloads[0]);
@@ -84,7 +89,7 @@ fn weftline_program(options: &Options) -> Result<PathBuf> {
     Ok(process::target_dir().join(format!("release/weftline{}", std::env::consts::EXE_SUFFIX)))
 }
 
-/// Makes all the models and the draft, before any timing.
+/// Synthesizes all the models and the draft model, before any timing starts.
 fn prepare(options: &Options) -> Result<(Vec<Subject>, Option<PathBuf>)> {
     let folder = options.models_dir.clone().unwrap_or_else(|| process::target_dir().join("bench-models"));
     let file = |model: &Model| match model {
@@ -138,14 +143,22 @@ impl Bench<'_> {
 
 fn caption(work: &Workload) -> String {
     let Workload { prompt, generate, depth, parallel, repetitions, .. } = *work;
-    let parts = [
-        (prompt > 0).then(|| format!("prefill {prompt}")),
-        (generate > 0).then(|| format!("decode {generate}")),
-        (depth > 0).then(|| format!("depth {depth}")),
-        (parallel > 1).then(|| format!("total of {parallel} sequences")),
-        work.threads.map(|threads| format!("{threads} threads")),
-    ];
-    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    let mut parts = Vec::new();
+    if prompt > 0 {
+        parts.push(format!("prefill {prompt}"));
+    }
+    if generate > 0 {
+        parts.push(format!("decode {generate}"));
+    }
+    if depth > 0 {
+        parts.push(format!("depth {depth}"));
+    }
+    if parallel > 1 {
+        parts.push(format!("total of {parallel} sequences"));
+    }
+    if let Some(threads) = work.threads {
+        parts.push(format!("{threads} threads"));
+    }
     format!("Tokens per second, median of {repetitions}: {}.", parts.join(", "))
 }
 

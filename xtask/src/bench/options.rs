@@ -33,7 +33,7 @@ pub struct Options {
     /// Tokens to generate; 0 skips decode [default: 128, or 48 on the CPU]
     #[arg(short = 'n', long)]
     generate: Option<u32>,
-    /// Tokens already in the cache; a table for each value
+    /// Tokens already in the KV cache; a table for each value
     #[arg(short, long, value_delimiter = ',', default_value = "0")]
     depth: Vec<u32>,
     /// Sequences at once; a table for each value. With several, only their total decode speed is timed
@@ -51,7 +51,7 @@ pub struct Options {
     /// Also give each process's peak resident memory, which needs GNU time
     #[arg(long)]
     pub memory: bool,
-    /// Time rounds of speculation with this draft, named as a model is, against plain decode steps
+    /// Time speculative decoding with this draft model, given like --models, against plain decode steps
     #[arg(long, value_parser = Model::parse, conflicts_with_all = ["llama_bench", "candle", "memory", "parallel", "prompt"])]
     pub draft: Option<Model>,
     /// The weftline binary [default: a release build of this checkout]
@@ -148,7 +148,7 @@ impl Options {
     }
 
     pub fn workloads(&self) -> Vec<Workload> {
-        // The engines' own defaults for threads differ, so on the CPU both are always told.
+        // The engines default to different numbers of threads, so on the CPU each is always given a number.
         let cores = std::thread::available_parallelism().ok().map(|cores| cores.get() as u32);
         let (prompt, generate, repetitions, threads) = match self.backend {
             Backend::Gpu => (512, 128, 7, None),

@@ -1,4 +1,4 @@
-//! The Markdown table of one workload, a line at a time.
+//! Formats the Markdown table of one workload, a line at a time.
 
 use super::engines::Speeds;
 use super::options::Workload;
@@ -11,18 +11,18 @@ pub struct Row {
     pub bytes_per_token: u64,
     pub ours: Speeds,
     pub llama: Speeds,
-    /// `None` for a model that candle does not have.
+    /// `None` for a model that candle does not support.
     pub candle: Option<Speeds>,
 }
 
-/// The engines that have columns beside ours.
+/// The other engines that have columns beside Weftline's.
 #[derive(Clone, Copy)]
 pub struct Peers {
     pub llama: bool,
     pub candle: bool,
 }
 
-/// A number, or what stands in its place.
+/// A number, or the text to show when there is none.
 type Cell = Result<f64, &'static str>;
 
 const FAILED: &str = "failed";
@@ -68,7 +68,7 @@ impl Table {
         self.add_engines(title, move |_, speeds| measure(speeds), show, true);
     }
 
-    /// A column for each engine, and with `has_ratio` one for ours over llama.cpp's.
+    /// Adds a column for each engine. With `has_ratio`, also adds one for Weftline's value divided by llama.cpp's.
     fn add_engines(
         &mut self,
         title: &'static str,
@@ -103,7 +103,8 @@ impl Table {
         self.line(&row.label, |column| (column.value)(row).map_or_else(String::from, column.show))
     }
 
-    /// A column with a gap has no mean, since that would be of other models than its neighbours'.
+    /// The row of geometric means. A column with a gap has no mean, since that mean would cover other models than
+    /// its neighbours do.
     pub fn means(&self, rows: &[Row]) -> String {
         self.line("Geometric mean", |column| {
             let logs: Cell = rows.iter().map(|row| (column.value)(row).map(f64::ln)).sum();

@@ -11,7 +11,8 @@ pub fn of_file(path: &Path) -> Result<u64> {
     per_token(file.metadata(), &sizes.collect::<Result<Vec<_>>>()?)
 }
 
-/// From each tensor's name and size. Tables that are read a row at a time count as nothing.
+/// Computes the bytes from each tensor's name and size. An embedding table that is read one row at a time counts as
+/// nothing.
 pub fn per_token(metadata: &Metadata, tensors: &[(&str, u64)]) -> Result<u64> {
     let architecture: &str = metadata.require("general.architecture")?;
     let count = |key: &str| metadata.get::<u64>(&format!("{architecture}.{key}"));

@@ -1,12 +1,15 @@
-//! A model's metadata and tensor table, and the rule that gives each matrix its format.
+//! The metadata and tensor table of a synthesized model.
 
 use std::fmt;
 
 use clap::ValueEnum;
-use weftline_gguf::{Format, Gguf, Metadata, Value};
+use weftline_gguf::{Format, Gguf, MatrixRole, Metadata, Quantization, Value};
 
 use super::shapes::Shape;
 use super::{families, vocabulary};
+
+/// The `general.file_type` of a BF16 model.
+const BF16_FILE_TYPE: u32 = 32;
 
 /// A quantization mix, by llama.cpp's name for it.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -20,24 +23,27 @@ pub enum Mix {
     Bf16,
 }
 
+impl Mix {
+    /// The rule that `weftline convert` uses for this mix, or `None` if the mix quantizes nothing.
+    fn quantization(self) -> Option<Quantization> {
+        match self {
+            Self::Q4_0 => Some(Quantization::Q4_0),
+            Self::Q8_0 => Some(Quantization::Q8_0),
+            Self::Q4KM => Some(Quantization::Q4_K_M),
+            Self::Bf16 => None,
+        }
+    }
+}
+
 impl fmt::Display for Mix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
     }
 }
 
-/// How much a matrix suffers from rounding, which decides whether a mix spends more bits on it.
-#[derive(Clone, Copy)]
-pub enum Role {
-    Plain,
-    /// The values or the down projection of this layer.
-    Sensitive(u32),
-    Output,
-}
-
 pub struct Tensor {
     pub name: String,
-    /// The fastest axis first.
+    /// The dimensions, with the fastest-varying axis first.
     pub dims: Vec<u64>,
     pub format: Format,
     /// Fixed F32 values; without them the tensor is random.
@@ -55,7 +61,7 @@ pub struct Blueprint {
     mix: Mix,
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
-    /// What the names of new tensors start with.
+    /// The prefix of the names of new tensors.
     prefix: String,
 }
 
@@ -65,13 +71,8 @@ impl Blueprint {
         metadata.insert("general.architecture", shape.family.architecture());
         metadata.insert("general.name", format!("{} (random weights)", shape.name));
         metadata.insert("general.quantization_version", 2_u32);
-        let file_type: u32 = match mix {
-            Mix::Q4_0 => 2,
-            Mix::Q8_0 => 7,
-            Mix::Q4KM => 15,
-            Mix::Bf16 => 32,
-        };
-        metadata.insert("general.file_type", file_type);
+        metadata
+            .insert("general.file_type", mix.quantization().map_or(BF16_FILE_TYPE, Quantization::file_type));
         let mut blueprint = Self { shape, mix, metadata, tensors: Vec::new(), prefix: String::new() };
         families::describe(&mut blueprint);
         blueprint
@@ -105,27 +106,17 @@ impl Blueprint {
     }
 
     /// Adds a random matrix `[in, out]`, or a stack of them, in the mix's format.
-    pub fn matrix(&mut self, name: &str, dims: &[u32], role: Role) {
-        let more_bits = match role {
-            Role::Plain => false,
-            Role::Output => true,
-            // The first and last eighth of the layers, and every third between.
-            Role::Sensitive(layer) => {
-                let first = self.shape.layers / 8;
-                let last = 7 * self.shape.layers / 8;
-                self.mix == Mix::Q4KM && (!(first..last).contains(&layer) || (layer - first) % 3 == 2)
-            }
-        };
-        let fits_k_blocks = dims[0].is_multiple_of(256);
-        let format = match (self.mix, more_bits, fits_k_blocks) {
-            (Mix::Bf16, ..) => Format::BF16,
-            (Mix::Q8_0, ..) | (_, true, false) => Format::Q8_0,
-            (_, true, true) => Format::Q6_K,
-            (Mix::Q4_0, false, _) => Format::Q4_0,
-            (Mix::Q4KM, false, true) => Format::Q4_K,
-            (Mix::Q4KM, false, false) => Format::Q5_0,
+    pub fn matrix(&mut self, name: &str, dims: &[u32], role: MatrixRole) {
+        let format = match self.mix.quantization() {
+            Some(quantization) => quantization.format(role, dims[0].into()),
+            None => Format::BF16,
         };
         self.add(&format!("{name}.weight"), dims, format, None);
+    }
+
+    /// The role of the value projection or the down projection of `layer`, on which a mix may spend more bits.
+    pub fn sensitive(&self, layer: u32) -> MatrixRole {
+        MatrixRole::Sensitive { index: layer, count: self.shape.layers }
     }
 
     pub fn norm(&mut self, name: &str, width: u32) {

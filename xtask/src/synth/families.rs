@@ -1,9 +1,9 @@
-//! The keys and tensors of each architecture.
+//! The metadata keys and tensors of each architecture.
 
 use weftline_gguf::Format;
+use weftline_gguf::MatrixRole::{Head, Other};
 
 use super::blueprint::Blueprint;
-use super::blueprint::Role::{Output, Plain, Sensitive};
 use super::shapes::{Family, Shape};
 
 pub fn describe(model: &mut Blueprint) {
@@ -20,7 +20,7 @@ pub fn describe(model: &mut Blueprint) {
     model.key("rope.dimension_count", shape.head_size);
     model.key("rope.freq_base", shape.rope_base);
 
-    // A draft borrows its target's embeddings and head.
+    // A draft model shares its target's embeddings and LM head.
     if !matches!(shape.family, Family::DSpark { .. }) {
         embeddings_and_head(model);
     }
@@ -36,9 +36,9 @@ pub fn describe(model: &mut Blueprint) {
 
 fn embeddings_and_head(model: &mut Blueprint) {
     let Shape { hidden, vocabulary, tied, .. } = *model.shape;
-    model.matrix("token_embd", &[hidden, vocabulary], if tied { Output } else { Plain });
+    model.matrix("token_embd", &[hidden, vocabulary], if tied { Head } else { Other });
     if !tied {
-        model.matrix("output", &[hidden, vocabulary], Output);
+        model.matrix("output", &[hidden, vocabulary], Head);
     }
 }
 
@@ -46,14 +46,14 @@ fn embeddings_and_head(model: &mut Blueprint) {
 fn queries(model: &mut Blueprint, head_size: u32, gated: bool) {
     let hidden = model.shape.hidden;
     let width = model.shape.heads * head_size;
-    model.matrix("attn_q", &[hidden, if gated { 2 * width } else { width }], Plain);
-    model.matrix("attn_output", &[width, hidden], Plain);
+    model.matrix("attn_q", &[hidden, if gated { 2 * width } else { width }], Other);
+    model.matrix("attn_output", &[width, hidden], Other);
 }
 
 fn keys_and_values(model: &mut Blueprint, layer: u32, head_size: u32) {
     let dims = [model.shape.hidden, model.shape.kv_heads * head_size];
-    model.matrix("attn_k", &dims, Plain);
-    model.matrix("attn_v", &dims, Sensitive(layer));
+    model.matrix("attn_k", &dims, Other);
+    model.matrix("attn_v", &dims, model.sensitive(layer));
 }
 
 fn normed_attention(model: &mut Blueprint, layer: u32, gated: bool) {
@@ -67,9 +67,9 @@ fn normed_attention(model: &mut Blueprint, layer: u32, gated: bool) {
 fn feed_forward(model: &mut Blueprint, layer: u32, norm: &str) {
     let Shape { hidden, ffn, .. } = *model.shape;
     model.norm(norm, hidden);
-    model.matrix("ffn_gate", &[hidden, ffn], Plain);
-    model.matrix("ffn_up", &[hidden, ffn], Plain);
-    model.matrix("ffn_down", &[ffn, hidden], Sensitive(layer));
+    model.matrix("ffn_gate", &[hidden, ffn], Other);
+    model.matrix("ffn_up", &[hidden, ffn], Other);
+    model.matrix("ffn_down", &[ffn, hidden], model.sensitive(layer));
 }
 
 fn llama(model: &mut Blueprint) {
@@ -103,15 +103,15 @@ fn qwen35(model: &mut Blueprint, value_heads: u32) {
         if (layer + 1).is_multiple_of(ATTENTION_INTERVAL) {
             normed_attention(model, layer, true);
         } else {
-            model.matrix("attn_qkv", &[hidden, channels], Plain);
-            model.matrix("attn_gate", &[hidden, values], Plain);
-            model.matrix("ssm_beta", &[hidden, value_heads], Plain);
-            model.matrix("ssm_alpha", &[hidden, value_heads], Plain);
+            model.matrix("attn_qkv", &[hidden, channels], Other);
+            model.matrix("attn_gate", &[hidden, values], Other);
+            model.matrix("ssm_beta", &[hidden, value_heads], Other);
+            model.matrix("ssm_alpha", &[hidden, value_heads], Other);
             model.constant("ssm_conv1d.weight", &[CONV_TAPS, channels], 0.5);
             model.constant("ssm_a", &[value_heads], -0.1);
             model.constant("ssm_dt.bias", &[value_heads], 0.0);
             model.norm("ssm_norm", STATE);
-            model.matrix("ssm_out", &[values, hidden], Plain);
+            model.matrix("ssm_out", &[values, hidden], Other);
         }
         feed_forward(model, layer, "post_attention_norm");
     });
@@ -127,9 +127,9 @@ fn qwen3moe(model: &mut Blueprint, experts: u32, used: u32, width: u32) {
         normed_attention(model, layer, false);
         model.norm("ffn_norm", hidden);
         model.add("ffn_gate_inp.weight", &[hidden, experts], Format::F32, None);
-        model.matrix("ffn_gate_exps", &[hidden, width, experts], Plain);
-        model.matrix("ffn_up_exps", &[hidden, width, experts], Plain);
-        model.matrix("ffn_down_exps", &[width, hidden, experts], Sensitive(layer));
+        model.matrix("ffn_gate_exps", &[hidden, width, experts], Other);
+        model.matrix("ffn_up_exps", &[hidden, width, experts], Other);
+        model.matrix("ffn_down_exps", &[width, hidden, experts], model.sensitive(layer));
     });
 }
 
@@ -149,12 +149,12 @@ fn gemma4(model: &mut Blueprint, shared_layers: u32) {
     model.key("embedding_length_per_layer_input", LAYER_INPUT);
     model.key("final_logit_softcapping", 30_f32);
 
-    // Global layers turn a quarter of their pairs; a huge divisor stops the rest.
+    // Global layers rotate only a quarter of their RoPE pairs. A huge frequency divisor keeps the rest still.
     let pairs = head_size / 2;
     let divisors = (0..pairs).map(|pair| if pair < pairs / 4 { 1.0 } else { 1e30 }).collect();
     model.add("rope_freqs.weight", &[pairs], Format::F32, Some(divisors));
-    model.matrix("per_layer_token_embd", &[layers * LAYER_INPUT, vocabulary], Output);
-    model.matrix("per_layer_model_proj", &[hidden, layers * LAYER_INPUT], Plain);
+    model.matrix("per_layer_token_embd", &[layers * LAYER_INPUT, vocabulary], Head);
+    model.matrix("per_layer_model_proj", &[hidden, layers * LAYER_INPUT], Other);
     model.norm("per_layer_proj_norm", LAYER_INPUT);
     model.layers(|model, layer| {
         let head_size = if is_windowed(layer) { WINDOWED_HEAD } else { head_size };
@@ -169,8 +169,8 @@ fn gemma4(model: &mut Blueprint, shared_layers: u32) {
         model.norm("post_attention_norm", hidden);
         feed_forward(model, layer, "ffn_norm");
         model.norm("post_ffw_norm", hidden);
-        model.matrix("inp_gate", &[hidden, LAYER_INPUT], Plain);
-        model.matrix("proj", &[LAYER_INPUT, hidden], Plain);
+        model.matrix("inp_gate", &[hidden, LAYER_INPUT], Other);
+        model.matrix("proj", &[LAYER_INPUT, hidden], Other);
         model.norm("post_norm", hidden);
         model.constant("layer_output_scale.weight", &[1], 1.0);
     });
@@ -184,12 +184,12 @@ fn dspark(model: &mut Blueprint, block: u32, taps: &[i32], markov_rank: u32) {
     model.key("has_confidence_head", true);
     model.metadata.insert("tokenizer.ggml.mask_token_id", vocabulary - 1);
 
-    model.matrix("fc", &[taps.len() as u32 * hidden, hidden], Plain);
+    model.matrix("fc", &[taps.len() as u32 * hidden, hidden], Other);
     model.norm("enc.output_norm", hidden);
-    model.matrix("markov_w1", &[markov_rank, vocabulary], Plain);
-    model.matrix("markov_w2", &[markov_rank, vocabulary], Plain);
-    model.matrix("conf_proj", &[hidden + markov_rank, 1], Plain);
-    // So sure of itself that no block is cut short, and every round costs the most that one can.
+    model.matrix("markov_w1", &[markov_rank, vocabulary], Other);
+    model.matrix("markov_w2", &[markov_rank, vocabulary], Other);
+    model.matrix("conf_proj", &[hidden + markov_rank, 1], Other);
+    // The draft is so confident that no block is cut short, so every round has the highest possible cost.
     model.constant("conf_proj.bias", &[1], 20.0);
     model.layers(|model, layer| {
         model.norm("attn_norm", hidden);

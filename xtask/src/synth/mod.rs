@@ -22,7 +22,7 @@ pub use self::blueprint::Mix;
 pub use self::shapes::Shape;
 use crate::bench::traffic;
 
-/// Pieces generated at once while the previous ones are written.
+/// The number of pieces that are generated in parallel while the previous ones are written.
 const BATCH: usize = 32;
 
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// The model's file in `folder`, which is written unless it is already there.
+/// Returns the path of the model's file in `folder`, after writing the file unless it is already there.
 pub fn ensure(shape: &'static Shape, mix: Mix, folder: &Path) -> Result<PathBuf> {
     let blueprint = Blueprint::new(shape, mix);
     let path = folder.join(format!("{}-{mix}.gguf", shape.name));
@@ -59,7 +59,7 @@ fn write(blueprint: &Blueprint, path: &Path) -> Result<()> {
     let unfinished = path.with_added_extension("part");
     let result = stream(blueprint, &unfinished).and_then(|()| Ok(fs::rename(&unfinished, path)?));
     if result.is_err() {
-        // The likeliest cause is a full disk, which the remains would keep full.
+        // The likeliest cause is a full disk, which the partial file would keep full.
         drop(fs::remove_file(&unfinished));
     }
     result.with_context(|| format!("could not write {}", path.display()))
@@ -71,7 +71,7 @@ fn stream(blueprint: &Blueprint, path: &Path) -> Result<()> {
     let pieces = weights::pieces(&blueprint.tensors);
     let mut ready = Vec::<Vec<u8>>::new();
     let mut next = Vec::new();
-    // One more round than there are batches, to write the last.
+    // An empty batch at the end makes the loop write the last real one.
     for batch in pieces.chunks(BATCH).chain([&[][..]]) {
         next.resize(batch.len(), Vec::new());
         let (written, ()) = rayon::join(
@@ -102,6 +102,27 @@ mod tests {
             let sizes: Vec<_> = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.bytes())).collect();
             let bytes = traffic::per_token(&metadata, &sizes).unwrap();
             assert_eq!((bytes as f64 / 1e7).round() as u64 * 10, megabytes, "{name}");
+        }
+    }
+
+    #[test]
+    fn q4_k_m_spends_more_bits_on_sensitive_matrices_and_falls_back_for_odd_widths() {
+        use weftline_gguf::Format;
+
+        // Rows of 576 are not whole K-quant blocks, and rows of 1,536 are.
+        let blueprint = Blueprint::new(Shape::named("smollm2-135m").unwrap(), Mix::Q4KM);
+        for (name, format) in [
+            ("token_embd.weight", Format::Q8_0),
+            ("blk.2.attn_q.weight", Format::Q5_0),
+            ("blk.2.attn_v.weight", Format::Q8_0),
+            ("blk.3.attn_v.weight", Format::Q5_0),
+            ("blk.3.ffn_down.weight", Format::Q4_K),
+            ("blk.5.ffn_down.weight", Format::Q6_K),
+            ("blk.25.ffn_down.weight", Format::Q4_K),
+            ("blk.27.ffn_down.weight", Format::Q6_K),
+        ] {
+            let tensor = blueprint.tensors.iter().find(|tensor| tensor.name == name).unwrap();
+            assert_eq!(tensor.format, format, "{name}");
         }
     }
 

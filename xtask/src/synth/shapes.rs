@@ -1,4 +1,4 @@
-//! The dimensions of the models that can be imitated.
+//! The dimensions of the real models that can be synthesized.
 
 use anyhow::{Context, Result};
 
@@ -20,21 +20,21 @@ pub struct Shape {
 #[derive(Clone, Copy)]
 pub enum Family {
     Llama,
-    /// Three gated delta net layers with this many value heads, then one of attention.
+    /// Groups of three Gated DeltaNet layers, with this many value heads, and one attention layer.
     Qwen35 {
         value_heads: u32,
     },
-    /// `used` of `experts` run for each token, each `width` wide.
+    /// A mixture of experts: `used` of the `experts` run for each token, and each has an inner width of `width`.
     Qwen3Moe {
         experts: u32,
         used: u32,
         width: u32,
     },
-    /// The last `shared_layers` read the cache of earlier ones.
+    /// The last `shared_layers` layers read the KV cache of earlier layers.
     Gemma4 {
         shared_layers: u32,
     },
-    /// A draft of `block` tokens, from its target's residual stream after the layers `taps`.
+    /// A draft model that proposes `block` tokens, from its target's residual stream after the layers `taps`.
     DSpark {
         block: u32,
         taps: &'static [i32],
@@ -79,7 +79,7 @@ impl Shape {
 }
 
 impl Family {
-    /// Its `general.architecture`.
+    /// The family's value of `general.architecture`.
     pub fn architecture(self) -> &'static str {
         match self {
             Self::Llama => "llama",

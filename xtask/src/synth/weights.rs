@@ -11,14 +11,14 @@ use super::blueprint::Tensor;
 
 const PIECE_BYTES: usize = 1 << 20;
 
-/// A run of a tensor's blocks that can be made on its own.
+/// A range of a tensor's blocks that can be generated independently.
 pub struct Piece<'a> {
     tensor: &'a Tensor,
     blocks: Range<usize>,
     seed: u64,
 }
 
-/// All the tensors' data, in file order.
+/// Splits the data of all tensors into pieces, in file order.
 pub fn pieces(tensors: &[Tensor]) -> Vec<Piece<'_>> {
     let mut seeds = fastrand::Rng::with_seed(0);
     let mut pieces = Vec::new();
@@ -33,7 +33,7 @@ pub fn pieces(tensors: &[Tensor]) -> Vec<Piece<'_>> {
 }
 
 impl Piece<'_> {
-    /// Replaces the content of `bytes`.
+    /// Replaces the contents of `bytes` with the piece's data.
     pub fn generate(&self, bytes: &mut Vec<u8>) {
         let Tensor { format, dims, values, .. } = self.tensor;
         let mut random = fastrand::Rng::with_seed(self.seed);
@@ -65,8 +65,8 @@ impl Piece<'_> {
     }
 }
 
-/// Where a block keeps its f16 scale, and the standard deviation of its weights when that is 1 and all
-/// else is random. `None` for floats.
+/// The byte offset of a block's f16 scale, and the standard deviation of the block's weights when the scale is 1
+/// and all other bits are random. Returns `None` for float formats.
 fn block_layout(format: Format) -> Option<(usize, f32)> {
     match format {
         Format::Q4_0 => Some((0, 4.64)),

@@ -1,4 +1,4 @@
-//! candle's quantized Llama, through the program in `benches/candle`.
+//! Times candle's quantized Llama, through the program in `benches/candle`.
 
 use std::path::Path;
 use std::process::Command;
@@ -10,7 +10,7 @@ use weftline_gguf::Gguf;
 use super::{Speeds, measure, median};
 use crate::bench::options::Workload;
 
-/// `None` for a model of another architecture.
+/// Returns `None` for a model that is not of the `llama` architecture.
 pub fn time(program: &Path, model: &Path, work: &Workload) -> Result<Option<Speeds>> {
     if Gguf::open(model)?.metadata().require::<&str>("general.architecture")? != "llama" {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! llama.cpp's `llama-bench` and `llama-batched-bench`.
+//! Times llama.cpp, through `llama-bench` and `llama-batched-bench`.
 
 use std::path::Path;
 use std::process::Command;
@@ -18,14 +18,15 @@ pub fn time(llama_bench: &Path, model: &Path, work: &Workload) -> Result<Speeds>
     command.arg("-m").arg(model).args(["-fa", "1"]).args(threads(work));
     match work.backend {
         Backend::Gpu => command.args(["-ngl", "999"]),
-        // With no layers on it, a GPU would still take the large products of prefill.
+        // Even with no layers offloaded, a GPU would still take the large matmuls of prefill.
         Backend::Cpu => command.args(["-ngl", "0", "-dev", "none"]),
     };
     if work.parallel == 1 {
         command.args(sizes(work)).args(["-o", "jsonl"]);
         return measure(&mut command, work, |lines| read_llama_bench(lines, work.backend));
     }
-    // Its prompt stands in for the depth. It has no repetitions, but takes a list of batch sizes.
+    // `llama-batched-bench` has no depth, so its prompt stands in for that. It has no repetitions either, so the
+    // same batch size is listed once for each run.
     let depth = work.depth.max(1);
     let runs = vec![work.parallel.to_string(); work.repetitions as usize + 1].join(",");
     let context =

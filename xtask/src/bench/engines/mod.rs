@@ -1,4 +1,4 @@
-//! Timing each engine through its own benchmark program.
+//! Times each engine through its own benchmark program.
 
 pub mod candle;
 pub mod llama;
@@ -25,7 +25,7 @@ pub struct Speeds {
 }
 
 impl Speeds {
-    /// Fails unless every part that was asked for has a speed.
+    /// Fails unless a speed was reported for each phase that `work` asks for.
     fn covering(self, work: &Workload) -> Result<Self> {
         for (part, tokens, speed) in
             [("prefill", work.prompt, self.prefill_tps), ("decode", work.generate, self.decode_tps)]
@@ -36,7 +36,7 @@ impl Speeds {
     }
 }
 
-/// Runs `command`, and has `read` find the speeds in what it printed.
+/// Runs `command`, and parses the speeds from its output with `read`.
 fn measure(command: &mut Command, work: &Workload, read: impl Fn(&str) -> Result<Speeds>) -> Result<Speeds> {
     if !work.memory {
         return read(&process::output(command)?)?.covering(work);
@@ -57,8 +57,12 @@ fn sizes(work: &Workload) -> impl Iterator<Item = String> {
     flags.into_iter().flat_map(|(flag, value)| [flag.into(), value.to_string()])
 }
 
-pub fn threads(work: &Workload) -> impl Iterator<Item = String> {
-    work.threads.into_iter().flat_map(|count| ["-t".into(), count.to_string()])
+/// The flag that sets the number of threads, if `work` has one.
+pub fn threads(work: &Workload) -> Vec<String> {
+    match work.threads {
+        Some(count) => vec!["-t".into(), count.to_string()],
+        None => Vec::new(),
+    }
 }
 
 pub fn median(mut samples: Vec<f64>) -> Option<f64> {

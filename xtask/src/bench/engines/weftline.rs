@@ -1,4 +1,4 @@
-//! `weftline bench`.
+//! Times Weftline, through `weftline bench`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,13 +16,13 @@ pub struct Weftline<'a> {
     pub arguments: &'a [String],
 }
 
-/// What speculation costs and gives.
+/// The cost and the yield of speculative decoding.
 #[derive(Deserialize)]
 pub struct Rounds {
     pub device: String,
-    /// One plain decode step.
+    /// The time of one plain decode step.
     pub step_ms: f64,
-    /// One round: draft, verify and accept.
+    /// The time of one round of drafting and verifying.
     pub round_ms: f64,
     pub tokens_per_round: f64,
 }
@@ -43,10 +43,11 @@ impl Weftline<'_> {
     /// The device's memory bandwidth in GB/s.
     pub fn bandwidth(&self, work: &Workload) -> Result<f64> {
         #[derive(Deserialize)]
-        struct Answer {
+        struct Report {
             bandwidth_gbps: f64,
         }
-        Ok(read::<Answer>(&process::output(self.bench(work).arg("--bandwidth"))?)?.bandwidth_gbps)
+        let report: Report = read(&process::output(self.bench(work).arg("--bandwidth"))?)?;
+        Ok(report.bandwidth_gbps)
     }
 
     fn bench(&self, work: &Workload) -> Command {
