@@ -1,5 +1,5 @@
-//! Kernels in the shapes of a model of about two billion weights. One row is decoding, and is counted in bytes
-//! read; many rows are prefill, and are counted in floating-point operations.
+//! Kernels with the shapes of a model of about two billion weights. A step of one token is decode, whose throughput
+//! is counted in bytes read. A step of many tokens is prefill, which is counted in floating-point operations.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::workload::Workload;
 use crate::{peer, sampler};
 
 pub const WIDTH: u32 = 2048;
-/// A step chains this many layers, so that the weights outgrow most caches and the round trip is shared.
+/// A step chains this many layers, so that the weights exceed most processor caches and the round trip is amortized.
 pub const LAYERS: u32 = 16;
 const FORMATS: [Format; 6] =
     [Format::F16, Format::Q8_0, Format::Q4_0, Format::Q5_0, Format::Q4_K, Format::Q6_K];
@@ -27,8 +27,10 @@ fn throughput(format: Format, numbers: u32, rows: u32) -> Throughput {
 pub fn matmul(criterion: &mut Criterion, devices: &[Device]) {
     let build = |format, rows| -> Result<Workload> {
         let mut work = Workload::new(rows, 0);
-        let input = work.input(WIDTH)?;
-        let x = (0..LAYERS).try_fold(input, |x, _| work.linear(x, format, WIDTH))?;
+        let mut x = work.input(WIDTH)?;
+        for _ in 0..LAYERS {
+            x = work.linear(x, format, WIDTH)?;
+        }
         work.reading(x)
     };
     for rows in [1, 8, 128] {
@@ -41,7 +43,7 @@ pub fn matmul(criterion: &mut Criterion, devices: &[Device]) {
     }
 }
 
-/// Norm, gate and up, down and the residual: what backends fuse.
+/// Times the ops that backends fuse: norm, the gate and up projections, the down projection and the residual.
 pub fn feed_forward(criterion: &mut Criterion, devices: &[Device]) {
     const BLOCKS: u32 = 2;
     const INNER: u32 = 3 * WIDTH;
@@ -70,14 +72,14 @@ pub fn feed_forward(criterion: &mut Criterion, devices: &[Device]) {
 
 pub fn attention(criterion: &mut Criterion, devices: &[Device]) {
     const HEAD_SIZE: u32 = 128;
-    const CACHED: u32 = 4;
+    const KV_HEADS: u32 = 4;
     let build = |rows, depth| -> Result<Workload> {
         let mut work = Workload::new(rows, depth);
         let group = work.program.add_kv_cache_group(None)?;
         let mut queries = work.input(WIDTH)?;
-        let keys = work.input(CACHED * HEAD_SIZE)?;
+        let keys = work.input(KV_HEADS * HEAD_SIZE)?;
         for _ in 0..LAYERS {
-            let cache = work.program.add_kv_cache(group, CACHED, HEAD_SIZE, CacheEncoding::F16)?;
+            let cache = work.program.add_kv_cache(group, KV_HEADS, HEAD_SIZE, CacheEncoding::F16)?;
             work.push(Op::CacheWrite { keys, values: keys, cache })?;
             queries = work.push(Op::Attention(Attention::new(queries, cache, 0.1)))?;
         }
@@ -86,15 +88,15 @@ pub fn attention(criterion: &mut Criterion, devices: &[Device]) {
     for rows in [1_u32, 128] {
         let mut group = criterion.benchmark_group(format!("attention/rows={rows}"));
         for depth in [256, 4096] {
-            // Decoding reads each cached head once; arithmetic is done for each query head.
-            let width = if rows == 1 { CACHED * HEAD_SIZE } else { WIDTH };
+            // Decode reads each KV head once, while prefill does arithmetic for each query head.
+            let width = if rows == 1 { KV_HEADS * HEAD_SIZE } else { WIDTH };
             group.throughput(throughput(Format::F16, LAYERS * 2 * width * (depth + rows.div_ceil(2)), rows));
             build(rows, depth).expect("the shapes fit").bench(&mut group, devices, &format!("depth={depth}"));
         }
     }
 }
 
-/// One draw and its round trip.
+/// Times the sampling of one token, including the round trip to the device.
 pub fn sample(criterion: &mut Criterion, devices: &[Device]) {
     let build = |sampler: Sampler| -> Result<Workload> {
         let mut work = Workload::new(1, 0);

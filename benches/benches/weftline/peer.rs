@@ -1,4 +1,4 @@
-//! candle's products on the CPU, over the same weights as ours.
+//! Times candle's quantized matmuls on the CPU, with the same weights as Weftline's.
 
 use candle_core::quantized::ggml_file::qtensor_from_ggml;
 use candle_core::quantized::{GgmlDType, QMatMul};

@@ -1,3 +1,5 @@
+//! Times the host's sampler.
+
 use std::hint::black_box;
 
 use criterion::Criterion;
@@ -13,7 +15,7 @@ fn sampler(change: fn(&mut Settings)) -> Sampler {
     Sampler::new(settings, VOCABULARY, &prompt).expect("the settings are valid")
 }
 
-/// Samplers that a device can run too.
+/// The usual samplers, by name. A GPU can run all of them too.
 pub fn usual() -> [(&'static str, Sampler); 4] {
     [
         ("greedy", sampler(|settings| settings.temperature = 0.0)),
@@ -31,7 +33,9 @@ pub fn bench(criterion: &mut Criterion) {
         group
             .bench_function(name, |bencher| bencher.iter(|| sampler.draw(black_box(&logits), mask).unwrap()));
     };
-    usual().into_iter().for_each(|(name, sampler)| time(name, sampler, None));
+    for (name, sampler) in usual() {
+        time(name, sampler, None);
+    }
     time("whole_vocabulary", sampler(|settings| settings.top_k = 0), None);
     time("masked", sampler(|_| {}), Some(&mask));
 }

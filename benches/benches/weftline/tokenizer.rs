@@ -1,3 +1,5 @@
+//! Times the tokenizer: loading, encoding and streaming decode.
+
 use std::collections::BTreeMap;
 use std::hint::black_box;
 
@@ -37,7 +39,8 @@ pub fn bench(criterion: &mut Criterion) {
         None => made_up(),
     };
     let load = || Tokenizer::from_gguf(&metadata).expect("the vocabulary is supported");
-    let (tokenizer, mut group) = (load(), criterion.benchmark_group("tokenizer"));
+    let tokenizer = load();
+    let mut group = criterion.benchmark_group("tokenizer");
     group.bench_function("load", |bencher| bencher.iter(load));
     for (name, text) in [("prose", PROSE), ("code", CODE)] {
         let ids = tokenizer.encode(text);

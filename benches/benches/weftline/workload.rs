@@ -1,4 +1,4 @@
-//! Programs with random weights, run through the seam.
+//! Programs with random weights, run through the backend interface.
 
 use std::sync::Arc;
 
@@ -14,9 +14,9 @@ use weftline_parity::random_weights;
 use crate::devices::Device;
 
 const TOKENS: u32 = 64;
-const MOST_ROWS: u32 = 256;
+const MAX_STEP_TOKENS: u32 = 256;
 
-/// A plan, and the step to time: `rows` tokens after `depth` others, of which the last is selected.
+/// A plan, and the step to time: `rows` tokens after a context of `depth` tokens, with the last token selected.
 pub struct Workload {
     pub program: Program,
     pub plan: PlanId,
@@ -63,7 +63,7 @@ impl Workload {
     pub fn bench(mut self, group: &mut BenchmarkGroup<WallTime>, devices: &[Device], parameter: &str) {
         let pages: Vec<_> = (0..(self.depth + self.step.tokens()).div_ceil(PAGE_TOKENS)).collect();
         self.step.sequences[0].block_tables = vec![pages; self.program.kv_cache_groups().len()];
-        for (name, backend) in devices {
+        for Device { name, backend } in devices {
             let mut loaded = None;
             group.bench_function(BenchmarkId::new(*name, parameter), |bencher| {
                 let runner = loaded.get_or_insert_with(|| self.load(&**backend).expect("the workload loads"));
@@ -74,9 +74,9 @@ impl Workload {
         }
     }
 
-    /// Uploads the weights, fills the caches, and runs the step once so that its kernels are compiled.
+    /// Uploads the weights, fills the KV caches, and runs the step once so that its kernels are compiled.
     fn load(&self, backend: &dyn Backend) -> Result<Box<dyn Runner>> {
-        let capacity = Capacity { tokens: MOST_ROWS, selected: 1, slots: 1, decode_steps: 1 };
+        let capacity = Capacity { tokens: MAX_STEP_TOKENS, selected: 1, slots: 1, decode_steps: 1 };
         let mut runner = backend.compile(Arc::new(self.program.clone()), capacity, Precision::Fast)?;
         for (id, weight) in self.program.weights() {
             let bytes = random_weights(weight.format, weight.columns, weight.rows, id.index() as u64);
@@ -86,8 +86,8 @@ impl Workload {
         for ((group, _), table) in self.program.kv_cache_groups().zip(pages) {
             block_on(runner.reserve(Pool::Pages(group), table.len() as u32))?;
         }
-        for position in (0..self.depth).step_by(MOST_ROWS as usize) {
-            let mut step = tokens(self.plan, position, MOST_ROWS.min(self.depth - position));
+        for position in (0..self.depth).step_by(MAX_STEP_TOKENS as usize) {
+            let mut step = tokens(self.plan, position, MAX_STEP_TOKENS.min(self.depth - position));
             step.sequences[0].block_tables = pages.clone();
             block_on(runner.submit(&[step]))?;
         }

@@ -1,4 +1,5 @@
-//! Times candle's quantized Llama on the CPU, with `llama-bench`'s flags. Like that, it does not sample.
+//! Times candle's quantized Llama on the CPU, with the flags of `llama-bench`. Like `llama-bench`, it does not
+//! sample.
 //!
 //! candle takes its number of threads from `RAYON_NUM_THREADS` and `CANDLE_NUM_THREADS`.
 
@@ -37,7 +38,7 @@ fn main() -> Result<()> {
     let vocabulary = table.shape.dims2()?.0 as u32;
     let mut model = ModelWeights::from_gguf(content, &mut file, &Device::Cpu)?;
 
-    // Tokens per second, from an empty cache, `batch` tokens a pass.
+    // Measures tokens per second, starting from an empty KV cache, with `batch` tokens in each forward pass.
     let mut speed = |tokens: u32, batch: u32| -> Result<f64> {
         let began = Instant::now();
         for position in (0..tokens).step_by(batch as usize) {

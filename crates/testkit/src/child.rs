@@ -1,6 +1,6 @@
 //! Runs the current test again in a child process, where it can be killed or run out of disk.
 //!
-//! Such a test begins by asking for its [`argument`], and plays the child if there is one.
+//! Such a test begins by asking for its [`argument`], and acts as the child if there is one.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 const ARGUMENT: &str = "WEFTLINE_TEST_CHILD";
 const READY: &str = "ready to be killed";
 
-/// What the parent passed, if this is the child.
+/// The argument that the parent passed, if this process is the child.
 pub fn argument() -> Option<String> {
     std::env::var(ARGUMENT).ok()
 }
@@ -33,7 +33,8 @@ pub fn kill_midway(argument: &str, meanwhile: impl FnOnce()) {
     assert!(is_ready, "the child ended by itself");
 }
 
-/// Runs the child where every write fails once its file has `bytes`, and asserts that it passes.
+/// Runs the child with a file size limit of `bytes`, beyond which every write fails, and asserts that the child
+/// passes.
 #[cfg(unix)]
 pub fn with_full_disk(argument: &str, bytes: u64) {
     let script = format!(r#"trap '' XFSZ; ulimit -f {}; exec "$0" "$@""#, bytes / 512);

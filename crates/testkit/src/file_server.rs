@@ -1,17 +1,20 @@
-//! One file on a loopback server.
+//! A loopback HTTP server for one file.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-/// Serves `file`, with ranges. Gives its URL and the bytes sent.
+/// Serves `file`, with support for range requests. Returns the file's URL and a counter of the bytes sent.
 pub fn serve(file: Vec<u8>) -> (String, Arc<AtomicUsize>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let sent = Arc::new(AtomicUsize::new(0));
-    let (url, counter) = (format!("http://{}/model.gguf", listener.local_addr().unwrap()), sent.clone());
+    let url = format!("http://{}/model.gguf", listener.local_addr().unwrap());
+    let counter = sent.clone();
     std::thread::spawn(move || {
-        listener.incoming().for_each(|stream| answer(stream.unwrap(), &file, &counter))
+        for stream in listener.incoming() {
+            answer(stream.unwrap(), &file, &counter);
+        }
     });
     (url, sent)
 }

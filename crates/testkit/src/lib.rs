@@ -1,4 +1,4 @@
-//! What the tests of several crates need in order to break things. Using it installs its allocator.
+//! Fuzzing and fault injection for the tests of several crates. Linking this crate installs its counting allocator.
 
 pub mod child;
 mod data;
@@ -18,7 +18,7 @@ const FULL: u64 = 20;
 
 /// Runs `case` under the memory cap with each of `count` seeds, or only with `WEFTLINE_TEST_SEED`.
 ///
-/// A case tells whether its input was accepted. Both answers must be common, or the mutations would be
+/// A case returns whether its input was accepted. Both results must be common; otherwise the mutations are either
 /// too mild to reach the checks or too wild to pass them.
 pub fn fuzz(count: u64, mut case: impl FnMut(&mut Rng) -> bool) {
     let mut run = |seed| {

@@ -1,15 +1,23 @@
-//! An allocator that knows how much each thread holds.
+//! An allocator that counts how much memory each thread holds.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+/// The most bytes that [`capped`] allows.
 const CAP: isize = 1_000_000_000;
-/// A capped thread gets no more than this, so that a failing test cannot take the machine with it.
+/// Allocations beyond this fail in a capped thread, so that a failing test cannot exhaust the machine's memory.
 const CEILING: isize = 4 * CAP;
 
+/// Bytes that a thread has allocated since a measurement began.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    held: isize,
+    peak: isize,
+}
+
 thread_local! {
-    /// Inside [`capped`], the bytes gained since it began, and the most so far.
-    static HELD: Cell<Option<(isize, isize)>> = const { Cell::new(None) };
+    /// The thread's usage while [`peak_bytes`] is measuring it.
+    static USAGE: Cell<Option<Usage>> = const { Cell::new(None) };
 }
 
 /// Runs `work`, and asserts that this thread never held 1 GB more than before.
@@ -22,18 +30,18 @@ pub fn capped<T>(work: impl FnOnce() -> T) -> T {
 
 /// Runs `work`, and returns its result and the most bytes that this thread held beyond what it held before.
 pub fn peak_bytes<T>(work: impl FnOnce() -> T) -> (T, usize) {
-    let outer = HELD.replace(Some((0, 0)));
+    let outer = USAGE.replace(Some(Usage::default()));
     let result = work();
-    let (_, peak) = HELD.replace(outer).unwrap_or_default();
-    (result, peak as usize)
+    let usage = USAGE.replace(outer).unwrap_or_default();
+    (result, usage.peak as usize)
 }
 
-/// Counts a change, unless it would pass the ceiling.
+/// Counts a change in the bytes held, and returns whether the total stays below the ceiling.
 fn grant(change: isize) -> bool {
-    let Some((held, peak)) = HELD.get() else { return true };
+    let Some(Usage { held, peak }) = USAGE.get() else { return true };
     let wanted = held.saturating_add(change);
     let is_granted = wanted < CEILING;
-    HELD.set(Some((if is_granted { wanted } else { 0 }, peak.max(wanted))));
+    USAGE.set(Some(Usage { held: if is_granted { wanted } else { 0 }, peak: peak.max(wanted) }));
     is_granted
 }
 

@@ -1,4 +1,4 @@
-//! Small changes that keep most of an input's structure, so that it gets deep into a parser.
+//! Mutations for fuzzing. They keep most of an input's structure, so that the input gets deep into a parser.
 
 use serde_json::{Value, json};
 
@@ -17,19 +17,19 @@ const SCRAPS: &[&str] = &[
     "#", "/", "..", "-", "+", "*", "0", "7", "a", "A", "é", "e\u{301}", "ß", "▁", "Ġ", "🦉", "\u{feff}", "\u{a0}",
 ];
 
-/// One of `items`.
+/// Picks one of `items` at random.
 pub fn pick<'a, T>(random: &mut Rng, items: &'a [T]) -> &'a T {
     &items[random.usize(..items.len())]
 }
 
-/// An integer near `old`, or at an edge.
+/// Returns an integer that is near `old`, or at the edge of a type or limit.
 pub fn integer(random: &mut Rng, old: u64) -> u64 {
     let near = [old.wrapping_add(1), old.wrapping_sub(1), old.wrapping_mul(2), old / 2];
     let choices = if random.bool() { &near[..] } else { EDGES };
     *pick(random, choices)
 }
 
-/// A finite number at an edge.
+/// Returns a finite number that is an edge case.
 pub fn float(random: &mut Rng) -> f64 {
     *pick(random, FLOATS)
 }
@@ -43,7 +43,9 @@ pub fn bytes(random: &mut Rng, bytes: &mut Vec<u8>, span: usize) {
         1..4 => (random.u64(..), 1),
         _ => (integer(random, old.into()), *pick(random, &[1, 4, 8])),
     };
-    bytes[at..].iter_mut().zip(new.to_le_bytes()).take(size).for_each(|(byte, new)| *byte = new);
+    for (byte, new) in bytes[at..].iter_mut().zip(new.to_le_bytes()).take(size) {
+        *byte = new;
+    }
 }
 
 /// Cuts, repeats or copies a part of `text`, or puts in one of `words` or an awkward character.
@@ -98,7 +100,8 @@ pub fn json(random: &mut Rng, root: &mut Value, words: &[&str]) {
     }
 }
 
-/// A walk down from `value`, so that a long list is no likelier to be entered than a short one.
+/// Picks a value by a random walk down from `value`, so that a long list is no likelier to be entered than a short
+/// one.
 fn descend<'a>(random: &mut Rng, value: &'a mut Value) -> &'a mut Value {
     let count = value.as_array().map(Vec::len).or(value.as_object().map(|map| map.len())).unwrap_or(0);
     if count == 0 || random.u8(..6) == 0 {
