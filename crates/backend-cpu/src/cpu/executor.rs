@@ -1,22 +1,22 @@
-//! Runs a schedule's kernels in order.
+//! Runs the kernels of a schedule in order.
 
 use std::sync::Arc;
 
+use weftline_kernels::fusion::EpilogueOp;
 use weftline_kernels::{Capacity, Error, Outputs, PlanId, Precision, Program, Result, Value, WeightId};
 
 use super::arena::Arena;
-use super::fusion::{Kernel, MAX_TARGETS, Target};
-use super::kernels::products::runs_in_int8;
-use super::ops::{Scope, Workspaces};
-use super::pool::{Member, SCRATCH, Team};
-use super::schedule::Schedule;
+use super::kernels::matmul::runs_in_int8;
+use super::ops::{OpContext, Workspaces};
+use super::pool::{PoolHandle, SCRATCH_FLOATS, SharedPools};
+use super::schedule::{Kernel, MAX_RESULTS, Schedule};
 use super::simd::Simd;
 use super::weights::Weights;
 use crate::host::{Buffer, Executor, Memory, Pass};
 
 /// What is fixed when a program is compiled.
 #[derive(Clone, Copy)]
-pub struct Settings {
+pub struct ExecutorSettings {
     pub capacity: Capacity,
     pub precision: Precision,
     pub threads: usize,
@@ -26,15 +26,15 @@ pub struct Settings {
 pub struct CpuExecutor<S> {
     s: S,
     program: Arc<Program>,
-    settings: Settings,
+    settings: ExecutorSettings,
     weights: Weights,
-    /// Four for each plan: see `schedule_index`.
+    /// Four schedules for each plan, one for each choice of hidden states and logits: see `schedule_index`.
     schedules: Vec<Schedule>,
-    /// The schedule that ran last.
+    /// The index of the schedule that ran last.
     latest: usize,
     arena: Arena,
     workspaces: Workspaces,
-    threads: Member,
+    threads: PoolHandle,
 }
 
 fn schedule_index(plan: PlanId, outputs: Outputs) -> usize {
@@ -42,7 +42,7 @@ fn schedule_index(plan: PlanId, outputs: Outputs) -> usize {
 }
 
 impl<S: Simd> CpuExecutor<S> {
-    pub fn new(s: S, program: Arc<Program>, settings: Settings, team: &Team) -> Result<Self> {
+    pub fn new(s: S, program: Arc<Program>, settings: ExecutorSettings, pools: &SharedPools) -> Result<Self> {
         let mut schedules = Vec::new();
         let mut sizes = Vec::new();
         for (_, plan) in program.plans() {
@@ -59,7 +59,7 @@ impl<S: Simd> CpuExecutor<S> {
             latest: 0,
             arena: Arena::new(&sizes)?,
             workspaces: Workspaces::default(),
-            threads: team.join(settings.threads)?,
+            threads: pools.join(settings.threads)?,
             program,
         })
     }
@@ -74,41 +74,40 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     fn run(&mut self, pass: &Pass, memory: &mut Memory) -> Result<()> {
         self.latest = schedule_index(pass.plan, pass.outputs);
         let program = &*self.program;
-        let Schedule { kernels, slots } = &self.schedules[self.latest];
+        let Schedule { kernels, buffers } = &self.schedules[self.latest];
         let plan = &program[pass.plan];
         let length = |value: Value| pass.count(plan.rows(value)) * plan.width(value) as usize;
         self.workspaces.begin_pass();
         self.threads.work(|pool| {
             for kernel in kernels {
-                let mut taken: [Buffer; MAX_TARGETS] = Default::default();
-                let mut outs: [&mut [f32]; MAX_TARGETS] = Default::default();
+                let mut taken: [Buffer; MAX_RESULTS] = Default::default();
+                let mut outs: [&mut [f32]; MAX_RESULTS] = Default::default();
                 for ((value, taken), out) in kernel.outputs().zip(&mut taken).zip(&mut outs) {
                     if self.settings.guard_bytes {
-                        self.arena.poison(slots[value.index()], length(value));
+                        self.arena.poison(buffers[value.index()], length(value));
                     }
-                    *taken = self.arena.take(slots[value.index()]);
+                    *taken = self.arena.take(buffers[value.index()]);
                     *out = &mut taken.view_mut()[..length(value)];
                 }
-                let scope = Scope {
+                let context = OpContext {
                     s: self.s,
                     program,
                     plan,
                     pass,
                     weights: &self.weights,
                     arena: &self.arena,
-                    slots,
+                    buffers,
                 };
                 let workspaces = &mut self.workspaces;
                 let outcome = match kernel {
-                    Kernel::Products(products) => scope.products(products, pool, workspaces, outs),
-                    Kernel::Op(value) => scope.op(*value, pool, workspaces, memory, outs[0]),
+                    Kernel::Matmuls(group) => context.matmuls(group, pool, workspaces, outs),
+                    Kernel::Op(value) => context.op(*value, pool, workspaces, memory, outs[0]),
                 };
-                kernel
-                    .outputs()
-                    .zip(taken)
-                    .for_each(|(value, buffer)| self.arena.put_back(slots[value.index()], buffer));
+                for (value, buffer) in kernel.outputs().zip(taken) {
+                    self.arena.put_back(buffers[value.index()], buffer);
+                }
                 outcome?;
-                let intact = |value: Value| self.arena.is_intact(slots[value.index()], length(value));
+                let intact = |value: Value| self.arena.is_intact(buffers[value.index()], length(value));
                 if self.settings.guard_bytes && !kernel.outputs().all(intact) {
                     return Err(Error::Device(format!(
                         "`{}` wrote out of range",
@@ -121,7 +120,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     }
 
     fn result(&self, value: Value) -> &[f32] {
-        self.arena.get(self.schedules[self.latest].slots[value.index()])
+        self.arena.get(self.schedules[self.latest].buffers[value.index()])
     }
 
     fn explain(&mut self, plan: PlanId, outputs: Outputs, precision: Precision) -> Vec<String> {
@@ -130,24 +129,32 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     }
 
     fn bytes(&self) -> u64 {
-        self.weights.bytes() + self.arena.bytes() + (4 * SCRATCH * self.settings.threads) as u64
+        self.weights.bytes() + self.arena.bytes() + (4 * SCRATCH_FLOATS * self.settings.threads) as u64
     }
 }
 
+/// One line for `Runner::explain`, such as `matmul o (Q8_0 × int8) add`.
 fn describe(program: &Program, precision: Precision, plan: PlanId, kernel: &Kernel) -> String {
-    let products = match kernel {
-        Kernel::Products(products) => products,
+    let group = match kernel {
+        Kernel::Matmuls(group) => group,
         Kernel::Op(value) => return program[plan].op(*value).name().into(),
     };
-    let weight = |id: WeightId| {
+    let describe_weight = |id: WeightId| {
         let weight = &program[id];
-        let int8 = runs_in_int8(precision, weight.format);
-        format!("{} ({} × {})", weight.name, weight.format, if int8 { "int8" } else { "f32" })
+        let activations = if runs_in_int8(precision, weight.format) { "int8" } else { "f32" };
+        format!("{} ({} × {activations})", weight.name, weight.format)
     };
-    let target = |target: &Target| {
-        let weights: Vec<_> = target.weights().map(weight).collect();
-        weights.join(" gate ") + if target.residual.is_some() { " add" } else { "" }
-    };
-    let targets: Vec<_> = products.targets.iter().map(target).collect();
-    format!("{} {}", if products.route.is_some() { "expert_matmul" } else { "matmul" }, targets.join(", "))
+    let mut results = Vec::new();
+    for result in &group.results {
+        let mut text = describe_weight(result.matmul.weight);
+        for op in &result.epilogue {
+            text = match op {
+                EpilogueOp::Gate { gate, .. } => format!("{} gate {text}", describe_weight(gate.weight)),
+                EpilogueOp::Add { .. } => format!("{text} add"),
+            };
+        }
+        results.push(text);
+    }
+    let name = if group.route.is_some() { "expert_matmul" } else { "matmul" };
+    format!("{name} {}", results.join(", "))
 }

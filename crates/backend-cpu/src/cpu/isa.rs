@@ -1,4 +1,4 @@
-//! Which instruction set the kernels use.
+//! Runtime dispatch to the instruction set that the kernels use.
 
 use weftline_kernels::{Error, Result};
 
@@ -16,7 +16,7 @@ pub enum Isa {
     Neon,
     /// WebAssembly SIMD128, in a module built with `-C target-feature=+simd128`.
     Simd128,
-    /// Plain Rust.
+    /// Plain Rust, for any processor.
     Portable,
 }
 
@@ -36,14 +36,14 @@ impl WithSimd for () {
 impl Isa {
     const ALL: [Self; 5] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Simd128, Self::Portable];
 
-    /// Those that this processor runs, fastest first.
+    /// The instruction sets that this processor runs, fastest first.
     pub fn available() -> Vec<Self> {
         Self::ALL.into_iter().filter(|isa| isa.try_with(()).is_some()).collect()
     }
 
-    /// Does `work`, if this processor can.
+    /// Does `work` with this instruction set, or fails if the processor does not run it.
     pub(super) fn with<W: WithSimd>(self, work: W) -> Result<W::Output> {
-        self.try_with(work).ok_or_else(|| Self::refusal(&self.to_string()))
+        self.try_with(work).ok_or_else(|| Self::unsupported(&self.to_string()))
     }
 
     fn try_with<W: WithSimd>(self, work: W) -> Option<W::Output> {
@@ -61,7 +61,7 @@ impl Isa {
         }
     }
 
-    fn refusal(name: &str) -> Error {
+    fn unsupported(name: &str) -> Error {
         let choices: Vec<_> = Self::available().iter().map(Self::to_string).collect();
         Error::Unsupported(format!(
             "`{name}` is not an instruction set that this processor runs; use one of {}",
@@ -81,6 +81,6 @@ impl std::str::FromStr for Isa {
 
     fn from_str(name: &str) -> Result<Self> {
         let named = |isa: &Self| isa.to_string().eq_ignore_ascii_case(name);
-        Self::ALL.into_iter().find(named).ok_or_else(|| Self::refusal(name))
+        Self::ALL.into_iter().find(named).ok_or_else(|| Self::unsupported(name))
     }
 }

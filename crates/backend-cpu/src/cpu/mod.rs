@@ -1,12 +1,15 @@
-//! The fast backend: repacked weights, fused kernels, SIMD and threads.
+//! The fast CPU backend: packed weights, fused kernels, SIMD and a thread pool.
+
+// This module comes first, because `basis` uses its macros.
+#[macro_use]
+mod kernels;
 
 mod arena;
+mod basis;
 mod executor;
-mod fusion;
 mod isa;
-mod kernels;
-mod layout;
 mod ops;
+mod packing;
 mod pool;
 mod schedule;
 mod simd;
@@ -21,10 +24,10 @@ use std::sync::Arc;
 use weftline_kernels::{Backend, Capacity, Device, Error, Precision, Program, Result, Runner};
 
 use crate::host::{HostRunner, system};
-use executor::{CpuExecutor, Settings};
+use executor::{CpuExecutor, ExecutorSettings};
 use isa::WithSimd;
 use kernels::bandwidth::Bandwidth;
-use pool::Team;
+use pool::SharedPools;
 use simd::Simd;
 
 const MAX_THREADS: usize = 1024;
@@ -39,36 +42,39 @@ pub struct CpuOptions {
 }
 
 impl CpuOptions {
-    /// The threads that compute, the caller's included. By default there is one for each physical core that the
-    /// process may run on, within its quota. WebAssembly always has one.
+    /// Sets the number of threads that compute, including the caller's. By default there is one for each physical
+    /// core that the process may run on, within its CPU quota. WebAssembly always has one thread.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Forces an instruction set. By default it is the one that the environment variable `WEFTLINE_ISA`
-    /// names, or else the fastest.
+    /// Forces an instruction set. The default is the one that the environment variable `WEFTLINE_ISA` names, or else
+    /// the fastest that the processor has.
     pub fn isa(self, isa: Isa) -> Self {
         Self { isa: Some(isa), ..self }
     }
 
-    /// For finding faults: fills each value with NaN before it is computed, and fails a step that writes past one.
+    /// A debugging aid that fills each value with NaN before it is computed, and fails a step whose kernel writes
+    /// past the end of a value.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
         Self { guard_bytes, ..self }
     }
 }
 
-/// The fast CPU backend. Runners that it or its clones compile share threads while they take turns.
+/// The fast CPU backend. Runners that are compiled by the same `Cpu`, or by its clones, share their threads as long
+/// as they do not run at the same time.
 #[derive(Clone, Debug)]
 pub struct Cpu {
     device: Device,
     isa: Isa,
     threads: usize,
     guard_bytes: bool,
-    team: Team,
+    pools: SharedPools,
 }
 
 impl Cpu {
-    /// Fails if the processor lacks the instruction set that is asked for, or the thread count is absurd.
+    /// Sets up the backend. This fails if the processor lacks the requested instruction set, or if the number of
+    /// threads is not from 1 to 1024.
     pub fn new(options: CpuOptions) -> Result<Self> {
         let isa = match (options.isa, std::env::var("WEFTLINE_ISA")) {
             (Some(isa), _) => isa,
@@ -88,13 +94,14 @@ impl Cpu {
         let plural = if threads == 1 { "" } else { "s" };
         let mut device = Device::new(format!("CPU ({isa}, {threads} thread{plural})"));
         device.memory = system::available_memory();
-        Ok(Self { device, isa, threads, guard_bytes: options.guard_bytes, team: Team::default() })
+        tracing::debug!(%isa, threads, memory = device.memory, "set up the CPU backend");
+        Ok(Self { device, isa, threads, guard_bytes: options.guard_bytes, pools: SharedPools::default() })
     }
 
-    /// How fast its threads read 512 MiB of memory, in GB/s: the best of five passes. It fails if that much
-    /// memory is not free.
+    /// Measures the memory bandwidth of the backend's threads in GB/s, as the best of five passes over 512 MiB. This
+    /// fails if that much memory is not free.
     pub fn measure_bandwidth(&self) -> Result<f64> {
-        self.isa.with(Bandwidth(self.threads))?
+        self.isa.with(Bandwidth { threads: self.threads })?
     }
 }
 
@@ -109,20 +116,26 @@ impl Backend for Cpu {
         capacity: Capacity,
         precision: Precision,
     ) -> Result<Box<dyn Runner>> {
-        let settings = Settings { capacity, precision, threads: self.threads, guard_bytes: self.guard_bytes };
-        self.isa.with(Compile(program, settings, &self.team))?
+        let settings =
+            ExecutorSettings { capacity, precision, threads: self.threads, guard_bytes: self.guard_bytes };
+        self.isa.with(Compile { program, settings, pools: &self.pools })?
     }
 }
 
-struct Compile<'a>(Arc<Program>, Settings, &'a Team);
+/// Compiles a program for whichever instruction set is chosen.
+struct Compile<'a> {
+    program: Arc<Program>,
+    settings: ExecutorSettings,
+    pools: &'a SharedPools,
+}
 
 impl WithSimd for Compile<'_> {
     type Output = Result<Box<dyn Runner>>;
 
     fn call<S: Simd>(self, s: S) -> Self::Output {
-        let Self(program, settings, team) = self;
+        let Self { program, settings, pools } = self;
         HostRunner::compile(program, settings.capacity, settings.precision, |program| {
-            CpuExecutor::new(s, program, settings, team)
+            CpuExecutor::new(s, program, settings, pools)
         })
     }
 }

@@ -1,3 +1,6 @@
+//! Tests of the CPU backend's fusion, threads, memory and options. `weftline-parity` tests the results of its
+//! kernels.
+
 use futures_lite::future::block_on;
 use weftline_kernels::{Activation, Attention, CacheEncoding, Format, Op, Pool, Sequence, Step, StepInput};
 
@@ -7,7 +10,7 @@ use crate::host::Buffer;
 const WIDTH: u32 = 64;
 const TOKENS: u32 = 300;
 
-/// A transformer layer with patterned weights, and a step that reads one token after `TOKENS` others.
+/// A transformer layer with patterned weights, a step that prefills `TOKENS` tokens, and a step with one more token.
 fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, [Step; 2])> {
     let mut program = Program::new();
     let plan = program.add_plan();
@@ -16,14 +19,14 @@ fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, 
     let [table, q, k, v, o, gate, up] = ["table", "q", "k", "v", "o", "gate", "up"]
         .map(|name| program.add_weight(name, Format::Q8_0, WIDTH, WIDTH).unwrap());
     let mut push = |op| program.push(plan, op).unwrap();
-    let product = |x, weight| Op::MatMul { x, weight, bias: None };
+    let matmul = |x, weight| Op::MatMul { x, weight, bias: None };
     let x = push(Op::Embed { table });
-    let [queries, keys, values] = [q, k, v].map(|weight| push(product(x, weight)));
+    let [queries, keys, values] = [q, k, v].map(|weight| push(matmul(x, weight)));
     push(Op::CacheWrite { keys, values, cache });
     let mixed = push(Op::Attention(Attention::new(queries, cache, 0.2)));
-    let mixed = push(product(mixed, o));
+    let mixed = push(matmul(mixed, o));
     let x = push(Op::Add { a: x, b: mixed });
-    let [gate, x] = [gate, up].map(|weight| push(product(x, weight)));
+    let [gate, x] = [gate, up].map(|weight| push(matmul(x, weight)));
     let x = push(Op::Gate { gate, x, activation: Activation::Silu });
     let hidden = push(Op::Select { x });
     program.set_hidden(plan, hidden)?;
@@ -48,7 +51,7 @@ fn layer(options: CpuOptions, precision: Precision) -> Result<(Box<dyn Runner>, 
 }
 
 #[test]
-fn products_are_fused_with_their_neighbours() {
+fn matmuls_are_fused_with_their_neighbours() {
     let (mut runner, [mut step, _]) = layer(CpuOptions::default(), Precision::Exact).unwrap();
     let lines = [
         "embed",

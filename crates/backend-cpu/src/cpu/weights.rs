@@ -1,39 +1,39 @@
-//! A program's weights, in one allocation, each laid out for the ops that use it.
+//! A program's weights in one allocation, each packed for the ops that use it.
 
 use std::ops::Range;
 
 use weftline_kernels::{Error, Format, Op, Program, Result, Weight, WeightId};
 
-use super::layout::{pack_row, panel_bytes};
-use super::pool::Pool;
+use super::packing::{pack_row, panel_bytes};
+use super::pool::ThreadPool;
 use super::simd::Simd;
 use crate::host::Buffer;
 
 pub struct Weights {
     bytes: Buffer,
-    places: Vec<Place>,
+    locations: Vec<WeightLocation>,
 }
 
-struct Place {
+struct WeightLocation {
     format: Format,
     columns: usize,
     panel_bytes: usize,
-    /// Empty unless an op uses it as a matrix.
+    /// The bytes of the packed panels. The range is empty unless an op uses the weight as a matrix.
     panels: Range<usize>,
-    /// Empty unless it is one row of F32.
+    /// The bytes of the unpacked copy. The range is empty unless the weight is one row of F32.
     vector: Range<usize>,
 }
 
-/// A weight as [panels](super::layout). The rows that fill up the last are zeros.
+/// A weight that is packed into [panels](super::packing). The last panel is padded with rows of zeros.
 #[derive(Clone, Copy)]
-pub struct Matrix<'a> {
+pub struct PackedMatrix<'a> {
     pub format: Format,
     pub columns: usize,
     panel_bytes: usize,
     panels: &'a [u8],
 }
 
-impl<'a> Matrix<'a> {
+impl<'a> PackedMatrix<'a> {
     #[inline(always)]
     pub fn panel(&self, index: usize) -> &'a [u8] {
         &self.panels[index * self.panel_bytes..][..self.panel_bytes]
@@ -52,53 +52,55 @@ impl Weights {
                 is_matrix[weight.index()] = true;
             }
         }
-        let mut places = Vec::new();
+        let mut locations = Vec::new();
         let mut end = 0_usize;
         for (id, weight) in program.weights() {
-            let mut take = |count: usize, size: usize| {
+            let mut allocate = |count: usize, size: usize| {
                 let start = end;
                 let length = count.checked_mul(size)?;
                 end = start.checked_add(length)?.checked_next_multiple_of(64)?;
                 Some(start..start + length)
             };
+            let too_large =
+                || Error::OutOfMemory(format!("`{}`, which is beyond the address space", weight.name));
             let format = weight.format;
             let columns = weight.columns as usize;
             let panel_bytes = panel_bytes::<S>(format, columns);
             let panels = if is_matrix[id.index()] { (weight.rows as usize).div_ceil(S::PANEL) } else { 0 };
             let vectors = usize::from(format == Format::F32 && weight.rows == 1);
-            let (panels, vector) =
-                (take(panels, panel_bytes).zip(take(vectors, 4 * columns))).ok_or_else(|| {
-                    Error::OutOfMemory(format!("`{}`, which is beyond the address space", weight.name))
-                })?;
-            places.push(Place { format, columns, panel_bytes, panels, vector });
+            let panels = allocate(panels, panel_bytes).ok_or_else(too_large)?;
+            let vector = allocate(vectors, 4 * columns).ok_or_else(too_large)?;
+            locations.push(WeightLocation { format, columns, panel_bytes, panels, vector });
         }
-        Ok(Self { bytes: Buffer::in_huge_pages(end as u64, "the weights")?, places })
+        Ok(Self { bytes: Buffer::in_huge_pages(end as u64, "the weights")?, locations })
     }
 
+    /// Packs `stored`, which holds whole rows of the weight from row `first` on, in the weight's own format.
     pub fn upload<S: Simd>(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         id: WeightId,
         weight: &Weight,
         first: usize,
         stored: &[u8],
     ) {
-        let place = &self.places[id.index()];
+        let location = &self.locations[id.index()];
         let bytes = self.bytes.view_mut();
         let row_bytes = weight.row_bytes();
         let end = first + stored.len() / weight.row_bytes();
-        if !place.vector.is_empty() && !stored.is_empty() {
-            bytes[place.vector.clone()].copy_from_slice(stored);
+        if !location.vector.is_empty() && !stored.is_empty() {
+            bytes[location.vector.clone()].copy_from_slice(stored);
         }
-        if !place.panels.is_empty() {
-            let touched = first / S::PANEL * place.panel_bytes..end.div_ceil(S::PANEL) * place.panel_bytes;
-            pool.rows(&mut bytes[place.panels.clone()][touched], place.panel_bytes, |index, panel| {
-                let top = (first / S::PANEL + index) * S::PANEL;
-                for row in top.max(first)..end.min(top + S::PANEL) {
+        if !location.panels.is_empty() {
+            let touched =
+                first / S::PANEL * location.panel_bytes..end.div_ceil(S::PANEL) * location.panel_bytes;
+            pool.rows(&mut bytes[location.panels.clone()][touched], location.panel_bytes, |index, panel| {
+                let panel_start = (first / S::PANEL + index) * S::PANEL;
+                for row in panel_start.max(first)..end.min(panel_start + S::PANEL) {
                     pack_row::<S>(
-                        place.format,
+                        location.format,
                         &stored[(row - first) * row_bytes..][..row_bytes],
-                        row - top,
+                        row - panel_start,
                         panel,
                     );
                 }
@@ -106,13 +108,13 @@ impl Weights {
         }
     }
 
-    pub fn matrix(&self, id: WeightId) -> Matrix<'_> {
-        let Place { format, columns, panel_bytes, ref panels, .. } = self.places[id.index()];
-        Matrix { format, columns, panel_bytes, panels: &self.bytes.view()[panels.clone()] }
+    pub fn matrix(&self, id: WeightId) -> PackedMatrix<'_> {
+        let WeightLocation { format, columns, panel_bytes, ref panels, .. } = self.locations[id.index()];
+        PackedMatrix { format, columns, panel_bytes, panels: &self.bytes.view()[panels.clone()] }
     }
 
     pub fn vector(&self, id: WeightId) -> &[f32] {
-        bytemuck::cast_slice(&self.bytes.view::<u8>()[self.places[id.index()].vector.clone()])
+        bytemuck::cast_slice(&self.bytes.view::<u8>()[self.locations[id.index()].vector.clone()])
     }
 
     pub fn bytes(&self) -> u64 {

@@ -1,35 +1,39 @@
-//! The tables of a basis cache. A row of one is a token's keys, then its values.
+//! The tables of the experimental `basis` KV cache, for both CPU backends. A table row is a token's keys, then its
+//! values.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Pass, Units};
+use super::{Pass, PoolBlocks};
 
-/// `Op::BasisIndex`. The state is the count of tokens, then the tokens.
-pub fn index(pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
+/// Runs `BasisOp::Index`. The op's state holds the number of tokens in the table, and then those tokens.
+pub fn index(pass: &Pass, state_slots: &mut PoolBlocks, out: &mut [f32]) {
     out.fill(0.0);
     for span in pass.spans {
         let (count, tokens) = pass.state(span, state_slots).split_at_mut(1);
         for row in span.rows.clone() {
             let token = pass.tokens[row] as f32;
             let used = tokens.len().min(count[0] as usize);
-            let place = tokens[..used].iter().position(|&known| known == token).unwrap_or(used);
-            let takes = place == used && used < tokens.len();
-            if takes {
-                tokens[place] = token;
+            let table_row = tokens[..used].iter().position(|&known| known == token).unwrap_or(used);
+            let takes_row = table_row == used && used < tokens.len();
+            if takes_row {
+                tokens[table_row] = token;
                 count[0] = used as f32 + 1.0;
             }
-            out[2 * row..][..2].copy_from_slice(&[place as f32, takes.into()]);
+            out[2 * row..][..2].copy_from_slice(&[table_row as f32, takes_row.into()]);
         }
     }
 }
 
-/// Turns one row's keys and values into their difference from its basis, which it stores first if it took one.
-/// `index` is the row's from [`index`].
+/// Replaces `entry`, which is one token's keys and values, with its difference from the token's table row. If the
+/// token has just taken that row, `entry` is stored there first. `index` is the token's row of the result of
+/// [`index`].
 pub fn subtract(table: &mut [f16], index: &[f32], entry: &mut [f32]) {
     let Some(basis) = table.chunks_exact_mut(entry.len()).nth(index[0] as usize) else { return };
     if index[1] != 0.0 {
         basis.convert_from_f32_slice(entry);
     }
-    entry.iter_mut().zip(basis).for_each(|(value, basis)| *value -= basis.to_f32());
+    for (value, basis) in entry.iter_mut().zip(basis) {
+        *value -= basis.to_f32();
+    }
 }

@@ -5,35 +5,38 @@ use weftline_kernels::{Error, Result};
 
 const CACHE_LINE: usize = 64;
 
-/// Bytes that begin as zeros, on a cache line. The system maps them when they are first written.
+/// Zeroed bytes that are aligned to a cache line. The operating system maps each page when it is first written.
 #[derive(Debug, Default)]
 pub enum Buffer {
     #[default]
     Empty,
-    /// One cache line longer than the contents, which begin at `start`.
+    /// `bytes` is one cache line longer than the contents, which begin at `start`.
     Heap { bytes: Vec<u8>, start: usize },
     #[cfg(target_os = "linux")]
     Mapped(memmap2::MmapMut),
 }
 
 impl Buffer {
-    /// `what` names the contents in an error.
+    /// Allocates `length` bytes. `what` names the contents in an error.
     pub fn new(length: u64, what: &str) -> Result<Self> {
-        let allocate = || {
-            let bytes =
-                bytemuck::try_zeroed_vec(usize::try_from(length).ok()?.checked_add(CACHE_LINE)?).ok()?;
-            Some(Self::Heap { start: <[u8]>::as_ptr(&bytes).addr().wrapping_neg() % CACHE_LINE, bytes })
-        };
-        allocate().ok_or_else(|| Error::OutOfMemory(format!("{what} ({length} bytes)")))
+        Self::on_heap(length).ok_or_else(|| Error::OutOfMemory(format!("{what} ({length} bytes)")))
     }
 
-    /// For memory that is filled and then streamed through: fewer pages mean fewer misses in the TLB.
+    fn on_heap(length: u64) -> Option<Self> {
+        let padded_length = usize::try_from(length).ok()?.checked_add(CACHE_LINE)?;
+        let bytes: Vec<u8> = bytemuck::try_zeroed_vec(padded_length).ok()?;
+        let start = bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        Some(Self::Heap { bytes, start })
+    }
+
+    /// Allocates in huge pages on Linux, for memory that is filled and then streamed through. Fewer pages cause
+    /// fewer TLB misses.
     pub fn in_huge_pages(length: u64, what: &str) -> Result<Self> {
         #[cfg(target_os = "linux")]
         if let Ok(length @ 1..) = usize::try_from(length)
             && let Ok(map) = memmap2::MmapMut::map_anon(length)
         {
-            // It is only advice, and small pages work too.
+            // The kernel may refuse the advice, and small pages work too.
             let _ = map.advise(memmap2::Advice::HugePage);
             return Ok(Self::Mapped(map));
         }

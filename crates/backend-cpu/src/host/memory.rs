@@ -1,4 +1,4 @@
-//! The bytes that outlive a step: cache pages, state slots and buffers.
+//! The memory that outlives a step: the pages of the paged KV cache, the state slots, and the buffers.
 
 use std::ops::Range;
 
@@ -7,18 +7,31 @@ use weftline_kernels::{BlockCopy, Capacity, KvCacheId, Pool, Program, Result, St
 
 use super::Buffer;
 
-/// The pages or state slots of a pool. A unit holds that page of every cache, or that state slot of every state, so the
-/// memory in use is in one piece. Growing adds a slab, and nothing is ever moved.
+/// The blocks of one pool. A block is one page of every KV cache of a group, or one state slot with every recurrent
+/// state, so the memory in use is contiguous. A pool grows by adding a slab, and a block never moves.
 #[derive(Debug, Default)]
-struct Store {
+struct BlockStore {
     block_bytes: usize,
     slabs: Vec<Buffer>,
-    /// The slab of each unit, and where it starts there.
-    places: Vec<(usize, usize)>,
+    addresses: Vec<BlockAddress>,
 }
 
-impl Store {
-    /// Makes room in each unit for another cache or state.
+#[derive(Clone, Copy, Debug)]
+struct BlockAddress {
+    slab: usize,
+    /// The byte offset of the block in its slab.
+    start: usize,
+}
+
+/// Where one KV cache is within the blocks of its group's pool.
+#[derive(Clone, Debug)]
+struct CachePart {
+    store: usize,
+    part: Range<usize>,
+}
+
+impl BlockStore {
+    /// Makes room in each block for another KV cache or recurrent state, and returns its byte range within a block.
     fn add_member(&mut self, bytes: u64) -> Range<usize> {
         let start = self.block_bytes;
         let end = start.saturating_add(bytes.try_into().unwrap_or(usize::MAX));
@@ -27,12 +40,13 @@ impl Store {
     }
 
     #[inline]
-    fn get<T: Pod>(&self, unit: usize, part: &Range<usize>) -> &[T] {
-        let (slab, start) = self.places[unit];
+    fn get<T: Pod>(&self, block: usize, part: &Range<usize>) -> &[T] {
+        let BlockAddress { slab, start } = self.addresses[block];
         bytemuck::cast_slice(&self.slabs[slab].view::<u8>()[start..][part.clone()])
     }
 
-    /// With a power of two between them, the pages of one head would all want the same sets of a cache.
+    /// The distance between blocks in a slab. Large blocks get some padding, because with a power of two between
+    /// them, the pages of one head would all compete for the same sets of the processor's caches.
     fn stride(&self) -> u64 {
         const SKEW: u64 = 8 << 10;
         let bytes = self.block_bytes as u64;
@@ -40,25 +54,27 @@ impl Store {
     }
 }
 
-/// The pages of one cache, or the state slots of one state. Each executor chooses the layout inside them.
-pub struct Units<'a> {
-    store: &'a mut Store,
+/// The pages of one KV cache, or the state slots of one recurrent state. Each executor chooses the layout inside a
+/// block.
+pub struct PoolBlocks<'a> {
+    store: &'a mut BlockStore,
     part: Range<usize>,
 }
 
-impl Units<'_> {
-    pub fn get_mut<T: Pod>(&mut self, unit: usize) -> &mut [T] {
-        let (slab, start) = self.store.places[unit];
+impl PoolBlocks<'_> {
+    pub fn get_mut<T: Pod>(&mut self, block: usize) -> &mut [T] {
+        let BlockAddress { slab, start } = self.store.addresses[block];
         bytemuck::cast_slice_mut(&mut self.store.slabs[slab].view_mut::<u8>()[start..][self.part.clone()])
     }
 }
 
 #[derive(Debug)]
 pub struct Memory {
-    /// The state slots, then each group's pages.
-    stores: Vec<Store>,
-    /// The store of each cache, and its part of a unit.
-    caches: Vec<(usize, Range<usize>)>,
+    /// The pool of state slots, and then the pool of each KV cache group.
+    stores: Vec<BlockStore>,
+    /// Indexed by `KvCacheId`.
+    caches: Vec<CachePart>,
+    /// The byte range of each recurrent state within a state slot.
     states: Vec<Range<usize>>,
     /// Indexed by `BufferId`. Each has only the rows that a step can store to.
     pub buffers: Vec<Buffer>,
@@ -73,47 +89,51 @@ fn store_of(pool: Pool) -> usize {
 
 impl Memory {
     pub fn new(program: &Program, capacity: Capacity) -> Result<Self> {
-        let mut stores: Vec<_> = (0..=program.kv_cache_groups().len()).map(|_| Store::default()).collect();
+        let mut stores: Vec<_> =
+            (0..=program.kv_cache_groups().len()).map(|_| BlockStore::default()).collect();
         let states = program.states().map(|(_, &size)| stores[0].add_member(4 * u64::from(size))).collect();
         let caches = program.kv_caches().map(|(_, cache)| {
             let store = store_of(Pool::Pages(cache.group));
-            (store, stores[store].add_member(cache.page_bytes()))
+            CachePart { store, part: stores[store].add_member(cache.page_bytes()) }
         });
-        let bytes = program
-            .buffers()
-            .map(|(_, buffer)| 4 * u64::from(buffer.width) * u64::from(buffer.rows.min(capacity.tokens)));
-        let buffers = bytes.map(|bytes| Buffer::new(bytes, "a buffer")).collect::<Result<_>>()?;
+        let mut buffers = Vec::new();
+        for (_, buffer) in program.buffers() {
+            let rows = buffer.rows.min(capacity.tokens);
+            buffers.push(Buffer::new(4 * u64::from(buffer.width) * u64::from(rows), "a buffer")?);
+        }
         Ok(Self { caches: caches.collect(), states, buffers, stores })
     }
 
-    pub fn cache(&mut self, id: KvCacheId) -> Units<'_> {
-        let (store, part) = self.caches[id.index()].clone();
-        Units { store: &mut self.stores[store], part }
+    pub fn cache(&mut self, id: KvCacheId) -> PoolBlocks<'_> {
+        let CachePart { store, part } = self.caches[id.index()].clone();
+        PoolBlocks { store: &mut self.stores[store], part }
     }
 
-    pub fn state(&mut self, id: StateId) -> Units<'_> {
-        Units { store: &mut self.stores[0], part: self.states[id.index()].clone() }
+    pub fn state(&mut self, id: StateId) -> PoolBlocks<'_> {
+        PoolBlocks { store: &mut self.stores[0], part: self.states[id.index()].clone() }
     }
 
-    /// One page of a cache, for an op that reads several caches.
+    /// Reads one page of a KV cache. Unlike [`Memory::cache`], this lets an op read several caches at once.
     #[inline]
     pub fn page<T: Pod>(&self, id: KvCacheId, page: usize) -> &[T] {
-        let (store, part) = &self.caches[id.index()];
+        let CachePart { store, part } = &self.caches[id.index()];
         self.stores[*store].get(page, part)
     }
 
-    /// One state slot of a state, likewise.
+    /// Reads one recurrent state in one state slot.
     pub fn state_slot<T: Pod>(&self, id: StateId, state_slot: usize) -> &[T] {
         self.stores[0].get(state_slot, &self.states[id.index()])
     }
 
-    /// Adds `count` units to `pool`.
+    /// Adds `count` blocks to `pool`. `what` names the pool in an error.
     pub fn grow(&mut self, pool: Pool, count: u32, what: &str) -> Result<()> {
         let store = &mut self.stores[store_of(pool)];
         let slab = store.slabs.len();
         let stride = store.stride();
         store.slabs.push(Buffer::in_huge_pages(stride.saturating_mul(count.into()), what)?);
-        store.places.extend((0..count as usize).map(|index| (slab, index * stride as usize)));
+        store
+            .addresses
+            .extend((0..count as usize).map(|index| BlockAddress { slab, start: index * stride as usize }));
         Ok(())
     }
 
@@ -121,18 +141,19 @@ impl Memory {
     pub fn release(&mut self, pool: Pool) {
         let store = &mut self.stores[store_of(pool)];
         store.slabs.clear();
-        store.places.clear();
+        store.addresses.clear();
     }
 
     pub fn copy(&mut self, copy: BlockCopy) {
-        let Store { block_bytes, slabs, places } = &mut self.stores[store_of(copy.pool)];
-        let (from_slab, from) = places[copy.from as usize];
-        let (to_slab, to) = places[copy.to as usize];
+        let BlockStore { block_bytes, slabs, addresses } = &mut self.stores[store_of(copy.pool)];
+        let BlockAddress { slab: from_slab, start: from } = addresses[copy.from as usize];
+        let BlockAddress { slab: to_slab, start: to } = addresses[copy.to as usize];
         let from = from..from + *block_bytes;
         match slabs.get_disjoint_mut([from_slab, to_slab]) {
             Ok([source, target]) => {
                 target.view_mut::<u8>()[to..][..from.len()].copy_from_slice(&source.view()[from])
             }
+            // Both blocks are in the same slab.
             Err(_) => slabs[from_slab].view_mut::<u8>().copy_within(from, to),
         }
     }

@@ -1,4 +1,4 @@
-//! What both backends share: everything about a step except its arithmetic.
+//! What `Cpu` and `Reference` share: everything about running a step except the arithmetic of its ops.
 
 pub mod basis;
 mod buffer;
@@ -10,29 +10,29 @@ mod slot;
 pub mod system;
 
 pub use buffer::Buffer;
-pub use memory::{Memory, Units};
-pub use pass::{Pass, Span};
+pub use memory::{Memory, PoolBlocks};
+pub use pass::{Pass, SequenceSpan};
 pub use runner::HostRunner;
 
 use weftline_kernels::{MaybeSend, Outputs, PAGE_TOKENS, PlanId, Precision, Result, Value, WeightId};
 
-/// The tokens in a page.
+/// The number of tokens in a page of the KV cache.
 pub const PAGE: usize = PAGE_TOKENS as usize;
 
-/// Holds a program's weights and computes its ops. Every call has passed the `Checker`.
+/// Holds a program's weights and computes its ops. The `Checker` has validated every call to an executor.
 pub trait Executor: MaybeSend {
-    /// Takes whole rows of a weight.
+    /// Stores whole rows of a weight.
     fn upload(&mut self, weight: WeightId, first_row: usize, bytes: &[u8]);
 
-    /// Runs the ops that `pass.outputs` needs. The runner draws the tokens.
+    /// Runs the ops that `pass.outputs` needs, except sampling, which the runner does.
     fn run(&mut self, pass: &Pass, memory: &mut Memory) -> Result<()>;
 
-    /// The rows of one of the last pass's results. More may follow them.
+    /// The rows of one of the last pass's results. The slice may be longer than those rows.
     fn result(&self, value: Value) -> &[f32];
 
-    /// The kernels that a pass would run.
+    /// Describes the kernels that a pass would run, with one line for each.
     fn explain(&mut self, plan: PlanId, outputs: Outputs, precision: Precision) -> Vec<String>;
 
-    /// The bytes of its weights and scratch space.
+    /// The bytes of the executor's weights and scratch space.
     fn bytes(&self) -> u64;
 }

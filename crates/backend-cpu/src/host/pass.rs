@@ -1,12 +1,15 @@
-//! A pass over a batch, as kernels see it.
+//! One forward pass over a batch, as the kernels see it.
 
 use std::ops::Range;
 
-use weftline_kernels::{BufferId, KvCacheGroupId, Outputs, PlanId, Precision, Program, Rows, Sequence};
+use weftline_kernels::{
+    BufferId, CachePolicy, KvCacheGroupId, Outputs, PlanId, Precision, Program, Rows, Sequence,
+    VisiblePositions,
+};
 
-use super::{Memory, PAGE, Units};
+use super::{Memory, PAGE, PoolBlocks};
 
-/// One pass over a batch, with every slot's token and position looked up.
+/// One forward pass over a batch, with every slot's token and position looked up. Each token has one row.
 pub struct Pass<'a> {
     pub plan: PlanId,
     pub outputs: Outputs,
@@ -18,38 +21,44 @@ pub struct Pass<'a> {
     pub positions: &'a [u32],
     /// The rows that `Op::Select` keeps.
     pub selected: &'a [usize],
-    /// The sequences that have not finished. Only these touch caches and states.
-    pub spans: &'a [Span],
-    /// How many passes of the step came before it.
-    pub repeat: usize,
+    /// The sequences that have not finished. Only these read and write KV caches and recurrent states.
+    pub spans: &'a [SequenceSpan],
+    /// The index of this pass within a step of multi-step decode.
+    pub decode_step: usize,
 }
 
 /// The rows of one sequence in a pass.
 #[derive(Clone, Debug)]
-pub struct Span {
-    /// Its index in the step.
+pub struct SequenceSpan {
+    /// The index of the sequence in the step.
     pub sequence: usize,
     pub rows: Range<usize>,
-    /// The position of its first row.
+    /// The position of the sequence's first row.
     pub position: usize,
 }
 
-impl Span {
-    /// The position of one of its rows.
+impl SequenceSpan {
+    /// The position of the token in `row` of the pass.
     pub fn position_of(&self, row: usize) -> usize {
         self.position + row - self.rows.start
     }
 
-    /// The positions that one of its rows attends to, but for sinks and an older cache.
-    pub fn seen_by(&self, row: usize, window: Option<u32>, causal: bool) -> Range<usize> {
-        let next = self.position_of(row) + 1;
-        let start = window.map_or(0, |window| next.saturating_sub(window as usize));
-        start..if causal { next } else { self.position + self.rows.len() }
+    /// The positions that the token in `row` of the pass attends to.
+    #[inline]
+    pub fn visible(&self, row: usize, policy: &CachePolicy, causal: bool) -> VisiblePositions {
+        let position = self.position_of(row);
+        policy.visible(position, if causal { position + 1 } else { self.end() })
+    }
+
+    /// The length of the sequence after the pass.
+    #[inline]
+    pub fn end(&self) -> usize {
+        self.position + self.rows.len()
     }
 }
 
 impl Pass<'_> {
-    /// How many rows a value of this kind has.
+    /// The number of rows that a value with `rows` has in this pass.
     pub fn count(&self, rows: Rows) -> usize {
         match rows {
             Rows::Tokens => self.tokens.len(),
@@ -57,43 +66,41 @@ impl Pass<'_> {
         }
     }
 
-    /// The page that holds `position` of a sequence.
-    pub fn page(&self, span: &Span, group: KvCacheGroupId, position: usize) -> usize {
+    /// Looks up the page that holds `position` in a sequence's block table.
+    pub fn page(&self, span: &SequenceSpan, group: KvCacheGroupId, position: usize) -> usize {
         self.sequences[span.sequence].block_tables[group.index()][position / PAGE] as usize
     }
 
-    /// The span, row and position of each row that may write.
-    pub fn live_rows(&self) -> impl Iterator<Item = (&Span, usize, usize)> {
-        self.spans
-            .iter()
-            .flat_map(|span| span.rows.clone().map(move |row| (span, row, span.position_of(row))))
+    /// Each row of the sequences that have not finished, with its sequence.
+    pub fn live_rows(&self) -> impl Iterator<Item = (&SequenceSpan, usize)> {
+        self.spans.iter().flat_map(|span| span.rows.clone().map(move |row| (span, row)))
     }
 
     /// The state slot of a sequence.
-    pub fn state_slot(&self, span: &Span) -> usize {
+    pub fn state_slot(&self, span: &SequenceSpan) -> usize {
         self.sequences[span.sequence].state_slot as usize
     }
 
-    /// `Op::Load`.
+    /// Runs `Op::Load`.
     pub fn load(&self, program: &Program, memory: &Memory, buffer: BufferId, out: &mut [f32]) {
         let width = program[buffer].width as usize;
         let stored = memory.buffers[buffer.index()].view();
-        let mut own = 0;
+        let mut batch_row = 0;
         for sequence in self.sequences {
-            let first = sequence.buffer_row.map_or(own, |row| row as usize + self.repeat);
+            let first = sequence.buffer_row.map_or(batch_row, |row| row as usize + self.decode_step);
             let rows = sequence.input.tokens() as usize;
-            for (out, row) in out[own * width..].chunks_mut(width).zip(first..first + rows) {
+            for (out, row) in out[batch_row * width..].chunks_mut(width).zip(first..first + rows) {
                 match stored.chunks(width).nth(row) {
                     Some(stored) => out.copy_from_slice(stored),
                     None => out.fill(0.0),
                 }
             }
-            own += rows;
+            batch_row += rows;
         }
     }
 
-    /// A sequence's recurrent state before this pass.
-    pub fn state<'s>(&self, span: &Span, state_slots: &'s mut Units) -> &'s mut [f32] {
+    /// A sequence's recurrent state before this pass, which is cleared first if the sequence is at position 0.
+    pub fn state<'s>(&self, span: &SequenceSpan, state_slots: &'s mut PoolBlocks) -> &'s mut [f32] {
         let state = state_slots.get_mut(self.state_slot(span));
         if span.position == 0 {
             state.fill(0.0);

@@ -1,26 +1,26 @@
-//! The rule by which a cache quantizes a block.
+//! KV cache quantization: the rule that gives one block its scale and its codes.
 
 use half::f16;
 use weftline_kernels::CacheEncoding;
 
-/// Fills `codes` and returns their scale. Every encoding but `Q8_0` has the codes of `Q4_0`.
+/// Quantizes `values` into `codes`, and returns their scale. Every encoding except `Q8_0` has the codes of `Q4_0`.
 #[inline(always)]
 pub fn block(encoding: CacheEncoding, values: &[f32], codes: &mut [i8]) -> f16 {
-    // `min` and `max` skip a NaN, which must reach the logits.
+    // `min` and `max` would skip a NaN, but a NaN must reach the logits so that the error is reported.
     if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
         codes.fill(0);
         return f16::NAN;
     }
     let (low, high) = values.iter().fold((0.0_f32, 0.0_f32), |(low, high), &x| (low.min(x), high.max(x)));
     let extreme = if high > -low { high } else { low };
-    let (scale, least, most) = match encoding {
+    let (scale, min_code, max_code) = match encoding {
         CacheEncoding::Q8_0 => (extreme.abs() / 127.0, -127.0, 127.0),
         _ => (extreme / -8.0, -8.0, 7.0),
     };
     let scale = f16::from_f32(scale.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
     let divisor = if scale == f16::ZERO { f32::INFINITY } else { scale.to_f32() };
     for (code, value) in codes.iter_mut().zip(values) {
-        *code = (value / divisor).round_ties_even().clamp(least, most) as i8;
+        *code = (value / divisor).round_ties_even().clamp(min_code, max_code) as i8;
     }
     scale
 }

@@ -1,4 +1,4 @@
-//! The `Runner` of both backends. It works during each call, so its futures are always ready.
+//! The `Runner` of both CPU backends. It computes during each call, so its futures are always ready.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use weftline_kernels::{
 
 use super::slot::Slot;
 use super::system::ensure_free;
-use super::{Executor, Memory, Pass, Span};
+use super::{Executor, Memory, Pass, SequenceSpan};
 
 pub struct HostRunner<E> {
     program: Arc<Program>,
@@ -20,21 +20,22 @@ pub struct HostRunner<E> {
     executor: E,
     memory: Memory,
     slots: Vec<Slot>,
-    // The lists that a `Pass` borrows, kept so that decoding does not allocate them.
+    // The lists that a `Pass` borrows. They are kept here so that decoding does not allocate.
     tokens: Vec<u32>,
     positions: Vec<u32>,
     selected: Vec<usize>,
-    spans: Vec<Span>,
+    spans: Vec<SequenceSpan>,
 }
 
-/// What a step needs of the executor: a draw is made here, from the logits.
-fn computed(step: &Step) -> Outputs {
+/// What a step needs from the executor. The runner samples tokens itself, so sampling needs only the logits.
+fn executor_outputs(step: &Step) -> Outputs {
     let outputs = step.outputs();
     Outputs { logits: outputs.logits || outputs.tokens, tokens: false, ..outputs }
 }
 
 impl<E: Executor + 'static> HostRunner<E> {
-    /// `executor` is called once the capacity is known to be sane and the weights to fit.
+    /// Builds a runner. `executor` is called only after the capacity is found valid and the weights are found to fit
+    /// in memory.
     pub fn compile(
         program: Arc<Program>,
         capacity: Capacity,
@@ -59,78 +60,88 @@ impl<E: Executor + 'static> HostRunner<E> {
 
     fn grow(&mut self, pool: Pool, size: u32) -> Result<()> {
         let what = match pool {
-            Pool::Pages(_) => "the key/value cache",
+            Pool::Pages(_) => "the KV cache",
             Pool::StateSlots => "the recurrent state",
         };
         let limit = self.limit(pool);
         let added = self.checker.reserve(pool, size)?;
         if size > limit {
-            return Err(Error::OutOfMemory(format!("{what} ({size} units are over the limit of {limit})")));
+            return Err(Error::OutOfMemory(format!("{what} ({size} blocks are over the limit of {limit})")));
         }
         if added > 0 {
             ensure_free(self.program.block_bytes(pool).saturating_mul(added.into()), what)?;
             self.memory.grow(pool, added, what)?;
             self.checker.grown(pool, size);
+            tracing::debug!(?pool, size, "grew a pool");
         }
         Ok(())
     }
 
     fn step(&mut self, step: &Step) -> Result<Output> {
-        step.copies.iter().for_each(|&copy| self.memory.copy(copy));
+        for &copy in &step.copies {
+            self.memory.copy(copy);
+        }
         let mut output =
             Output { sampled: vec![SampledTokens::default(); step.sequences.len()], ..Output::default() };
-        for repeat in 0..step.decode_steps as usize {
+        for decode_step in 0..step.decode_steps as usize {
             if step.phase != Phase::Sample {
-                self.consume(step);
+                self.begin_pass(step);
                 if self.spans.is_empty() {
                     break;
                 }
                 let pass = Pass {
                     plan: step.plan,
-                    outputs: computed(step),
+                    outputs: executor_outputs(step),
                     precision: step.precision(self.precision),
                     sequences: &step.sequences,
                     tokens: &self.tokens,
                     positions: &self.positions,
                     selected: &self.selected,
                     spans: &self.spans,
-                    repeat,
+                    decode_step,
                 };
                 self.executor.run(&pass, &mut self.memory)?;
             }
-            self.draw(step, &mut output.sampled);
+            self.sample(step, &mut output.sampled);
         }
         let plan = &self.program[step.plan];
-        let read = |value: Option<Value>| {
-            let Some(value) = value.filter(|_| step.selected() > 0) else { return Vec::new() };
-            let length = step.selected() as usize * plan.width(value) as usize;
-            // With every slot finished, no pass ran.
-            if self.spans.is_empty() {
-                vec![0.0; length]
-            } else {
-                self.executor.result(value)[..length].to_vec()
-            }
-        };
-        output.hidden = read(plan.hidden().filter(|_| step.read_hidden));
-        output.logits = read(plan.logits().filter(|_| step.read_logits));
+        if step.read_hidden {
+            output.hidden = self.read_back(step, plan.hidden());
+        }
+        if step.read_logits {
+            output.logits = self.read_back(step, plan.logits());
+        }
         Ok(output)
     }
 
-    /// Lists the rows of the next pass, and moves the slots past them.
-    fn consume(&mut self, step: &Step) {
+    /// Copies the selected rows of one of the results of `step`.
+    fn read_back(&self, step: &Step, result: Option<Value>) -> Vec<f32> {
+        let Some(value) = result else { return Vec::new() };
+        let length = step.selected() as usize * self.program[step.plan].width(value) as usize;
+        // If no row is selected, the result was not computed. If every slot had finished, no pass ran.
+        if length == 0 || self.spans.is_empty() {
+            return vec![0.0; length];
+        }
+        self.executor.result(value)[..length].to_vec()
+    }
+
+    /// Lists the tokens of the next pass, and advances each slot past its tokens.
+    fn begin_pass(&mut self, step: &Step) {
         self.tokens.clear();
         self.positions.clear();
         self.selected.clear();
         self.spans.clear();
         for (index, sequence) in step.sequences.iter().enumerate() {
             let first = self.tokens.len();
-            let own = &self.slots[sequence.slot as usize];
+            let own_slot = &self.slots[sequence.slot as usize];
             match sequence.input {
                 StepInput::Tokens { ref ids, .. } => self.tokens.extend(ids),
-                StepInput::LastSampled => self.tokens.push(if own.finished { 0 } else { own.token }),
+                StepInput::LastSampled => {
+                    self.tokens.push(if own_slot.finished { 0 } else { own_slot.token })
+                }
                 StepInput::Drafted { anchor, slot, count, .. } => {
                     self.tokens.push(anchor);
-                    self.tokens.extend(self.slots[slot as usize].proposal(count));
+                    self.tokens.extend(self.slots[slot as usize].draft_tokens(count));
                 }
             }
             let slot = &mut self.slots[sequence.slot as usize];
@@ -144,13 +155,14 @@ impl<E: Executor + 'static> HostRunner<E> {
             self.selected.extend(sequence.select.iter().map(|&row| first + row as usize));
             if !slot.finished {
                 let rows = first..self.tokens.len();
-                self.spans.push(Span { sequence: index, rows, position: position as usize });
+                self.spans.push(SequenceSpan { sequence: index, rows, position: position as usize });
                 slot.length = end;
             }
         }
     }
 
-    fn draw(&mut self, step: &Step, sampled: &mut [SampledTokens]) {
+    /// Samples the next token of each sequence that asks for one, or verifies its drafts.
+    fn sample(&mut self, step: &Step, sampled: &mut [SampledTokens]) {
         let plan = &self.program[step.plan];
         let Some(logits) = plan.logits() else { return };
         let width = plan.width(logits) as usize;
@@ -168,7 +180,7 @@ impl<E: Executor + 'static> HostRunner<E> {
             if sequence.verify {
                 slot.verify(logits.chunks(width), &self.tokens[rows.start + 1..rows.end], sampled);
             } else {
-                slot.draw(&logits[logits.len() - width..], sequence.mask.as_deref(), sampled);
+                slot.sample(&logits[logits.len() - width..], sequence.mask.as_deref(), sampled);
             }
         }
     }
@@ -176,8 +188,11 @@ impl<E: Executor + 'static> HostRunner<E> {
 
 impl<E: Executor + 'static> Runner for HostRunner<E> {
     fn upload(&mut self, weight: WeightId, first_row: u32, bytes: &[u8]) -> Pending<()> {
-        let admitted = self.checker.upload(weight, first_row, bytes.len());
-        Box::pin(ready(admitted.map(|_| self.executor.upload(weight, first_row as usize, bytes))))
+        if let Err(error) = self.checker.upload(weight, first_row, bytes.len()) {
+            return Box::pin(ready(Err(error)));
+        }
+        self.executor.upload(weight, first_row as usize, bytes);
+        Box::pin(ready(Ok(())))
     }
 
     fn limit(&self, pool: Pool) -> u32 {
@@ -208,11 +223,13 @@ impl<E: Executor + 'static> Runner for HostRunner<E> {
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {
         self.checker.plan(step)?;
-        let computes = step.phase != Phase::Sample && !step.sequences.is_empty();
-        let precision = step.precision(self.precision);
-        let mut lines =
-            if computes { self.executor.explain(step.plan, computed(step), precision) } else { Vec::new() };
-        lines.extend(step.outputs().tokens.then(|| "sample".into()));
+        let mut lines = Vec::new();
+        if step.phase != Phase::Sample && !step.sequences.is_empty() {
+            lines = self.executor.explain(step.plan, executor_outputs(step), step.precision(self.precision));
+        }
+        if step.outputs().tokens {
+            lines.push("sample".into());
+        }
         Ok(lines)
     }
 

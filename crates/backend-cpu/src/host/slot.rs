@@ -1,27 +1,29 @@
-//! What a sequence leaves behind between steps.
+//! A sequence slot: what a sequence keeps between steps. Sampling and draft verification on the CPU happen here.
 
 use weftline_kernels::{MAX_DRAFTS, SampledTokens, Sampling, Sequence};
 use weftline_sampling::Sampler;
 
 #[derive(Clone, Debug, Default)]
 pub struct Slot {
+    /// The number of tokens that the sequence has computed, which is the position of its next token.
     pub length: u32,
-    /// The token that it drew last.
+    /// The token that the slot sampled last.
     pub token: u32,
+    /// Whether the slot has sampled a stop token, or failed to sample.
     pub finished: bool,
-    /// The first tokens that its sampler drew.
+    /// The first tokens sampled since the sampler started, which another slot can verify as drafts.
     drafts: Vec<u32>,
     sampler: Option<Sampler>,
     stop: Vec<u32>,
 }
 
 impl Slot {
-    /// The first `count` tokens that its sampler drew, padded with token 0.
-    pub fn proposal(&self, count: u32) -> impl Iterator<Item = u32> {
+    /// The first `count` tokens sampled since the sampler started, padded with token 0.
+    pub fn draft_tokens(&self, count: u32) -> impl Iterator<Item = u32> {
         self.drafts.iter().copied().chain(std::iter::repeat(0)).take(count as usize)
     }
 
-    /// Takes the new sampler of `sequence`, if it has one.
+    /// Gives the slot the new sampler of `sequence`, if the sequence has one.
     pub fn start(&mut self, sequence: &Sequence) {
         if let Some(Sampling::Start { sampler, stop }) = &sequence.sampling {
             self.sampler = Some(Sampler::clone(sampler));
@@ -30,8 +32,8 @@ impl Slot {
         }
     }
 
-    /// Draws the next token from `logits`, into `sampled`.
-    pub fn draw(&mut self, logits: &[f32], mask: Option<&[u32]>, sampled: &mut SampledTokens) {
+    /// Samples the next token from `logits`, and appends the token or the error to `sampled`.
+    pub fn sample(&mut self, logits: &[f32], mask: Option<&[u32]>, sampled: &mut SampledTokens) {
         let Some(sampler) = &mut self.sampler else { return };
         match sampler.draw(logits, mask) {
             Ok(token) => {
@@ -40,14 +42,18 @@ impl Slot {
                 if self.drafts.len() < MAX_DRAFTS as usize {
                     self.drafts.push(token);
                 }
-                (self.token, self.finished) = (token, self.stop.contains(&token));
+                self.token = token;
+                self.finished = self.stop.contains(&token);
             }
-            Err(fault) => (sampled.fault, self.finished) = (Some(fault), true),
+            Err(fault) => {
+                sampled.fault = Some(fault);
+                self.finished = true;
+            }
         }
     }
 
-    /// Draws from the first of `rows`, and from each further one while its draft is the token just drawn. The
-    /// slot has consumed them all, and gives back those that it did not draw from.
+    /// Verifies `drafts`: samples from the first of the logits `rows`, and from each further row while its draft is
+    /// the token just sampled. The slot's length already counts every row, and is cut back to the accepted rows.
     pub fn verify<'a>(
         &mut self,
         rows: impl Iterator<Item = &'a [f32]>,
@@ -55,7 +61,7 @@ impl Slot {
         sampled: &mut SampledTokens,
     ) {
         for (row, logits) in rows.enumerate() {
-            self.draw(logits, None, sampled);
+            self.sample(logits, None, sampled);
             if self.finished || drafts.get(row) != Some(&self.token) {
                 break;
             }

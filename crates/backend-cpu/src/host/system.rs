@@ -1,12 +1,12 @@
-//! What the machine, and the control groups that the process is in, have to give.
+//! The cores and the memory that this process can use, within the limits of its control groups (cgroups).
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use weftline_kernels::{Error, Result};
 
-/// The physical cores that this process may run on, or fewer if its quota allows fewer threads. A core's second
-/// hardware thread adds little to these kernels.
+/// The number of physical cores that this process may run on, or fewer if its CPU quota allows fewer threads. A
+/// core's second hardware thread adds little speed to these kernels.
 pub fn cores() -> usize {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -36,15 +36,19 @@ pub fn available_memory() -> Option<u64> {
     machine_memory().into_iter().chain(cgroup_memory(Path::new("/sys/fs/cgroup"), &groups)).min()
 }
 
-/// Refuses memory that Linux would promise, and then end the process for using.
+/// Fails if `bytes` are not free. Linux overcommits: it would grant the allocation, and then kill the process for
+/// using it.
 pub fn ensure_free(bytes: u64, what: &str) -> Result<()> {
-    const SMALL: u64 = 1 << 20;
-    match (cfg!(target_os = "linux") && bytes > SMALL).then(available_memory).flatten() {
-        Some(free) if bytes > free => {
-            Err(Error::OutOfMemory(format!("{what} ({} MiB needed, {} MiB free)", bytes >> 20, free >> 20)))
-        }
-        _ => Ok(()),
+    const UNCHECKED_BYTES: u64 = 1 << 20;
+    if cfg!(target_os = "linux")
+        && bytes > UNCHECKED_BYTES
+        && let Some(free) = available_memory()
+        && bytes > free
+    {
+        let message = format!("{what} ({} MiB needed, {} MiB free)", bytes >> 20, free >> 20);
+        return Err(Error::OutOfMemory(message));
     }
+    Ok(())
 }
 
 #[cfg(not(target_arch = "wasm32"))]
@@ -60,19 +64,22 @@ fn machine_memory() -> Option<u64> {
     Some((4 << 30) - (512 << 20))
 }
 
-/// The least room under any limit of `groups` or their ancestors. Cached files count as room.
+/// The least free memory under the limit of any cgroup in `groups` or of its ancestors. `groups` is the text of
+/// `/proc/self/cgroup`. Memory that only caches files counts as free.
 fn cgroup_memory(root: &Path, groups: &str) -> Option<u64> {
     let tightest = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-        let (folder, limit, used) = match controllers {
+        // Version 2 of cgroups lists no controllers, and version 1 has a hierarchy for `memory`.
+        let (folder, limit_file, used_key) = match controllers {
             "" => ("", "memory.max", "anon "),
             "memory" => ("memory", "memory.limit_in_bytes", "total_rss "),
             _ => return None,
         };
         let room = |group: &Path| {
             let read = |name| std::fs::read_to_string(root.join(folder).join(group).join(name)).ok();
-            let limit: u64 = read(limit)?.trim().parse().ok()?;
-            let used = read("memory.stat")?.lines().find_map(|line| line.strip_prefix(used)?.parse().ok())?;
+            let limit: u64 = read(limit_file)?.trim().parse().ok()?;
+            let used =
+                read("memory.stat")?.lines().find_map(|line| line.strip_prefix(used_key)?.parse().ok())?;
             Some(limit.saturating_sub(used))
         };
         Path::new(path).ancestors().filter_map(room).min()

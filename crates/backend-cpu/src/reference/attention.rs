@@ -1,84 +1,76 @@
-//! Attention. Rows of finished lanes come out as zeros.
+//! Softmax attention. The rows of finished slots are zeros.
 
-use weftline_kernels::{Attention, BasisAttention, KvCache};
+use weftline_kernels::{Attention, KvCache};
 
-use super::Scope;
-use super::rowwise::{dot, softmax, turn};
+use super::OpContext;
+use super::rowwise::{dot, softmax};
 use crate::host::Memory;
 
-/// The row of queries that scores a position, and that position's keys and then values.
-type Seen<'a> = (&'a [f32], &'a Vec<f32>);
+/// One position that a token attends to.
+pub struct Attended<'a> {
+    /// The token's row of the queries that score this position.
+    pub queries: &'a [f32],
+    /// The position's keys, and then its values.
+    pub entry: &'a [f32],
+}
 
-fn attend(cache: KvCache, scale: f32, seen: &[Seen], out: &mut [f32]) {
-    let size = cache.head_size as usize;
+/// Computes every head of one token's attention over `positions`.
+pub fn attend(cache: KvCache, scale: f32, positions: &[Attended], out: &mut [f32]) {
+    let head_size = cache.head_size as usize;
     let width = cache.width() as usize;
-    let group = out.len() / width;
-    for (head, out) in out.chunks_mut(size).enumerate() {
-        let key = head / group * size;
-        let score = |(queries, entry): &Seen| {
-            f64::from(scale) * dot(&queries[head * size..][..size], &entry[key..][..size])
-        };
-        let mut sums = vec![0.0; size];
-        for (share, (_, entry)) in softmax(&seen.iter().map(score).collect::<Vec<_>>()).iter().zip(seen) {
-            sums.iter_mut()
-                .zip(&entry[width + key..])
-                .for_each(|(sum, &value)| *sum += share * f64::from(value));
+    let queries_per_kv_head = out.len() / width;
+    for (head, out) in out.chunks_mut(head_size).enumerate() {
+        let kv_start = head / queries_per_kv_head * head_size;
+        let mut scores = Vec::with_capacity(positions.len());
+        for position in positions {
+            let query = &position.queries[head * head_size..][..head_size];
+            let key = &position.entry[kv_start..][..head_size];
+            scores.push(f64::from(scale) * dot(query, key));
         }
-        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum as f32);
+        let mut sums = vec![0.0; head_size];
+        for (probability, position) in softmax(&scores).iter().zip(positions) {
+            for (sum, &value) in sums.iter_mut().zip(&position.entry[width + kv_start..]) {
+                *sum += probability * f64::from(value);
+            }
+        }
+        for (out, sum) in out.iter_mut().zip(sums) {
+            *out = sum as f32;
+        }
     }
 }
 
-impl Scope<'_> {
+impl OpContext<'_> {
     pub fn attention(&self, op: &Attention, memory: &Memory, out: &mut [f32]) {
         let width = self.width(op.queries);
-        let (count, sink_queries) =
-            op.policy.sinks.map_or((0, op.queries), |sinks| (sinks.count as usize, sinks.queries));
+        let policy = &op.policy;
+        let sink_queries = policy.sinks.map_or(op.queries, |sinks| sinks.queries);
         for span in self.pass.spans {
-            let recent_for = |row| span.seen_by(row, op.policy.window, op.causal);
-            let first = recent_for(span.rows.start);
-            let last = recent_for(span.rows.end - 1);
-            let read = |id, position| self.entry(id, span, position, memory);
-            let sinks: Vec<_> = (0..count.min(last.start)).map(|j| read(op.cache, j)).collect();
-            let older: Vec<_> = match (op.policy.older, op.policy.window) {
-                (Some(older), Some(window)) => {
-                    (count..last.start).map(|j| read(older, j + window as usize)).collect()
-                }
-                _ => Vec::new(),
+            // Dequantize each position that any token of the sequence sees, once.
+            let first = span.visible(span.rows.start, policy, op.causal);
+            let last = span.visible(span.rows.end - 1, policy, op.causal);
+            let read = |cache, position| self.entry(cache, span, position, memory);
+            let sinks: Vec<_> = last.sinks.map(|j| read(op.cache, j)).collect();
+            let older: Vec<_> = match policy.older {
+                Some(cache) => last.older.map(|j| read(cache, j + policy.older_lag())).collect(),
+                None => Vec::new(),
             };
-            let recent: Vec<_> = (first.start..last.end).map(|j| read(op.cache, j)).collect();
-            for row in span.rows.clone() {
-                let window = recent_for(row);
-                let queries = self.row(op.queries, row);
-                let sinks = sinks.iter().take(window.start).map(|entry| (self.row(sink_queries, row), entry));
-                let older = older.iter().take(window.start.saturating_sub(count));
-                let recent = &recent[window.start - first.start..window.end - first.start];
-                let seen: Vec<_> = sinks.chain(older.chain(recent).map(|entry| (queries, entry))).collect();
-                attend(self.cache(op.cache), op.scale, &seen, &mut out[row * width..][..width]);
-            }
-        }
-    }
+            let oldest = first.recent.start;
+            let recent: Vec<_> = (oldest..last.recent.end).map(|j| read(op.cache, j)).collect();
 
-    pub fn basis_attention(&self, op: &BasisAttention, memory: &Memory, out: &mut [f32]) {
-        let cache = self.cache(op.basis.cache);
-        let width = self.width(op.queries);
-        for span in self.pass.spans {
-            let rebuild = |position| {
-                let mut entry = self.basis_entry(op.basis, span, position, memory);
-                if let Some(rotation) = op.rotation {
-                    let keys = &mut entry[..cache.width() as usize];
-                    let frequencies = self.floats(rotation.frequencies);
-                    let turned = turn(rotation, keys, cache.head_size, frequencies, position as u32);
-                    keys.iter_mut().zip(turned).for_each(|(key, turned)| *key = turned as f32);
-                }
-                entry
-            };
-            let oldest = span.seen_by(span.rows.start, op.window, true).start;
-            let entries: Vec<_> = (oldest..span.position + span.rows.len()).map(rebuild).collect();
             for row in span.rows.clone() {
-                let positions = span.seen_by(row, op.window, true);
-                let seen: Vec<_> =
-                    positions.map(|j| (self.row(op.queries, row), &entries[j - oldest])).collect();
-                attend(cache, op.scale, &seen, &mut out[row * width..][..width]);
+                let visible = span.visible(row, policy, op.causal);
+                let queries = self.row(op.queries, row);
+                let mut positions = Vec::new();
+                for entry in &sinks[visible.sinks] {
+                    positions.push(Attended { queries: self.row(sink_queries, row), entry });
+                }
+                for entry in &older[..visible.older.len()] {
+                    positions.push(Attended { queries, entry });
+                }
+                for j in visible.recent {
+                    positions.push(Attended { queries, entry: &recent[j - oldest] });
+                }
+                attend(self.cache(op.cache), op.scale, &positions, &mut out[row * width..][..width]);
             }
         }
     }

@@ -1,38 +1,39 @@
-//! The oracle: each op as its formula, one at a time, with sums in f64.
+//! The reference backend, which other backends are tested against. It computes each op by its formula, one op at a
+//! time, with sums in f64.
 
 mod attention;
-mod cache;
+mod basis;
+mod kv_cache;
 mod recurrent;
 mod rowwise;
 
 use std::sync::Arc;
 
 use weftline_kernels::{
-    Backend, BasisOp, Capacity, Device, Op, Outputs, PlanId, Precision, Program, Result, Runner, Value,
-    WeightId,
+    Backend, Capacity, Device, Op, Outputs, PlanId, Precision, Program, Result, Runner, Value, WeightId,
 };
 
-use crate::host::{Buffer, Executor, HostRunner, Memory, Pass, basis, system};
+use crate::host::{Buffer, Executor, HostRunner, Memory, Pass, system};
 
-/// A slow backend that is plainly right, for other backends to be held against.
+/// A slow backend that is simple enough to be plainly right. Other backends are tested against it.
 #[derive(Clone, Debug)]
 pub struct Reference {
     device: Device,
-    rounds: bool,
+    quantizes_activations: bool,
 }
 
 impl Reference {
-    /// A reference that never rounds activations, whatever the precision.
+    /// A reference backend that never quantizes activations, whatever the precision.
     pub fn new() -> Self {
         let mut device = Device::new("reference (scalar, one thread)");
         device.memory = system::available_memory();
-        Self { device, rounds: false }
+        Self { device, quantizes_activations: false }
     }
 
-    /// A reference that, under [`Precision::Fast`], rounds the input of every product with quantized
-    /// weights to int8. Kernels that do the same can be held to it tightly.
+    /// A reference backend that, under [`Precision::Fast`], quantizes the activations of every matmul with quantized
+    /// weights to int8. Kernels that do the same can be compared with it at a tight tolerance.
     pub fn rounding_inputs() -> Self {
-        Self { rounds: true, ..Self::new() }
+        Self { quantizes_activations: true, ..Self::new() }
     }
 }
 
@@ -54,29 +55,32 @@ impl Backend for Reference {
         precision: Precision,
     ) -> Result<Box<dyn Runner>> {
         HostRunner::compile(program, capacity, precision, |program| {
-            let weights = program.weights().map(|(_, w)| Buffer::new(w.bytes(), &format!("`{}`", w.name)));
-            let weights = weights.collect::<Result<_>>()?;
-            Ok(Interpreter { program, weights, rounds: self.rounds, values: Vec::new() })
+            let mut weights = Vec::new();
+            for (_, weight) in program.weights() {
+                weights.push(Buffer::new(weight.bytes(), &format!("`{}`", weight.name))?);
+            }
+            let quantizes_activations = self.quantizes_activations;
+            Ok(Interpreter { program, weights, quantizes_activations, values: Vec::new() })
         })
     }
 }
 
 struct Interpreter {
     program: Arc<Program>,
-    /// As they were uploaded.
+    /// Each weight, in the format in which it was uploaded.
     weights: Vec<Buffer>,
-    rounds: bool,
-    /// For each op of the last pass, its rows one after another.
+    quantizes_activations: bool,
+    /// The value of each op of the last pass, as its rows one after another.
     values: Vec<Vec<f32>>,
 }
 
-/// One pass in progress: what an op can read.
-struct Scope<'a> {
+/// What an op can read during a pass.
+struct OpContext<'a> {
     interpreter: &'a Interpreter,
     pass: &'a Pass<'a>,
 }
 
-impl Scope<'_> {
+impl OpContext<'_> {
     fn width(&self, value: Value) -> usize {
         self.interpreter.program[self.pass.plan].width(value) as usize
     }
@@ -86,17 +90,19 @@ impl Scope<'_> {
         &self.interpreter.values[value.index()][row * width..][..width]
     }
 
+    /// Dequantizes one row of a weight.
     fn weight_row(&self, id: WeightId, row: usize) -> Vec<f32> {
         let weight = &self.interpreter.program[id];
         let stored = &self.interpreter.weights[id.index()].view()[row * weight.row_bytes()..];
         weight.format.decode(&stored[..weight.row_bytes()]).expect("a row is whole blocks")
     }
 
-    /// All of an F32 weight.
+    /// All numbers of an F32 weight.
     fn floats(&self, id: WeightId) -> &[f32] {
         self.interpreter.weights[id.index()].view()
     }
 
+    /// Computes `op`, and returns the rows of `value`, which the op makes.
     fn compute(&self, value: Value, op: &Op, memory: &mut Memory) -> Vec<f32> {
         let count = self.pass.count(self.interpreter.program[self.pass.plan].rows(value));
         let width = self.width(value);
@@ -138,15 +144,7 @@ impl Scope<'_> {
             }
             Op::CacheAge { from, to, lag } => filled(&mut |_| self.cache_age(from, to, lag as usize, memory)),
             Op::Attention(ref attention) => filled(&mut |out| self.attention(attention, memory, out)),
-            Op::Basis(BasisOp::Index { state, .. }) => {
-                filled(&mut |out| basis::index(self.pass, &mut memory.state(state), out))
-            }
-            Op::Basis(BasisOp::Write { keys, values, index, basis }) => {
-                filled(&mut |_| self.basis_write(keys, values, index, basis, memory))
-            }
-            Op::Basis(BasisOp::Attention(ref attention)) => {
-                filled(&mut |out| self.basis_attention(attention, memory, out))
-            }
+            Op::Basis(ref op) => filled(&mut |out| self.basis_op(op, memory, out)),
             Op::Conv { x, weight, state, activation } => {
                 self.conv(x, weight, activation, &mut memory.state(state))
             }
@@ -174,11 +172,14 @@ impl Scope<'_> {
         }
     }
 
-    /// `x` as a product with `weight` sees it.
+    /// The activations `x` as a matmul with `weight` uses them, which may be after int8 quantization.
     fn input(&self, x: &[f32], weight: WeightId) -> Vec<f32> {
         let is_quantized = self.interpreter.program[weight].format.coding().is_some();
-        let rounds = self.interpreter.rounds && self.pass.precision == Precision::Fast && is_quantized;
-        if rounds { rowwise::round_to_int8(x) } else { x.to_vec() }
+        if self.interpreter.quantizes_activations && self.pass.precision == Precision::Fast && is_quantized {
+            rowwise::round_to_int8(x)
+        } else {
+            x.to_vec()
+        }
     }
 
     fn matmul(&self, x: Value, weight: WeightId, bias: Option<WeightId>, count: usize) -> Vec<f32> {
@@ -197,14 +198,18 @@ impl Scope<'_> {
 
     fn expert_matmul(&self, x: Value, weight: WeightId, route: Value, width: usize, r: usize) -> Vec<f32> {
         let experts = &self.row(route, r)[..self.width(route) / 2];
-        let share = width / experts.len();
+        let expert_rows = width / experts.len();
+        // Cycling gives every expert the same input if the row has only one.
         let inputs = self.row(x, r).chunks(self.interpreter.program[weight].columns as usize).cycle();
-        let product = |(&expert, input)| {
-            let first = expert as usize * share;
+        let mut out = Vec::with_capacity(width);
+        for (&expert, input) in experts.iter().zip(inputs) {
             let input = self.input(input, weight);
-            (first..first + share).map(move |row| rowwise::dot(&input, &self.weight_row(weight, row)) as f32)
-        };
-        experts.iter().zip(inputs).flat_map(product).collect()
+            let first = expert as usize * expert_rows;
+            for row in first..first + expert_rows {
+                out.push(rowwise::dot(&input, &self.weight_row(weight, row)) as f32);
+            }
+        }
+        out
     }
 }
 
@@ -221,10 +226,11 @@ impl Executor for Interpreter {
         self.values = vec![Vec::new(); plan.ops().len()];
         for value in plan.needed(pass.outputs) {
             self.values[value.index()] =
-                Scope { interpreter: self, pass }.compute(value, plan.op(value), memory);
+                OpContext { interpreter: self, pass }.compute(value, plan.op(value), memory);
+            // Free each input that no later op reads.
             for input in plan.op(value).inputs() {
-                let spent = readers[input.index()].last() == Some(&value);
-                if spent && plan.results(pass.outputs).all(|result| result != input) {
+                let is_last_use = readers[input.index()].last() == Some(&value);
+                if is_last_use && plan.results(pass.outputs).all(|result| result != input) {
                     self.values[input.index()] = Vec::new();
                 }
             }

@@ -1,19 +1,20 @@
-//! The ops that use recurrent states. Rows of finished lanes come out as zeros.
+//! The ops that have a recurrent state: the causal convolution and the gated delta net. The rows of finished slots
+//! are zeros.
 
 use weftline_kernels::{Activation, DeltaNet, Value, WeightId};
 
-use super::Scope;
+use super::OpContext;
 use super::rowwise::{activate, dot};
-use crate::host::Units;
+use crate::host::PoolBlocks;
 
-impl Scope<'_> {
-    /// The state is the latest rows, oldest first.
+impl OpContext<'_> {
+    /// Runs `Op::Conv`. The state holds the latest rows of `x`, oldest first.
     pub fn conv(
         &self,
         x: Value,
         weight: WeightId,
         activation: Activation,
-        state_slots: &mut Units,
+        state_slots: &mut PoolBlocks,
     ) -> Vec<f32> {
         let width = self.width(x);
         let taps = self.interpreter.program[weight].columns as usize;
@@ -33,12 +34,12 @@ impl Scope<'_> {
         out
     }
 
-    /// The state is `[head][value index][key index]`.
-    pub fn delta_net(&self, net: &DeltaNet, state_slots: &mut Units) -> Vec<f32> {
+    /// Runs `Op::DeltaNet`. The state is laid out as `[head][value index][key index]`.
+    pub fn delta_net(&self, net: &DeltaNet, state_slots: &mut PoolBlocks) -> Vec<f32> {
         let heads = self.width(net.alpha);
         let key_heads = net.key_heads as usize;
         let size = net.head_size as usize;
-        let unit = |x: &[f32]| -> Vec<f32> {
+        let normalize = |x: &[f32]| -> Vec<f32> {
             let length = (dot(x, x) + f64::from(net.eps)).sqrt();
             x.iter().map(|&x| (f64::from(x) / length) as f32).collect()
         };
@@ -48,8 +49,8 @@ impl Scope<'_> {
             for (head, state) in self.pass.state(span, state_slots).chunks_mut(size * size).enumerate() {
                 for row in span.rows.clone() {
                     let part = |index: usize| &self.row(net.qkv, row)[index * size..][..size];
-                    let q = unit(part(head % key_heads));
-                    let k = unit(part(key_heads + head % key_heads));
+                    let q = normalize(part(head % key_heads));
+                    let k = normalize(part(key_heads + head % key_heads));
                     let v = part(2 * key_heads + head);
                     let alpha = f64::from(self.row(net.alpha, row)[head] + self.floats(net.alpha_bias)[head]);
                     let decay = (f64::from(self.floats(net.decay)[head]) * softplus(alpha)).exp();

@@ -1,26 +1,31 @@
-//! The ops that map one row to one row.
+//! The ops that map one row to one row: RMSNorm, activations, RoPE, the Hadamard transform and MoE routing.
 
 use weftline_kernels::{Activation, Pairing, Rope, RopeParams};
 
-/// Eight running sums, because with one a real model waits on every addition.
+/// The dot product in f64. It has eight running sums, because with a single sum each addition waits for the last,
+/// and a real model becomes too slow to test.
 pub fn dot(a: &[f32], b: &[f32]) -> f64 {
     let (a, a_rest) = a.as_chunks::<8>();
     let (b, b_rest) = b.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for (a, b) in a.iter().zip(b) {
-        (0..8).for_each(|i| sums[i] += f64::from(a[i]) * f64::from(b[i]));
+        for i in 0..8 {
+            sums[i] += f64::from(a[i]) * f64::from(b[i]);
+        }
     }
     a_rest.iter().zip(b_rest).map(|(&a, &b)| f64::from(a) * f64::from(b)).chain(sums).sum()
 }
 
-/// Rounds each run of 32 to the nearest multiple of 1/127 of its largest magnitude.
+/// Quantizes activations to int8 and back: rounds each block of 32 to the nearest multiple of 1/127 of the block's
+/// largest magnitude.
 pub fn round_to_int8(x: &[f32]) -> Vec<f32> {
-    let round = |run: &[f32]| -> Vec<f32> {
-        let most = run.iter().fold(0.0, |most: f32, x| most.max(x.abs()));
-        let inverse = (127.0 / most).min(f32::MAX);
-        run.iter().map(|x| (x * inverse).round_ties_even() * (most / 127.0)).collect()
-    };
-    x.chunks(32).flat_map(round).collect()
+    let mut out = Vec::with_capacity(x.len());
+    for block in x.chunks(32) {
+        let max = block.iter().map(|x| x.abs()).fold(0.0, f32::max);
+        let inverse_scale = (127.0 / max).min(f32::MAX);
+        out.extend(block.iter().map(|x| (x * inverse_scale).round_ties_even() * (max / 127.0)));
+    }
+    out
 }
 
 pub fn activate(activation: Activation, x: f64) -> f64 {
@@ -36,8 +41,8 @@ pub fn activate(activation: Activation, x: f64) -> f64 {
 }
 
 pub fn softmax(scores: &[f64]) -> Vec<f64> {
-    let most = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let weights: Vec<_> = scores.iter().map(|score| (score - most).exp()).collect();
+    let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let weights: Vec<_> = scores.iter().map(|score| (score - max).exp()).collect();
     let total: f64 = weights.iter().sum();
     weights.iter().map(|weight| weight / total).collect()
 }
@@ -45,26 +50,27 @@ pub fn softmax(scores: &[f64]) -> Vec<f64> {
 pub fn norm(x: &[f32], weight: Option<&[f32]>, size: usize, eps: f32) -> Vec<f32> {
     let mut out = Vec::new();
     for run in x.chunks(size) {
-        let root = (dot(run, run) / size as f64 + f64::from(eps)).sqrt();
+        let rms = (dot(run, run) / size as f64 + f64::from(eps)).sqrt();
         let weight = |i: usize| f64::from(weight.map_or(1.0, |weight| weight[i]));
-        out.extend((0..size).map(|i| (f64::from(run[i]) / root * weight(i)) as f32));
+        out.extend((0..size).map(|i| (f64::from(run[i]) / rms * weight(i)) as f32));
     }
     out
 }
 
-pub fn turn(rotation: RopeParams, x: &[f32], head_size: u32, frequencies: &[f32], position: u32) -> Vec<f64> {
+/// Applies the RoPE of `position` to each head of `x`.
+pub fn rotate(params: RopeParams, x: &[f32], head_size: u32, frequencies: &[f32], position: u32) -> Vec<f64> {
     let mut out: Vec<f64> = x.iter().map(|&x| x.into()).collect();
     for (i, frequency) in frequencies.iter().enumerate() {
         // The angle is an f32, as it was when the model was trained.
         let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-        let (first, second) = match rotation.pairing {
+        let (first, second) = match params.pairing {
             Pairing::Adjacent => (2 * i, 2 * i + 1),
             Pairing::Halves => (i, i + frequencies.len()),
         };
         for head in out.chunks_mut(head_size as usize) {
             let a = head[first];
             let b = head[second];
-            let magnitude = f64::from(rotation.magnitude);
+            let magnitude = f64::from(params.magnitude);
             head[first] = magnitude * (a * cos - b * sin);
             head[second] = magnitude * (a * sin + b * cos);
         }
@@ -76,8 +82,8 @@ pub fn rope(rope: &Rope, x: &[f32], frequencies: &[f32], position: u32) -> Vec<f
     let scale = rope
         .position_scale
         .map_or(1.0, |scale| 1.0 + f64::from(scale.strength) * f64::from(position / scale.period).ln_1p());
-    let turned = turn(rope.rotation(), x, rope.head_size, frequencies, position);
-    turned.iter().map(|x| (x * scale) as f32).collect()
+    let rotated = rotate(rope.rotation(), x, rope.head_size, frequencies, position);
+    rotated.iter().map(|x| (x * scale) as f32).collect()
 }
 
 pub fn hadamard(x: &[f32], size: usize) -> Vec<f32> {
@@ -88,21 +94,26 @@ pub fn hadamard(x: &[f32], size: usize) -> Vec<f32> {
     x.chunks(size).flat_map(|run| (0..size).map(move |i| entry(run, i))).collect()
 }
 
+/// MoE routing for one token: the indices of the top `count` experts, and then their routing weights.
 pub fn route(logits: &[f32], count: usize) -> Vec<f32> {
     let mut experts: Vec<usize> = (0..logits.len()).collect();
     // The sort is stable, and adding zero makes -0.0 and 0.0 a tie.
     experts.sort_by(|&a, &b| (logits[b] + 0.0).total_cmp(&(logits[a] + 0.0)));
     experts.truncate(count);
-    let shares = softmax(&experts.iter().map(|&expert| logits[expert].into()).collect::<Vec<_>>());
-    experts.iter().map(|&expert| expert as f32).chain(shares.iter().map(|&share| share as f32)).collect()
+    let routing_weights = softmax(&experts.iter().map(|&expert| logits[expert].into()).collect::<Vec<_>>());
+    experts
+        .iter()
+        .map(|&expert| expert as f32)
+        .chain(routing_weights.iter().map(|&weight| weight as f32))
+        .collect()
 }
 
 pub fn expert_sum(x: &[f32], route: &[f32], scales: Option<&[f32]>) -> Vec<f32> {
-    let (experts, shares) = route.split_at(route.len() / 2);
+    let (experts, routing_weights) = route.split_at(route.len() / 2);
     let width = x.len() / experts.len();
     let term = |chosen: usize, i: usize| {
         let scale = scales.map_or(1.0, |scales| scales[experts[chosen] as usize]);
-        f64::from(x[chosen * width + i]) * f64::from(shares[chosen]) * f64::from(scale)
+        f64::from(x[chosen * width + i]) * f64::from(routing_weights[chosen]) * f64::from(scale)
     };
     (0..width).map(|i| (0..experts.len()).map(|chosen| term(chosen, i)).sum::<f64>() as f32).collect()
 }

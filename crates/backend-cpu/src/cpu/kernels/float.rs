@@ -1,30 +1,32 @@
-//! Products in f32: for float weights, for quantized weights under exact precision, and inside attention.
+//! The f32 GEMM microkernel, and the dequantization of packed weights to f32.
+//!
+//! The microkernel serves float weights, quantized weights under `Precision::Exact`, and both matmuls of attention.
 
-use super::AHEAD;
-use crate::cpu::layout::{Layout, QUANTIZED, RUN};
+use super::PREFETCH_DISTANCE;
+use crate::cpu::packing::{BlockLayout, QUANTIZED, RUN};
 use crate::cpu::simd::{Element, Simd};
 
-/// `depth` lines of a panel's width, `stride` elements apart.
+/// The right-hand operand of the microkernel: `depth` lines of a panel's width, which are `stride` elements apart.
 #[derive(Clone, Copy)]
-pub struct Lines<'a, E> {
+pub struct FloatPanel<'a, E> {
     pub elements: &'a [E],
     pub stride: usize,
     pub depth: usize,
-    /// Memory that is wanted soon. As much is fetched as the lines span, evenly over all the tiles.
+    /// The memory to prefetch. As many bytes are prefetched as the lines span, spread evenly over the tiles.
     pub next: *const u8,
 }
 
-impl<'a, E> Lines<'a, E> {
-    /// All of a panel, which more panels follow. A lone tile of `rows` fetches just ahead of itself, and several
-    /// fetch the next panel.
+impl<'a, E> FloatPanel<'a, E> {
+    /// A whole packed panel, to be multiplied with `rows` input rows. If the rows make one tile, the microkernel
+    /// prefetches just ahead of its reads. Several tiles run_bytes the prefetching of the next panel.
     #[inline(always)]
     pub fn of_panel<S: Simd>(elements: &'a [E], rows: usize) -> Self {
-        let ahead = if rows <= S::TILE.max(4) { AHEAD } else { size_of_val(elements) };
+        let ahead = if rows <= S::TILE.max(4) { PREFETCH_DISTANCE } else { size_of_val(elements) };
         let next = elements.as_ptr().cast::<u8>().wrapping_add(ahead);
         Self { elements, stride: S::PANEL, depth: elements.len() / S::PANEL, next }
     }
 
-    /// Some of the lines, from `column` on.
+    /// A range of the lines, starting at `column`.
     #[inline(always)]
     pub fn part(&self, lines: std::ops::Range<usize>, column: usize) -> Self {
         let offset = lines.start * self.stride + column;
@@ -33,11 +35,12 @@ impl<'a, E> Lines<'a, E> {
     }
 }
 
-/// For each `r` below `count`, adds `Σ_k row(r)[k] * lines[k]` to the sums at `r * stride`.
+/// For each `r` below `count`, adds `Σ_k row(r)[k] * lines[k]` to the panel's width of `sums` at `r * stride`. The
+/// rows are divided into tiles that fit the registers.
 #[inline(always)]
 pub fn accumulate<'a, S: Simd, E: Element>(
     s: S,
-    lines: Lines<E>,
+    lines: FloatPanel<E>,
     count: usize,
     row: impl Fn(usize) -> &'a [f32],
     sums: &mut [f32],
@@ -45,28 +48,29 @@ pub fn accumulate<'a, S: Simd, E: Element>(
 ) {
     let mut lines = lines;
     let mut first = 0;
-    let pace = (lines.stride * size_of::<E>()).div_ceil(count.div_ceil(S::TILE.max(4)).max(1));
+    let prefetch_step = (lines.stride * size_of::<E>()).div_ceil(count.div_ceil(S::TILE.max(4)).max(1));
     while first < count {
         let row = |t| row(first + t);
         let sums = &mut sums[first * stride..];
         first += match count - first {
             8.. if const { S::TILE == 8 } => {
-                tile::<S, E, 8>(s, lines, pace, std::array::from_fn(row), sums, stride)
+                microkernel::<S, E, 8>(s, lines, prefetch_step, std::array::from_fn(row), sums, stride)
             }
-            4.. => tile::<S, E, 4>(s, lines, pace, std::array::from_fn(row), sums, stride),
-            3 => tile::<S, E, 3>(s, lines, pace, std::array::from_fn(row), sums, stride),
-            2 => tile::<S, E, 2>(s, lines, pace, std::array::from_fn(row), sums, stride),
-            _ => tile::<S, E, 1>(s, lines, pace, std::array::from_fn(row), sums, stride),
+            4.. => microkernel::<S, E, 4>(s, lines, prefetch_step, std::array::from_fn(row), sums, stride),
+            3 => microkernel::<S, E, 3>(s, lines, prefetch_step, std::array::from_fn(row), sums, stride),
+            2 => microkernel::<S, E, 2>(s, lines, prefetch_step, std::array::from_fn(row), sums, stride),
+            _ => microkernel::<S, E, 1>(s, lines, prefetch_step, std::array::from_fn(row), sums, stride),
         };
-        lines.next = lines.next.wrapping_add(lines.depth * pace);
+        lines.next = lines.next.wrapping_add(lines.depth * prefetch_step);
     }
 }
 
-/// Fetches `pace` bytes a line, and returns `T`.
-fn tile<S: Simd, E: Element, const T: usize>(
+/// Multiplies a tile of `T` rows by the panel, with the sums in registers, and adds the sums to `out`. It prefetches
+/// `prefetch_step` bytes for each line, and returns `T`.
+fn microkernel<S: Simd, E: Element, const T: usize>(
     s: S,
-    lines: Lines<E>,
-    pace: usize,
+    lines: FloatPanel<E>,
+    prefetch_step: usize,
     rows: [&[f32]; T],
     out: &mut [f32],
     stride: usize,
@@ -79,7 +83,7 @@ fn tile<S: Simd, E: Element, const T: usize>(
         }
         for k in 0..lines.depth {
             for offset in (0..S::PANEL * size_of::<E>()).step_by(64) {
-                s.prefetch(lines.next.wrapping_add(k * pace + offset));
+                s.prefetch(lines.next.wrapping_add(k * prefetch_step + offset));
             }
             let line = &lines.elements[k * lines.stride..][..S::PANEL];
             let weights = [E::load(s, line), E::load(s, &line[S::LANES..])];
@@ -101,38 +105,46 @@ fn tile<S: Simd, E: Element, const T: usize>(
 pub fn widen<S: Simd, E: Element>(s: S, elements: &[E], out: &mut [f32]) {
     vectorized!(s, {
         for (from, to) in elements.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
-            s.prefetch(from.as_ptr().cast::<u8>().wrapping_add(AHEAD));
+            s.prefetch(from.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
             s.store(to, E::load(s, from));
         }
     });
 }
 
-/// Decodes the columns of a panel of format `F` from `start` on, filling `out` as an f32 panel.
-pub fn decode<S: Simd, const F: usize>(s: S, panel: &[u8], start: usize, out: &mut [f32]) {
+/// Dequantizes a panel of the format `QUANTIZED[F]` from column `start` on, until `out` is full. `out` is an f32
+/// panel.
+pub fn dequantize<S: Simd, const F: usize>(s: S, panel: &[u8], start: usize, out: &mut [f32]) {
     vectorized!(s, {
-        let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
+        let layout = const { &BlockLayout::of::<S>(QUANTIZED[F]) };
         let block_bytes = layout.size * S::PANEL;
         for (out, index) in out.chunks_exact_mut(RUN * S::PANEL).zip(start / RUN..) {
             let block = &panel[index / layout.runs * block_bytes..][..block_bytes];
             let run = index % layout.runs;
-            let share = block_bytes / layout.runs;
-            for line in 0..share.div_ceil(64) {
-                s.prefetch(block.as_ptr().wrapping_add(AHEAD + run * share + 64 * line));
+            let run_bytes = block_bytes / layout.runs;
+            for line in 0..run_bytes.div_ceil(64) {
+                s.prefetch(block.as_ptr().wrapping_add(PREFETCH_DISTANCE + run * run_bytes + 64 * line));
             }
             for half in 0..2 {
                 for_each_quad!(QUAD => {
                     let group = (run * RUN + 4 * QUAD) / layout.coding.group;
                     let factors = layout.factors(s, block, group, half);
                     let quad = layout.quad(s, layout.run::<S>(block, run), QUAD, half);
-                    decode_quad(s, layout, quad, factors, &mut out[4 * QUAD * S::PANEL + half * S::LANES..]);
+                    dequantize_quad(s, layout, quad, factors, &mut out[4 * QUAD * S::PANEL + half * S::LANES..]);
                 });
             }
         }
     });
 }
 
+/// Dequantizes four columns for the rows in one half of a panel.
 #[inline(always)]
-fn decode_quad<S: Simd>(s: S, layout: &Layout, quad: S::I, (scale, min): (S::F, S::F), out: &mut [f32]) {
+fn dequantize_quad<S: Simd>(
+    s: S,
+    layout: &BlockLayout,
+    quad: S::I,
+    (scale, min): (S::F, S::F),
+    out: &mut [f32],
+) {
     for byte in 0..4 {
         let level = match layout.zero {
             0 => s.shift_right(s.shift_left(quad, 24 - 8 * byte), 24),

@@ -1,45 +1,54 @@
-//! The convolution and the delta net, which carry a state from row to row.
+//! The causal convolution and the gated delta net, which carry a recurrent state from token to token.
 #![allow(unsafe_code, reason = "tasks write different heads of the same rows")]
 
 use weftline_kernels::{Activation, DeltaNet};
 
-use super::Table;
-use crate::cpu::pool::{Disjoint, Pool};
-use crate::cpu::simd::math::{activate, dot, load_some, store_some};
+use super::RowMatrix;
+use crate::cpu::pool::{DisjointSlice, ThreadPool};
+use crate::cpu::simd::math::{activate, dot, load_partial, store_partial};
 use crate::cpu::simd::{Portable, Simd};
-use crate::cpu::weights::Matrix;
-use crate::host::{Pass, Span, Units};
+use crate::cpu::weights::PackedMatrix;
+use crate::host::{Pass, PoolBlocks, SequenceSpan};
 
-/// A convolution in one pass. Its state is the latest rows, oldest first.
+/// The operands of a causal convolution in one pass. The state holds the latest rows of `x`, oldest first.
 pub struct Conv<'a> {
-    pub x: Table<'a>,
-    /// A row for each channel, so that a panel is `[tap][channel]`.
-    pub weight: Matrix<'a>,
+    pub x: RowMatrix<'a>,
+    /// The weight has a row for each channel, so a packed panel is laid out as `[tap][channel]`.
+    pub weight: PackedMatrix<'a>,
     pub activation: Activation,
 }
 
 impl Conv<'_> {
-    pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
+    pub fn run<S: Simd>(
+        &self,
+        s: S,
+        pool: &mut ThreadPool,
+        pass: &Pass,
+        state_slots: &mut PoolBlocks,
+        out: &mut [f32],
+    ) {
         let width = self.x.width;
-        let kept = self.weight.columns - 1;
+        let history = self.weight.columns - 1;
         for span in pass.spans {
             let state = pass.state(span, state_slots);
-            let own = span.rows.start * width..span.rows.end * width;
-            let earlier = Table { values: state, width };
-            let x = Table { values: &self.x.values[own.clone()], width };
-            pool.rows(&mut out[own], width, |r, out| {
+            let in_span = span.rows.start * width..span.rows.end * width;
+            let earlier = RowMatrix { values: state, width };
+            let x = RowMatrix { values: &self.x.values[in_span.clone()], width };
+            pool.rows(&mut out[in_span], width, |r, out| {
                 let mut window = [&[][..]; weftline_kernels::MAX_TAPS as usize];
-                for tap in 0..=kept {
-                    window[tap] = if r + tap < kept { earlier.row(r + tap) } else { x.row(r + tap - kept) };
+                for tap in 0..=history {
+                    window[tap] =
+                        if r + tap < history { earlier.row(r + tap) } else { x.row(r + tap - history) };
                 }
-                vectorized!(s, self.row(s, &window[..=kept], out));
+                vectorized!(s, self.row(s, &window[..=history], out));
             });
-            let fresh = state.len().min(x.values.len());
-            state.copy_within(fresh.., 0);
-            state[kept * width - fresh..].copy_from_slice(&x.values[x.values.len() - fresh..]);
+            let new_floats = state.len().min(x.values.len());
+            state.copy_within(new_floats.., 0);
+            state[history * width - new_floats..].copy_from_slice(&x.values[x.values.len() - new_floats..]);
         }
     }
 
+    /// Computes one token's result from `window`, which has the input row of each tap.
     #[inline(always)]
     fn row<S: Simd>(&self, s: S, window: &[&[f32]], out: &mut [f32]) {
         for (index, out) in out.chunks_mut(S::LANES).enumerate() {
@@ -48,50 +57,59 @@ impl Conv<'_> {
             for (x, weights) in window.iter().zip(weights.chunks_exact(S::PANEL)) {
                 sum = s.mul_add(
                     s.load(&weights[index % 2 * S::LANES..]),
-                    load_some(s, &x[index * S::LANES..]),
+                    load_partial(s, &x[index * S::LANES..]),
                     sum,
                 );
             }
-            store_some(s, out, activate(s, self.activation, sum));
+            store_partial(s, out, activate(s, self.activation, sum));
         }
     }
 }
 
-/// A delta net in one pass.
+/// The operands of a gated delta net in one pass.
 ///
-/// A head's state is cut into strips of a panel's width of value dimensions, each `[key dimension][value
-/// dimension]`. Strips do not affect one another, so each stays in the first-level cache for many rows.
-pub struct Delta<'a> {
+/// A head's state is divided into *strips* of a panel's width of value dimensions, each laid out as `[key
+/// dimension][value dimension]`. Strips are independent of each other, so one strip stays in the L1 cache for many
+/// tokens.
+pub struct GatedDelta<'a> {
     pub op: &'a DeltaNet,
-    pub qkv: Table<'a>,
-    pub alpha: Table<'a>,
-    pub beta: Table<'a>,
+    pub qkv: RowMatrix<'a>,
+    pub alpha: RowMatrix<'a>,
+    pub beta: RowMatrix<'a>,
     pub decay: &'a [f32],
     pub alpha_bias: &'a [f32],
 }
 
-/// The rows that pass over one strip before the next.
-const ROWS: usize = 32;
+/// The number of tokens that update one strip before the next strip is read.
+const TOKEN_CHUNK: usize = 32;
 
-/// What one row does to one head.
+/// The update that one token makes to the state of one head.
 #[derive(Clone, Copy, Default)]
-struct Update<'a> {
+struct DeltaUpdate<'a> {
     q: &'a [f32],
     k: &'a [f32],
     v: &'a [f32],
-    /// What normalises `q`, with the output's scale, and what normalises `k`.
+    /// The factor that normalizes `q`, times the scale of the output.
     q_scale: f32,
+    /// The factor that normalizes `k`.
     k_scale: f32,
-    /// `q · k`, before normalising.
-    overlap: f32,
+    /// `q · k`, before normalization.
+    q_dot_k: f32,
     decay: f32,
     beta: f32,
 }
 
-impl Delta<'_> {
-    pub fn run<S: Simd>(&self, s: S, pool: &mut Pool, pass: &Pass, state_slots: &mut Units, out: &mut [f32]) {
+impl GatedDelta<'_> {
+    pub fn run<S: Simd>(
+        &self,
+        s: S,
+        pool: &mut ThreadPool,
+        pass: &Pass,
+        state_slots: &mut PoolBlocks,
+        out: &mut [f32],
+    ) {
         let size = self.op.head_size as usize;
-        let out = Disjoint::new(out);
+        let out = DisjointSlice::new(out);
         for span in pass.spans {
             pool.chunks(pass.state(span, state_slots), size * size, |head, state, _| {
                 // Every head size is a multiple of the portable panel.
@@ -103,13 +121,20 @@ impl Delta<'_> {
         }
     }
 
-    fn head<S: Simd>(&self, s: S, span: &Span, head: usize, state: &mut [f32], out: &Disjoint<f32>) {
+    fn head<S: Simd>(
+        &self,
+        s: S,
+        span: &SequenceSpan,
+        head: usize,
+        state: &mut [f32],
+        out: &DisjointSlice<f32>,
+    ) {
         let size = self.op.head_size as usize;
         let heads = self.alpha.width;
         vectorized!(s, {
-            let mut updates = [Update::default(); ROWS];
-            for first in span.rows.clone().step_by(ROWS) {
-                let rows = first..span.rows.end.min(first + ROWS);
+            let mut updates = [DeltaUpdate::default(); TOKEN_CHUNK];
+            for first in span.rows.clone().step_by(TOKEN_CHUNK) {
+                let rows = first..span.rows.end.min(first + TOKEN_CHUNK);
                 for (update, row) in updates.iter_mut().zip(rows.clone()) {
                     *update = self.update(s, row, head);
                 }
@@ -125,7 +150,7 @@ impl Delta<'_> {
     }
 
     #[inline(always)]
-    fn update<S: Simd>(&self, s: S, row: usize, head: usize) -> Update<'_> {
+    fn update<S: Simd>(&self, s: S, row: usize, head: usize) -> DeltaUpdate<'_> {
         let size = self.op.head_size as usize;
         let key_heads = self.op.key_heads as usize;
         let eps = self.op.eps;
@@ -135,24 +160,26 @@ impl Delta<'_> {
         let v = part(2 * key_heads + head);
         let alpha = self.alpha.row(row)[head] + self.alpha_bias[head];
         let softplus = alpha.max(0.0) + (-alpha.abs()).exp().ln_1p();
-        Update {
+        DeltaUpdate {
             q,
             k,
             v,
             q_scale: 1.0 / ((dot(s, q, q) + eps) * size as f32).sqrt(),
             k_scale: 1.0 / (dot(s, k, k) + eps).sqrt(),
-            overlap: dot(s, q, k),
+            q_dot_k: dot(s, q, k),
             decay: (self.decay[head] * softplus).exp(),
             beta: 1.0 / (1.0 + (-self.beta.row(row)[head]).exp()),
         }
     }
 }
 
-impl Update<'_> {
-    /// Reads the strip once for both `Sᵀk` and `Sᵀq`, since the new `Sᵀq` follows from the old.
+impl DeltaUpdate<'_> {
+    /// Updates the strip that begins at value dimension `column`, and writes the token's output for the strip. One
+    /// read of the strip gives both `Sᵀk` and `Sᵀq`, because the new `Sᵀq` follows from the old one.
     #[inline(always)]
     fn apply<S: Simd>(&self, s: S, strip: &mut [f32], column: usize, out: &mut [f32]) {
-        // `[half][even or odd line]`: eight chains of additions hide their latency.
+        // The sums are indexed as `[half][even or odd line]`. Eight independent chains of additions hide their
+        // latency.
         let mut by_k = [[s.splat(0.0); 2]; 2];
         let mut by_q = [[s.splat(0.0); 2]; 2];
         let pairs = self.k.as_chunks::<2>().0.iter().zip(self.q.as_chunks::<2>().0);
@@ -169,8 +196,8 @@ impl Update<'_> {
             let recalled = s.mul(s.add(by_k[half][0], by_k[half][1]), s.splat(self.decay * self.k_scale));
             let error = s.sub(s.load(&self.v[column + half * S::LANES..]), recalled);
             change[half] = s.mul(error, s.splat(self.beta * self.k_scale));
-            let faded = s.mul(s.add(by_q[half][0], by_q[half][1]), decay);
-            let read = s.mul_add(change[half], s.splat(self.overlap), faded);
+            let decayed = s.mul(s.add(by_q[half][0], by_q[half][1]), decay);
+            let read = s.mul_add(change[half], s.splat(self.q_dot_k), decayed);
             s.store(&mut out[half * S::LANES..], s.mul(read, s.splat(self.q_scale)));
         }
         for (line, &k) in strip.chunks_exact_mut(S::PANEL).zip(self.k) {

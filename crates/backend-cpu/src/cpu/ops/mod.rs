@@ -1,101 +1,134 @@
-//! Hands each op's values and weights to its kernel.
+//! Looks up the values and weights of each op, and calls the op's kernel.
 
-mod caches;
+mod kv_cache;
 
 use std::collections::HashMap;
 
-use weftline_kernels::{BasisOp, Op, Plan, Program, Result, Rope, Value, WeightId};
+use weftline_kernels::fusion::{EpilogueOp, FusedMatmul, Matmul, MatmulGroup};
+use weftline_kernels::{Op, Plan, Program, Result, Rope, Value, WeightId};
 
 use super::arena::Arena;
-use super::fusion::{Linear, MAX_TARGETS, Products};
-use super::kernels::{Table, at_least, attention, cache, panel, products, recurrent, rowwise};
-use super::pool::{Disjoint, Pool};
+use super::basis::BasisWorkspace;
+use super::kernels::attention::AttentionWorkspace;
+use super::kernels::matmul::{Gate, Linear, MatmulOperands, MatmulWorkspace, runs_in_int8};
+use super::kernels::{self, RowMatrix, gemm, grow_to, recurrent, rowwise};
+use super::pool::{DisjointSlice, ThreadPool};
+use super::schedule::MAX_RESULTS;
 use super::simd::Simd;
 use super::weights::Weights;
-use crate::host::{Memory, Pass, basis};
+use crate::host::{Memory, Pass};
 
 /// What kernels keep between calls, so that steady decoding does not allocate.
 #[derive(Default)]
 pub struct Workspaces {
-    products: products::Workspace,
-    attention: attention::Workspace,
-    /// For each vector of frequencies and last position, the cosines and sines of this pass's rows; empty until
-    /// they are needed.
-    turns: HashMap<(WeightId, Option<u32>), Vec<f32>>,
-    /// For each vector of frequencies, those of a basis cache's positions.
-    key_turns: HashMap<WeightId, cache::basis::Turns>,
-    /// Rows of keys and then values, on their way into a cache.
-    entries: Vec<f32>,
+    matmul: MatmulWorkspace,
+    pub attention: AttentionWorkspace,
+    pub basis: BasisWorkspace,
+    /// The RoPE cosines and sines of this pass's tokens. A table is empty until an op of the pass needs it.
+    rope_tables: HashMap<RopeTableKey, Vec<f32>>,
+    /// The keys and then the values of each token, on their way into a KV cache.
+    pub entries: Vec<f32>,
+}
+
+/// The parameters that decide the angles of a RoPE.
+#[derive(PartialEq, Eq, Hash)]
+struct RopeTableKey {
+    frequencies: WeightId,
+    last_position: Option<u32>,
 }
 
 impl Workspaces {
     pub fn begin_pass(&mut self) {
-        self.turns.values_mut().for_each(Vec::clear);
+        for table in self.rope_tables.values_mut() {
+            table.clear();
+        }
     }
 }
 
-/// What a kernel can read.
-pub struct Scope<'a, S> {
+/// What a kernel can read during a pass.
+pub struct OpContext<'a, S> {
     pub s: S,
     pub program: &'a Program,
     pub plan: &'a Plan,
     pub pass: &'a Pass<'a>,
     pub weights: &'a Weights,
     pub arena: &'a Arena,
-    pub slots: &'a [usize],
+    /// The index of each value's buffer in the arena.
+    pub buffers: &'a [usize],
 }
 
-impl<S: Simd> Scope<'_, S> {
-    fn table(&self, value: Value) -> Table<'_> {
+impl<S: Simd> OpContext<'_, S> {
+    pub fn rows(&self, value: Value) -> RowMatrix<'_> {
         let rows = self.pass.count(self.plan.rows(value));
         let width = self.plan.width(value) as usize;
-        Table { values: &self.arena.get(self.slots[value.index()])[..rows * width], width }
+        RowMatrix { values: &self.arena.get(self.buffers[value.index()])[..rows * width], width }
     }
 
-    fn row(&self, value: Value, row: usize) -> &[f32] {
-        self.table(value).row(row)
+    pub fn row(&self, value: Value, row: usize) -> &[f32] {
+        self.rows(value).row(row)
     }
 
     fn vector(&self, id: Option<WeightId>) -> Option<&[f32]> {
         id.map(|id| self.weights.vector(id))
     }
 
-    pub fn products(
+    /// Runs a group of matmuls with their epilogues. `outs` has the buffer of each of the group's results.
+    pub fn matmuls(
         &self,
-        products: &Products,
-        pool: &mut Pool,
+        group: &MatmulGroup,
+        pool: &mut ThreadPool,
         workspaces: &mut Workspaces,
-        outs: [&mut [f32]; MAX_TARGETS],
+        outs: [&mut [f32]; MAX_RESULTS],
     ) -> Result<()> {
-        let route = products.route.map(|route| self.table(route));
-        let linear = |linear: Linear| (self.weights.matrix(linear.weight), self.vector(linear.bias));
-        let mut listed = products.targets.iter();
-        let targets = outs.map(|out| {
-            listed.next().map(|target| products::Target {
-                main: linear(target.main),
-                gate: target.gate.map(|(gate, activation)| (linear(gate), activation)),
-                residual: target.residual.map(|residual| self.table(residual).values),
-                width: self.plan.width(target.out) as usize / route.map_or(1, |route| route.width / 2),
-                out: Disjoint::new(out),
-            })
+        let route = group.route.map(|route| self.rows(route));
+        let experts_per_token = route.map_or(1, |route| route.width / 2);
+        let mut operands: [Option<MatmulOperands>; MAX_RESULTS] = Default::default();
+        for ((operands, result), out) in operands.iter_mut().zip(&group.results).zip(outs) {
+            *operands = Some(self.matmul_operands(result, experts_per_token, out));
+        }
+        let uses_int8 = |linear: &Linear| runs_in_int8(self.pass.precision, linear.matrix.format);
+        let quantizes_input = operands.iter().flatten().any(|operands| {
+            uses_int8(&operands.main) || operands.gate.is_some_and(|gate| uses_int8(&gate.linear))
         });
-        let mut weights = products.targets.iter().flat_map(|target| target.weights());
-        let rounds = weights.any(|id| products::runs_in_int8(self.pass.precision, self.program[id].format));
-        let width = self.program[products.targets[0].main.weight].columns as usize;
-        workspaces.products.multiply(
-            self.s,
-            pool,
-            Table { width, ..self.table(products.x) },
-            route,
-            &targets,
-            rounds,
-        )
+        // If each expert has an input of its own, this splits a token's row into one row for each expert.
+        let columns = self.program[group.results[0].matmul.weight].columns as usize;
+        let x = RowMatrix { width: columns, ..self.rows(group.x) };
+        workspaces.matmul.multiply(self.s, pool, x, route, &operands, quantizes_input)
     }
 
+    fn matmul_operands<'o>(
+        &'o self,
+        result: &FusedMatmul,
+        experts_per_token: usize,
+        out: &'o mut [f32],
+    ) -> MatmulOperands<'o> {
+        let linear = |matmul: Matmul| Linear {
+            matrix: self.weights.matrix(matmul.weight),
+            bias: self.vector(matmul.bias),
+        };
+        let mut operands = MatmulOperands {
+            main: linear(result.matmul),
+            gate: None,
+            residual: None,
+            width: self.plan.width(result.out()) as usize / experts_per_token,
+            out: DisjointSlice::new(out),
+        };
+        for &op in &result.epilogue {
+            match op {
+                EpilogueOp::Gate { gate, activation, .. } => {
+                    operands.gate = Some(Gate { linear: linear(gate), activation })
+                }
+                EpilogueOp::Add { residual, .. } => operands.residual = Some(self.rows(residual).values),
+            }
+        }
+        operands
+    }
+
+    /// Runs the op that makes `value`, which is not a matmul, and writes the value's rows to `out`.
     pub fn op(
         &self,
         value: Value,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         workspaces: &mut Workspaces,
         memory: &mut Memory,
         out: &mut [f32],
@@ -106,7 +139,7 @@ impl<S: Simd> Scope<'_, S> {
         let mut by_row = |row: &(dyn Fn(usize, &mut [f32]) + Sync)| pool.rows(out, width, row);
         match *self.plan.op(value) {
             Op::Embed { table } => pool.chunks(out, width, |r, out, scratch| {
-                panel::read_row(s, self.weights.matrix(table), pass.tokens[r] as usize, out, scratch);
+                gemm::dequantize_row(s, self.weights.matrix(table), pass.tokens[r] as usize, out, scratch);
             }),
             Op::Norm { x, weight, size, eps } => {
                 by_row(&|r, out| {
@@ -125,13 +158,13 @@ impl<S: Simd> Scope<'_, S> {
                 by_row(&|r, out| out.copy_from_slice(&self.row(x, r)[start as usize..][..width]));
             }
             Op::Rope(ref rope) => {
-                let turns = self.turns(rope, pool, workspaces)?;
+                let cos_sin = self.rope_table(rope, pool, workspaces)?;
                 pool.rows(out, width, |r, out| {
                     rowwise::rope(
                         s,
                         rope,
                         self.row(rope.x, r),
-                        turns.row(r),
+                        cos_sin.row(r),
                         rope.position(pass.positions[r]),
                         out,
                     );
@@ -142,28 +175,24 @@ impl<S: Simd> Scope<'_, S> {
             }
             Op::CacheWrite { keys, values, cache: id } => {
                 let entry = |r| (self.row(keys, r), self.row(values, r));
-                cache::write(s, pool, pass, self.program[id], &mut memory.cache(id), 0, &entry);
+                kernels::kv_cache::write(s, pool, pass, self.program[id], &mut memory.cache(id), 0, &entry);
             }
             Op::CacheAge { from, to, lag } => {
-                self.cache_age((from, to), lag as usize, pool, workspaces, memory)?
+                self.cache_age(from, to, lag as usize, pool, workspaces, memory)?
             }
-            Op::Attention(ref op) => workspaces.attention.attend(s, pool, &self.layer(op, memory), out)?,
-            Op::Basis(BasisOp::Index { state, .. }) => basis::index(pass, &mut memory.state(state), out),
-            Op::Basis(BasisOp::Write { keys, values, index, basis }) => {
-                self.basis_write([keys, values, index], basis, pool, workspaces, memory)?
+            Op::Attention(ref op) => {
+                workspaces.attention.attend(s, pool, &self.attention_inputs(op, memory), out)?
             }
-            Op::Basis(BasisOp::Attention(ref op)) => {
-                self.basis_attention(op, pool, workspaces, memory, out)?
-            }
+            Op::Basis(ref op) => self.basis_op(op, pool, workspaces, memory, out)?,
             Op::Conv { x, weight, state, activation } => {
                 let conv =
-                    recurrent::Conv { x: self.table(x), weight: self.weights.matrix(weight), activation };
+                    recurrent::Conv { x: self.rows(x), weight: self.weights.matrix(weight), activation };
                 conv.run(s, pool, pass, &mut memory.state(state), out);
             }
             Op::DeltaNet(ref op) => {
-                let [qkv, alpha, beta] = [op.qkv, op.alpha, op.beta].map(|value| self.table(value));
+                let [qkv, alpha, beta] = [op.qkv, op.alpha, op.beta].map(|value| self.rows(value));
                 let [decay, alpha_bias] = [op.decay, op.alpha_bias].map(|id| self.weights.vector(id));
-                let delta = recurrent::Delta { op, qkv, alpha, beta, decay, alpha_bias };
+                let delta = recurrent::GatedDelta { op, qkv, alpha, beta, decay, alpha_bias };
                 delta.run(s, pool, pass, &mut memory.state(op.state), out);
             }
             Op::Route { logits, .. } => by_row(&|r, out| rowwise::route(self.row(logits, r), out)),
@@ -174,7 +203,7 @@ impl<S: Simd> Scope<'_, S> {
             }
             Op::Select { x } => by_row(&|r, out| out.copy_from_slice(self.row(x, pass.selected[r]))),
             Op::Store { x, buffer, column } => {
-                let x = self.table(x);
+                let x = self.rows(x);
                 let stride = self.program[buffer].width as usize;
                 let rows = memory.buffers[buffer.index()].view_mut().chunks_mut(stride);
                 for (to, from) in rows.zip(x.values.chunks(x.width)) {
@@ -183,22 +212,29 @@ impl<S: Simd> Scope<'_, S> {
             }
             Op::Load { buffer } => pass.load(self.program, memory, buffer, out),
             Op::MatMul { .. } | Op::ExpertMatMul { .. } | Op::Sample { .. } => {
-                unreachable!("products are kernels of their own, and the runner draws")
+                unreachable!("matmuls are scheduled as groups, and the runner samples")
             }
         }
         Ok(())
     }
 
-    /// Every layer turns a row by the same angles, so they are worked out once a pass.
-    fn turns<'w>(&self, rope: &Rope, pool: &mut Pool, workspaces: &'w mut Workspaces) -> Result<Table<'w>> {
+    /// The cosines and sines of `rope`, with a row for each token. Every layer rotates a token by the same angles, so
+    /// the table is computed once a pass.
+    fn rope_table<'w>(
+        &self,
+        rope: &Rope,
+        pool: &mut ThreadPool,
+        workspaces: &'w mut Workspaces,
+    ) -> Result<RowMatrix<'w>> {
         let frequencies = self.weights.vector(rope.frequencies);
         let positions = self.pass.positions;
-        let turns = workspaces.turns.entry((rope.frequencies, rope.last_position)).or_default();
+        let key = RopeTableKey { frequencies: rope.frequencies, last_position: rope.last_position };
+        let table = workspaces.rope_tables.entry(key).or_default();
         let width = 2 * frequencies.len();
-        if turns.is_empty() {
-            let turns = at_least(turns, positions.len() * width)?;
-            pool.rows(turns, width, |r, out| rowwise::turns(frequencies, rope.position(positions[r]), out));
+        if table.is_empty() {
+            let table = grow_to(table, positions.len() * width)?;
+            pool.rows(table, width, |r, out| rowwise::cos_sin(frequencies, rope.position(positions[r]), out));
         }
-        Ok(Table { values: turns, width })
+        Ok(RowMatrix { values: table, width })
     }
 }

@@ -1,16 +1,17 @@
-//! The threads that a runner computes on.
+//! The work-stealing thread pool that a runner computes on.
 //!
-//! A job is a number of tasks. Each thread begins on its own contiguous share, so that it streams through
-//! memory, and then takes what is left of the others'. The caller works too, and waits only for tasks that
-//! were begun: a thread that has lost its core to another process holds nothing up until it has a task.
+//! A job is a number of tasks. Each thread begins with its own contiguous share of the tasks, so that it streams
+//! through memory, and then steals what is left of the other shares. The caller works too, and waits only for tasks
+//! that have begun. A thread that has lost its core to another process therefore delays nothing until it has claimed
+//! a task.
 #![allow(unsafe_code, reason = "tasks borrow from the caller's stack")]
 
 mod disjoint;
+mod shared;
 mod signal;
-mod team;
 
-pub use disjoint::Disjoint;
-pub use team::{Member, Team};
+pub use disjoint::DisjointSlice;
+pub use shared::{PoolHandle, SharedPools};
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -22,42 +23,46 @@ use weftline_kernels::{Error, Result};
 use crate::host::Buffer;
 use signal::Signal;
 
-/// The floats of scratch space that each task may use. They hold whatever the last task left.
-pub const SCRATCH: usize = 48 * 1024;
+/// The floats of scratch space that each task may use. The space holds whatever the thread's last task left there.
+pub const SCRATCH_FLOATS: usize = 48 * 1024;
 
 /// Rowwise work on fewer values than this is not worth handing to another core.
-const GRAIN: usize = 16 * 1024;
+const MIN_TASK_VALUES: usize = 16 * 1024;
 
 struct Job<'a> {
     tasks: usize,
     task: &'a (dyn Fn(usize, &mut [f32]) + Sync),
 }
 
-/// On a cache line of its own.
+/// A value on a cache line of its own, which avoids false sharing.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded<T>(T);
+struct CacheAligned<T>(T);
 
+/// What the threads of a pool share.
 #[derive(Default)]
-struct Shared {
-    /// Valid from before any task can be claimed until `unfinished` is zero.
+struct PoolState {
+    /// The current job. The pointer is valid from before any task can be claimed until `unfinished` is zero.
     job: AtomicPtr<Job<'static>>,
-    /// Changes for each job.
+    /// A counter that changes with each job, and when the pool closes.
     epoch: AtomicUsize,
     closed: AtomicBool,
     panicked: AtomicBool,
-    /// For each thread's share, its tasks that nobody has claimed; not positive if there are none.
-    unclaimed: Vec<Padded<AtomicIsize>>,
-    unfinished: Padded<AtomicUsize>,
-    started: Padded<Signal>,
-    finished: Padded<Signal>,
+    /// The number of tasks in each thread's share that no thread has claimed. The number is zero or negative if none
+    /// is left.
+    unclaimed: Vec<CacheAligned<AtomicIsize>>,
+    unfinished: CacheAligned<AtomicUsize>,
+    started: CacheAligned<Signal>,
+    finished: CacheAligned<Signal>,
 }
 
-impl Shared {
+impl PoolState {
+    /// The first task of the share of `thread`.
     fn share_start(&self, tasks: usize, thread: usize) -> usize {
         (tasks * thread).div_ceil(self.unclaimed.len())
     }
 
+    /// Runs tasks until none is unclaimed, beginning with the share of `thread`.
     fn work(&self, thread: usize, scratch: &mut [f32]) {
         let mut done = 0;
         for share in (thread..self.unclaimed.len()).chain(0..thread) {
@@ -65,7 +70,7 @@ impl Shared {
             while unclaimed.load(Relaxed) > 0
                 && let left @ 1.. = unclaimed.fetch_sub(1, Acquire)
             {
-                // SAFETY: this thread holds a claim, and `Pool::run` keeps the job until all are reported.
+                // SAFETY: this thread holds a claim, and `ThreadPool::run` keeps the job until all are reported.
                 let job = unsafe { &*self.job.load(Relaxed) };
                 let index = self.share_start(job.tasks, share + 1) - left as usize;
                 if catch_unwind(AssertUnwindSafe(|| (job.task)(index, scratch))).is_err() {
@@ -79,6 +84,7 @@ impl Shared {
         }
     }
 
+    /// The loop of a worker thread.
     fn serve(&self, thread: usize, mut scratch: Buffer) {
         let mut seen = 0;
         while !self.closed.load(SeqCst) {
@@ -94,24 +100,24 @@ impl Shared {
     }
 }
 
-pub struct Pool {
-    shared: Arc<Shared>,
+pub struct ThreadPool {
+    state: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
     scratch: Buffer,
 }
 
-impl Pool {
-    /// `threads` includes the caller's.
+impl ThreadPool {
+    /// Starts a pool of `threads` threads, one of which is the caller's.
     pub fn new(threads: usize) -> Result<Self> {
-        let scratch = || Buffer::new(4 * SCRATCH as u64, "a thread's scratch space");
-        let unclaimed = (0..threads).map(|_| Padded::default()).collect();
-        let shared = Arc::new(Shared { unclaimed, ..Shared::default() });
-        let mut pool = Self { shared, workers: Vec::new(), scratch: scratch()? };
+        let scratch = || Buffer::new(4 * SCRATCH_FLOATS as u64, "a thread's scratch space");
+        let unclaimed = (0..threads).map(|_| CacheAligned::default()).collect();
+        let state = Arc::new(PoolState { unclaimed, ..PoolState::default() });
+        let mut pool = Self { state, workers: Vec::new(), scratch: scratch()? };
         for thread in 1..threads {
-            let shared = pool.shared.clone();
+            let state = pool.state.clone();
             let scratch = scratch()?;
             let builder = std::thread::Builder::new().name(format!("weftline-cpu-{thread}"));
-            pool.workers.push(builder.spawn(move || shared.serve(thread, scratch)).map_err(|error| {
+            pool.workers.push(builder.spawn(move || state.serve(thread, scratch)).map_err(|error| {
                 Error::Device(format!("thread {thread} of {threads} did not start ({error}); use fewer"))
             })?);
         }
@@ -119,30 +125,34 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.unclaimed.len()
+        self.state.unclaimed.len()
     }
 
     /// Calls `task` once with each index below `tasks`, and with its thread's scratch space.
     pub fn run(&mut self, tasks: usize, task: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        let shared = &*self.shared;
+        let state = &*self.state;
         let scratch = self.scratch.view_mut();
         if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(|index| task(index, scratch));
+            for index in 0..tasks {
+                task(index, scratch);
+            }
+            return;
         }
         let job = Job { tasks, task };
-        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        shared.unfinished.0.store(tasks, Relaxed);
-        for (thread, unclaimed) in shared.unclaimed.iter().enumerate() {
-            let share = shared.share_start(tasks, thread + 1) - shared.share_start(tasks, thread);
+        state.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        state.unfinished.0.store(tasks, Relaxed);
+        for (thread, unclaimed) in state.unclaimed.iter().enumerate() {
+            let share = state.share_start(tasks, thread + 1) - state.share_start(tasks, thread);
             unclaimed.0.store(share as isize, Release);
         }
-        shared.announce();
-        shared.work(0, scratch);
-        shared.finished.0.wait_until(|| shared.unfinished.0.load(SeqCst) == 0);
-        assert!(!shared.panicked.swap(false, Relaxed), "a CPU kernel panicked");
+        state.announce();
+        state.work(0, scratch);
+        state.finished.0.wait_until(|| state.unfinished.0.load(SeqCst) == 0);
+        assert!(!state.panicked.swap(false, Relaxed), "a CPU kernel panicked");
     }
 
-    /// Calls `task` with the index and contents of each run of `length` in `all`. The last may be shorter.
+    /// Calls `task` with the index and the contents of each chunk of `length` elements of `all`, and with scratch
+    /// space. The last chunk may be shorter.
     pub fn chunks<T: Send>(
         &mut self,
         all: &mut [T],
@@ -150,28 +160,33 @@ impl Pool {
         task: impl Fn(usize, &mut [T], &mut [f32]) + Sync,
     ) {
         let total = all.len();
-        let all = Disjoint::new(all);
+        let all = DisjointSlice::new(all);
         self.run(total.div_ceil(length), &|index, scratch| {
-            // SAFETY: each index comes once, and their runs do not overlap.
+            // SAFETY: each index comes once, and the chunks do not overlap.
             task(index, unsafe { all.part(index * length, length.min(total - index * length)) }, scratch);
         });
     }
 
-    /// Calls `task` with the index and contents of each row of `all`; on this thread if they are few.
+    /// Calls `task` with the index and the contents of each row of `all`. A few short rows run on the calling
+    /// thread.
     pub fn rows<T: Send>(&mut self, all: &mut [T], width: usize, task: impl Fn(usize, &mut [T]) + Sync) {
-        let rows = (4 * GRAIN / size_of::<T>()).div_ceil(width);
+        let rows = (4 * MIN_TASK_VALUES / size_of::<T>()).div_ceil(width);
         self.chunks(all, rows * width, |index, chunk, _| {
-            chunk.chunks_mut(width).zip(index * rows..).for_each(|(row, index)| task(index, row));
+            for (row, index) in chunk.chunks_mut(width).zip(index * rows..) {
+                task(index, row);
+            }
         });
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.shared.closed.store(true, SeqCst);
-        self.shared.announce();
+        self.state.closed.store(true, SeqCst);
+        self.state.announce();
         // A worker catches its tasks' panics, so joining it cannot fail.
-        self.workers.drain(..).for_each(|worker| drop(worker.join()));
+        for worker in self.workers.drain(..) {
+            drop(worker.join());
+        }
     }
 }
 
@@ -181,7 +196,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whether_workers_spin_or_sleep() {
-        let mut pool = Pool::new(5).unwrap();
+        let mut pool = ThreadPool::new(5).unwrap();
         for round in 0..2000 {
             let mut counts = vec![0; round % 67];
             pool.chunks(&mut counts, 1, |index, count, _| count[0] += index + 1);
@@ -194,18 +209,18 @@ mod tests {
 
     #[test]
     fn idle_workers_sleep() {
-        let mut pool = Pool::new(4).unwrap();
+        let mut pool = ThreadPool::new(4).unwrap();
         pool.run(9, &|_, _| ());
         let all_sleep = |_| {
             std::thread::sleep(std::time::Duration::from_millis(10));
-            pool.shared.started.0.sleepers() == 3
+            pool.state.started.0.sleepers() == 3
         };
         assert!((0..6000).any(all_sleep));
     }
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let mut pool = Pool::new(3).unwrap();
+        let mut pool = ThreadPool::new(3).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, &|index, _| assert_ne!(index, 7)))).is_err());
         let mut marks = [false; 9];
         pool.chunks(&mut marks, 2, |_, marks, _| marks.fill(true));
@@ -214,9 +229,9 @@ mod tests {
 
     #[test]
     fn dropping_joins_the_workers() {
-        let pool = Pool::new(4).unwrap();
-        let shared = Arc::downgrade(&pool.shared);
+        let pool = ThreadPool::new(4).unwrap();
+        let state = Arc::downgrade(&pool.state);
         drop(pool);
-        assert_eq!(shared.strong_count(), 0);
+        assert_eq!(state.strong_count(), 0);
     }
 }

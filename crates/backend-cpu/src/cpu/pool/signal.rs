@@ -1,18 +1,18 @@
-//! Waiting that spins briefly, then sleeps.
+//! A spin-wait that falls back to sleeping.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Covers most gaps between kernels. After this a waiter offers its core, which the thread that it waits
-/// for may need.
+/// How long a waiter spins before it yields its core, which the thread that it waits for may need. This covers most
+/// gaps between two kernels.
 const YIELD_AFTER: Duration = Duration::from_micros(20);
 
-/// Covers the gap between two steps.
+/// How long a waiter spins or yields before it sleeps. This covers the gap between two steps.
 const SLEEP_AFTER: Duration = Duration::from_millis(1);
 
-/// Conditions must be read and changed with `SeqCst`, so that either the waiter sees the change or the
-/// notifier sees the waiter.
+/// Wakes threads that wait for a condition. The condition must be read and changed with `SeqCst`, so that either the
+/// waiter sees the change or the notifier sees the waiter.
 #[derive(Debug, Default)]
 pub struct Signal {
     sleepers: AtomicUsize,
@@ -46,7 +46,7 @@ impl Signal {
         self.sleepers.load(SeqCst)
     }
 
-    /// Costs one load while nobody sleeps.
+    /// Wakes the sleeping waiters. If none sleeps, this costs one atomic load.
     pub fn notify(&self) {
         if self.sleepers() > 0 {
             drop(self.lock.lock());

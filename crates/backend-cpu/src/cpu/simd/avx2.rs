@@ -1,7 +1,9 @@
+//! The SIMD operations for x86-64 with AVX2.
+
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Bytes, Simd};
+use super::{Simd, WeightBytes};
 
 /// AVX2 with FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -16,17 +18,19 @@ impl Avx2 {
     }
 }
 
+/// Calls `body`, which is inlined here and so compiled with these target features.
 #[target_feature(enable = "avx2,fma,f16c")]
 #[inline(never)]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-/// `x`, computed here and now. Left free, the compiler regroups a tile's additions and runs out of registers.
+/// An optimization barrier that returns `x`. Without it, the compiler regroups the additions of a tile and runs out
+/// of registers.
 #[target_feature(enable = "avx2")]
 #[inline]
 fn pinned(mut x: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
+    // SAFETY: the assembly is only a comment.
     unsafe { asm!("/* {0} */", inout(ymm_reg) x, options(nomem, nostack, preserves_flags)) };
     x
 }
@@ -76,16 +80,16 @@ impl Simd for Avx2 {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), x);
 
         // `maddubs` takes unsigned times signed bytes, and adds pairs into 16 bits.
-        dot(bytes: Bytes, sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = pinned(match bytes {
-            Bytes::Narrow => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs)),
-            Bytes::Full => {
+        dot(bytes: WeightBytes, sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = pinned(match bytes {
+            WeightBytes::Narrow => _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, inputs)),
+            WeightBytes::Full => {
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
                 _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
             }
         });
-        finish_dot(bytes: Bytes, sums: __m256i) -> __m256i = match bytes {
-            Bytes::Narrow => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
-            Bytes::Full => sums,
+        finish_dot(bytes: WeightBytes, sums: __m256i) -> __m256i = match bytes {
+            WeightBytes::Narrow => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
+            WeightBytes::Full => sums,
         };
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }

@@ -1,6 +1,8 @@
+//! The SIMD operations for x86-64 with AVX-512.
+
 use std::arch::x86_64::*;
 
-use super::{Bytes, Simd};
+use super::{Simd, WeightBytes};
 
 /// AVX-512 with VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +18,7 @@ impl Avx512 {
     }
 }
 
+/// Calls `body`, which is inlined here and so compiled with these target features.
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
 #[inline(never)]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
@@ -65,7 +68,7 @@ impl Simd for Avx512 {
         lookup(table: &[u8; 16], x: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), x);
 
-        dot(_bytes: Bytes, sums: __m512i, weights: __m512i, inputs: __m512i) -> __m512i =
+        dot(_bytes: WeightBytes, sums: __m512i, weights: __m512i, inputs: __m512i) -> __m512i =
             _mm512_dpbusd_epi32(sums, weights, inputs);
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }

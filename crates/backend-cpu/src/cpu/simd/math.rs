@@ -1,15 +1,16 @@
-//! Functions built from the operations of [`Simd`].
+//! Vectorized math functions, built from the operations of [`Simd`].
 
 use weftline_kernels::Activation;
 
 use super::{MAX_LANES, Simd};
 
-/// Adding this to a small float rounds it to an integer, ties to even, and leaves that in the low bits.
+/// `1.5 * 2²³`. Adding this to a small float rounds the float to an integer, with ties to even, and leaves the
+/// integer in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
 
 /// Loads as many values as `from` has, up to a vector, and zeros after them.
 #[inline(always)]
-pub fn load_some<S: Simd>(s: S, from: &[f32]) -> S::F {
+pub fn load_partial<S: Simd>(s: S, from: &[f32]) -> S::F {
     if from.len() >= S::LANES {
         return s.load(from);
     }
@@ -20,7 +21,7 @@ pub fn load_some<S: Simd>(s: S, from: &[f32]) -> S::F {
 
 /// Stores as many values as `to` has room for, up to a vector.
 #[inline(always)]
-pub fn store_some<S: Simd>(s: S, to: &mut [f32], x: S::F) {
+pub fn store_partial<S: Simd>(s: S, to: &mut [f32], x: S::F) {
     if to.len() >= S::LANES {
         return s.store(to, x);
     }
@@ -46,19 +47,19 @@ pub fn reduce<S: Simd>(s: S, x: S::F, combine: impl Fn(f32, f32) -> f32) -> f32 
 pub fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
     let mut sums = s.splat(0.0);
     for (a, b) in a.chunks(S::LANES).zip(b.chunks(S::LANES)) {
-        sums = s.mul_add(load_some(s, a), load_some(s, b), sums);
+        sums = s.mul_add(load_partial(s, a), load_partial(s, b), sums);
     }
     reduce(s, sums, |a, b| a + b)
 }
 
-/// A power of two and a small `rest` with `exp(x) = power * (1 + rest)`. The power is exactly 0 far below
-/// zero, and infinite far above.
+/// Returns a power of two and a small `rest` such that `exp(x) = power * (1 + rest)`. The power is exactly 0 for `x`
+/// far below zero, and infinite for `x` far above zero.
 #[inline(always)]
 fn exp_parts<S: Simd>(s: S, x: S::F) -> (S::F, S::F) {
     let x = s.min(s.splat(89.0), s.max(s.splat(-88.0), x));
     let biased = s.mul_add(x, s.splat(std::f32::consts::LOG2_E), s.splat(ROUNDER + 127.0));
     let exponent = s.sub(biased, s.splat(ROUNDER + 127.0));
-    // ln 2 in two parts, the first so short that its product is exact.
+    // ln 2 is split into two parts, and the first has so few bits that multiplying by it is exact.
     let r = s.mul_add(exponent, s.splat(2.121_944_4e-4), s.mul_add(exponent, s.splat(-355.0 / 512.0), x));
     let mut series = s.splat(1.0 / 5040.0);
     for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0] {
@@ -73,7 +74,7 @@ pub fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     s.mul(power, s.add(rest, s.splat(1.0)))
 }
 
-/// By way of `exp(2x) - 1`, which keeps its precision near zero.
+/// Computes tanh from `exp(2x) - 1`, which keeps its precision near zero.
 #[inline(always)]
 pub fn tanh<S: Simd>(s: S, x: S::F) -> S::F {
     let (power, rest) = exp_parts(s, s.min(s.splat(40.0), s.add(x, x)));
@@ -85,12 +86,12 @@ pub fn tanh<S: Simd>(s: S, x: S::F) -> S::F {
 pub fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
     /// `2 * sqrt(2 / π)`.
     const GELU: f32 = 1.595_769;
-    // Each is `top / (1 + exp(slope * x))`.
-    let (top, slope) = match activation {
+    // Each activation function has the form `numerator / (1 + exp(slope * x))`.
+    let (numerator, slope) = match activation {
         Activation::Identity => return x,
         Activation::Sigmoid => (s.splat(1.0), s.splat(-1.0)),
         Activation::Silu => (x, s.splat(-1.0)),
         Activation::Gelu => (x, s.mul_add(s.mul(x, x), s.splat(-GELU * 0.044715), s.splat(-GELU))),
     };
-    s.div(top, s.add(s.splat(1.0), exp(s, s.mul(slope, x))))
+    s.div(numerator, s.add(s.splat(1.0), exp(s, s.mul(slope, x))))
 }

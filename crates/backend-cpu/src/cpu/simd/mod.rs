@@ -1,4 +1,5 @@
-//! The few vector operations that the kernels are written in, once for each instruction set.
+//! A portable SIMD abstraction: the few vector operations that the kernels use, implemented once for each
+//! instruction set.
 #![allow(unsafe_code, reason = "intrinsics")]
 
 /// Implements methods that are one expression of intrinsics each.
@@ -35,38 +36,41 @@ pub use {avx2::Avx2, avx512::Avx512};
 
 use half::{bf16, f16};
 
-/// The lanes of the widest vector.
+/// The number of lanes of the widest vector.
 pub const MAX_LANES: usize = 16;
 
-/// What the weight bytes of a [`Simd::dot`] can be. Narrow ones are cheaper without a dot instruction.
+/// The range of the weight bytes of a [`Simd::dot`]. Without a dot-product instruction, narrow bytes are cheaper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bytes {
-    /// Codes of up to seven bits, without a sign.
+pub enum WeightBytes {
+    /// Unsigned codes of up to seven bits.
     Narrow,
     /// Any `i8`, plus [`Simd::FULL_ZERO`].
     Full,
 }
 
-/// Proof that the processor has an instruction set, and that set's vectors of 32-bit lanes.
+/// An instruction set, with its vectors of 32-bit lanes. A value of this type proves that the processor has the
+/// instruction set.
 ///
-/// Code that calls these methods must be inlined into [`Simd::run`], or each becomes a function call.
-/// Loads and stores use the start of their slice, and panic if it is too short.
+/// Code that calls these methods must be inlined into [`Simd::run`], or each method becomes a function call. Loads
+/// and stores use the start of their slice, and panic if the slice is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
     /// A vector of `f32`.
     type F: Copy;
-    /// A vector of `i32`, or of four bytes a lane.
+    /// A vector of `i32`, or of four bytes in each lane.
     type I: Copy;
 
+    /// The number of 32-bit lanes in a vector.
     const LANES: usize;
-    /// The weight rows in a panel: two vectors.
+    /// The number of weight rows in a packed panel, which fill two vectors (NR in the BLIS papers).
     const PANEL: usize = 2 * Self::LANES;
-    /// The input rows whose sums against a panel fit the registers.
+    /// The number of input rows in a tile, whose sums with a panel fit the registers (MR in the BLIS papers).
     const TILE: usize;
-    /// What is added to full bytes, for an instruction that takes them unsigned.
+    /// The offset that is added to [`WeightBytes::Full`] bytes, if the dot-product instruction takes unsigned
+    /// weights.
     const FULL_ZERO: u8 = 0;
-    /// Whether dots of narrow bytes are summed in 16 bits, which hold only `128 >> bits` of them.
+    /// Whether dot products of narrow bytes are summed in 16 bits, which can hold only `128 >> bits` of them.
     const SHORT_SUMS: bool = false;
-    /// Whether it pays to unpack narrow codes once for many rows, in place of once for each tile.
+    /// Whether it is faster to unpack narrow codes once for many rows than once for each tile.
     const UNPACKS_AHEAD: bool = false;
 
     /// Calls `body`, which must be `#[inline(always)]`, compiled for this instruction set.
@@ -81,45 +85,47 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
     /// `a * b + c`.
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// A NaN in `b` is kept.
+    /// The lanewise maximum. A NaN in `b` is kept.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
-    /// A NaN in `b` is kept.
+    /// The lanewise minimum. A NaN in `b` is kept.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
 
+    /// Converts each integer to a float.
     fn convert(self, x: Self::I) -> Self::F;
     fn as_bits(self, x: Self::F) -> Self::I;
     fn as_float(self, x: Self::I) -> Self::F;
 
     fn splat_int(self, x: i32) -> Self::I;
-    /// Four bytes into each lane.
+    /// Loads four bytes into each lane.
     fn load_quads(self, from: &[u8]) -> Self::I;
-    /// One byte into each lane, extending its sign.
+    /// Loads one byte into each lane, and extends its sign.
     fn load_i8(self, from: &[u8]) -> Self::I;
-    /// Two bytes into each lane, extended with zeros.
+    /// Loads two bytes into each lane, and extends them with zeros.
     fn load_u16(self, from: &[u8]) -> Self::I;
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, x: Self::I, bits: usize) -> Self::I;
-    /// Extends the sign.
+    /// An arithmetic shift, which extends the sign.
     fn shift_right(self, x: Self::I, bits: usize) -> Self::I;
     /// Replaces each byte, which is below 16, with its entry in `table`.
     fn lookup(self, table: &[u8; 16], x: Self::I) -> Self::I;
 
-    /// Adds to each lane the dot product of its four `weights` with its four signed `inputs`, none of which
-    /// is -128. `sums` begin as zeros, and mean something only after [`Simd::finish_dot`].
-    fn dot(self, bytes: Bytes, sums: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
+    /// Adds to each lane of `sums` the dot product of the lane's four `weights` and its four signed `inputs`. No
+    /// input may be -128. `sums` begins as zeros, and holds 32-bit integers only after [`Simd::finish_dot`].
+    fn dot(self, bytes: WeightBytes, sums: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;
 
+    /// Converts the running sums of [`Simd::dot`] to 32-bit integers.
     #[inline(always)]
-    fn finish_dot(self, _: Bytes, sums: Self::I) -> Self::I {
+    fn finish_dot(self, _: WeightBytes, sums: Self::I) -> Self::I {
         sums
     }
 
-    /// Asks for a cache line. Any address will do.
+    /// Prefetches a cache line. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _: *const u8) {}
 
-    /// Two bytes into each lane, as a half-precision float.
+    /// Loads an f16 into each lane, and converts it to f32.
     #[inline(always)]
     fn load_f16(self, from: &[u8]) -> Self::F {
         let half = self.load_u16(from);
@@ -136,14 +142,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
         )
     }
 
-    /// Two bytes into each lane, as the top of an `f32`.
+    /// Loads a bf16 into each lane, and converts it to f32.
     #[inline(always)]
     fn load_bf16(self, from: &[u8]) -> Self::F {
         self.as_float(self.shift_left(self.load_u16(from), 16))
     }
 }
 
-/// A way to store floats.
+/// A float type that can be loaded into a vector of f32.
 pub trait Element: bytemuck::Pod + Send + Sync {
     fn load<S: Simd>(s: S, from: &[Self]) -> S::F;
 }

@@ -1,7 +1,9 @@
+//! The SIMD operations for 64-bit Arm with NEON.
+
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{Bytes, Simd};
+use super::{Simd, WeightBytes};
 
 /// NEON with dotprod.
 #[derive(Clone, Copy, Debug)]
@@ -13,17 +15,18 @@ impl Neon {
     }
 }
 
+/// Calls `body`, which is inlined here and so compiled with these target features.
 #[target_feature(enable = "neon,dotprod")]
 #[inline(never)]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-/// `vdotq_s32`, which is not yet stable.
+/// The `sdot` instruction, whose intrinsic `vdotq_s32` is not yet stable.
 #[target_feature(enable = "neon,dotprod")]
 #[inline]
 fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
-    // SAFETY: it touches only its registers, and the function requires the feature.
+    // SAFETY: the instruction touches only its registers, and the function requires the feature.
     unsafe {
         asm!(
             "sdot {sums:v}.4s, {a:v}.16b, {b:v}.16b",
@@ -80,7 +83,7 @@ impl Simd for Neon {
         lookup(table: &[u8; 16], x: int32x4_t) -> int32x4_t =
             vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(x)));
 
-        dot(_bytes: Bytes, sums: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t =
+        dot(_bytes: WeightBytes, sums: int32x4_t, weights: int32x4_t, inputs: int32x4_t) -> int32x4_t =
             sdot(sums, weights, inputs);
     }
 }

@@ -1,13 +1,15 @@
-use super::{Bytes, Simd};
+//! The SIMD operations in plain Rust, for any processor.
 
-/// Plain Rust over arrays, for the compiler to vectorise as it can.
+use super::{Simd, WeightBytes};
+
+/// Plain Rust over arrays, for the compiler to vectorize where it can.
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
 
 type Floats = [f32; 4];
 type Ints = [i32; 4];
 
-/// Implements methods by the value of lane `i` of their result.
+/// Implements each method from an expression for lane `i` of its result.
 macro_rules! lanewise {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = |$i:pat_param| $lane:expr;)*) => {$(
         #[inline(always)]
@@ -68,7 +70,7 @@ impl Simd for Portable {
         shift_left(x: Ints, bits: usize) -> Ints = |i| x[i] << bits;
         shift_right(x: Ints, bits: usize) -> Ints = |i| x[i] >> bits;
 
-        dot(_bytes: Bytes, sums: Ints, weights: Ints, inputs: Ints) -> Ints = |i| sums[i] + dot(weights[i], inputs[i]);
+        dot(_bytes: WeightBytes, sums: Ints, weights: Ints, inputs: Ints) -> Ints = |i| sums[i] + dot(weights[i], inputs[i]);
     }
 }
 

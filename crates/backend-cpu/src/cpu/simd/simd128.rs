@@ -1,10 +1,11 @@
+//! The SIMD operations for WebAssembly.
 #![allow(unused_unsafe, reason = "only loads and stores are unsafe here")]
 
 use std::arch::wasm32::*;
 
-use super::{Bytes, Simd};
+use super::{Simd, WeightBytes};
 
-/// WebAssembly SIMD128. A module either has it throughout or not at all.
+/// WebAssembly SIMD128. A module is compiled with or without it, so there is nothing to detect at run time.
 #[derive(Clone, Copy, Debug)]
 pub struct Simd128;
 
@@ -48,8 +49,9 @@ impl Simd for Simd128 {
         shift_right(x: v128, bits: usize) -> v128 = i32x4_shr(x, bits as u32);
         lookup(table: &[u8; 16], x: v128) -> v128 = u8x16_swizzle(v128_load(table.as_ptr().cast()), x);
 
-        // The only dot product is of 16-bit pairs, so even and odd bytes go apart.
-        dot(_bytes: Bytes, sums: v128, weights: v128, inputs: v128) -> v128 = {
+        // WebAssembly's only dot product takes pairs of 16-bit integers, so even and odd bytes are multiplied
+        // separately.
+        dot(_bytes: WeightBytes, sums: v128, weights: v128, inputs: v128) -> v128 = {
             let even = i32x4_dot_i16x8(i16x8_shr(i16x8_shl(weights, 8), 8), i16x8_shr(i16x8_shl(inputs, 8), 8));
             let odd = i32x4_dot_i16x8(i16x8_shr(weights, 8), i16x8_shr(inputs, 8));
             i32x4_add(sums, i32x4_add(even, odd))

@@ -1,63 +1,67 @@
-//! A softmax that takes its scores a stretch at a time.
+//! The online softmax, which takes its scores one tile at a time, and the merge step of flash decoding.
 
 use std::ops::Range;
 
 use crate::cpu::simd::Simd;
 use crate::cpu::simd::math::{exp, reduce};
 
-/// A query's softmax so far: its highest score, and the sum of `exp(score - most)`.
+/// The softmax of one query over the scores so far.
 #[derive(Clone, Copy)]
-pub struct Softmax {
-    pub most: f32,
-    pub total: f32,
+pub struct OnlineSoftmax {
+    /// The highest score.
+    pub max: f32,
+    /// The sum of `exp(score - max)`.
+    pub sum: f32,
 }
 
-impl Softmax {
-    /// Turns `scores` into weights, zero outside `seen`, and rescales the earlier `sums` to match.
+impl OnlineSoftmax {
+    /// Adds a tile of `scores` to the softmax. Each score in `visible` is replaced with `exp(score * scale - max)`,
+    /// and each other score with zero. The earlier weighted `sums` are rescaled to the new max.
     #[inline(always)]
-    pub fn absorb<S: Simd>(
+    pub fn update<S: Simd>(
         &mut self,
         s: S,
         scores: &mut [f32],
         scale: f32,
-        seen: Range<usize>,
+        visible: Range<usize>,
         sums: &mut [f32],
     ) {
         for scores in scores.chunks_exact_mut(S::LANES) {
             s.store(scores, s.mul(s.load(scores), s.splat(scale)));
         }
-        scores[..seen.start].fill(f32::NEG_INFINITY);
-        scores[seen.end..].fill(f32::NEG_INFINITY);
-        let mut most = s.splat(self.most);
+        scores[..visible.start].fill(f32::NEG_INFINITY);
+        scores[visible.end..].fill(f32::NEG_INFINITY);
+        let mut max = s.splat(self.max);
         for scores in scores.chunks_exact(S::LANES) {
-            most = s.max(most, s.load(scores));
+            max = s.max(max, s.load(scores));
         }
-        let most = reduce(s, most, |a, b| if a > b { a } else { b });
-        let fade = exp(s, s.splat(self.most - most));
+        let max = reduce(s, max, |a, b| if a > b { a } else { b });
+        let rescale = exp(s, s.splat(self.max - max));
         let mut total = s.splat(0.0);
         for scores in scores.chunks_exact_mut(S::LANES) {
-            let weights = exp(s, s.sub(s.load(scores), s.splat(most)));
+            let weights = exp(s, s.sub(s.load(scores), s.splat(max)));
             s.store(scores, weights);
             total = s.add(total, weights);
         }
         for sums in sums.chunks_exact_mut(S::LANES) {
-            s.store(sums, s.mul(s.load(sums), fade));
+            s.store(sums, s.mul(s.load(sums), rescale));
         }
-        *self = Self { most, total: self.total * reduce(s, fade, |a, _| a) + reduce(s, total, |a, b| a + b) };
+        *self = Self { max, sum: self.sum * reduce(s, rescale, |a, _| a) + reduce(s, total, |a, b| a + b) };
     }
 }
 
-/// Joins results over different positions. Each is its weighted values, then its softmax.
+/// Merges one query's results over different splits of the positions. A partial result is the weighted sum of
+/// values, then the max and the sum of its softmax.
 #[inline(always)]
 pub fn merge<'a>(partials: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
     let size = out.len();
-    let most = partials.clone().fold(f32::MIN, |most, partial| most.max(partial[size]));
+    let max = partials.clone().fold(f32::MIN, |max, partial| max.max(partial[size]));
     let mut total = 0.0;
     out.fill(0.0);
     for partial in partials {
-        let share = (partial[size] - most).exp();
-        total += share * partial[size + 1];
-        out.iter_mut().zip(partial).for_each(|(out, sum)| *out += share * sum);
+        let rescale = (partial[size] - max).exp();
+        total += rescale * partial[size + 1];
+        out.iter_mut().zip(partial).for_each(|(out, sum)| *out += rescale * sum);
     }
     out.iter_mut().for_each(|out| *out /= total);
 }

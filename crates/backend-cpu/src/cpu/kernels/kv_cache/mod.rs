@@ -1,30 +1,37 @@
-//! The layout of a cache page, and writing to it.
+//! The layout of a page of the paged KV cache, and the kernel that writes keys and values to it.
 //!
-//! A page is a list of heads. A head is two *planes*: its values as `[token][dimension]`, then its keys as
-//! `[dimension][token]`, so that both halves of attention multiply whole vectors by one broadcast number.
-//! The values come first because a panel's width may reach past the last of them. A basis page ends with each
-//! token's table row.
+//! A page is a list of heads. A head has two *planes*: its values as `[token][dimension]`, and then its keys as
+//! `[dimension][token]`. With this layout, planes matmuls of attention multiply whole vectors by one broadcast number.
+//! The values come first because a load of a panel's width may reach past the last value.
 
-pub mod basis;
-mod codes;
-mod source;
+mod quantized;
+mod reader;
 
-pub use source::Source;
+pub use reader::CacheReader;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use weftline_kernels::{CacheEncoding, KvCache, MAX_HEAD_SIZE};
 
-use crate::cpu::pool::Pool;
+use crate::cpu::pool::ThreadPool;
 use crate::cpu::simd::Simd;
-use crate::host::{PAGE, Pass, Units};
+use crate::host::{PAGE, Pass, PoolBlocks};
 
-/// Which half of a head.
+/// Which half of a head within a page.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Plane {
     Values,
     Keys,
+}
+
+/// Identifies one plane of one page of a sequence.
+#[derive(Clone, Copy)]
+pub struct PlaneIndex {
+    pub head: usize,
+    pub plane: Plane,
+    /// Any position of the page.
+    pub position: usize,
 }
 
 /// The bytes of one plane of one head.
@@ -34,40 +41,43 @@ fn plane_bytes(cache: KvCache) -> usize {
     match cache.encoding {
         CacheEncoding::F32 => 4 * count,
         CacheEncoding::F16 => 2 * count,
-        _ => codes::bytes(cache) + 2 * (count >> cache.block().ilog2()),
+        _ => quantized::code_bytes(cache) + 2 * (count >> cache.block().ilog2()),
     }
 }
 
-/// The bytes of all heads.
-fn heads_bytes(cache: KvCache) -> usize {
+/// The bytes of all heads of a page.
+pub fn heads_bytes(cache: KvCache) -> usize {
     2 * cache.heads as usize * plane_bytes(cache)
 }
 
-/// Stores the keys and values that `entry` gives for each row, except rows at positions below `first`.
+/// Stores the keys and the values that `entry` returns for each row of the pass. Tokens before `first_position` are
+/// skipped.
 pub fn write<'a, S: Simd>(
     s: S,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     pass: &Pass,
     cache: KvCache,
-    pages: &mut Units,
-    first: usize,
+    pages: &mut PoolBlocks,
+    first_position: usize,
     entry: &(dyn Fn(usize) -> (&'a [f32], &'a [f32]) + Sync),
 ) {
     let size = cache.head_size as usize;
     let plane = plane_bytes(cache);
     for span in pass.spans {
-        let start = span.position.max(first);
-        let end = span.position + span.rows.len();
-        for top in (start / PAGE * PAGE..end).step_by(PAGE) {
-            let positions = top.max(start)..end.min(top + PAGE);
-            let page = &mut pages.get_mut::<u8>(pass.page(span, cache.group, top))[..heads_bytes(cache)];
+        let start = span.position.max(first_position);
+        let end = span.end();
+        for page_start in (start / PAGE * PAGE..end).step_by(PAGE) {
+            let positions = page_start.max(start)..end.min(page_start + PAGE);
+            let page =
+                &mut pages.get_mut::<u8>(pass.page(span, cache.group, page_start))[..heads_bytes(cache)];
+            // A few positions, as in decoding, are too little work to share among threads.
             let heads_per_task = if positions.len() < PAGE / 2 { cache.heads as usize } else { 1 };
             pool.chunks(page, heads_per_task * 2 * plane, |task, heads, scratch| {
-                for (both, head) in heads.chunks_mut(2 * plane).zip(task * heads_per_task..) {
+                for (planes, head) in heads.chunks_mut(2 * plane).zip(task * heads_per_task..) {
                     for position in positions.clone() {
                         let (keys, values) = entry(span.rows.start + position - span.position);
                         let [key, value] = [keys, values].map(|row| &row[head * size..][..size]);
-                        write_head(s, cache, both, position % PAGE, key, value, scratch);
+                        write_head(s, cache, planes, position % PAGE, key, value, scratch);
                     }
                 }
             });
@@ -75,10 +85,11 @@ pub fn write<'a, S: Simd>(
     }
 }
 
+/// Stores one token's `key` and `value` in the two `planes` of a head.
 fn write_head<S: Simd>(
     s: S,
     cache: KvCache,
-    both: &mut [u8],
+    planes: &mut [u8],
     token: usize,
     key: &[f32],
     value: &[f32],
@@ -87,7 +98,7 @@ fn write_head<S: Simd>(
     fn scatter<E: Copy>(key: &[E], token: usize, keys: &mut [E]) {
         keys.chunks_exact_mut(PAGE).zip(key).for_each(|(line, &key)| line[token] = key);
     }
-    let (values, keys) = both.split_at_mut(both.len() / 2);
+    let (values, keys) = planes.split_at_mut(planes.len() / 2);
     let size = key.len();
     match cache.encoding {
         CacheEncoding::F32 => {
@@ -101,23 +112,23 @@ fn write_head<S: Simd>(
             scatter(halves, token, cast_slice_mut(keys));
         }
         _ => {
-            codes::write(s, cache, Plane::Values, token, value, values);
-            codes::write(s, cache, Plane::Keys, token, key, keys);
+            quantized::write(s, cache, Plane::Values, token, value, values);
+            quantized::write(s, cache, Plane::Keys, token, key, keys);
         }
     }
 }
 
-/// Reads the keys and then the values of one token of an F16 page.
+/// Reads the keys and then the values of one token of an F16 page into `entry`.
 pub fn read(cache: KvCache, page: &[u8], token: usize, entry: &mut [f32]) {
     let size = cache.head_size as usize;
     let (keys, values) = entry.split_at_mut(entry.len() / 2);
     let halves = &mut [f16::ZERO; MAX_HEAD_SIZE as usize][..size];
     let heads = cast_slice::<_, f16>(page).chunks(2 * PAGE * size);
-    for ((both, key), value) in heads.zip(keys.chunks_mut(size)).zip(values.chunks_mut(size)) {
-        both[token * size..][..size].convert_to_f32_slice(value);
+    for ((planes, key), value) in heads.zip(keys.chunks_mut(size)).zip(values.chunks_mut(size)) {
+        planes[token * size..][..size].convert_to_f32_slice(value);
         halves
             .iter_mut()
-            .zip(both[PAGE * size..].chunks_exact(PAGE))
+            .zip(planes[PAGE * size..].chunks_exact(PAGE))
             .for_each(|(half, line)| *half = line[token]);
         halves.convert_to_f32_slice(key);
     }

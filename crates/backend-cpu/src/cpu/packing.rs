@@ -1,38 +1,45 @@
-//! How weights lie in memory.
+//! Weight packing: the layout of weights in memory, which the GEMM and GEMV microkernels read.
 //!
-//! A matrix is cut into *panels* of two vectors' worth of rows, and row `i` of a panel is lane `i`. A kernel
-//! multiplies whole vectors of weights by one broadcast input, and never sums across lanes. A panel of floats
-//! is `[column][row]`. A quantized panel is a list of blocks, each of these fields with `[row]` innermost:
+//! A matrix is divided into *panels*. A panel has as many rows as two SIMD vectors have lanes, and row `i` of a panel
+//! is lane `i`. A microkernel therefore multiplies whole vectors of weights by one broadcast input, and never sums
+//! across lanes.
+//!
+//! A *run* is 32 consecutive weights of a row. A *group* is the 16 or 32 weights that share a scale. A *block* is the
+//! unit of a GGUF format, and has one run or eight.
+//!
+//! A panel of floats is laid out as `[column][row]`. A quantized panel is a list of blocks. Each block has these
+//! fields, with `[row]` as the innermost index of each:
 //!
 //! | Field | For each row | Present |
 //! |---|---|---|
 //! | scale | f16; bf16 for a power of two | always |
 //! | minimum | f16 | with a minimum |
 //! | group scales | a byte a group | in blocks of 256 |
-//! | group minimums | a byte a group | in those with a minimum, unless both share a byte |
+//! | group minimums | a byte a group | in blocks of 256 with a minimum, unless both share a byte |
 //! | codes | `bits` words of four bytes for each run of 32 | always |
 //!
-//! A run is eight *quads* of four neighbouring codes, a code to a byte. Codes are split into a low and a high
-//! plane of 8, 4, 2 or 1 bits, and a word of a plane holds as many quads as fit, the first lowest.
+//! A run is eight *quads*. A quad is four consecutive codes, which unpack to one byte each. The bits of a code are
+//! split into a low and a high *bit plane* of 8, 4, 2 or 1 bits. A word of a bit plane holds as many quads as fit,
+//! with the first quad in the lowest bits of each byte.
 
 use half::{bf16, f16};
 use weftline_gguf::{Block, Coding, Format};
 
-use super::simd::{Bytes, Simd};
+use super::simd::{Simd, WeightBytes};
 
-/// The weights that share an input scale.
+/// The number of weights in a run, which is also the number of int8 activations that share a scale.
 pub const RUN: usize = 32;
 
-/// The quantized formats, which kernels take by their index here.
+/// The quantized formats. A kernel takes a format as a const generic index into this list.
 pub const QUANTIZED: &[Format] = Format::ALL.split_at(3).1;
 
-/// Evaluates `$body` with the constant `$index` as the place of `$format` in [`QUANTIZED`].
+/// Evaluates `$body` with the constant `$index` set to the index of `$format` in [`QUANTIZED`].
 macro_rules! specialize {
     ($format:expr, $index:ident => $body:expr) => {
         specialize!($format, $index => $body; 0 1 2 3 4 5 6 7 8 9 10 11 12)
     };
     ($format:expr, $index:ident => $body:expr; $($each:literal)*) => {{
-        use $crate::cpu::layout::QUANTIZED;
+        use $crate::cpu::packing::QUANTIZED;
         const { assert!(QUANTIZED.len() == [$($each),*].len(), "list an index for every format") };
         match $format {
             $(format if format == QUANTIZED[$each] => {
@@ -45,30 +52,36 @@ macro_rules! specialize {
 }
 pub(super) use specialize;
 
-/// One block of a quantized panel. Offsets and sizes are in bytes for each row.
+/// The layout of one block of a quantized panel. Offsets and sizes are in bytes for each row of the panel.
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct BlockLayout {
     pub coding: Coding,
     /// The runs in a block: 1 or 8.
     pub runs: usize,
-    /// The bits of a code in the low plane, and in the high one.
+    /// The bits of a code that are in the low bit plane.
     pub low: usize,
+    /// The bits of a code that are in the high bit plane.
     pub high: usize,
-    /// Whether a group's minimum is the high nibble of its scale.
+    /// Whether a group's scale and minimum share a byte, with the minimum in the high nibble.
     pub shared_byte: bool,
+    /// The offset of the group scales.
     pub group_scales: usize,
+    /// The offset of the group minimums.
     pub group_mins: usize,
+    /// The offset of the codes.
     pub codes: usize,
+    /// The size of the whole block.
     pub size: usize,
-    /// What the bytes are that codes unpack to, and the one that stands for zero.
-    pub bytes: Bytes,
+    /// The range of the bytes that the codes unpack to.
+    pub bytes: WeightBytes,
+    /// The zero point: the unpacked byte that stands for a weight of zero.
     pub zero: u8,
-    /// Those bytes, for a format with a table.
+    /// The byte that each code unpacks to, in a format with a lookup table.
     pub table: [u8; 16],
 }
 
-impl Layout {
-    /// `format` must be quantized.
+impl BlockLayout {
+    /// The layout of `format`, which must be quantized.
     pub const fn of<S: Simd>(format: Format) -> Self {
         let coding = format.coding().expect("a quantized format");
         let runs = format.block_weights() / RUN;
@@ -79,7 +92,8 @@ impl Layout {
         let group_mins = group_scales + groups;
         let codes = group_mins + if coding.has_min && !shared_byte { groups } else { 0 };
         let is_full = bits == 8 || coding.table.is_some();
-        let (bytes, zero) = if is_full { (Bytes::Full, S::FULL_ZERO) } else { (Bytes::Narrow, coding.zero) };
+        let (bytes, zero) =
+            if is_full { (WeightBytes::Full, S::FULL_ZERO) } else { (WeightBytes::Narrow, coding.zero) };
         let mut table = [0; 16];
         let mut code = 0;
         while code < 16 {
@@ -105,14 +119,15 @@ impl Layout {
         }
     }
 
-    /// Whether `quad` is the last of a group, which shares a scale.
+    /// Whether `quad` is the last quad of its group.
     pub const fn ends_group(&self, quad: usize) -> bool {
         (4 * quad + 4).is_multiple_of(self.coding.group)
     }
 
-    /// Whether the sums of [`Simd::dot`] must be finished after `quad`.
+    /// Whether the sums of [`Simd::dot`] must be finished after `quad`, because the group ends or 16-bit sums could
+    /// overflow.
     pub const fn ends_dots<S: Simd>(&self, quad: usize) -> bool {
-        let are_short = S::SHORT_SUMS && matches!(self.bytes, Bytes::Narrow);
+        let are_short = S::SHORT_SUMS && matches!(self.bytes, WeightBytes::Narrow);
         self.ends_group(quad) || are_short && (quad + 1).is_multiple_of(128 >> self.coding.bits)
     }
 
@@ -138,6 +153,7 @@ impl Layout {
                 put(self.group_mins + group, &[min]);
             }
         }
+        // Flipping the top bit moves 8-bit codes to the zero point that the instruction set needs.
         let flip = if self.low == 8 { u32::from_le_bytes([self.coding.zero ^ self.zero; 4]) } else { 0 };
         for (run, codes) in block.codes.as_chunks::<RUN>().0[..self.runs].iter().enumerate() {
             let mut words = [0; 8];
@@ -162,12 +178,12 @@ impl Layout {
         &block[(self.codes + run * size) * S::PANEL..][..size * S::PANEL]
     }
 
-    /// One quad of a run, unpacked to [`Layout::bytes`], for the rows in one `half` of the panel.
+    /// One quad of a run, unpacked to [`BlockLayout::bytes`], for the rows in one `half` of the panel.
     #[inline(always)]
     pub fn quad<S: Simd>(&self, s: S, run: &[u8], quad: usize, half: usize) -> S::I {
-        let mut codes = plane(s, run, self.low, quad, half);
+        let mut codes = load_bit_plane(s, run, self.low, quad, half);
         if self.high > 0 {
-            let high = plane(s, &run[4 * self.low * S::PANEL..], self.high, quad, half);
+            let high = load_bit_plane(s, &run[4 * self.low * S::PANEL..], self.high, quad, half);
             codes = s.or(codes, s.shift_left(high, self.low));
         }
         if self.coding.table.is_some() { s.lookup(&self.table, codes) } else { codes }
@@ -199,19 +215,21 @@ fn mask(bits: usize) -> u32 {
     0x0101_0101 * ((1 << bits) - 1)
 }
 
+/// One quad's bits from a bit plane of `bits` bits, for the rows in one `half` of the panel.
 #[inline(always)]
-fn plane<S: Simd>(s: S, words: &[u8], bits: usize, quad: usize, half: usize) -> S::I {
+fn load_bit_plane<S: Simd>(s: S, words: &[u8], bits: usize, quad: usize, half: usize) -> S::I {
     let word = s.load_quads(&words[4 * (quad * bits / 8 * S::PANEL + half * S::LANES)..]);
     s.and(s.shift_right(word, quad * bits % 8), s.splat_int(mask(bits) as i32))
 }
 
 /// The size of a panel whose rows have `columns` weights.
 pub fn panel_bytes<S: Simd>(format: Format, columns: usize) -> usize {
-    let block = if format.coding().is_some() { Layout::of::<S>(format).size } else { format.block_bytes() };
+    let block =
+        if format.coding().is_some() { BlockLayout::of::<S>(format).size } else { format.block_bytes() };
     columns / format.block_weights() * block * S::PANEL
 }
 
-/// Writes `stored`, a row as a file has it, as row `row` of `panel`.
+/// Packs `stored`, which is one row in the format of a GGUF file, as row `row` of `panel`.
 pub fn pack_row<S: Simd>(format: Format, stored: &[u8], row: usize, panel: &mut [u8]) {
     fn floats<const N: usize>(stored: &[u8], rows: usize, row: usize, panel: &mut [u8]) {
         let columns = panel.as_chunks_mut::<N>().0.chunks_exact_mut(rows);
@@ -221,7 +239,7 @@ pub fn pack_row<S: Simd>(format: Format, stored: &[u8], row: usize, panel: &mut 
         Format::F32 => floats::<4>(stored, S::PANEL, row, panel),
         Format::F16 | Format::BF16 => floats::<2>(stored, S::PANEL, row, panel),
         _ => specialize!(format, F => QUANTIZED[F].for_each_block(stored, |index, block| {
-            let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
+            let layout = const { &BlockLayout::of::<S>(QUANTIZED[F]) };
             layout.pack::<S>(block, row, &mut panel[index * layout.size * S::PANEL..][..layout.size * S::PANEL]);
         })),
     }

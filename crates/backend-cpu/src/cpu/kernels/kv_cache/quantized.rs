@@ -1,6 +1,7 @@
-//! A quantized plane: its lines of codes, then its scales as `[block][token]`.
+//! Quantization and dequantization of one plane of a quantized KV cache.
 //!
-//! A code is a signed byte. With four bits, two neighbouring lines share their bytes, the even one in the low half.
+//! A plane holds its lines of codes, and then its f16 scales as `[block][token]`. An 8-bit code is a signed byte.
+//! With 4-bit codes, two neighbouring lines share their bytes, and the even line is in the low half of each byte.
 
 use weftline_kernels::{CacheEncoding, KvCache};
 
@@ -10,15 +11,15 @@ use crate::host::{PAGE, quantize};
 
 /// The bytes of a plane's codes.
 #[inline(always)]
-pub fn bytes(cache: KvCache) -> usize {
+pub fn code_bytes(cache: KvCache) -> usize {
     let count = PAGE * cache.head_size as usize;
     if cache.encoding == CacheEncoding::Q8_0 { count } else { count / 2 }
 }
 
-/// Quantizes one token's `head` into `stored`.
+/// Quantizes `head`, which is one token's key or value, into the plane `stored`.
 pub fn write<S: Simd>(s: S, cache: KvCache, plane: Plane, token: usize, head: &[f32], stored: &mut [u8]) {
     let block = cache.block() as usize;
-    let (lines, scales) = stored.split_at_mut(bytes(cache));
+    let (lines, scales) = stored.split_at_mut(code_bytes(cache));
     vectorized!(s, {
         for (index, values) in head.chunks_exact(block).enumerate() {
             let codes = &mut [0; 32][..block];
@@ -41,8 +42,8 @@ pub fn write<S: Simd>(s: S, cache: KvCache, plane: Plane, token: usize, head: &[
     });
 }
 
-/// Decodes a plane into lines of `stride` floats, and meanwhile fetches as many bytes from `next` on.
-pub fn unpack<S: Simd>(
+/// Dequantizes the plane `stored` into lines of `stride` floats, and prefetches a plane from `next` on.
+pub fn dequantize<S: Simd>(
     s: S,
     cache: KvCache,
     plane: Plane,
@@ -51,17 +52,17 @@ pub fn unpack<S: Simd>(
     out: &mut [f32],
     stride: usize,
 ) {
-    let unpack = match (plane, cache.encoding) {
-        (Plane::Keys, CacheEncoding::Q8_0) => keys::<S, 2>,
-        (Plane::Keys, _) => keys::<S, 1>,
-        (Plane::Values, CacheEncoding::Q8_0) => values::<S, 2>,
-        (Plane::Values, _) => values::<S, 1>,
+    let dequantize = match (plane, cache.encoding) {
+        (Plane::Keys, CacheEncoding::Q8_0) => dequantize_keys::<S, 2>,
+        (Plane::Keys, _) => dequantize_keys::<S, 1>,
+        (Plane::Values, CacheEncoding::Q8_0) => dequantize_values::<S, 2>,
+        (Plane::Values, _) => dequantize_values::<S, 1>,
     };
-    unpack(s, cache, stored, next, out, stride);
+    dequantize(s, cache, stored, next, out, stride);
 }
 
-/// `BYTES` are those of a column of two lines.
-fn keys<S: Simd, const BYTES: usize>(
+/// Dequantizes a plane of keys. `BYTES` is the size of two codes: 2 for 8-bit codes, and 1 for 4-bit codes.
+fn dequantize_keys<S: Simd, const BYTES: usize>(
     s: S,
     cache: KvCache,
     stored: &[u8],
@@ -70,14 +71,15 @@ fn keys<S: Simd, const BYTES: usize>(
     _: usize,
 ) {
     vectorized!(s, {
-        let mut pairs = stored[..bytes(cache)].chunks_exact(BYTES * PAGE).zip(out.chunks_exact_mut(2 * PAGE));
+        let mut pairs =
+            stored[..code_bytes(cache)].chunks_exact(BYTES * PAGE).zip(out.chunks_exact_mut(2 * PAGE));
         for index in 0..cache.head_size / cache.block() {
-            let scales = scales(s, cache, stored, next, index as usize);
+            let scales = load_scales(s, cache, stored, next, index as usize);
             for (lines, out) in pairs.by_ref().take(cache.block() as usize / 2) {
                 s.prefetch(next.wrapping_add(lines.as_ptr().addr() - stored.as_ptr().addr()));
                 for token in (0..PAGE).step_by(S::LANES) {
-                    let ([even, odd], scales) =
-                        (levels::<S, BYTES>(s, &lines[token..], PAGE), s.load(&scales[token..]));
+                    let [even, odd] = load_codes::<S, BYTES>(s, &lines[token..], PAGE);
+                    let scales = s.load(&scales[token..]);
                     s.store(&mut out[token..], s.mul(even, scales));
                     s.store(&mut out[PAGE + token..], s.mul(odd, scales));
                 }
@@ -86,7 +88,8 @@ fn keys<S: Simd, const BYTES: usize>(
     });
 }
 
-fn values<S: Simd, const BYTES: usize>(
+/// Dequantizes a plane of values. `BYTES` is the size of two codes: 2 for 8-bit codes, and 1 for 4-bit codes.
+fn dequantize_values<S: Simd, const BYTES: usize>(
     s: S,
     cache: KvCache,
     stored: &[u8],
@@ -98,15 +101,15 @@ fn values<S: Simd, const BYTES: usize>(
     let block = cache.block() as usize;
     vectorized!(s, {
         for (index, first) in (0..size).step_by(block).enumerate() {
-            let scales = scales(s, cache, stored, next, index);
+            let scales = load_scales(s, cache, stored, next, index);
             for pair in 0..PAGE / 2 {
                 let lines = &stored[pair * BYTES * size + first..];
                 let out = &mut out[2 * pair * stride + first..];
                 s.prefetch(next.wrapping_add((index * PAGE / 2 + pair) * BYTES * block));
                 let scales = [s.splat(scales[2 * pair]), s.splat(scales[2 * pair + 1])];
-                // A vector that is wider than a block spills into the next one, which is decoded later.
+                // A vector that is wider than a block spills into the next one, which is overwritten later.
                 for dimension in (0..32).step_by(S::LANES).take_while(|&dimension| dimension < block) {
-                    let [even, odd] = levels::<S, BYTES>(s, &lines[dimension..], size);
+                    let [even, odd] = load_codes::<S, BYTES>(s, &lines[dimension..], size);
                     s.store(&mut out[dimension..], s.mul(even, scales[0]));
                     s.store(&mut out[stride + dimension..], s.mul(odd, scales[1]));
                 }
@@ -115,10 +118,10 @@ fn values<S: Simd, const BYTES: usize>(
     });
 }
 
-/// Every token's scale for one block.
+/// Loads every token's scale for one block of the head.
 #[inline(always)]
-fn scales<S: Simd>(s: S, cache: KvCache, stored: &[u8], next: *const u8, block: usize) -> [f32; PAGE] {
-    let start = bytes(cache) + 2 * PAGE * block;
+fn load_scales<S: Simd>(s: S, cache: KvCache, stored: &[u8], next: *const u8, block: usize) -> [f32; PAGE] {
+    let start = code_bytes(cache) + 2 * PAGE * block;
     let mut scales = [0.0; PAGE];
     let halves = &stored[start..][..2 * PAGE];
     s.prefetch(next.wrapping_add(start));
@@ -128,9 +131,9 @@ fn scales<S: Simd>(s: S, cache: KvCache, stored: &[u8], next: *const u8, block: 
     scales
 }
 
-/// A vector of the codes of two neighbouring lines of `width`.
+/// Loads a vector of codes from each of two neighbouring lines of `width` codes, as floats.
 #[inline(always)]
-fn levels<S: Simd, const BYTES: usize>(s: S, lines: &[u8], width: usize) -> [S::F; 2] {
+fn load_codes<S: Simd, const BYTES: usize>(s: S, lines: &[u8], width: usize) -> [S::F; 2] {
     let first = s.load_i8(lines);
     let (even, odd) = match BYTES {
         1 => (s.shift_right(s.shift_left(first, 28), 28), s.shift_right(first, 4)),

@@ -1,20 +1,22 @@
-//! The products of a panel with as many rows as the registers hold sums for.
+//! The int8 GEMM microkernel: one panel of weights times a tile of as many input rows as the registers can hold sums
+//! for.
 
-use super::Rounded;
-use super::run::Run;
-use crate::cpu::layout::{Layout, QUANTIZED, RUN};
+use super::QuantizedRun;
+use super::weights::WeightRun;
+use crate::cpu::packing::{BlockLayout, QUANTIZED, RUN};
 use crate::cpu::simd::Simd;
 
-/// Adds the products of the first `runs` runs of `weights` and of each of `rows` to `out`.
+/// Multiplies the first `runs` runs of `weights`, of the format `QUANTIZED[F]`, by each of the `T` `rows`, and adds
+/// the results to `out`. Each group's dot products are summed as integers, and then scaled and summed as floats.
 #[inline(always)]
-pub fn accumulate<S: Simd, const F: usize, const T: usize, R: Run>(
+pub fn accumulate<S: Simd, const F: usize, const T: usize, R: WeightRun>(
     s: S,
     runs: usize,
     weights: impl Fn(usize) -> R,
-    mut rows: [&[Rounded]; T],
+    mut rows: [&[QuantizedRun]; T],
     out: &mut [f32],
 ) {
-    let layout = const { &Layout::of::<S>(QUANTIZED[F]) };
+    let layout = const { &BlockLayout::of::<S>(QUANTIZED[F]) };
     let zero = s.splat_int(0);
     let out = &mut out[..T * S::PANEL];
     let mut sums = [[s.splat(0.0); 2]; T];
@@ -32,20 +34,21 @@ pub fn accumulate<S: Simd, const F: usize, const T: usize, R: Run>(
                 let inputs = s.splat_int(rows[t][index].quads[QUAD]);
                 for half in 0..2 {
                     dots[t][half] = s.dot(layout.bytes, dots[t][half], weights[half], inputs);
-                    if const { Layout::of::<S>(QUANTIZED[F]).ends_dots::<S>(QUAD) } {
+                    if const { BlockLayout::of::<S>(QUANTIZED[F]).ends_dots::<S>(QUAD) } {
                         let dot = s.finish_dot(layout.bytes, std::mem::replace(&mut dots[t][half], zero));
                         finished[t][half] = s.add_int(finished[t][half], dot);
                     }
                 }
             }
-            if const { Layout::of::<S>(QUANTIZED[F]).ends_group(QUAD) } {
+            if const { BlockLayout::of::<S>(QUANTIZED[F]).ends_group(QUAD) } {
+                // `sum` indexes `negated_sums`: a half of the run for groups of 16, and otherwise the whole run.
                 let (group, sum) = if layout.coding.group < RUN { (QUAD / 4, QUAD / 4) } else { (0, 2) };
                 let factors = [run.factors(s, layout, group, 0), run.factors(s, layout, group, 1)];
                 for t in 0..T {
-                    let Rounded { scale, ref negated_sums, .. } = rows[t][index];
+                    let QuantizedRun { scale, ref negated_sums, .. } = rows[t][index];
                     for half in 0..2 {
                         let dot = std::mem::replace(&mut finished[t][half], zero);
-                        let product = weigh(s, layout, dot, factors[half], s.splat(negated_sums[sum]));
+                        let product = dequantize_dot(s, layout, dot, factors[half], s.splat(negated_sums[sum]));
                         sums[t][half] = s.mul_add(product, s.splat(scale), sums[t][half]);
                     }
                 }
@@ -60,7 +63,13 @@ pub fn accumulate<S: Simd, const F: usize, const T: usize, R: Run>(
 
 /// Turns a group's `Σ byte × input` into `Σ (scale × (byte - zero) - min) × input`.
 #[inline(always)]
-fn weigh<S: Simd>(s: S, layout: &Layout, dot: S::I, (scale, min): (S::F, S::F), negated_sum: S::F) -> S::F {
+fn dequantize_dot<S: Simd>(
+    s: S,
+    layout: &BlockLayout,
+    dot: S::I,
+    (scale, min): (S::F, S::F),
+    negated_sum: S::F,
+) -> S::F {
     let mut dot = s.convert(dot);
     if layout.zero > 0 {
         // These are whole numbers below 2²⁴, so nothing is rounded.

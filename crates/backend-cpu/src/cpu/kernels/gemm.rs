@@ -1,0 +1,113 @@
+//! GEMM and GEMV for one panel of packed weights in any format. This file chooses between the int8 microkernel and
+//! the f32 microkernel. A GEMV is the case of one input row.
+
+use bytemuck::cast_slice;
+use half::{bf16, f16};
+use weftline_kernels::Format;
+
+use super::RowMatrix;
+use super::float::{self, FloatPanel};
+use super::int8::{self, QuantizedRun};
+use crate::cpu::packing::{RUN, specialize};
+use crate::cpu::simd::{Element, MAX_LANES, Simd};
+use crate::cpu::weights::PackedMatrix;
+
+/// The number of columns that are dequantized to f32 at a time. They stay in the L1 cache.
+const DEPTH: usize = 128;
+
+/// The most input rows for which float weights are multiplied in place, as in a decode batch or draft verification.
+/// Up to this many rows, converting the weights in registers for each tile is cheaper than storing them as f32.
+const MAX_ROWS_IN_PLACE: usize = 16;
+
+/// The floats of scratch space that dequantization needs.
+pub const DEQUANTIZED_FLOATS: usize = DEPTH * 2 * MAX_LANES;
+
+/// The activations of a matmul.
+#[derive(Clone, Copy)]
+pub struct GemmInputs<'a> {
+    pub floats: RowMatrix<'a>,
+    /// The same rows in int8, if quantized weights are to use the int8 microkernel.
+    pub quantized: Option<&'a [QuantizedRun]>,
+}
+
+/// Multiplies panel `index` of `matrix` by each input row that `rows` lists, and writes a panel's width of results
+/// for each into `sums`. `sums` must have room for the number of rows rounded up to a whole tile.
+pub fn multiply<S: Simd>(
+    s: S,
+    matrix: PackedMatrix,
+    index: usize,
+    inputs: GemmInputs,
+    rows: &[u32],
+    sums: &mut [f32],
+    scratch: &mut [f32],
+) {
+    let panel = matrix.panel(index);
+    sums[..rows.len() * S::PANEL].fill(0.0);
+    if let Some(quantized) = inputs.quantized.filter(|_| matrix.format.coding().is_some()) {
+        let rows = int8::QuantizedRows { quantized, runs: matrix.columns / RUN, indices: rows };
+        return specialize!(matrix.format, F => int8::accumulate::<S, F>(s, panel, rows, sums, scratch));
+    }
+    let count = rows.len();
+    let row = |r: usize| inputs.floats.row(rows[r] as usize);
+    match matrix.format {
+        Format::F16 if count <= MAX_ROWS_IN_PLACE => multiply_in_place::<S, f16>(s, panel, count, row, sums),
+        Format::BF16 if count <= MAX_ROWS_IN_PLACE => {
+            multiply_in_place::<S, bf16>(s, panel, count, row, sums)
+        }
+        Format::F32 if count <= MAX_ROWS_IN_PLACE => multiply_in_place::<S, f32>(s, panel, count, row, sums),
+        _ => {
+            for start in (0..matrix.columns).step_by(DEPTH) {
+                let weights = dequantize(s, matrix, index, start, scratch);
+                let lines =
+                    FloatPanel { next: weights.as_ptr().cast(), ..FloatPanel::of_panel::<S>(weights, count) };
+                float::accumulate(s, lines, count, |r| &row(r)[start..], sums, S::PANEL);
+            }
+        }
+    }
+}
+
+/// Multiplies a panel of float weights without storing them as f32 first.
+fn multiply_in_place<'a, S: Simd, E: Element>(
+    s: S,
+    panel: &[u8],
+    count: usize,
+    row: impl Fn(usize) -> &'a [f32],
+    sums: &mut [f32],
+) {
+    float::accumulate(
+        s,
+        FloatPanel::<E>::of_panel::<S>(cast_slice(panel), count),
+        count,
+        row,
+        sums,
+        S::PANEL,
+    );
+}
+
+/// Converts up to `DEPTH` columns of a panel, from column `start` on, into an f32 panel in `scratch`.
+fn dequantize<'a, S: Simd>(
+    s: S,
+    matrix: PackedMatrix,
+    index: usize,
+    start: usize,
+    scratch: &'a mut [f32],
+) -> &'a [f32] {
+    let panel = matrix.panel(index);
+    let first = start * S::PANEL;
+    let out = &mut scratch[..DEPTH.min(matrix.columns - start) * S::PANEL];
+    match matrix.format {
+        Format::F32 => float::widen::<S, f32>(s, &cast_slice(panel)[first..], out),
+        Format::F16 => float::widen::<S, f16>(s, &cast_slice(panel)[first..], out),
+        Format::BF16 => float::widen::<S, bf16>(s, &cast_slice(panel)[first..], out),
+        format => specialize!(format, F => float::dequantize::<S, F>(s, panel, start, out)),
+    }
+    out
+}
+
+/// Dequantizes one row of `matrix`, as an embedding lookup does.
+pub fn dequantize_row<S: Simd>(s: S, matrix: PackedMatrix, row: usize, out: &mut [f32], scratch: &mut [f32]) {
+    for (index, out) in out.chunks_mut(DEPTH).enumerate() {
+        let columns = dequantize(s, matrix, row / S::PANEL, index * DEPTH, scratch).chunks_exact(S::PANEL);
+        out.iter_mut().zip(columns).for_each(|(out, column)| *out = column[row % S::PANEL]);
+    }
+}
