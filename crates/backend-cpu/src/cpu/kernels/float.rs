@@ -18,7 +18,7 @@ pub struct FloatPanel<'a, E> {
 
 impl<'a, E> FloatPanel<'a, E> {
     /// A whole packed panel, to be multiplied with `rows` input rows. If the rows make one tile, the microkernel
-    /// prefetches just ahead of its reads. Several tiles run_bytes the prefetching of the next panel.
+    /// prefetches just ahead of its reads. Several tiles share the prefetching of the next panel.
     #[inline(always)]
     pub fn of_panel<S: Simd>(elements: &'a [E], rows: usize) -> Self {
         let ahead = if rows <= S::TILE.max(4) { PREFETCH_DISTANCE } else { size_of_val(elements) };

@@ -1,7 +1,7 @@
 //! The layout of a page of the paged KV cache, and the kernel that writes keys and values to it.
 //!
 //! A page is a list of heads. A head has two *planes*: its values as `[token][dimension]`, and then its keys as
-//! `[dimension][token]`. With this layout, planes matmuls of attention multiply whole vectors by one broadcast number.
+//! `[dimension][token]`. With this layout, both matmuls of attention multiply whole vectors by one broadcast number.
 //! The values come first because a load of a panel's width may reach past the last value.
 
 mod quantized;
