@@ -137,6 +137,13 @@ impl Lease {
         self.withdraw_claim();
     }
 
+    /// The bytes that this model could have if the others held no pools, if the size of the budget is known.
+    pub fn share(&self) -> Option<u64> {
+        let mut ledger = self.budget.lock();
+        let others_bytes = ledger.others(self.id).map(|account| account.fixed_bytes).sum();
+        ledger.total.map(|total| total.saturating_sub(others_bytes))
+    }
+
     /// Lets the pools grow by `bytes`, if the budget has room for that.
     pub fn try_grow(&self, bytes: u64) -> bool {
         let mut ledger = self.budget.lock();

@@ -8,8 +8,8 @@ use futures_lite::future;
 use web_time::Instant;
 use weftline_kernels::{self as kernels, BoxFuture, MaybeSend, Output, Pending, Phase, Runner, Step};
 
-use super::budget::Lease;
-use super::inbox::{Command, Inbox, JobId};
+use super::device_share::DeviceShare;
+use super::inbox::{Command, Inbox};
 use super::kv_cache::Growth;
 use super::schedule::{Batch, Entry, Next, Scheduler};
 use super::speculate::{DraftModel, RoundOutcome, Speculator};
@@ -45,10 +45,8 @@ pub(super) struct Driver {
     /// Callers who wait until the statistics are next published.
     listeners: Vec<oneshot::Sender<()>>,
     device_bytes: u64,
-    /// The job for which this engine has claimed the other engines' memory.
-    claimant: Option<JobId>,
     /// It comes last, so that the runner has freed its memory before the budget hears of that.
-    lease: Lease,
+    share: DeviceShare,
 }
 
 impl Driver {
@@ -57,7 +55,7 @@ impl Driver {
         scheduler: Scheduler,
         speculator: Option<Speculator>,
         inbox: Arc<Inbox>,
-        lease: Lease,
+        share: DeviceShare,
         overlaps: bool,
         pause: Option<Box<dyn Pause>>,
     ) -> Self {
@@ -72,8 +70,7 @@ impl Driver {
             pause,
             listeners: Vec::new(),
             device_bytes: 0,
-            claimant: None,
-            lease,
+            share,
         };
         driver.measure_memory();
         driver.publish();
@@ -118,7 +115,7 @@ impl Driver {
     /// Submits a step if one more may be in flight, or else waits for an output, or else for a command.
     async fn advance(&mut self) -> Result<()> {
         self.follow_budget();
-        if self.lease.must_yield() {
+        if self.share.lease.must_yield() {
             return self.yield_memory().await;
         }
         if self.speculate().await? {
@@ -127,7 +124,7 @@ impl Driver {
         let has_room = self.in_flight.len() < self.max_in_flight;
         let next = if has_room { self.scheduler.next() } else { Next::Wait };
         if self.scheduler.memory_is_short {
-            self.lease.ask_idle_engines();
+            self.share.lease.ask_idle_engines();
         }
         self.publish();
         match next {
@@ -138,9 +135,15 @@ impl Driver {
                 self.sleep().await;
                 Ok(())
             }
+            // The pools were sized for a larger share of the device, so the job may fit once they start afresh.
+            Next::OutOfMemory(_) if self.scheduler.kv_cache.exceeds_plan() => {
+                self.scheduler.preempt_all();
+                self.release_pools();
+                Ok(())
+            }
             Next::OutOfMemory(id) => {
-                self.claimant = Some(id);
-                if self.lease.claim() {
+                self.share.claimant = Some(id);
+                if self.share.lease.claim() {
                     self.sleep().await;
                 } else {
                     self.scheduler.fail_out_of_memory(id);
@@ -155,12 +158,15 @@ impl Driver {
         self.scheduler.kv_cache.forget_refusals();
         self.measure_memory();
         self.publish();
-        future::or(self.inbox.wait(), self.lease.wait_for_news()).await;
+        future::or(self.inbox.wait(), self.share.lease.wait_for_news()).await;
     }
 
     /// Acts on what the engines that share the device have done, and ends a claim that has been served.
     fn follow_budget(&mut self) {
-        let news = self.lease.take_news();
+        let news = self.share.lease.take_news();
+        if self.share.refresh() {
+            self.scheduler.kv_cache.replan(self.share.max_pool_sizes(&*self.submitter.runner));
+        }
         if news.memory_was_freed {
             self.scheduler.kv_cache.forget_refusals();
             self.scheduler.memory_is_short = false;
@@ -168,8 +174,8 @@ impl Driver {
         if news.release_if_idle && self.in_flight.is_empty() && self.scheduler.is_idle() {
             self.release_pools();
         }
-        if self.claimant.take_if(|id| !self.scheduler.is_active(*id)).is_some() {
-            self.lease.withdraw_claim();
+        if self.share.claimant.take_if(|id| !self.scheduler.is_active(*id)).is_some() {
+            self.share.lease.withdraw_claim();
         }
     }
 
@@ -193,7 +199,7 @@ impl Driver {
         }
         self.measure_memory();
         self.publish();
-        self.lease.release_pools();
+        self.share.lease.release_pools();
     }
 
     /// Runs a round of speculative decoding, or prepares for one. Returns false if a plain step is due.
@@ -271,14 +277,14 @@ impl Driver {
     }
 
     async fn grow(&mut self, growth: Growth) -> Result<()> {
-        if !self.lease.try_grow(growth.added_bytes) {
+        if !self.share.lease.try_grow(growth.added_bytes) {
             self.scheduler.kv_cache.refused(growth);
             return Ok(());
         }
         let outcome = self.submitter.runner.reserve(growth.pool, growth.size).await;
         tracing::debug!(pool = ?growth.pool, blocks = growth.size, ?outcome, "growing a KV cache pool");
         if outcome.is_err() {
-            self.lease.cancel_growth(growth.added_bytes);
+            self.share.lease.cancel_growth(growth.added_bytes);
         }
         match outcome {
             Ok(()) => self.scheduler.kv_cache.grown(growth),

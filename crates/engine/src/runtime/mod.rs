@@ -7,13 +7,14 @@
 //! | `driver` | The engine loop: submits steps to the backend and awaits their outputs |
 //! | `schedule` | Builds each step: admission, chunked prefill and preemption |
 //! | `kv_cache` | The paged KV cache's bookkeeping, and prefix caching |
-//! | `budget` | Shares a device's memory among the engines of several models |
+//! | `budget`, `device_share` | Share a device's memory among the engines of several models |
 //! | `work` | Turns a step's output into a reply's tokens, or into logits and scores |
 //! | `speculate` | Speculative decoding: drafting and draft verification |
 
 mod api;
 mod budget;
 mod channel;
+mod device_share;
 mod driver;
 mod error;
 mod inbox;

@@ -76,13 +76,14 @@ pub(crate) struct KvCacheManager {
 }
 
 impl KvCacheManager {
-    pub fn new(plan: &MemoryPlan, max_sizes: &[u32], budget: PrefixCacheBudget) -> Self {
+    /// A manager whose pools cannot grow until [`replan`](Self::replan) gives them their sizes.
+    pub fn new(plan: &MemoryPlan, budget: PrefixCacheBudget) -> Self {
         Self {
             pools: Pools::new(plan.pools.clone()),
             prefix_cache: PrefixCache::default(),
             snapshots: BTreeMap::new(),
-            planned_sizes: max_sizes.to_vec(),
-            max_sizes: max_sizes.to_vec(),
+            planned_sizes: vec![0; plan.pools.len()],
+            max_sizes: vec![0; plan.pools.len()],
             budget,
             largest_sequence_bytes: 0,
         }
@@ -171,6 +172,17 @@ impl KvCacheManager {
     /// Records that the device had no memory for `growth`. The next try asks for half as many more blocks.
     pub fn refused(&mut self, growth: Growth) {
         self.max_sizes[growth.index] = self.pools.allocators[growth.index].size().midpoint(growth.size);
+    }
+
+    /// Changes the size that each pool may reach, because the model's share of the device has changed.
+    pub fn replan(&mut self, max_sizes: Vec<u32>) {
+        self.planned_sizes = max_sizes;
+        self.forget_refusals();
+    }
+
+    /// Whether a pool is larger than its plan now allows. It then holds memory that another pool may need.
+    pub fn exceeds_plan(&self) -> bool {
+        self.pools.allocators.iter().zip(&self.planned_sizes).any(|(pool, &planned)| pool.size() > planned)
     }
 
     /// Lets pools try to grow again, since other programs may have freed memory.

@@ -141,13 +141,15 @@ impl MemoryPlan {
         fits
     }
 
-    /// The size that each pool may reach. Each is promised its part of one full context, and the pools share
-    /// the rest of the memory equally.
+    /// The size that each pool may reach within the device's `free` memory and under its `limit`. Each pool is
+    /// promised its part of the longest sequence that fits, up to `context`, and they share the rest equally.
     pub fn max_pool_sizes(&self, context: u32, free: Option<u64>, limit: impl Fn(Pool) -> u32) -> Vec<u32> {
-        let spare_bytes = self.cache_bytes(free).saturating_sub(self.sequence_bytes(context));
+        let cache_bytes = self.cache_bytes(free);
+        let length = self.longest_sequence(context, cache_bytes, &limit);
+        let spare_bytes = cache_bytes.saturating_sub(self.sequence_bytes(length));
         let max_size = |spec: &PoolSpec| {
             let spare_blocks = spare_bytes / self.pools.len() as u64 / spec.block_bytes.max(1);
-            let blocks = spare_blocks.saturating_add(self.blocks(spec, context).into());
+            let blocks = spare_blocks.saturating_add(self.blocks(spec, length).into());
             blocks.min(limit(spec.pool).into()) as u32
         };
         self.pools.iter().map(max_size).collect()

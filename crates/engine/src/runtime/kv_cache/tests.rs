@@ -13,7 +13,9 @@ fn memory(window: Option<u32>, recurrent: bool, pages: u32) -> KvCacheManager {
         program.add_state(8).unwrap();
     }
     let plan = MemoryPlan::new(&program, Capacity { tokens: 64, selected: 1, slots: 1, decode_steps: 1 });
-    KvCacheManager::new(&plan, &[pages, 8][..plan.pools.len()], PrefixCacheBudget::AtLeast(1 << 30))
+    let mut memory = KvCacheManager::new(&plan, PrefixCacheBudget::AtLeast(1 << 30));
+    memory.replan([pages, 8][..plan.pools.len()].to_vec());
+    memory
 }
 
 /// Writes the positions `at`, and returns the block table and the copies that it took.

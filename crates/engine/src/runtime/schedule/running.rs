@@ -8,7 +8,7 @@ use super::checkpoints;
 use super::job::{Job, Phase};
 use crate::runtime::inbox::JobId;
 use crate::runtime::kv_cache::{KvCacheManager, SequenceCache};
-use crate::runtime::work::{GenerationState, SampledToken, Work};
+use crate::runtime::work::{GenerationState, MaskAllowance, SampledToken, Work};
 use crate::{Result, Snapshot};
 
 pub(super) struct RunningJob {
@@ -254,6 +254,7 @@ impl RunningJob {
         end: u32,
         sampled: &SampledTokens,
         mut rows: impl Iterator<Item = OutputRow<'a>>,
+        allowance: &mut MaskAllowance,
     ) -> Result<bool> {
         self.steps_in_flight -= 1;
         let job = &mut self.job;
@@ -274,7 +275,7 @@ impl RunningJob {
             }
             Work::Generation(generation, _) if samples && generation.samples_on_host => {
                 let row = rows.next().expect("a job that samples selects its last token");
-                match generation.sample(&job.tokens, row.logits)? {
+                match generation.sample(&job.tokens, row.logits, allowance)? {
                     Some(token) => self.append([token]),
                     None => {
                         self.miss_mask();
@@ -294,13 +295,14 @@ impl RunningJob {
         drafts: &[u32],
         sampled: &SampledTokens,
         logits: impl Iterator<Item = &'a [f32]>,
+        allowance: &mut MaskAllowance,
     ) -> Result<bool> {
         self.job.enter(Phase::Decode);
         let mut is_finished = self.append_from_device(sampled)?;
         for (row, logits) in logits.enumerate() {
             let Work::Generation(generation, _) = &mut self.job.work else { break };
             // A late mask ends the round as a rejected draft does.
-            let Some(token) = generation.sample(&self.job.tokens, logits)? else { break };
+            let Some(token) = generation.sample(&self.job.tokens, logits, allowance)? else { break };
             let draft_is_accepted = drafts.get(row) == Some(&token.id);
             is_finished = self.append([token])?;
             if is_finished || !draft_is_accepted {

@@ -11,7 +11,7 @@ use super::running::{OutputRow, RunningJob, SharedPrefix};
 use crate::runtime::inbox::JobId;
 use crate::runtime::kv_cache::{Growth, KvCacheManager, Room, common_prefix};
 use crate::runtime::variant::Variant;
-use crate::runtime::work::{NextMask, Work};
+use crate::runtime::work::{MaskAllowance, NextMask, Work};
 use crate::{Error, Result, Stats};
 
 /// A prompt with fewer uncomputed tokens than this saves no checkpoints while a long prompt is in prefill.
@@ -49,6 +49,7 @@ pub(crate) struct Scheduler {
     free_slots: Vec<u32>,
     last_ticket: u64,
     last_variant: Variant,
+    pub(super) mask_allowance: MaskAllowance,
     /// Whether the KV cache has run out since a job or a snapshot last ended. If so, a job that is admitted
     /// would only be preempted again.
     pub memory_is_short: bool,
@@ -67,6 +68,7 @@ impl Scheduler {
             free_slots: (0..limits.slots).rev().collect(),
             last_ticket: 0,
             last_variant: Variant::default(),
+            mask_allowance: MaskAllowance::new(),
             memory_is_short: false,
             stats: Stats::default(),
         }
@@ -181,6 +183,7 @@ impl Scheduler {
             match self.kv_cache.make_room(&writes) {
                 Room::Enough => {
                     self.last_variant = selection.variant;
+                    self.mask_allowance.refill();
                     let Self { limits, running, kv_cache, stats, .. } = self;
                     return Next::Run(batch::build(&selection, limits, running, kv_cache, stats));
                 }
@@ -201,7 +204,7 @@ impl Scheduler {
         if let Some(running) = self.running.get_mut(&id)
             && let Work::Generation(generation, _) = &mut running.job.work
         {
-            match generation.next_mask() {
+            match generation.next_mask(&mut self.mask_allowance) {
                 Ok(NextMask::Ready(mask)) => {
                     sequence.mask = mask;
                     return;
@@ -226,15 +229,21 @@ impl Scheduler {
                 hidden: row_of(&output.hidden, row, hidden_size),
             });
             let sampled = output.sampled.get(index).unwrap_or(&nothing_sampled);
-            self.update(entry.id, |running| running.process_output(entry.end, sampled, rows));
+            self.update(entry.id, |running, allowance| {
+                running.process_output(entry.end, sampled, rows, allowance)
+            });
         }
     }
 
     /// Calls `process` on a job if it is still running. The job ends if `process` fails or returns true.
-    pub(super) fn update(&mut self, id: JobId, process: impl FnOnce(&mut RunningJob) -> Result<bool>) {
+    pub(super) fn update(
+        &mut self,
+        id: JobId,
+        process: impl FnOnce(&mut RunningJob, &mut MaskAllowance) -> Result<bool>,
+    ) {
         let Some(running) = self.running.get_mut(&id) else { return };
         let generated_before = running.job.usage.generated_tokens;
-        let outcome = process(running);
+        let outcome = process(running, &mut self.mask_allowance);
         self.stats.generated_tokens += u64::from(running.job.usage.generated_tokens - generated_before);
         match outcome {
             Ok(true) => self.finish(id, Ok(())),
@@ -312,8 +321,12 @@ impl Scheduler {
         if is_beside_long_prefill && running.uncomputed() < SHORT_PROMPT {
             running.checkpoints.clear();
         }
-        // Only a snapshot can be found whole in a cache.
-        if running.uncomputed() == 0 {
+        if let Work::Generation(generation, _) = &mut running.job.work
+            && let Err(error) = generation.start_constraint()
+        {
+            self.finish(id, Err(error));
+        } else if running.uncomputed() == 0 {
+            // Only a snapshot can be found whole in a cache.
             self.finish(id, Ok(()));
         }
     }

@@ -120,6 +120,7 @@ impl Scheduler {
         let job = &running.job;
         let on_device = job.generation().filter(|generation| !generation.needs_host());
         self.stats.steps += 1;
+        self.mask_allowance.refill();
         RoundInput {
             plan: self.limits.plan_for(job.variant),
             exact: job.variant.exact,
@@ -145,10 +146,10 @@ impl Scheduler {
         let mut round =
             Speculation { rounds: 1, drafted: (input.tokens() - 1).into(), ..Speculation::default() };
         let mut gained = 0;
-        self.update(id, |running| {
+        self.update(id, |running, allowance| {
             let length_before = running.job.length();
             let generated_before = running.job.usage.generated_tokens;
-            let outcome = running.process_verification(drafts, sampled, logits);
+            let outcome = running.process_verification(drafts, sampled, logits, allowance);
             gained = running.job.length() - length_before;
             // Tokens past a stop string are computed, but are not part of the reply.
             round.accepted = (running.job.usage.generated_tokens - generated_before).saturating_sub(1).into();

@@ -82,7 +82,7 @@ impl SpeculationState {
 impl Speculator {
     /// The capacity that a runner needs for both rounds and `plain` steps.
     pub fn capacity(drafting: &Drafting, plain: Capacity) -> Capacity {
-        let block = if let Drafter::DSpark(dspark, _) = &drafting.drafter { dspark.size } else { 1 };
+        let block = if let Drafter::DSpark(dspark, _) = &drafting.drafter { dspark.block_size } else { 1 };
         Capacity {
             tokens: plain.tokens.max(block).max(MAX_DRAFTS + 1),
             selected: plain.selected.max(MAX_DRAFTS + 1),
@@ -100,7 +100,9 @@ impl Speculator {
     ) -> Result<Self> {
         let (source, max_drafts) = match (&drafting.drafter, draft_model) {
             (Drafter::Lookup, _) => (DraftSource::PromptLookup, MAX_DRAFTS),
-            (Drafter::DSpark(dspark, _), _) => (DraftSource::DSpark(*dspark), dspark.size.min(MAX_DRAFTS)),
+            (Drafter::DSpark(dspark, _), _) => {
+                (DraftSource::DSpark(*dspark), dspark.block_size.min(MAX_DRAFTS))
+            }
             (Drafter::Model(_), Some(model)) => (DraftSource::Model(model), MAX_MODEL_DRAFTS),
             (Drafter::Model(_), None) => {
                 return Err(Error::Invalid("the draft model has not been loaded".into()));
@@ -157,7 +159,7 @@ impl Speculator {
                 drafts.extend(self.state.look_up(tokens).iter().take(length as usize));
                 drafts.len() as u32 + 1
             }
-            DraftSource::DSpark(dspark) => dspark.size.max(length + 1),
+            DraftSource::DSpark(dspark) => dspark.block_size.max(length + 1),
             DraftSource::Model(model) if model.lag(tokens) > 2 * MAX_DRAFTS => {
                 let Some((computed, time)) = model.catch_up(tokens).await else {
                     return Ok(self.fall_back(scheduler, usize::MAX));

@@ -48,7 +48,7 @@ impl RoundSteps {
         sampler: Sampler,
         length: u32,
     ) -> Vec<Step> {
-        let masks = round.input(vec![dspark.mask; dspark.size as usize - 1]);
+        let masks = round.input(vec![dspark.mask_token_id; dspark.block_size as usize - 1]);
         let block = round.step(dspark.block, round.sequence(self.spare_slot, masks));
 
         let markov_step = |input, sampler, block_row| {

@@ -1,8 +1,9 @@
 //! Gets each token's mask from a request's [`Constraint`], without letting a slow one hold up the batch.
 //!
 //! Usually the engine loop waits for a mask while the device runs the forward pass, which hides the mask's
-//! cost. That wait delays the whole batch, so each request has an allowance of time. Once a request has used
-//! it up, the loop never waits for it again: the request joins a step only when its mask is ready.
+//! cost. That wait delays the whole batch, so all requests together have one allowance of time for it. If a
+//! mask is not ready within the allowance, the loop never waits for that request again: the request joins a
+//! step only when its mask is ready.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,10 +13,32 @@ use web_time::Instant;
 use super::catch_panic;
 use crate::{Constraint, Error, Result, ResumeHandle};
 
-/// The allowance that a request starts with, and the most that it can save up.
+/// The most waiting time that can be saved up.
 const MAX_ALLOWANCE: Duration = Duration::from_millis(100);
-/// What each token adds to the allowance. It is about the time of the shortest forward passes.
-const ALLOWANCE_PER_TOKEN: Duration = Duration::from_millis(1);
+/// What each step adds to the allowance. It is about the time of the shortest forward passes.
+const ALLOWANCE_PER_STEP: Duration = Duration::from_millis(1);
+/// The allowance also grows by the time that passes, divided by this, so longer steps hide slower masks.
+const ELAPSED_TIME_DIVISOR: u32 = 4;
+
+/// How long the engine loop may still wait for masks.
+pub(crate) struct MaskAllowance {
+    left: Duration,
+    refilled: Instant,
+}
+
+impl MaskAllowance {
+    pub fn new() -> Self {
+        Self { left: MAX_ALLOWANCE, refilled: Instant::now() }
+    }
+
+    /// Adds what one more step earns.
+    pub fn refill(&mut self) {
+        let now = Instant::now();
+        let earned = ALLOWANCE_PER_STEP + (now - self.refilled) / ELAPSED_TIME_DIVISOR;
+        self.left = (self.left + earned).min(MAX_ALLOWANCE);
+        self.refilled = now;
+    }
+}
 
 pub(crate) enum NextMask {
     /// The tokens that may be sampled, as a bit set. `None` allows all.
@@ -32,30 +55,34 @@ pub(super) struct ConstraintState {
 
 enum Pace {
     /// The loop waits for each mask, for up to the allowance.
-    InStep { allowance: Duration },
+    InStep,
     /// The request is paused until its next mask is ready.
     Slow { mask_is_ready: bool },
 }
 
 impl ConstraintState {
     pub fn new(constraint: Box<dyn Constraint>, resume: ResumeHandle) -> Self {
-        Self { constraint, resume, pace: Pace::InStep { allowance: MAX_ALLOWANCE } }
+        Self { constraint, resume, pace: Pace::InStep }
+    }
+
+    /// Lets a constraint begin on its first mask, so that the mask is computed during prefill.
+    pub fn start(&mut self) -> Result<()> {
+        self.wait(Duration::ZERO).map(drop)
     }
 
     pub fn is_waiting_for_mask(&self) -> bool {
         matches!(self.pace, Pace::Slow { mask_is_ready: false })
     }
 
-    pub fn next_mask(&mut self) -> Result<NextMask> {
+    pub fn next_mask(&mut self, allowance: &mut MaskAllowance) -> Result<NextMask> {
         let is_ready = match self.pace {
-            Pace::InStep { allowance } => {
+            Pace::InStep => {
                 let began = Instant::now();
-                let is_ready = self.wait(allowance)?;
-                let left = allowance.saturating_sub(began.elapsed()) + ALLOWANCE_PER_TOKEN;
-                self.pace = match is_ready {
-                    true => Pace::InStep { allowance: left.min(MAX_ALLOWANCE) },
-                    false => Pace::Slow { mask_is_ready: false },
-                };
+                let is_ready = self.wait(allowance.left)?;
+                allowance.left = allowance.left.saturating_sub(began.elapsed());
+                if !is_ready {
+                    self.pace = Pace::Slow { mask_is_ready: false };
+                }
                 is_ready
             }
             Pace::Slow { mask_is_ready } => {

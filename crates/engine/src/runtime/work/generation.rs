@@ -7,7 +7,7 @@ use weftline_sampling::Sampler;
 use weftline_tokenize::{Decoder, StopMatcher};
 
 use super::catch_panic;
-use super::constraint::{ConstraintState, NextMask};
+use super::constraint::{ConstraintState, MaskAllowance, NextMask};
 use super::logits::{check_finite, log_probs, move_bans_to_mask};
 use crate::runtime::api::{LogitsHook, ModelInfo};
 use crate::{Error, Finish, LogProbs, Prompt, Reply, Request, Result, ResumeHandle, Token, Usage};
@@ -99,6 +99,11 @@ impl GenerationState {
         self.constraint.is_some()
     }
 
+    /// Lets the constraint, if there is one, begin on its first mask.
+    pub fn start_constraint(&mut self) -> Result<()> {
+        self.constraint.as_mut().map_or(Ok(()), ConstraintState::start)
+    }
+
     pub fn is_waiting_for_mask(&self) -> bool {
         self.constraint.as_ref().is_some_and(ConstraintState::is_waiting_for_mask)
     }
@@ -108,13 +113,21 @@ impl GenerationState {
         self.constraint.as_mut().map_or(Ok(()), ConstraintState::poll)
     }
 
-    pub fn next_mask(&mut self) -> Result<NextMask> {
-        self.constraint.as_mut().map_or(Ok(NextMask::Ready(None)), ConstraintState::next_mask)
+    pub fn next_mask(&mut self, allowance: &mut MaskAllowance) -> Result<NextMask> {
+        match &mut self.constraint {
+            Some(constraint) => constraint.next_mask(allowance),
+            None => Ok(NextMask::Ready(None)),
+        }
     }
 
     /// Samples the token after `tokens` on the host. It gives `None` if the constraint's mask is late.
-    pub fn sample(&mut self, tokens: &[u32], logits: &[f32]) -> Result<Option<SampledToken>> {
-        let NextMask::Ready(mask) = self.next_mask()? else { return Ok(None) };
+    pub fn sample(
+        &mut self,
+        tokens: &[u32],
+        logits: &[f32],
+        allowance: &mut MaskAllowance,
+    ) -> Result<Option<SampledToken>> {
+        let NextMask::Ready(mask) = self.next_mask(allowance)? else { return Ok(None) };
         let id = match &mut self.hook {
             None => self.sampler.draw(logits, mask.as_deref())?,
             Some(hook) => {

@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use futures_channel::oneshot;
 
-pub(super) use self::constraint::NextMask;
+pub(super) use self::constraint::{MaskAllowance, NextMask};
 pub(super) use self::generation::{GenerationState, SampledToken};
 pub(super) use self::scoring::ScoringState;
 use crate::{Error, Readout, Reply, Result, Snapshot, Usage};

@@ -166,6 +166,37 @@ fn a_slow_constraint_delays_only_its_own_request_and_changes_no_token() {
     }
 }
 
+/// A constraint whose mask is never ready. It waits for as long as it is allowed to, and adds that time up.
+struct Stuck(Arc<Mutex<Duration>>);
+
+impl Constraint for Stuck {
+    fn wait_for_mask(&mut self, timeout: Duration, _: &ResumeHandle) -> bool {
+        *self.0.lock().unwrap() += timeout;
+        std::thread::sleep(timeout);
+        false
+    }
+
+    fn mask(&mut self) -> Result<Option<Arc<[u32]>>, String> {
+        unreachable!("no mask is ever ready")
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        unreachable!("no token is ever sampled")
+    }
+}
+
+#[test]
+fn many_slow_constraints_share_one_allowance_of_waiting() {
+    for setup in both_devices(Kind::Dense) {
+        let mut rig = setup.script(&[1]).start();
+        let allowed = Arc::<Mutex<Duration>>::default();
+        let stuck = (0..31).map(|_| greedy(vec![0], 5).constraint(Stuck(allowed.clone())));
+        let _stuck = rig.engine.generate_all(stuck).unwrap();
+        assert_eq!(rig.reply(greedy(vec![0], 20)).unwrap().ids, [1; 20]);
+        assert_eq!(*allowed.lock().unwrap(), Duration::from_millis(100));
+    }
+}
+
 /// Panics in the method with this name.
 struct Panicking(&'static str);
 

@@ -67,9 +67,9 @@ impl EngineBuilder {
     pub(crate) fn from_blueprint(model: &Blueprint, device: &Device) -> Self {
         Self {
             long_rope: model.long_rope,
-            endless_context: model.kept,
+            endless_context: model.endless_context,
             drafting: model.drafting.clone(),
-            draft_model: model.small_model().map(|draft| Box::new(Self::for_draft_model(draft, device))),
+            draft_model: model.draft_model().map(|draft| Box::new(Self::for_draft_model(draft, device))),
             ..Self::new(model.program().clone(), model.plan(), model.context_length(), device.clone())
         }
     }

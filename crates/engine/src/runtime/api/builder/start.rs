@@ -6,6 +6,7 @@ use std::sync::Arc;
 use weftline_kernels::{BoxFuture, Runner};
 
 use crate::runtime::api::ModelInfo;
+use crate::runtime::device_share::DeviceShare;
 use crate::runtime::driver::Driver;
 use crate::runtime::inbox::Inbox;
 use crate::runtime::kv_cache::KvCacheManager;
@@ -44,12 +45,10 @@ impl EngineBuilder {
         let memory_plan = self.memory_plan();
         let limits = self.step_limits();
         let max_length = self.max_length(&memory_plan, |pool| runner.limit(pool))?;
-        let max_pool_sizes =
-            memory_plan.max_pool_sizes(max_length, self.device.memory, |pool| runner.limit(pool));
-        let kv_cache = KvCacheManager::new(&memory_plan, &max_pool_sizes, self.cache_budget);
+        let mut kv_cache = KvCacheManager::new(&memory_plan, self.cache_budget);
+        let share = DeviceShare::new(self.take_lease(), memory_plan, max_length);
+        kv_cache.replan(share.max_pool_sizes(&*runner));
         let scheduler = Scheduler::new(limits, kv_cache);
-
-        let lease = self.take_lease();
 
         let mut draft_model = None;
         if let (Some(mut builder), Some(runner)) = (self.draft_model.take(), draft_runner) {
@@ -69,7 +68,7 @@ impl EngineBuilder {
         };
 
         let inbox = Arc::new(Inbox::new(self.queue.saturating_add(self.parallel as usize)));
-        let driver = Driver::new(runner, scheduler, speculator, inbox.clone(), lease, overlaps, self.pause);
+        let driver = Driver::new(runner, scheduler, speculator, inbox.clone(), share, overlaps, self.pause);
         let model = ModelInfo {
             max_length,
             endless_context: self.endless_context,
