@@ -55,12 +55,36 @@ impl App {
     /// Compiles the request's grammar, if it has one, and hands the request to the engine.
     pub async fn start(&self, prepared: Prepared) -> Result<Completion, ApiError> {
         let completion = match prepared.grammar_bytes() {
-            Some(bytes) => self.compiling.run(bytes, || prepared.start()).await?,
+            Some(bytes) => self.compile_and_start(prepared, bytes).await?,
             None => self.reading.run(0, || prepared.start()).await?,
         };
         let metrics = self.metrics.clone();
         Ok(completion.on_reply(move |usage| metrics.observe_reply(usage)))
     }
+
+    /// A short grammar can take seconds to compile, so it gets only a cheap attempt among the small ones.
+    async fn compile_and_start(&self, mut prepared: Prepared, bytes: usize) -> Result<Completion, ApiError> {
+        if self.compiling.is_large(bytes) {
+            return self.compiling.run(bytes, || prepared.start()).await;
+        }
+        let attempt = self.compiling.run(bytes, move || {
+            if prepared.compile_if_cheap()? {
+                Ok(Attempt::Started(Box::new(prepared.start()?)))
+            } else {
+                Ok(Attempt::TooCostly(Box::new(prepared)))
+            }
+        });
+        match attempt.await? {
+            Attempt::Started(completion) => Ok(*completion),
+            Attempt::TooCostly(prepared) => self.compiling.retry_as_large(|| prepared.start()).await,
+        }
+    }
+}
+
+/// The outcome of a cheap attempt to compile a request's grammar.
+enum Attempt {
+    Started(Box<Completion>),
+    TooCostly(Box<Prepared>),
 }
 
 /// The server's state, with the protocol that the current route belongs to.

@@ -97,7 +97,7 @@ fn register_gauges(registry: &mut Registry, stats: &Stats, compiling: &Stage) {
 /// The library adds `_total` to the name of each counter.
 fn register_counters(registry: &mut Registry, stats: &Stats, compiling: &Stage) {
     let speculation = stats.speculation;
-    let counters: [(&str, &str, u64); 9] = [
+    let counters: [(&str, &str, u64); 10] = [
         ("vllm:prompt_tokens", "Prompt tokens", stats.prompt_tokens),
         ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache", stats.cached_tokens),
         ("vllm:generation_tokens", "Tokens generated", stats.generated_tokens),
@@ -107,6 +107,7 @@ fn register_counters(registry: &mut Registry, stats: &Stats, compiling: &Stage) 
         ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted", speculation.accepted),
         ("weftline_speculation_fallbacks", "Times that drafting gave way", speculation.fallbacks),
         ("weftline_grammars_compiled", "Grammars compiled", compiling.admitted()),
+        ("weftline_grammars_costly", "Short grammars compiled among the large ones", compiling.retried()),
     ];
     for (name, help, value) in counters {
         registry.register(name, help, ConstCounter::new(value));

@@ -22,6 +22,7 @@ pub(crate) struct Stage {
     large: Arc<Semaphore>,
     waiting: AtomicUsize,
     admitted: AtomicU64,
+    retried: AtomicU64,
 }
 
 impl Stage {
@@ -32,6 +33,7 @@ impl Stage {
             large: Arc::new(Semaphore::new(LARGE_AT_ONCE)),
             waiting: AtomicUsize::new(0),
             admitted: AtomicU64::new(0),
+            retried: AtomicU64::new(0),
         }
     }
 
@@ -41,12 +43,22 @@ impl Stage {
         bytes: usize,
         work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let permit = self.admit(bytes).await;
-        let outcome = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            work()
-        });
-        outcome.await.map_err(|error| ApiError::new(500, "internal_error", error))?
+        run_blocking(self.admit(bytes).await, work).await
+    }
+
+    /// Runs `work` among the large inputs, for an input that has had its turn and proved costly for its size.
+    pub async fn retry_as_large<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let permit = self.wait_for(&self.large).await;
+        self.retried.fetch_add(1, Ordering::Relaxed);
+        run_blocking(permit, work).await
+    }
+
+    /// Whether an input of `bytes` waits among the large ones.
+    pub fn is_large(&self, bytes: usize) -> bool {
+        bytes >= self.large_bytes
     }
 
     /// Awaits `work`, which tokenizes an input of `bytes` when it is first polled, and then waits for the
@@ -76,13 +88,34 @@ impl Stage {
         self.admitted.load(Ordering::Relaxed)
     }
 
+    /// How many requests this stage has begun to work on a second time, among the large ones.
+    pub fn retried(&self) -> u64 {
+        self.retried.load(Ordering::Relaxed)
+    }
+
     async fn admit(&self, bytes: usize) -> OwnedSemaphorePermit {
-        let lane = if bytes < self.large_bytes { &self.small } else { &self.large };
-        let _waiting = Counted::new(&self.waiting);
-        let permit = lane.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let queue = if self.is_large(bytes) { &self.large } else { &self.small };
+        let permit = self.wait_for(queue).await;
         self.admitted.fetch_add(1, Ordering::Relaxed);
         permit
     }
+
+    async fn wait_for(&self, queue: &Arc<Semaphore>) -> OwnedSemaphorePermit {
+        let _waiting = Counted::new(&self.waiting);
+        queue.clone().acquire_owned().await.expect("the semaphore is never closed")
+    }
+}
+
+/// The thread keeps `permit` until `work` ends, even if the request is dropped before then.
+async fn run_blocking<T: Send + 'static>(
+    permit: OwnedSemaphorePermit,
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let outcome = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        work()
+    });
+    outcome.await.map_err(|error| ApiError::new(500, "internal_error", error))?
 }
 
 /// Adds one to a count for as long as it lives.

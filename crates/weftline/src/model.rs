@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use weftline_engine::Engine;
 use weftline_sampling::{GrammarCompiler, Matcher};
 
-use crate::input::Input;
+use crate::input::RequestInput;
 use crate::open::{EngineThread, LoadedModel};
 use crate::{
     Builder, Conversation, Device, Error, Generation, Grammar, Prompt, Readout, ReadoutRequest, Request,
@@ -44,36 +44,36 @@ impl Model {
 
     /// A request for a reply to a string or a history, through the chat template.
     pub fn chat(&self, conversation: impl Into<Conversation>) -> Request {
-        Request::new(self, Input::Chat(conversation.into()))
+        Request::new(self, RequestInput::Chat(conversation.into()))
     }
 
     /// A request to continue `text`, with no template. Names of special tokens in `text` become those tokens,
     /// so give untrusted text to [`chat`](Self::chat). BOS is added if the model expects it.
     pub fn complete(&self, text: impl Into<String>) -> Request {
-        Request::new(self, Input::Text(text.into()))
+        Request::new(self, RequestInput::Text(text.into()))
     }
 
     /// A request to continue exactly these token ids.
     pub fn generate(&self, ids: impl Into<Prompt>) -> Request {
-        Request::new(self, Input::Ids(ids.into()))
+        Request::new(self, RequestInput::Ids(ids.into()))
     }
 
     /// Starts all of `requests` in the same step, or none. A prefix that they share is evaluated once.
     /// Each request must have been made by this model or one of its clones.
     pub fn stream_all(&self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Generation>> {
         let mut engine_requests = Vec::new();
-        let mut origins = Vec::new();
+        let mut summaries = Vec::new();
         for request in requests {
             if !Arc::ptr_eq(&request.model.0, &self.0) {
                 let fault = "the request was made by another model; start it with that one";
                 return Err(Error::Engine(weftline_engine::Error::Invalid(fault.into())));
             }
-            let (engine_request, origin) = request.prepare()?;
+            let (engine_request, summary) = request.prepare()?;
             engine_requests.push(engine_request);
-            origins.push(origin);
+            summaries.push(summary);
         }
-        let started = self.engine().generate_all(engine_requests)?.into_iter().zip(origins);
-        Ok(started.map(|(generation, origin)| Generation::new(generation, origin, self.clone())).collect())
+        let started = self.engine().generate_all(engine_requests)?.into_iter().zip(summaries);
+        Ok(started.map(|(generation, summary)| Generation::new(generation, summary, self.clone())).collect())
     }
 
     /// The logits and final-norm hidden states at `positions` of `ids`, from one forward pass.
@@ -166,10 +166,13 @@ impl Model {
     }
 
     pub(crate) fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
+        self.grammar_compiler()?.compile(grammar).map_err(|error| Error::Constraint(error.to_string()))
+    }
+
+    pub(crate) fn grammar_compiler(&self) -> Result<&GrammarCompiler> {
         let compiler =
             self.0.grammars.get_or_init(|| crate::constraint::compiler(self.tokenizer(), self.vocabulary()));
-        let matcher = compiler.as_ref().map_err(Clone::clone).and_then(|compiler| compiler.compile(grammar));
-        matcher.map_err(|error| Error::Constraint(error.to_string()))
+        compiler.as_ref().map_err(|error| Error::Constraint(error.to_string()))
     }
 
     #[cfg(feature = "decide")]

@@ -95,6 +95,30 @@ fn large_schemas_hold_up_no_other_request_and_are_given_up_with_their_clients() 
 }
 
 #[test]
+fn a_short_but_costly_schema_is_compiled_among_the_large_ones_and_only_for_a_client_that_stays() {
+    let rig = Rig::new();
+    let with_schema = |schema: Value| chat(json!({"json_schema": schema, "max_tokens": 1}));
+    let cheap = with_schema(json!({"type": "boolean"}));
+    let costly = with_schema(json!({"type": "string", "allOf": [{"pattern": "^a"}, {"pattern": "b$"}]}));
+    assert_eq!(rig.ask(CHAT, &cheap).status, 200);
+    assert_eq!(rig.metric("weftline_grammars_costly_total"), 0.0);
+    assert_eq!(rig.ask(CHAT, &costly).status, 200);
+    assert_eq!(rig.metric("weftline_grammars_costly_total"), 1.0);
+
+    // Large schemas fill their queue, so that costly ones have to wait behind them.
+    let large = with_schema(object_schema(5000)).to_string();
+    let large_clients: Vec<_> = (0..48).map(|_| rig.send(CHAT, &[], &large)).collect();
+    wait_until(|| rig.metric("weftline_grammars_waiting") >= 16.0);
+    let costly_clients: Vec<_> = (0..8).map(|_| rig.send(CHAT, &[], costly.to_string())).collect();
+    assert_eq!(rig.ask(CHAT, &cheap).status, 200);
+
+    drop(costly_clients);
+    drop(large_clients);
+    wait_until(|| rig.metric("weftline_grammars_waiting") == 0.0);
+    assert_eq!(rig.metric("weftline_grammars_costly_total"), 1.0);
+}
+
+#[test]
 fn a_client_that_never_reads_loses_its_replies() {
     let rig = Rig::with(8, |server| server.write_timeout(Duration::from_millis(100)));
     let request =

@@ -6,7 +6,7 @@ use super::event_stream::{EventStream, RunningChoice};
 use super::log_probs::LogProbQueue;
 use super::{ApiError, Completion, CompletionInput, CompletionRequest, Encoder, TextOrIds};
 use crate::input::{self, Resolved, Tokenized};
-use crate::{Grammar, Model, Request, Snapshot};
+use crate::{Error, Grammar, Model, Request, Snapshot};
 
 /// The most prompt tokens in all the choices of one request, since each choice has its own copy of its prompt.
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
@@ -26,6 +26,8 @@ pub struct Prepared {
     /// The grammar of a whole chat reply: reasoning, and then tool calls or the constrained answer.
     reply_grammar: Option<Grammar>,
     grammar_bytes: Option<usize>,
+    /// The compiled grammar, once [`compile_if_cheap`](Self::compile_if_cheap) has succeeded.
+    matcher: Option<Matcher>,
 }
 
 impl Prepared {
@@ -69,7 +71,7 @@ impl Prepared {
             return Err(ApiError::invalid("n", limit));
         }
         let grammar_bytes = reply_grammar.as_ref().or(request.constraint.as_ref()).map(Grammar::source_len);
-        Ok(Self { snapshot, model, request, encoder, prompts, reply_grammar, grammar_bytes })
+        Ok(Self { snapshot, model, request, encoder, prompts, reply_grammar, grammar_bytes, matcher: None })
     }
 
     /// The size of the grammar that [`start`](Self::start) has to compile, if there is one.
@@ -77,10 +79,33 @@ impl Prepared {
         self.grammar_bytes
     }
 
-    /// Compiles the grammar once for all the choices, and starts the choices together.
-    pub fn start(self) -> Result<Completion, ApiError> {
-        let matcher =
-            input::compile(&self.model, self.request.constraint.as_ref(), self.reply_grammar.as_ref())?;
+    /// Compiles the grammar now if that takes little work, which a short source does not guarantee. Returns
+    /// false if the grammar is left for [`start`](Self::start) to compile.
+    pub fn compile_if_cheap(&mut self) -> Result<bool, ApiError> {
+        // As in `start`, the constraint is also compiled alone, because its faults could hide behind the
+        // reasoning. The last grammar is the one that the choices follow.
+        let mut grammars: Vec<&Grammar> = self.request.constraint.iter().chain(&self.reply_grammar).collect();
+        grammars.dedup();
+        let mut matcher = None;
+        for grammar in grammars {
+            match self.model.grammar_compiler()?.compile_cheaply(grammar) {
+                Ok(compiled) => matcher = Some(compiled),
+                Err(weftline_sampling::Error::GrammarTooCostly) => return Ok(false),
+                Err(error) => return Err(Error::Constraint(error.to_string()).into()),
+            }
+        }
+        self.matcher = matcher;
+        Ok(true)
+    }
+
+    /// Compiles the grammar once for all the choices, unless that has been done, and starts them together.
+    pub fn start(mut self) -> Result<Completion, ApiError> {
+        let matcher = match self.matcher.take() {
+            Some(matcher) => Some(matcher),
+            None => {
+                input::compile(&self.model, self.request.constraint.as_ref(), self.reply_grammar.as_ref())?
+            }
+        };
         let mut requests = Vec::new();
         for prompt in &self.prompts {
             for seed_offset in 0..self.request.n {
@@ -103,7 +128,7 @@ impl Prepared {
     fn choice_request(&self, prompt: &Tokenized, matcher: Option<Matcher>, seed_offset: u32) -> Request {
         let request = &self.request;
         let resolved = Box::new(Resolved { input: prompt.clone(), matcher });
-        let mut choice = Request::new(&self.model, input::Input::Resolved(resolved))
+        let mut choice = Request::new(&self.model, input::RequestInput::Resolved(resolved))
             .sampling(|settings| request.sampling.apply(settings))
             .sampling(|settings| settings.seed = settings.seed.wrapping_add(seed_offset.into()))
             .stop_tokens(request.stop_token_ids.iter().copied())
