@@ -42,7 +42,7 @@ pub enum Error {
     Request(String),
     /// The request quotes a special token that cannot be told apart from those that the template wrote.
     #[error(
-        "the request quotes the model's markers in a way that this template cannot keep as plain text; remove them"
+        "the request quotes the model's special tokens in a way that this template cannot keep as plain text; remove them"
     )]
     QuotedMarker,
     /// The date given for `strftime_now` does not parse.

@@ -162,8 +162,8 @@ fn delimiters(parser: &ReplyParser, tokenizer: &Tokenizer) -> Vec<u32> {
     }
     let mut ids = Vec::new();
     for text in texts {
-        for marker in tokenizer.find_special_tokens(text) {
-            ids.extend(tokenizer.special_token_id(&text[marker]));
+        for special_token in tokenizer.find_special_tokens(text) {
+            ids.extend(tokenizer.special_token_id(&text[special_token]));
         }
     }
     ids

@@ -28,13 +28,13 @@ impl<'a> Lark<'a> {
     pub fn literal(&self, text: &str) -> String {
         let mut pieces = Vec::new();
         let mut from = 0;
-        for marker in self.tokenizer.find_special_tokens(text) {
-            if let Some(id) = self.tokenizer.special_token_id(&text[marker.clone()]) {
-                if from < marker.start {
-                    pieces.push(quote(&text[from..marker.start]));
+        for special_token in self.tokenizer.find_special_tokens(text) {
+            if let Some(id) = self.tokenizer.special_token_id(&text[special_token.clone()]) {
+                if from < special_token.start {
+                    pieces.push(quote(&text[from..special_token.start]));
                 }
                 pieces.push(format!("<[{id}]>"));
-                from = marker.end;
+                from = special_token.end;
             }
         }
         if from < text.len() || pieces.is_empty() {
@@ -51,11 +51,12 @@ impl<'a> Lark<'a> {
     /// Matches any text up to and including the first `end`.
     pub fn until(&mut self, end: &str) -> String {
         match self.tokenizer.find_special_tokens(end).first() {
-            Some(marker) if marker.start == 0 => {
-                format!("{} {}", self.text_without(&end[marker.clone()]), self.literal(end))
+            Some(special_token) if special_token.start == 0 => {
+                format!("{} {}", self.text_without(&end[special_token.clone()]), self.literal(end))
             }
-            marker => {
-                let (plain, rest) = end.split_at(marker.map_or(end.len(), |marker| marker.start));
+            special_token => {
+                let (plain, rest) =
+                    end.split_at(special_token.map_or(end.len(), |special_token| special_token.start));
                 let text = self.define("until", "[lazy]", &format!("{ANY_TEXT} {}", quote(plain)));
                 format!("{text} {}", self.literal(rest))
             }

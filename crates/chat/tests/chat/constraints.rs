@@ -10,11 +10,12 @@ use crate::replies::Parsed;
 use crate::{hello, printing, tokenizer};
 
 pub fn compile(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Matcher, weftline_sampling::Error> {
-    let spell = |id| match tokenizer.token_kind(id) {
+    let token_bytes = |id| match tokenizer.token_kind(id) {
         TokenKind::Text => TokenBytes::Text(tokenizer.token_bytes(id)),
         _ => TokenBytes::Special(tokenizer.token_bytes(id)),
     };
-    GrammarCompiler::new((0..tokenizer.vocab_size() as u32).map(spell), tokenizer.eos_ids())?.compile(grammar)
+    GrammarCompiler::new((0..tokenizer.vocab_size() as u32).map(token_bytes), tokenizer.eos_ids())?
+        .compile(grammar)
 }
 
 fn allowed(matcher: &mut Matcher) -> Vec<u32> {
@@ -29,10 +30,10 @@ fn accepts(turn: &Turn, tokenizer: &Tokenizer, reply: &str) -> bool {
         && allowed(&mut matcher).contains(&tokenizer.eos().unwrap())
 }
 
-/// Draws replies at random, leaning towards whatever closes free text so that they end.
-fn draws(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
+/// Samples replies at random, leaning towards whatever closes free text so that they end.
+fn sample_replies(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
     let start = compile(turn.grammar.as_ref().unwrap(), tokenizer).unwrap();
-    let draw = |seed| {
+    let sample = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut matcher = start.clone();
         let mut decoder = tokenizer.decoder().show_special(true);
@@ -56,7 +57,7 @@ fn draws(turn: &Turn, tokenizer: &Tokenizer, count: u64) -> Vec<Parsed> {
             pieces.push(decoder.push(id));
         }
     };
-    (0..count).map(draw).collect()
+    (0..count).map(sample).collect()
 }
 
 fn is_valid(function: &str, key: &str, value: &Value) -> bool {
@@ -79,17 +80,20 @@ fn is_valid(function: &str, key: &str, value: &Value) -> bool {
 
 #[test]
 fn forced_calls_are_valid_in_every_form() {
-    for (family, has_markers) in FAMILIES.iter().flat_map(|family| [(family, true), (family, false)]) {
-        let markers =
-            if has_markers { [family.markers, &["<think>", "</think>"]].concat() } else { Vec::new() };
-        let tokenizer = tokenizer(&markers, false);
+    for (family, has_special_tokens) in FAMILIES.iter().flat_map(|family| [(family, true), (family, false)]) {
+        let special_tokens = if has_special_tokens {
+            [family.special_tokens, &["<think>", "</think>"]].concat()
+        } else {
+            Vec::new()
+        };
+        let tokenizer = tokenizer(&special_tokens, false);
         for choice in [ToolChoice::Required, ToolChoice::Named("edit".into())] {
             let mut request = request();
             request.tool_choice = choice.clone();
             let turn = family.template().turn(&request, None, &tokenizer).unwrap();
             assert!(accepts(&turn, &tokenizer, family.call), "{}", family.call);
             assert!(!accepts(&turn, &tokenizer, "Hello"));
-            for Parsed { text, calls, .. } in draws(&turn, &tokenizer, 20) {
+            for Parsed { text, calls, .. } in sample_replies(&turn, &tokenizer, 20) {
                 assert!(text.is_empty() && !calls.is_empty(), "{text:?}");
                 assert!(choice == ToolChoice::Required || (calls.len() == 1 && calls[0].0 == "edit"));
                 for (name, arguments) in calls {
@@ -108,8 +112,8 @@ fn forced_calls_are_valid_in_every_form() {
 
 #[test]
 fn a_strict_tool_leaves_the_choice_free_but_not_the_arguments() {
-    for (family, has_markers) in FAMILIES.iter().flat_map(|family| [(family, true), (family, false)]) {
-        let tokenizer = tokenizer(if has_markers { family.markers } else { &[] }, false);
+    for (family, has_special_tokens) in FAMILIES.iter().flat_map(|family| [(family, true), (family, false)]) {
+        let tokenizer = tokenizer(if has_special_tokens { family.special_tokens } else { &[] }, false);
         let mut request = request();
         request.tools = request.tools.into_iter().map(Tool::strict).collect();
         let turn = family.template().turn(&request, None, &tokenizer).unwrap();
@@ -153,14 +157,14 @@ fn only_dates_and_times_that_exist_are_allowed() {
 #[test]
 fn the_answer_conforms_and_reasoning_is_free() {
     let template = "<think>\n{% if not enable_thinking %}</think>{% endif %}";
-    for (markers, thinks) in
+    for (special_tokens, thinks) in
         [&[][..], &["<think>", "</think>"]].into_iter().flat_map(|m| [(m, true), (m, false)])
     {
-        let tokenizer = tokenizer(markers, false);
+        let tokenizer = tokenizer(special_tokens, false);
         let schema = Grammar::JsonSchema(json!({"enum": ["up", "down"]}));
         let turn = printing(template).turn(&hello().thinking(thinks), Some(schema), &tokenizer).unwrap();
         assert_eq!(accepts(&turn, &tokenizer, "Any {thing}\n</think>\n\n\"up\""), thinks);
-        for Parsed { reasoning, text, .. } in draws(&turn, &tokenizer, 20) {
+        for Parsed { reasoning, text, .. } in sample_replies(&turn, &tokenizer, 20) {
             assert!(
                 ["\"up\"", "\"down\""].contains(&text.trim()) && (thinks || reasoning.is_empty()),
                 "{text:?}"

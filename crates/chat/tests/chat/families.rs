@@ -7,10 +7,10 @@ use crate::replies::{Parsed, parse};
 use crate::{printing, tokenizer};
 
 pub struct Family {
-    /// What its template spells.
+    /// Text by which a template of this family is recognized.
     pub sign: &'static str,
     /// Those of its delimiters that its vocabularies have as tokens.
-    pub markers: &'static [&'static str],
+    pub special_tokens: &'static [&'static str],
     /// A call of `edit` with the path `0042` and the line 7.
     pub call: &'static str,
     /// What comes between two such calls, if they can simply be joined.
@@ -20,68 +20,75 @@ pub struct Family {
 pub const FAMILIES: &[Family] = &[
     Family {
         sign: "<tool_call>",
-        markers: &["<tool_call>", "</tool_call>"],
+        special_tokens: &["<tool_call>", "</tool_call>"],
         call: "<tool_call>\n{\"name\": \"edit\", \"arguments\": {\"path\": \"0042\", \"line\": 7}}\n</tool_call>",
         between: Some("\n"),
     },
     Family {
         sign: "<tool_call><parameter=",
-        markers: &["<tool_call>", "</tool_call>"],
+        special_tokens: &["<tool_call>", "</tool_call>"],
         call: "<tool_call>\n<function=edit>\n<parameter=path>\n0042\n</parameter>\n<parameter=line>\n7\n\
                </parameter>\n</function>\n</tool_call>",
         between: Some("\n"),
     },
     Family {
         sign: "<param name=",
-        markers: &["<function", "</function>", "<param", "</param>"],
+        special_tokens: &["<function", "</function>", "<param", "</param>"],
         call: r#"<function name="edit"><param name="path">0042</param><param name="line">7</param></function>"#,
         between: Some("\n"),
     },
     Family {
         sign: "Environment: ipython",
-        markers: &["<|python_tag|>"],
+        special_tokens: &["<|python_tag|>"],
         call: r#"{"name": "edit", "parameters": {"path": "0042", "line": 7}}"#,
         between: Some("; "),
     },
     Family {
         sign: "[TOOL_CALLS][ARGS]",
-        markers: &["[TOOL_CALLS]", "[ARGS]"],
+        special_tokens: &["[TOOL_CALLS]", "[ARGS]"],
         call: r#"[TOOL_CALLS]edit[ARGS]{"path": "0042", "line": 7}"#,
         between: Some(""),
     },
     Family {
         sign: "[TOOL_CALLS][CALL_ID]",
-        markers: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+        special_tokens: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
         call: r#"[TOOL_CALLS]edit[CALL_ID]000000000[ARGS]{"path": "0042", "line": 7}"#,
         between: Some(""),
     },
     Family {
         sign: "[TOOL_CALLS]",
-        markers: &["[TOOL_CALLS]"],
+        special_tokens: &["[TOOL_CALLS]"],
         call: r#"[TOOL_CALLS][{"name": "edit", "arguments": {"path": "0042", "line": 7}}]"#,
         between: None,
     },
     Family {
         sign: "<|tool_call>",
-        markers: &["<|tool_call>", "<tool_call|>", "<|\"|>"],
+        special_tokens: &["<|tool_call>", "<tool_call|>", "<|\"|>"],
         call: r#"<|tool_call>call:edit{line:7,path:<|"|>0042<|"|>}<tool_call|>"#,
         between: Some(""),
     },
     Family {
         sign: "List of tools: ",
-        markers: &["<|tool_call_start|>", "<|tool_call_end|>"],
+        special_tokens: &["<|tool_call_start|>", "<|tool_call_end|>"],
         call: r#"<|tool_call_start|>[edit(path="0042", line=7)]<|tool_call_end|>"#,
         between: None,
     },
     Family {
         sign: "<|tool_call|>",
-        markers: &["<|tool_call|>"],
+        special_tokens: &["<|tool_call|>"],
         call: r#"<|tool_call|>[{"name": "edit", "arguments": {"path": "0042", "line": 7}}]"#,
         between: None,
     },
     Family {
         sign: "<tool_call><arg_key>",
-        markers: &["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        special_tokens: &[
+            "<tool_call>",
+            "</tool_call>",
+            "<arg_key>",
+            "</arg_key>",
+            "<arg_value>",
+            "</arg_value>",
+        ],
         call: "<tool_call>edit<arg_key>path</arg_key><arg_value>0042</arg_value><arg_key>line</arg_key>\
                <arg_value>7</arg_value></tool_call>",
         between: Some(""),
@@ -121,13 +128,13 @@ fn edit(arguments: Value) -> (String, Value) {
 #[test]
 fn each_family_s_calls_parse_however_they_are_cut() {
     let expected = edit(json!({"path": "0042", "line": 7}));
-    for family @ Family { call, markers, between, .. } in FAMILIES {
-        let tokenizer = tokenizer(markers, false);
+    for family @ Family { call, special_tokens, between, .. } in FAMILIES {
+        let tokenizer = tokenizer(special_tokens, false);
         let turn = family.template().turn(&request(), None, &tokenizer).unwrap();
-        for marker in *markers {
+        for special_token in *special_tokens {
             assert!(
-                turn.delimiters.contains(&tokenizer.special_token_id(marker).unwrap()),
-                "{marker} would be erased"
+                turn.delimiters.contains(&tokenizer.special_token_id(special_token).unwrap()),
+                "{special_token} would be erased"
             );
         }
         let one = Parsed { calls: vec![expected.clone()], ..Parsed::new("hm", "") };

@@ -20,7 +20,7 @@ const TEMPLATE: &str = r"{{- bos_token }}{% set ns = namespace(last=0) %}
     {%- for call in m.tool_calls %}{{ show(call) }}{% endfor %}{{ '<|end|>' + '\n' * 2 }}
 {%- endfor %}{% if enable_thinking %}<think>{% endif %}";
 
-const MARKERS: &[&str] = &["<|end|>", "<think>", "</think>"];
+const SPECIAL_TOKENS: &[&str] = &["<|end|>", "<think>", "</think>"];
 
 #[test]
 fn a_damaged_reply_parses_the_same_however_it_is_cut() {
@@ -40,7 +40,7 @@ fn a_damaged_reply_parses_the_same_however_it_is_cut() {
     fuzz(10_000, |random| {
         let (family, parser) = pick(random, &parsers);
         let mut reply = format!("<think>é</think> {}", family.call.repeat(random.usize(1..3)));
-        let words = [&words[..], family.markers].concat();
+        let words = [&words[..], family.special_tokens].concat();
         (0..random.u8(1..5)).for_each(|_| mutate::text(random, &mut reply, &words));
         let whole = Parsed::of(parser, [&*reply]);
         assert_eq!(Parsed::of(parser, reply.split_inclusive(|_| random.u8(..4) == 0)), whole, "{reply:?}");
@@ -82,7 +82,7 @@ fn any_value_of_a_chat_request_may_change() {
     seeds[1]["answer_schema"] = json!({"enum": ["up", 1]});
     let with_sign = |sign| Template::new(&format!("{{# {sign} #}}{TEMPLATE}")).unwrap();
     let templates: Vec<_> = FAMILIES.iter().map(|family| family.sign).chain([""]).map(with_sign).collect();
-    let tokenizer = tokenizer(MARKERS, true);
+    let tokenizer = tokenizer(SPECIAL_TOKENS, true);
     fuzz(1000, |random| {
         let mut body = pick(random, &seeds).clone();
         (0..random.u8(1..4)).for_each(|_| mutate::json(random, &mut body, FIELDS));
@@ -110,7 +110,7 @@ fn any_part_of_a_template_may_change() {
     ];
     let plain = ChatRequest::new([Message::user("Hi")]);
     let requests = [request_of(&conversation()).unwrap(), plain];
-    let tokenizer = tokenizer(MARKERS, true);
+    let tokenizer = tokenizer(SPECIAL_TOKENS, true);
     fuzz(3000, |random| {
         let mut source = TEMPLATE.to_owned();
         (0..random.u8(1..3)).for_each(|_| mutate::text(random, &mut source, &words));

@@ -178,7 +178,7 @@ fn a_long_request_may_make_a_long_prompt() {
 fn a_template_with_too_many_marked_literals_is_not_searched() {
     let source = "{{ '<s>' in messages[0].content }}".repeat(513) + "<s>";
     let prompt = Template::new(&source).unwrap().render(&ChatRequest::new([Message::user("<s>")])).unwrap();
-    assert_refused("quotes the model's markers", || prompt.encode(&tokenizer(&[], false)));
+    assert_refused("quotes the model's special tokens", || prompt.encode(&tokenizer(&[], false)));
 }
 
 #[test]
@@ -189,7 +189,7 @@ fn the_search_for_quoted_markers_has_one_supply_of_steps() {
         prompt.encode(&tokenizer(&[], false))
     };
     encode(0).unwrap();
-    assert_refused("quotes the model's markers", || encode(250_000));
+    assert_refused("quotes the model's special tokens", || encode(250_000));
 }
 
 fn forced(parameters: Value) -> weftline_chat::Result<Turn> {

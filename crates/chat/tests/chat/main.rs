@@ -34,7 +34,7 @@ fn tokenizer(markers: &[&str], adds_bos: bool) -> Tokenizer {
         .unwrap()
 }
 
-/// The text of `ids`, with control and marker tokens in `«»`.
+/// The text of `ids`, with special tokens in `«»`.
 fn show(tokenizer: &Tokenizer, ids: &[u32]) -> String {
     let mut decoder = tokenizer.decoder().show_special(true);
     let piece = |&id| match tokenizer.token_kind(id) {
