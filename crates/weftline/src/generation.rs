@@ -18,13 +18,13 @@ use crate::{CancelHandle, Error, Event, Model, Parts, Reply, Result};
 pub struct Generation {
     /// This field is dropped before the model, whose thread ends only when the engine's last generation is gone.
     events: weftline_engine::Generation,
-    origin: Origin,
+    summary: RequestSummary,
     _model: Model,
 }
 
 /// What a generation keeps of the request that started it.
 #[derive(Debug)]
-pub(crate) struct Origin {
+pub(crate) struct RequestSummary {
     pub prompt_ids: Vec<u32>,
     pub dropped_messages: usize,
     pub seed: u64,
@@ -33,24 +33,24 @@ pub(crate) struct Origin {
 }
 
 impl Generation {
-    pub(crate) fn new(events: weftline_engine::Generation, origin: Origin, model: Model) -> Self {
-        Self { events, origin, _model: model }
+    pub(crate) fn new(events: weftline_engine::Generation, summary: RequestSummary, model: Model) -> Self {
+        Self { events, summary, _model: model }
     }
 
     /// The tokens that the model was given.
     pub fn prompt_ids(&self) -> &[u32] {
-        &self.origin.prompt_ids
+        &self.summary.prompt_ids
     }
 
     /// How many messages after the opening system messages were left out, under
     /// [`Request::drop_oldest_turns`](crate::Request::drop_oldest_turns).
     pub fn dropped_messages(&self) -> usize {
-        self.origin.dropped_messages
+        self.summary.dropped_messages
     }
 
     /// The sampling seed, with which the same request gives this reply again.
     pub fn seed(&self) -> u64 {
-        self.origin.seed
+        self.summary.seed
     }
 
     /// Parses the reply into reasoning, text and tool calls. The events themselves hold the raw text.
@@ -60,7 +60,7 @@ impl Generation {
 
     /// A parser for the text of the events, for a reader that wants both the events and the parts.
     pub fn parser(&self) -> ReplyParser {
-        self.origin.parser.clone()
+        self.summary.parser.clone()
     }
 
     /// A handle that cancels the reply.
@@ -95,8 +95,8 @@ impl Stream for Generation {
     type Item = Result<Event>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { events, origin, .. } = self.get_mut();
-        let Some(stops) = &mut origin.answer_stops else {
+        let Self { events, summary, .. } = self.get_mut();
+        let Some(stops) = &mut summary.answer_stops else {
             return Pin::new(events).poll_next(context).map_err(Into::into);
         };
         loop {

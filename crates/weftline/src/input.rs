@@ -7,7 +7,7 @@ use crate::{Conversation, Grammar, Markers, Model, Prompt, Result, length};
 
 /// What a request continues.
 #[derive(Debug)]
-pub(crate) enum Input {
+pub(crate) enum RequestInput {
     Chat(Conversation),
     Text(String),
     Ids(Prompt),
@@ -32,7 +32,7 @@ pub(crate) struct Resolved {
     pub matcher: Option<Matcher>,
 }
 
-impl Input {
+impl RequestInput {
     /// Tokenizes the input and compiles its grammar. `answer` is what the text of the reply must follow.
     pub fn resolve(self, model: &Model, answer: Option<&Grammar>) -> Result<Resolved> {
         let (input, whole_reply) = match self {

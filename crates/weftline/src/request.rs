@@ -7,15 +7,15 @@ use weftline_kernels::MaybeSend;
 
 use crate::answer_stops::AnswerStops;
 use crate::constraint::Masks;
-use crate::generation::Origin;
-use crate::input::{Input, Resolved, Tokenized};
+use crate::generation::RequestSummary;
+use crate::input::{RequestInput, Resolved, Tokenized};
 use crate::{Conversation, Error, Generation, Grammar, Model, Result, Settings, Snapshot, Tool, ToolChoice};
 
 /// A request for one reply. A request starts from the model's own sampling defaults and a fresh seed.
 #[must_use = "nothing runs until `stream` or `run`"]
 pub struct Request {
     pub(crate) model: Model,
-    input: Input,
+    input: RequestInput,
     /// Whether a chat option was set on a request that has no conversation.
     has_stray_chat_option: bool,
     settings: Settings,
@@ -28,7 +28,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub(crate) fn new(model: &Model, input: Input) -> Self {
+    pub(crate) fn new(model: &Model, input: RequestInput) -> Self {
         let mut settings = model.sampling_defaults().clone();
         settings.seed = fresh_seed();
         Self {
@@ -154,8 +154,8 @@ impl Request {
     /// Checks the request and starts it.
     pub fn stream(self) -> Result<Generation> {
         let model = self.model.clone();
-        let (request, origin) = self.prepare()?;
-        Ok(Generation::new(model.engine().generate(request)?, origin, model))
+        let (request, summary) = self.prepare()?;
+        Ok(Generation::new(model.engine().generate(request)?, summary, model))
     }
 
     /// Blocks this thread until the whole reply is ready.
@@ -164,7 +164,7 @@ impl Request {
         self.stream()?.wait()
     }
 
-    pub(crate) fn prepare(self) -> Result<(weftline_engine::Request, Origin)> {
+    pub(crate) fn prepare(self) -> Result<(weftline_engine::Request, RequestSummary)> {
         if self.has_stray_chat_option {
             return Err(Error::NotChat);
         }
@@ -174,7 +174,7 @@ impl Request {
             prompt = prompt.snapshot(snapshot);
         }
         let (stop, answer_stops) = AnswerStops::split(self.stop, &parser, self.model.tokenizer());
-        let origin = Origin {
+        let summary = RequestSummary {
             prompt_ids: prompt.ids().to_vec(),
             dropped_messages,
             seed: self.settings.seed,
@@ -196,12 +196,12 @@ impl Request {
             }
             request = request.constraint(Masks::new(matcher));
         }
-        Ok((request, origin))
+        Ok((request, summary))
     }
 
     fn conversation(mut self, change: impl FnOnce(&mut Conversation)) -> Self {
         match &mut self.input {
-            Input::Chat(conversation) => change(conversation),
+            RequestInput::Chat(conversation) => change(conversation),
             _ => self.has_stray_chat_option = true,
         }
         self

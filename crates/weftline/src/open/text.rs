@@ -21,7 +21,7 @@ impl TextProcessor {
         crate::draft::check_tokenizer(draft, &tokenizer)?;
         let template = match template {
             // `read_to_string` keeps a byte order mark, which would open every prompt.
-            Some(source) => Ok(Template::new(source.trim_start_matches('\u{FEFF}'))?),
+            Some(source) => Ok(Template::new(weftline_tokenize::without_bom(source))?),
             None => Template::from_gguf(checkpoint.metadata()),
         };
         let template = template.map(|template| template.tokens_of(&tokenizer)).map_err(Arc::new);
