@@ -33,4 +33,6 @@ pub enum Error {
     NoCandidate,
     #[error("the schema, pattern or grammar cannot be enforced: {0}")]
     Grammar(String),
+    #[error("the schema, pattern or grammar needs more work than a cheap compilation allows")]
+    GrammarTooCostly,
 }

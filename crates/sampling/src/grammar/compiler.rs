@@ -8,7 +8,7 @@ use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokR
 use llguidance::{JsonCompileOptions, Logger, ParserFactory};
 use serde_json::{Value, json};
 
-use super::limits;
+use super::limits::{self, Effort};
 use super::matcher::{Matcher, grammar_error};
 use crate::{Error, Grammar};
 
@@ -82,22 +82,33 @@ impl GrammarCompiler {
     /// Compiles `grammar` to a matcher at the start of the text. A grammar that cannot be enforced in full is
     /// an error.
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher, Error> {
-        limits::check_size(grammar)?;
+        self.compile_with(grammar, Effort::Full)
+    }
+
+    /// Like [`compile`](Self::compile), but gives up early on a grammar that may be slow to compile. A short
+    /// source does not make a grammar cheap, so a server can use this to keep costly grammars from delaying
+    /// the others.
+    ///
+    /// After [`Error::GrammarTooCostly`], call `compile`, which returns a matcher or says what is wrong. An
+    /// invalid grammar can give that error too, because llguidance does not tell the two cases apart.
+    pub fn compile_cheaply(&self, grammar: &Grammar) -> Result<Matcher, Error> {
+        self.compile_with(grammar, Effort::Cheap)
+    }
+
+    fn compile_with(&self, grammar: &Grammar, effort: Effort) -> Result<Matcher, Error> {
         #[cfg(target_family = "wasm")]
-        return self.compile_on_this_thread(grammar);
+        return self.compile_on_this_thread(grammar, effort);
         #[cfg(not(target_family = "wasm"))]
         std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new()
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, || self.compile_on_this_thread(grammar));
-            thread
-                .map_err(grammar_error)?
-                .join()
-                .map_err(|_| grammar_error("the grammar compiler panicked"))?
+            let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
+            let compile = || self.compile_on_this_thread(grammar, effort);
+            let thread = builder.spawn_scoped(scope, compile).map_err(grammar_error)?;
+            thread.join().map_err(|_| grammar_error("the grammar compiler panicked"))?
         })
     }
 
-    fn compile_on_this_thread(&self, grammar: &Grammar) -> Result<Matcher, Error> {
+    fn compile_on_this_thread(&self, grammar: &Grammar, effort: Effort) -> Result<Matcher, Error> {
+        limits::check(grammar, effort)?;
         let mut grammars = vec![to_llguidance(grammar)?];
         if let Grammar::Composed(_, parts) = grammar {
             for (index, part) in parts.iter().enumerate() {
@@ -110,14 +121,18 @@ impl GrammarCompiler {
         }
         let source = GrammarInit::Serialized(TopLevelGrammar { grammars, max_tokens: None });
         let silent = Logger::new(0, 0);
-        let limits = limits::parser_limits(grammar);
+        let limits = limits::parser_limits(effort);
         let parser = self.factory.create_parser_from_init_ext(
             source,
             silent,
             InferenceCapabilities::default(),
             limits,
         );
-        let mut parser = parser.map_err(grammar_error)?;
+        let mut parser = match parser {
+            Ok(parser) => parser,
+            Err(_) if effort == Effort::Cheap => return Err(Error::GrammarTooCostly),
+            Err(cause) => return Err(grammar_error(cause)),
+        };
         if let Some(warning) = parser.grammar_warnings().first() {
             return Err(grammar_error(warning));
         }

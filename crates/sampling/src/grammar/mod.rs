@@ -8,6 +8,8 @@ mod limits;
 mod matcher;
 #[cfg(feature = "grammar")]
 mod schema;
+#[cfg(feature = "grammar")]
+mod schema_limits;
 
 #[cfg(feature = "grammar")]
 pub use compiler::{GrammarCompiler, TokenBytes};

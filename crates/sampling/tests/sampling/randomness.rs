@@ -9,7 +9,9 @@ const DRAWS: u32 = 100_000;
 /// How many deviations the chi-square of `draw` is from its mean, by the Wilson-Hilferty approximation.
 fn deviations(shares: &[f64], mut draw: impl FnMut(u32) -> usize) -> f64 {
     let mut counts = vec![0.0; shares.len()];
-    (0..DRAWS).for_each(|index| counts[draw(index)] += 1.0);
+    for index in 0..DRAWS {
+        counts[draw(index)] += 1.0;
+    }
     let expected = shares.iter().map(|share| share * f64::from(DRAWS));
     let chi: f64 = expected.zip(counts).map(|(expected, count)| (count - expected).powi(2) / expected).sum();
     let freedom = (shares.len() - 1) as f64;
@@ -62,7 +64,9 @@ fn a_sampled_token_depends_on_its_position_and_not_on_how_it_was_reached() {
     let logits = [0.0; 1000];
     let mut stepped = sampler(1000, &[1], |s| s.seed = 9);
     let before = stepped.draw(&logits, None);
-    [2, 3].into_iter().for_each(|token| stepped.observe(token));
+    for token in [2, 3] {
+        stepped.observe(token);
+    }
     let prompted = sampler(1000, &[1, 2, 3], |s| s.seed = 9);
     assert_eq!(stepped.draw(&logits, None), prompted.draw(&logits, None));
     assert_ne!(stepped.draw(&logits, None), before);

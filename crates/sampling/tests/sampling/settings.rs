@@ -108,7 +108,9 @@ fn the_repeat_penalty_applies_once_within_its_window() {
 fn presence_and_frequency_count_only_the_reply() {
     let mut sampler =
         sampler(4, &[3, 3], |s| (s.presence_penalty, s.frequency_penalty, s.repeat_last_n) = (0.5, 0.25, 1));
-    [0, 0, 0, 1].into_iter().for_each(|token| sampler.observe(token));
+    for token in [0, 0, 0, 1] {
+        sampler.observe(token);
+    }
     assert_adjusted(&sampler, &[0.0; 4], &[-1.25, -0.75, 0.0, 0.0]);
 }
 
