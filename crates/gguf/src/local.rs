@@ -5,11 +5,16 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 use std::time::SystemTime;
 
+use futures_channel::oneshot;
+
 use crate::{BoxFuture, Error, Result, Source};
 
+/// A read of at least this many bytes runs on a background thread, so that the caller can work meanwhile.
+const BACKGROUND_READ_BYTES: usize = 1 << 20;
 /// A long read is divided among threads, each of which copies at least this many bytes.
 const BYTES_PER_THREAD: usize = 2 << 20;
 
@@ -18,7 +23,11 @@ const BYTES_PER_THREAD: usize = 2 << 20;
 /// The file is not memory-mapped, because touching a mapped page of a truncated file kills the process
 /// (SIGBUS).
 #[derive(Debug)]
-pub struct LocalFile {
+pub struct LocalFile(Arc<OpenFile>);
+
+/// The state that a [`LocalFile`] shares with its background reads.
+#[derive(Debug)]
+struct OpenFile {
     file: File,
     path: PathBuf,
     /// The state of the file when it was opened.
@@ -52,17 +61,34 @@ impl LocalFile {
                 _ => return Err(io::Error::other("it is a pipe or a device; save the model to a file")),
             };
             let threads = thread::available_parallelism().map_or(1, usize::from);
-            Ok(Self { stamp: FileStamp::of(&file)?, file, path: path.into(), threads })
+            Ok(Self(Arc::new(OpenFile { stamp: FileStamp::of(&file)?, file, path: path.into(), threads })))
         };
         open().map_err(|cause| Error::Open { path: path.into(), cause })
     }
 
-    fn read_unchanged(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        if range.start > range.end || range.end > self.stamp.size {
+    async fn read_range(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
+        if range.start > range.end || range.end > self.size() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let mut bytes = vec![0; usize::try_from(range.end - range.start).map_err(io::Error::other)?];
-        let outcome = self.fill(&mut bytes, range.start);
+        let bytes = vec![0; usize::try_from(range.end - range.start).map_err(io::Error::other)?];
+        if bytes.len() < BACKGROUND_READ_BYTES {
+            return self.0.read_unchanged(bytes, range.start);
+        }
+        // The read gets a thread of its own, because a caller that blocks on it could starve a shared pool.
+        let (sender, receiver) = oneshot::channel();
+        let file = self.0.clone();
+        thread::Builder::new().name("weftline-read".into()).spawn(move || {
+            // Sending fails only if the caller has abandoned the read.
+            let _ = sender.send(file.read_unchanged(bytes, range.start));
+        })?;
+        receiver.await.map_err(io::Error::other)?
+    }
+}
+
+impl OpenFile {
+    /// Fills `bytes` from `offset` on, and fails if the file has changed since it was opened.
+    fn read_unchanged(&self, mut bytes: Vec<u8>, offset: u64) -> io::Result<Vec<u8>> {
+        let outcome = self.fill(&mut bytes, offset);
         // Checking afterwards also catches a change during the read.
         if FileStamp::of(&self.file)? != self.stamp {
             return Err(io::Error::other("it was changed while in use; try again once it has been written"));
@@ -93,14 +119,14 @@ impl LocalFile {
 
 impl Source for LocalFile {
     fn size(&self) -> u64 {
-        self.stamp.size
+        self.0.stamp.size
     }
 
     fn read(&self, range: Range<u64>) -> BoxFuture<'_, io::Result<Cow<'_, [u8]>>> {
         let with_path = |cause: io::Error| {
-            io::Error::new(cause.kind(), format!("cannot read {}: {cause}", self.path.display()))
+            io::Error::new(cause.kind(), format!("cannot read {}: {cause}", self.0.path.display()))
         };
-        Box::pin(async move { self.read_unchanged(range).map(Cow::Owned).map_err(with_path) })
+        Box::pin(async move { self.read_range(range).await.map(Cow::Owned).map_err(with_path) })
     }
 }
 

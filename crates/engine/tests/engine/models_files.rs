@@ -1,11 +1,14 @@
 //! The ways in which published GGUF files differ from the tiny models, and those that must be refused.
 
-use std::ops::ControlFlow;
+use std::borrow::Cow;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_lite::future::block_on;
 use weftline_backend_cpu::Reference;
 use weftline_engine::{Blueprint, Checkpoint, ModelError};
-use weftline_gguf::{Format, Gguf, Metadata, Value};
+use weftline_gguf::{BoxFuture, Format, Gguf, Metadata, Source, Value};
 use weftline_kernels::{Capacity, Op, Precision};
 
 use crate::models_support::{Answers, Edit, Stored, error_against, exact, reference, refusal, tiny};
@@ -180,7 +183,9 @@ fn uploads_are_bounded_report_progress_and_can_be_cancelled() {
     assert!(matches!(upload(&Edit::of("qwen2").checkpoint(), 0).0, Err(ModelError::OtherCheckpoint)));
 
     let mut expected = Answers::of("qwen2");
-    expected.logits.iter_mut().for_each(|row| *row = row.repeat(250));
+    for row in &mut expected.logits {
+        *row = row.repeat(250);
+    }
     assert!(reference(&checkpoint, exact(), &expected).error(&expected) < 1e-4);
 }
 
@@ -248,4 +253,42 @@ fn a_model_that_an_earlier_release_converted_still_opens() {
         (tokenizer.with_bos(tokenizer.encode("that tent")), tokenizer.eos_ids().to_vec())
     };
     assert_eq!(prompt(&checkpoint), prompt(&Checkpoint::open(tiny("llama/hf")).unwrap()));
+}
+
+/// A file in memory that counts the reads that have begun.
+struct CountingSource {
+    bytes: Vec<u8>,
+    reads: Arc<AtomicUsize>,
+}
+
+impl Source for CountingSource {
+    fn size(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    fn read(&self, range: Range<u64>) -> BoxFuture<'_, std::io::Result<Cow<'_, [u8]>>> {
+        self.reads.fetch_add(1, Ordering::Relaxed);
+        Source::read(&self.bytes, range)
+    }
+}
+
+#[test]
+fn the_next_chunk_is_read_while_one_is_uploaded() {
+    let reads = Arc::new(AtomicUsize::new(0));
+    let source = CountingSource { bytes: Edit::of("llama").bytes(), reads: reads.clone() };
+    let gguf = block_on(Gguf::from_sources(vec![Box::new(source)])).unwrap();
+    let checkpoint = Checkpoint::from_gguf(gguf);
+    let blueprint = Blueprint::new(&checkpoint, &exact()).unwrap();
+    let capacity = Capacity { tokens: 1, selected: 1, slots: 1, decode_steps: 1 };
+
+    // Every weight of this model is one chunk, which takes one read.
+    let mut new_reads = Vec::new();
+    let progress = |_, _| {
+        new_reads.push(reads.swap(0, Ordering::Relaxed));
+        ControlFlow::Continue(())
+    };
+    block_on(blueprint.load(&checkpoint, None, &Reference::new(), capacity, Precision::Fast, progress))
+        .unwrap();
+    assert_eq!(new_reads[1..4], [2, 1, 1], "the first upload overlaps the second read");
+    assert_eq!(new_reads.last(), Some(&0));
 }

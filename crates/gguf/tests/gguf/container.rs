@@ -113,7 +113,9 @@ fn the_writer_takes_data_cut_anywhere_and_empty_tensors() {
     let data: Vec<_> = all.iter().flat_map(contents).collect();
     for size in [1, 7, data.len()] {
         let mut writer = Writer::new(Vec::new(), &Metadata::new(), all.clone()).unwrap();
-        data.chunks(size).for_each(|chunk| writer.write(chunk).unwrap());
+        for chunk in data.chunks(size) {
+            writer.write(chunk).unwrap();
+        }
         assert_holds(&Gguf::from_bytes(writer.finish().unwrap()).unwrap(), &all);
     }
 }

@@ -51,7 +51,9 @@ fn any_field_may_hold_an_extreme_number() {
 fn any_bytes_may_change() {
     fuzz(20_000, |random| {
         let mut bytes = FIXTURE.to_vec();
-        (0..random.u8(1..4)).for_each(|_| mutate::bytes(random, &mut bytes, HEADER));
+        for _ in 0..random.u8(1..4) {
+            mutate::bytes(random, &mut bytes, HEADER);
+        }
         let fetched = block_on(Gguf::from_sources(vec![Box::new(Zeros::after(bytes.clone(), 0))]));
         let opens = survive(bytes);
         assert_eq!(fetched.is_ok(), opens);

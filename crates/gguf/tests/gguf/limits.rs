@@ -26,7 +26,9 @@ impl Source for Zeros {
 
     fn read(&self, range: Range<u64>) -> BoxFuture<'_, std::io::Result<Cow<'_, [u8]>>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        bytes.iter_mut().zip(self.start.iter().skip(range.start as usize)).for_each(|(to, from)| *to = *from);
+        for (to, from) in bytes.iter_mut().zip(self.start.iter().skip(range.start as usize)) {
+            *to = *from;
+        }
         Box::pin(std::future::ready(Ok(bytes.into())))
     }
 }

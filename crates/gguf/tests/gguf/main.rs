@@ -28,7 +28,9 @@ fn contents((name, format, dims): &Tensor) -> Vec<u8> {
 
 fn write(metadata: &Metadata, tensors: &[Tensor]) -> Vec<u8> {
     let mut writer = Writer::new(Vec::new(), metadata, tensors.to_vec()).unwrap();
-    tensors.iter().for_each(|tensor| writer.write(&contents(tensor)).unwrap());
+    for tensor in tensors.iter() {
+        writer.write(&contents(tensor)).unwrap();
+    }
     writer.finish().unwrap()
 }
 
