@@ -1,4 +1,4 @@
-//! Which column or key of a record holds its text and its id.
+//! Finds the column or key of a record that holds its text, and the one that holds its id.
 
 use std::collections::BTreeMap;
 
@@ -7,18 +7,20 @@ use serde_json::{Map, Value};
 
 use super::Record;
 
-/// Where a record's text is looked for without `--column`.
+/// The columns in which a record's text is looked for without `--column`.
 const TEXT_COLUMNS: [&str; 2] = ["state", "text"];
 /// A `state` of at most this many characters on average may be a region or a status, such as `CA` or `open`.
 const SHORT_STATE: usize = 20;
+/// A column must hold this many times the text of a short `state` to cast doubt on `state`.
+const LONGER_FACTOR: usize = 3;
 
 /// The columns or keys that a command reads.
 pub struct Columns<'a> {
-    /// From `--column`.
+    /// The column that `--column` names.
     pub text: Option<&'a str>,
-    /// From `--id-column`.
+    /// The column that `--id-column` names.
     pub id: Option<&'a str>,
-    /// Those that may hold an example's labels.
+    /// The columns that may hold a training example's labels.
     pub labels: &'a [&'a str],
 }
 
@@ -43,7 +45,7 @@ impl Columns<'_> {
             || self.labels.iter().any(|label| is_same(label, column))
     }
 
-    /// The text of a record, or its fault.
+    /// The text of a record, or the reason why the record has none.
     pub fn text_of(&self, fields: &Map<String, Value>) -> Result<String, String> {
         let names = self.text_names();
         let found: Vec<&Value> = names.iter().filter_map(|name| field(fields, name)).collect();
@@ -59,7 +61,8 @@ impl Columns<'_> {
         }
     }
 
-    /// Refuses to take `state` for the text, unasked, if its values are short and another column has more text.
+    /// Refuses a table whose `state` column holds short values while another column holds several times more
+    /// text. `--column` turns this check off.
     pub fn check_state_is_text(&self, records: &[Record], name: &str) -> Result<()> {
         if self.text.is_some() {
             return Ok(());
@@ -74,10 +77,7 @@ impl Columns<'_> {
                 continue;
             };
             states += 1;
-            state_length += match state {
-                Value::String(text) => text.chars().count(),
-                other => other.to_string().len(),
-            };
+            state_length += state.as_str().unwrap_or_default().chars().count();
             for (column, value) in fields {
                 let letters = value.as_str().unwrap_or_default().chars().filter(|c| c.is_alphabetic());
                 *letters_by_column.entry(column).or_default() += letters.count();
@@ -85,7 +85,7 @@ impl Columns<'_> {
         }
         letters_by_column.retain(|column, _| !self.is_read(column));
         if let Some((column, letters)) = letters_by_column.into_iter().max_by_key(|&(_, letters)| letters)
-            && letters > state_length
+            && letters > LONGER_FACTOR * state_length
             && state_length <= SHORT_STATE * states
         {
             bail!(

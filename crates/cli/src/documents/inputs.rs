@@ -15,10 +15,17 @@ pub struct Inputs {
 }
 
 pub(super) struct InputFile {
-    /// `-` is standard input.
+    /// The file's path, or `-` for standard input.
     pub path: PathBuf,
-    /// Whether it was found in a folder, and not named itself.
+    /// Whether the file was found in a folder, and not named on the command line.
     pub is_in_folder: bool,
+}
+
+impl InputFile {
+    /// The file's extension in lower case, or an empty string.
+    pub fn extension(&self) -> String {
+        self.path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
+    }
 }
 
 impl Inputs {
@@ -42,7 +49,8 @@ impl Inputs {
         self.files.iter().map(|file| file.path.clone()).filter(|path| path != "-")
     }
 
-    /// Leaves out the file at `path` wherever it was found in a folder, and returns whether it was.
+    /// Leaves out the file at `path` wherever it was found in a folder. Returns whether the file was in the
+    /// list.
     pub fn remove_from_folders(&mut self, path: &Path) -> bool {
         let Some(unwanted) = ExistingFile::at(path) else { return false };
         let count = self.files.len();

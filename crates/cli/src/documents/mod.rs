@@ -1,4 +1,4 @@
-//! Documents from JSON Lines, tables, text files and folders.
+//! Reads the documents of `ask`, `embed` and `fit` from JSON Lines, tables, text files and folders.
 
 mod columns;
 mod inputs;
@@ -12,11 +12,15 @@ use anyhow::{Result, bail};
 use clap::ValueEnum;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
+use weftline_tokenize::without_bom;
 
 use self::columns::Columns;
 use self::inputs::InputFile;
 pub use self::inputs::Inputs;
-use crate::input;
+use crate::{input, output};
+
+/// The extensions of files that usually hold many records.
+const RECORD_EXTENSIONS: [&str; 4] = ["csv", "tsv", "jsonl", "ndjson"];
 
 /// Some documents failed, each on its own line of the output.
 #[derive(Debug, thiserror::Error)]
@@ -26,14 +30,16 @@ pub struct SomeFailed {
     pub total: usize,
 }
 
+/// One text to answer or embed, with its id.
 pub struct Document {
-    /// Its own id, its file's name, or its number from 1. It is JSON text, so that no number is rounded.
+    /// The record's id, the file's name, or the document's number from 1. The id is kept as JSON text, so that
+    /// no number is rounded.
     pub id: Box<RawValue>,
     /// The file and line, for messages.
     pub place: String,
     /// The text, or why there is none.
     pub text: Result<String, String>,
-    /// Its record's columns or keys.
+    /// The columns or keys of the record that the document came from.
     fields: Map<String, Value>,
 }
 
@@ -44,11 +50,11 @@ impl Document {
 
     /// A whole file as one document.
     fn of_file(name: String, text: Result<String>) -> Result<Self> {
-        let text = text.map_err(|error| format!("{error:#}")).and_then(|text| filled(text, &name));
+        let text = text.map_err(|error| format!("{error:#}")).and_then(|text| non_empty(text, &name));
         Ok(Self { id: to_raw_value(&name)?, place: name, text, fields: Map::new() })
     }
 
-    /// `number` is its id if the record has none.
+    /// A record as a document. `number` is the document's id if the record has none.
     fn of_record(record: Record, number: usize, columns: &Columns) -> Result<Self> {
         let Record { place, value, mut long_numbers } = record;
         let (mut text, fields) = match value {
@@ -70,18 +76,18 @@ impl Document {
                 to_raw_value(&number)?
             }
         };
-        let text = text.map_err(|fault| format!("{place} {fault}")).and_then(|text| filled(text, &place));
+        let text = text.map_err(|fault| format!("{place} {fault}")).and_then(|text| non_empty(text, &place));
         Ok(Self { id, place, text, fields })
     }
 }
 
 /// One JSON value, or one row of a table.
 struct Record {
-    /// Where it begins, for messages.
+    /// Where the record begins, such as `line 3 of a.csv`, for messages.
     place: String,
-    /// Its value, or its fault.
+    /// The record's value, or the reason why it could not be parsed.
     value: Result<Value, String>,
-    /// The numbers that `value` holds rounded, as they were written, by their keys.
+    /// The source text of each number that is rounded in `value`, by its key.
     long_numbers: BTreeMap<String, Box<RawValue>>,
 }
 
@@ -101,7 +107,7 @@ enum Format {
     Text,
 }
 
-/// How documents are found in their files.
+/// The flags that say how documents are read from their files.
 #[derive(clap::Args)]
 pub struct DocumentFlags {
     /// The column or key that holds the text [default: state or text]
@@ -123,24 +129,40 @@ impl DocumentFlags {
         for file in &inputs.files {
             self.read_file(file, &columns, &mut documents)?;
         }
+        self.note_record_files_read_whole(inputs);
         if documents.is_empty() {
             bail!("there are no documents in {}; check the input", inputs.names);
         }
         Ok(documents)
     }
 
+    /// A file in a folder is one text, unless `--format` or `--column` says otherwise.
+    fn reads_whole(&self, file: &InputFile) -> bool {
+        file.is_in_folder && self.format.is_none() && self.column.is_none()
+    }
+
+    /// Prints one note for all the tables and JSON Lines files in folders, since each was read as one text.
+    fn note_record_files_read_whole(&self, inputs: &Inputs) {
+        let holds_records = |file: &&InputFile| RECORD_EXTENSIONS.contains(&file.extension().as_str());
+        let mut files = inputs.files.iter().filter(|file| self.reads_whole(file)).filter(holds_records);
+        let Some(first) = files.next() else { return };
+        let others = match files.count() {
+            0 => String::new(),
+            count => format!(", like {count} more such files"),
+        };
+        output::note(format_args!(
+            "reading {} as one document, since it is in a folder{others}; to read each record, name the file as \
+             an input or add --column",
+            first.path.display()
+        ));
+    }
+
     fn read_file(&self, file: &InputFile, columns: &Columns, documents: &mut Vec<Document>) -> Result<()> {
         let path = &file.path;
         let name = input::name(path);
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-        if file.is_in_folder && self.format.is_none() && self.column.is_none() {
-            let text = match &*extension {
-                "csv" | "tsv" | "jsonl" | "ndjson" => Err(anyhow::anyhow!(
-                    "{name} holds many records; name it as an input, or add --format text to read it whole"
-                )),
-                _ => input::file_text(path),
-            };
-            documents.push(Document::of_file(name, text)?);
+        let extension = file.extension();
+        if self.reads_whole(file) {
+            documents.push(Document::of_file(name, input::file_text(path))?);
             return Ok(());
         }
 
@@ -159,16 +181,19 @@ impl DocumentFlags {
             _ => Format::Text,
         });
         let records = match format {
-            Format::Jsonl => records::read(&without_inner_marks(&text?), &name, columns),
-            Format::Csv => table::read(&without_inner_marks(&text?), &name, columns)?,
-            // A name that is mistyped is no document at all.
+            Format::Jsonl => read_json(&without_inner_boms(&text?), &name, &extension, columns),
+            Format::Csv => {
+                let records = table::read(&without_inner_boms(&text?), &name, columns)?;
+                columns.check_state_is_text(&records, &name)?;
+                records
+            }
+            // A file that does not exist fails the command, and not just one document.
             Format::Text if path != "-" && path.symlink_metadata().is_err() => return text.map(drop),
             Format::Text => {
                 documents.push(Document::of_file(name, text)?);
                 return Ok(());
             }
         };
-        columns.check_state_is_text(&records, &name)?;
         for record in records {
             documents.push(Document::of_record(record, documents.len() + 1, columns)?);
         }
@@ -176,11 +201,27 @@ impl DocumentFlags {
     }
 }
 
-/// Exports that were joined into one file each still begin with a byte order mark.
-fn without_inner_marks(text: &str) -> String {
-    text.replace("\n\u{FEFF}", "\n")
+/// Reads a file of JSON records. Only a `.json` file can be a pandas table, since a line of JSON Lines is one record.
+fn read_json(text: &str, name: &str, extension: &str, columns: &Columns) -> Vec<Record> {
+    if extension == "json"
+        && let Some(rows) = records::read_pandas_table(text, name, columns)
+    {
+        return rows;
+    }
+    let records = records::read(text, name);
+    if records::may_be_columns(&records) {
+        output::note(format_args!(
+            "reading {name} as one document; if it is a table stored by columns, save it as a list of records"
+        ));
+    }
+    records
 }
 
-fn filled(text: String, place: &str) -> Result<String, String> {
+/// Drops byte order marks from the starts of lines. Exports that were joined into one file each begin with one.
+fn without_inner_boms(text: &str) -> String {
+    text.split_inclusive('\n').map(without_bom).collect()
+}
+
+fn non_empty(text: String, place: &str) -> Result<String, String> {
     if text.trim().is_empty() { Err(format!("{place} has no text")) } else { Ok(text) }
 }

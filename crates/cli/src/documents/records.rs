@@ -1,4 +1,4 @@
-//! Records in JSON: one after another, as one list, or column by column as pandas writes a table.
+//! Reads records from JSON: JSON Lines, one list, or a table that pandas has stored column by column.
 
 use std::collections::BTreeMap;
 
@@ -8,28 +8,27 @@ use serde_json::{Deserializer, Map, Value};
 use super::Record;
 use super::columns::{self, Columns};
 
-/// An `f64` keeps every number of this many digits.
+/// An `f64` holds any number with this many decimal digits without rounding it.
 const EXACT_DIGITS: usize = f64::DIGITS as usize;
 
-/// An object whose values are still as they were written.
+/// A JSON object whose values are kept as their source text.
 type RawObject<'a> = BTreeMap<String, &'a RawValue>;
 
-/// Whether `text` begins as JSON does, unlike a log's `[INFO] ...`.
+/// Whether `text` begins like JSON. A log that begins with `[INFO]` does not.
 pub fn is_json(text: &str) -> bool {
     let Some(rest) = text.trim_start().strip_prefix(['{', '[']) else { return false };
     rest.trim_start().starts_with(['"', '{', '}', ']'])
 }
 
-/// The records of a file. `name` is for messages.
-pub fn read(text: &str, name: &str, columns: &Columns) -> Vec<Record> {
+/// Reads the items of a JSON list, or else JSON values that follow one another. `name` is the file's name in
+/// messages.
+pub fn read(text: &str, name: &str) -> Vec<Record> {
     if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(text) {
-        let item =
-            |(index, item): (usize, &RawValue)| parse(format!("item {} of {name}", index + 1), item.get());
-        return items.into_iter().enumerate().map(item).collect();
-    }
-    if let Some(rows) = rows_of_columns(text, columns) {
-        let row = |(index, row): (usize, &String)| parse(format!("row {} of {name}", index + 1), row);
-        return rows.iter().enumerate().map(row).collect();
+        let mut records = Vec::new();
+        for (index, item) in items.into_iter().enumerate() {
+            records.push(parse(format!("item {} of {name}", index + 1), item.get()));
+        }
+        return records;
     }
 
     let first_line = text.trim_start().lines().next().unwrap_or_default().trim();
@@ -42,7 +41,7 @@ pub fn read(text: &str, name: &str, columns: &Columns) -> Vec<Record> {
     while let Some(value) = values.next() {
         let source = match value {
             Ok(value) => value.get(),
-            // The lines of an indented value are no records, so there is no place to go on from.
+            // The lines of an indented value are not records, so reading cannot restart at the next line.
             Err(error) if spans_lines => {
                 let fault = format!("is not valid JSON, and the rest of it was not read: {error}");
                 records.push(Record::new(name.to_owned(), Err(fault)));
@@ -59,7 +58,7 @@ pub fn read(text: &str, name: &str, columns: &Columns) -> Vec<Record> {
     records
 }
 
-/// Reads each line alone, so that a broken one costs only its own record.
+/// Parses each line separately, so that a broken line costs only its own record.
 fn read_lines(text: &str, name: &str) -> Vec<Record> {
     let mut records = Vec::new();
     for (index, line) in text.lines().enumerate() {
@@ -89,38 +88,45 @@ fn parse(place: String, source: &str) -> Record {
     Record { place, value: Ok(value), long_numbers }
 }
 
-/// If `text` is a table stored column by column, the JSON object of each row.
+/// Reads the rows of a table that pandas' `to_json` has stored by columns: `{"text": {"0": "a", "1": "b"}}`.
 ///
-/// Each column is a list, as in `{"text": ["a", "b"]}`, or an object, as in `{"text": {"0": "a", "1": "b"}}`.
-fn rows_of_columns(text: &str, columns: &Columns) -> Option<Vec<String>> {
+/// Returns `None` unless every column has the same integer row keys. Any other object is one record, whose state
+/// may be a list or an object.
+pub fn read_pandas_table(text: &str, name: &str, columns: &Columns) -> Option<Vec<Record>> {
     let table: Map<String, Value> = serde_json::from_str(text).ok()?;
     let text_key = columns.text_names().iter().find_map(|name| columns::key(&table, name))?;
-    let row_names: Vec<String> = match &table[text_key] {
-        Value::Object(cells) => cells.keys().cloned().collect(),
-        Value::Array(cells) => (0..cells.len()).map(|index| index.to_string()).collect(),
-        _ => return None,
-    };
-    // A lone list or object may as well be one structured state.
-    let is_column_alone = match &table[text_key] {
-        Value::Array(cells) => text_key != "state" && cells.iter().all(Value::is_string),
-        _ => row_names.iter().all(|name| name.parse::<u64>().is_ok()),
-    };
-    if table.len() == 1 && !is_column_alone {
+    let row_keys: Vec<&String> = table[text_key].as_object()?.keys().collect();
+    let row_numbers: Vec<usize> = row_keys.iter().map(|key| key.parse().ok()).collect::<Option<_>>()?;
+    // With no second column to confirm the keys, `{"state": {"2023": "a", "2024": "b"}}` is one record.
+    let counts_from_zero = row_numbers.iter().copied().eq(0..row_numbers.len());
+    if row_keys.is_empty() || (table.len() == 1 && !counts_from_zero) {
         return None;
     }
 
-    let mut rows = vec![RawObject::new(); row_names.len()];
-    for (column, cells) in serde_json::from_str::<RawObject>(text).ok()? {
-        let cells: RawObject = match serde_json::from_str::<Vec<&RawValue>>(cells.get()) {
-            Ok(list) => list.into_iter().enumerate().map(|(index, cell)| (index.to_string(), cell)).collect(),
-            Err(_) => serde_json::from_str(cells.get()).ok()?,
-        };
+    let mut rows = vec![RawObject::new(); row_keys.len()];
+    for (column, cells) in serde_json::from_str::<BTreeMap<String, RawObject>>(text).ok()? {
         if cells.len() != rows.len() {
             return None;
         }
-        for (row, row_name) in rows.iter_mut().zip(&row_names) {
-            row.insert(column.clone(), *cells.get(row_name)?);
+        for (row, &row_key) in rows.iter_mut().zip(&row_keys) {
+            row.insert(column.clone(), *cells.get(row_key)?);
         }
     }
-    rows.iter().map(|row| serde_json::to_string(row).ok()).collect()
+    let mut records = Vec::new();
+    for (index, row) in rows.iter().enumerate() {
+        records.push(parse(format!("row {} of {name}", index + 1), &serde_json::to_string(row).ok()?));
+    }
+    Some(records)
+}
+
+/// Whether `records` is one object whose values could be the columns of a table: all lists or objects of one length.
+pub fn may_be_columns(records: &[Record]) -> bool {
+    let [Record { value: Ok(Value::Object(fields)), .. }] = records else { return false };
+    let length = |value: &Value| match value {
+        Value::Array(items) => items.len(),
+        Value::Object(entries) => entries.len(),
+        _ => 0,
+    };
+    let rows = fields.values().next().map_or(0, length);
+    rows > 1 && fields.values().all(|value| length(value) == rows)
 }

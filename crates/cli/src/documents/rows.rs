@@ -1,22 +1,22 @@
-//! Splitting a table into rows and cells, and noticing quotes that were not meant as quoting.
+//! Splits a table into rows and cells, and detects quotes that were not meant as CSV quoting.
 
 use super::columns::is_same;
 
 /// What a `"` at the start of a cell means.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Quotes {
-    /// It opens a cell that may hold separators and line ends, as in CSV.
+    /// The quote opens a cell that may hold separators and line ends, as in CSV.
     Enclose,
-    /// It is part of the text, as in the TSV that databases and scripts write.
+    /// The quote is part of the text, as in the TSV that databases and scripts write.
     Literal,
 }
 
 /// A row that is not blank.
 pub struct Row<'a> {
-    /// The line on which it begins, from 1.
+    /// The line on which the row begins, counted from 1.
     pub line: usize,
     pub cells: Vec<String>,
-    /// Whether a blank row is directly above it.
+    /// Whether a blank row is directly above this row.
     pub follows_blank: bool,
     /// The row as it was written.
     source: &'a str,
@@ -33,7 +33,16 @@ impl Row<'_> {
         self.cells.iter().filter(|cell| is_same(cell, column)).count()
     }
 
-    /// The cells that open with a quote, but do not close with one or do not double those inside.
+    /// Whether every cell is written like a name in code, such as `created_at`, and unlike a title.
+    pub fn has_only_identifiers(&self) -> bool {
+        let is_identifier = |cell: &String| {
+            !cell.starts_with(|c: char| c.is_ascii_digit())
+                && cell.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_')
+        };
+        self.cells.iter().all(is_identifier)
+    }
+
+    /// The cells that open with a quote, but do not close with one or do not double the quotes inside.
     pub fn misquoted_cells(&self) -> Vec<&str> {
         let mut misquoted = Vec::new();
         let mut rest = self.source;

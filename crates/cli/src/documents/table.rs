@@ -1,4 +1,5 @@
-//! Tables as spreadsheets save them: any separator, titles above the header, blank rows.
+//! Reads CSV and TSV tables as spreadsheets save them: with any separator, titles above the header and blank
+//! rows.
 
 use std::cmp::Reverse;
 
@@ -11,7 +12,7 @@ use super::rows::{Quotes, Row, rows};
 use crate::output;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
-/// For a table of one column, whose cells need no quotes around any separator.
+/// The separator for a table of one column, whose cells may hold any other separator without quotes.
 const NO_SEPARATOR: u8 = 0;
 /// How many rows may stand above the header.
 const TITLE_ROWS: usize = 50;
@@ -21,35 +22,37 @@ const NAME_WORDS: usize = 3;
 /// The row that names the columns.
 struct Header<'a> {
     separator: u8,
-    /// The number of rows above it that are not blank.
+    /// The number of non-blank rows above the header.
     index: usize,
     row: Row<'a>,
 }
 
-/// Whether a text of unknown format is a table: a row of short names, and then rows just as wide.
+/// Whether a text of unknown format is a table: its first row names the text's column among other short names,
+/// and a later row is just as wide. Transcripts, logs and forms have rows of equal width too, but no such header.
 pub fn is_table(text: &str, columns: &Columns) -> bool {
     SEPARATORS.into_iter().any(|separator| {
         let top: Vec<Row> = rows(text, separator, Quotes::Enclose).take(TITLE_ROWS).collect();
         let [header, body @ ..] = &top[..] else { return false };
-        // Prose has a space after each comma.
+        // Prose has a space after each comma, so its cells do not start with a letter.
         let is_name = |cell: &String| {
             cell.is_empty()
                 || (cell.starts_with(|c: char| c.is_alphabetic() || c == '_')
                     && cell.split_whitespace().count() <= NAME_WORDS)
         };
-        if header.filled() < 2 || !header.cells.iter().all(is_name) {
-            return false;
-        }
-        let is_as_wide = |row: &Row| row.cells.len() == header.cells.len();
-        if header.cells.iter().any(|cell| columns.is_text(cell)) {
-            body.iter().any(is_as_wide)
-        } else {
-            body.len() >= 2 && body.iter().all(is_as_wide)
-        }
+        // A form may begin with `State<TAB>Ohio`, so a capitalised name counts only beside the id's column.
+        let has_id = header.count(columns.id_name()) > 0;
+        let names_text = |cell: &String| {
+            columns.text_names().contains(&cell.as_str()) || (has_id && columns.is_text(cell))
+        };
+        header.filled() >= 2
+            && header.cells.iter().all(is_name)
+            && header.cells.iter().any(names_text)
+            && body.iter().any(|row| row.cells.len() == header.cells.len())
     })
 }
 
-/// The rows below the header, which is the row that names the text's column. `name` is for messages.
+/// Reads the rows below the header, which is the row that names the text's column. `name` is the file's name in
+/// messages.
 pub fn read(text: &str, name: &str, columns: &Columns) -> Result<Vec<Record>> {
     let Some(header) = find_header(text, columns) else {
         let wanted = columns.text_names().join("` or `");
@@ -68,7 +71,7 @@ pub fn read(text: &str, name: &str, columns: &Columns) -> Result<Vec<Record>> {
         output::note(format_args!("reading the column `{}` of {name}, below line {line}", column.trim()));
     }
 
-    // Exports that were joined repeat their header. With one column, such a row may as well be a text.
+    // Exports that were joined repeat their header. In a table of one column, such a row may be a document.
     let is_record = |row: &Row| row.cells != header.row.cells || header.row.filled() == 1;
     Ok(body.into_iter().filter(is_record).map(|row| header.record(row, name)).collect())
 }
@@ -76,18 +79,12 @@ pub fn read(text: &str, name: &str, columns: &Columns) -> Result<Vec<Record>> {
 impl Header<'_> {
     /// Refuses a header that leaves it unclear which cells to read.
     fn check(&self, text: &str, name: &str, columns: &Columns) -> Result<()> {
-        let Self { row, index, separator } = self;
+        let row = &self.row;
         if let Some(column) = columns.id.filter(|column| row.count(column) == 0) {
             bail!("{name} has no column `{column}`; choose --id-column from {:?}", row.cells);
         }
-        // Under `id,type,body`, the row `1,text,Hello` is data, though one of its cells is `text`.
         if columns.text.is_none()
-            && *index > 0
-            && !row.follows_blank
-            && row.count(columns.id_name()) == 0
-            && let Some(above) = rows(text, *separator, Quotes::Enclose)
-                .take(*index)
-                .find(|above| above.filled() >= row.filled() && !above.cells[0].starts_with("sep="))
+            && let Some(above) = self.rival_header(text, columns)
         {
             bail!(
                 "line {} of {name} may be its header or a row of data below {:?}; name the text with --column",
@@ -99,6 +96,36 @@ impl Header<'_> {
             bail!("{name} has two columns named `{column}`; rename one");
         }
         Ok(())
+    }
+
+    /// The row above this one that seems to be the real header, if this one seems to be data.
+    ///
+    /// Under `id,type,body`, the row `1,text,Hello` is data, though one of its cells is `text`. A title can be just
+    /// as wide as the header, so width alone decides nothing.
+    fn rival_header<'a>(&self, text: &'a str, columns: &Columns) -> Option<Row<'a>> {
+        if self.row.follows_blank || self.row.count(columns.id_name()) > 0 {
+            return None;
+        }
+        let mut all_rows = rows(text, self.separator, Quotes::Enclose);
+        let mut top: Vec<Row> = all_rows.by_ref().take(self.index + 1).collect();
+        let is_as_wide = |row: &Row| row.filled() >= self.row.filled() && !row.cells[0].starts_with("sep=");
+        let rival = top[..self.index].iter().position(is_as_wide)?;
+
+        // A column of categories repeats its values. Exports that were joined repeat whole rows, which is no sign.
+        let column = self.row.cells.iter().position(|cell| columns.is_text(cell))?;
+        let repeats_category = |below: Row| {
+            let Some(cell) = below.cells.get(column).filter(|cell| !cell.trim().is_empty()) else {
+                return false;
+            };
+            top[rival + 1..].iter().any(|row| row.cells.get(column) == Some(cell))
+                && top.iter().all(|row| row.cells != below.cells)
+        };
+        let is_data = top[rival].count(columns.id_name()) > 0
+            || (top[rival].has_only_identifiers()
+                && !self.row.has_only_identifiers()
+                && self.row.filled() > 1)
+            || (self.row.filled() > 1 && all_rows.any(repeats_category));
+        is_data.then(|| top.swap_remove(rival))
     }
 
     /// The rows below the header.
@@ -150,7 +177,8 @@ fn find_header<'a>(text: &'a str, columns: &Columns) -> Option<Header<'a>> {
             }
         }
     }
-    // A title may be the column's very name, and then a fuller row heads rows as wide as itself.
+    // A title may be the single word `Text`. The header is then a later, fuller row above rows of its own
+    // width.
     let first = found.iter().map(|header| header.index).min()?;
     let is_alone = found.iter().all(|header| header.index > first || header.row.filled() == 1);
     let heads_a_table = |header: &Header| {

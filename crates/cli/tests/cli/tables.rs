@@ -1,6 +1,6 @@
 //! Tables and records are read as their authors meant them, or refused with the cause.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::decisions::{MODEL, ask, lines, sandbox};
 use crate::support::Sandbox;
@@ -48,13 +48,10 @@ fn only_columns_that_are_read_need_names_of_their_own() {
 #[test]
 fn json_by_columns_or_with_indentation_gives_its_records() {
     let sandbox = sandbox();
-    for saved in [
-        r#"{"id":{"0":"1","1":"2"},"text":{"0":"good","1":"bad"}}"#,
-        r#"{"id":["1","2"],"text":["good","bad"]}"#,
-        "{\n \"id\": \"1\",\n \"text\": \"good\",\n \"tags\": [\n  \"red\"\n ]\n}\n{\n \"id\": \"2\",\n \"text\": \"bad\"\n}\n",
-    ] {
-        assert_reads_as(&sandbox, "t.jsonl", saved, &["good", "bad"]);
-    }
+    let by_columns = r#"{"id":{"3":"1","7":"2"},"text":{"3":"good","7":"bad"}}"#;
+    assert_reads_as(&sandbox, "t.json", by_columns, &["good", "bad"]);
+    let indented = "{\n \"id\": \"1\",\n \"text\": \"good\",\n \"tags\": [\n  \"red\"\n ]\n}\n{\n \"id\": \"2\",\n \"text\": \"bad\"\n}\n";
+    assert_reads_as(&sandbox, "t.jsonl", indented, &["good", "bad"]);
     let structured = r#"{"id":"1","state":{"from":"Ann","body":"good"}}"#;
     assert_reads_as(&sandbox, "t.json", structured, &[r#"{"from":"Ann","body":"good"}"#]);
 
@@ -65,13 +62,37 @@ fn json_by_columns_or_with_indentation_gives_its_records() {
 }
 
 #[test]
+fn a_record_with_a_structured_state_is_one_document() {
+    let sandbox = sandbox();
+    let assert_is_one = |file: &str, record: &Value| {
+        let state = record.get("state").unwrap_or(&record["text"]);
+        sandbox.write("clean.jsonl", json!(state.to_string()).to_string());
+        sandbox.write(file, record.to_string());
+        assert_eq!(ask(&sandbox, file).text(), ask(&sandbox, "clean.jsonl").text(), "{file}: {record}");
+    };
+    for record in [
+        json!({"state": [{"role": "user"}, {"role": "agent"}], "tags": ["a", "b"]}),
+        json!({"text": ["first turn", "second turn"]}),
+        json!({"state": {"subject": "a", "body": "b"}, "meta": {"subject": "x", "body": "y"}}),
+        json!({"state": {"2023": "a", "2024": "b"}}),
+    ] {
+        assert_is_one("t.jsonl", &record);
+        assert_is_one("t.json", &record);
+    }
+    for file in ["t.jsonl", "t.ndjson"] {
+        assert_is_one(file, &json!({"state": {"0": "first", "1": "second"}}));
+        assert!(ask(&sandbox, file).stderr.contains("as one document"));
+    }
+}
+
+#[test]
 fn a_long_id_keeps_every_digit() {
     let sandbox = sandbox();
     let ids = ["123456789012345678901234", "123456789012345678901235"];
     let [first, second] = ids;
     for saved in [
         format!("{{\"id\":{first},\"text\":\"a\"}}\n{{\"id\": {second}, \"text\":\"\"}}\n"),
-        format!(r#"{{"id":[{first},{second}],"text":["a",""]}}"#),
+        format!(r#"{{"id":{{"0":{first},"1":{second}}},"text":{{"0":"a","1":""}}}}"#),
     ] {
         sandbox.write("t.json", saved);
         for outcome in [ask(&sandbox, "t.json"), sandbox.run("embed llama.gguf --backend reference t.json")] {
@@ -88,8 +109,6 @@ fn a_column_that_may_not_be_the_text_must_be_named() {
     sandbox.write("t.csv", "id,state,comment\n1,CA,The lamp is broken\n2,NY,Works well\n");
     ask(&sandbox, "t.csv").assert_fails(1, "`--column comment` or `--column state`");
     assert_eq!(lines(ask(&sandbox, "t.csv --column state").text()).len(), 2);
-    sandbox.write("t.jsonl", r#"{"state": "open", "body": "The lamp is broken"}"#);
-    ask(&sandbox, "t.jsonl").assert_fails(1, "`--column body`");
     assert_reads_as(
         &sandbox,
         "t.csv",
@@ -98,22 +117,73 @@ fn a_column_that_may_not_be_the_text_must_be_named() {
     );
     assert!(ask(&sandbox, "t.csv").stderr.contains("reading the column `state` of t.csv"));
 
-    sandbox.write("t.csv", "id,type,body\n1,image,A lamp\n2,text,Hello\n3,text,Bye\n");
-    ask(&sandbox, "t.csv").assert_fails(1, "line 3 of t.csv may be its header or a row of data");
+    for table in [
+        "id,type,body\n1,image,A lamp\n2,text,Hello\n3,text,Bye\n",
+        "type,body\nimage,A lamp\ntext,Hello\nsound,A bell\n",
+        "Message type,Body\nimage,A lamp\ntext,Hello\ntext,Bye\n",
+        "Message type,Body\nimage,A lamp\ntext,Hello\nimage,A chair\n",
+    ] {
+        sandbox.write("t.csv", table);
+        ask(&sandbox, "t.csv").assert_fails(1, "line 3 of t.csv may be its header or a row of data");
+    }
 }
 
 #[test]
-fn a_table_is_never_one_document_unasked() {
+fn a_short_state_beside_a_longer_field_is_the_text() {
     let sandbox = sandbox();
-    let piped =
-        |flags: &str, text: &str| sandbox.call(&format!("ask {MODEL} --questions q.json {flags}"), &[], text);
-    assert_reads_as(&sandbox, "t.txt", "id\ttext\n1\tgood\n2\tbad\n", &["good", "bad"]);
-    assert_eq!(lines(piped("", "id,text\n1,good\n2,bad\n").text()).len(), 2);
-    piped("", "id,body\n1,good\n2,bad\n").assert_fails(1, "--column");
-    assert_eq!(lines(piped("--format text", "id,body\n1,good\n2,bad\n").text()).len(), 1);
-    assert_eq!(lines(piped("", "Hello, Ann\nIt broke, sadly\nYours, Bo\n").text()).len(), 1);
+    let record = r#"{"id":"1","state":"lamp broken","customer":"Alexandra Montgomery"}"#;
+    assert_reads_as(&sandbox, "t.jsonl", record, &["lamp broken"]);
+    let record = r#"{"id":"1","state":"bad","customer":"Alexandra Montgomery"}"#;
+    assert_reads_as(&sandbox, "t.jsonl", record, &["bad"]);
+    let table = "id,state,customer\n1,lamp broken,Alexandra Montgomery\n";
+    assert_reads_as(&sandbox, "t.csv", table, &["lamp broken"]);
+}
 
-    sandbox.write("docs/t.csv", "id,text\n1,good\n2,bad\n");
-    let in_folder = ask(&sandbox, "docs");
-    assert!(in_folder.status == 3 && in_folder.stdout.contains("holds many records"), "{}", in_folder.stdout);
+#[test]
+fn a_title_as_wide_as_the_header_is_skipped() {
+    let sandbox = sandbox();
+    let table = "text,stars\ngood,5\nbad,1\n";
+    sandbox.write("clean.csv", table);
+    let expected = ask(&sandbox, "clean.csv").text().to_owned();
+    for title in
+        ["Customer reviews,exported today", "Reviews,2024", "Report,Reviews\nDate,2024-05-01", "source,web"]
+    {
+        sandbox.write("t.csv", format!("{title}\n{table}"));
+        assert_eq!(ask(&sandbox, "t.csv").text(), expected, "{title}");
+    }
+}
+
+#[test]
+fn a_text_is_a_table_only_if_its_header_names_the_text() {
+    let sandbox = sandbox();
+    let ask_piped = |text: &str| sandbox.call(&format!("ask {MODEL} --questions q.json"), &[], text);
+    assert_reads_as(&sandbox, "t.txt", "id\ttext\n1\tgood\n2\tbad\n", &["good", "bad"]);
+    assert_eq!(lines(ask_piped("id,text\n1,good\n2,bad\n").text()).len(), 2);
+    for text in [
+        "Hello, Ann\nIt broke, sadly\nYours, Bo\n",
+        "Alice\tHello there\nBob\tMy lamp broke\nAlice\tSorry",
+        "INFO|auth|login ok\nWARN|auth|bad password\nINFO|db|ready\n",
+        "Name\tJohn Smith\nOrder\tA17\nProblem\tLamp broken\n",
+        "State\tOhio\nCity\tAkron\nProblem\tLamp broken\n",
+    ] {
+        sandbox.write("t.txt", text);
+        let whole = ask(&sandbox, "t.txt --format text").json();
+        assert_eq!(ask(&sandbox, "t.txt").json(), whole, "{text}");
+        assert_eq!(ask_piped(text).json()["answers"], whole["answers"], "{text}");
+        assert!(
+            sandbox.call("embed llama.gguf --backend reference", &[], text).json()["embedding"].is_array()
+        );
+    }
+}
+
+#[test]
+fn a_table_in_a_folder_is_one_document_with_a_note() {
+    let sandbox = sandbox();
+    sandbox.write("docs/a.csv", "id,text\n1,good\n2,bad\n");
+    sandbox.write("docs/b.jsonl", "\"good\"\n\"bad\"\n");
+    let outcome = ask(&sandbox, "docs");
+    assert_eq!(outcome.text(), ask(&sandbox, "docs --format text").text());
+    assert_eq!(lines(outcome.text()).len(), 2);
+    assert!(outcome.stderr.contains("a.csv as one document"), "{}", outcome.stderr);
+    assert_eq!(lines(ask(&sandbox, "docs --column text").text()).len(), 4);
 }
