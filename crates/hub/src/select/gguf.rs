@@ -1,15 +1,17 @@
-//! The GGUF models among a repository's file names, and which of them a reference means.
+//! Finds the GGUF models among a repository's file names, and selects the one that a reference means.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::checkpoint;
 use crate::names::{Role, Shard, base_name, mentions_draft, quant_tag, strip_extension};
 
-/// The tags tried, in order, when a reference names none.
-const DEFAULT_TAGS: [&str; 14] = [
-    "Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q4_K_XL", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "IQ4_XS", "BF16",
-    "F16", "FP16", "F32",
-];
+/// The quantization tags that are tried, in order, when a reference names none.
+const DEFAULT_QUANT_TAGS: [&str; 10] =
+    ["Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q4_K_XL", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "IQ4_XS"];
+/// The float tags that are tried, in order, when no file has one of [`DEFAULT_QUANT_TAGS`].
+const DEFAULT_FLOAT_TAGS: [&str; 4] = ["BF16", "F16", "FP16", "F32"];
+/// The roles of whole models, with the preferred role first.
+const MODEL_ROLES: [Role; 2] = [Role::Model, Role::ModelWithMtp];
 
 /// A GGUF model, split or not, whose files may not all be there.
 pub(crate) struct Gguf {
@@ -62,13 +64,14 @@ fn files_by_stem(names: &[String]) -> BTreeMap<&str, Vec<String>> {
     }
     // Where a model is published both whole and split, the whole file wins.
     for (stem, (shard, present)) in split {
-        models.entry(stem).or_insert_with(|| parts(&shard, present));
+        models.entry(stem).or_insert_with(|| shard_names(&shard, present));
     }
     models
 }
 
-/// The parts in order up to the first missing one, and then only those present: a name may promise thousands.
-fn parts(shard: &Shard, mut present: BTreeSet<&String>) -> Vec<String> {
+/// The names of a model's shards: in order up to the first missing one, and then only those that are present. A
+/// name may claim thousands of shards.
+fn shard_names(shard: &Shard, mut present: BTreeSet<&String>) -> Vec<String> {
     let mut files = Vec::new();
     for name in shard.siblings() {
         let is_missing = !present.remove(&name);
@@ -87,20 +90,29 @@ pub(crate) fn matching<'a>(all: &'a [Gguf], wanted: &str) -> Vec<&'a Gguf> {
     if !named.is_empty() {
         return named;
     }
-    let mut roles = vec![Role::Model, Role::ModelWithMtp];
+    let mut roles = MODEL_ROLES.to_vec();
     if mentions_draft(wanted) {
         roles.push(Role::Draft);
     }
     first_nonempty(roles.into_iter().map(|role| with_tag(all, role, wanted)))
 }
 
-/// The GGUFs that fit a reference with no tag: those with the first of [`DEFAULT_TAGS`], or else every model.
+/// The GGUFs that fit a reference with no tag.
+///
+/// The quantization ranks first, since it decides the size of the download. Within one quantization, a plain model
+/// comes before one with MTP layers. If no default tag is found, every model fits.
 pub(crate) fn defaults(all: &[Gguf]) -> Vec<&Gguf> {
-    let Some(role) = all.iter().map(|gguf| gguf.role).min().filter(|&role| role < Role::Draft) else {
+    for tag in DEFAULT_QUANT_TAGS {
+        let quantized = first_nonempty(MODEL_ROLES.into_iter().map(|role| with_tag(all, role, tag)));
+        if !quantized.is_empty() {
+            return quantized;
+        }
+    }
+    let Some(role) = MODEL_ROLES.into_iter().find(|&role| all.iter().any(|gguf| gguf.role == role)) else {
         return Vec::new();
     };
-    let tagged = first_nonempty(DEFAULT_TAGS.iter().map(|tag| with_tag(all, role, tag)));
-    if tagged.is_empty() { all.iter().filter(|gguf| gguf.role == role).collect() } else { tagged }
+    let floats = first_nonempty(DEFAULT_FLOAT_TAGS.iter().map(|tag| with_tag(all, role, tag)));
+    if floats.is_empty() { all.iter().filter(|gguf| gguf.role == role).collect() } else { floats }
 }
 
 /// The GGUFs that have a file at the path `wanted`, or else one of that name in any folder.

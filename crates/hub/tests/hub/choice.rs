@@ -149,6 +149,13 @@ fn the_plain_model_comes_before_the_one_with_mtp_layers() {
 }
 
 #[test]
+fn the_quantization_ranks_before_mtp_layers() {
+    for other in ["X-BF16.gguf", "X-Q8_0.gguf"] {
+        assert_eq!(first_of("o/r", &["X-MTP-Q4_K_M.gguf", other], None).unwrap(), "X-MTP-Q4_K_M.gguf");
+    }
+}
+
+#[test]
 fn a_repository_of_drafts_gives_a_draft() {
     for names in [["dspark-x-Q8_0.gguf", "dspark-x-BF16.gguf"], ["X-DSpark-Q8_0.gguf", "X-DSpark-BF16.gguf"]]
     {
