@@ -13,8 +13,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use crate::error::At;
-use crate::listing::{self, Entry, Listing};
+use crate::error::AtPath;
+use crate::listing::{self, ListedFile, Listing};
 use crate::reference::Source;
 use crate::{Result, safe};
 
@@ -58,10 +58,11 @@ impl RepoCache {
     /// The commit that `revision` stood for when it was last fetched.
     pub fn commit(&self, revision: &str) -> Option<String> {
         let saved = fs::read_to_string(self.folder.join("refs").join(revision));
-        Some(saved.as_deref().unwrap_or(revision).trim().to_owned()).filter(|commit| safe::is_hex(commit, 40))
+        Some(saved.as_deref().unwrap_or(revision).trim().to_owned()).filter(|commit| safe::is_sha1(commit))
     }
 
-    /// Every commit with a snapshot: that of `revision`, then the newest first.
+    /// Every commit that has a snapshot. The commit of `revision` is first, and the others follow from newest
+    /// to oldest.
     pub fn commits(&self, revision: &str) -> Result<Vec<String>> {
         let current = self.commit(revision);
         let mut commits = children(&self.folder.join("snapshots"))?;
@@ -72,7 +73,7 @@ impl RepoCache {
         Ok(commits)
     }
 
-    /// A list that is absent or damaged is simply fetched again.
+    /// The commit's saved file list, or `None` if it is absent or damaged and must be fetched again.
     pub fn listing(&self, commit: &str) -> Option<Listing> {
         serde_json::from_slice(&fs::read(self.listing_path(commit)).ok()?).ok()
     }
@@ -83,11 +84,12 @@ impl RepoCache {
         files.into_iter().map(|entry| entry.path).collect()
     }
 
-    pub fn holds(&self, commit: &str, entry: &Entry) -> bool {
+    /// Whether the commit's snapshot has the file of `entry`, at its listed size.
+    pub fn holds(&self, commit: &str, entry: &ListedFile) -> bool {
         has_size(&self.snapshot(commit).join(&entry.path), entry.size)
     }
 
-    /// Makes `listing` the one that `revision` stands for.
+    /// Saves `listing`, and points `revision` at its commit.
     pub fn record(&self, revision: &str, listing: &Listing) -> Result<()> {
         let path = self.listing_path(&listing.commit);
         replace(&path, &serde_json::to_vec(listing).map_err(io::Error::from).at(&path)?)?;
@@ -97,8 +99,8 @@ impl RepoCache {
         replace(&self.folder.join("refs").join(revision), listing.commit.as_bytes())
     }
 
-    /// Shows the entry's blob in a snapshot.
-    pub fn link(&self, commit: &str, entry: &Entry) -> Result<()> {
+    /// Links the entry's blob into the commit's snapshot.
+    pub fn link(&self, commit: &str, entry: &ListedFile) -> Result<()> {
         let link = self.snapshot(commit).join(&entry.path);
         create_parent(&link)?;
         remove_file(&link)?;
@@ -140,7 +142,8 @@ pub(crate) enum Lock {
     Unsupported,
 }
 
-/// Some versions of the Python client delete a lock file as they release it; a lock on that one excludes nobody.
+/// Whether `file` is still the file at `path`. Some versions of the Python client delete a lock file as they
+/// release it, and a lock on a deleted file excludes nobody.
 #[cfg(unix)]
 fn is_still_at(file: &File, path: &Path) -> bool {
     use std::os::unix::fs::MetadataExt;
@@ -180,7 +183,7 @@ fn replace(path: &Path, content: &[u8]) -> Result<()> {
     file.persist(path).map(drop).map_err(|failure| failure.error).at(path)
 }
 
-/// The sorted names in a folder; none if there is no such folder.
+/// The sorted names in a folder, or none if the folder does not exist.
 pub(crate) fn children(folder: &Path) -> Result<Vec<String>> {
     if !folder.is_dir() {
         return Ok(Vec::new());

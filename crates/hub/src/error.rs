@@ -1,4 +1,4 @@
-//! What can go wrong, each with its remedy.
+//! The errors of this crate. Each message names a remedy.
 
 use std::io;
 use std::path::PathBuf;
@@ -115,12 +115,12 @@ pub(crate) fn without_query(url: &str) -> &str {
 
 /// Attaches the path to a file system error.
 #[cfg(feature = "client")]
-pub(crate) trait At<T> {
+pub(crate) trait AtPath<T> {
     fn at(self, path: &std::path::Path) -> Result<T, Error>;
 }
 
 #[cfg(feature = "client")]
-impl<T> At<T> for io::Result<T> {
+impl<T> AtPath<T> for io::Result<T> {
     fn at(self, path: &std::path::Path) -> Result<T, Error> {
         self.map_err(|cause| Error::Io { path: path.into(), cause })
     }

@@ -1,4 +1,4 @@
-//! HTTP requests: trust, the token, timeouts, and what each status means.
+//! Sends HTTP requests: TLS trust, the access token, timeouts, and the meaning of each status.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,10 +14,12 @@ use crate::{Error, Result, proxy, retry};
 
 pub(crate) type Response = ureq::http::Response<ureq::Body>;
 
+/// An HTTP client that sends the access token to the hub and to no other host.
 #[derive(Clone)]
 pub(crate) struct Client {
     agent: ureq::Agent,
-    /// The hub's address, ending in `/` so that a longer host name or port is not a match for it.
+    /// The hub's base URL. It ends in `/`, so that a URL with a longer host name or port does not start with
+    /// it.
     pub hub: String,
     authorization: Option<String>,
     /// Set once the hub has refused the token and answered the same request without it.
@@ -54,14 +56,16 @@ impl Client {
         Ok(Self { agent: config.build().into(), hub, authorization, is_token_invalid: Arc::default() })
     }
 
-    /// One GET, following redirects. Every status but success and 416 (no such range) is an error.
+    /// Sends a GET request and follows redirects. Every status except success and 416 (no such range) is an
+    /// error.
     pub fn get(&self, url: &str, headers: &[(&str, &str)]) -> Result<Response> {
         let mut response = self.call(url, headers)?;
-        // A redirect drops the token. One that stays on the hub, as a renamed repository's does, still needs it.
-        let landed = response.get_uri().to_string();
+        // A redirect drops the token. A redirect that stays on the hub, as that of a renamed repository does,
+        // still needs the token.
+        let final_url = response.get_uri().to_string();
         let is_refused = matches!(response.status().as_u16(), 401 | 403 | 404);
-        if is_refused && landed != url && self.authorization_for(&landed).is_some() {
-            response = self.call(&landed, headers)?;
+        if is_refused && final_url != url && self.authorization_for(&final_url).is_some() {
+            response = self.call(&final_url, headers)?;
         }
         let status = response.status().as_u16();
         let rate_limited = |wait| Error::RateLimited { url: without_query(url).into(), status, wait };
@@ -81,7 +85,7 @@ impl Client {
         self.authorization.as_deref()
     }
 
-    /// One GET, with the token if it goes to the hub.
+    /// Sends a GET request, with the token if the request goes to the hub.
     fn call(&self, url: &str, headers: &[(&str, &str)]) -> Result<Response> {
         let authorization = self.authorization_for(url);
         let response = self.send(url, headers, authorization)?;
@@ -92,6 +96,7 @@ impl Client {
         // The hub refuses an expired token even for a public repository.
         let anonymous = self.send(url, headers, None)?;
         if anonymous.status().is_success() {
+            tracing::warn!("the hub refused the access token, so requests continue without it");
             self.is_token_invalid.store(true, Ordering::Relaxed);
         }
         Ok(anonymous)
@@ -106,10 +111,20 @@ impl Client {
         for &(name, value) in headers {
             request = request.header(name, value);
         }
-        request.call().map_err(|error| failure(url, error))
+        let response = request.call().map_err(|error| failure(url, error))?;
+        // The query of the final URL may hold a signature, so only its host and path are logged.
+        tracing::debug!(
+            host = response.get_uri().host(),
+            path = response.get_uri().path(),
+            status = response.status().as_u16(),
+            range = header(&response, "content-range"),
+            "GET request answered"
+        );
+        Ok(response)
     }
 }
 
+/// Converts an error of the HTTP library. Every failure except an untrusted certificate may be retried.
 pub(crate) fn failure(url: &str, error: ureq::Error) -> Error {
     if is_untrusted(&error) {
         Error::bad_response(url, format!("{error} (SSL_CERT_FILE names the certificates to trust)"))
@@ -159,7 +174,7 @@ pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> 
     response.headers().get(name)?.to_str().ok()
 }
 
-/// What identifies this version of a file, in a form that `If-Range` accepts.
+/// The ETag or date that identifies this version of a file, in a form that `If-Range` accepts.
 pub(crate) fn version(response: &Response) -> Option<&str> {
     header(response, "etag")
         .filter(|tag| !tag.starts_with("W/"))
@@ -168,13 +183,13 @@ pub(crate) fn version(response: &Response) -> Option<&str> {
 
 /// Where a response's body lies in its file.
 #[derive(Clone, Copy)]
-pub(crate) struct Extent {
+pub(crate) struct ContentRange {
     pub start: u64,
     pub file_size: Option<u64>,
 }
 
-impl Extent {
-    /// `None` when the body is not part of the file.
+impl ContentRange {
+    /// The range of `response`, or `None` if its body is not part of the file.
     pub fn of(response: &Response) -> Option<Self> {
         match response.status().as_u16() {
             200 => Some(Self { start: 0, file_size: response.body().content_length() }),

@@ -1,4 +1,4 @@
-//! The entry point: deciding between the cache and the network.
+//! The entry point of the crate, which decides between the cache and the network.
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -7,22 +7,23 @@ use std::path::{Path, PathBuf};
 use crate::cache::RepoCache;
 use crate::http::Client;
 use crate::inventory::{self, CachedModel};
-use crate::reference::{Kind, Reference, Source};
+use crate::reference::{Reference, Source, Target};
 use crate::remote::{Progress, RemoteModel};
 use crate::retry::with_retries;
 use crate::settings::{Settings, UserFolders};
 use crate::{Error, Result};
 
-/// A Hugging Face hub and the local cache of its files. Making one touches no network.
+/// A Hugging Face hub and the local cache of its files. Creating a `Hub` does not use the network.
 #[derive(Clone)]
 pub struct Hub(Settings);
 
 /// Where a model is.
 #[derive(Debug)]
 pub enum Location {
-    /// On disk: a GGUF file or a folder. Do not follow its link, since other shards lie beside the link itself.
+    /// The model is on disk, as a GGUF file or the folder of a safetensors checkpoint. The path may be a
+    /// symbolic link. Do not resolve the link, since the other shards lie beside the link itself.
     Local(PathBuf),
-    /// At least partly still to download.
+    /// At least a part of the model still has to be downloaded.
     Remote(RemoteModel),
 }
 
@@ -47,7 +48,7 @@ impl Hub {
         Self(Settings { token: Some(token.into()), ..self.0 })
     }
 
-    /// `true` forbids the network. `false` changes nothing, so that `HF_HUB_OFFLINE` still holds.
+    /// Forbids the network if `offline` is true. `false` changes nothing, so that `HF_HUB_OFFLINE` still holds.
     pub fn with_offline(self, offline: bool) -> Self {
         Self(Settings { offline: offline || self.0.offline, ..self.0 })
     }
@@ -57,36 +58,46 @@ impl Hub {
         &self.0.cache
     }
 
-    /// Finds a model without downloading it. The cache comes first, and also stands in when the hub fails.
+    /// Finds a model without downloading it. The cache is searched first, and is also the fallback when the hub
+    /// fails.
     pub fn locate(&self, reference: &Reference) -> Result<Location> {
         let source = match &reference.0 {
-            Kind::Path(path) => return Ok(Location::Local(path.clone())),
-            Kind::Remote(source) => source,
+            Target::Path(path) => return Ok(Location::Local(path.clone())),
+            Target::Remote(source) => source,
         };
         let cache = RepoCache::of(self.cache(), source);
         if let Some(path) = inventory::find_recorded(&cache, source) {
+            tracing::debug!(model = %source, path = %path.display(), "cache hit");
             return Ok(Location::Local(path));
         }
-        // Files alone cannot tell whether the repository has a better fit, or a template that is not here.
-        let Some(stand_in) = inventory::find_by_name(&cache, source)? else {
-            return self.ask_with_retries(source);
+        // Without a saved file list, only the hub can tell whether the repository has a better match, or a chat
+        // template that is not cached.
+        let Some(cached) = inventory::find_by_name(&cache, source)? else {
+            return self.query_hub_with_retries(source);
         };
-        match self.ask(source) {
+        match self.query_hub(source) {
+            Err(Error::Offline { .. }) => {
+                tracing::debug!(model = %source, path = %cached.display(), "cache hit in offline mode");
+                Ok(Location::Local(cached))
+            }
             Err(
-                Error::Offline { .. }
-                | Error::Unreachable { .. }
+                error @ (Error::Unreachable { .. }
                 | Error::RateLimited { .. }
                 | Error::BadResponse { .. }
                 | Error::Status { .. }
                 | Error::RepoNotFound { .. }
                 | Error::AccessDenied { .. }
-                | Error::NoSuchQuant { .. },
-            ) => Ok(Location::Local(stand_in)),
+                | Error::NoSuchQuant { .. }),
+            ) => {
+                tracing::warn!(model = %source, %error, "the hub failed, so the cached model is used");
+                Ok(Location::Local(cached))
+            }
             answer => answer,
         }
     }
 
-    /// [`locate`](Self::locate), then [`RemoteModel::download`] if need be: the GGUF's first shard, or the folder.
+    /// Finds a model and downloads it if needed. Returns the path of the GGUF's first shard, or of the
+    /// checkpoint's folder.
     pub fn resolve(
         &self,
         reference: &Reference,
@@ -102,12 +113,15 @@ impl Hub {
         progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<PathBuf> {
         match &reference.0 {
-            Kind::Remote(source) if !self.0.offline => self.ask_with_retries(source)?.into_path(progress),
+            Target::Remote(source) if !self.0.offline => {
+                self.query_hub_with_retries(source)?.into_path(progress)
+            }
             _ => self.resolve(reference, progress),
         }
     }
 
-    /// The whole GGUF and safetensors models in the cache, whoever downloaded them, sorted by name.
+    /// The complete GGUF and safetensors models in the cache, sorted by name. Models that other programs
+    /// downloaded are included.
     pub fn list(&self) -> Result<Vec<CachedModel>> {
         inventory::list(self.cache())
     }
@@ -116,21 +130,26 @@ impl Hub {
     /// Returns the bytes freed. Files outside the cache are never touched.
     pub fn remove(&self, reference: &Reference) -> Result<u64> {
         match &reference.0 {
-            Kind::Path(_) => Err(Error::NotCached { reference: reference.to_string() }),
-            Kind::Remote(source) => crate::remove::remove(self.cache(), source),
+            Target::Path(_) => Err(Error::NotCached { reference: reference.to_string() }),
+            Target::Remote(source) => crate::remove::remove(self.cache(), source),
         }
     }
 
-    fn ask(&self, source: &Source) -> Result<Location> {
+    fn query_hub(&self, source: &Source) -> Result<Location> {
         if self.0.offline {
             return Err(Error::Offline { reference: source.to_string() });
         }
         let model = RemoteModel::find(&Client::new(&self.0)?, RepoCache::of(self.cache(), source), source)?;
-        Ok(model.adopt().map_or(Location::Remote(model), Location::Local))
+        if let Some(path) = model.path_if_cached() {
+            tracing::debug!(model = %source, path = %path.display(), "cache hit, confirmed by the hub");
+            return Ok(Location::Local(path));
+        }
+        tracing::debug!(model = %source, files = model.files().len(), bytes = model.size(), "cache miss");
+        Ok(Location::Remote(model))
     }
 
-    fn ask_with_retries(&self, source: &Source) -> Result<Location> {
-        with_retries(|| self.ask(source))
+    fn query_hub_with_retries(&self, source: &Source) -> Result<Location> {
+        with_retries(|| self.query_hub(source))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which models the cache holds.
+//! Finds and lists the models that the cache holds.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,29 +6,29 @@ use std::time::SystemTime;
 
 use crate::Result;
 use crate::cache::{RepoCache, URL_OWNER, children, files_under};
-use crate::error::At;
+use crate::error::AtPath;
 use crate::names::Role;
 use crate::reference::{MAIN, Source};
 use crate::select::gguf::{self, Gguf};
 use crate::select::{Format, Selection, checkpoint, select_among};
 
-/// A whole model in the cache.
+/// A complete model in the cache.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CachedModel {
-    /// A reference that opens or removes it.
+    /// A reference that opens or removes the model.
     pub name: String,
-    /// The GGUF's first shard, or the folder.
+    /// The GGUF's first shard, or the folder of the safetensors checkpoint.
     pub path: PathBuf,
-    /// How it is stored.
+    /// How the model is stored.
     pub format: Format,
-    /// The size of its files in bytes.
+    /// The size of the model's files in bytes.
     pub size: u64,
-    /// When the last of its files was written.
+    /// When the last of the model's files was written.
     pub modified: SystemTime,
 }
 
-/// The model that `source` means by the saved file list, if all of it is here.
+/// The path of the model that `source` selects from the saved file list, if all its files are cached.
 pub(crate) fn find_recorded(cache: &RepoCache, source: &Source) -> Option<PathBuf> {
     let commit = cache.commit(source.revision())?;
     let (format, entries) = cache.listing(&commit)?.select(source).ok()?;
@@ -36,9 +36,10 @@ pub(crate) fn find_recorded(cache: &RepoCache, source: &Source) -> Option<PathBu
     is_whole.then(|| format.entry_point(cache.snapshot(&commit), &entries[0].path))
 }
 
-/// The model that `source` would mean if the repository had only the files that are here.
+/// The path of the model that `source` would select if the repository had only the cached files.
 pub(crate) fn find_by_name(cache: &RepoCache, source: &Source) -> Result<Option<PathBuf>> {
-    // Fetching one quantization moves `main` past the others, which are still good. A named revision is exact.
+    // Downloading one quantization moves `main` past the commits of the others, which are still usable. Any
+    // other revision must match exactly.
     let commits = match source.revision() {
         MAIN => cache.commits(MAIN)?,
         revision => cache.commit(revision).into_iter().collect(),

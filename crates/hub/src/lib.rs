@@ -8,6 +8,8 @@ mod select;
 #[cfg(feature = "client")]
 mod cache;
 #[cfg(feature = "client")]
+mod download;
+#[cfg(feature = "client")]
 mod http;
 #[cfg(feature = "client")]
 mod hub;
@@ -33,8 +35,6 @@ mod retry;
 mod safe;
 #[cfg(feature = "client")]
 mod settings;
-#[cfg(feature = "client")]
-mod transfer;
 
 pub use error::Error;
 pub use hash::{HashKind, Hasher};

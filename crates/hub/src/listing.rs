@@ -1,4 +1,4 @@
-//! Asking the hub, or a plain web server, which files there are.
+//! Lists the files of a repository on the hub, or the shards behind a plain URL.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha1::{Digest, Sha1};
 
 use crate::error::without_query;
-use crate::http::{self, Client, Extent};
+use crate::http::{self, Client, ContentRange};
 use crate::names::{self, Shard};
 use crate::reference::Source;
 use crate::safe;
@@ -20,25 +20,26 @@ const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 /// The hub sends 1,000 entries a page and allows 100,000 files.
 const MAX_PAGES: usize = 1000;
 const MAX_FILES: usize = 200_000;
-/// Of the names and hashes of all files.
+/// The size limit of the names and hashes of all listed files together.
 const MAX_LISTED_BYTES: usize = 64 << 20;
 
 /// The files of one commit. A plain URL is given a commit and blob names made from its versions.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Listing {
-    /// The repository as the hub spells it today, or the URL.
+    /// The repository's current name on the hub, or the URL.
     pub origin: String,
     pub commit: String,
-    pub files: Vec<Entry>,
+    pub files: Vec<ListedFile>,
 }
 
+/// One file of a [`Listing`].
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct ListedFile {
     pub path: String,
     pub size: u64,
-    /// The name under `blobs/`.
+    /// The file's name under `blobs/` in the cache.
     pub blob: String,
-    /// Which hash of the content `blob` is.
+    /// The kind of hash that `blob` is.
     pub check: HashKind,
 }
 
@@ -51,7 +52,7 @@ impl Listing {
     }
 
     /// The entries of the model that `source` asks for, each safe to store.
-    pub fn select(&self, source: &Source) -> Result<(Format, Vec<Entry>)> {
+    pub fn select(&self, source: &Source) -> Result<(Format, Vec<ListedFile>)> {
         let names: Vec<_> = self.files.iter().map(|entry| entry.path.clone()).collect();
         // A URL names its file, whatever that is called.
         let wanted =
@@ -60,15 +61,17 @@ impl Listing {
         let by_path: HashMap<_, _> = self.files.iter().map(|entry| (&entry.path, entry)).collect();
         let find = |name: &String| by_path.get(name).copied().cloned();
         let entries: Vec<_> = selection.files.iter().filter_map(find).collect();
-        for Entry { path, blob, check, .. } in &entries {
+        for ListedFile { path, blob, check, .. } in &entries {
             if !safe::is_safe_path(path) {
                 return Err(Error::UnsafeName { name: path.clone() });
             }
-            // The hub stars out the hashes of a gated repository.
+            // The hub replaces the hashes of a gated repository with asterisks.
             if blob.starts_with('*') {
                 return Err(Error::AccessDenied { repo: source.name().into() });
             }
-            if !safe::is_hex(blob, if *check == HashKind::Sha256 { 64 } else { 40 }) {
+            let is_hash =
+                if *check == HashKind::Sha256 { safe::is_sha256(blob) } else { safe::is_sha1(blob) };
+            if !is_hash {
                 return Err(Error::UnsafeName { name: blob.clone() });
             }
         }
@@ -76,7 +79,7 @@ impl Listing {
     }
 
     /// Where the entry's bytes are served.
-    pub fn url(&self, client: &Client, source: &Source, entry: &Entry) -> String {
+    pub fn url(&self, client: &Client, source: &Source, entry: &ListedFile) -> String {
         match source {
             Source::Repo { .. } => {
                 let path = utf8_percent_encode(&entry.path, PATH);
@@ -105,7 +108,7 @@ fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
         }
         other => other,
     })?;
-    if !safe::is_hex(&commit, 40) {
+    if !safe::is_sha1(&commit) {
         return Err(Error::UnsafeName { name: commit });
     }
     // A renamed repository redirects, and a redirect drops the token, so go on under the current name.
@@ -125,7 +128,7 @@ fn of_repo(client: &Client, id: &str, revision: &str) -> Result<Listing> {
 }
 
 /// Every file of a repository at `revision`, which is already percent-encoded.
-fn tree(client: &Client, id: &str, revision: &str) -> Result<Vec<Entry>> {
+fn tree(client: &Client, id: &str, revision: &str) -> Result<Vec<ListedFile>> {
     #[derive(Deserialize)]
     struct Node {
         r#type: String,
@@ -147,10 +150,12 @@ fn tree(client: &Client, id: &str, revision: &str) -> Result<Vec<Entry>> {
     for _ in 0..MAX_PAGES {
         let (nodes, next): (Vec<Node>, _) = json_page(client, &url)?;
         files.extend(nodes.into_iter().filter(|node| node.r#type == "file").map(|node| match node.lfs {
-            Some(lfs) => Entry { path: node.path, size: lfs.size, blob: lfs.oid, check: HashKind::Sha256 },
-            None => Entry { path: node.path, size: node.size, blob: node.oid, check: HashKind::GitSha1 },
+            Some(lfs) => {
+                ListedFile { path: node.path, size: lfs.size, blob: lfs.oid, check: HashKind::Sha256 }
+            }
+            None => ListedFile { path: node.path, size: node.size, blob: node.oid, check: HashKind::GitSha1 },
         }));
-        let bytes: usize = files.iter().map(|entry: &Entry| entry.path.len() + entry.blob.len()).sum();
+        let bytes: usize = files.iter().map(|entry: &ListedFile| entry.path.len() + entry.blob.len()).sum();
         if files.len() > MAX_FILES || bytes > MAX_LISTED_BYTES {
             let reason = format!("the file list runs past {MAX_FILES} files or {MAX_LISTED_BYTES} bytes");
             return Err(Error::bad_response(&url, reason));
@@ -164,7 +169,7 @@ fn tree(client: &Client, id: &str, revision: &str) -> Result<Vec<Entry>> {
     Err(Error::bad_response(&url, format!("the file list runs past {MAX_PAGES} pages")))
 }
 
-/// A JSON answer, and the link to its next page.
+/// Fetches one page of JSON. Returns its content and the link to the next page.
 fn json_page<T: DeserializeOwned>(client: &Client, url: &str) -> Result<(T, Option<String>)> {
     let mut response = client.get(url, &[])?;
     let links = http::header(&response, "link").unwrap_or_default();
@@ -180,11 +185,11 @@ fn of_url(client: &Client, url: &str) -> Result<Listing> {
         if http::header(&response, "content-type").is_some_and(|kind| kind.starts_with("text/html")) {
             return Err(Error::bad_response(url, "it is a web page, not the model file itself"));
         }
-        let size = Extent::of(&response).and_then(|extent| extent.file_size);
+        let size = ContentRange::of(&response).and_then(|range| range.file_size);
         let size =
             size.ok_or_else(|| Error::bad_response(url, "the file is empty or its size is not stated"))?;
         let blob = short_hash(&format!("{url} {size} {}", http::version(&response).unwrap_or_default()));
-        Ok(Entry { path: stored_name(url), size, blob, check: HashKind::None })
+        Ok(ListedFile { path: stored_name(url), size, blob, check: HashKind::None })
     };
     let files = url_parts(url).iter().map(probe).collect::<Result<Vec<_>>>()?;
     let commit = short_hash(&files.iter().map(|entry| entry.blob.as_str()).collect::<String>());

@@ -1,4 +1,4 @@
-//! What a file's name says: its shard number, its quantization tag, and whether it is a model at all.
+//! Parses a file name for its shard number, its quantization tag, and whether the file is a model at all.
 
 pub(crate) const MAX_PATH_BYTES: usize = 1024;
 const MAX_SHARDS: usize = 4096;
@@ -32,11 +32,13 @@ impl<'a> Shard<'a> {
         let (count, _) = back.split_once('.')?;
         // Each sibling's name repeats the leading zeros, and a format's width panics beyond 65,535.
         let count = usize::from(count.parse::<u16>().ok().filter(|_| path.len() <= MAX_PATH_BYTES)?);
-        ((1..=MAX_SHARDS).contains(&count) && usize::from(index.parse::<u16>().ok()?) <= count)
-            .then(|| Self { stem, count, digits: index.len(), suffix: &path[front.len()..] })
+        if !(1..=MAX_SHARDS).contains(&count) || usize::from(index.parse::<u16>().ok()?) > count {
+            return None;
+        }
+        Some(Self { stem, count, digits: index.len(), suffix: &path[front.len()..] })
     }
 
-    /// The names of all the parts, in order.
+    /// The names of all shards of the same file, in order.
     pub fn siblings(&self) -> impl Iterator<Item = String> {
         let Self { stem, count, digits, suffix } = *self;
         (1..=count).map(move |index| format!("{stem}-{index:0digits$}{suffix}"))
@@ -58,7 +60,8 @@ pub(crate) fn quant_tag(stem: &str) -> Option<String> {
     Some(if is_dynamic { format!("UD-{tag}") } else { tag.into() })
 }
 
-/// What a GGUF file is for, as far as its name tells. A lesser role is a better choice of model.
+/// What a GGUF file is for, as far as its name tells. Roles are ordered from the best choice of model to the
+/// worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     Model,

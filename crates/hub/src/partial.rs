@@ -1,19 +1,20 @@
-//! A blob on its way: the bytes so far, their running hash, and the version that they belong to.
+//! A blob that is being downloaded: its bytes so far, their running hash, and the version of the file that they
+//! belong to.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::path::PathBuf;
 
 use crate::cache::{create_parent, remove_file};
-use crate::error::At;
-use crate::listing::Entry;
+use crate::error::AtPath;
+use crate::listing::ListedFile;
 use crate::{Error, Hasher, Result};
 
-/// Bytes moved between two calls of the progress callback, at most.
-pub(crate) const CHUNK: usize = 1 << 20;
+/// The most bytes that are read between two calls of the progress callback.
+pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 
-pub(crate) struct Partial<'a> {
-    entry: &'a Entry,
+pub(crate) struct PartialBlob<'a> {
+    entry: &'a ListedFile,
     blob: PathBuf,
     path: PathBuf,
     version_path: PathBuf,
@@ -24,9 +25,13 @@ pub(crate) struct Partial<'a> {
     pub version: Option<String>,
 }
 
-impl<'a> Partial<'a> {
+impl<'a> PartialBlob<'a> {
     /// Opens what an earlier try left of `blob`, and hashes it. No other download may write to `blob`.
-    pub fn open(blob: PathBuf, entry: &'a Entry, report: &mut dyn FnMut(u64) -> Result<()>) -> Result<Self> {
+    pub fn open(
+        blob: PathBuf,
+        entry: &'a ListedFile,
+        report: &mut dyn FnMut(u64) -> Result<()>,
+    ) -> Result<Self> {
         let path = blob.with_extension("incomplete");
         let version_path = blob.with_extension("version.incomplete");
         create_parent(&path)?;
@@ -36,11 +41,11 @@ impl<'a> Partial<'a> {
         let version = version.filter(|text| !text.is_empty() && !text.contains(char::is_control));
         let hash = Hasher::new(entry.check, entry.size);
         let mut partial = Self { entry, blob, path, version_path, file, hash, len: 0, version };
-        let mut buffer = vec![0; CHUNK];
+        let mut buffer = vec![0; CHUNK_BYTES];
         loop {
             match partial.file.read(&mut buffer).at(&partial.path)? {
                 0 => break,
-                count => partial.count(&buffer[..count]),
+                count => partial.record(&buffer[..count]),
             }
             report(partial.len.min(entry.size))?;
         }
@@ -50,12 +55,13 @@ impl<'a> Partial<'a> {
         Ok(partial)
     }
 
-    /// Whether a mix of two versions would be noticed, by the hash or else by the server.
+    /// Whether resuming is safe, which it is if the hash or the server would notice a mix of two versions of
+    /// the file.
     pub fn can_resume(&self) -> bool {
         self.len > 0 && (self.hash.is_some() || self.version.is_some())
     }
 
-    /// Forgets the bytes so far; those to come belong to `version`.
+    /// Discards the bytes so far. The bytes that follow belong to `version`.
     pub fn restart(&mut self, version: Option<&str>) -> Result<()> {
         self.file.set_len(0).and_then(|()| self.file.rewind()).at(&self.path)?;
         self.hash = Hasher::new(self.entry.check, self.entry.size);
@@ -66,11 +72,12 @@ impl<'a> Partial<'a> {
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).at(&self.path)?;
-        self.count(bytes);
+        self.record(bytes);
         Ok(())
     }
 
-    fn count(&mut self, bytes: &[u8]) {
+    /// Adds bytes that are in the file to its length and its hash.
+    fn record(&mut self, bytes: &[u8]) {
         self.len += bytes.len() as u64;
         if let Some(hash) = &mut self.hash {
             hash.update(bytes);

@@ -1,15 +1,15 @@
-//! The proxy that the environment names.
+//! Reads the HTTP or SOCKS proxy from the environment.
 
 use ureq::Proxy;
 
 use crate::{Error, Result};
 
-/// The first of these that is set names the proxy. Downloads use HTTPS, so as in curl its own variable comes
-/// before `ALL_PROXY`. ureq's default is the other way round.
+/// The first of these variables that is set names the proxy. Downloads use HTTPS, so `HTTPS_PROXY` comes before
+/// `ALL_PROXY`, as in curl. ureq's default is the other way round.
 const VARIABLES: [&str; 6] =
     ["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "http_proxy", "HTTP_PROXY"];
 
-/// An HTTP or SOCKS proxy. One that cannot be used is an error, so that no request goes around it.
+/// The proxy that the environment names, if any. An unusable proxy is an error, so that no request bypasses it.
 pub(crate) fn from_env() -> Result<Option<Proxy>> {
     let Some((name, address)) = first_set(&VARIABLES) else { return Ok(None) };
     let exceptions = first_set(&["no_proxy", "NO_PROXY"]).map(|(_, hosts)| hosts).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Reading what a user typed as a path, a URL or a repository.
+//! Parses a model reference, which is a local path, a URL or a repository.
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -24,17 +24,19 @@ pub(crate) const MAIN: &str = "main";
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reference(pub(crate) Kind);
+pub struct Reference(pub(crate) Target);
 
+/// What a [`Reference`] points to.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum Target {
     Path(PathBuf),
     Remote(Source),
 }
 
+/// A model that has to be downloaded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
-    /// `wanted` is a quantization tag or a file name.
+    /// A repository on the hub. `wanted` is a quantization tag or a file name.
     Repo {
         id: String,
         revision: String,
@@ -51,7 +53,7 @@ impl Reference {
         // An unreadable folder on the way is for the loader to report, with the system's own words.
         let forbidden = |error: std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
         if path.exists() || (path.is_absolute() && path.metadata().is_err_and(forbidden)) {
-            return Ok(Self(Kind::Path(path.into())));
+            return Ok(Self(Target::Path(path.into())));
         }
         let text = path.to_str().ok_or_else(missing)?;
         let source = match text.split_once("://") {
@@ -66,14 +68,14 @@ impl Reference {
             },
         };
         let source = source.map_err(|reason| Error::InvalidReference { reference: text.into(), reason })?;
-        Ok(Self(Kind::Remote(source)))
+        Ok(Self(Target::Remote(source)))
     }
 
     /// The file or folder, if this is a local reference.
     pub fn local_path(&self) -> Option<&Path> {
         match &self.0 {
-            Kind::Path(path) => Some(path),
-            Kind::Remote(_) => None,
+            Target::Path(path) => Some(path),
+            Target::Remote(_) => None,
         }
     }
 }
@@ -84,10 +86,11 @@ fn on_hub(text: &str) -> Option<&str> {
 
 /// Whether text that names nothing on disk was still meant as a path.
 fn looks_local(text: &str) -> bool {
-    let (id, wanted) = text.split_once(':').map_or((text, None), |(id, wanted)| (id, Some(wanted)));
+    let id = text.split_once(':').map_or(text, |(id, _)| id);
+    let has_tag = text.contains(':');
     let Some((owner, _)) = id.split_once('/').filter(|_| safe::is_repo_id(id)) else { return true };
     let is_weights = [".gguf", ".safetensors"].iter().any(|end| id.to_ascii_lowercase().ends_with(end));
-    wanted.is_none() && (is_weights || Path::new(owner).is_dir())
+    !has_tag && (is_weights || Path::new(owner).is_dir())
 }
 
 fn url(text: &str) -> Result<Source, &'static str> {
@@ -111,7 +114,8 @@ fn hub_page(text: &str) -> Result<Source, &'static str> {
         (Some((id, wanted)), _) => (id.into(), MAIN.into(), Some(wanted.into())),
         (None, [_, _]) => (text.into(), MAIN.into(), None),
         (None, [owner, repo, "resolve" | "blob" | "tree", revision, file @ ..]) => {
-            // A link to a folder's weights means the folder: they cannot run without its other files.
+            // A link to a safetensors file means its whole checkpoint, since the weights cannot run without the
+            // other files.
             let file = file.first().filter(|file| !file.ends_with(".safetensors"));
             (format!("{owner}/{repo}"), decode(revision), file.map(|file| decode(file)))
         }
@@ -158,15 +162,18 @@ impl Source {
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
-        self.wanted().map_or(Ok(()), |wanted| write!(f, ":{wanted}"))
+        if let Some(wanted) = self.wanted() {
+            write!(f, ":{wanted}")?;
+        }
+        Ok(())
     }
 }
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Kind::Path(path) => path.display().fmt(f),
-            Kind::Remote(source) => source.fmt(f),
+            Target::Path(path) => path.display().fmt(f),
+            Target::Remote(source) => source.fmt(f),
         }
     }
 }

@@ -5,21 +5,21 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use crate::cache::{Lock, RepoCache, has_size};
+use crate::download::{FileDownload, POLL_INTERVAL};
 use crate::http::Client;
 use crate::listing::Listing;
 use crate::reference::Source;
 use crate::retry::with_retries;
 use crate::select::Format;
-use crate::transfer::{POLL, Transfer};
 use crate::{Error, Result, lockless};
 
 /// How far a download has come.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
-    /// The file in hand.
+    /// The file that is being downloaded.
     pub file: &'a str,
-    /// Bytes on disk, over all the model's files. It falls when a file has to start again.
+    /// The bytes on disk, summed over all the model's files. The count falls when a file has to start again.
     pub done: u64,
     /// The size of all the model's files.
     pub total: u64,
@@ -30,20 +30,20 @@ pub struct Progress<'a> {
 /// One file of a [`RemoteModel`].
 #[derive(Clone)]
 pub struct RemoteFile {
-    transfer: Transfer,
+    download: FileDownload,
     /// The repository, if the file is in one.
     repo: Option<String>,
 }
 
 impl RemoteFile {
-    /// Its path within the repository.
+    /// The file's path within the repository.
     pub fn name(&self) -> &str {
-        &self.transfer.entry.path
+        &self.download.entry.path
     }
 
-    /// Its length in bytes.
+    /// The file's length in bytes.
     pub fn size(&self) -> u64 {
-        self.transfer.entry.size
+        self.download.entry.size
     }
 
     /// Fills `buffer` with the bytes from `offset` on, in one request. Nothing is stored or hash-checked.
@@ -55,9 +55,10 @@ impl RemoteFile {
         if buffer.is_empty() {
             return Ok(());
         }
-        with_retries(|| self.transfer.read_at(offset, buffer)).map_err(|error| self.explain(error))
+        with_retries(|| self.download.read_at(offset, buffer)).map_err(|error| self.explain(error))
     }
 
+    /// Reports a refusal by the hub as denied access to the repository.
     fn explain(&self, error: Error) -> Error {
         match (error, &self.repo) {
             (Error::Status { status: 401 | 403, .. }, Some(repo)) => {
@@ -83,7 +84,11 @@ impl RemoteModel {
         let (format, entries) = listing.select(source)?;
         let repo = matches!(source, Source::Repo { .. }).then(|| source.name().to_owned());
         let files = entries.into_iter().map(|entry| RemoteFile {
-            transfer: Transfer { client: client.clone(), url: listing.url(client, source, &entry), entry },
+            download: FileDownload {
+                client: client.clone(),
+                url: listing.url(client, source, &entry),
+                entry,
+            },
             repo: repo.clone(),
         });
         Ok(Self { cache, revision: source.revision().into(), format, files: files.collect(), listing })
@@ -94,12 +99,13 @@ impl RemoteModel {
         self.format
     }
 
-    /// A GGUF's shards in order, or a folder's configs and tokenizer followed by its weights.
+    /// The model's files: a GGUF's shards in order, or a safetensors checkpoint's configs and tokenizer
+    /// followed by its weights.
     pub fn files(&self) -> &[RemoteFile] {
         &self.files
     }
 
-    /// The size of all its files in bytes.
+    /// The size of all the model's files in bytes.
     pub fn size(&self) -> u64 {
         self.files.iter().map(RemoteFile::size).fold(0, u64::saturating_add)
     }
@@ -108,46 +114,50 @@ impl RemoteModel {
     ///
     /// `progress` is called often; `Break` cancels, and the next download resumes from there.
     pub fn download(&self, mut progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<PathBuf> {
-        let mut before = 0;
+        let mut bytes_before = 0;
         let total = self.size();
         for file in &self.files {
-            let mut report = |bytes: u64, waiting| match progress(Progress {
-                file: file.name(),
-                done: before + bytes,
-                total,
-                waiting,
-            }) {
-                ControlFlow::Continue(()) => Ok(()),
-                ControlFlow::Break(()) => Err(Error::Cancelled),
+            let mut report = |bytes: u64, waiting| {
+                let state = Progress { file: file.name(), done: bytes_before + bytes, total, waiting };
+                match progress(state) {
+                    ControlFlow::Continue(()) => Ok(()),
+                    ControlFlow::Break(()) => Err(Error::Cancelled),
+                }
             };
-            self.store(&file.transfer, &mut report).map_err(|error| file.explain(error))?;
-            before += file.size();
+            self.store(&file.download, &mut report).map_err(|error| file.explain(error))?;
+            bytes_before += file.size();
         }
-        // Last, so that the previous revision stays in use until this one is whole.
+        // The revision is recorded last, so that the previous revision stays in use until this one is complete.
         self.cache.record(&self.revision, &self.listing)?;
         Ok(self.path())
     }
 
-    fn store(&self, transfer: &Transfer, report: &mut dyn FnMut(u64, bool) -> Result<()>) -> Result<()> {
-        let entry = &transfer.entry;
+    /// Puts one file into the cache. `report` is given the file's bytes on disk, and whether another download
+    /// is being waited for.
+    fn store(&self, download: &FileDownload, report: &mut dyn FnMut(u64, bool) -> Result<()>) -> Result<()> {
+        let entry = &download.entry;
         let commit = &self.listing.commit;
         if self.cache.holds(commit, entry) {
+            tracing::debug!(file = entry.path, "cache hit");
             return Ok(());
         }
         let blob = self.cache.blob(&entry.blob);
         let mut lock = self.cache.try_lock(&entry.blob)?;
+        if let Lock::Busy = lock {
+            tracing::info!(file = entry.path, "waiting for another download of the file");
+        }
         while let Lock::Busy = lock {
             let so_far = blob.with_extension("incomplete").metadata().map_or(0, |file| file.len());
             report(so_far.min(entry.size), true)?;
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL_INTERVAL);
             lock = self.cache.try_lock(&entry.blob)?;
         }
         if !self.cache.holds(commit, entry) && !has_size(&blob, entry.size) {
             report(0, false)?;
             let report = &mut |bytes| report(bytes, false);
             match lock {
-                Lock::Unsupported => lockless::download(&self.cache, transfer, report)?,
-                _ => transfer.download(&blob, report)?,
+                Lock::Unsupported => lockless::download(&self.cache, download, report)?,
+                _ => download.download(&blob, report)?,
             }
         }
         if !self.cache.holds(commit, entry) {
@@ -157,14 +167,17 @@ impl RemoteModel {
     }
 
     /// The model's path if the cache already holds every file, as after a download by the Python client.
-    pub(crate) fn adopt(&self) -> Option<PathBuf> {
+    pub(crate) fn path_if_cached(&self) -> Option<PathBuf> {
         let is_whole =
-            self.files.iter().all(|file| self.cache.holds(&self.listing.commit, &file.transfer.entry));
-        is_whole.then(|| {
-            // The record only spares the next start a request, so a read-only cache can do without.
-            drop(self.cache.record(&self.revision, &self.listing));
-            self.path()
-        })
+            self.files.iter().all(|file| self.cache.holds(&self.listing.commit, &file.download.entry));
+        if !is_whole {
+            return None;
+        }
+        // The record only saves a request at the next start, so a read-only cache can do without it.
+        if let Err(error) = self.cache.record(&self.revision, &self.listing) {
+            tracing::debug!(%error, "the file list was not saved");
+        }
+        Some(self.path())
     }
 
     fn path(&self) -> PathBuf {

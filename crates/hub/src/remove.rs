@@ -1,15 +1,16 @@
-//! Deleting models from the cache, and the content that nothing else then uses.
+//! Deletes models from the cache, together with the blobs that nothing else uses.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::cache::{Lock, RepoCache, children, files_under, remove_file};
-use crate::error::At;
+use crate::error::AtPath;
 use crate::reference::{MAIN, Source};
 use crate::select::gguf;
 use crate::{Error, Result, inventory};
 
+/// Deletes the model or repository that `source` names from the cache at `root`. Returns the bytes freed.
 pub(crate) fn remove(root: &Path, source: &Source) -> Result<u64> {
     let cache = RepoCache::of(root, source);
     let blobs = children(&cache.blob(""))?;
@@ -19,14 +20,14 @@ pub(crate) fn remove(root: &Path, source: &Source) -> Result<u64> {
         return Err(Error::Busy { reference: source.to_string() });
     }
 
-    let doomed = match source.wanted() {
+    let to_delete = match source.wanted() {
         Some(wanted) => files_of_quant(&cache, source.name(), wanted)?,
         None => paths_under(&cache.folder)?,
     };
-    if !cache.folder.is_dir() || (doomed.is_empty() && source.wanted().is_some()) {
+    if !cache.folder.is_dir() || (to_delete.is_empty() && source.wanted().is_some()) {
         return Err(Error::NotCached { reference: source.to_string() });
     }
-    let mut freed = delete_with_content(root, &doomed)?;
+    let mut freed = delete_with_content(root, &to_delete)?;
     let is_bare = files_under(&cache.folder.join("snapshots"))?.is_empty() && unfinished.is_empty();
     if source.wanted().is_none() || is_bare {
         freed += delete_with_content(root, &paths_under(&cache.folder)?)?;
@@ -52,9 +53,9 @@ fn files_of_quant(cache: &RepoCache, repo: &str, wanted: &str) -> Result<Vec<Pat
     Ok(paths.filter(|path| path.is_file()).collect())
 }
 
-/// Deletes `files`, and what they link to if that is in the cache and no snapshot shows it any more.
+/// Deletes `files`, and each blob in the cache that they link to and that no other snapshot links to.
 ///
-/// The Python client shares large blobs between repositories, so every repository has a say.
+/// The Python client shares large blobs between repositories, so the snapshots of every repository are checked.
 fn delete_with_content(root: &Path, files: &[PathBuf]) -> Result<u64> {
     let mut unused = BTreeSet::new();
     let mut freed = 0;

@@ -1,4 +1,4 @@
-//! Trying a failed request again: after which errors, how often, and after how long a pause.
+//! Retries with exponential backoff: which errors are retried, how often, and after how long a pause.
 
 use std::time::{Duration, SystemTime};
 
@@ -19,13 +19,17 @@ pub(crate) fn backoff() -> ExponentialBackoff {
         .build()
 }
 
-/// Runs `request`, and runs it again for as long as it fails in a way that may pass and [`backoff`] lasts.
+/// Runs `request`, and retries it after each transient error until [`backoff`] runs out.
 pub(crate) fn with_retries<T>(request: impl FnMut() -> Result<T>) -> Result<T> {
     request
         .retry(backoff())
         .when(is_transient)
-        // The backoff's own pause follows this sleep.
-        .notify(|error, pause| std::thread::sleep(wait_asked_by(error).saturating_sub(pause)))
+        .notify(|error, pause| {
+            let wait = wait_asked_by(error);
+            tracing::warn!(%error, pause = ?pause.max(wait), "retrying a request");
+            // The backoff's own pause follows this sleep.
+            std::thread::sleep(wait.saturating_sub(pause));
+        })
         .call()
 }
 
@@ -34,7 +38,7 @@ pub(crate) fn is_transient(error: &Error) -> bool {
     matches!(error, Error::Unreachable { .. } | Error::RateLimited { .. }) && wait_asked_by(error) <= MAX_WAIT
 }
 
-/// How long the server behind `error` asked to be left alone, or zero.
+/// The wait that the server asked for in `error`, or zero.
 pub(crate) fn wait_asked_by(error: &Error) -> Duration {
     match error {
         Error::RateLimited { wait: Some(wait), .. } => *wait,

@@ -1,8 +1,8 @@
-//! Whether a name may become part of a path in the cache.
+//! Checks that a name from a user or a server can safely become part of a path in the cache.
 
 use crate::names::MAX_PATH_BYTES;
 
-/// Whether `id` is `owner/repo` by the hub's rules. `--` is out because the cache spells `/` that way.
+/// Whether `id` is `owner/repo` by the hub's rules. `--` is refused, because the cache writes `/` that way.
 pub(crate) fn is_repo_id(id: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
@@ -33,6 +33,16 @@ fn is_device(name: &str) -> bool {
     ["CON", "PRN", "AUX", "NUL"].contains(&&*stem) || matches!(port.map(str::as_bytes), Some([b'0'..=b'9']))
 }
 
-pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
+/// Whether `text` is a SHA-1 hash in lowercase hexadecimal, such as a Git commit.
+pub(crate) fn is_sha1(text: &str) -> bool {
+    is_hex(text, 40)
+}
+
+/// Whether `text` is a SHA-256 hash in lowercase hexadecimal.
+pub(crate) fn is_sha256(text: &str) -> bool {
+    is_hex(text, 64)
+}
+
+fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
 }

@@ -40,8 +40,14 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub fn new(cache: PathBuf) -> Self {
-        let (endpoint, timeout) = ("https://huggingface.co".into(), Duration::from_secs(30));
-        Self { cache, endpoint, token: None, offline: false, timeout, certificates: None }
+        Self {
+            cache,
+            endpoint: "https://huggingface.co".into(),
+            token: None,
+            offline: false,
+            timeout: Duration::from_secs(30),
+            certificates: None,
+        }
     }
 
     pub fn from_env(user: UserFolders, variable: impl Fn(&str) -> Option<OsString>) -> Self {

@@ -5,7 +5,7 @@ use crate::names::Shard;
 use crate::{Error, Result};
 
 const CONFIG: &str = "config.json";
-/// What a checkpoint needs beside its weights, where it has them.
+/// The files that a checkpoint needs beside its weights, if the repository has them.
 const SMALL_FILES: [&str; 11] = [
     CONFIG,
     "generation_config.json",
@@ -21,7 +21,7 @@ const SMALL_FILES: [&str; 11] = [
 ];
 /// The list of a sentence-transformers model's modules, such as its pooling.
 const MODULES: &str = "modules.json";
-/// Older spellings of the tokenizer, wanted only where there is no `tokenizer.json`.
+/// Older tokenizer formats, which are needed only if there is no `tokenizer.json`.
 const OLD_TOKENIZER_FILES: [&str; 3] = ["tokenizer.model", "vocab.json", "merges.txt"];
 const SINGLE_WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";

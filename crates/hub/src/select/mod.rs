@@ -18,13 +18,13 @@ const MAX_OFFERED: usize = 64;
 pub enum Format {
     /// A GGUF file, or the shards of one.
     Gguf,
-    /// A folder of safetensors weights with their configs and tokenizer.
+    /// A safetensors checkpoint: a folder of weights with their configs and tokenizer.
     Safetensors,
 }
 
 #[cfg(feature = "client")]
 impl Format {
-    /// What a loader opens: a GGUF's first file, or the folder.
+    /// The path that a loader opens: a GGUF's first shard, or the checkpoint's folder.
     pub(crate) fn entry_point(self, snapshot: std::path::PathBuf, first_file: &str) -> std::path::PathBuf {
         match self {
             Self::Gguf => snapshot.join(first_file),
