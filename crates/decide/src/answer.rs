@@ -1,4 +1,4 @@
-//! Responses, and the arithmetic from a model's numbers to an answer.
+//! Responses, and the arithmetic that turns log-probabilities or a head's raw values into an answer.
 
 use serde::Serialize;
 use serde_json::Value;
@@ -14,7 +14,7 @@ pub struct Response {
     pub model: String,
     /// An answer for each question, in the request's order.
     pub answers: Named<Answer>,
-    /// What it cost.
+    /// The tokens that the request evaluated.
     pub usage: Usage,
     /// What clipping took out of the state, if anything.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -24,11 +24,11 @@ pub struct Response {
     pub warnings: Vec<String>,
 }
 
-/// The tokens of a call.
+/// The token counts of a call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The tokens of all prompts, with what they share counted once.
+    /// The number of tokens in all prompts. The prefix that the prompts share counts once.
     pub input_tokens: usize,
     /// Always 0: nothing is generated.
     pub output_tokens: usize,
@@ -45,7 +45,7 @@ pub struct Answer {
     pub method: Method,
     /// The numbers behind the decision.
     pub raw: Raw,
-    /// By logits, the probability that the model gave to any label at all.
+    /// For an answer from logits, the total probability that the model gave to the labels.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label_mass: Option<f64>,
     /// With [`Method::Both`], the answer by logits.
@@ -66,7 +66,7 @@ pub enum Decision {
         #[serde(rename = "noul")]
         yes: f64,
     },
-    /// The likeliest option. `confidence` is 0 when all are as likely, and 1 when it is certain.
+    /// The likeliest option. `confidence` is 0 when all options are equally likely, and 1 when one is certain.
     #[non_exhaustive]
     Choice { choice: String, probabilities: Named<f64>, confidence: f64 },
     /// `score` is the expected index from 0, which keys `legend` and `probabilities`. `level` is from 1.
@@ -74,14 +74,15 @@ pub enum Decision {
     Score { score: f64, legend: Named<Value>, probabilities: Named<f64>, confidence: f64, level: usize },
 }
 
-/// A head's raw values. By logits: the log-odds of yes, each option's log-probability, or the expected level.
+/// The numbers behind a decision. For a head, these are its raw values. For logits, they are the log-odds of
+/// yes, each option's log-probability, or the expected level.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum Raw {
-    /// Of a yes/no question or a score.
+    /// The one value of a yes/no question or a score.
     One(f64),
-    /// Of a choice.
+    /// A value for each option of a choice.
     ByOption(Named<f64>),
 }
 
@@ -104,23 +105,23 @@ impl Answer {
         }
     }
 
-    /// `logs` holds the log-probability of each label.
-    pub(crate) fn by_logits(question: &Question, logs: &[f64]) -> Self {
+    /// The answer from logits. `logprobs` holds the log-probability of each label.
+    pub(crate) fn by_logits(question: &Question, logprobs: &[f64]) -> Self {
         let (decision, raw) = match question.kind {
-            Kind::YesNo => yes_no(logs[0] - logs[1]),
-            Kind::Choice => choice(question, logs),
+            Kind::YesNo => yes_no(logprobs[0] - logprobs[1]),
+            Kind::Choice => choice(question, logprobs),
             Kind::Score => {
-                let probabilities = softmax(logs);
+                let probabilities = softmax(logprobs);
                 let expected = 1.0 + mean_index(&probabilities);
                 let level = question.logit_cuts.as_ref().map(|cuts| level_by(cuts, expected));
-                (score(question, &probabilities, level.unwrap_or(1 + argmax(logs))), Raw::One(expected))
+                (score(question, &probabilities, level.unwrap_or(1 + argmax(logprobs))), Raw::One(expected))
             }
         };
-        let label_mass = Some(logs.iter().map(|log| log.exp()).sum::<f64>().min(1.0));
+        let label_mass = Some(logprobs.iter().map(|log| log.exp()).sum::<f64>().min(1.0));
         Self { decision, method: Method::Logits, raw, label_mass, logits: None }
     }
 
-    /// `raws` holds one value, or one for each option of a choice.
+    /// The answer of a head. `raws` holds one raw value, or one for each option of a choice.
     pub(crate) fn by_head(question: &Question, raws: &[f64]) -> Self {
         let (decision, raw) = match question.kind {
             Kind::YesNo => yes_no(raws[0]),
@@ -182,6 +183,7 @@ fn mean_index(probabilities: &[f64]) -> f64 {
     probabilities.iter().enumerate().map(|(index, probability)| index as f64 * probability).sum()
 }
 
+/// The level of a score, counted from 1, given the ascending thresholds between its levels.
 fn level_by(cuts: &[f64], value: f64) -> usize {
     1 + cuts.iter().filter(|&&cut| cut <= value).count()
 }
@@ -196,14 +198,14 @@ mod tests {
 
     #[test]
     fn a_score_by_logits_follows_the_formulas() {
-        let logs = [0.05, 0.1, 0.35].map(f64::ln);
-        let answer = Answer::by_logits(&scale(), &logs);
+        let logprobs = [0.05, 0.1, 0.35].map(f64::ln);
+        let answer = Answer::by_logits(&scale(), &logprobs);
         let Decision::Score { score, confidence, level, .. } = answer.decision else { panic!() };
         // Normalised: 0.1, 0.2, 0.7. The spread about the mode is 0.4, and an even one's is 2/3.
         assert!((score - 1.6).abs() < 1e-12 && (confidence - 0.4).abs() < 1e-12);
         assert!((answer.label_mass.unwrap() - 0.5).abs() < 1e-12);
         assert_eq!(level, 3);
-        assert_eq!(Answer::by_logits(&scale().logit_cuts([1.5, 2.7]), &logs).outcome(), 1);
+        assert_eq!(Answer::by_logits(&scale().logit_cuts([1.5, 2.7]), &logprobs).outcome(), 1);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Answering requests.
+//! Answers requests: builds each question's prompt, runs the prompts, and collects the answers.
 
 use std::borrow::Cow;
 
@@ -6,35 +6,23 @@ use futures_util::{Stream, StreamExt, stream};
 
 use crate::decider::QueueShare;
 use crate::error::refuse;
-use crate::json::{self, join};
-use crate::probe::{self, Probe, Reading};
-use crate::profile::Layout;
+use crate::json::join;
+use crate::plan::Plan;
+use crate::probe::{self, Probe};
 use crate::request::path;
 use crate::{
-    Answer, Clip, Decider, Dropped, Error, Head, Kind, Mark, Method, Named, Prompt, Question, Questions,
-    Request, Response, Result, Usage, clip, labels,
+    Clip, Decider, Dropped, Error, Head, Kind, Mark, Named, Prompt, Question, Request, Response, Result,
+    Usage, clip, labels,
 };
 
-/// Below this, the model would have replied with something else nearly every time.
+/// Below this total probability of the labels, the model would nearly always have replied with something else.
 pub(crate) const LOW_LABEL_MASS: f64 = 0.05;
 
-/// Of all the prompts of a request, each of which holds the state.
+/// The size limit of all the prompts of a request together. Each prompt holds the state.
 const MAX_PROMPT_BYTES: usize = 64 << 20;
 
-/// The keys of a head's file that say which task it learnt. It goes on answering that task, whatever is asked.
-const TASK_KEYS: [&str; 4] = ["profile", "type", "question", "labels"];
-
-/// How one question is answered.
-pub(crate) struct Plan<'a> {
-    pub id: &'a str,
-    pub question: &'a Question,
-    pub layout: &'a Layout,
-    pub logits: bool,
-    pub head: Option<&'a Head>,
-}
-
 impl Decider {
-    /// Answers every question of `request`. Its state is evaluated once.
+    /// Answers every question of `request`. The request's state is evaluated only once.
     pub async fn ask(&self, request: &Request) -> Result<Response> {
         self.ask_within(request, self.share_queue(1)).await
     }
@@ -57,7 +45,7 @@ impl Decider {
         Ok(Response { model: self.info.name.clone(), answers: Named(answers), usage, clipped, warnings })
     }
 
-    /// Answers many requests, several in each batch, in their order. One that fails does not stop the rest.
+    /// Answers many requests in order, several in each batch. A request that fails does not stop the others.
     pub fn ask_all(
         &self,
         requests: impl IntoIterator<Item = Request>,
@@ -77,68 +65,8 @@ impl Decider {
         Ok(plans.iter().zip(probes).map(|(plan, probe)| (plan.id, probe.prompt)).collect())
     }
 
-    fn plans<'a>(&'a self, questions: &'a Questions, warnings: &mut Vec<String>) -> Result<Vec<Plan<'a>>> {
-        questions.check()?;
-        questions.iter().map(|(id, question)| self.plan(id, question, warnings)).collect()
-    }
-
-    fn plan<'a>(
-        &'a self,
-        id: &'a str,
-        question: &'a Question,
-        warnings: &mut Vec<String>,
-    ) -> Result<Plan<'a>> {
-        let path = path(id);
-        let layout = self.profile.0.layout(question.kind);
-        let named = question.head.as_deref().or(self.heads.contains_key(id).then_some(id));
-        let method = question.method.unwrap_or(if named.is_some() { Method::Head } else { layout.method });
-        let name = named.unwrap_or(if question.kind == Kind::Score { "head_score" } else { "head" });
-        let head = match self.heads.get(name) {
-            _ if method == Method::Logits => None,
-            Some(head) => Some(&**head),
-            None => {
-                let loaded: Vec<_> = self.heads().collect();
-                let problem = format!(
-                    "needs the head {name:?}, but those loaded are {loaded:?}; load it, or use logits"
-                );
-                return refuse(join(&path, "head"), problem);
-            }
-        };
-        if question.kind == Kind::Choice && question.outcomes.len() > 1 && head.is_some_and(Head::is_linear) {
-            return refuse(
-                join(&path, "head"),
-                format!("is {name:?}, which cannot tell options apart; fit a choice"),
-            );
-        }
-        if let Some(head) = head {
-            let is_found_by_id = question.head.is_none() && name == id;
-            for (key, here) in self.origin(question) {
-                let Some(fitted) = head.origin.get(&key).filter(|&fitted| *fitted != here) else { continue };
-                let mismatch =
-                    format!("the head {name:?} was fitted with {key} {fitted}, not {here}; fit it again");
-                if is_found_by_id && TASK_KEYS.contains(&key.as_str()) {
-                    return refuse(
-                        path,
-                        format!("cannot be answered, since {mismatch}, or name it in `head`"),
-                    );
-                }
-                warnings.push(format!("{path}: {mismatch}"));
-            }
-        }
-        let logits = method != Method::Head;
-        let cuts = [(&question.head_cuts, head.is_some()), (&question.logit_cuts, logits)];
-        let mut given = cuts.into_iter().filter(|(cuts, _)| cuts.is_some()).peekable();
-        if given.peek().is_some() && given.all(|(_, runs)| !runs) {
-            warnings.push(format!("{path}: its cuts are for another method than the one that answers it"));
-        }
-        let instructions = json::text(&question.instructions);
-        if !layout.prompt.contains("{instructions}") && !layout.prompt.contains(instructions.trim()) {
-            warnings
-                .push(format!("{path}: the profile asks its own fixed question, and not these instructions"));
-        }
-        Ok(Plan { id, question, layout, logits, head })
-    }
-
+    /// Builds the probe of each plan. With [`Clip::ToContext`], the state is clipped until the longest prompt
+    /// fits.
     fn probes(
         &self,
         state: &str,
@@ -170,10 +98,12 @@ impl Decider {
         }
     }
 
+    /// Builds the probe of each plan, and stops as soon as the prompts are sure to exceed [`MAX_PROMPT_BYTES`].
     fn probe_all(&self, plans: &[Plan], state: &str) -> Result<Vec<Probe>> {
         let mut probes = Vec::new();
         let mut bytes = 0;
-        for (later, plan) in (0..plans.len()).rev().zip(plans) {
+        for (index, plan) in plans.iter().enumerate() {
+            let later = plans.len() - index - 1;
             let probe = self.probe(plan, state)?;
             bytes += probe.prompt.text.len();
             if state.len().saturating_mul(later).saturating_add(bytes) > MAX_PROMPT_BYTES {
@@ -187,15 +117,16 @@ impl Decider {
         Ok(probes)
     }
 
+    /// Builds the prompt for one question about `state`, and lists what to read from the model.
     pub(crate) fn probe(&self, plan: &Plan, state: &str) -> Result<Probe> {
-        let Plan { question, layout, .. } = plan;
-        let rules = &self.profile.0;
+        let Plan { question, format, .. } = plan;
+        let config = &self.profile.0;
         let criteria = || join(&path(plan.id), "criteria");
         let is_held = |tag: &&String| question.labels().any(|label| label.contains(*tag));
-        if let Some(tag) = rules.forbidden_in_labels.iter().find(is_held) {
+        if let Some(tag) = config.forbidden_in_labels.iter().find(is_held) {
             return refuse(criteria(), format!("has an option that holds {tag}, which this profile forbids"));
         }
-        if let Some(levels) = layout.levels.filter(|&levels| plan.logits && levels != question.outcomes.len())
+        if let Some(levels) = format.levels.filter(|&levels| plan.logits && levels != question.outcomes.len())
         {
             return refuse(
                 criteria(),
@@ -203,54 +134,47 @@ impl Decider {
             );
         }
 
-        let state = if rules.trim { state.trim() } else { state };
+        let state = if config.trim { state.trim() } else { state };
         let context = self.engine.context();
         let frame = self.frame.as_ref().map_err(Clone::clone)?;
-        let prompt = frame.prompt(layout, state, question, &self.tokenizer, context)?;
-        let spellings = match plan.logits {
-            false => Vec::new(),
-            true => labels::spell(question.labels(), &prompt, rules.first_tokens, &self.tokenizer).or_else(
-                |index| {
-                    let label = &question.outcomes[index].0;
-                    refuse(
+        let prompt = frame.prompt(format, state, question, &self.tokenizer, context)?;
+        let mut label_tokens = Vec::new();
+        if plan.logits {
+            match labels::tokenize(question.labels(), &prompt, config.first_tokens, &self.tokenizer) {
+                Ok(tokens) => label_tokens = tokens,
+                Err(index) => {
+                    let (label, _) = &question.outcomes[index];
+                    return refuse(
                         criteria(),
                         format!("has the option {label:?}, whose tokens do not set it apart; rename it"),
-                    )
-                },
-            )?,
-        };
-        let marks = plan.head.map_or(Vec::new(), |head| {
-            let a = if head.mark == Mark::State { prompt.state } else { prompt.decide };
-            match question.kind {
-                Kind::Choice => [&[a], &prompt.options[..]].concat(),
-                // Any second state gives the same, and nothing after the last mark is evaluated.
-                _ if head.is_linear() => vec![a, a],
-                _ => vec![a, prompt.ids.len().saturating_sub(1) as u32],
+                    );
+                }
             }
-        });
-        let probe = Probe { prompt, marks, spellings };
-        match probe.length() {
-            tokens if tokens > context as usize => {
-                Err(Error::TooLong { field: "state".into(), tokens, context })
-            }
-            _ => Ok(probe),
         }
+        let marks = plan.head.map_or(Vec::new(), |head| head_marks(head, question, &prompt));
+        let probe = Probe { prompt, marks, label_tokens };
+        let tokens = probe.length();
+        if tokens > context as usize {
+            return Err(Error::TooLong { field: "state".into(), tokens, context });
+        }
+        Ok(probe)
     }
 }
 
-impl Plan<'_> {
-    pub fn answer(&self, probe: &Probe, reading: &Reading) -> Answer {
-        let by_logits = || {
-            let logs =
-                labels::log_probabilities(&probe.spellings, &reading.logs, self.question.outcomes.len());
-            Answer::by_logits(self.question, &logs)
-        };
-        let Some(head) = self.head else { return by_logits() };
-        let answer = Answer::by_head(self.question, &head.raws(&reading.hidden[0], &reading.hidden[1..]));
-        Answer { logits: self.logits.then(|| Box::new(by_logits())), ..answer }
+/// The positions whose hidden states `head` reads: that of its query, and then those of its keys.
+fn head_marks(head: &Head, question: &Question, prompt: &Prompt) -> Vec<u32> {
+    let query = if head.mark == Mark::State { prompt.state } else { prompt.decide };
+    if question.kind == Kind::Choice {
+        [&[query], &prompt.options[..]].concat()
+    } else if head.is_linear() {
+        // A linear head ignores its key, and nothing after the last mark needs to be evaluated.
+        vec![query, query]
+    } else {
+        vec![query, prompt.ids.len().saturating_sub(1) as u32]
     }
 }
 
+/// The warning for a question whose labels have less than [`LOW_LABEL_MASS`].
 pub(crate) fn low_mass(field: &str) -> String {
     let percent = LOW_LABEL_MASS * 100.0;
     format!("{field}: the model gave the labels under {percent:.0}% (`label_mass`); reword it, or fit a head")

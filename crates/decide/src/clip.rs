@@ -1,20 +1,20 @@
-//! Cutting a text to a budget of tokens.
+//! Truncates a text to a budget of tokens by cutting out its middle.
 
 use std::borrow::Cow;
 
 use serde::Serialize;
 use weftline_tokenize::{Markers, Tokenizer};
 
-/// Stands where the middle was, so that the two ends do not run together.
+/// The text that replaces the middle, so that the two ends do not run together.
 const GAP: &str = "\n...\n";
 
 /// How much of a state to keep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Clip {
-    /// At most this many tokens.
+    /// Keeps at most this many tokens.
     Tokens(usize),
-    /// As much as the context holds beside the request's longest question.
+    /// Keeps as much as the context holds beside the request's longest question.
     ToContext,
 }
 
@@ -22,11 +22,11 @@ pub enum Clip {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Dropped {
-    /// How many tokens it had.
+    /// The number of tokens that were dropped.
     pub tokens: usize,
-    /// Its first byte.
+    /// The offset of the first dropped byte.
     pub start: usize,
-    /// The byte after its last.
+    /// The offset just past the last dropped byte.
     pub end: usize,
 }
 
@@ -43,7 +43,7 @@ pub fn clip<'a>(text: &'a str, budget: usize, tokenizer: &Tokenizer) -> (Cow<'a,
         let start = offsets[keep - tail].start;
         let end = offsets[offsets.len() - tail - 1].end;
         let clipped = if keep == 0 { String::new() } else { [&text[..start], gap, &text[end..]].concat() };
-        // The gap takes tokens, and those at the cuts may change.
+        // The gap takes tokens too, and the text at the cuts may tokenize differently.
         match tokenizer.encode(&clipped).len().saturating_sub(budget) {
             0 => return (clipped.into(), Some(Dropped { tokens: offsets.len() - keep, start, end })),
             excess => keep = keep.saturating_sub(excess),

@@ -1,4 +1,4 @@
-//! A model, a profile and heads.
+//! The [`Decider`], which holds a model, a profile and heads.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -10,26 +10,26 @@ use weftline_chat::Template;
 use weftline_engine::{Blueprint, Checkpoint, Engine};
 use weftline_tokenize::Tokenizer;
 
-use crate::embed::Embedder;
+use crate::embed::EmbeddingConfig;
 use crate::head::damaged;
-use crate::prompt::Frame;
+use crate::prompt::ChatFrame;
 use crate::{Error, Head, Kind, Profile, Question, Result};
 
 /// The most states, windows or inputs that are under way at once.
-const IN_FLIGHT: usize = 16;
-/// The most passes of one state that are started together. It bounds the logits that are held.
-const MAX_WAVE: usize = 32;
+const MAX_IN_FLIGHT: usize = 16;
+/// The most forward passes of one state that are started together. This bounds the memory held in logits.
+const MAX_PASSES_AT_ONCE: usize = 32;
 
-/// How a call keeps within the engine's queue.
+/// A call's share of the engine's request queue.
 #[derive(Clone, Copy)]
 pub(crate) struct QueueShare {
     /// How many states are under way at once.
     pub states: usize,
-    /// How many passes each of them may start together.
+    /// How many forward passes each state may start together.
     pub passes: usize,
 }
 
-/// Anything, so long as threads can share it where there are threads.
+/// Any value that threads can share. On wasm32, which has no threads, it is any value.
 #[cfg(not(target_family = "wasm"))]
 pub trait Owner: Any + Send + Sync {}
 #[cfg(not(target_family = "wasm"))]
@@ -43,11 +43,11 @@ use Any as Owner;
 pub struct ModelInfo {
     /// The name that responses and fitted heads record.
     pub name: String,
-    /// The format of most of its weights, such as `q8_0`. All float formats are `float`.
+    /// The format of most of the model's weights, such as `q8_0`. All float formats are `float`.
     pub weight_format: String,
     /// The width of a hidden state.
     pub hidden_size: usize,
-    pub(crate) embedder: Embedder,
+    pub(crate) embedding: EmbeddingConfig,
 }
 
 impl ModelInfo {
@@ -67,7 +67,7 @@ impl ModelInfo {
             name: text("general.name").unwrap_or(architecture).to_owned(),
             weight_format: if ["f32", "f16", "bf16"].contains(&&*format) { "float".into() } else { format },
             hidden_size: blueprint.hidden_size() as usize,
-            embedder: Embedder::read(checkpoint),
+            embedding: EmbeddingConfig::read(checkpoint),
         }
     }
 }
@@ -81,12 +81,12 @@ pub struct Decider {
     pub(crate) info: ModelInfo,
     pub(crate) profile: Arc<Profile>,
     /// Embeddings need no template, so a missing one is an error only when a question is asked.
-    pub(crate) frame: Result<Frame>,
+    pub(crate) frame: Result<ChatFrame>,
     pub(crate) heads: BTreeMap<String, Arc<Head>>,
     /// Whether passes run at exact precision, whatever the precision of generation.
     pub(crate) exact: bool,
     template: Result<Template>,
-    /// Last, so that it is dropped after the engine.
+    /// The owner of the engine's loop. This field is last, so that it is dropped after the engine.
     _owner: Option<Arc<dyn Owner>>,
 }
 
@@ -100,7 +100,7 @@ impl Decider {
     ) -> Self {
         let profile = Arc::new(Profile::default());
         let template = template.map_err(Error::Template);
-        let frame = Frame::new(&profile.0, &template);
+        let frame = ChatFrame::new(&profile.0, &template);
         Self {
             engine,
             tokenizer,
@@ -114,7 +114,8 @@ impl Decider {
         }
     }
 
-    /// Whether to run at exact precision, as by default, or else at the precision that the model generates at.
+    /// Sets whether to run at exact precision, which is the default. Otherwise passes run at the precision of
+    /// generation.
     pub fn exact(mut self, exact: bool) -> Self {
         self.exact = exact;
         self
@@ -126,23 +127,25 @@ impl Decider {
         self
     }
 
-    /// Lays out prompts by `profile`.
+    /// Sets the profile, whose templates build the prompts.
     pub fn profile(mut self, profile: Profile) -> Self {
-        self.frame = Frame::new(&profile.0, &self.template);
+        self.frame = ChatFrame::new(&profile.0, &self.template);
         self.profile = Arc::new(profile);
         self
     }
 
-    /// Loads a head, which questions then find by `name`. It answers the question whose id is `name`
-    /// unasked, but refuses it if it was fitted for another question. `head` and `head_score` serve
-    /// any question whose method needs a head and finds no other.
+    /// Loads a head, which questions then find by `name`.
+    ///
+    /// By default the head answers the question whose id is `name`. That question is refused if the head was
+    /// fitted for a different one. The heads named `head` and `head_score` answer any question whose method
+    /// needs a head and finds no other.
     pub fn head(mut self, name: impl Into<String>, head: Head) -> Result<Self> {
-        let own = head.hidden_size();
-        let models = self.info.hidden_size;
-        if own != models {
+        let head_size = head.hidden_size();
+        let model_size = self.info.hidden_size;
+        if head_size != model_size {
             return damaged(
                 "hiddenSize",
-                format!("is {own}, but the model's is {models}; use a head made for it"),
+                format!("is {head_size}, but the model's is {model_size}; use a head made for it"),
             );
         }
         self.heads.insert(name.into(), Arc::new(head));
@@ -161,17 +164,17 @@ impl Decider {
 
     /// How many states may be under way at once without filling the queue, if each starts `passes` together.
     pub(crate) fn in_flight(&self, passes: usize) -> usize {
-        (self.engine.max_requests() / passes).clamp(1, IN_FLIGHT)
+        (self.engine.max_requests() / passes).clamp(1, MAX_IN_FLIGHT)
     }
 
     /// Divides the engine's queue among as many of `states` as can be under way at once.
     pub(crate) fn share_queue(&self, states: usize) -> QueueShare {
         let states = states.clamp(1, self.in_flight(1));
-        QueueShare { states, passes: (self.engine.max_requests() / states).clamp(1, MAX_WAVE) }
+        QueueShare { states, passes: (self.engine.max_requests() / states).clamp(1, MAX_PASSES_AT_ONCE) }
     }
 
-    /// What a head that is fitted here for `question` records.
-    pub(crate) fn origin(&self, question: &Question) -> Map<String, Value> {
+    /// The header fields that a head records when it is fitted for `question` on this model and profile.
+    pub(crate) fn fitting_record(&self, question: &Question) -> Map<String, Value> {
         let labels = match question.kind {
             Kind::Score => question.outcomes.iter().map(|(_, description)| description.clone()).collect(),
             _ => question.labels().collect::<Value>(),

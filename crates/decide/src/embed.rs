@@ -1,4 +1,4 @@
-//! Embeddings: hidden states, pooled.
+//! Text embeddings: the model's final hidden states, pooled into one vector.
 
 use std::ops::Range;
 
@@ -15,22 +15,22 @@ use crate::{Decider, Error, Result};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Pooling {
-    /// The last token's.
+    /// The hidden state of the last token.
     Last,
-    /// The mean of all.
+    /// The mean of all hidden states.
     Mean,
-    /// The first token's (CLS pooling).
+    /// The hidden state of the first token (CLS pooling).
     First,
     /// The largest value in each dimension.
     Max,
     /// The mean in which the nth token has the weight n.
     WeightedMean,
-    /// The sum of all, divided by the square root of their number.
+    /// The sum of all hidden states, divided by the square root of their number.
     MeanSqrtLen,
 }
 
 impl Pooling {
-    /// The positions whose hidden states it needs, in a text of `length` tokens.
+    /// The positions whose hidden states this pooling needs, in a text of `length` tokens.
     fn positions(self, length: u32) -> Range<u32> {
         match self {
             Self::Last => length - 1..length,
@@ -39,7 +39,8 @@ impl Pooling {
         }
     }
 
-    /// Pools the first `dimensions` values of the hidden states at those positions.
+    /// Pools the first `dimensions` values of `rows`, which are the hidden states at
+    /// [`positions`](Self::positions).
     fn pool(self, rows: &[Vec<f32>], dimensions: usize) -> Vec<f64> {
         if self == Self::Max {
             let largest = |column: usize| rows.iter().map(|row| row[column]).fold(f32::MIN, f32::max);
@@ -59,12 +60,12 @@ impl Pooling {
     }
 }
 
-/// How a model's files say that it embeds a text.
+/// The embedding settings in a model's metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Embedder {
+pub(crate) struct EmbeddingConfig {
     /// The model's pooling, or the name of one that is not supported.
     pooling: Result<Pooling, String>,
-    /// Goes before every text.
+    /// The default prompt, which is put before every text.
     prompt: String,
     /// How many leading values a vector keeps by default.
     dimensions: Option<u32>,
@@ -72,7 +73,7 @@ pub(crate) struct Embedder {
     unsupported: Option<String>,
 }
 
-impl Embedder {
+impl EmbeddingConfig {
     pub(crate) fn read(checkpoint: &Checkpoint) -> Self {
         let metadata = checkpoint.metadata();
         let text = |key: &str| metadata.get::<&str>(key).ok().flatten();
@@ -119,17 +120,17 @@ impl Embedder {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct EmbedRequest {
-    inputs: Vec<Input>,
-    /// By default what the model's metadata says, or else [`Pooling::Last`].
+    inputs: Vec<EmbeddingInput>,
+    /// The pooling. The default is what the model's metadata says, or else [`Pooling::Last`].
     pub pooling: Option<Pooling>,
     /// Whether to scale each vector to length 1, as by default.
     pub normalize: Option<bool>,
-    /// Keeps only this many leading values, which suits models trained for it.
+    /// Keeps only this many leading values of each vector, which suits Matryoshka embedding models.
     pub dimensions: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Input {
+enum EmbeddingInput {
     Text(String),
     Ids(Vec<u32>),
 }
@@ -140,38 +141,43 @@ enum Input {
 pub struct Embeddings {
     /// The model's name.
     pub model: String,
-    /// In the order of the inputs.
+    /// The vectors, in the order of the inputs.
     pub vectors: Vec<Vec<f32>>,
-    /// How they were pooled.
+    /// The pooling that was used.
     pub pooling: Pooling,
-    /// The tokens of all inputs.
+    /// The number of tokens in all inputs.
     pub tokens: usize,
 }
 
 impl EmbedRequest {
-    /// Plain texts. They get BOS, EOS and a default prompt where the model's files say so, and no template.
+    /// A request for plain texts. Each text gets BOS, EOS and a default prompt where the model's files say so.
+    /// No chat template is applied.
     pub fn new(texts: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { inputs: texts.into_iter().map(|text| Input::Text(text.into())).collect(), ..Self::default() }
+        Self {
+            inputs: texts.into_iter().map(|text| EmbeddingInput::Text(text.into())).collect(),
+            ..Self::default()
+        }
     }
 
     /// Adds a plain text, which is treated like those given to [`new`](Self::new).
     pub fn push_text(&mut self, text: impl Into<String>) {
-        self.inputs.push(Input::Text(text.into()));
+        self.inputs.push(EmbeddingInput::Text(text.into()));
     }
 
     /// Adds an input of exactly these token ids.
     pub fn push_ids(&mut self, ids: Vec<u32>) {
-        self.inputs.push(Input::Ids(ids));
+        self.inputs.push(EmbeddingInput::Ids(ids));
     }
 }
 
 impl Decider {
-    /// Embeds every input, several in each batch. If one is refused, none is run.
+    /// Embeds every input, several in each batch. If any input is refused, none is run.
     pub async fn embed(&self, request: &EmbedRequest) -> Result<Embeddings> {
-        let embedder = &self.info.embedder;
-        let pooling = embedder.pooling(request.pooling)?;
+        let embedding = &self.info.embedding;
+        let pooling = embedding.pooling(request.pooling)?;
         let width = self.info.hidden_size;
-        let usual_dimensions = embedder.dimensions.map_or(width, |dimensions| width.min(dimensions as usize));
+        let usual_dimensions =
+            embedding.dimensions.map_or(width, |dimensions| width.min(dimensions as usize));
         let dimensions = request.dimensions.unwrap_or(usual_dimensions);
         if !(1..=width).contains(&dimensions) {
             return refuse("dimensions", format!("must be from 1 to the model's {width}, not {dimensions}"));
@@ -197,28 +203,30 @@ impl Decider {
         Ok(Embeddings { model: self.info.name.clone(), vectors, pooling, tokens })
     }
 
-    fn input_ids(&self, inputs: &[Input], index: usize) -> Result<Vec<u32>> {
+    fn input_ids(&self, inputs: &[EmbeddingInput], index: usize) -> Result<Vec<u32>> {
         let field = if inputs.len() == 1 { "input".to_owned() } else { format!("input[{index}]") };
         let context = self.engine.context();
         let ids = match &inputs[index] {
-            Input::Ids(ids) => ids.clone(),
-            Input::Text(text) if text.is_empty() => Vec::new(),
-            Input::Text(text) if self.tokenizer.surely_exceeds(text, context as usize) => {
+            EmbeddingInput::Ids(ids) => ids.clone(),
+            EmbeddingInput::Text(text) if text.is_empty() => Vec::new(),
+            EmbeddingInput::Text(text) if self.tokenizer.surely_exceeds(text, context as usize) => {
                 return Err(Error::FarTooLong { field, context });
             }
-            Input::Text(text) => {
-                let ids = self.tokenizer.encode(&format!("{}{text}", self.info.embedder.prompt));
+            EmbeddingInput::Text(text) => {
+                let ids = self.tokenizer.encode(&format!("{}{text}", self.info.embedding.prompt));
                 self.tokenizer.with_eos(self.tokenizer.with_bos(ids))
             }
         };
         let vocabulary = self.tokenizer.vocab_size();
-        match ids.iter().find(|&&id| id as usize >= vocabulary) {
-            _ if ids.is_empty() => refuse(field, "is empty; give some text"),
-            _ if ids.len() > context as usize => Err(Error::TooLong { field, tokens: ids.len(), context }),
-            Some(id) => {
-                refuse(field, format!("holds the token {id}, outside the vocabulary of {vocabulary}"))
-            }
-            None => Ok(ids),
+        if ids.is_empty() {
+            return refuse(field, "is empty; give some text");
         }
+        if ids.len() > context as usize {
+            return Err(Error::TooLong { field, tokens: ids.len(), context });
+        }
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+            return refuse(field, format!("holds the token {id}, outside the vocabulary of {vocabulary}"));
+        }
+        Ok(ids)
     }
 }

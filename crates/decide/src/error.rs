@@ -1,9 +1,9 @@
-//! Why a question went unanswered.
+//! The errors of this crate.
 
 /// The result of any call to this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a request, head or profile was refused, or a pass failed.
+/// Why a request, head or profile was refused, or why a forward pass failed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields are")]
@@ -20,7 +20,7 @@ pub enum Error {
     /// A profile is malformed.
     #[error("the profile is not valid: {0}")]
     Profile(String),
-    /// The profile needs the model's chat template, which is missing or cannot frame a question.
+    /// The profile needs the model's chat template, which is missing or cannot wrap a question.
     #[error("{0}")]
     Template(String),
     /// A prompt is longer than the context. Nothing was run.
@@ -38,7 +38,7 @@ pub enum Error {
     /// An example given to [`Decider::fit`](crate::Decider::fit) cannot be used. `index` counts from 0.
     #[error("example {}: {cause}", index + 1)]
     Example { index: usize, cause: Box<Error> },
-    /// The engine refused a pass, or failed.
+    /// The engine refused a request, or failed.
     #[error(transparent)]
     Engine(#[from] weftline_engine::Error),
 }
@@ -57,6 +57,7 @@ impl Error {
     }
 }
 
+/// Fails with an [`Error::Field`]. `problem` completes a sentence that begins with the field's path.
 pub(crate) fn refuse<T>(field: impl Into<String>, problem: impl Into<String>) -> Result<T> {
     Err(Error::Field { field: field.into(), problem: problem.into() })
 }

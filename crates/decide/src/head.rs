@@ -1,4 +1,4 @@
-//! Heads and their files.
+//! Classification heads, and their file format.
 
 use std::fmt;
 
@@ -10,40 +10,47 @@ use crate::math::{dot, widen};
 use crate::{Error, Result};
 
 const MAX_HEADER_BYTES: usize = 1 << 20;
-/// Of each of the two matrices.
+/// The most weights in each of a head's two matrices.
 const MAX_WEIGHTS: u64 = 1 << 24;
 
-/// The token at which a head reads its query.
+/// A mark is a token position in the prompt at which a head reads a hidden state.
+///
+/// This enum chooses the *decide mark*, whose hidden state is the head's query. The keys are read at the end of
+/// each option of a choice, or else at the prompt's last token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Mark {
     /// The state's last token.
     State,
-    /// The profile's decide mark, which ends the question.
+    /// The end of the question, where the profile's template has `{decide}`.
     Question,
 }
 
-/// A bilinear form over two hidden states: `(Wq·a + bq) · (Wk·b + bk) / temperature + score_offset`.
+/// A classification head: a small trained model that answers a question from the language model's hidden
+/// states.
+///
+/// A head is a bilinear form over the hidden states `a` and `b` at two [`Mark`]s. Its raw value is `(Wq·a + bq)
+/// · (Wk·b + bk) / temperature + score_offset`. [`Decider::fit`](crate::Decider::fit) trains one.
 #[derive(Clone, PartialEq)]
 pub struct Head {
-    pub(crate) query: Affine,
-    pub(crate) key: Affine,
+    pub(crate) query: LinearLayer,
+    pub(crate) key: LinearLayer,
     pub(crate) temperature: f64,
     pub(crate) offset: f64,
     pub(crate) mark: Mark,
-    /// The rest of the file's JSON: what the head was fitted for.
-    pub(crate) origin: Map<String, Value>,
+    /// The rest of the file's JSON header, which records the model and question that the head was fitted for.
+    pub(crate) fitted_for: Map<String, Value>,
 }
 
-/// `W·x + b`, with a row of `weights` for each of `bias`.
+/// A linear layer, `W·x + b`. `weights` has one row for each value of `bias`.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Affine {
+pub(crate) struct LinearLayer {
     pub weights: Vec<f64>,
     pub bias: Vec<f64>,
 }
 
-impl Affine {
+impl LinearLayer {
     pub fn width(&self) -> usize {
         self.weights.len() / self.bias.len()
     }
@@ -68,10 +75,10 @@ impl Head {
         if length > MAX_HEADER_BYTES {
             return damaged("header", format!("has {length} bytes, over the limit of {MAX_HEADER_BYTES}"));
         }
-        let mut origin: Map<String, Value> = serde_json::from_slice(json)
+        let mut fitted_for: Map<String, Value> = serde_json::from_slice(json)
             .or_else(|error| damaged("header", format!("is not a JSON object ({error})")))?;
 
-        let mut size = |field| match origin.shift_remove(field).and_then(|value| value.as_u64()) {
+        let mut size = |field| match fitted_for.shift_remove(field).and_then(|value| value.as_u64()) {
             Some(size @ 1..0x100_0000) => Ok(size),
             _ => damaged(field, "must be a whole number from 1 to 16777215"),
         };
@@ -80,11 +87,11 @@ impl Head {
         if rows * width > MAX_WEIGHTS {
             return damaged("headDim", format!("times `hiddenSize` is over the limit of {MAX_WEIGHTS}"));
         }
-        let temperature = origin.shift_remove("temperature").and_then(|value| value.as_f64());
+        let temperature = fitted_for.shift_remove("temperature").and_then(|value| value.as_f64());
         let Some(temperature) = temperature.filter(|&temperature| temperature >= 1e-30) else {
             return damaged("temperature", "must be a number above 0");
         };
-        let mut optional = |field| origin.shift_remove(field).filter(|value| !value.is_null());
+        let mut optional = |field| fitted_for.shift_remove(field).filter(|value| !value.is_null());
         let Some(offset) = optional("score_offset").map_or(Some(0.0), |value| value.as_f64()) else {
             return damaged("score_offset", "must be a number");
         };
@@ -100,20 +107,20 @@ impl Head {
             };
             let values: Vec<f64> =
                 bytes.as_chunks().0.iter().map(|&v| f16::from_le_bytes(v).to_f64()).collect();
-            match values.iter().all(|value| value.is_finite()) {
-                true => Ok(values),
-                false => damaged(field, "holds a number that is not finite; get the file again"),
+            if !values.iter().all(|value| value.is_finite()) {
+                return damaged(field, "holds a number that is not finite; get the file again");
             }
+            Ok(values)
         };
-        let query = Affine { weights: part("Wq", rows * width)?, bias: part("bq", rows)? };
-        let key = Affine { weights: part("Wk", rows * width)?, bias: part("bk", rows)? };
+        let query = LinearLayer { weights: part("Wq", rows * width)?, bias: part("bq", rows)? };
+        let key = LinearLayer { weights: part("Wk", rows * width)?, bias: part("bk", rows)? };
         if !rest.is_empty() {
             return damaged("bk", format!("is followed by {} bytes too many {shape}", rest.len()));
         }
-        Ok(Self { query, key, temperature, offset, mark, origin })
+        Ok(Self { query, key, temperature, offset, mark, fitted_for })
     }
 
-    /// The contents of its file.
+    /// Serializes the head in the format that [`from_bytes`](Self::from_bytes) reads.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut header = serde_json::json!({
             "headDim": self.query.bias.len(),
@@ -122,14 +129,21 @@ impl Head {
             "score_offset": self.offset,
             "marks": self.mark,
         });
-        self.origin.iter().for_each(|(key, value)| header[key] = value.clone());
+        for (key, value) in &self.fitted_for {
+            header[key] = value.clone();
+        }
         let header = header.to_string();
-        let values = [&self.query, &self.key].into_iter().flat_map(|map| map.weights.iter().chain(&map.bias));
-        let values = values.flat_map(|&value| f16::from_f64(value).to_le_bytes());
-        (header.len() as u32).to_le_bytes().into_iter().chain(header.bytes()).chain(values).collect()
+        let mut bytes = (header.len() as u32).to_le_bytes().to_vec();
+        bytes.extend(header.bytes());
+        for layer in [&self.query, &self.key] {
+            for &value in layer.weights.iter().chain(&layer.bias) {
+                bytes.extend(f16::from_f64(value).to_le_bytes());
+            }
+        }
+        bytes
     }
 
-    /// The width of the hidden states that it reads.
+    /// The hidden size of the model that the head reads.
     pub fn hidden_size(&self) -> usize {
         self.query.width()
     }
@@ -139,7 +153,7 @@ impl Head {
         self.key.weights.iter().all(|&weight| weight == 0.0)
     }
 
-    /// The raw value of `a` with each of `keys`.
+    /// The head's raw value for the query's hidden state `a` and each hidden state of `keys`.
     pub(crate) fn raws(&self, a: &[f32], keys: &[Vec<f32>]) -> Vec<f64> {
         let query = self.query.apply(&widen(a));
         keys.iter()
@@ -150,7 +164,10 @@ impl Head {
 
 impl fmt::Debug for Head {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Head").field("mark", &self.mark).field("origin", &self.origin).finish_non_exhaustive()
+        f.debug_struct("Head")
+            .field("mark", &self.mark)
+            .field("fitted_for", &self.fitted_for)
+            .finish_non_exhaustive()
     }
 }
 

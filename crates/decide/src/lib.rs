@@ -12,12 +12,15 @@ mod json;
 mod labels;
 mod math;
 mod named;
+mod plan;
 mod probe;
 mod profile;
 mod prompt;
 mod question;
+mod question_json;
 mod request;
 mod scan;
+mod unique_keys;
 
 pub use answer::{Answer, Decision, Raw, Response, Usage};
 pub use clip::{Clip, Dropped, clip};
@@ -33,7 +36,7 @@ pub use question::{Kind, Method, Question};
 pub use request::{Questions, Request};
 pub use scan::{Scan, ScanRequest, Window};
 
-/// Waits for any of this crate's calls on the current thread.
+/// Blocks the current thread until one of this crate's async calls ends.
 #[cfg(not(target_family = "wasm"))]
 pub fn wait<T>(call: impl Future<Output = T>) -> T {
     futures_lite::future::block_on(call)

@@ -1,4 +1,4 @@
-//! Small sums that several modules share.
+//! Small numeric functions that several modules share.
 
 pub(crate) fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
@@ -10,19 +10,25 @@ pub(crate) fn log_sum_exp(values: impl Iterator<Item = f64> + Clone) -> f64 {
 }
 
 pub(crate) fn softmax(values: &[f64]) -> Vec<f64> {
-    // Beside very large values the logarithm of the sum would be rounded away, so this divides.
+    // This divides by the sum, since subtracting its logarithm from very large values would be rounded away.
     let max = values.iter().copied().fold(f64::MIN, f64::max);
     let shares = values.iter().map(|value| (value - max).exp());
     let total: f64 = shares.clone().sum();
     shares.map(|share| share / total).collect()
 }
 
-/// The index of the largest value; the first, in a tie.
+/// The index of the largest value. In a tie, the first index wins.
 pub(crate) fn argmax(values: &[f64]) -> usize {
-    (0..values.len()).fold(0, |best, index| if values[index] > values[best] { index } else { best })
+    let mut best = 0;
+    for (index, &value) in values.iter().enumerate() {
+        if value > values[best] {
+            best = index;
+        }
+    }
+    best
 }
 
-/// Eight running sums, so that the compiler can use vectors.
+/// The dot product. It keeps eight running sums, so that the compiler can use SIMD.
 pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
     let (a_chunks, a_rest) = a.as_chunks::<8>();
     let (b_chunks, b_rest) = b.as_chunks::<8>();
@@ -37,7 +43,9 @@ pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
 
 /// `target += scale * source`
 pub(crate) fn add_scaled(target: &mut [f64], scale: f64, source: &[f64]) {
-    target.iter_mut().zip(source).for_each(|(target, source)| *target += scale * source);
+    for (target, source) in target.iter_mut().zip(source) {
+        *target += scale * source;
+    }
 }
 
 pub(crate) fn widen(row: &[f32]) -> Vec<f64> {

@@ -1,10 +1,10 @@
-//! Values by name, in order.
+//! An ordered map from names to values.
 
 use std::ops::Index;
 
 use serde::{Serialize, Serializer};
 
-/// Values by name, in the order of the request. In JSON it is an object.
+/// Values by name, in the order of the request. It serializes as a JSON object.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Named<T>(pub(crate) Vec<(String, T)>);
 

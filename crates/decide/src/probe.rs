@@ -1,49 +1,58 @@
-//! Evaluates the prompts of one state: what they share once, and the rest as a batch.
+//! Runs the prompts of one state: their shared prefix once, into a KV cache snapshot, and the rest as a batch.
 
 use weftline_engine::{self as engine, ReadoutRequest};
 
 use crate::decider::QueueShare;
 use crate::error::refuse;
-use crate::labels::Spelling;
+use crate::labels::LabelTokens;
 use crate::math::log_sum_exp;
 use crate::{Decider, Prompt, Result};
 
-/// What to read from one prompt.
+/// A prompt, and the hidden states and label probabilities to read from it.
 pub(crate) struct Probe {
     pub prompt: Prompt,
-    /// Where hidden states are wanted.
+    /// The positions whose hidden states are needed.
     pub marks: Vec<u32>,
-    /// The replies whose probabilities are wanted.
-    pub spellings: Vec<Spelling>,
+    /// The replies whose probabilities are needed.
+    pub label_tokens: Vec<LabelTokens>,
 }
 
-/// What was read, in the order of the probe's marks and spellings.
+/// What the model gave for a [`Probe`].
 #[derive(Clone, Default)]
 pub(crate) struct Reading {
+    /// The hidden state at each of the probe's marks.
     pub hidden: Vec<Vec<f32>>,
-    pub logs: Vec<f64>,
+    /// The log-probability of each of the probe's label token sequences.
+    pub logprobs: Vec<f64>,
+}
+
+/// One forward pass. Each probe has a pass for its prompt, and then one for each label of several tokens.
+#[derive(Clone, Copy)]
+struct Pass {
+    /// The index of the probe.
+    probe: usize,
+    /// The index among the probe's `label_tokens` of the reply to score, or `None` for the prompt itself.
+    reply: Option<usize>,
 }
 
 impl Probe {
-    /// The context that it needs.
+    /// The context length that the probe needs: its prompt, and its longest label of several tokens.
     pub fn length(&self) -> usize {
-        self.prompt.ids.len()
-            + self.spellings.iter().map(|s| s.ids.len()).filter(|&n| n > 1).max().unwrap_or(0)
+        let label_lengths = self.label_tokens.iter().map(|tokens| tokens.ids.len());
+        self.prompt.ids.len() + label_lengths.filter(|&length| length > 1).max().unwrap_or(0)
     }
 
-    fn positions(&self) -> impl Iterator<Item = u32> {
-        let last = self.prompt.ids.len().saturating_sub(1) as u32;
-        self.marks.iter().copied().chain((!self.spellings.is_empty()).then_some(last))
-    }
-
-    /// The prompt's own pass, then one for each spelling that is longer than a token.
-    fn passes(&self) -> impl Iterator<Item = Option<usize>> {
-        let longer = (0..self.spellings.len()).filter(|&index| self.spellings[index].ids.len() > 1);
-        [None].into_iter().chain(longer.map(Some))
+    /// The positions to read: the marks, and then the last token if logits are needed.
+    fn positions(&self) -> Vec<u32> {
+        let mut positions = self.marks.clone();
+        if !self.label_tokens.is_empty() {
+            positions.push(self.prompt.ids.len().saturating_sub(1) as u32);
+        }
+        positions
     }
 }
 
-/// The reading of each probe, and the number of tokens evaluated for their prompts.
+/// Runs `probes`. Returns the reading of each probe, and the number of prompt tokens that were evaluated.
 pub(crate) async fn read(
     decider: &Decider,
     probes: &[Probe],
@@ -55,67 +64,79 @@ pub(crate) async fn read(
     }
     let mut passes = Vec::new();
     for (index, probe) in probes.iter().enumerate() {
-        passes.extend(probe.passes().map(|spelling| (index, spelling)));
+        passes.push(Pass { probe: index, reply: None });
+        for (reply, tokens) in probe.label_tokens.iter().enumerate() {
+            if tokens.ids.len() > 1 {
+                passes.push(Pass { probe: index, reply: Some(reply) });
+            }
+        }
     }
     let shared = shared_prefix(probes);
-    let snapshot = match passes.len() > 1 && !shared.is_empty() {
-        true => Some(engine.snapshot(engine::Prompt::new(shared).exact(decider.exact))?.await?),
-        false => None,
-    };
-    let request = |&(index, spelling): &(usize, Option<usize>)| {
-        let probe = &probes[index];
-        let reply = spelling.map_or(&[][..], |spelling| &probe.spellings[spelling].ids);
+    let mut snapshot = None;
+    if passes.len() > 1 && !shared.is_empty() {
+        snapshot = Some(engine.snapshot(engine::Prompt::new(shared).exact(decider.exact))?.await?);
+    }
+    let request = |pass: &Pass| {
+        let probe = &probes[pass.probe];
+        let reply = pass.reply.map_or(&[][..], |reply| &probe.label_tokens[reply].ids);
         let mut prompt = engine::Prompt::new([&probe.prompt.ids, reply].concat()).exact(decider.exact);
         if let Some(snapshot) = &snapshot {
             prompt = prompt.snapshot(snapshot);
         }
         let start = probe.prompt.ids.len() as u32;
-        match spelling {
+        match pass.reply {
             // The first token's probability comes from the prompt's own pass.
             Some(_) => ReadoutRequest::scores(prompt, start..start + reply.len() as u32 - 1),
             None => ReadoutRequest::new(prompt, probe.positions())
                 .hidden(!probe.marks.is_empty())
-                .logits(!probe.spellings.is_empty())
+                .logits(!probe.label_tokens.is_empty())
                 .last_logits(),
         }
     };
 
     let mut readings = vec![Reading::default(); probes.len()];
-    for wave in passes.chunks(share.passes) {
-        let tasks = engine.readout_all(wave.iter().map(request).collect::<Vec<_>>())?;
-        for (&(index, spelling), task) in wave.iter().zip(tasks) {
-            let probe = &probes[index];
-            let reading = &mut readings[index];
+    for batch in passes.chunks(share.passes) {
+        let tasks = engine.readout_all(batch.iter().map(request).collect::<Vec<_>>())?;
+        for (pass, task) in batch.iter().zip(tasks) {
+            let probe = &probes[pass.probe];
+            let reading = &mut readings[pass.probe];
             let mut readout = task.await?;
-            if let Some(spelling) = spelling {
-                reading.logs[spelling] += readout.scores.iter().copied().map(f64::from).sum::<f64>();
+            if let Some(reply) = pass.reply {
+                reading.logprobs[reply] += readout.scores.iter().copied().map(f64::from).sum::<f64>();
                 continue;
             }
             if let Some(logits) = readout.logits.last() {
-                reading.logs = first_token_logs(logits, &probe.spellings)?;
+                reading.logprobs = first_token_logprobs(logits, &probe.label_tokens)?;
             }
             readout.hidden.truncate(probe.marks.len());
             reading.hidden = readout.hidden;
         }
     }
-    let own = probes.iter().filter_map(|probe| Some(probe.positions().max()? as usize + 1 - shared.len()));
-    Ok((readings, shared.len() + own.sum::<usize>()))
+    let mut evaluated = shared.len();
+    for probe in probes {
+        if let Some(last_read) = probe.positions().into_iter().max() {
+            evaluated += last_read as usize + 1 - shared.len();
+        }
+    }
+    Ok((readings, evaluated))
 }
 
 /// The longest prefix that all prompts share and that ends before any position to be read.
 fn shared_prefix(probes: &[Probe]) -> &[u32] {
     let first_read = probes.iter().flat_map(Probe::positions).min().unwrap_or(0) as usize;
-    let first = probes.first().map_or(&[][..], |probe| &probe.prompt.ids[..first_read]);
-    probes.iter().fold(first, |shared, probe| {
-        &shared[..shared.iter().zip(&probe.prompt.ids).take_while(|(a, b)| a == b).count()]
-    })
+    let mut shared = probes.first().map_or(&[][..], |probe| &probe.prompt.ids[..first_read]);
+    for probe in probes {
+        let length = shared.iter().zip(&probe.prompt.ids).take_while(|(a, b)| a == b).count();
+        shared = &shared[..length];
+    }
+    shared
 }
 
-fn first_token_logs(logits: &[f32], spellings: &[Spelling]) -> Result<Vec<f64>> {
+fn first_token_logprobs(logits: &[f32], label_tokens: &[LabelTokens]) -> Result<Vec<f64>> {
     let total = log_sum_exp(logits.iter().copied().map(f64::from));
     let log = |token: u32| match logits.get(token as usize) {
         Some(&logit) => Ok(f64::from(logit) - total),
         None => Err(engine::Error::Token { token, vocabulary: logits.len() as u32 }.into()),
     };
-    spellings.iter().map(|spelling| log(spelling.ids[0])).collect()
+    label_tokens.iter().map(|tokens| log(tokens.ids[0])).collect()
 }

@@ -1,8 +1,9 @@
-//! Profiles: how questions are put to a model.
+//! Profiles: the prompt templates that put each type of question to a model.
 
 use serde::Deserialize;
+use weftline_tokenize::without_bom;
 
-use crate::{Error, Kind, Method, Result, json};
+use crate::{Error, Kind, Method, Result};
 
 const BUILT_IN: [(&str, &str); 2] = [
     ("default", include_str!("../profiles/default.json")),
@@ -10,55 +11,62 @@ const BUILT_IN: [(&str, &str); 2] = [
 ];
 
 const MAX_BYTES: usize = 64 << 10;
-/// An option's pattern is printed up to a thousand times.
+/// The size limit of an option's template, which is rendered up to a thousand times.
 const MAX_OPTION_BYTES: usize = 1 << 10;
-/// How often a pattern may repeat a part of the request.
+/// How often a template may repeat a placeholder.
 const MAX_USES: usize = 4;
 
-/// The layout of prompts, the places of their marks, and the default method for each type of question.
+/// A set of prompt templates, one for each type of question.
+///
+/// A profile also places each prompt's [`Mark`](crate::Mark)s and sets its default [`Method`].
 #[derive(Clone, Debug, PartialEq)]
-pub struct Profile(pub(crate) Rules);
+pub struct Profile(pub(crate) ProfileConfig);
 
+/// The contents of a profile's JSON file.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Rules {
+pub(crate) struct ProfileConfig {
     pub name: String,
     /// Whether a prompt is the user's message in the model's template, or else the whole text.
-    #[serde(default = "yes")]
+    #[serde(default = "default_true")]
     pub chat_template: bool,
     pub system: Option<String>,
-    #[serde(default = "yes")]
+    /// Whether whitespace is trimmed from the ends of the state.
+    #[serde(default = "default_true")]
     pub trim: bool,
-    /// Whether a label is read only as written, and only as far as tells it from the others.
+    /// Whether a label is scored only as written, and only up to the first token that sets it apart.
     #[serde(default)]
     pub first_tokens: bool,
+    /// Texts that no option may contain.
     #[serde(default)]
     pub forbidden_in_labels: Vec<String>,
-    noul: Layout,
-    choice: Layout,
-    score: Layout,
-    scan: Option<Layout>,
+    noul: PromptFormat,
+    choice: PromptFormat,
+    score: PromptFormat,
+    scan: Option<PromptFormat>,
 }
 
+/// The prompt template for one type of question.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Layout {
-    /// With `{state}`, `{instructions}`, `{options}`, `{count}`, and `{decide}` just after the decide mark.
+pub(crate) struct PromptFormat {
+    /// The prompt's template. Its placeholders are `{state}`, `{instructions}`, `{options}`, `{count}`, and
+    /// `{decide}`, which stands just after the decide mark.
     pub prompt: String,
-    /// One of the options, with `{label}`. Its mark is its end.
+    /// The template of one option, with `{label}`. The option's mark is its last token.
     pub option: Option<String>,
-    /// The same, for one that has a `{description}`.
+    /// The template of an option that also has a `{description}`.
     pub described: Option<String>,
-    /// How the model's reply is made to begin.
+    /// The text that the model's reply is prefilled with.
     #[serde(default)]
     pub reply: String,
     #[serde(default)]
     pub method: Method,
-    /// The number of levels that the prompt speaks of, if it is fixed.
+    /// The number of levels that the prompt mentions, if its wording is fixed.
     pub levels: Option<usize>,
 }
 
-fn yes() -> bool {
+fn default_true() -> bool {
     true
 }
 
@@ -68,7 +76,7 @@ impl Profile {
         BUILT_IN.iter().map(|&(name, _)| name)
     }
 
-    /// The profile `default` or `alias3`.
+    /// The built-in profile called `name`, which is `default` or `alias3`.
     pub fn built_in(name: &str) -> Option<Self> {
         let (_, json) = BUILT_IN.iter().find(|&&(other, _)| other == name)?;
         Some(Self::from_json(json).expect("the built-in profiles are valid"))
@@ -82,24 +90,25 @@ impl Profile {
                 text.len()
             )));
         }
-        let rules: Rules = serde_json::from_str(json::without_mark(text))
-            .map_err(|error| Error::Profile(error.to_string()))?;
-        let Rules { noul, choice, score, .. } = &rules;
-        for (name, layout) in [("noul", noul), ("choice", choice), ("score", score), ("scan", rules.scan())] {
-            layout.check(name).map_err(Error::Profile)?;
+        let config: ProfileConfig =
+            serde_json::from_str(without_bom(text)).map_err(|error| Error::Profile(error.to_string()))?;
+        let ProfileConfig { noul, choice, score, .. } = &config;
+        for (name, format) in [("noul", noul), ("choice", choice), ("score", score), ("scan", config.scan())]
+        {
+            format.check(name).map_err(Error::Profile)?;
         }
         let lists_labels = choice.option.as_ref().is_some_and(|option| option.contains("{label}"));
         if choice.prompt.matches("{options}").count() != 1 || !lists_labels {
             let problem = "`choice.prompt` must hold {options} once, and `choice.option` must hold {label}";
             return Err(Error::Profile(problem.into()));
         }
-        if rules.system.is_some() && !rules.chat_template {
+        if config.system.is_some() && !config.chat_template {
             return Err(Error::Profile("`system` needs `chat_template`; write it into each prompt".into()));
         }
-        Ok(Self(rules))
+        Ok(Self(config))
     }
 
-    /// The name that fitted heads record.
+    /// The profile's name, which fitted heads record.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -111,7 +120,7 @@ impl Default for Profile {
     }
 }
 
-impl Layout {
+impl PromptFormat {
     fn check(&self, name: &str) -> Result<(), String> {
         if self.prompt.matches("{state}").count() != 1 {
             return Err(format!("`{name}.prompt` must hold {{state}} once"));
@@ -129,8 +138,8 @@ impl Layout {
     }
 }
 
-impl Rules {
-    pub fn layout(&self, kind: Kind) -> &Layout {
+impl ProfileConfig {
+    pub fn format(&self, kind: Kind) -> &PromptFormat {
         match kind {
             Kind::YesNo => &self.noul,
             Kind::Choice => &self.choice,
@@ -138,7 +147,7 @@ impl Rules {
         }
     }
 
-    pub fn scan(&self) -> &Layout {
+    pub fn scan(&self) -> &PromptFormat {
         self.scan.as_ref().unwrap_or(&self.noul)
     }
 }

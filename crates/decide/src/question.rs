@@ -1,22 +1,23 @@
-//! One typed question.
+//! One typed question: yes/no, a choice or a score.
 
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::Result;
 use crate::error::refuse;
-use crate::json::{Fields, join};
+use crate::json::join;
 
 const MAX_OPTIONS: usize = 1000;
+const MAX_LEVELS: usize = 10;
 
 /// The type of a question.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Kind {
-    /// Yes or no. In JSON it is `noul`.
+    /// Yes or no. The System One API calls this type `noul`, so that is its name in JSON.
     #[serde(rename = "noul")]
     YesNo,
     /// One of several options.
@@ -30,16 +31,17 @@ pub enum Kind {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Method {
-    /// From the probability of each label as the reply. It needs no training.
+    /// The answer comes from the probability that the model's reply begins with each label. This method needs
+    /// no training.
     #[default]
     Logits,
-    /// From hidden states, by a trained [`Head`](crate::Head).
+    /// The answer comes from hidden states, through a trained [`Head`](crate::Head).
     Head,
-    /// By the head, with the other answer under [`Answer::logits`](crate::Answer::logits).
+    /// A head decides, and the answer by logits is added as [`Answer::logits`](crate::Answer::logits).
     Both,
 }
 
-/// A question about a state. It is checked when it is asked.
+/// A question about a state. The question is validated when it is asked.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Question {
@@ -47,8 +49,8 @@ pub struct Question {
     pub(crate) instructions: Value,
     /// Each label and its description: `Yes` and `No`, the options, or the levels from `1`.
     pub(crate) outcomes: Vec<(String, Value)>,
-    /// How many more descriptions were given than it has outcomes.
-    surplus: usize,
+    /// The number of descriptions that were given beyond the number of outcomes.
+    extra_descriptions: usize,
     pub(crate) method: Option<Method>,
     pub(crate) head: Option<String>,
     pub(crate) head_cuts: Option<Vec<f64>>,
@@ -58,7 +60,8 @@ pub struct Question {
 impl Question {
     /// A yes/no question.
     pub fn yes_no(instructions: impl Into<Value>) -> Self {
-        Self::new(Kind::YesNo, instructions.into(), yes_and_no(Value::Null, Value::Null))
+        let outcomes = vec![("Yes".into(), Value::Null), ("No".into(), Value::Null)];
+        Self::new(Kind::YesNo, instructions.into(), outcomes)
     }
 
     /// A choice of one of `options`.
@@ -73,12 +76,12 @@ impl Question {
         Self::new(Kind::Score, instructions.into(), outcomes.collect())
     }
 
-    fn new(kind: Kind, instructions: Value, outcomes: Vec<(String, Value)>) -> Self {
+    pub(crate) fn new(kind: Kind, instructions: Value, outcomes: Vec<(String, Value)>) -> Self {
         Self {
             kind,
             instructions,
             outcomes,
-            surplus: 0,
+            extra_descriptions: 0,
             method: None,
             head: None,
             head_cuts: None,
@@ -89,33 +92,35 @@ impl Question {
     /// Describes the options in order, or yes and then no.
     pub fn descriptions(mut self, texts: impl IntoIterator<Item: Into<Value>>) -> Self {
         let texts: Vec<Value> = texts.into_iter().map(Into::into).collect();
-        self.surplus = texts.len().saturating_sub(self.outcomes.len());
-        self.outcomes.iter_mut().zip(texts).for_each(|((_, description), text)| *description = text);
+        self.extra_descriptions = texts.len().saturating_sub(self.outcomes.len());
+        for ((_, description), text) in self.outcomes.iter_mut().zip(texts) {
+            *description = text;
+        }
         self
     }
 
-    /// How to read the answer. By default it is the head that the question names or that is named after
-    /// it, if there is one, and else what the profile says.
+    /// Sets how the answer is read. By default a head answers if the question names one or one is named after
+    /// the question's id. Otherwise the profile sets the method.
     pub fn method(self, method: Method) -> Self {
         Self { method: Some(method), ..self }
     }
 
-    /// The name of a loaded head.
+    /// Names the loaded head that answers this question.
     pub fn head(self, name: impl Into<String>) -> Self {
         Self { head: Some(name.into()), ..self }
     }
 
-    /// The raw values of a head at which a score passes to its next level.
+    /// Sets the thresholds between the levels of a score, as raw values of the head.
     pub fn head_cuts(self, cuts: impl Into<Vec<f64>>) -> Self {
         Self { head_cuts: Some(cuts.into()), ..self }
     }
 
-    /// The expected levels at which a score by logits passes to its next level.
+    /// Sets the thresholds between the levels of a score that is read from logits, as expected levels.
     pub fn logit_cuts(self, cuts: impl Into<Vec<f64>>) -> Self {
         Self { logit_cuts: Some(cuts.into()), ..self }
     }
 
-    /// Its type.
+    /// The question's type.
     pub fn kind(&self) -> Kind {
         self.kind
     }
@@ -124,62 +129,20 @@ impl Question {
         self.outcomes.iter().map(|(label, _)| label.as_str())
     }
 
-    pub(crate) fn from_value(value: Value, path: &str) -> Result<Self> {
-        const TYPES: &str = "\"noul\", \"choice\" or \"score\"";
-        // The type comes first, since an unsupported one may bring fields of its own.
-        if let Some(kind) = value.get("type").filter(|&kind| Kind::deserialize(kind).is_err()) {
-            return refuse(join(path, "type"), format!("is {kind}, which is not supported; use {TYPES}"));
-        }
-        let mut fields =
-            Fields::new(value, path, &["type", "instructions", "criteria", "method", "head", "cuts"])?;
-        let instructions = fields.optional("instructions", "text")?.unwrap_or(Value::Null);
-        let mut question = match fields.required("type", TYPES)? {
-            Kind::YesNo => {
-                let criteria = fields.optional("criteria", "an object")?.unwrap_or(Map::new());
-                let path = join(path, "criteria");
-                let mut criteria = Fields::new(criteria.into(), &path, &["true", "false"])?;
-                let [yes, no] = ["true", "false"].map(|key| criteria.optional(key, "a description"));
-                Self::new(
-                    Kind::YesNo,
-                    instructions,
-                    yes_and_no(yes?.unwrap_or_default(), no?.unwrap_or_default()),
-                )
-            }
-            Kind::Choice => {
-                let options: Map<_, _> =
-                    fields.required("criteria", "an object from each option to its description or null")?;
-                Self::new(Kind::Choice, instructions, options.into_iter().collect())
-            }
-            Kind::Score => {
-                let levels: Vec<Value> =
-                    fields.required("criteria", "a list of descriptions, lowest first")?;
-                Self::score(instructions, levels)
-            }
-        };
-        question.method = fields.optional("method", "\"logits\", \"head\" or \"both\"")?;
-        question.head = fields.optional("head", "the name of a loaded head")?;
-        if let Some(cuts) = fields.optional("cuts", "an object")? {
-            let path = join(path, "cuts");
-            let mut cuts = Fields::new(cuts, &path, &["head", "logits"])?;
-            question.head_cuts = cuts.optional("head", "a list of numbers")?;
-            question.logit_cuts = cuts.optional("logits", "a list of numbers")?;
-        }
-        Ok(question)
-    }
-
+    /// Checks that the question's values agree with each other. `path` is the question's path in its request.
     pub(crate) fn check(&self, path: &str) -> Result<()> {
         let count = self.outcomes.len();
         let criteria = join(path, "criteria");
         match self.kind {
-            _ if self.surplus > 0 => {
-                let given = count + self.surplus;
+            _ if self.extra_descriptions > 0 => {
+                let given = count + self.extra_descriptions;
                 return refuse(criteria, format!("has {given} descriptions for {count} outcomes"));
             }
             Kind::Choice if !(1..=MAX_OPTIONS).contains(&count) => {
                 return refuse(criteria, format!("must have 1 to {MAX_OPTIONS} options, not {count}"));
             }
-            Kind::Score if !(2..=10).contains(&count) => {
-                return refuse(criteria, format!("must have 2 to 10 levels, not {count}"));
+            Kind::Score if !(2..=MAX_LEVELS).contains(&count) => {
+                return refuse(criteria, format!("must have 2 to {MAX_LEVELS} levels, not {count}"));
             }
             Kind::Score if self.outcomes.iter().any(|(_, description)| description.is_null()) => {
                 return refuse(criteria, "has a null level; describe every level");
@@ -214,8 +177,4 @@ impl Question {
         }
         Ok(())
     }
-}
-
-fn yes_and_no(yes: Value, no: Value) -> Vec<(String, Value)> {
-    vec![("Yes".into(), yes), ("No".into(), no)]
 }

@@ -1,15 +1,17 @@
-//! A state and its questions.
+//! A System One request: a text, called the state, and the questions to ask about it.
 
 use std::collections::HashSet;
 
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::error::refuse;
-use crate::json::{self, Fields, from_json, join};
+use crate::json::{self, from_json, join, read_object, required, required_map};
+use crate::question_json::read_question;
 use crate::{Clip, Named, Question, Result};
 
 const MAX_QUESTIONS: usize = 1000;
-const BY_ID: &str = "an object from each question's id to the question";
+const QUESTIONS_SHAPE: &str = "an object from each question's id to the question";
 
 /// Questions by their ids.
 pub type Questions = Named<Question>;
@@ -19,14 +21,35 @@ pub type Questions = Named<Question>;
 #[must_use]
 #[non_exhaustive]
 pub struct Request {
-    /// The text. Markers and control tokens written in it stay plain text.
+    /// The text to ask about. Special tokens that are written in the text stay plain text.
     pub state: String,
-    /// What to ask.
+    /// The questions to ask about the state.
     pub questions: Questions,
-    /// How to cut the state first. Without this, one that is too long is refused.
+    /// How to truncate the state. Without a `clip`, a state that is too long is refused.
     pub clip: Option<Clip>,
-    /// The model that the client named. It chooses nothing here.
+    /// The model name that the client sent. A [`Decider`](crate::Decider) ignores it.
     pub model: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RequestJson {
+    state: Option<Value>,
+    questions: Option<Value>,
+    /// A boolean, or a number of tokens.
+    clip: Option<Value>,
+    model: Option<String>,
+}
+
+/// A whole request that is used as a file of questions. Its state and model are ignored.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrappedQuestions {
+    #[serde(rename = "state")]
+    _state: Option<Value>,
+    questions: Option<Value>,
+    #[serde(rename = "model")]
+    _model: Option<Value>,
 }
 
 impl Request {
@@ -52,43 +75,50 @@ impl Request {
         Self { clip: clip.into(), ..self }
     }
 
-    /// Checks parsed JSON.
+    /// Reads and validates a request from parsed JSON.
     pub fn from_value(value: Value) -> Result<Self> {
-        let mut fields = Fields::new(value, "", &["state", "questions", "clip", "model"])?;
-        let state = json::text(&fields.required("state", "the text to ask about")?);
-        let questions = Questions::from_map(fields.required("questions", BY_ID)?)?;
-        let clip = match fields.optional::<Value>("clip", "true or a number")? {
-            None | Some(Value::Bool(false)) => None,
-            Some(Value::Bool(true)) => Some(Clip::ToContext),
-            Some(tokens) => match tokens.as_u64().filter(|&tokens| tokens > 0) {
-                Some(tokens) => Some(Clip::Tokens(tokens.try_into().unwrap_or(usize::MAX))),
-                None => return refuse("clip", "must be true, or a number of tokens above 0"),
-            },
-        };
-        Ok(Self { state, questions, clip, model: fields.optional("model", "a string")? })
+        let json: RequestJson = read_object(value, "")?;
+        Ok(Self {
+            state: json::text(&required(json.state, "state", "the text to ask about")?),
+            questions: Questions::from_map(required_map(json.questions, "questions", QUESTIONS_SHAPE)?)?,
+            clip: read_clip(json.clip)?,
+            model: json.model,
+        })
     }
 }
 
 from_json!(Request);
 
+fn read_clip(clip: Option<Value>) -> Result<Option<Clip>> {
+    match clip {
+        None | Some(Value::Bool(false)) => Ok(None),
+        Some(Value::Bool(true)) => Ok(Some(Clip::ToContext)),
+        Some(tokens) => match tokens.as_u64() {
+            Some(tokens @ 1..) => Ok(Some(Clip::Tokens(tokens.try_into().unwrap_or(usize::MAX)))),
+            _ => refuse("clip", "must be true, or a number of tokens above 0"),
+        },
+    }
+}
+
 impl Questions {
-    /// Checks parsed JSON: an object of questions by id, bare or as the `questions` of a request.
+    /// Reads and validates questions from parsed JSON: an object of questions by id, either bare or as the
+    /// `questions` of a request.
     pub fn from_value(value: Value) -> Result<Self> {
+        // A bare question may have the id `questions`, and then it has a `type`.
         let is_wrapped = value.get("questions").is_some_and(|inner| !inner["type"].is_string());
-        match value {
-            Value::Object(map) if !is_wrapped => Self::from_map(map),
-            Value::Object(_) => {
-                let mut fields = Fields::new(value, "", &["state", "questions", "model"])?;
-                Self::from_map(fields.required("questions", BY_ID)?)
-            }
-            _ => refuse("questions", format!("must be {BY_ID}")),
-        }
+        let questions =
+            if is_wrapped { read_object::<WrappedQuestions>(value, "")?.questions } else { Some(value) };
+        Self::from_map(required_map(questions, "questions", QUESTIONS_SHAPE)?)
     }
 
     fn from_map(map: Map<String, Value>) -> Result<Self> {
-        let read = |(id, value): (String, Value)| Ok((id.clone(), Question::from_value(value, &path(&id))?));
-        let questions: Self = map.into_iter().map(read).collect::<Result<_>>()?;
-        questions.check().map(|()| questions)
+        let mut questions = Named(Vec::new());
+        for (id, value) in map {
+            let question = read_question(value, &path(&id))?;
+            questions.0.push((id, question));
+        }
+        questions.check()?;
+        Ok(questions)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -97,16 +127,19 @@ impl Questions {
         if !(1..=MAX_QUESTIONS).contains(&count) {
             return refuse("questions", format!("must hold 1 to {MAX_QUESTIONS} questions, not {count}"));
         }
-        self.iter().try_for_each(|(id, question)| match ids.insert(id) {
-            true => question.check(&path(id)),
-            false => refuse(path(id), "is repeated; give each question its own id"),
-        })
+        for (id, question) in self.iter() {
+            if !ids.insert(id) {
+                return refuse(path(id), "is repeated; give each question its own id");
+            }
+            question.check(&path(id))?;
+        }
+        Ok(())
     }
 }
 
 from_json!(Questions);
 
-/// Where a question lies in a request.
+/// The field path of the question `id` in a request.
 pub(crate) fn path(id: &str) -> String {
     join("questions", id)
 }

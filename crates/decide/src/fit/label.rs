@@ -1,4 +1,4 @@
-//! Reading labels as people write them.
+//! Parses the labels of training examples, as people write them.
 
 use serde_json::Value;
 
@@ -45,7 +45,8 @@ pub(super) fn outcome(id: &str, question: &Question, given: &Value) -> Result<Op
     }
 }
 
-/// The name that is `text`, or else the only one that is but for case, or as a number.
+/// The index of the name that equals `text`. Failing that, the index of the only name that equals `text` in
+/// another case or as a number.
 fn find(names: &[String], text: &str) -> Option<usize> {
     let number = |text: &str| text.trim().parse::<f64>().ok();
     let is_alike = |name: &str| {

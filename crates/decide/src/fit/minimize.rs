@@ -1,13 +1,17 @@
-//! L-BFGS, for smooth convex losses.
+//! The L-BFGS optimizer, for smooth convex losses.
 
 use std::collections::VecDeque;
 
 use crate::math::{add_scaled, dot};
 
-const MEMORY: usize = 10;
+const HISTORY_LENGTH: usize = 10;
 const MAX_STEPS: usize = 200;
-/// It stops when a step gains less than this share of the loss.
+/// The search stops when a step improves the loss by less than this share.
 const TOLERANCE: f64 = 1e-5;
+/// The line search accepts a step that gains this share of what the slope promises (the Armijo condition).
+const SUFFICIENT_DECREASE: f64 = 1e-4;
+/// How many step lengths the line search tries, each half the one before.
+const LINE_SEARCH_TRIES: i32 = 30;
 
 /// Moves `x` to the minimum of `loss`, which gives its value and gradient.
 pub(super) fn minimize(x: &mut Vec<f64>, loss: impl Fn(&[f64]) -> (f64, Vec<f64>)) {
@@ -21,9 +25,14 @@ pub(super) fn minimize(x: &mut Vec<f64>, loss: impl Fn(&[f64]) -> (f64, Vec<f64>
             let mut next = x.clone();
             add_scaled(&mut next, -length, &uphill);
             let (next_value, next_gradient) = loss(&next);
-            (next_value < value - 1e-4 * length * slope).then_some((next, next_value, next_gradient))
+            (next_value < value - SUFFICIENT_DECREASE * length * slope).then_some((
+                next,
+                next_value,
+                next_gradient,
+            ))
         };
-        let Some((next, next_value, next_gradient)) = (0..30).map(|n| 0.5_f64.powi(n)).find_map(attempt)
+        let Some((next, next_value, next_gradient)) =
+            (0..LINE_SEARCH_TRIES).map(|n| 0.5_f64.powi(n)).find_map(attempt)
         else {
             return;
         };
@@ -31,7 +40,7 @@ pub(super) fn minimize(x: &mut Vec<f64>, loss: impl Fn(&[f64]) -> (f64, Vec<f64>
         let change = difference(&next_gradient, &gradient);
         if dot(&step, &change) > 0.0 {
             history.push_front((step, change));
-            history.truncate(MEMORY);
+            history.truncate(HISTORY_LENGTH);
         }
         let gain = value - next_value;
         *x = next;
@@ -53,7 +62,9 @@ fn newton_direction(gradient: &[f64], history: &VecDeque<(Vec<f64>, Vec<f64>)>) 
         shares.push(share);
     }
     let scale = history.front().map_or(1.0, |(step, change)| dot(step, change) / dot(change, change));
-    direction.iter_mut().for_each(|value| *value *= scale);
+    for value in &mut direction {
+        *value *= scale;
+    }
     for ((step, change), share) in history.iter().zip(shares).rev() {
         let correction = share - dot(change, &direction) / dot(step, change);
         add_scaled(&mut direction, correction, step);

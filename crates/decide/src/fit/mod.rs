@@ -1,4 +1,4 @@
-//! Fitting heads on a frozen model: one pass over the examples, then small regressions.
+//! Trains heads on a frozen model: one forward pass over the examples, and then small logistic regressions.
 
 mod label;
 mod minimize;
@@ -14,16 +14,16 @@ use serde_json::{Map, Value};
 
 pub use self::quality::Quality;
 use self::train::Sample;
-use crate::ask::Plan;
 use crate::error::refuse;
+use crate::plan::Plan;
 use crate::probe::{self, Probe};
 use crate::request::path;
 use crate::{Answer, Decider, Error, Head, Kind, Mark, Named, Question, Questions, Result, json};
 
-/// One in so many examples of each label is held out.
-const HELD_OUT: usize = 4;
-const FEWEST_EXAMPLES: usize = 20;
-const FEWEST_OF_A_LABEL: usize = 4;
+/// One example in this many is held out for evaluation, for each label.
+const HOLD_OUT_EVERY: usize = 4;
+const MIN_EXAMPLES: usize = 20;
+const MIN_EXAMPLES_PER_LABEL: usize = 4;
 
 /// A text and its right answers.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,21 +39,22 @@ impl Example {
         Self { state: json::text(&state.into()), labels: Map::new() }
     }
 
-    /// The answer to the question `id`: true or false (or yes, no, 1, 0), an option, or a level's
-    /// description or number from 1. With none, or a blank, the example does not count for that question.
+    /// Sets the right answer to the question `id`: true or false (or yes, no, 1, 0), an option, or a level's
+    /// description or number from 1. An example with no label, or a blank one, does not count for that
+    /// question.
     pub fn label(mut self, id: impl Into<String>, label: impl Into<Value>) -> Self {
         self.labels.insert(id.into(), label.into());
         self
     }
 }
 
-/// A head, and how well it does.
+/// A trained head, and its evaluation.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Fitted {
     /// The head, which never saw the held-out examples.
     pub head: Head,
-    /// Its results on them.
+    /// The head's results on the held-out examples.
     pub report: FitReport,
 }
 
@@ -61,9 +62,9 @@ pub struct Fitted {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct FitReport {
-    /// The number of examples that it was trained on.
+    /// The number of examples that the head was trained on.
     pub trained: usize,
-    /// The number held out.
+    /// The number of examples that were held out.
     pub held_out: usize,
     /// The decide mark that cross-validation picked.
     pub mark: Mark,
@@ -71,13 +72,13 @@ pub struct FitReport {
     pub majority: f64,
     /// The head's results.
     pub head: Quality,
-    /// Those of the logits method.
+    /// The results of the logits method.
     pub logits: Quality,
 }
 
 impl Decider {
-    /// Trains and calibrates a head for each question. `progress` is told how many examples have been
-    /// evaluated and how many there are. The result does not depend on their order.
+    /// Trains and calibrates a head for each question. `progress` is called with the number of evaluated
+    /// examples and their total. The result does not depend on the order of the examples.
     pub async fn fit(
         &self,
         questions: &Questions,
@@ -85,21 +86,27 @@ impl Decider {
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Named<Fitted>> {
         questions.check()?;
-        let plan = |(id, question): (_, _)| {
-            let question: &Question = question;
-            Plan { id, question, layout: self.profile.0.layout(question.kind), logits: true, head: None }
-        };
-        let plans: Vec<Plan> = questions.iter().map(plan).collect();
-        plans.iter().try_for_each(|plan| self.probe(plan, "").map(drop))?;
+        let mut plans = Vec::new();
+        for (id, question) in questions.iter() {
+            let format = self.profile.0.format(question.kind);
+            let plan = Plan { id, question, format, logits: true, head: None };
+            // A fault in a question must not be blamed on the first example.
+            self.probe(&plan, "")?;
+            plans.push(plan);
+        }
         let work = self.prepare(&plans, examples)?;
 
         let total = work.len();
         let mut samples: Vec<Vec<Sample>> = plans.iter().map(|_| Vec::new()).collect();
         let share = self.share_queue(total);
-        let read = |item: Item| async move { (probe::read(self, &item.probes, share).await, item) };
+        let read = |example: PreparedExample| async move {
+            (probe::read(self, &example.probes, share).await, example)
+        };
         let mut readings = stream::iter(work).map(read).buffered(share.states).enumerate();
-        while let Some((done, (read, item))) = readings.next().await {
-            for ((probe, reading), (question, label)) in item.probes.iter().zip(read?.0).zip(item.labels) {
+        while let Some((done, (read, example))) = readings.next().await {
+            for ((probe, reading), (question, label)) in
+                example.probes.iter().zip(read?.0).zip(example.labels)
+            {
                 let by_logits = plans[question].answer(probe, &reading);
                 samples[question].push(Sample { label, hidden: reading.hidden, by_logits });
             }
@@ -110,47 +117,58 @@ impl Decider {
         plans.iter().zip(samples).map(fit).collect()
     }
 
-    /// Checks every example before any is evaluated, and shuffles them by their texts.
-    fn prepare(&self, plans: &[Plan], examples: &[Example]) -> Result<Vec<Item>> {
+    /// Validates every example before any is evaluated, and shuffles the examples by a hash of their texts.
+    fn prepare(&self, plans: &[Plan], examples: &[Example]) -> Result<Vec<PreparedExample>> {
         let mut counts: Vec<Vec<usize>> =
             plans.iter().map(|plan| vec![0; plan.question.outcomes.len()]).collect();
         let mut work = Vec::new();
         let mut seen = HashSet::new();
         for (index, Example { state, labels }) in examples.iter().enumerate() {
             let blame = |cause| Error::Example { index, cause: Box::new(cause) };
-            let mut item = Item { order: shuffled(state.trim()), probes: Vec::new(), labels: Vec::new() };
+            let mut example =
+                PreparedExample { order: shuffle_key(state.trim()), probes: Vec::new(), labels: Vec::new() };
             for (question, plan) in plans.iter().enumerate() {
                 let given = labels.get(plan.id).unwrap_or(&Value::Null);
                 let Some(label) = label::outcome(plan.id, plan.question, given).map_err(blame)? else {
                     continue;
                 };
-                // A copy among the held-out examples would flatter the head.
+                // Duplicates are dropped, since one among the held-out examples would inflate the head's
+                // accuracy.
                 if seen.insert((state.trim(), question, label)) {
                     let mut probe = self.probe(plan, state).map_err(blame)?;
                     probe.marks =
                         [&[probe.prompt.state, probe.prompt.decide], &probe.prompt.options[..]].concat();
-                    item.probes.push(probe);
-                    item.labels.push((question, label));
+                    example.probes.push(probe);
+                    example.labels.push((question, label));
                     counts[question][label] += 1;
                 }
             }
-            work.extend((!item.probes.is_empty()).then_some(item));
+            if !example.probes.is_empty() {
+                work.push(example);
+            }
         }
-        plans.iter().zip(&counts).try_for_each(|(plan, counts)| check_counts(plan, counts))?;
-        work.sort_by_key(|item| item.order);
+        for (plan, counts) in plans.iter().zip(&counts) {
+            check_counts(plan, counts)?;
+        }
+        work.sort_by_key(|example| example.order);
         Ok(work)
     }
 
     fn fit_one(&self, question: &Question, mut samples: Vec<Sample>) -> Result<Fitted> {
-        // In order of label, so that taking every nth gives each label its share.
+        // The samples are sorted by label, so that taking every nth makes a stratified split.
         samples.sort_by_key(|sample| sample.label);
         let mut training = Vec::new();
         let mut held_out = Vec::new();
         for (index, sample) in samples.into_iter().enumerate() {
-            if (index + 1) % HELD_OUT == 0 { &mut held_out } else { &mut training }.push(sample);
+            if (index + 1) % HOLD_OUT_EVERY == 0 {
+                held_out.push(sample);
+            } else {
+                training.push(sample);
+            }
         }
-        // What is measured is what the file will hold.
-        let head = Head { origin: self.origin(question), ..train::train(question, &training) };
+        // The head goes through its file format, so that the report measures the weights that the file will
+        // hold.
+        let head = Head { fitted_for: self.fitting_record(question), ..train::train(question, &training) };
         let head = Head::from_bytes(&head.to_bytes())?;
 
         let by_head = |sample: &Sample| {
@@ -172,15 +190,17 @@ impl Decider {
     }
 }
 
-/// One example's probes, and for each the index of its question and of its label.
-struct Item {
+/// An example that is ready to run, with a probe for each question that it has a label for.
+struct PreparedExample {
+    /// The example's place in the shuffled order.
     order: u64,
     probes: Vec<Probe>,
+    /// For each probe, the index of its question and the index of the right outcome.
     labels: Vec<(usize, usize)>,
 }
 
 /// A hash that is the same on every platform and release.
-fn shuffled(text: &str) -> u64 {
+fn shuffle_key(text: &str) -> u64 {
     text.bytes().fold(0, |hash: u64, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(29)
     })
@@ -188,19 +208,18 @@ fn shuffled(text: &str) -> u64 {
 
 fn check_counts(plan: &Plan, counts: &[usize]) -> Result<()> {
     let total: usize = counts.iter().sum();
-    if total < FEWEST_EXAMPLES {
-        let problem = format!(
-            "has {total} distinct labelled examples; give at least {FEWEST_EXAMPLES}, ideally hundreds"
-        );
+    if total < MIN_EXAMPLES {
+        let problem =
+            format!("has {total} distinct labelled examples; give at least {MIN_EXAMPLES}, ideally hundreds");
         return refuse(path(plan.id), problem);
     }
     // A scale can be learnt without all of its levels.
-    let enough = counts.iter().filter(|&&count| count >= FEWEST_OF_A_LABEL).count();
-    let scarce = plan.question.labels().zip(counts).find(|&(_, &count)| count < FEWEST_OF_A_LABEL);
+    let enough = counts.iter().filter(|&&count| count >= MIN_EXAMPLES_PER_LABEL).count();
+    let scarce = plan.question.labels().zip(counts).find(|&(_, &count)| count < MIN_EXAMPLES_PER_LABEL);
     match scarce.filter(|_| plan.question.kind != Kind::Score || enough < 2) {
         Some((label, count)) => refuse(
             path(plan.id),
-            format!("has {count} examples of {label:?}; give at least {FEWEST_OF_A_LABEL}"),
+            format!("has {count} examples of {label:?}; give at least {MIN_EXAMPLES_PER_LABEL}"),
         ),
         None if counts.len() < 2 => refuse(path(plan.id), "has one option, so there is nothing to fit"),
         None => Ok(()),

@@ -1,4 +1,4 @@
-//! Accuracy and calibration.
+//! The metrics of a fit: accuracy, expected calibration error (ECE) and Brier score.
 
 use serde::Serialize;
 
@@ -10,12 +10,12 @@ const BINS: usize = 10;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Quality {
-    /// The share that is right.
+    /// The share of answers that are right.
     pub accuracy: f64,
-    /// The expected calibration error: the mean gap between an answer's probability and the accuracy of
-    /// answers that are as sure, in ten bins. 0 is best.
+    /// The expected calibration error: the mean gap between confidence and accuracy, over ten bins of
+    /// confidence. 0 is best.
     pub calibration_error: f64,
-    /// The mean squared distance from the probabilities to the truth, from 0 (best) to 2.
+    /// The Brier score: the mean squared distance from the probabilities to the truth, from 0 (best) to 2.
     pub brier: f64,
     /// For a score, the mean distance from the right level.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -23,7 +23,7 @@ pub struct Quality {
 }
 
 impl Quality {
-    /// Each answer comes with the index of the right outcome.
+    /// Measures `answers`, each of which comes with the index of the right outcome.
     pub(super) fn of(answers: impl ExactSizeIterator<Item = (Answer, usize)>) -> Self {
         let share = 1.0 / answers.len() as f64;
         let mut quality = Self::default();
@@ -32,10 +32,10 @@ impl Quality {
         for (answer, label) in answers {
             let probabilities = answer.probabilities();
             let chosen = answer.outcome();
-            let sureness = probabilities[chosen];
+            let confidence = probabilities[chosen];
             right += u32::from(chosen == label);
-            gaps[((sureness * BINS as f64) as usize).min(BINS - 1)] +=
-                share * (sureness - f64::from(chosen == label));
+            gaps[((confidence * BINS as f64) as usize).min(BINS - 1)] +=
+                share * (confidence - f64::from(chosen == label));
             let errors =
                 probabilities.iter().enumerate().map(|(index, p)| (p - f64::from(index == label)).powi(2));
             quality.brier += share * errors.sum::<f64>();

@@ -1,24 +1,26 @@
-//! From labelled hidden states to a calibrated head.
+//! Trains a calibrated head from labelled hidden states, with cross-validation and temperature scaling.
 //!
 //! The query is a linear classifier. For yes/no and scores the key is the constant 1. For a choice the
 //! query has a row for each option, and the key learns to recognise the options, so that the product
 //! picks out each option's own row.
 
-use super::regression::{Problem, cross_entropy, squared_error};
-use crate::head::Affine;
+use super::regression::{TrainingSet, cross_entropy, squared_error};
+use crate::head::LinearLayer;
 use crate::math::add_scaled;
 use crate::{Answer, Head, Kind, Mark, Question};
 
 const FOLDS: usize = 5;
-/// Strongest first, so that each fit starts from the one before.
+/// The L2 penalties to try. The strongest is first, so that each fit can start from the one before.
 const PENALTIES: [f64; 5] = [3.0, 1.0, 0.3, 0.1, 0.03];
 const KEY_PENALTY: f64 = 0.03;
 /// Options are easy to recognise, so the key needs no more hidden states than this.
 const KEY_ROWS: usize = 1500;
 
+/// What the model gave for one labelled example.
 pub(super) struct Sample {
     pub label: usize,
-    /// At the state's last token, at the question's, then at each option's.
+    /// The hidden states at the state's last token, at the question's last token, and then at the end of each
+    /// option.
     pub hidden: Vec<Vec<f32>>,
     pub by_logits: Answer,
 }
@@ -33,7 +35,7 @@ impl Sample {
     }
 }
 
-/// A setting, and how it did on samples that it had not seen.
+/// One choice of hyperparameters, and its cross-validated loss.
 struct Trial {
     mark: Mark,
     penalty: f64,
@@ -41,37 +43,38 @@ struct Trial {
     loss: f64,
 }
 
-/// `samples` are in order of label.
+/// Trains a head on `samples`, which are sorted by label.
 pub(super) fn train(question: &Question, samples: &[Sample]) -> Head {
     let trials =
         [Mark::State, Mark::Question].into_iter().flat_map(|mark| cross_validate(question, samples, mark));
     let Trial { mark, penalty, temperature, .. } =
         trials.min_by(|a, b| a.loss.total_cmp(&b.loss)).expect("there is a trial for each penalty");
 
-    let problem = problem(question, samples.iter(), mark);
+    let training_set = training_set(question, samples.iter(), mark);
     let mut weights = Vec::new();
-    problem.solve(&mut weights, penalty, cross_entropy);
-    let mut query = problem.unstandardise(&weights);
+    training_set.solve(&mut weights, penalty, cross_entropy);
+    let mut query = training_set.unstandardise(&weights);
     let (key, offset) = if question.kind == Kind::Choice {
         (recognise_options(samples), 0.0)
     } else {
-        // The offset is JSON, and so more exact than a bias in f16.
+        // The bias moves into the offset, which is stored as JSON and so is more exact than f16.
         let offset = std::mem::take(&mut query.bias[0]) / temperature;
-        (Affine { weights: vec![0.0; query.width()], bias: vec![1.0] }, offset)
+        (LinearLayer { weights: vec![0.0; query.width()], bias: vec![1.0] }, offset)
     };
-    Head { query, key, temperature, offset, mark, origin: Default::default() }
+    Head { query, key, temperature, offset, mark, fitted_for: Default::default() }
 }
 
 fn cross_validate(question: &Question, samples: &[Sample], mark: Mark) -> Vec<Trial> {
     let mut unseen = vec![Vec::new(); PENALTIES.len()];
     for fold in 0..FOLDS {
         let others = samples.iter().enumerate().filter(|(index, _)| index % FOLDS != fold);
-        let problem = problem(question, others.map(|(_, sample)| sample), mark);
+        let training_set = training_set(question, others.map(|(_, sample)| sample), mark);
         let mut weights = Vec::new();
         for (penalty, unseen) in PENALTIES.into_iter().zip(&mut unseen) {
-            problem.solve(&mut weights, penalty, cross_entropy);
+            training_set.solve(&mut weights, penalty, cross_entropy);
             for sample in samples.iter().skip(fold).step_by(FOLDS) {
-                unseen.push((problem.predict(&weights, sample.at(mark)), targets(question, sample.label)));
+                unseen
+                    .push((training_set.predict(&weights, sample.at(mark)), targets(question, sample.label)));
             }
         }
     }
@@ -82,9 +85,11 @@ fn cross_validate(question: &Question, samples: &[Sample], mark: Mark) -> Vec<Tr
     PENALTIES.into_iter().zip(&unseen).map(trial).collect()
 }
 
-/// The temperature, from 1/16 to 16, with the least loss on these outputs and targets; and that loss.
+/// Returns the temperature from 1/16 to 16 that has the lowest loss on these outputs and targets, and that
+/// loss.
 fn calibrate(unseen: &[(Vec<f64>, Vec<f64>)]) -> (f64, f64) {
-    // As in Platt's scaling, targets stop short of certainty, or flawless folds would drive it to zero.
+    // As in Platt scaling, the targets are smoothed. Otherwise folds without errors would drive the temperature
+    // to zero.
     let doubt = 2.0 / (unseen.len() as f64 + 2.0);
     let loss = |temperature: f64, (outputs, targets): &(Vec<f64>, Vec<f64>)| {
         let scaled: Vec<f64> = outputs.iter().map(|output| output / temperature).collect();
@@ -97,18 +102,24 @@ fn calibrate(unseen: &[(Vec<f64>, Vec<f64>)]) -> (f64, f64) {
     losses.min_by(|a, b| a.1.total_cmp(&b.1)).expect("the range is not empty")
 }
 
-fn recognise_options(samples: &[Sample]) -> Affine {
+/// Trains the key of a choice's head, which maps the hidden state at each option to that option's one-hot
+/// vector.
+fn recognise_options(samples: &[Sample]) -> LinearLayer {
     let count = samples[0].options().len();
     let some = samples.iter().step_by((samples.len() * count).div_ceil(KEY_ROWS.max(30 * count)));
     let rows = some.flat_map(|sample| sample.options().iter().enumerate());
-    let problem = Problem::new(rows.map(|(i, state)| (&state[..], one_hot(i, count))));
+    let training_set = TrainingSet::new(rows.map(|(i, state)| (&state[..], one_hot(i, count))));
     let mut weights = Vec::new();
-    problem.solve(&mut weights, KEY_PENALTY, squared_error);
-    problem.unstandardise(&weights)
+    training_set.solve(&mut weights, KEY_PENALTY, squared_error);
+    training_set.unstandardise(&weights)
 }
 
-fn problem<'a>(question: &Question, samples: impl Iterator<Item = &'a Sample>, mark: Mark) -> Problem {
-    Problem::new(samples.map(|sample| (sample.at(mark), targets(question, sample.label))))
+fn training_set<'a>(
+    question: &Question,
+    samples: impl Iterator<Item = &'a Sample>,
+    mark: Mark,
+) -> TrainingSet {
+    TrainingSet::new(samples.map(|sample| (sample.at(mark), targets(question, sample.label))))
 }
 
 /// What the sigmoid or softmax should give for a label.

@@ -1,9 +1,11 @@
-//! Damaged and oversized head files, profiles and requests. The front door's tests check the answers.
+//! Tests of damaged and oversized head files, profiles and requests. The tests of the `weftline` crate check
+//! the answers.
 
 mod batching;
 mod embeddings;
 mod fuzz;
 mod limits;
+mod requests;
 
 use std::ops::ControlFlow;
 
@@ -17,7 +19,7 @@ use weftline_kernels::{Backend, Precision};
 use weftline_testkit::Rng;
 
 const WIDTH: u64 = 32;
-/// The longest token: this many dashes.
+/// The length of the longest token, which is a run of dashes.
 const RULE: usize = 4096;
 
 /// A random Llama of one layer. Its tokens are the ASCII bytes and runs of dashes, so some texts have none.
