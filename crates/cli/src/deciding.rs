@@ -1,4 +1,4 @@
-//! The arguments that the commands about decisions share.
+//! The flags and helpers that `ask`, `scan`, `embed`, `fit` and `serve` share: profiles, heads and questions.
 
 use std::path::{Path, PathBuf};
 
@@ -11,10 +11,10 @@ use crate::commands::Usage;
 use crate::load::{LoadFlags, ModelName, TemplateFlag};
 use crate::{input, output};
 
-/// How questions are put to the model.
+/// The `--profile` flag.
 #[derive(clap::Args)]
 pub struct ProfileFlag {
-    /// How prompts for decisions are laid out: default, alias3, or a profile's JSON file
+    /// The prompt templates for questions: default, alias3, or a profile's JSON file
     #[arg(long, value_name = "NAME_OR_FILE", default_value = "default")]
     pub profile: PathBuf,
 }
@@ -40,7 +40,7 @@ impl ProfileFlag {
         (!is_built_in).then(|| self.profile.clone())
     }
 
-    /// A built-in profile's name, or a file's JSON.
+    /// The profile as the user gave it: a built-in profile's name, or a file's JSON.
     pub fn as_written(&self) -> Result<Value> {
         match self.profile.to_str().filter(|name| Profile::built_in(name).is_some()) {
             Some(name) => Ok(name.into()),
@@ -49,26 +49,35 @@ impl ProfileFlag {
     }
 }
 
-/// The heads that questions may use.
+/// The `--heads` flag.
 #[derive(clap::Args)]
 pub struct HeadFlag {
-    /// A head file, or a folder of them; NAME.bin is the head NAME. May be repeated
+    /// A head (a classifier from `weftline fit`), or a folder of heads; NAME.bin is the head NAME. May be
+    /// repeated
     #[arg(long, visible_alias = "head", value_name = "PATH")]
     pub heads: Vec<PathBuf>,
 }
 
 impl HeadFlag {
-    /// Reads the files, so that a bad one is told before the model is loaded.
+    /// Reads the head files, so that a bad one is reported before the model is loaded.
     pub fn read(&self) -> Result<Heads> {
-        let mut heads: Vec<(String, PathBuf, Head)> = Vec::new();
-        for path in self.heads.iter().map(|path| head_files(path)).collect::<Result<Vec<_>>>()?.concat() {
+        let mut files = Vec::new();
+        for path in &self.heads {
+            files.extend(head_files(path)?);
+        }
+        let mut heads: Vec<HeadFile> = Vec::new();
+        for path in files {
             let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-            if let Some((_, other, _)) = heads.iter().find(|(other, ..)| *other == name) {
-                bail!("{} and {} are both the head `{name}`; rename one", other.display(), path.display());
+            if let Some(other) = heads.iter().find(|other| other.name == name) {
+                bail!(
+                    "{} and {} are both the head `{name}`; rename one",
+                    other.path.display(),
+                    path.display()
+                );
             }
             let bytes = input::file_bytes(&path)?;
             let head = Head::from_bytes(&bytes).with_context(|| path.display().to_string())?;
-            heads.push((name, path, head));
+            heads.push(HeadFile { name, path, head });
         }
         Ok(Heads(heads))
     }
@@ -88,36 +97,44 @@ fn head_files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-pub struct Heads(Vec<(String, PathBuf, Head)>);
+/// The heads that `--heads` names.
+pub struct Heads(Vec<HeadFile>);
+
+struct HeadFile {
+    name: String,
+    path: PathBuf,
+    head: Head,
+}
 
 impl Heads {
-    pub fn add_to(&self, decider: Decider) -> Result<Decider> {
-        self.0.iter().try_fold(decider, |decider, (name, path, head)| {
-            decider.head(name, head.clone()).with_context(|| path.display().to_string())
-        })
+    pub fn add_to(&self, mut decider: Decider) -> Result<Decider> {
+        for HeadFile { name, path, head } in &self.0 {
+            decider = decider.head(name, head.clone()).with_context(|| path.display().to_string())?;
+        }
+        Ok(decider)
     }
 
-    /// The files that they were read from.
+    /// The files that the heads were read from.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        self.0.iter().map(|(_, path, _)| path.clone())
+        self.0.iter().map(|file| file.path.clone())
     }
 
-    /// Their names and contents.
+    /// The names and contents of the heads, for the digest of a resumable output.
     pub fn bytes(&self) -> Vec<u8> {
-        self.0.iter().flat_map(|(name, _, head)| [name.as_bytes(), &head.to_bytes()].concat()).collect()
+        self.0.iter().flat_map(|file| [file.name.as_bytes(), &file.head.to_bytes()].concat()).collect()
     }
 }
 
-/// How the model is opened for decisions.
+/// The flags that load a model for decisions or embeddings.
 #[derive(clap::Args)]
-pub struct ExactFlags {
+pub struct DecisionLoadFlags {
     #[command(flatten)]
     pub template: TemplateFlag,
     #[command(flatten)]
     pub load: LoadFlags,
 }
 
-impl ExactFlags {
+impl DecisionLoadFlags {
     /// The local files that [`open`](Self::open) reads.
     pub fn files(&self, model: &ModelName) -> Vec<PathBuf> {
         let mut files = model.local_files();
@@ -125,22 +142,24 @@ impl ExactFlags {
         files
     }
 
-    /// Opens the model, by default without rounding activations.
+    /// Opens the model. The default precision is `exact`, which does not quantize activations.
     pub fn open(&self, model: &ModelName) -> Result<Model> {
-        let builder = self.template.apply(self.load.apply(model.builder().precision(Precision::Exact))?)?;
+        let mut options = self.load.options()?;
+        options.precision.get_or_insert(Precision::Exact);
+        let builder = self.template.apply(model.builder_with(options))?;
         model.open(builder)
     }
 }
 
-/// The questions, and their JSON.
+/// Reads a file of questions. Returns the questions and the file's JSON.
 pub fn questions(path: &Path) -> Result<(Questions, Value)> {
     let text = input::file_text(path)?;
     let questions = Questions::from_json(&text).with_context(|| path.display().to_string())?;
     Ok((questions, serde_json::from_str(&text)?))
 }
 
-/// Whether `error` is about one document, once the questions are known to be sound.
-pub fn spares_the_rest(error: &Error) -> bool {
+/// Whether `error` fails only one document, given that the questions are valid.
+pub fn affects_one_document(error: &Error) -> bool {
     use engine::Error::{NonFinite, OutOfMemory};
     matches!(error, Error::Field { .. } | Error::Engine(OutOfMemory { .. } | NonFinite))
 }

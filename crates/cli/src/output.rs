@@ -9,7 +9,7 @@ use anyhow::Result;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
-/// The reader of standard output has gone, so the command ends without a word.
+/// The reader of standard output has closed it, so the command ends without a message.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
 pub struct ClosedPipe;
@@ -37,7 +37,7 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 /// Writes a result to a file, which appears only once it is whole. Only with `replace` may it exist already.
 pub fn file(path: &Path, bytes: &[u8], replace: bool) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
-    // `tempfile` would make it readable only by its owner.
+    // The file is created here, since `tempfile` would make it readable only by its owner.
     let mut partial =
         tempfile::Builder::new().suffix(".partial").make_in(folder, |path| File::create_new(path))?;
     partial.write_all(bytes)?;
@@ -55,21 +55,24 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Res
     let rows: Vec<_> = rows.into_iter().collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    rows.iter().try_for_each(|row| {
-        // A format's own width panics beyond 65,535, and a cell may quote a file.
-        let pad =
-            |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count());
-        let cells: String = row.iter().zip(widths).map(pad).collect();
-        line(cells.trim_end())
-    })
+    for row in &rows {
+        let mut text = String::new();
+        for (cell, width) in row.iter().zip(widths) {
+            // The padding of `format!` panics beyond 65,535 characters, and a cell may quote a file.
+            text += cell;
+            text += &" ".repeat(width + 2 - cell.chars().count());
+        }
+        line(text.trim_end())?;
+    }
+    Ok(())
 }
 
-/// Writes a line that is not a result. Nothing is lost if no one is listening.
+/// Writes a line to standard error. A failure to write it is ignored.
 pub fn note(line: impl Display) {
     drop(writeln!(io::stderr(), "{line}"));
 }
 
-/// Writes a piece of a line that is not a result.
+/// Writes text to standard error, without a newline.
 pub fn aside(text: impl Display) {
     drop(write!(io::stderr(), "{text}"));
 }
@@ -79,13 +82,14 @@ pub fn error(message: impl Display) {
     note(format_args!("error: {}", one_line(&message.to_string())));
 }
 
-/// Messages can quote a file's contents, which must neither break the line nor steer the terminal.
+/// Replaces control characters with spaces. Messages can quote a file's contents, which must neither break the
+/// line nor send escape codes to the terminal.
 pub fn one_line(text: &str) -> String {
     let parts = text.split(char::is_control).map(str::trim).filter(|part| !part.is_empty());
     parts.collect::<Vec<_>>().join(" ")
 }
 
-/// A size, for people.
+/// Formats a number of bytes with a decimal unit, such as `1.50 GB`.
 pub fn size(bytes: u64) -> String {
     DecimalBytes(bytes).to_string()
 }

@@ -13,7 +13,8 @@ const CHECKPOINT_EXTENSIONS: [&str; 4] = ["safetensors", "json", "model", "jinja
 pub struct ExistingFile(Handle);
 
 impl ExistingFile {
-    /// `None` if `path` is not a regular file. Nothing else is opened, since opening a named pipe blocks.
+    /// Opens the file at `path`, or returns `None` if it is not a regular file. Nothing else is opened, since
+    /// opening a named pipe blocks.
     pub fn at(path: &Path) -> Option<Self> {
         if !path.is_file() {
             return None;
@@ -83,7 +84,7 @@ pub fn check_replaceable(output: &Path, force: bool) -> Result<()> {
 /// The files of the model at `path`: the shards of a GGUF, or the files of a safetensors checkpoint.
 pub fn model_files(path: &Path) -> Vec<PathBuf> {
     if !path.is_dir() {
-        return weftline::gguf::shard_paths(path);
+        return weftline_gguf::shard_paths(path);
     }
     let mut files = vec![path.join("merges.txt")];
     for entry in path.read_dir().into_iter().flatten().flatten() {

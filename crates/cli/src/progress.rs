@@ -1,4 +1,4 @@
-//! Progress on standard error.
+//! Progress bars and notes about long waits, on standard error.
 
 use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
@@ -7,15 +7,16 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use weftline::{LoadProgress, hub};
+use weftline::LoadProgress;
 
 use crate::output;
 
-const BYTES: &str = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta}";
-const COUNT: &str = "{msg} {wide_bar} {pos}/{len}  {eta}";
+const BYTES_TEMPLATE: &str =
+    "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta}";
+const COUNT_TEMPLATE: &str = "{msg} {wide_bar} {pos}/{len}  {eta}";
 
 /// Work that ends sooner than this shows no bar.
-const PATIENCE: Duration = Duration::from_millis(300);
+const BAR_DELAY: Duration = Duration::from_millis(300);
 
 /// A wait for another program gets its explanation after this long.
 const SILENT_WAIT: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ pub fn explain_wait<T>(message: &str, wait: impl FnOnce() -> T) -> T {
     })
 }
 
-/// One bar for one stage after another. It shows only on a terminal, and vanishes when dropped.
+/// A progress bar that shows one stage after another. It appears only on a terminal, and vanishes when dropped.
 #[derive(Default)]
 pub struct Bar(Option<Stage>);
 
@@ -55,12 +56,12 @@ impl Bar {
     }
 
     /// Shows how far a download has come, and lets it go on.
-    pub fn hub(&mut self, progress: hub::Progress) -> ControlFlow<()> {
+    pub fn hub(&mut self, progress: weftline_hub::Progress) -> ControlFlow<()> {
         self.download(progress.done, progress.total, progress.waiting);
         ControlFlow::Continue(())
     }
 
-    /// A log gets one line, so that the wait has a reason.
+    /// Shows a download. If standard error is not a terminal, one line explains the wait.
     fn download(&mut self, done: u64, total: u64, waiting: bool) {
         let label = if waiting { "waiting for another download of" } else { "downloading" };
         if !self.is_at(label) && !io::stderr().is_terminal() {
@@ -71,12 +72,12 @@ impl Bar {
 
     /// Shows how many bytes are done.
     pub fn bytes(&mut self, label: &'static str, done: u64, total: u64) {
-        self.show(label, BYTES, done, total);
+        self.show(label, BYTES_TEMPLATE, done, total);
     }
 
-    /// Shows how many of some things are done.
+    /// Shows how many items are done.
     pub fn count(&mut self, label: &'static str, done: usize, total: usize) {
-        self.show(label, COUNT, done as u64, total as u64);
+        self.show(label, COUNT_TEMPLATE, done as u64, total as u64);
     }
 
     /// Takes the bar off the screen.
@@ -88,16 +89,17 @@ impl Bar {
         self.0.as_ref().is_some_and(|stage| stage.label == label)
     }
 
-    fn show(&mut self, label: &'static str, layout: &str, done: u64, total: u64) {
+    fn show(&mut self, label: &'static str, template: &str, done: u64, total: u64) {
         if !self.is_at(label) {
             self.clear();
         }
         let stage = self.0.get_or_insert_with(|| Stage { label, began: Instant::now(), bar: None });
-        if stage.began.elapsed() >= PATIENCE {
+        if stage.began.elapsed() >= BAR_DELAY {
             let bar = stage.bar.get_or_insert_with(|| {
-                let style = ProgressStyle::with_template(layout).expect("the layouts are valid");
+                let style = ProgressStyle::with_template(template).expect("the templates are valid");
                 let bar = ProgressBar::new(total).with_style(style).with_message(label).with_position(done);
-                // What was there before, as in a resumed download, must not count towards the speed.
+                // Progress from before the bar appeared, as in a resumed download, must not count towards the
+                // speed.
                 bar.reset_eta();
                 bar
             });

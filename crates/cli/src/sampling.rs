@@ -1,13 +1,13 @@
-//! The flags that say how tokens are drawn.
+//! The sampling flags: temperature, top-k, top-p, min-p, penalties and logit bias.
 
 use weftline::Settings;
 use weftline::protocol::SamplingOverrides;
 
-/// A flag that is left out keeps the model's own default.
+/// The sampling flags. A flag that is left out keeps the model's own default.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (defaults are the model's own where it has them)")]
 pub struct SamplingFlags {
-    /// Temperature; 0 always takes the likeliest token [default: 0.7]
+    /// Temperature; 0 is greedy decoding [default: 0.7]
     #[arg(long, value_name = "T", alias = "temperature", allow_negative_numbers = true)]
     temp: Option<f32>,
     /// Keep the K likeliest tokens; 0 keeps all [default: 40]
@@ -34,10 +34,10 @@ pub struct SamplingFlags {
     /// Add to a token's logit, as in 504=-2.5; may be repeated
     #[arg(long, value_name = "ID=X", alias = "logit-bias", value_delimiter = ',', value_parser = bias)]
     bias: Vec<(u32, f32)>,
-    /// Never draw these token ids
+    /// Never sample these token ids
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     ban: Vec<u32>,
-    /// Equal seeds give equal replies; -1 takes a fresh one [default: a fresh one]
+    /// The sampling seed; equal seeds give equal replies, and -1 picks a random one [default: random]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = seed)]
     seed: Option<i128>,
 }

@@ -1,3 +1,5 @@
+//! `weftline completions`: prints a shell completion script.
+
 use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
@@ -13,7 +15,7 @@ Examples:
   weftline completions fish > ~/.config/fish/completions/weftline.fish
   weftline completions powershell >> $PROFILE")]
 pub struct Completions {
-    /// Which shell
+    /// The shell to complete in
     #[arg(ignore_case = true)]
     shell: Shell,
 }

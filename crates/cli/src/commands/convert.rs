@@ -1,11 +1,13 @@
+//! `weftline convert`: writes a model as one GGUF file, and quantizes its weights.
+
 use std::ffi::OsString;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
-use weftline::hub::{Hub, Reference};
 use weftline_engine::{Checkpoint, ModelError, Quantization};
+use weftline_hub::{Hub, Reference};
 
 use crate::progress::Bar;
 use crate::{load, output, overwrite};
@@ -19,12 +21,12 @@ Examples:
   weftline convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --quant q8_0
   weftline convert model-f16.gguf model-q4_k_m.gguf --quant q4_k_m")]
 pub struct Convert {
-    /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
+    /// A GGUF file, a safetensors checkpoint folder, a URL, or [hf.co/]owner/repo[:QUANT]
     model: OsString,
     /// The file to write
     #[arg(value_name = "OUT.gguf")]
     output: PathBuf,
-    /// How to store the weights
+    /// The quantization of the weights
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f16", ignore_case = true)]
     quant: Quant,
     /// Replace OUT.gguf if it exists
@@ -62,7 +64,7 @@ impl Convert {
             Quant::Q4KMedium => Quantization::Q4_K_M,
         };
 
-        // Stopping in good order removes the unfinished file.
+        // Ctrl-C is caught so that the conversion can stop cleanly and remove the unfinished file.
         static INTERRUPTED: AtomicBool = AtomicBool::new(false);
         ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed)).context("cannot catch Ctrl-C")?;
         let progress = |done, total| {
@@ -74,7 +76,7 @@ impl Convert {
             }
         };
         let checkpoint = Checkpoint::open(source)?;
-        // Without --force, what exists is an empty file.
+        // Without --force, an output that exists here is an empty file.
         let outcome = if self.force || self.output.exists() {
             weftline_engine::convert_replacing(&checkpoint, &self.output, quantization, progress)
         } else {

@@ -1,3 +1,5 @@
+//! `weftline devices`: lists the GPU adapters.
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use weftline::Adapter;

@@ -1,3 +1,5 @@
+//! `weftline embed`: prints an embedding for each document.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -7,16 +9,16 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use weftline::decide::{self, EmbedRequest, Error, Pooling};
 
-use crate::deciding::{self, ExactFlags};
+use crate::deciding::{self, DecisionLoadFlags};
 use crate::documents::{Document, DocumentFlags, Inputs, SomeFailed};
 use crate::load::ModelName;
 use crate::output;
 use crate::progress::Bar;
 
 /// How many documents are under way at once.
-const BATCH: usize = 16;
+const MAX_IN_FLIGHT: usize = 16;
 
-/// Print a pooled hidden state for each document
+/// Print an embedding (pooled hidden states) for each document
 #[derive(clap::Args)]
 #[command(after_help = "\
 Prints {\"id\", \"embedding\", \"tokens\"} for each document, in order. The exit status is 3 if some failed.
@@ -34,7 +36,7 @@ pub struct Embed {
     documents: DocumentFlags,
     /// How hidden states become one vector [default: as the model's files say, else last]
     #[arg(long, value_enum)]
-    pooling: Option<Pool>,
+    pooling: Option<PoolingFlag>,
     /// Do not scale each vector to length 1
     #[arg(long)]
     no_normalize: bool,
@@ -42,23 +44,23 @@ pub struct Embed {
     #[arg(long, hide = true)]
     json: bool,
     #[command(flatten)]
-    load: ExactFlags,
+    load: DecisionLoadFlags,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
-enum Pool {
-    /// The last token's
+enum PoolingFlag {
+    /// The hidden state of the last token
     Last,
-    /// The mean of all
+    /// The mean of all hidden states
     Mean,
-    /// The first token's (CLS pooling)
+    /// The hidden state of the first token (CLS pooling)
     First,
     /// The largest value in each dimension
     Max,
     /// The mean in which the nth token has the weight n
     WeightedMean,
-    /// The sum of all, divided by the square root of their number
+    /// The sum of all hidden states, divided by the square root of their number
     MeanSqrtLen,
 }
 
@@ -79,16 +81,17 @@ impl Embed {
     pub fn run(self) -> Result<()> {
         let documents = self.documents.read(&Inputs::list(&self.input)?, &[])?;
         let decider = self.load.open(&self.model)?.decider();
+        // The outer error fails one document, and the inner error ends the command.
         let embed = async |document: &Document| {
             // An editor's final newline would be the last token of every file.
             let mut request = EmbedRequest::new([document.text.clone()?.trim_end_matches('\n')]);
             request.pooling = self.pooling.map(|pool| match pool {
-                Pool::Last => Pooling::Last,
-                Pool::Mean => Pooling::Mean,
-                Pool::First => Pooling::First,
-                Pool::Max => Pooling::Max,
-                Pool::WeightedMean => Pooling::WeightedMean,
-                Pool::MeanSqrtLen => Pooling::MeanSqrtLen,
+                PoolingFlag::Last => Pooling::Last,
+                PoolingFlag::Mean => Pooling::Mean,
+                PoolingFlag::First => Pooling::First,
+                PoolingFlag::Max => Pooling::Max,
+                PoolingFlag::WeightedMean => Pooling::WeightedMean,
+                PoolingFlag::MeanSqrtLen => Pooling::MeanSqrtLen,
             });
             request.normalize = Some(!self.no_normalize);
             match decider.embed(&request).await {
@@ -100,17 +103,17 @@ impl Embed {
                     "{} has far more tokens than the {context} that the context holds; split it or raise --ctx-size",
                     document.place
                 )),
-                // That one is the model's fault.
+                // An unsupported pooling would fail every document, so it ends the command.
                 Err(error) if matches!(&error, Error::Field { field, .. } if field == "pooling") => {
                     Ok(Err(error))
                 }
-                Err(error) if deciding::spares_the_rest(&error) => {
+                Err(error) if deciding::affects_one_document(&error) => {
                     Err(format!("{}: {error}", document.place))
                 }
                 outcome => Ok(outcome),
             }
         };
-        let outcomes = std::pin::pin!(stream::iter(&documents).map(embed).buffered(BATCH));
+        let outcomes = std::pin::pin!(stream::iter(&documents).map(embed).buffered(MAX_IN_FLIGHT));
         let mut bar = Bar::default();
         let mut failed = 0;
         let total = documents.len();

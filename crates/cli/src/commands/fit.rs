@@ -1,3 +1,5 @@
+//! `weftline fit`: trains a classification head for each question.
+
 use std::num::NonZero;
 use std::path::PathBuf;
 
@@ -5,13 +7,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 use weftline::decide::{self, Error, Example, FitReport, Named, Quality, Questions};
 
-use crate::deciding::{self, ExactFlags, ProfileFlag};
+use crate::deciding::{self, DecisionLoadFlags, ProfileFlag};
 use crate::documents::{Document, DocumentFlags, Inputs};
 use crate::load::ModelName;
 use crate::progress::Bar;
 use crate::{output, overwrite};
 
-/// Train a head for each question from labelled examples
+/// Train a head (a small classifier over hidden states) for each question from labelled examples
 #[derive(clap::Args)]
 #[command(after_help = "\
 Each example has its text and, for each question, a column or key named after the question's id. A quarter
@@ -49,7 +51,7 @@ pub struct Fit {
     #[command(flatten)]
     profile: ProfileFlag,
     #[command(flatten)]
-    load: ExactFlags,
+    load: DecisionLoadFlags,
 }
 
 impl Fit {
@@ -71,14 +73,19 @@ impl Fit {
             .with_context(|| format!("cannot make {}", self.output.display()))?;
         let model = self.load.open(&self.model)?;
 
-        let example = |(document, text): (&Document, &str)| {
-            let text =
-                self.clip.map_or(text.into(), |budget| decide::clip(text, budget.get(), model.tokenizer()).0);
-            let labels =
-                columns.iter().filter_map(|(id, names)| Some((*id, label(document, names)?.clone())));
-            labels.fold(Example::new(text), |example, (id, label)| example.label(id, label))
-        };
-        let examples: Vec<Example> = documents.iter().zip(texts).map(example).collect();
+        let mut examples = Vec::new();
+        for (document, text) in documents.iter().zip(texts) {
+            let mut example = match self.clip {
+                Some(budget) => Example::new(decide::clip(text, budget.get(), model.tokenizer()).0),
+                None => Example::new(text),
+            };
+            for (id, names) in &columns {
+                if let Some(label) = label(document, names) {
+                    example = example.label(*id, label.clone());
+                }
+            }
+            examples.push(example);
+        }
         let decider = model.decider().profile(profile);
         let mut bar = Bar::default();
         let fitting =
@@ -103,7 +110,7 @@ impl Fit {
             }
         }
         let reports: Named<_> = fitted.iter().map(|(id, fitted)| (id, &fitted.report)).collect();
-        if self.json { output::json(&reports) } else { show(&reports) }
+        if self.json { output::json(&reports) } else { print_reports(&reports) }
     }
 
     fn head_path(&self, id: &str) -> PathBuf {
@@ -148,15 +155,17 @@ impl Fit {
         }
         let column = |(id, _): (&'a str, _)| {
             let wanted = self.label_column.as_deref().unwrap_or(id);
-            let fallback = (is_alone && self.label_column.is_none()).then_some("label");
-            let names: Vec<_> = [wanted].into_iter().chain(fallback).collect();
-            let without: Vec<_> =
+            let mut names = vec![wanted];
+            if is_alone && self.label_column.is_none() {
+                names.push("label");
+            }
+            let unlabelled: Vec<_> =
                 documents.iter().filter(|document| label(document, &names).is_none()).collect();
-            if without.len() == documents.len() {
+            if unlabelled.len() == documents.len() {
                 bail!("no example has a column or key `{wanted}`; add the labels");
             }
-            if let Some(first) = without.first() {
-                let count = without.len();
+            if let Some(first) = unlabelled.first() {
+                let count = unlabelled.len();
                 let place = &first.place;
                 deciding::warn(&format!(
                     "{count} examples have no column or key `{wanted}`, the first at {place}"
@@ -172,7 +181,7 @@ fn label<'a>(document: &'a Document, columns: &[&str]) -> Option<&'a Value> {
     columns.iter().find_map(|column| document.field(column))
 }
 
-fn show(reports: &Named<&FitReport>) -> Result<()> {
+fn print_reports(reports: &Named<&FitReport>) -> Result<()> {
     let header =
         ["question", "method", "held out", "accuracy", "calibration error", "Brier"].map(String::from);
     let rows = reports.iter().flat_map(|(id, report)| {

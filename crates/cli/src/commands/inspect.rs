@@ -1,3 +1,5 @@
+//! `weftline inspect`: shows a model's metadata, tensors and memory needs from its header alone.
+
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -8,6 +10,9 @@ use weftline::{Inspection, KernelList, MemoryEstimate, Placement, Tensor};
 
 use crate::load::{DraftFlags, LoadFlags, ModelName};
 use crate::output::{self, size};
+
+/// The most items of a metadata array that `--json` prints.
+const MAX_ARRAY_ITEMS: usize = 256;
 
 /// Show a model's metadata and tensors, whether it is supported, and the memory that it needs
 #[derive(clap::Args)]
@@ -34,18 +39,19 @@ pub struct Inspect {
     load: LoadFlags,
 }
 
-/// What an inspection comes to.
+/// Whether the model is supported, and how it would run on this machine.
 struct Verdict {
     support: weftline::Result<MemoryEstimate>,
-    /// Only for a model that is supported.
+    /// The device and context that the model would get. It is `None` for a model that is not supported.
     placement: Option<weftline::Result<Placement>>,
-    /// Only with `--plan`.
+    /// The kernels of a step, if `--plan` asks for them.
     kernels: Option<KernelList>,
 }
 
 impl Inspect {
     pub fn run(self) -> Result<()> {
-        let mut inspection = self.model.inspect(self.draft.apply(self.load.apply(self.model.builder())?)?)?;
+        let mut inspection =
+            self.model.inspect(self.draft.apply(self.model.builder_with(self.load.options()?))?)?;
         let kernels = self.plan.then(|| block_on(inspection.kernels())).transpose()?;
         let support = inspection.memory();
         let verdict =
@@ -109,7 +115,9 @@ fn print_contents(inspection: &Inspection) -> Result<()> {
 fn print_plan(list: &KernelList) -> Result<()> {
     for (step, kernels) in [("decode", &list.decode), ("prefill", &list.prefill)] {
         output::line(format_args!("{step}: {} kernels", kernels.len()))?;
-        kernels.iter().try_for_each(|kernel| output::line(format_args!("  {kernel}")))?;
+        for kernel in kernels {
+            output::line(format_args!("  {kernel}"))?;
+        }
         output::line("")?;
     }
     Ok(())
@@ -117,31 +125,41 @@ fn print_plan(list: &KernelList) -> Result<()> {
 
 fn print_summary(inspection: &Inspection, verdict: &Verdict) -> Result<()> {
     let mut types = BTreeMap::<&str, usize>::new();
-    inspection.tensors().iter().for_each(|tensor| *types.entry(&tensor.type_name).or_default() += 1);
+    for tensor in inspection.tensors() {
+        *types.entry(&tensor.type_name).or_default() += 1;
+    }
     let types: Vec<_> = types.iter().map(|(name, count)| format!("{count} {name}")).collect();
     let mut rows = vec![
         ("architecture", architecture(inspection).unwrap_or("unknown").into()),
         ("parameters", indicatif::HumanCount(parameters(inspection)).to_string()),
         ("tensors", if types.is_empty() { "none".into() } else { types.join(", ") }),
     ];
-    rows.extend(inspection.download_bytes().map(|bytes| ("download", size(bytes))));
+    if let Some(bytes) = inspection.download_bytes() {
+        rows.push(("download", size(bytes)));
+    }
     match &verdict.support {
         Ok(memory) => rows.extend([("supported", "yes".into()), ("memory", describe(memory))]),
         Err(error) => rows.push(("supported", format!("no: {error}"))),
     }
-    rows.extend(verdict.placement.as_ref().map(|placement| match placement {
-        Ok(Placement { device, context, .. }) => ("runs here", format!("with {context} tokens, on {device}")),
-        Err(error) => ("runs here", format!("no: {error}")),
-    }));
+    match &verdict.placement {
+        Some(Ok(Placement { device, context, .. })) => {
+            rows.push(("runs here", format!("with {context} tokens, on {device}")));
+        }
+        Some(Err(error)) => rows.push(("runs here", format!("no: {error}"))),
+        None => {}
+    }
     output::table(rows.into_iter().map(|(label, value)| [label.into(), output::one_line(&value)]))
 }
 
 fn describe(memory: &MemoryEstimate) -> String {
-    let [total, weights, working, cache, per_token] =
-        [memory.total(), memory.weights, memory.working, memory.sequence, memory.per_token].map(size);
-    let context = memory.context;
     format!(
-        "{total}: weights {weights}, working {working}, cache up to {cache} ({context} tokens, {per_token} each)"
+        "{}: weights {}, working {}, KV cache up to {} ({} tokens, {} each)",
+        size(memory.total()),
+        size(memory.weights),
+        size(memory.working),
+        size(memory.sequence),
+        memory.context,
+        size(memory.per_token),
     )
 }
 
@@ -154,11 +172,11 @@ fn parameters(inspection: &Inspection) -> u64 {
     inspection.tensors().iter().map(count).fold(0, u64::saturating_add)
 }
 
-/// An array as long as a vocabulary becomes `{"length"}`.
+/// Converts a metadata value to JSON. A long array, such as a vocabulary, becomes `{"length"}`.
 fn json_of(value: &Value) -> Json {
     match value {
         Value::String(text) => text.as_str().into(),
-        Value::Array(array) if array.iter().len() > 256 => json!({"length": array.iter().len()}),
+        Value::Array(array) if array.iter().len() > MAX_ARRAY_ITEMS => json!({"length": array.iter().len()}),
         Value::Array(array) => array.iter().map(|item| json_of(&item)).collect(),
         // Numbers and booleans print as JSON does, but for infinities and NaN.
         other => serde_json::from_str(&other.to_string()).unwrap_or(Json::Null),

@@ -1,7 +1,9 @@
+//! `weftline list`: lists the models in the Hugging Face cache.
+
 use anyhow::Result;
 use indicatif::HumanDuration;
 use serde_json::{Value, json};
-use weftline::hub::{CachedModel, Hub};
+use weftline_hub::{CachedModel, Hub};
 
 use crate::output;
 

@@ -1,4 +1,4 @@
-//! One file for each command.
+//! The subcommands, each in a module of its own.
 
 mod ask;
 mod bench;
@@ -22,7 +22,7 @@ mod tokenize;
 
 use anyhow::Result;
 
-/// A mistake in the arguments that only the command itself can see.
+/// A mistake in the arguments that clap cannot detect. It gives the same exit status as clap's errors.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Usage(pub String);

@@ -1,3 +1,5 @@
+//! `weftline perplexity`: measures a model's perplexity on a text.
+
 use std::num::NonZero;
 use std::path::PathBuf;
 
@@ -10,11 +12,14 @@ use crate::load::{LoadFlags, ModelName};
 use crate::progress::Bar;
 use crate::{input, output};
 
+/// The length of a chunk without `-c`, as in llama.cpp.
+const DEFAULT_CHUNK_TOKENS: u32 = 512;
+
 /// Measure a model's perplexity on a text, as llama.cpp does
 #[derive(clap::Args)]
 #[command(after_help = "\
-The text is cut into whole chunks of -c tokens (512 by default), each read from an empty state, and the
-second half of each is scored.
+The text is cut into whole chunks of -c tokens (512 by default), each evaluated with an empty KV cache, and
+the second half of each is scored.
 
 Examples:
   weftline perplexity model.gguf wiki.test.raw
@@ -31,7 +36,7 @@ pub struct Perplexity {
     /// With --endless, the context that is kept while each chunk is read
     #[arg(long, value_name = "N", requires = "endless", required_if_eq("endless", "true"))]
     keep: Option<NonZero<u32>>,
-    /// Feed one token a step, through the kernels of decoding
+    /// Evaluate one token per step, through the decode kernels
     #[arg(long)]
     decode: bool,
     /// Print {"perplexity", "chunks", "tokens"}
@@ -43,13 +48,13 @@ pub struct Perplexity {
 
 impl Perplexity {
     pub fn run(self) -> Result<()> {
-        let length = self.load.ctx_size.map_or(512, NonZero::get);
+        let length = self.load.given.context.unwrap_or(DEFAULT_CHUNK_TOKENS);
         if length < 3 {
             bail!(Usage(format!("a chunk of {length} tokens has none to score; use -c 3 or more")));
         }
         let text = input::file_text(&self.file)?;
         let context = self.keep.map_or(length, NonZero::get);
-        let model = self.model.open(self.load.apply(self.model.builder())?.context(context))?;
+        let model = self.model.open(self.model.builder_with(self.load.options()?).context(context))?;
         let tokenizer = model.tokenizer();
         let ids = tokenizer.with_bos(tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text)));
 
@@ -71,7 +76,12 @@ impl Perplexity {
         for (index, chunk) in ids.chunks_exact(length as usize).take(chunks).enumerate() {
             bar.count("scoring chunks", index, chunks);
             let mut chunk = chunk.to_vec();
-            chunk[0] = tokenizer.bos().filter(|_| tokenizer.adds_bos()).unwrap_or(chunk[0]);
+            // As in llama.cpp, BOS replaces the first token of every chunk.
+            if tokenizer.adds_bos()
+                && let Some(bos) = tokenizer.bos()
+            {
+                chunk[0] = bos;
+            }
             let request = ReadoutRequest::scores(Prompt::new(chunk).cached(false), length / 2..length - 1);
             let scores = model.readout_async(request.token_by_token(self.decode))?.wait()?.scores;
             loss -= scores.iter().copied().map(f64::from).sum::<f64>();

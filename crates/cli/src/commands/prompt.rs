@@ -1,3 +1,5 @@
+//! `weftline prompt`: renders a chat request through the model's chat template.
+
 use anyhow::{Context, Result, bail};
 use weftline::openai::read_chat;
 use weftline::protocol::CompletionInput;

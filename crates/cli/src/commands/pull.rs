@@ -1,8 +1,10 @@
+//! `weftline pull`: downloads a model into the Hugging Face cache.
+
 use std::ffi::OsString;
 
 use anyhow::Result;
 use serde_json::json;
-use weftline::hub::{Hub, Reference};
+use weftline_hub::{Hub, Reference};
 
 use crate::progress::Bar;
 use crate::{load, output};

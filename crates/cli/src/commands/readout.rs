@@ -1,3 +1,5 @@
+//! `weftline readout`: prints the logits and hidden states of one forward pass.
+
 use anyhow::Result;
 use serde::Serialize;
 use weftline::{CacheType, Precision};
@@ -16,10 +18,10 @@ Examples:
 pub struct Readout {
     #[command(flatten)]
     model: ModelName,
-    /// The tokens; no BOS is added
+    /// The token ids; no BOS is added
     #[arg(long, value_name = "ID,...", value_delimiter = ',', required = true)]
     ids: Vec<u32>,
-    /// Positions among them, from 0 [default: the last]
+    /// The positions to read, counted from 0 [default: the last]
     #[arg(long, value_name = "POSITION,...", value_delimiter = ',')]
     at: Vec<u32>,
     /// Accepted for uniformity: the output is always JSON
@@ -37,9 +39,11 @@ struct Rows<'a> {
 
 impl Readout {
     pub fn run(self) -> Result<()> {
-        // Nothing continues from this one pass, so a rounded cache would save nothing.
-        let unrounded = self.model.builder().precision(Precision::Exact).cache_type(CacheType::F32);
-        let model = self.model.open(self.load.apply(unrounded)?)?;
+        // Nothing continues from this one pass, so a lower-precision KV cache would save nothing.
+        let mut options = self.load.options()?;
+        options.precision.get_or_insert(Precision::Exact);
+        options.cache_type.get_or_insert(CacheType::F32);
+        let model = self.model.open(self.model.builder_with(options))?;
         let positions = if self.at.is_empty() { vec![self.ids.len() as u32 - 1] } else { self.at };
         let readout = model.readout(&self.ids, &positions)?;
         output::json(&Rows { logits: &readout.logits, hidden: &readout.hidden })

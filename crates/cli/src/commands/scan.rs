@@ -1,12 +1,17 @@
+//! `weftline scan`: finds the windows of a long text that answer yes to a question.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 use weftline::decide::{self, ScanRequest};
 
-use crate::deciding::{self, ExactFlags, ProfileFlag};
+use crate::deciding::{self, DecisionLoadFlags, ProfileFlag};
 use crate::load::ModelName;
 use crate::progress::Bar;
 use crate::{input, output};
+
+/// How many characters of each matching window are shown.
+const EXCERPT_CHARS: usize = 60;
 
 /// Find the windows of a long text that answer yes to a question
 #[derive(clap::Args)]
@@ -22,13 +27,13 @@ pub struct Scan {
     question: String,
     /// The text; - is standard input
     file: PathBuf,
-    /// Tokens in a window [default: 512, or what the context leaves]
+    /// Tokens in each window [default: 512, or what the context leaves]
     #[arg(long, value_name = "N")]
     window: Option<usize>,
     /// Tokens that a window shares with the next [default: 128, or half a window if that is less]
     #[arg(long, value_name = "N")]
     overlap: Option<usize>,
-    /// The least probability of a match
+    /// The lowest probability that counts as a match
     #[arg(long, value_name = "P", default_value_t = 0.5)]
     threshold: f64,
     /// Print {"windows", "max", "matches", "usage"}
@@ -37,7 +42,7 @@ pub struct Scan {
     #[command(flatten)]
     profile: ProfileFlag,
     #[command(flatten)]
-    load: ExactFlags,
+    load: DecisionLoadFlags,
 }
 
 impl Scan {
@@ -53,15 +58,17 @@ impl Scan {
         let scanning =
             decider.scan_with_progress(&request, move |done, total| bar.count("scanning", done, total));
         let mut scan = decide::wait(scanning)?;
-        scan.warnings.iter().for_each(|warning| deciding::warn(warning));
+        for warning in &scan.warnings {
+            deciding::warn(warning);
+        }
 
         let excerpt = |window: &decide::Window| {
-            let start: String = request.state[window.start..window.end].chars().take(60).collect();
+            let start: String = request.state[window.start..window.end].chars().take(EXCERPT_CHARS).collect();
             output::one_line(&start)
         };
         let excerpts: Vec<String> = scan.matches.iter().map(excerpt).collect();
         let windows = scan.windows.iter_mut().chain(&mut scan.matches);
-        input::to_saved(
+        input::to_file_offsets(
             windows.flat_map(|window| [&mut window.start, &mut window.end]).collect(),
             &request.state,
             &saved,

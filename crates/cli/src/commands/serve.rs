@@ -1,3 +1,5 @@
+//! `weftline serve`: serves a model over HTTP.
+
 use std::net::TcpListener;
 use std::num::NonZero;
 use std::time::Duration;
@@ -37,16 +39,16 @@ pub struct Serve {
     /// Answer requests for this host name, or * for any; may be repeated
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
-    /// The most replies in one batch
+    /// The most sequences in one batch (continuous batching)
     #[arg(long, value_name = "N", default_value = "32")]
     parallel: NonZero<u32>,
-    /// How many more may wait before requests get status 429
+    /// How many more requests may wait before new ones get status 429
     #[arg(long, value_name = "N", default_value_t = 1024)]
     queue: usize,
     /// The most bytes in a request's body
     #[arg(long, value_name = "BYTES", default_value_t = 8 << 20)]
     body_limit: usize,
-    /// How long a connection may be idle, or take over a request's headers
+    /// How long a connection may be idle, or take to send a request's headers
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     header_timeout: NonZero<u64>,
     /// How long a client may read nothing of a response before its replies are cancelled
@@ -69,11 +71,12 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let builder = self.model.builder().parallel(self.parallel.get()).queue(self.queue);
-        let builder = self.template.apply(self.draft.apply(self.load.apply(builder)?)?)?;
+        let builder =
+            self.model.builder_with(self.load.options()?).parallel(self.parallel.get()).queue(self.queue);
+        let builder = self.template.apply(self.draft.apply(builder)?)?;
         let profile = self.profile.read()?;
         let heads = self.heads.read()?;
-        // Before the model, so that a taken port is told at once.
+        // The port is bound before the model loads, so that a port in use is reported at once.
         let listener = TcpListener::bind((&*self.host, self.port))
             .with_context(|| format!("choose another --host or --port than {}:{}", self.host, self.port))?;
         let address = listener.local_addr()?;
@@ -90,8 +93,12 @@ impl Serve {
             .write_timeout(Duration::from_secs(self.write_timeout.get()))
             .drain_timeout(Duration::from_secs(self.drain_timeout))
             .allow_host(&self.host);
-        server = self.allow_host.iter().fold(server, |server, host| server.allow_host(host));
-        server = self.allow_origin.iter().fold(server, |server, origin| server.allow_origin(origin));
+        for host in &self.allow_host {
+            server = server.allow_host(host);
+        }
+        for origin in &self.allow_origin {
+            server = server.allow_origin(origin);
+        }
         match &self.api_key {
             Some(key) => server = server.api_key(key),
             None if address.ip().is_loopback() => {}

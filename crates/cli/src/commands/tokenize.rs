@@ -1,3 +1,5 @@
+//! `weftline tokenize`: prints the token ids of standard input.
+
 use anyhow::Result;
 use weftline::Markers;
 
@@ -15,7 +17,7 @@ Examples:
 pub struct Tokenize {
     #[command(flatten)]
     model: ModelName,
-    /// Read the names of control tokens as those tokens, not as text
+    /// Parse special tokens in the input, and do not treat them as text
     #[arg(long)]
     special: bool,
     /// Accepted for uniformity: the output is always JSON

@@ -1,14 +1,14 @@
-//! Turning bytes into text, however the user's editor or spreadsheet saved it.
+//! Decodes a file's bytes into text, in whichever encoding the user's editor or spreadsheet saved it.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use weftline_tokenize::without_bom;
 
 use crate::output;
 
-const BYTE_ORDER_MARK: char = '\u{FEFF}';
 /// Windows writes `\r\n` (or `\r\r\n`, after a second conversion), and old Macs a lone `\r`.
 const LINE_ENDS: [&str; 4] = ["\r\r\n", "\r\n", "\r", "\n"];
 /// The fewest distinct characters that must set a detected encoding apart from Windows-1252.
@@ -17,7 +17,7 @@ const TELLING_CHARACTERS: usize = 3;
 /// Decodes a text, drops its byte order mark, and ends every line with `\n`. `name` is for messages.
 pub fn decode(bytes: &[u8], name: &str) -> Result<String> {
     let encoding = encoding_of(bytes);
-    let text = strictly(encoding, bytes, name)?;
+    let text = decode_strictly(encoding, bytes, name)?;
     if text.contains('\0') {
         bail!("{name} is not text, since it holds a NUL byte; save it as UTF-8");
     }
@@ -29,7 +29,7 @@ pub fn decode(bytes: &[u8], name: &str) -> Result<String> {
         check_detection(&text, bytes, name)?;
         output::note(format_args!("reading {name} as {}, since it is not UTF-8", encoding.name()));
     }
-    let mut text = text.trim_start_matches(BYTE_ORDER_MARK).to_owned();
+    let mut text = without_bom(&text).to_owned();
     for line_end in LINE_ENDS {
         text = text.replace(line_end, "\n");
     }
@@ -37,7 +37,7 @@ pub fn decode(bytes: &[u8], name: &str) -> Result<String> {
 }
 
 /// Decodes `bytes` with nothing dropped or replaced. A byte order mark stays, as U+FEFF.
-pub fn strictly(encoding: &'static Encoding, bytes: &[u8], name: &str) -> Result<String> {
+pub fn decode_strictly(encoding: &'static Encoding, bytes: &[u8], name: &str) -> Result<String> {
     let mut decoder = encoding.new_decoder_without_bom_handling();
     let capacity = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
     let mut text = String::with_capacity(capacity.with_context(|| format!("{name} is too large"))?);
@@ -81,7 +81,8 @@ fn check_detection(text: &str, bytes: &[u8], name: &str) -> Result<()> {
     Ok(())
 }
 
-/// A damaged UTF-8 file must be refused as such. Read in a legacy encoding, all its accents would be garbled.
+/// Whether `bytes` are UTF-8, perhaps damaged. A damaged UTF-8 file must be refused, since a legacy encoding
+/// would garble all its accents.
 fn is_mostly_utf8(bytes: &[u8]) -> bool {
     let mut valid_characters = 0;
     let mut invalid_sequences = 0;
@@ -92,8 +93,9 @@ fn is_mostly_utf8(bytes: &[u8]) -> bool {
     valid_characters >= invalid_sequences
 }
 
-/// Moves offsets in `text` to the same places in `saved`, the bytes that [`decode`] made it from.
-pub fn to_saved(mut offsets: Vec<&mut usize>, text: &str, saved: &[u8]) {
+/// Converts byte offsets in `text` to the offsets of the same places in `saved`, the bytes that [`decode`] made
+/// `text` from.
+pub fn to_file_offsets(mut offsets: Vec<&mut usize>, text: &str, saved: &[u8]) {
     let encoding = encoding_of(saved);
     let (decoded, _) = encoding.decode_without_bom_handling(saved);
     offsets.sort();
@@ -116,7 +118,7 @@ pub fn to_saved(mut offsets: Vec<&mut usize>, text: &str, saved: &[u8]) {
 
 /// Moves sorted offsets in `text` to `original`, which still has its byte order mark and its own line ends.
 fn restore_line_ends(offsets: &mut [&mut usize], text: &str, original: &str) {
-    let mut rest = original.trim_start_matches(BYTE_ORDER_MARK);
+    let mut rest = without_bom(original);
     let mut previous = 0;
     for offset in offsets {
         for (index, line) in text[previous..**offset].split('\n').enumerate() {
@@ -182,7 +184,7 @@ mod tests {
             (wide(original, u16::to_be_bytes), [0, 8, 22, 28]),
         ] {
             let mut offsets = [0, 5, 12, 15];
-            to_saved(offsets.iter_mut().collect(), text, &saved);
+            to_file_offsets(offsets.iter_mut().collect(), text, &saved);
             assert_eq!(offsets, expected);
         }
     }

@@ -1,4 +1,4 @@
-//! Reading users' files and standard input.
+//! Reads users' files and standard input.
 
 mod decode;
 
@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use self::decode::decode;
-pub use self::decode::to_saved;
+pub use self::decode::to_file_offsets;
 use crate::output;
 use crate::progress::explain_wait;
 
@@ -50,7 +50,8 @@ pub fn stdin_text() -> Result<String> {
     decode(&stdin_bytes("")?, STDIN)
 }
 
-/// All of standard input, for a command that could do without it.
+/// Like [`stdin_text`], for a command that can do without standard input. A long wait shows how to skip the
+/// input.
 pub fn optional_stdin_text() -> Result<String> {
     let null_device = if cfg!(windows) { "NUL" } else { "/dev/null" };
     let advice = format!("; if nothing is to come from it, add `< {null_device}`");
@@ -59,10 +60,10 @@ pub fn optional_stdin_text() -> Result<String> {
 
 /// All of standard input with nothing changed, which must be UTF-8.
 pub fn stdin_exact() -> Result<String> {
-    decode::strictly(encoding_rs::UTF_8, &stdin_bytes("")?, STDIN)
+    decode::decode_strictly(encoding_rs::UTF_8, &stdin_bytes("")?, STDIN)
 }
 
-/// `advice` ends the message that is shown if standard input stays open.
+/// Reads standard input to its end. `advice` ends the message that is shown if the input stays open.
 fn stdin_bytes(advice: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut read = || io::stdin().read_to_end(&mut bytes);

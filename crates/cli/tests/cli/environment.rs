@@ -69,3 +69,24 @@ fn files_may_have_spaces_and_accents_in_their_paths_and_be_saved_any_way() {
         assert_eq!(serde_json::from_str::<String>(reply["text"].as_str().unwrap()).unwrap(), "Café");
     }
 }
+
+#[test]
+fn logging_is_off_until_the_environment_names_a_level() {
+    let sandbox = Sandbox::new();
+    let run = |setting| {
+        let mut command = sandbox.command("readout llama.gguf --backend cpu --ids 5", &[]);
+        command.env("WEFTLINE_LOG", setting).output().unwrap()
+    };
+    let logs =
+        |output: &std::process::Output| String::from_utf8_lossy(&output.stderr).contains("loaded the model");
+    let silent = run("");
+    let logged = run("info");
+    assert!(silent.status.success() && !logs(&silent));
+    assert!(logs(&logged));
+    assert_eq!(logged.stdout, silent.stdout);
+    assert!(!logs(&run("weftline=warn")));
+
+    let refused = run("weftline=loud");
+    assert_eq!(refused.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("WEFTLINE_LOG"));
+}

@@ -1,5 +1,5 @@
 use serde_json::json;
-use weftline::gguf::{Metadata, Writer};
+use weftline_gguf::{Metadata, Writer};
 
 use crate::support::{Sandbox, tiny};
 

@@ -1,6 +1,8 @@
+//! `weftline ask`: answers one System One request, or asks the same questions of many documents.
+
+mod model_digest;
 mod results;
 mod sink;
-mod weights;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -16,7 +18,7 @@ use weftline::decide::{self, Clip, Decider, Error, Method, Request, Response};
 use self::results::Results;
 use self::sink::{IfExists, Sink};
 use super::Usage;
-use crate::deciding::{self, ExactFlags, HeadFlag, Heads, ProfileFlag};
+use crate::deciding::{self, DecisionLoadFlags, HeadFlag, Heads, ProfileFlag};
 use crate::documents::{Document, DocumentFlags, Inputs};
 use crate::load::ModelName;
 use crate::progress::Bar;
@@ -25,8 +27,9 @@ use crate::{input, output, overwrite};
 /// Answer yes/no, choice and score questions about texts, with probabilities
 #[derive(clap::Args)]
 #[command(
-    after_help = r#"Without --questions, it reads one request from standard input. With it, it prints a JSON line
-for each document, in order. The exit status is 3 if some documents failed.
+    after_help = r#"Without --questions, the command reads one System One request from standard input. `state` is the
+text, and `noul` is a yes/no question. With --questions, it prints a JSON line for each document, in order.
+The exit status is 3 if some documents failed.
 
 Examples:
   echo '{"state": "It arrived in pieces.", "questions": {"damaged":
@@ -47,16 +50,16 @@ pub struct Ask {
     /// Write the lines to this file
     #[arg(short, long, value_name = "FILE", requires = "questions")]
     output: Option<PathBuf>,
-    /// Keep what the output already holds, and go on from there
+    /// Keep the lines that the output already has, and continue after them
     #[arg(long, requires = "output")]
     resume: bool,
     /// Replace the output if it exists
     #[arg(long, conflicts_with = "resume")]
     force: bool,
-    /// Cut the middle out of a text that is longer than this, or than the context holds
+    /// Cut the middle out of a text that has more tokens than this [default: what the context holds]
     #[arg(long, value_name = "TOKENS")]
     clip: Option<Option<OsString>>,
-    /// Print the prompts, tokens and marks of the request, and run nothing
+    /// Print the request's prompts, token ids and marks (the positions that heads read), and run nothing
     #[arg(long, conflicts_with = "questions")]
     show_prompts: bool,
     #[command(flatten)]
@@ -67,7 +70,7 @@ pub struct Ask {
     #[arg(long, hide = true)]
     json: bool,
     #[command(flatten)]
-    load: ExactFlags,
+    load: DecisionLoadFlags,
 }
 
 impl Ask {
@@ -79,9 +82,14 @@ impl Ask {
         }
     }
 
-    /// Its number is optional, so in `--clip FILE` it has taken an input.
+    /// Parses `--clip`. The flag's number is optional, so in `--clip FILE` clap has given it an input, which is
+    /// moved back.
     fn clip(&mut self) -> Result<Option<Clip>> {
-        let Some(Some(value)) = &self.clip else { return Ok(self.clip.as_ref().map(|_| Clip::ToContext)) };
+        let value = match &self.clip {
+            None => return Ok(None),
+            Some(None) => return Ok(Some(Clip::ToContext)),
+            Some(Some(value)) => value,
+        };
         if let Some(tokens) = value.to_str().and_then(|text| text.parse::<NonZero<usize>>().ok()) {
             return Ok(Some(Clip::Tokens(tokens.get())));
         }
@@ -105,7 +113,9 @@ impl Ask {
             return output::json(&decider.prompts(&request)?);
         }
         let response = decide::wait(decider.ask(&request))?;
-        warnings(&decider, &response).for_each(|warning| deciding::warn(&warning));
+        for warning in warnings(&decider, &response) {
+            deciding::warn(&warning);
+        }
         output::json(&response)
     }
 
@@ -154,14 +164,15 @@ impl Ask {
         // A fault in the questions would fail every document.
         let prompts = json!(decider.prompts(&request(""))?);
 
-        // Later releases must resume this one's outputs, so only what users write or read goes in here.
+        // The digest of these settings is stored in outputs that later releases must resume. So it covers only
+        // what users write or read.
         let budget = clip.map(|clip| if let Clip::Tokens(tokens) = clip { tokens } else { 0 });
         let format = &decider.info().weight_format;
         let numerics = self.load.load.numerics();
         let settings = json!([format, numerics, self.profile.as_written()?, as_written, budget, prompts]);
         // Only the lines of a file have digests.
         let weights =
-            if self.output.is_some() { weights::digest(&self.model.local_path()?)? } else { Vec::new() };
+            if self.output.is_some() { model_digest::digest(&self.model.local_path()?)? } else { Vec::new() };
         let mut results =
             Results::new(sink, &[settings.to_string().as_bytes(), &weights, &heads.bytes()].concat());
         let done = if self.resume { results.resume(&documents, &decider.info().name)? } else { 0 };
@@ -170,6 +181,7 @@ impl Ask {
     }
 }
 
+/// Asks about each of `documents`, and writes one line for each to `results`.
 fn answer(
     decider: &Decider,
     documents: &[Document],
@@ -185,9 +197,11 @@ fn answer(
         let response = document.text.as_ref().map(|_| responses.next().expect("every text was asked about"));
         let outcome: Result<Value, String> = match response {
             Ok(Ok(response)) => {
-                for warning in warnings(decider, &response).filter(|warning| warned.insert(warning.clone())) {
-                    bar.clear();
-                    deciding::warn(&warning);
+                for warning in warnings(decider, &response) {
+                    if warned.insert(warning.clone()) {
+                        bar.clear();
+                        deciding::warn(&warning);
+                    }
                 }
                 Ok(json!(response))
             }
@@ -199,7 +213,7 @@ fn answer(
                 "{} has far more tokens than the {context} that the context holds; use --clip or a larger --ctx-size",
                 document.place
             )),
-            Ok(Err(error)) if deciding::spares_the_rest(&error) => {
+            Ok(Err(error)) if deciding::affects_one_document(&error) => {
                 Err(format!("{}: {error}", document.place))
             }
             Ok(Err(error)) => return Err(anyhow::Error::new(error).context(document.place.clone())),
@@ -214,14 +228,17 @@ fn answer(
     Ok(())
 }
 
-/// The response's own, and one if a head was passed over for the logits.
-fn warnings(decider: &Decider, response: &Response) -> impl Iterator<Item = String> + use<> {
+/// The response's warnings, and one more if a question used the logits while a loaded head went unused.
+fn warnings(decider: &Decider, response: &Response) -> Vec<String> {
     let heads: Vec<_> = decider.heads().collect();
     let by_logits = response.answers.iter().filter(|(_, answer)| answer.method == Method::Logits);
     let ids: Vec<_> = by_logits.map(|(id, _)| id).collect();
     let some_are_unused = heads.len() + ids.len() > response.answers.iter().len();
-    let unused = (some_are_unused && !ids.is_empty()).then(|| {
-        format!("{ids:?} used none of the heads {heads:?}; name a head's file after its question's id")
-    });
-    response.warnings.clone().into_iter().chain(unused)
+    let mut warnings = response.warnings.clone();
+    if some_are_unused && !ids.is_empty() {
+        warnings.push(format!(
+            "{ids:?} used none of the heads {heads:?}; name a head's file after its question's id"
+        ));
+    }
+    warnings
 }

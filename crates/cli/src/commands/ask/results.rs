@@ -1,4 +1,4 @@
-//! A line for each document, written so that an interrupted run can be resumed.
+//! Writes a JSON line for each document, in such a way that an interrupted run can be resumed.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -15,9 +15,10 @@ use crate::output;
 /// The lines of one run.
 pub struct Results {
     sink: Sink,
-    /// The hash of all that decides an answer, but for the document.
+    /// The hash of everything that decides an answer, except the document.
     settings: Sha256,
-    /// While the file still holds the output that this run replaces, the error lines that wait for an answer.
+    /// Error lines that wait for the first answer, while the file still holds the output that this run
+    /// replaces. A run that answers nothing then destroys nothing.
     held_back: Option<String>,
     first_error: Option<String>,
     failed: usize,
@@ -87,7 +88,7 @@ impl Results {
         matches!(self.sink, Sink::Stdout) && io::stdout().is_terminal()
     }
 
-    /// `outcome` is the response, or why there is none.
+    /// Writes the line for `document`. `outcome` is the response, or the reason why there is none.
     pub fn write(&mut self, document: &Document, outcome: Result<Value, String>) -> Result<()> {
         let is_answer = outcome.is_ok();
         let body = outcome.unwrap_or_else(|error| {
@@ -132,7 +133,7 @@ impl Results {
     }
 }
 
-/// Stored outputs hold this digest, so it must never change.
+/// The digest of one line. Stored outputs hold it, so its definition must never change.
 fn digest(settings: &Sha256, id: &RawValue, text: &str) -> String {
     let digest = settings.clone().chain_update(id.get()).chain_update(text).finalize();
     digest[..6].iter().map(|byte| format!("{byte:02x}")).collect()
@@ -141,7 +142,8 @@ fn digest(settings: &Sha256, id: &RawValue, text: &str) -> String {
 /// Whether `found` is the line that a run with these `settings` wrote for `document`.
 fn is_line_of(found: &Value, document: &Document, settings: &Sha256) -> bool {
     let has_digest_of = |text: &str| found["digest"] == digest(settings, &document.id, text);
-    // A document that could not be read then has the digest of an empty text, even if it can be read today.
+    // A document that the earlier run could not read has the digest of an empty text, even if this run can read
+    // it.
     has_digest_of(document.text.as_deref().unwrap_or_default())
         || (found.get("error").is_some() && has_digest_of(""))
 }
@@ -154,11 +156,12 @@ fn is_start_of_line(fragment: &[u8], document: &Document, model: &str) -> bool {
     begins_like(fragment, &answer) || begins_like(fragment, &error)
 }
 
-/// Whether the two agree for as long as the shorter one lasts.
+/// Whether `fragment` and `start` agree for the length of the shorter one.
 fn begins_like(fragment: &[u8], start: &str) -> bool {
     fragment.iter().zip(start.as_bytes()).all(|(found, expected)| found == expected)
 }
 
+/// The error for a line that this run would not have written.
 fn foreign_line(file: &OutputFile, number: usize) -> anyhow::Error {
     anyhow::anyhow!(
         "cannot resume {}: line {number} was not written for these documents, questions, heads, model and flags; \

@@ -29,7 +29,7 @@ pub enum Sink {
 }
 
 impl Sink {
-    /// Opens the `--output` at `path`, and changes nothing that it holds.
+    /// Opens the `--output` at `path`, without changing its contents.
     pub fn open(path: &Path, if_exists: IfExists) -> Result<Self> {
         let is_regular = match path.metadata() {
             Ok(metadata) => metadata.is_file(),
@@ -63,9 +63,9 @@ impl Sink {
 pub struct OutputFile {
     file: File,
     path: PathBuf,
-    /// Its length when this run opened it or last changed it.
+    /// The file's length when this run opened it or last changed it.
     length: u64,
-    /// Whether to delete it if the run ends before its first line.
+    /// Whether to delete the file if the run ends before its first line.
     delete_if_empty: bool,
 }
 

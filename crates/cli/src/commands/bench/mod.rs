@@ -1,4 +1,6 @@
-mod part;
+//! `weftline bench`: measures prefill and decode throughput.
+
+mod phase;
 mod profile;
 mod workload;
 
@@ -9,10 +11,10 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use futures_lite::future::block_on;
 use serde_json::{Value, json};
-use weftline::{BackendKind, Builder, Model};
+use weftline::{BackendKind, Builder};
 
-use self::part::Part;
-use self::profile::Profile;
+use self::phase::PhaseRuns;
+use self::profile::{KernelProfile, PhaseTimings};
 use self::workload::{Sizes, Workload};
 use super::Usage;
 use crate::load::{self, DraftFlags, LoadFlags};
@@ -22,7 +24,7 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Speeds are medians after a warm-up. Prefill reads fresh random tokens. Decode is real generation at
-temperature 0.7, top-k 40 and top-p 0.9, with end tokens ignored.
+temperature 0.7, top-k 40 and top-p 0.9, with EOS ignored.
 
 Examples:
   weftline bench model.gguf
@@ -32,7 +34,7 @@ Examples:
   weftline bench model.gguf -p 0 --draft draft.gguf --speculate on
   weftline bench --bandwidth")]
 pub struct Bench {
-    /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
+    /// A GGUF file, a safetensors checkpoint folder, a URL, or [hf.co/]owner/repo[:QUANT]
     #[arg(required_unless_present = "bandwidth")]
     model: Option<OsString>,
     /// Never touch the network
@@ -40,16 +42,16 @@ pub struct Bench {
     offline: bool,
     #[command(flatten)]
     sizes: Sizes,
-    /// Timed runs of each part
+    /// Timed runs of prefill, and of decode
     #[arg(short, long, value_name = "N", default_value = "7")]
     repetitions: NonZero<u32>,
-    /// Measure only how fast the device reads its memory
+    /// Measure only the device's memory bandwidth
     #[arg(long, conflicts_with = "profile")]
     bandwidth: bool,
-    /// Time each GPU kernel, and show it beside its floor; this slows the run
+    /// Time each GPU kernel, and show it beside its roofline bounds (floors); this slows the run
     #[arg(long)]
     profile: bool,
-    /// The device's peak, for the FLOP floor [default: the best that any kernel reached]
+    /// The device's peak arithmetic speed, for the FLOP floor [default: the best that any kernel reached]
     #[arg(long, value_name = "TFLOPS", requires = "profile")]
     peak_tflops: Option<NonZero<u32>>,
     /// Print {"device", "prefill_tps", "decode_tps", ...}, or {"device", "bandwidth_gbps"}
@@ -61,16 +63,16 @@ pub struct Bench {
     load: LoadFlags,
 }
 
-/// What a run found.
-struct Findings {
+/// The results of one benchmark.
+struct Measurements {
     device: String,
     memory_bytes: u64,
     load_seconds: f64,
-    prefill: Part,
-    decode: Part,
-    /// With a draft, decoding without it.
-    plain: Option<Part>,
-    profile: Option<Profile>,
+    prefill: PhaseRuns,
+    decode: PhaseRuns,
+    /// Decode without speculation, which is measured for comparison if there is a draft model.
+    plain: Option<PhaseRuns>,
+    profile: Option<KernelProfile>,
 }
 
 impl Bench {
@@ -79,26 +81,33 @@ impl Bench {
         if self.sizes.prompt == 0 && self.sizes.generate == 0 {
             bail!(Usage("-p 0 and -n 0 leave nothing to measure; raise one of them".into()));
         }
-        let mut found = self.measure(name, self.draft.apply(self.builder()?)?, self.sizes)?;
+        let mut measured = self.measure(name, self.draft.apply(self.builder()?)?, self.sizes)?;
         if self.draft.is_given() && self.sizes.generate > 0 {
-            // A second load, since a draft can add to every step of the model that it is loaded with.
-            found.plain = Some(self.measure(name, self.builder()?, self.sizes.without_prefill())?.decode);
+            // The model is loaded again, since a draft model can add work to every step of its target.
+            measured.plain = Some(self.measure(name, self.builder()?, self.sizes.without_prefill())?.decode);
         }
-        found.profile = self.profile.then(|| self.profile(&found)).transpose()?;
-        if self.json { output::json(&found.as_json()) } else { found.print() }
+        if self.profile {
+            measured.profile = Some(self.profile(&measured)?);
+        }
+        if self.json { output::json(&measured.as_json()) } else { measured.print() }
     }
 
     fn builder(&self) -> Result<Builder> {
         let context = self.sizes.context();
         let parallel = self.sizes.parallel.get();
-        if let Some(given) = self.load.ctx_size.filter(|given| given.get() < context && !self.load.endless) {
-            bail!(Usage(format!("this run needs a context of {context} tokens, not {given}; leave out -c")));
+        let mut options = self.load.options()?;
+        if !options.endless {
+            let given = *options.context.get_or_insert(context);
+            if given < context {
+                bail!(Usage(format!(
+                    "this run needs a context of {context} tokens, not {given}; leave out -c"
+                )));
+            }
         }
-        let builder = load::builder(self.offline).time_kernels(self.profile).parallel(parallel.max(32));
-        Ok(self.load.apply(if self.load.endless { builder } else { builder.context(context) })?)
+        Ok(load::builder(options, self.offline).time_kernels(self.profile).parallel(parallel.max(32)))
     }
 
-    fn measure(&self, name: &OsStr, builder: Builder, sizes: Sizes) -> Result<Findings> {
+    fn measure(&self, name: &OsStr, builder: Builder, sizes: Sizes) -> Result<Measurements> {
         let began = Instant::now();
         let model = load::open(builder, name)?;
         let load_seconds = began.elapsed().as_secs_f64();
@@ -108,36 +117,38 @@ impl Bench {
 
         let workload = Workload::new(&model, sizes)?;
         let runs = self.repetitions.get() as usize;
-        let mut prefill = Part::default();
-        let mut decode = Part::default();
+        let mut prefill = PhaseRuns::default();
+        let mut decode = PhaseRuns::default();
         if sizes.prompt > 0 {
-            prefill = Part::measure(&model, "prefill", runs, || workload.prefill())?;
+            prefill = PhaseRuns::measure(&model, "prefill", runs, || workload.prefill())?;
         }
         if sizes.generate > 0 {
             let prompts = workload.decode_prompts()?;
-            decode = Part::measure(&model, "decode", runs, || workload.decode(&prompts))?;
+            decode = PhaseRuns::measure(&model, "decode", runs, || workload.decode(&prompts))?;
         }
         let device = model.device().name.clone();
         let memory_bytes = model.stats().device_bytes;
-        Ok(Findings { device, memory_bytes, load_seconds, prefill, decode, plain: None, profile: None })
+        Ok(Measurements { device, memory_bytes, load_seconds, prefill, decode, plain: None, profile: None })
     }
 
-    fn profile(&self, Findings { prefill, decode, .. }: &Findings) -> Result<Profile> {
+    fn profile(&self, Measurements { prefill, decode, .. }: &Measurements) -> Result<KernelProfile> {
         if prefill.timings.is_empty() && decode.timings.is_empty() {
             bail!("this GPU gave no timings, which need timestamp queries; leave out --profile");
         }
-        let (_, bandwidth) = block_on(self.load.apply(Model::builder())?.measure_bandwidth())?;
+        let (_, bandwidth) = block_on(Builder::from_options(self.load.options()?).measure_bandwidth())?;
         let runs = f64::from(self.repetitions.get());
         let (unit, count) = match decode.speculation().rounds {
             0 => ("step", runs * f64::from(self.sizes.generate)),
             rounds => ("round", rounds as f64),
         };
+        let prefill = PhaseTimings { timings: &prefill.timings, units: runs };
+        let decode = PhaseTimings { timings: &decode.timings, units: count };
         let peak = self.peak_tflops.map(|peak| f64::from(peak.get()));
-        Ok(Profile::new((&prefill.timings, runs), (&decode.timings, count), unit, bandwidth, peak))
+        Ok(KernelProfile::new(prefill, decode, unit, bandwidth, peak))
     }
 
     fn bandwidth(&self) -> Result<()> {
-        let (device, bandwidth) = block_on(self.load.apply(Model::builder())?.measure_bandwidth())?;
+        let (device, bandwidth) = block_on(Builder::from_options(self.load.options()?).measure_bandwidth())?;
         output::note(format_args!("device: {device}"));
         if self.json {
             return output::json(&json!({"device": device.name, "bandwidth_gbps": bandwidth}));
@@ -146,7 +157,7 @@ impl Bench {
     }
 }
 
-impl Findings {
+impl Measurements {
     fn as_json(&self) -> Value {
         let mut result = json!({
             "device": self.device,
@@ -175,11 +186,14 @@ impl Findings {
             ("prefill", self.prefill.describe()),
             ("decode", self.decode.describe()),
             ("round", round.map(|(ms, tokens)| format!("{ms:.3} ms for {tokens:.2} tokens"))),
-            ("plain step", self.plain.as_ref().and_then(Part::step_ms).map(|ms| format!("{ms:.3} ms"))),
+            ("plain step", self.plain.as_ref().and_then(PhaseRuns::step_ms).map(|ms| format!("{ms:.3} ms"))),
             ("memory", Some(output::size(self.memory_bytes))),
             ("load", Some(format!("{:.2} s", self.load_seconds))),
         ];
         output::table(rows.into_iter().filter_map(|(label, value)| Some([label.into(), value?])))?;
-        self.profile.iter().try_for_each(Profile::print)
+        if let Some(profile) = &self.profile {
+            profile.print()?;
+        }
+        Ok(())
     }
 }

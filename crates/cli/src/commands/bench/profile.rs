@@ -1,4 +1,5 @@
-//! Each GPU kernel's time, beside the least that its bytes and its arithmetic could take.
+//! A roofline profile: each GPU kernel's time, beside the floors that memory bandwidth and peak arithmetic
+//! speed set.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -7,19 +8,19 @@ use weftline::Timing;
 use crate::output;
 
 #[derive(Serialize)]
-pub struct Profile {
+pub struct KernelProfile {
     bandwidth_gbps: f64,
     peak_tflops: f64,
-    /// For one prompt.
-    prefill: Vec<Kernel>,
-    /// For one unit.
-    decode: Vec<Kernel>,
-    /// `step`, or `round` if there were drafts.
+    /// The cost of each kernel for one prompt.
+    prefill: Vec<KernelCost>,
+    /// The cost of each kernel for one `decode_unit`.
+    decode: Vec<KernelCost>,
+    /// `step`, or `round` with speculative decoding.
     decode_unit: &'static str,
 }
 
 #[derive(Serialize)]
-struct Kernel {
+struct KernelCost {
     kernel: String,
     calls: f64,
     microseconds: f64,
@@ -29,24 +30,33 @@ struct Kernel {
     flop_floor_microseconds: f64,
 }
 
-impl Profile {
-    /// Each part is its timings, and the number of prompts or units that they cover.
+/// The kernel timings of prefill or of decode.
+#[derive(Clone, Copy)]
+pub struct PhaseTimings<'a> {
+    pub timings: &'a [Timing],
+    /// The number of prompts, steps or rounds that the timings cover.
+    pub units: f64,
+}
+
+impl KernelProfile {
+    /// Without a `peak` in TFLOP/s, the best speed that any kernel reached is the peak.
     pub fn new(
-        prefill: (&[Timing], f64),
-        decode: (&[Timing], f64),
+        prefill: PhaseTimings,
+        decode: PhaseTimings,
         decode_unit: &'static str,
         bandwidth_gbps: f64,
         peak: Option<f64>,
     ) -> Self {
-        let timed = prefill.0.iter().chain(decode.0).filter(|timing| timing.seconds > 0.0);
+        let timed = prefill.timings.iter().chain(decode.timings).filter(|timing| timing.seconds > 0.0);
         let best =
             timed.map(|timing| timing.flops as f64 / timing.seconds / 1e12).fold(f64::MIN_POSITIVE, f64::max);
         let peak_tflops = peak.unwrap_or(best);
-        let kernels = |(timings, count): (&[Timing], f64)| {
+        let kernels = |phase: PhaseTimings| {
+            let count = phase.units;
             let kernel = |timing: &Timing| {
                 let bytes = timing.bytes as f64 / count;
                 let flops = timing.flops as f64 / count;
-                Kernel {
+                KernelCost {
                     kernel: timing.kernel.clone(),
                     calls: timing.calls as f64 / count,
                     microseconds: timing.seconds * 1e6 / count,
@@ -56,7 +66,7 @@ impl Profile {
                     flop_floor_microseconds: flops / peak_tflops / 1e6,
                 }
             };
-            let mut kernels: Vec<_> = timings.iter().map(kernel).collect();
+            let mut kernels: Vec<_> = phase.timings.iter().map(kernel).collect();
             kernels.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
             kernels
         };
@@ -68,7 +78,7 @@ impl Profile {
         for (title, kernels) in [("one prompt", &self.prefill), (&unit, &self.decode)] {
             if !kernels.is_empty() {
                 output::line("")?;
-                print_part(title, kernels)?;
+                print_phase(title, kernels)?;
             }
         }
         output::line(format_args!(
@@ -78,9 +88,9 @@ impl Profile {
     }
 }
 
-fn print_part(title: &str, kernels: &[Kernel]) -> Result<()> {
-    let sum = |field: fn(&Kernel) -> f64| kernels.iter().map(field).sum();
-    let total = Kernel {
+fn print_phase(title: &str, kernels: &[KernelCost]) -> Result<()> {
+    let sum = |field: fn(&KernelCost) -> f64| kernels.iter().map(field).sum();
+    let total = KernelCost {
         kernel: "total".into(),
         calls: sum(|kernel| kernel.calls),
         microseconds: sum(|kernel| kernel.microseconds),
@@ -90,7 +100,7 @@ fn print_part(title: &str, kernels: &[Kernel]) -> Result<()> {
         flop_floor_microseconds: sum(|kernel| kernel.flop_floor_microseconds),
     };
     let head = ["calls", "µs", "share", "µs/call", "byte floor", "FLOP floor", "GB/s", "TFLOP/s"];
-    let cells = |kernel: &Kernel| {
+    let cells = |kernel: &KernelCost| {
         let time = kernel.microseconds;
         [
             format!("{:.1}", kernel.calls),

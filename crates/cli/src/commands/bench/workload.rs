@@ -10,20 +10,20 @@ use futures_lite::StreamExt;
 use futures_lite::future::{block_on, poll_fn};
 use weftline::{Event, Generation, Model, Prompt, Settings, Snapshot, Usage};
 
-use super::part::Sample;
+use super::phase::TimedRun;
 
 /// The length of each sequence's own prompt when several decode together.
 const PARALLEL_PROMPT: u32 = 128;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Sizes {
-    /// Prompt tokens for prefill; 0 skips it
+    /// Prompt tokens to prefill; 0 skips prefill
     #[arg(short, long, value_name = "N", default_value_t = 512)]
     pub prompt: u32,
-    /// Tokens to decode in each sequence; 0 skips it
+    /// Tokens to decode in each sequence; 0 skips decode
     #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
     pub generate: u32,
-    /// Tokens that are already in the cache
+    /// Tokens that are already in the KV cache
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     depth: u32,
     /// Decode N sequences together, each after a prompt of 128 tokens, and give their total speed
@@ -50,7 +50,7 @@ impl Sizes {
 pub struct Workload<'a> {
     model: &'a Model,
     sizes: Sizes,
-    /// The tokens that are already in the cache, evaluated once for all runs.
+    /// The tokens that are already in the KV cache, which are evaluated once for all runs.
     prefix: Option<Snapshot>,
 }
 
@@ -61,30 +61,31 @@ impl<'a> Workload<'a> {
         Ok(workload)
     }
 
-    /// Tokens per second, from the request to its first token.
-    pub fn prefill(&self) -> Result<Sample> {
+    /// Times one prefill, from the request to its first token.
+    pub fn prefill(&self) -> Result<TimedRun> {
         let prompt = self.fresh_after(self.prefix.as_ref(), self.sizes.prompt);
         self.time(vec![prompt], self.sizes.prompt, 1, f64::from(self.sizes.prompt))
     }
 
-    /// Each sequence's prompt, evaluated but for its last token. Every token of a reply then costs one row
-    /// of one step, and the prompts cost nothing.
+    /// A prompt for each sequence, already evaluated except for its last token. Each generated token then costs
+    /// one token of one step, and the prompts cost nothing.
     pub fn decode_prompts(&self) -> Result<Vec<Prompt>> {
         let prompt = |_| Ok(self.fresh_after(self.evaluate(self.sizes.decode_prompt() - 1)?.as_ref(), 1));
         (0..self.sizes.parallel.get()).map(prompt).collect()
     }
 
-    /// Tokens per second over all sequences, from the requests to the last token.
-    pub fn decode(&self, prompts: &[Prompt]) -> Result<Sample> {
+    /// Times the decode of all sequences, from the requests to the last token.
+    pub fn decode(&self, prompts: &[Prompt]) -> Result<TimedRun> {
         let tokens = f64::from(self.sizes.generate) * prompts.len() as f64;
         self.time(prompts.to_vec(), 1, self.sizes.generate, tokens)
     }
 
-    /// Times replies to `prompts`, each of which must do exactly the work given. Together they count as `tokens`.
-    fn time(&self, prompts: Vec<Prompt>, evaluated: u32, generated: u32, tokens: f64) -> Result<Sample> {
+    /// Times replies to `prompts`. Each must evaluate exactly `evaluated` prompt tokens and generate exactly
+    /// `generated`. The speed counts `tokens` for all replies together.
+    fn time(&self, prompts: Vec<Prompt>, evaluated: u32, generated: u32, tokens: f64) -> Result<TimedRun> {
         let request = |prompt| {
             let request = self.model.generate(prompt).max_tokens(generated).ignore_eos(true);
-            // The usual settings, whatever the model's own are.
+            // The default sampling settings are used, whatever the model's own are.
             request.sampling(|settings| *settings = Settings::default()).seed(RandomState::new().hash_one(()))
         };
         let requests: Vec<_> = prompts.into_iter().map(request).collect();
@@ -92,19 +93,18 @@ impl<'a> Workload<'a> {
         let usages = read_all(self.model.stream_all(requests)?)?;
         let seconds = began.elapsed().as_secs_f64();
         for usage in &usages {
-            let done = (usage.prompt_tokens - usage.cached_tokens, usage.generated_tokens);
+            let computed = usage.prompt_tokens - usage.cached_tokens;
             ensure!(
-                done == (evaluated, generated),
-                "a run evaluated {} tokens and generated {}, in place of {evaluated} and {generated}; \
+                computed == evaluated && usage.generated_tokens == generated,
+                "a run evaluated {computed} tokens and generated {}, in place of {evaluated} and {generated}; \
                  memory may be short, so try a smaller -d or --parallel",
-                done.0,
-                done.1
+                usage.generated_tokens
             );
         }
-        Ok(Sample { tokens_per_second: tokens / seconds, usages })
+        Ok(TimedRun { tokens_per_second: tokens / seconds, usages })
     }
 
-    /// The prefix, and then `count` more tokens.
+    /// A snapshot of the prefix followed by `count` random tokens.
     fn evaluate(&self, count: u32) -> Result<Option<Snapshot>> {
         match count {
             0 => Ok(self.prefix.clone()),
@@ -112,6 +112,7 @@ impl<'a> Workload<'a> {
         }
     }
 
+    /// A prompt of `count` random tokens after `prefix`, which bypasses the prefix cache.
     fn fresh_after(&self, prefix: Option<&Snapshot>, count: u32) -> Prompt {
         let random = RandomState::new();
         let vocabulary = u64::from(self.model.vocabulary());

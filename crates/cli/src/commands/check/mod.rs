@@ -1,15 +1,17 @@
+//! `weftline check`: runs the parity tests of the GPU kernels against the reference backend.
+
 mod report;
 
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use futures_lite::future::block_on;
+use weftline::GpuFeatures;
 use weftline_backend_wgpu::{Gpu, GpuOptions};
 use weftline_parity::{Case, Suite};
 
 use self::report::Report;
 use super::Usage;
-use crate::load::Features;
 use crate::output;
 use crate::progress::Bar;
 
@@ -26,16 +28,16 @@ pub struct Check {
     /// Which GPU, as `weftline devices` lists them [default: the best, even one in software]
     #[arg(long, value_name = "NAME_OR_INDEX")]
     device: Option<String>,
-    /// How much of the GPU may be used
-    #[arg(long, value_enum, value_name = "SET", default_value_t = Features::Native)]
-    gpu_features: Features,
+    /// Which optional GPU features the kernels may use
+    #[arg(long, value_enum, value_name = "SET", default_value_t = GpuFeatures::Native)]
+    gpu_features: GpuFeatures,
     /// Run every case, over more shapes; it takes minutes
     #[arg(long)]
     full: bool,
     /// Run only the cases whose names begin with this
     #[arg(long, value_name = "NAME")]
     only: Option<String>,
-    /// Equal seeds give equal shapes and numbers
+    /// The seed of the random shapes and values
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Print {"passed", "version", "system", "adapter", "cases", ...}
@@ -49,7 +51,6 @@ impl Check {
         let gpu = self.open()?;
         output::note(format_args!("device: {}", gpu.adapter().name));
         let suite = Suite::default().seed(self.seed).light(!self.full);
-        let suite = suite.half_kernels(Gpu::multiplies_in_f16);
 
         let mut report = Report::new(&gpu, &self);
         let mut bar = Bar::default();
@@ -81,13 +82,11 @@ impl Check {
     }
 
     fn open(&self) -> Result<Gpu> {
-        use weftline_backend_wgpu::Features as Set;
-        let options =
-            GpuOptions::default().allow_software(true).guard_bytes(true).features(match self.gpu_features {
-                Features::Native => Set::Native,
-                Features::Browser => Set::Browser,
-                Features::Minimal => Set::Minimal,
-            });
-        Ok(block_on(Gpu::open(self.device.iter().fold(options, GpuOptions::device)))?)
+        let mut options =
+            GpuOptions::default().allow_software(true).guard_bytes(true).features(self.gpu_features.into());
+        if let Some(device) = &self.device {
+            options = options.device(device);
+        }
+        Ok(block_on(Gpu::open(options))?)
     }
 }

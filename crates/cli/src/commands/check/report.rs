@@ -1,4 +1,4 @@
-//! What a check found, for scripts and for an issue tracker.
+//! The report of `weftline check`, as JSON for scripts and as Markdown for an issue tracker.
 
 use std::env::consts::{ARCH, OS};
 use std::fmt;
@@ -21,13 +21,13 @@ pub struct Report {
     seed: u64,
     full: bool,
     pub seconds: f64,
-    cases: Vec<Outcome>,
+    cases: Vec<CaseOutcome>,
 }
 
 #[derive(Serialize)]
-struct Outcome {
+struct CaseOutcome {
     name: String,
-    /// The largest error as a share of its tolerance, if it passed.
+    /// The largest error as a share of its tolerance, if the case passed.
     tolerance_used: Option<f32>,
     failure: Option<String>,
 }
@@ -49,7 +49,7 @@ impl Report {
 
     pub fn add(&mut self, name: &str, outcome: Result<f32, String>) {
         self.passed &= outcome.is_ok();
-        self.cases.push(Outcome {
+        self.cases.push(CaseOutcome {
             name: name.into(),
             tolerance_used: outcome.clone().ok(),
             failure: outcome.err(),
@@ -61,10 +61,11 @@ impl Report {
     }
 }
 
-/// Markdown, which reads well on a terminal too.
+/// Formats the report as Markdown, which also reads well on a terminal.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        /// Each takes up to a hundred lines, and one fault often fails many cases.
+        /// How many failures are shown in full. Each takes up to a hundred lines, and one fault often fails
+        /// many cases.
         const DETAILED: usize = 3;
         let Self { version, system, adapter, gpu_features, seed, seconds, .. } = self;
         let [name, api, kind, driver] =

@@ -1,4 +1,4 @@
-//! Chat on a terminal.
+//! Interactive chat on a terminal.
 
 use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -18,10 +18,12 @@ Ctrl-C stops a reply. End a line with \\ to go on to another.
 pub fn chat(run: &Run, model: &Model) -> Result<()> {
     let mut editor = DefaultEditor::new()?;
     // While a line is being edited Ctrl-C is a key, so the signal comes only during a reply.
-    let current = Arc::new(Mutex::new(None));
+    let current = Arc::new(Mutex::new(None::<CancelHandle>));
     let signalled = current.clone();
     let stop_reply = move || {
-        signalled.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(CancelHandle::cancel)
+        if let Some(reply) = &*signalled.lock().unwrap_or_else(PoisonError::into_inner) {
+            reply.cancel();
+        }
     };
     ctrlc::set_handler(stop_reply).context("cannot catch Ctrl-C")?;
 
@@ -43,7 +45,7 @@ pub fn chat(run: &Run, model: &Model) -> Result<()> {
     Ok(())
 }
 
-/// `None` when the user leaves.
+/// Reads one message, which may span several lines. Returns `None` when the user leaves.
 fn read_message(mut read_line: impl FnMut(&str) -> rustyline::Result<String>) -> Result<Option<String>> {
     let mut message = String::new();
     loop {
@@ -67,6 +69,7 @@ fn read_message(mut read_line: impl FnMut(&str) -> rustyline::Result<String>) ->
     }
 }
 
+/// Sends `message` and prints the reply. `current` receives the handle by which Ctrl-C cancels the reply.
 fn take_turn(
     run: &Run,
     model: &Model,
@@ -78,7 +81,7 @@ fn take_turn(
     let room = run.max_tokens.unwrap_or(u32::MAX).min(model.context() / 4);
     let request = run.configure(model.chat(&history[..])).drop_oldest_turns(room);
     let mut generation = match request.stream() {
-        // The message is at fault and the model is well, so the chat goes on without it.
+        // Only this message is at fault, so the chat continues without it.
         Err(error @ (Error::ContextExceeded { .. } | Error::Chat(_))) => {
             output::error(error);
             history.pop();

@@ -1,3 +1,5 @@
+//! `weftline run`: generates one reply, or chats on a terminal.
+
 mod interactive;
 mod reply;
 
@@ -44,7 +46,7 @@ pub struct Run {
     /// Make the answer JSON that follows the JSON Schema in this file
     #[arg(long, value_name = "FILE", conflicts_with = "ignore_eos")]
     json_schema: Option<PathBuf>,
-    /// What that file holds.
+    /// The contents of the `--json-schema` file.
     #[arg(skip)]
     schema: Option<serde_json::Value>,
     #[command(flatten)]
@@ -55,7 +57,7 @@ pub struct Run {
     /// End the reply before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// Go on past the model's end tokens
+    /// Keep generating past the model's EOS tokens
     #[arg(long)]
     ignore_eos: bool,
     /// Print {"text", "reasoning", "ids", "prompt_ids", "finish_reason", "stats"} at the end
@@ -93,7 +95,8 @@ impl Run {
         Ok(())
     }
 
-    /// `None` asks for a chat.
+    /// Joins the file, piped input and argument into the prompt. Returns `None` if an interactive chat should
+    /// start.
     fn read_prompt(&self) -> Result<Option<String>> {
         let on_terminal = io::stdin().is_terminal();
         let file = self.file.as_deref().map(input::file_text).transpose()?;
@@ -115,7 +118,8 @@ impl Run {
     }
 
     fn open(&self) -> Result<Model> {
-        let builder = self.template.apply(self.draft.apply(self.load.apply(self.model.builder())?)?)?;
+        let builder =
+            self.template.apply(self.draft.apply(self.model.builder_with(self.load.options()?))?)?;
         let model = self.model.open(builder)?;
         if !self.raw && matches!(model.template(), Err(Error::NoTemplate)) {
             bail!(
@@ -140,6 +144,9 @@ impl Run {
         if let Some(tokens) = self.max_tokens {
             request = request.max_tokens(tokens);
         }
-        self.stop.iter().fold(request, |request, stop| request.stop(stop))
+        for stop in &self.stop {
+            request = request.stop(stop);
+        }
+        request
     }
 }

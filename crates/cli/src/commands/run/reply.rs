@@ -1,4 +1,4 @@
-//! Showing a reply.
+//! Streams a reply to the terminal, and reports its statistics.
 
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
@@ -7,8 +7,8 @@ use weftline::{Event, Finish, Generation, Message, Model, Part, Reply, Speculati
 use crate::output;
 use crate::progress::Bar;
 
-/// Reads a generation to its end. With `print` its text and reasoning are shown as they come, and their last
-/// lines are ended.
+/// Reads a generation to its end. With `print`, the text and the reasoning are shown as they arrive, and each
+/// ends with a newline.
 pub fn follow(generation: &mut Generation, print: bool) -> Result<(Message, Reply)> {
     let mut bar = Bar::default();
     let mut parser = generation.parser();
@@ -59,7 +59,7 @@ pub fn follow(generation: &mut Generation, print: bool) -> Result<(Message, Repl
     outcome.map(|reply| (message, reply))
 }
 
-/// Says what the reply cost, and if the context cut it short.
+/// Prints the reply's token counts and speeds, and a note if the context cut the reply short.
 pub fn report(reply: &Reply, model: &Model) {
     let usage = &reply.usage;
     let context = model.context();
@@ -74,12 +74,12 @@ pub fn report(reply: &Reply, model: &Model) {
         usage.prefill_tps(),
         usage.generated_tokens,
         usage.decode_tps(),
-        drafting(usage.speculation).unwrap_or_default(),
+        speculation_summary(usage.speculation).unwrap_or_default(),
     ));
 }
 
-/// `None` if no draft was tried.
-fn drafting(speculation: Speculation) -> Option<String> {
+/// The statistics of speculative decoding, or `None` if no draft was tried.
+fn speculation_summary(speculation: Speculation) -> Option<String> {
     let Speculation { rounds, drafted, accepted, fallbacks, .. } = speculation;
     (rounds + fallbacks > 0).then(|| {
         format!("; drafts: {rounds} rounds, {accepted} of {drafted} accepted, {fallbacks} fallbacks")

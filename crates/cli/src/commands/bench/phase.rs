@@ -1,4 +1,4 @@
-//! The timed runs of prefill or of decode.
+//! The timed runs of one phase, prefill or decode.
 
 use std::time::Duration;
 
@@ -8,36 +8,38 @@ use weftline::{Model, Speculation, Timing, Usage};
 use crate::progress::Bar;
 
 /// One timed run.
-pub struct Sample {
+pub struct TimedRun {
     pub tokens_per_second: f64,
-    /// Of each sequence.
+    /// The token counts and times of each sequence.
     pub usages: Vec<Usage>,
 }
 
-/// It is empty if it was skipped.
+/// The timed runs of prefill or of decode. A phase that was skipped has no runs.
 #[derive(Default)]
-pub struct Part {
-    samples: Vec<Sample>,
+pub struct PhaseRuns {
+    samples: Vec<TimedRun>,
     pub timings: Vec<Timing>,
 }
 
-impl Part {
+impl PhaseRuns {
+    /// Calls `run` once to warm up, and then `runs` more times to measure.
     pub fn measure(
         model: &Model,
         label: &'static str,
         runs: usize,
-        mut run: impl FnMut() -> Result<Sample>,
+        mut run: impl FnMut() -> Result<TimedRun>,
     ) -> Result<Self> {
         let mut bar = Bar::default();
         bar.count(label, 0, runs);
-        // The warm-up compiles shaders and grows the cache.
+        // The warm-up compiles shaders and grows the KV cache.
         run()?;
         model.take_timings();
-        let timed = |done| {
+        let mut samples = Vec::new();
+        for done in 0..runs {
             bar.count(label, done, runs);
-            run()
-        };
-        Ok(Self { samples: (0..runs).map(timed).collect::<Result<_>>()?, timings: model.take_timings() })
+            samples.push(run()?);
+        }
+        Ok(Self { samples, timings: model.take_timings() })
     }
 
     /// Tokens per second, in the order of the runs.
@@ -45,16 +47,18 @@ impl Part {
         self.samples.iter().map(|sample| sample.tokens_per_second).collect()
     }
 
+    /// The median of the runs' tokens per second.
     pub fn speed(&self) -> Option<f64> {
         median(self.speeds())
     }
 
     pub fn describe(&self) -> Option<String> {
-        let [least, most] = [f64::min, f64::max].map(|pick| self.speeds().into_iter().reduce(pick));
-        Some(format!("{:.1} tokens/s (from {:.1} to {:.1})", self.speed()?, least?, most?))
+        let slowest = self.speeds().into_iter().reduce(f64::min)?;
+        let fastest = self.speeds().into_iter().reduce(f64::max)?;
+        Some(format!("{:.1} tokens/s (from {slowest:.1} to {fastest:.1})", self.speed()?))
     }
 
-    /// The counts of all runs together.
+    /// The speculative decoding counts of all runs together.
     pub fn speculation(&self) -> Speculation {
         let mut total = Speculation::default();
         for usage in self.samples.iter().flat_map(|sample| &sample.usages) {
@@ -63,24 +67,25 @@ impl Part {
         total
     }
 
-    /// The time after the first token, for each later one.
+    /// The time per output token after the first, in milliseconds.
     pub fn step_ms(&self) -> Option<f64> {
         self.milliseconds_for_each(|usage| u64::from(usage.generated_tokens) - 1)
     }
 
-    /// The same time, for each round.
+    /// The time per round of speculative decoding, in milliseconds.
     pub fn round_ms(&self) -> Option<f64> {
         self.milliseconds_for_each(|usage| usage.speculation.rounds)
     }
 
-    /// The accepted drafts, and the token that the model adds.
+    /// The mean number of tokens that a round yields: the accepted draft tokens, and the one that the target
+    /// model adds.
     pub fn tokens_per_round(&self) -> Option<f64> {
         let Speculation { rounds, accepted, .. } = self.speculation();
         (rounds > 0).then(|| 1.0 + accepted as f64 / rounds as f64)
     }
 
     fn milliseconds_for_each(&self, count: impl Fn(&Usage) -> u64) -> Option<f64> {
-        let of_run = |Sample { usages, .. }: &Sample| {
+        let of_run = |TimedRun { usages, .. }: &TimedRun| {
             let time: Duration = usages.iter().map(|usage| usage.decode).sum();
             let count: u64 = usages.iter().map(&count).sum();
             (count > 0).then(|| 1000.0 * time.as_secs_f64() / count as f64)
@@ -110,8 +115,8 @@ mod tests {
         let mut usage = Usage::default();
         usage.decode = Duration::from_secs(3);
         usage.generated_tokens = 13;
-        let part = |usage| Part {
-            samples: vec![Sample { tokens_per_second: 0.0, usages: vec![usage] }],
+        let part = |usage| PhaseRuns {
+            samples: vec![TimedRun { tokens_per_second: 0.0, usages: vec![usage] }],
             timings: Vec::new(),
         };
         assert_eq!((part(usage).step_ms(), part(usage).round_ms()), (Some(250.0), None));

@@ -1,4 +1,4 @@
-//! Tells one model from another of the same name and format.
+//! Hashes a model's files, to tell it from another model of the same name and format.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-/// A hash of the bytes of the model at `path`, wherever it is kept.
+/// The SHA-256 hash of the model's files at `path`. The hash does not depend on where they are kept.
 pub fn digest(path: &Path) -> Result<Vec<u8>> {
     let cannot = |path: &Path| format!("cannot read {}", path.display());
     let mut hash = Sha256::new();
@@ -19,10 +19,10 @@ pub fn digest(path: &Path) -> Result<Vec<u8>> {
     Ok(hash.finalize().to_vec())
 }
 
-/// A folder may hold the user's own files too.
+/// The files to hash. A checkpoint's folder may also hold the user's own files, which are left out.
 fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
-        return Ok(weftline::gguf::shard_paths(path));
+        return Ok(weftline_gguf::shard_paths(path));
     }
     let mut files = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     files.retain(|file| {
