@@ -1,45 +1,70 @@
-// Merges the splits of attention. A workgroup takes 32 values of one head, and its eight teams share the splits.
+// The reduction of flash decoding (split-K): merges the partial results of an attention's splits under one softmax.
+//
+// A workgroup takes COLUMNS values of one head of one token. Its threads form TEAMS teams, which share out the splits
+// and have a thread for each column. The first team then merges the teams' results.
 
+{% from "parts/unroll" import unroll %}
 const HEAD_SIZE = {{ head_size }}u;
+const QUERY_HEADS = {{ query_heads }}u;
 const TEAMS = 8u;
+const COLUMNS = 32u;
+// A split's result for a head has the weighted sums, and then the softmax's maximum and total.
+const RESULT_SIZE = HEAD_SIZE + 2;
+const LOWEST = -1e30;
 
-// For each head of each row, and each split: the sums, then their maximum and total. `older` has those over the
-// attention's older cache.
-{% for name in ["partials", "older", "out"] if bound[name] %}
-{{ bound[name] }}: array<f32>;
-{% endfor %}
+{{ bound.out }}: array<f32>;
 
-// A sum, its maximum and its total.
-var<workgroup> merged: array<vec3<f32>, TEAMS * 32>;
+// One column of a partial result: `x` is the weighted sum, `y` the maximum score, and `z` the total of the weights.
+alias Partial = vec3<f32>;
 
-fn merge(a: vec3<f32>, b: vec3<f32>) -> vec3<f32> {
+var<workgroup> team_results: array<Partial, TEAMS * COLUMNS>;
+
+fn merge(a: Partial, b: Partial) -> Partial {
     let maximum = max(a.y, b.y);
     let sums = a.xz * exp(a.y - maximum) + b.xz * exp(b.y - maximum);
-    return vec3(sums.x, maximum, sums.y);
+    return Partial(sums.x, maximum, sums.y);
 }
 
-@compute @workgroup_size(TEAMS * 32)
+{# Declares the buffer `name`, which has `splits` results for each head of each token, and `merge_NAME`. #}
+{% macro declare_tier(name, splits) %}
+{% set rounds = (splits + 7) // 8 %}
+{{ bound[name] }}: array<f32>;
+
+// Merges a team's share of the splits into `start`. All the loads come first, so that they overlap.
+fn merge_{{ name }}(start: Partial, team: u32, head: u32, column: u32) -> Partial {
+    const SPLITS = {{ splits }}u;
+    var loaded: array<Partial, {{ rounds }}>;
+    {% call unroll("n", rounds) %}
+        let at = (head * SPLITS + min(n * TEAMS + team, SPLITS - 1)) * RESULT_SIZE;
+        loaded[n] = Partial({{ name }}[at + column], {{ name }}[at + HEAD_SIZE], {{ name }}[at + HEAD_SIZE + 1]);
+    {% endcall %}
+    var result = start;
+    {% call unroll("n", rounds) %}
+        if n * TEAMS + team < SPLITS { result = merge(result, loaded[n]); }
+    {% endcall %}
+    return result;
+}
+{% endmacro %}
+{{ declare_tier("recent", splits) }}
+{% if older_splits %}
+{{ declare_tier("older", older_splits) }}
+{% endif %}
+@compute @workgroup_size(TEAMS * COLUMNS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    let head = group.z * {{ query_heads }} + group.y;
-    let column = min(group.x * 32 + t % 32, HEAD_SIZE - 1);
-    var result = vec3(0.0, -1e30, 0.0);
-    {% for name, count in [("partials", splits), ("older", older_splits)] if count %}
-    {
-        {% for n in range((count + 7) // 8) %}
-        let at{{ n }} = (head * {{ count }} + min({{ n }} * TEAMS + t / 32, {{ count - 1 }})) * (HEAD_SIZE + 2);
-        let split{{ n }} = vec3({{ name }}[at{{ n }} + column], {{ name }}[at{{ n }} + HEAD_SIZE], {{ name }}[at{{ n }} + HEAD_SIZE + 1]);
-        {% endfor %}
-        {% for n in range((count + 7) // 8) %}
-        if {{ n }} * TEAMS + t / 32 < {{ count }} { result = merge(result, split{{ n }}); }
-        {% endfor %}
-    }
-    {% endfor %}
-    merged[t] = result;
+    let head = group.z * QUERY_HEADS + group.y;
+    let column = min(group.x * COLUMNS + t % COLUMNS, HEAD_SIZE - 1);
+    var result = merge_recent(Partial(0.0, LOWEST, 0.0), t / COLUMNS, head, column);
+    {% if older_splits %}
+    result = merge_older(result, t / COLUMNS, head, column);
+    {% endif %}
+    team_results[t] = result;
     workgroupBarrier();
-    if t < 32 {
-        {% for team in range(1, [[splits, older_splits] | max, 8] | min) %}
-        result = merge(result, merged[t + {{ team }} * 32]);
-        {% endfor %}
+    if t < COLUMNS {
+        // A team that had no split is skipped.
+        {% set busy_teams = [[splits, older_splits or 0] | max, 8] | min %}
+        {% call unroll("team", busy_teams, first=1) %}
+            result = merge(result, team_results[t + team * COLUMNS]);
+        {% endcall %}
         out[head * HEAD_SIZE + column] = result.x / result.z;
     }
 }

@@ -1,74 +1,148 @@
-// Attention for one row and HEADS query heads that share a cached head, over one split of the positions.
+// Flash decoding: attention over a paged KV cache with an online softmax, and with the positions divided among several
+// workgroups (split-K). A workgroup takes one token, HEADS query heads that share a KV head, and one split. If there
+// are several splits, attention_merge.wgsl joins their results.
 //
-// For each tile of positions, threads first take a position each and write its scores to workgroup memory.
-// Then each takes one piece of the values at a few positions, with an online softmax of its own. Those
-// streams are merged once, at the end.
+// A workgroup goes through its positions a tile at a time, in two phases:
+// 1. SLICES threads take each position's key, and write their parts of its scores to workgroup memory.
+// 2. The threads regroup into STREAMS streams, each with LOADS positions of the tile and an online softmax of its own.
+//    Each thread of a stream sums one piece of the values.
+// The streams are merged once, at the end. The next tile's loads are issued before this tile's arithmetic.
 //
-// In decoding, and for a few rows of one sequence, the kernel also applies the queries' and keys' norms and
-// rotations, and writes the row's position to the cache. No workgroup can rely on another's write, so each keeps
-// its own copy of all the fresh positions.
+// In decoding, and for a few tokens of one sequence, the kernel also applies the RMSNorm and RoPE of the queries and
+// keys, and writes the token's key and value to the KV cache. No workgroup can rely on another's write, so each keeps
+// its own copy of all the fresh keys and values.
 //
 // A Hadamard transform of the output is linear, so each split can apply it to its own sums.
 
-{% include "shared" %}
-{% include "parts/cache" %}
-{% include "parts/reach" %}
+{% from "parts/attention_prologue" import declare_prologue %}
+{% from "parts/cache_policy" import declare_query_layout, declare_visible_positions %}
 {% from "parts/hadamard" import declare_hadamard %}
+{% from "parts/kv_cache" import declare_kv_cache %}
+{% from "parts/unroll" import unroll %}
+{% include "shared" %}
 
-const THREADS = {{ threads }}u;
-const HEADS = {{ heads }}u;
-const TILE = {{ tile }}u;
-// The threads that share the key of one position.
-const SLICES = THREADS / TILE;
-// The threads across the values of one position, and the streams of positions that this leaves.
-const ACROSS = {{ across }}u;
-const STREAMS = THREADS / ACROSS;
-// Below every real score, yet finite.
+{{ declare_kv_cache(cache) }}
+{{ declare_visible_positions(visible) }}
+{{ declare_query_layout(queries) }}
+const THREADS = {{ tiling.threads }}u;
+const HEADS = {{ tiling.heads }}u;
+// The pieces of keys, and of values, that a thread loads for each tile.
+const LOADS = {{ tiling.loads }}u;
+const SLICES = {{ tiling.slices }}u;
+const STREAMS = {{ tiling.streams }}u;
+const STREAM_THREADS = THREADS / STREAMS;
+// The positions in a tile.
+const TILE = STREAMS * LOADS;
+// LOWEST is below every real score, yet finite.
 const LOWEST = -1e30;
-// A result for `attention_merge` has the sums, then their maximum and total.
-const RESULT_SIZE = HEAD_SIZE{{ " + 2" if partial else "" }};
-{% set loads = range(tile * across // threads) %}
-{% set writes = bound.keys is not none %}
+// A partial result, for attention_merge.wgsl, has the weighted sums and then the softmax's maximum and total.
+const IS_PARTIAL = {{ partial | lower }};
+const RESULT_SIZE = HEAD_SIZE + select(0u, 2u, IS_PARTIAL);
 
-{% for name in ["queries", "keys", "values", "out"] if bound[name] %}
-{{ bound[name] }}: array<f32>;
-{% endfor %}
-{% if bound.constants %}
+{{ bound.rows }}: array<TokenRow>;
+{{ bound.out }}: array<f32>;
+{% if has_constants %}
 {{ bound.constants }}: array<u32>;
+
+{% include "parts/rope" %}
 {% endif %}
 
-// Holds the scores of a tile, and at the end each stream's sums.
+// `scratch` holds the scores of a tile, and at the end each stream's sums.
 var<workgroup> scratch: array<f32, 8 * THREADS>;
 var<workgroup> maxima: array<f32, HEADS * STREAMS>;
 var<workgroup> totals: array<f32, STREAMS>;
 
-{% include "parts/prepare" %}
-{% if hadamard %}
-
+{{ declare_prologue(query_transform, cache_write) }}
+{% if output_hadamard %}
 var<workgroup> results: array<f32, HEADS * HEAD_SIZE>;
-{{ declare_hadamard("mix_results", "results", 0, "HEADS * HEAD_SIZE", hadamard) }}
-{% endif %}
 
-{# Positions are clamped into the range, so nothing stale is ever read; their scores are masked below. #}
-{% macro load_keys(base) %}
-{
-    let position = clamp({{ base }} + t % TILE, first, last);
-    let page = cache_page(row.table, position, cache_head);
-    {% for n in loads %}
-    key{{ n }} = cache_load(page, position, min({{ n }} * SLICES + t / TILE, PIECES - 1), KEY);
-    {% endfor %}
+{{ declare_hadamard("transform_results", "results", 0, "HEADS * HEAD_SIZE", output_hadamard, "THREADS") }}
+{% endif %}
+// The cached keys and values that a workgroup reads: positions `first` to `last` of one KV head.
+struct Source {
+    block_table: u32,
+    kv_head: u32,
+    first: u32,
+    last: u32,
 }
-{% endmacro %}
-{% macro load_values(base) %}
-{
-    // A stream's positions are neighbours, so they share a page.
-    let own = {{ base }} + stream * {{ loads | length }};
-    let page = cache_page(row.table, clamp(own, first, last), cache_head);
-    {% for n in loads %}
-    value{{ n }} = cache_load(page, clamp(own + {{ n }}, first, last), piece, VALUE);
-    {% endfor %}
+
+// The online softmax of one stream for one head, with one thread's piece of the weighted sum of values.
+struct Softmax {
+    maximum: f32,
+    total: f32,
+    sums: Eight,
 }
-{% endmacro %}
+
+alias Pieces = array<CachePiece, LOADS>;
+
+// Returns the piece of the values that thread `t` sums.
+fn value_piece(t: u32) -> u32 {
+    return min(t % STREAM_THREADS, PIECES - 1);
+}
+
+// Loads thread `t`'s keys for the tile at `base`. Positions are clamped into the source's range, so nothing stale is
+// ever read. The scores of such repeated positions are masked later.
+fn load_keys(pieces: ptr<function, Pieces>, t: u32, source: Source, base: u32) {
+    let position = clamp(base + t % TILE, source.first, source.last);
+    let head_start = find_head(source.block_table, position, source.kv_head);
+    {% call unroll("n", tiling.loads) %}
+        (*pieces)[n] = load_piece(head_start, position, min(n * SLICES + t / TILE, PIECES - 1), KEY);
+    {% endcall %}
+}
+
+// Loads thread `t`'s values for the tile at `base`. A stream's positions are neighbours, so they share a page.
+fn load_values(pieces: ptr<function, Pieces>, t: u32, source: Source, base: u32) {
+    let start = base + t / STREAM_THREADS * LOADS;
+    let head_start = find_head(source.block_table, clamp(start, source.first, source.last), source.kv_head);
+    let piece = value_piece(t);
+    {% call unroll("n", tiling.loads) %}
+        (*pieces)[n] = load_piece(head_start, clamp(start + n, source.first, source.last), piece, VALUE);
+    {% endcall %}
+}
+
+// Adds up the slices of one score in `scratch`.
+fn read_score(at: u32) -> f32 {
+    var score = 0.0;
+    {% call unroll("slice", tiling.slices) %}
+        score += scratch[at + slice * TILE];
+    {% endcall %}
+    return score;
+}
+
+// Merges the streams of one head into result `index`. Every stream's maximum must be in `maxima`.
+fn merge_streams(t: u32, head: u32, index: u32, total: f32, sums: Eight) {
+    workgroupBarrier();
+    var maximum = LOWEST;
+    {% call unroll("stream", tiling.streams) %}
+        maximum = max(maximum, maxima[head * STREAMS + stream]);
+    {% endcall %}
+    let rescale = exp(maxima[head * STREAMS + t / STREAM_THREADS] - maximum);
+    {% call unroll("i", 8) %}
+        scratch[i * THREADS + t] = sums[i / 4][i % 4] * rescale;
+    {% endcall %}
+    if t % STREAM_THREADS == 0 { totals[t / STREAM_THREADS] = total * rescale; }
+    workgroupBarrier();
+
+    for (var at = t; at < HEAD_SIZE; at += THREADS) {
+        let piece = at % PIECES;
+        let within = at / PIECES;
+        // `x` is the weighted sum of one column, and `y` is the total of the weights.
+        var sum = vec2<f32>();
+        {% call unroll("stream", tiling.streams) %}
+            sum += vec2(scratch[within * THREADS + stream * STREAM_THREADS + piece], totals[stream]);
+        {% endcall %}
+        var value = sum.x;
+        if !IS_PARTIAL { value /= sum.y; }
+        {% if output_hadamard %}
+        results[head * HEAD_SIZE + piece * 8 + within] = value;
+        {% else %}
+        out[index * RESULT_SIZE + piece * 8 + within] = value;
+        {% endif %}
+        if IS_PARTIAL && at < 2 {
+            out[index * RESULT_SIZE + HEAD_SIZE + at] = select(maximum, sum.y, at == 1);
+        }
+    }
+}
 
 @compute @workgroup_size(THREADS)
 fn main(
@@ -77,152 +151,124 @@ fn main(
     @builtin(num_workgroups) grid: vec3<u32>,
 ) {
     let row = rows[group.z];
-    if row.end == 0 {
+    if row.sequence_length == 0 {
         return;
     }
     let first_head = group.x * HEADS;
-    let cache_head = first_head / (QUERY_HEADS / CACHE_HEADS);
-    let piece = min(t % ACROSS, PIECES - 1);
-    let stream = t / ACROSS;
-    let turn = find_turn(group.y, grid.y);
-    let seen = reach(row.position, row.end, turn.is_sink);
-    // Where this split's result for the first head goes.
+    let kv_head = first_head / (QUERY_HEADS / KV_HEADS);
+    let stream = t / STREAM_THREADS;
+    let split = find_split(group.y, grid.y);
+    let range = visible_range(row.position, row.sequence_length, split.is_sink);
+    // This split's result for the first head. Each further head's result is `grid.y` results on.
     let result = (group.z * QUERY_HEADS + first_head) * grid.y + group.y;
-    {% if sinks or older_from is not none %}
-    if seen.end == 0 {
+    if RANGE_CAN_BE_EMPTY && range.end == 0 {
         for (var at = t; at < HEADS * RESULT_SIZE; at += THREADS) {
             let column = at % RESULT_SIZE;
             out[(result + at / RESULT_SIZE * grid.y) * RESULT_SIZE + column] = select(0.0, LOWEST, column == HEAD_SIZE);
         }
         return;
     }
-    {% endif %}
-    // The row sees positions `first` to `last`.
-    let first = seen.first;
-    let last = seen.end - 1;
-    var base = (first / TILE + turn.offset) * TILE;
+    let first = range.first;
+    let last = range.end - 1;
+    let source = Source(row.block_table, kv_head, first, last);
+    var base = (first / TILE + split.offset) * TILE;
 
-    {% for n in loads %}
-    var key{{ n }}: CachePiece;
-    var value{{ n }}: CachePiece;
-    {% endfor %}
-    {{ load_keys("base") | indent(4) }}
-    {{ load_values("base") | indent(4) }}
-    prepare(t, group.z, row.position, query_head(group.z, first_head, turn.is_sink), cache_head);
-    {% if writes %}
+    var key_pieces: Pieces;
+    var value_pieces: Pieces;
+    load_keys(&key_pieces, t, source, base);
+    load_values(&value_pieces, t, source, base);
+    prepare_heads(t, group.z, row.position, query_index(group.z, first_head, split.is_sink), kv_head);
+    {% if cache_write %}
     let first_fresh = row.position - group.z % FRESH;
-    let own_value = fresh_piece(group.z % FRESH, piece, VALUE);
-    if t < PIECES && group.y == 0 && first_head % (QUERY_HEADS / CACHE_HEADS) == 0 {
-        let page = cache_page(row.table, row.position, cache_head);
-        cache[cache_index(page, row.position, t, KEY)] = fresh_piece(group.z % FRESH, t, KEY);
-        cache[cache_index(page, row.position, t, VALUE)] = own_value;
+    let own_value = fresh_piece(group.z % FRESH, value_piece(t), VALUE);
+    // Of the workgroups that share the token and the KV head, the first writes to the KV cache.
+    if t < PIECES && group.y == 0 && first_head % (QUERY_HEADS / KV_HEADS) == 0 {
+        let head_start = find_head(row.block_table, row.position, kv_head);
+        cache[piece_index(head_start, row.position, t, KEY)] = fresh_piece(group.z % FRESH, t, KEY);
+        cache[piece_index(head_start, row.position, t, VALUE)] = own_value;
     }
     {% endif %}
 
-    {% for h in range(heads) %}
-    var maximum{{ h }} = LOWEST;
-    var total{{ h }} = 0.0;
-    var sums{{ h }} = Eight();
-    {% endfor %}
+    var softmax: array<Softmax, HEADS>;
+    {% call unroll("h", tiling.heads) %}
+        softmax[h].maximum = LOWEST;
+    {% endcall %}
     while base <= last {
-        {% for h in range(heads) %}
-        var score{{ h }} = vec4<f32>();
-        {% endfor %}
-        {% for n in loads %}
-        if {{ n + 1 }} * SLICES <= PIECES || {{ n }} * SLICES + t / TILE < PIECES {
-            let own = {{ n }} * SLICES + t / TILE;
-            {% if writes %}
-            let fresh = base + t % TILE - first_fresh;
-            if fresh < FRESH { key{{ n }} = fresh_piece(fresh, own, KEY); }
-            {% endif %}
-            let key = cache_decode(key{{ n }}, KEY);
-            {% for h in range(heads) %}
-            let query{{ h }} = prepared_piece({{ h }}, own);
-            score{{ h }} = fma(key[1], query{{ h }}[1], fma(key[0], query{{ h }}[0], score{{ h }}));
-            {% endfor %}
-        }
-        {% endfor %}
-        {% for h in range(heads) %}
-        scratch[{{ h }} * THREADS + t] = dot(score{{ h }}, vec4(1.0));
-        {% endfor %}
-        let next = base + turn.stride * TILE;
-        if next <= last {{ load_keys("next") | indent(8) }}
+        // Phase 1: multiply the queries with this thread's slice of one key.
+        var dots = array<vec4<f32>, HEADS>();
+        {% call unroll("n", tiling.loads) %}
+            let piece = n * SLICES + t / TILE;
+            if (n + 1) * SLICES <= PIECES || piece < PIECES {
+                {% if cache_write %}
+                let fresh = base + t % TILE - first_fresh;
+                if fresh < FRESH { key_pieces[n] = fresh_piece(fresh, piece, KEY); }
+                {% endif %}
+                let key = decode_piece(key_pieces[n], KEY);
+                {% call unroll("h", tiling.heads) %}
+                    let query = prepared_piece(h, piece);
+                    dots[h] = fma(key[1], query[1], fma(key[0], query[0], dots[h]));
+                {% endcall %}
+            }
+        {% endcall %}
+        {% call unroll("h", tiling.heads) %}
+            scratch[h * THREADS + t] = dot(dots[h], vec4(1.0));
+        {% endcall %}
+        let next = base + split.stride * TILE;
+        if next <= last { load_keys(&key_pieces, t, source, next); }
         workgroupBarrier();
 
-        let offset = stream * {{ loads | length }};
-        {% for n in loads %}
-        let seen{{ n }} = base + offset + {{ n }} - first <= last - first;
-        {% if writes %}
-        let fresh{{ n }} = clamp(base + offset + {{ n }}, first, last) - first_fresh;
-        if fresh{{ n }} < FRESH { value{{ n }} = {{ "fresh_piece(fresh" ~ n ~ ", piece, VALUE)" if fresh_rows > 1 else "own_value" }}; }
-        {% endif %}
-        let decoded{{ n }} = cache_decode(value{{ n }}, VALUE);
-        {% endfor %}
-        if next <= last {{ load_values("next") | indent(8) }}
-        {% for h in range(heads) %}
-        {
-            var maximum = maximum{{ h }};
-            {% for n in loads %}
-            let at{{ n }} = {{ h }} * THREADS + offset + {{ n }};
-            let score{{ n }} = select(LOWEST, 0.0{% for s in range(threads // tile) %} + scratch[at{{ n }} + {{ s }} * TILE]{% endfor %}, seen{{ n }});
-            maximum = max(maximum, score{{ n }});
-            {% endfor %}
-            let kept = exp(maximum{{ h }} - maximum);
-            maximum{{ h }} = maximum;
-            total{{ h }} *= kept;
-            sums{{ h }} *= kept;
-            {% for n in loads %}
-            let weight{{ n }} = select(0.0, exp(score{{ n }} - maximum), seen{{ n }});
-            total{{ h }} += weight{{ n }};
-            sums{{ h }} += decoded{{ n }} * weight{{ n }};
-            {% endfor %}
-        }
-        {% endfor %}
+        // Phase 2: add the stream's positions to its online softmax.
+        let offset = stream * LOADS;
+        var is_visible: array<bool, LOADS>;
+        var decoded: array<Eight, LOADS>;
+        {% call unroll("n", tiling.loads) %}
+            is_visible[n] = base + offset + n - first <= last - first;
+            {% if cache_write %}
+            let fresh = clamp(base + offset + n, first, last) - first_fresh;
+            if fresh < FRESH {
+                if FRESH == 1 {
+                    value_pieces[n] = own_value;
+                } else {
+                    value_pieces[n] = fresh_piece(fresh, value_piece(t), VALUE);
+                }
+            }
+            {% endif %}
+            decoded[n] = decode_piece(value_pieces[n], VALUE);
+        {% endcall %}
+        if next <= last { load_values(&value_pieces, t, source, next); }
+        {% call unroll("h", tiling.heads) %}
+            var maximum = softmax[h].maximum;
+            var scores: array<f32, LOADS>;
+            {% call unroll("n", tiling.loads) %}
+                scores[n] = select(LOWEST, read_score(h * THREADS + offset + n), is_visible[n]);
+                maximum = max(maximum, scores[n]);
+            {% endcall %}
+            let rescale = exp(softmax[h].maximum - maximum);
+            softmax[h].maximum = maximum;
+            softmax[h].total *= rescale;
+            softmax[h].sums *= rescale;
+            {% call unroll("n", tiling.loads) %}
+                let weight = select(0.0, exp(scores[n] - maximum), is_visible[n]);
+                softmax[h].total += weight;
+                softmax[h].sums += decoded[n] * weight;
+            {% endcall %}
+        {% endcall %}
         workgroupBarrier();
         base = next;
     }
 
-    if t % ACROSS == 0 {
-        {% for h in range(heads) %}
-        maxima[{{ h }} * STREAMS + stream] = maximum{{ h }};
-        {% endfor %}
+    if t % STREAM_THREADS == 0 {
+        {% call unroll("h", tiling.heads) %}
+            maxima[h * STREAMS + stream] = softmax[h].maximum;
+        {% endcall %}
     }
-    {% for h in range(heads) %}
-    merge(t, {{ h }}, result + {{ h }} * grid.y, total{{ h }}, sums{{ h }});
-    {% endfor %}
-    {% if hadamard %}
-    mix_results(t);
+    {% call unroll("h", tiling.heads) %}
+        merge_streams(t, h, result + h * grid.y, softmax[h].total, softmax[h].sums);
+    {% endcall %}
+    {% if output_hadamard %}
+    transform_results(t);
     for (var at = t; at < HEADS * HEAD_SIZE; at += THREADS) {
         out[(result + at / HEAD_SIZE * grid.y) * RESULT_SIZE + at % HEAD_SIZE] = results[at];
     }
     {% endif %}
-}
-
-// Merges the streams of one head into result `index`.
-fn merge(t: u32, head: u32, index: u32, total: f32, sums: Eight) {
-    workgroupBarrier();
-    var maximum = LOWEST;
-    {% for stream in range(threads // across) %}
-    maximum = max(maximum, maxima[head * STREAMS + {{ stream }}]);
-    {% endfor %}
-    let share = exp(maxima[head * STREAMS + t / ACROSS] - maximum);
-    {% for i in range(8) %}
-    scratch[{{ i }} * THREADS + t] = sums[{{ i // 4 }}][{{ i % 4 }}] * share;
-    {% endfor %}
-    if t % ACROSS == 0 { totals[t / ACROSS] = total * share; }
-    workgroupBarrier();
-
-    for (var at = t; at < HEAD_SIZE; at += THREADS) {
-        let piece = at % PIECES;
-        let within = at / PIECES;
-        var sum = vec2<f32>();
-        {% for stream in range(threads // across) %}
-        sum += vec2(scratch[within * THREADS + {{ stream }} * ACROSS + piece], totals[{{ stream }}]);
-        {% endfor %}
-        {% set target = "results[head * HEAD_SIZE" if hadamard else "out[index * RESULT_SIZE" %}
-        {{ target }} + piece * 8 + within] = {{ "sum.x" if partial else "sum.x / sum.y" }};
-        {% if partial %}
-        if at < 2 { out[index * RESULT_SIZE + HEAD_SIZE + at] = select(maximum, sum.y, at == 1); }
-        {% endif %}
-    }
 }

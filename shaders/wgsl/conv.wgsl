@@ -1,20 +1,29 @@
-// The causal convolution, a thread for one channel of a tile of rows. A tile is longer than the taps, so only
-// a sequence's first tile reads the state, and that tile's threads can also write the new one.
+// The causal depthwise convolution along a sequence (causal conv1d), with its activation.
+//
+// A thread takes one channel of one tile of tokens, and slides a window of TAPS inputs through its registers. A tile is
+// longer than the window, so only a sequence's first tile reads the recurrent state, and that tile's threads can also
+// write the new state.
+
+{% from "parts/token_tiles" import declare_token_tiles %}
+{% from "parts/unroll" import unroll %}
+{% include "shared" %}
+
+{% include "parts/activation" %}
 
 const CHANNELS = {{ channels }}u;
-const HISTORY = {{ taps - 1 }}u;
+const TAPS = {{ taps }}u;
+// The state holds a sequence's latest HISTORY inputs.
+const HISTORY = TAPS - 1;
 const TILE_ROWS = {{ tile_rows }}u;
 
-{% include "shared" %}
-{% include "parts/activation" %}
-{% include "parts/tiles" %}
-{{ bound.rows }}: array<Row>;
-{% for name in ["x", "constants", "state", "out"] %}
-{{ bound[name] }}: array<f32>;
-{% endfor %}
-
-// The input at `index`, counted from the oldest row of the state.
-fn history(span: Span, channel: u32, index: u32) -> f32 {
+{{ bound.rows }}: array<TokenRow>;
+{{ bound.x }}: array<f32>;
+{{ bound.weight }}: array<f32>;
+{{ bound.state }}: array<f32>;
+{{ bound.out }}: array<f32>;
+{{ declare_token_tiles("TILE_ROWS") }}
+// Returns the sequence's input at `index`, counted from the oldest input in the state.
+fn read_input(span: Span, channel: u32, index: u32) -> f32 {
     if index >= HISTORY {
         return x[(span.first + index - HISTORY) * CHANNELS + channel];
     }
@@ -27,26 +36,32 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let channel = id.x;
     let tile = find_tile(id.y);
     let row = rows[tile.span.first];
-    if channel >= CHANNELS || tile.count == 0 || row.end == 0 {
+    if channel >= CHANNELS || tile.count == 0 || row.sequence_length == 0 {
         return;
     }
-    {% for j in range(taps) %}
-    let weight{{ j }} = constants[channel * {{ taps }} + {{ j }}];
-    var x{{ j }} = history(tile.span, channel, tile.offset + {{ j }});
-    {% endfor %}
+    var weights: array<f32, TAPS>;
+    var window: array<f32, TAPS>;
+    {% call unroll("j", taps) %}
+        weights[j] = weight[channel * TAPS + j];
+        window[j] = read_input(tile.span, channel, tile.offset + j);
+    {% endcall %}
     for (var r = 0u; r < tile.count; r++) {
-        let next = history(tile.span, channel, tile.offset + min(r + 1, tile.count - 1) + HISTORY);
-        let sum = 0.0{% for j in range(taps) %} + weight{{ j }} * x{{ j }}{% endfor %};
+        let next = read_input(tile.span, channel, tile.offset + min(r + 1, tile.count - 1) + HISTORY);
+        var sum = 0.0;
+        {% call unroll("j", taps) %}
+            sum += weights[j] * window[j];
+        {% endcall %}
         out[(tile.span.first + tile.offset + r) * CHANNELS + channel] = {{ activation }}(sum);
-        {% for j in range(taps) %}
-        x{{ j }} = {{ "next" if loop.last else "x" ~ (j + 1) }};
-        {% endfor %}
+        {% call unroll("j", taps - 1) %}
+            window[j] = window[j + 1];
+        {% endcall %}
+        window[HISTORY] = next;
     }
     if tile.offset == 0 {
-        {% for j in range(taps - 1) %}
-        // A sequence of one tile has just left its latest rows in the registers.
-        if tile.count < tile.span.count { x{{ j }} = history(tile.span, channel, tile.span.count + {{ j }}); }
-        state[(row.state_slot * HISTORY + {{ j }}) * CHANNELS + channel] = x{{ j }};
-        {% endfor %}
+        // If the sequence has only this tile, its latest inputs are in the window already.
+        {% call unroll("j", taps - 1) %}
+            if tile.count < tile.span.count { window[j] = read_input(tile.span, channel, tile.span.count + j); }
+            state[(row.state_slot * HISTORY + j) * CHANNELS + channel] = window[j];
+        {% endcall %}
     }
 }

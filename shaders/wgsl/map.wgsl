@@ -1,53 +1,95 @@
-// The ops that make each value on its own, a thread for each.
+// The elementwise ops and the copies (gather, slice, load and store), with a thread for each value. Each op has its own
+// version of `apply`, which gets the value's row, its column, and its index `at` in rows of WIDTH values.
+
+{% include "shared" %}
+
+{% include "parts/activation" %}
 
 const WIDTH = {{ width }}u;
 
-{% include "shared" %}
-{% include "parts/activation" %}
-{% for name in ["x", "other", "constants", "out"] if bound[name] %}
-{{ bound[name] }}: array<f32>;
-{% endfor %}
-{% if op == "select" %}
+{{ bound.x }}: array<f32>;
+{{ bound.out }}: array<f32>;
+{% if op.kind == "add" %}
+{{ bound.addend }}: array<f32>;
+
+fn apply(row: u32, column: u32, at: u32) {
+    out[at] = x[at] + addend[at];
+}
+{% elif op.kind == "scale" and op.weight_length %}
+{{ bound.weight }}: array<f32>;
+
+fn apply(row: u32, column: u32, at: u32) {
+    out[at] = x[at] * {{ op.factor }} * weight[column % {{ op.weight_length }}];
+}
+{% elif op.kind == "scale" %}
+
+fn apply(row: u32, column: u32, at: u32) {
+    out[at] = x[at] * {{ op.factor }};
+}
+{% elif op.kind == "soft_cap" %}
+
+fn apply(row: u32, column: u32, at: u32) {
+    out[at] = soft_cap(x[at], {{ op.cap }});
+}
+{% elif op.kind == "gate" %}
+{{ bound.gate }}: array<f32>;
+
+fn apply(row: u32, column: u32, at: u32) {
+    out[at] = {{ op.activation }}(gate[{{ "row" if op.whole_row else "at" }}]) * x[at];
+}
+{% elif op.kind == "slice" %}
+
+fn apply(row: u32, column: u32, at: u32) {
+    out[at] = x[row * {{ op.x_width }} + {{ op.start }} + column];
+}
+{% elif op.kind == "select" %}
 {{ bound.selected }}: array<u32>;
-{% elif op == "store" or op == "load" %}
-{{ bound.rows }}: array<Row>;
+
+fn apply(row: u32, column: u32, at: u32) {
+    out[at] = x[selected[row] * WIDTH + column];
+}
+{% elif op.kind == "load" %}
+{{ bound.rows }}: array<TokenRow>;
+
+// A row that no step could have stored has no memory, and reads as zeros.
+fn apply(row: u32, column: u32, at: u32) {
+    const KEPT_ROWS = {{ op.kept_rows }}u;
+    let source = rows[row].buffer_row;
+    out[at] = select(0.0, x[min(source, KEPT_ROWS - 1) * WIDTH + column], source < KEPT_ROWS);
+}
+{% elif op.kind == "store" %}
+{{ bound.rows }}: array<TokenRow>;
+
+// The rows that pad the step are not stored.
+fn apply(row: u32, column: u32, at: u32) {
+    if rows[row].sequence_tokens > 0 {
+        out[row * {{ op.out_width }} + {{ op.start }} + column] = x[at];
+    }
+}
+{% elif op.kind == "expert_sum" %}
+{{ bound.route }}: array<f32>;
+{% if op.has_scales %}
+{{ bound.scales }}: array<f32>;
+{% endif %}
+
+// Combines the results of a token's MoE experts. A row of `route` has the experts' indices and then their weights.
+fn apply(row: u32, column: u32, at: u32) {
+    const CHOSEN = {{ op.chosen }}u;
+    var sum = 0.0;
+    for (var choice = 0u; choice < CHOSEN; choice++) {
+        let entry = 2 * row * CHOSEN + choice;
+        let weight = route[entry + CHOSEN]{{ " * scales[u32(route[entry])]" if op.has_scales else "" }};
+        sum += weight * x[(row * CHOSEN + choice) * WIDTH + column];
+    }
+    out[at] = sum;
+}
 {% endif %}
 
 @compute @workgroup_size(256)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let column = id.x;
     let row = id.y;
-    let at = row * WIDTH + column;
-    if column >= WIDTH {
-        return;
+    if column < WIDTH {
+        apply(row, column, row * WIDTH + column);
     }
-    {% if op == "add" %}
-    out[at] = x[at] + other[at];
-    {% elif op == "scale" %}
-    out[at] = x[at] * {{ factor }}{{ " * constants[column % " ~ period ~ "]" if period else "" }};
-    {% elif op == "soft_cap" %}
-    out[at] = soft_cap(x[at], {{ cap }});
-    {% elif op == "gate" %}
-    out[at] = {{ activation }}(other[{{ "row" if whole_row else "at" }}]) * x[at];
-    {% elif op == "load" %}
-    // Rows that no step could store are not kept.
-    let source = rows[row].source;
-    out[at] = select(0.0, x[min(source, {{ kept - 1 }}u) * WIDTH + column], source < {{ kept }});
-    {% elif op == "slice" %}
-    out[at] = x[row * {{ x_width }} + {{ start }} + column];
-    {% elif op == "select" %}
-    out[at] = x[selected[row] * WIDTH + column];
-    {% elif op == "store" %}
-    if rows[row].count > 0 {
-        out[row * {{ out_width }} + {{ start }} + column] = x[at];
-    }
-    {% elif op == "expert_sum" %}
-    var sum = 0.0;
-    for (var choice = 0u; choice < {{ chosen }}; choice++) {
-        let route = 2 * row * {{ chosen }} + choice;
-        let share = other[route + {{ chosen }}]{{ " * constants[u32(other[route])]" if bound.constants else "" }};
-        sum += share * x[(row * {{ chosen }} + choice) * WIDTH + column];
-    }
-    out[at] = sum;
-    {% endif %}
 }

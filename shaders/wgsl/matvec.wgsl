@@ -1,166 +1,201 @@
-// The product of a few rows with one or more matrices, reading each weight once for every ROWS rows.
+// GEMV: multiplies a few tokens with one or more weight matrices, dequantizing on the fly. Decoding spends most of
+// its time here, bound by memory bandwidth, so each weight is read once for every TOKENS tokens.
 //
-// A team of LANES threads shares PER weight rows, a chunk of 32 columns for each thread at a time. A thread
-// starts its weight loads before anything else, so they are in flight while the workgroup prepares the input.
-// A workgroup may make several batches of results from that input, and then loads each during the one before.
+// A team of LANES threads shares TEAM_OUTPUTS weight rows. Each thread takes one chunk of 32 columns at a time, and
+// the team's partial sums meet in workgroup memory (split-K within a workgroup). The loads are software-pipelined:
+// a thread starts its first weight loads before anything else, so that they are in flight while the workgroup
+// prepares the input, and it prefetches the next chunks while it multiplies the current ones. A workgroup may make
+// several batches of outputs from the same input.
+//
+// Fused before the GEMV: an RMSNorm or a gate, and the quantization of the activations. Fused after it, in the
+// epilogue: a gate (SwiGLU, GeGLU), a bias and the residual add.
+{% from "parts/unroll" import unroll %}
+{% from "parts/dequantize" import declare_weights %}
+{% from "parts/dot" import declare_dots %}
+{% from "parts/segments" import declare_segments %}
+{% from "parts/experts" import declare_experts %}
+{% from "parts/matvec_input" import declare_fused_input, declare_prepared_input %}
+{% from "parts/matvec_sums" import declare_team_sums %}
 
-{% if subgroups and browser %}
+{% if subgroups and in_browser %}
 // Browsers need this line, and naga refuses it.
 enable subgroups;
 {% endif %}
+
 const THREADS = {{ threads }}u;
 const LANES = {{ lanes }}u;
-const PER = {{ per }}u;
-const ROWS = {{ rows }}u;
-// The results of a row in one batch.
-const OUTPUTS = THREADS / LANES * PER;
+const TEAM_OUTPUTS = {{ team_outputs }}u;
+const TOKENS = {{ tokens }}u;
 const BATCHES = {{ batches }}u;
-// A gated product has two matrices, and one result for a row of each.
-const MATRICES = {{ matrices }}u;
+// The chunks of each weight row that a thread has in flight.
+const PREFETCH = {{ prefetch }}u;
+// Whether a thread keeps its one chunk of each token in registers through all batches.
+const HOLDS_INPUTS = {{ holds_inputs | lower }};
+// With a fused gate, an output comes from a row of the gate matrix and a row of the up matrix.
+const MATRICES = {{ 2 if gate else 1 }}u;
+// The outputs of one token in one batch.
+const OUTPUTS = THREADS / LANES * TEAM_OUTPUTS;
+// The weight rows that a team reads side by side. Stream s is output s % TEAM_OUTPUTS of matrix s / TEAM_OUTPUTS.
+const STREAMS = MATRICES * TEAM_OUTPUTS;
 
-{% if bound.constants %}
-{{ bound.constants }}: array<vec4<f32>>;
-{% endif %}
-{% if experts %}
-{{ bound.route }}: array<f32>;
-{% endif %}
 {% include "parts/activation" %}
-{% include "parts/weights" %}
-{% include "parts/staged" %}
-{% include "parts/output" %}
-{% include "parts/rounding" %}
-{% include "parts/team" %}
-{% if not bound.staged %}
-{% include "parts/own_input" %}
+
+{{ declare_weights(operands.formats, operands.chunks) }}
+{{ declare_dots(operands.formats, operands.activations.encoding) }}
+{{ declare_segments(operands) }}
+{{ declare_team_sums(lanes, subgroups) }}
+{% if fused_input %}
+{{ declare_fused_input(fused_input, operands.activations.encoding) }}
+{% else %}
+{{ declare_prepared_input(operands.activations) }}
 {% endif %}
 
-{% set streams = range(matrices * per) %}
-{% set first_row = "x_row + " if bound.staged else "" %}
-{% for segment in segments %}
-{% set format = segment.format %}
-{# Where stream `s` of the batch at `first` begins. #}
-{% macro row_start(s, first) %}
-{{ segment.offsets[s // per] }} + (skip + min({{ first }} + own + {{ s % per }}, {{ segment.count - 1 }}u)) * {{ segment.stride }}
-{%- endmacro %}
-// The row factors of result `index`, in the first matrix and in the last.
-fn row_factors{{ loop.index0 }}(skip: u32, index: u32) -> vec2<f32> {
-    return vec2(row_factor{{ loop.index0 }}(0, skip, index), row_factor{{ loop.index0 }}(MATRICES - 1, skip, index));
+// The first quad of the weight row of `stream`, for the team whose outputs begin at `output`.
+fn stream_start(segment: Segment, stream: u32, expert_row: u32, output: u32) -> u32 {
+    return weight_row(segment, stream / TEAM_OUTPUTS, expert_row, output + stream % TEAM_OUTPUTS);
 }
 
-// Tile `tile` of the results of the matrix `skip` weight rows in, for the rows from `x_row` and `y_row`.
-fn segment{{ loop.index0 }}(t: u32, tile: u32, skip: u32, x_row: u32, y_row: u32) {
+// The row factors of `output`, in the first matrix and in the last.
+fn row_factors(segment: Segment, expert_row: u32, output: u32) -> vec2<f32> {
+    return vec2(row_factor(segment, 0, expert_row, output), row_factor(segment, MATRICES - 1, expert_row, output));
+}
+
+// Output t % OUTPUTS of token t / OUTPUTS, before its bias and residual.
+fn finish_output(t: u32, factors: vec2<f32>) -> f32 {
+    let norm = norm_factor(t / OUTPUTS);
+    let result = total(t) * factors.x * norm;
+    {% if gate %}
+    return {{ gate }}(result) * (total(TOKENS * OUTPUTS + t) * factors.y * norm);
+    {% else %}
+    return result;
+    {% endif %}
+}
+
+{% set streams = team_outputs * (2 if gate else 1) %}
+{% set is_int8 = operands.activations.encoding == "int8" %}
+{% for segment in operands.segments %}
+{% set N = loop.index0 %}
+{% set F = segment.format %}
+// Makes tile `tile` of the segment's outputs, for the tokens from input row `x_row` and output row `y_row`.
+fn multiply_{{ N }}(t: u32, tile: u32, expert_row: u32, x_row: u32, y_row: u32) {
+    const segment = SEGMENT_{{ N }};
     let lane = t % LANES;
-    let own = t / LANES * PER;
+    let team_output = t / LANES * TEAM_OUTPUTS;
     var first = tile * BATCHES * OUTPUTS;
-    {% for s in streams %}
-    let start{{ s }} = {{ row_start(s, "first") }};
-    {% for u in range(unroll) %}
-    var raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, min(lane + {{ u }} * LANES, CHUNKS - 1));
-    {% endfor %}
-    {% endfor %}
-    // Thread t finishes result t % OUTPUTS of row t / OUTPUTS.
-    let finishes = t < ROWS * OUTPUTS;
+
+    var starts: array<u32, STREAMS>;
+    var packed: array<array<{{ F }}, PREFETCH>, STREAMS>;
+    {% call unroll("s", streams) %}
+    starts[s] = stream_start(segment, s, expert_row, first + team_output);
+    {% call unroll("u", prefetch) %}
+    packed[s][u] = load_{{ F }}(starts[s], min(lane + u * LANES, CHUNKS - 1));
+    {% endcall %}
+    {% endcall %}
+
+    // Thread t finishes output t % OUTPUTS of token t / OUTPUTS, and starts the loads of its epilogue early too.
+    let finishes = t < TOKENS * OUTPUTS;
     var next_factors = vec2<f32>();
     var addend = 0.0;
     if finishes {
-        next_factors = row_factors{{ loop.index0 }}(skip, first + t % OUTPUTS);
-        addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS);
+        next_factors = row_factors(segment, expert_row, first + t % OUTPUTS);
+        addend = addend_{{ N }}(y_row + t / OUTPUTS, first + t % OUTPUTS);
     }
-    {% if not bound.staged %}
-    prepare(t, x_row);
-    {% endif %}
-    {% if holds %}
-    // A thread has only one chunk of each row.
-    {% for r in range(rows) %}
-    let x{{ r }} = inputs({{ first_row }}{{ r }}, min(lane, CHUNKS - 1));
-    {% endfor %}
-    {% endif %}
+
+    prepare_inputs(t, x_row);
+    var inputs: array<Inputs, TOKENS>;
+    if HOLDS_INPUTS {
+        {% call unroll("token", tokens) %}
+        inputs[token] = tile_inputs(x_row, token, min(lane, CHUNKS - 1));
+        {% endcall %}
+    }
 
     for (var batch = 0u; batch < BATCHES; batch++) {
-        let row_factors = next_factors;
+        let factors = next_factors;
         if finishes && batch + 1 < BATCHES {
-            next_factors = row_factors{{ loop.index0 }}(skip, first + OUTPUTS + t % OUTPUTS);
-        }
-        {% for s in streams %}
-        {% for r in range(rows) %}
-        var sum{{ s }}_{{ r }} = 0.0;
-        {% endfor %}
-        {% endfor %}
-        for (var base = 0u; base < CHUNKS; base += {{ unroll }} * LANES) {
-            {% for u in range(unroll) %}
-            if {{ "true" if chunks % (unroll * lanes) == 0 else "base + lane + " ~ u ~ " * LANES < CHUNKS" }} {
-                let chunk = base + lane + {{ u }} * LANES;
-                {% for s in streams %}
-                let w{{ s }} = {{ "levels" if encoding == "int8" else "values" }}_{{ format }}(raw{{ s }}_{{ u }}, chunk);
-                {% endfor %}
-                {% if batches > 1 %}
-                // There are batches only where one pass of this loop takes in whole rows.
-                if batch + 1 < BATCHES {
-                    {% for s in streams %}
-                    raw{{ s }}_{{ u }} = load_{{ format }}({{ row_start(s, "first + OUTPUTS") }}, chunk);
-                    {% endfor %}
-                }
-                {% elif chunks > unroll * lanes %}
-                if chunk + {{ unroll }} * LANES < CHUNKS {
-                    {% for s in streams %}
-                    raw{{ s }}_{{ u }} = load_{{ format }}(start{{ s }}, chunk + {{ unroll }} * LANES);
-                    {% endfor %}
-                }
-                {% endif %}
-                {% for r in range(rows) %}
-                {% if not holds %}
-                let x{{ r }} = inputs({{ first_row }}{{ r }}, chunk);
-                {% endif %}
-                {% for s in streams %}
-                sum{{ s }}_{{ r }} += dot_{{ format }}(w{{ s }}, x{{ r }});
-                {% endfor %}
-                {% endfor %}
-            }
-            {% endfor %}
+            next_factors = row_factors(segment, expert_row, first + OUTPUTS + t % OUTPUTS);
         }
 
-        {% if batches > 1 %}
-        // The sums of the batch before must have been read.
-        workgroupBarrier();
-        {% endif %}
-        let pools = join_team(t);
-        {% for s in streams %}
-        {% for r in range(rows) %}
-        contribute(({{ s // per }} * ROWS + {{ r }}) * OUTPUTS + own + {{ s % per }}, lane, pools, sum{{ s }}_{{ r }});
-        {% endfor %}
-        {% endfor %}
-        workgroupBarrier();
-        if finishes {
-            let factor = {{ "norm_factor(t / OUTPUTS)" if norm else "1.0" }};
-            var result = total(t) * row_factors.x * factor;
-            {% if matrices == 2 %}
-            result = {{ activation }}(result) * (total(ROWS * OUTPUTS + t) * row_factors.y * factor);
-            {% endif %}
-            result += addend;
-            store{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);
+        var sums = array<array<f32, TOKENS>, STREAMS>();
+        for (var base = 0u; base < CHUNKS; base += PREFETCH * LANES) {
+            {% call unroll("u", prefetch) %}
+            let chunk = base + lane + u * LANES;
+            if CHUNKS % (PREFETCH * LANES) == 0 || chunk < CHUNKS {
+                var w: array<{{ "Int8Weights" if is_int8 else "array<vec4<f32>, 8>" }}, STREAMS>;
+                {% call unroll("s", streams) %}
+                w[s] = {{ "unpack" if is_int8 else "dequantize" }}_{{ F }}(packed[s][u], chunk);
+                {% endcall %}
+
+                // There are several batches only if one pass of this loop covers whole rows.
+                if BATCHES > 1 {
+                    if batch + 1 < BATCHES {
+                        {% call unroll("s", streams) %}
+                        packed[s][u] = load_{{ F }}(stream_start(segment, s, expert_row, first + OUTPUTS + team_output), chunk);
+                        {% endcall %}
+                    }
+                } else if CHUNKS > PREFETCH * LANES {
+                    if chunk + PREFETCH * LANES < CHUNKS {
+                        {% call unroll("s", streams) %}
+                        packed[s][u] = load_{{ F }}(starts[s], chunk + PREFETCH * LANES);
+                        {% endcall %}
+                    }
+                }
+
+                {% call unroll("token", tokens) %}
+                let x = {{ "inputs[token]" if holds_inputs else "tile_inputs(x_row, token, chunk)" }};
+                {% call unroll("s", streams) %}
+                sums[s][token] += dot_{{ F }}(w[s], x);
+                {% endcall %}
+                {% endcall %}
+            }
+            {% endcall %}
         }
-        {% if batches > 1 %}
-        first += OUTPUTS;
-        if finishes { addend = addend{{ loop.index0 }}(y_row + t / OUTPUTS, first + t % OUTPUTS); }
-        {% endif %}
+
+        if BATCHES > 1 {
+            // The partial sums of the batch before must have been read.
+            workgroupBarrier();
+        }
+        let pools = join_team(t);
+        {% call unroll("s", streams) %}
+        {% call unroll("token", tokens) %}
+        contribute((s / TEAM_OUTPUTS * TOKENS + token) * OUTPUTS + team_output + s % TEAM_OUTPUTS, lane, pools, sums[s][token]);
+        {% endcall %}
+        {% endcall %}
+        workgroupBarrier();
+
+        if finishes {
+            let result = finish_output(t, factors) + addend;
+            store_{{ N }}(y_row + t / OUTPUTS, first + t % OUTPUTS, result);
+        }
+        if BATCHES > 1 {
+            first += OUTPUTS;
+            if finishes { addend = addend_{{ N }}(y_row + t / OUTPUTS, first + t % OUTPUTS); }
+        }
     }
 }
 
 {% endfor %}
+{% if operands.experts %}
+{{ declare_experts(operands.experts) }}
+// For each token, its TOP_K_EXPERTS experts and then their weights.
+{{ bound.route }}: array<f32>;
+
+// In an MoE layer, the first axis of the grid has a workgroup for each choice of an expert.
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    {% if experts %}
-    // A workgroup for each choice of each row. Other dispatches have the experts of other shards.
-    let row = group.x / {{ experts.chosen }};
-    let expert = u32(route[2 * row * {{ experts.chosen }} + group.x % {{ experts.chosen }}]) - {{ experts.first }};
-    if expert < {{ experts.count }} {
-        segment0(t, group.y, expert * {{ segments[0].count }}, {{ "row" if experts.shared_input else "group.x" }}, group.x);
+    let choice = group.x;
+    let token = choice / TOP_K_EXPERTS;
+    let expert = u32(route[2 * token * TOP_K_EXPERTS + choice % TOP_K_EXPERTS]) - FIRST_EXPERT;
+    if expert < EXPERTS {
+        multiply_0(t, group.y, expert * SEGMENT_0.outputs, choice / CHOICES_PER_INPUT, choice);
     }
-    {% else %}
-    {% for segment in segments %}
-    if group.y - {{ segment.first_group }} < {{ segment.groups }} {
-        segment{{ loop.index0 }}(t, group.y - {{ segment.first_group }}, 0, group.x * ROWS, group.x * ROWS);
+}
+{% else %}
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
+    {% for N in range(operands.segments | length) %}
+    if group.y - SEGMENT_{{ N }}.first_workgroup < SEGMENT_{{ N }}.workgroups {
+        multiply_{{ N }}(t, group.y - SEGMENT_{{ N }}.first_workgroup, 0, group.x * TOKENS, group.x * TOKENS);
     }
     {% endfor %}
-    {% endif %}
 }
+{% endif %}

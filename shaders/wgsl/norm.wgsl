@@ -1,22 +1,28 @@
-// The root-mean-square norm, a workgroup for each run of SIZE values.
+// RMSNorm. A workgroup takes one run of SIZE values of one token: its threads sum the squares together, and then each
+// thread scales the values that it read.
 
+{% from "parts/reduce" import declare_reduce %}
 const THREADS = {{ threads }}u;
+const WIDTH = {{ width }}u;
 const SIZE = {{ size }}u;
+const EPS = {{ eps }};
 
-{% for name in ["x", "constants", "out"] if bound[name] %}
-{{ bound[name] }}: array<f32>;
-{% endfor %}
-{% include "parts/reduce" %}
+{{ bound.x }}: array<f32>;
+{{ bound.out }}: array<f32>;
+{% if has_weight %}
+{{ bound.weight }}: array<f32>;
+{% endif %}
 
+{{ declare_reduce("THREADS") }}
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    let start = group.y * {{ width }} + group.x * SIZE;
+    let start = group.y * WIDTH + group.x * SIZE;
     var squares = 0.0;
     for (var i = t; i < SIZE; i += THREADS) {
         squares += x[start + i] * x[start + i];
     }
-    let factor = inverseSqrt(reduce(t, squares, 0.0).x / f32(SIZE) + {{ eps }});
+    let factor = inverseSqrt(reduce(t, squares, 0.0).x / f32(SIZE) + EPS);
     for (var i = t; i < SIZE; i += THREADS) {
-        out[start + i] = x[start + i] * factor{{ " * constants[i]" if bound.constants else "" }};
+        out[start + i] = x[start + i] * factor{{ " * weight[i]" if has_weight else "" }};
     }
 }

@@ -1,14 +1,20 @@
-// Chooses a row's experts: each thread counts the experts that beat its own.
+// MoE routing: chooses each token's top-k experts from the router's logits, and weights them by a softmax over the
+// chosen logits.
+//
+// A workgroup takes one token. A thread takes one expert at a time, and finds its rank by counting the experts that
+// beat it.
 
 const THREADS = {{ threads }}u;
 const EXPERTS = {{ experts }}u;
 const CHOSEN = {{ chosen }}u;
 
 {{ bound.logits }}: array<f32>;
+// For each token, the indices of the chosen experts, and then their weights.
 {{ bound.out }}: array<f32>;
 
-// Integers in the order of the logits. Any bits have a rank, so the choice is valid even for NaN.
+// The keys are integers that sort as the logits do. Any bits have a rank, so the choice is valid even for NaN.
 var<workgroup> keys: array<i32, EXPERTS>;
+// The logits of the chosen experts, highest first.
 var<workgroup> best: array<f32, CHOSEN>;
 
 @compute @workgroup_size(THREADS)

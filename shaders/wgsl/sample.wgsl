@@ -1,87 +1,108 @@
-// The second half of a draw: finds the k best tokens exactly, draws one, and leaves it in the slot. In a step
-// that verifies, it leaves it for `sample_accept` instead.
+// The second half of sampling: finds the top k tokens exactly, applies the temperature, top-p and min-p, and samples one
+// token by the Gumbel-max trick. The token goes to the sequence's slot, or to sample_accept.wgsl in a step that
+// verifies drafts. A workgroup takes one sample request, with a thread for each group of the vocabulary.
 //
-// The k best tokens lie in the k groups with the best peaks, and none is worse than the last of those peaks.
-// Few tokens reach that floor. If more do than fit, the k-th best of those that fit is a higher floor for
-// another pass.
+// The k best tokens lie in the k groups with the best peaks, and none is worse than the last of those peaks. Few tokens
+// reach that threshold. If more do than fit in workgroup memory, the k-th best of those that fit is a higher threshold
+// for another pass.
 
-const THREADS = TOP_K;
-const ROOM = 1024u;
-
+{% from "parts/candidates" import declare_candidates %}
+{% from "parts/commit_token" import declare_commit_token %}
+{% from "parts/unroll" import unroll %}
 {% include "shared" %}
-{% include "parts/logits" %}
-{% include "parts/noise" %}
+
+{% include "parts/gumbel" %}
+
+{{ declare_candidates(vocabulary) }}
+const THREADS = MAX_TOP_K;
+// The candidates that fit in `found`.
+const ROOM = 1024u;
+// The quads of keys that a thread loads at once.
+const LOADS = 8u;
+
 {{ bound.keys }}: array<vec4<u32>>;
 {{ bound.peaks }}: array<Candidate>;
-{{ bound.draws }}: array<Draw>;
+{{ bound.requests }}: array<SampleRequest>;
+{% if destination.kind == "verification" %}
 {{ bound.samplers }}: array<Sampler>;
-{% if bound.results %}
 {{ bound.results }}: array<u32>;
-{% else %}
-{% include "parts/observe" %}
-{% endif %}
 
+{% elif destination.kind == "slot" %}
+
+{{ declare_commit_token(destination.ring_length) }}
+{% endif %}
+// The candidates that reach the threshold, in no order.
 var<workgroup> found: array<Candidate, ROOM>;
 var<workgroup> found_count: atomic<u32>;
-var<workgroup> shared_count: u32;
-var<workgroup> ranked: array<Candidate, TOP_K>;
-var<workgroup> best_groups: array<u32, TOP_K>;
-var<workgroup> weights: array<f32, TOP_K>;
+var<workgroup> broadcast_value: u32;
+// The best candidates so far, in order.
+var<workgroup> ranked: array<Candidate, MAX_TOP_K>;
+// The groups, in the order of their peaks.
+var<workgroup> best_groups: array<u32, MAX_TOP_K>;
+var<workgroup> weights: array<f32, MAX_TOP_K>;
 var<workgroup> best_score: atomic<u32>;
 var<workgroup> winner: atomic<u32>;
 
-// Hands thread 0's `value` to all, as a value that barriers may depend on.
+// Returns thread 0's `value` to every thread, as a uniform value that barriers may depend on.
 fn broadcast(t: u32, value: u32) -> u32 {
-    if t == 0 { shared_count = value; }
-    return workgroupUniformLoad(&shared_count);
+    if t == 0 { broadcast_value = value; }
+    return workgroupUniformLoad(&broadcast_value);
 }
 
-// The rank of `own` among the first `count` found, a multiple of 4.
+// Returns the rank of `own` among the first `count` candidates in `found`. `count` is a multiple of 4.
 fn rank_of(own: Candidate, count: u32) -> u32 {
     var rank = 0u;
     for (var other = 0u; other < count; other += 4) {
-        rank += {% for i in range(4) %}u32(beats(found[other + {{ i }}], own)){{ ";" if loop.last else " + " }}{% endfor +%}
+        rank += u32(beats(found[other], own)) + u32(beats(found[other + 1], own))
+            + u32(beats(found[other + 2], own)) + u32(beats(found[other + 3], own));
     }
     return rank;
 }
 
-fn collect(key: u32, group: u32, index: u32, floor: Candidate) {
-    let candidate = Candidate(key, member(group, index));
-    if key != 0 && !beats(floor, candidate) {
+// Adds token `index` of `group` to `found`, if the token reaches the threshold.
+fn collect(key: u32, group: u32, index: u32, threshold: Candidate) {
+    let candidate = Candidate(key, group_member(group, index));
+    if key != 0 && !beats(threshold, candidate) {
         let at = atomicAdd(&found_count, 1u);
         if at < ROOM { found[at] = candidate; }
     }
 }
 
-// Leaves the best tokens of draw `index` in `ranked`, and returns how many there are, up to `k`.
-fn rank_tokens(t: u32, index: u32, peak: Candidate, k: u32) -> u32 {
+// Leaves the best tokens of request `index` in `ranked`, and returns how many there are, up to `k`.
+fn find_top_k(t: u32, index: u32, peak: Candidate, k: u32) -> u32 {
     const QUADS = GROUP_SIZE / 4;
     found[t] = peak;
     workgroupBarrier();
-    let group_rank = rank_of(peak, TOP_K);
+    let group_rank = rank_of(peak, MAX_TOP_K);
     ranked[group_rank] = peak;
     best_groups[group_rank] = t;
     if t == 0 { atomicStore(&found_count, 0u); }
     workgroupBarrier();
+    // Greedy sampling needs only the best peak.
     if k == 1 {
         return u32(ranked[0].x != 0);
     }
     var count = ROOM + 1;
     while count > ROOM {
-        let floor = ranked[k - 1];
-        for (var first = t; first < k * QUADS; first += 8 * THREADS) {
-            {% for u in range(8) %}
-            let at{{ u }} = first + {{ u }} * THREADS;
-            let group{{ u }} = best_groups[min(at{{ u }} / QUADS, k - 1)];
-            let keys{{ u }} = keys[(index * TOP_K + group{{ u }}) * QUADS + at{{ u }} % QUADS];
-            {% endfor %}
-            {% for u in range(8) %}
-            if at{{ u }} < k * QUADS && any(keys{{ u }} >= vec4(floor.x)) {
-                for (var i = 0u; i < 4; i++) { collect(keys{{ u }}[i], group{{ u }}, at{{ u }} % QUADS * 4 + i, floor); }
-            }
-            {% endfor %}
+        let threshold = ranked[k - 1];
+        for (var first = t; first < k * QUADS; first += LOADS * THREADS) {
+            var groups: array<u32, LOADS>;
+            var quads: array<vec4<u32>, LOADS>;
+            {% call unroll("n", 8) %}
+                let at = first + n * THREADS;
+                groups[n] = best_groups[min(at / QUADS, k - 1)];
+                quads[n] = keys[(index * MAX_TOP_K + groups[n]) * QUADS + at % QUADS];
+            {% endcall %}
+            {% call unroll("n", 8) %}
+                let at = first + n * THREADS;
+                let quad = quads[n];
+                if at < k * QUADS && any(quad >= vec4(threshold.x)) {
+                    for (var i = 0u; i < 4; i++) { collect(quad[i], groups[n], at % QUADS * 4 + i, threshold); }
+                }
+            {% endcall %}
         }
         workgroupBarrier();
+        // `found` is padded to a multiple of 4 with candidates that beat nothing.
         let so_far = atomicLoad(&found_count);
         if t < 3 && so_far + t < ROOM { found[so_far + t] = Candidate(0, NONE); }
         count = broadcast(t, so_far);
@@ -95,8 +116,9 @@ fn rank_tokens(t: u32, index: u32, peak: Candidate, k: u32) -> u32 {
     return min(count, k);
 }
 
-// Of the `count` ranked tokens that top-p and min-p keep, the one with the best score after its noise.
-fn choose(t: u32, count: u32, settings: Sampler, position: u32) -> u32 {
+// Samples from the `count` ranked tokens. Of the tokens that top-p and min-p keep, the winner is the one whose logit
+// is highest after the temperature and the Gumbel noise.
+fn gumbel_max(t: u32, count: u32, settings: Sampler, position: u32) -> u32 {
     let token = ranked[t].y;
     let gap = from_key(ranked[t].x) - from_key(ranked[0].x);
     let temperature = max(settings.temperature, 1e-30);
@@ -131,26 +153,26 @@ fn choose(t: u32, count: u32, settings: Sampler, position: u32) -> u32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    let peak = peaks[group.x * TOP_K + t];
-    let draw = draws[group.x];
-    if draw.slot == NONE {
+    let peak = peaks[group.x * MAX_TOP_K + t];
+    let request = requests[group.x];
+    if request.slot == NONE {
         return;
     }
-    let settings = samplers[draw.slot];
-    {% if not bound.results %}
-    let finished = slots[draw.slot].finished != 0;
-    let filled = ring_filled(draw.sequence);
+    let settings = samplers[request.slot];
+    {% if destination.kind == "slot" %}
+    let finished = slots[request.slot].finished != 0;
+    let filled = ring_filled(request.sequence);
     {% endif %}
-    let count = rank_tokens(t, group.x, peak, broadcast(t, settings.candidates));
-    let token = choose(t, count, settings, settings.position + draw.ahead);
+    let count = find_top_k(t, group.x, peak, broadcast(t, settings.candidates));
+    let token = gumbel_max(t, count, settings, settings.position + request.index);
     if t != 0 {
         return;
     }
     let result = select(select(token, NON_FINITE, ranked[0].x == NONE), NO_CANDIDATE, count == 0);
-    {% if bound.results %}
+    {% if destination.kind == "verification" %}
     results[group.x] = result;
-    {% else %}
-    if !finished { observe(draw.slot, settings, 0, result); }
-    record(draw.sequence, filled, select(result, NONE, finished));
+    {% elif destination.kind == "slot" %}
+    if !finished { commit_token(request.slot, settings, 0, result); }
+    report(request.sequence, filled, select(result, NONE, finished));
     {% endif %}
 }

@@ -1,32 +1,36 @@
-// Ends the draws of a step that verifies. Each row has been drawn from as if all drafts before it were accepted;
-// the thread of a sequence's first draw keeps the results for as long as that is true.
+// Draft verification, the last dispatch of a step of speculative decoding. A token has been sampled at each of a
+// sequence's positions, as if all the drafts before that position were accepted. This kernel keeps the sampled tokens
+// up to the first one that differs from its draft, and cuts the sequence's length back to there.
+//
+// The thread of a sequence's first sample request does all the work for that sequence.
 
+{% from "parts/commit_token" import declare_commit_token %}
 {% include "shared" %}
-{{ bound.results }}: array<u32>;
-{{ bound.draws }}: array<Draw>;
-{{ bound.rows }}: array<Row>;
-{{ bound.samplers }}: array<Sampler>;
-{% include "parts/observe" %}
 
+{{ bound.results }}: array<u32>;
+{{ bound.requests }}: array<SampleRequest>;
+{{ bound.rows }}: array<TokenRow>;
+
+{{ declare_commit_token(ring_length) }}
 @compute @workgroup_size(1)
 fn main(@builtin(workgroup_id) group: vec3<u32>) {
-    let draw = draws[group.x];
-    if draw.slot == NONE || draw.ahead != 0 {
+    let request = requests[group.x];
+    if request.slot == NONE || request.index != 0 {
         return;
     }
-    let settings = samplers[draw.slot];
-    let slot = slots[draw.slot];
-    let filled = ring_filled(draw.sequence);
-    var goes_on = slot.finished == 0;
-    for (var ahead = 0u; ahead < draw.count; ahead++) {
+    let settings = samplers[request.slot];
+    let slot = slots[request.slot];
+    let filled = ring_filled(request.sequence);
+    var is_accepted = slot.finished == 0;
+    for (var index = 0u; index < request.count; index++) {
         var result = NONE;
-        if goes_on {
-            result = results[group.x + ahead];
-            let left = draw.count - 1 - ahead;
-            let ends = observe(draw.slot, settings, ahead, result);
-            slots[draw.slot].length = slot.length - left;
-            goes_on = !ends && left > 0 && result == rows[draw.drafts + ahead].token;
+        if is_accepted {
+            result = results[group.x + index];
+            let drafts_left = request.count - 1 - index;
+            let finishes = commit_token(request.slot, settings, index, result);
+            slots[request.slot].length = slot.length - drafts_left;
+            is_accepted = !finishes && drafts_left > 0 && result == rows[request.first_draft + index].token;
         }
-        record(draw.sequence, filled + ahead, result);
+        report(request.sequence, filled + index, result);
     }
 }

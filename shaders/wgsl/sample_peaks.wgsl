@@ -1,35 +1,46 @@
-// The first half of a draw: adjusts the logits of one group of tokens, and finds the best of them.
+// The first half of sampling: logits processing, and the first stage of a top-k selection. It applies the grammar mask,
+// the soft cap, the logit bias and the repetition, presence and frequency penalties, and finds each group's best token,
+// its peak. sample.wgsl does the second half.
+//
+// A workgroup takes one group of the vocabulary for one sample request.
 
-const THREADS = 128u;
-
+{% from "parts/candidates" import declare_candidates %}
+{% from "parts/unroll" import unroll %}
 {% include "shared" %}
+
 {% include "parts/activation" %}
-{% include "parts/logits" %}
+
+{{ declare_candidates(vocabulary) }}
+const THREADS = 128u;
+// The logits that a thread loads at once.
+const LOADS = 4u;
+
 {{ bound.logits }}: array<f32>;
-{{ bound.draws }}: array<Draw>;
+{{ bound.requests }}: array<SampleRequest>;
 {{ bound.samplers }}: array<Sampler>;
 {{ bound.adjustments }}: array<Adjustment>;
 {{ bound.masks }}: array<u32>;
-{% if bound.rows %}
-{{ bound.rows }}: array<Row>;
+{% if verifies %}
+{{ bound.rows }}: array<TokenRow>;
 {% endif %}
-// For each draw, the keys of each group in turn. A logit that is not finite has the key NONE, above all others.
+// For each request, the keys of each group in turn. A logit that is not finite has the key NONE, above all others.
 {{ bound.keys }}: array<u32>;
 {{ bound.peaks }}: array<Candidate>;
 
 var<workgroup> best: array<Candidate, THREADS>;
 
-fn adjusted_key(draw: Draw, token: u32, raw: f32) -> u32 {
+// Returns the key of `token`, whose logit from the model is `raw`.
+fn adjusted_key(request: SampleRequest, token: u32, raw: f32) -> u32 {
     if token >= VOCABULARY {
         return 0;
     }
     if (bitcast<u32>(raw) & 0x7f800000u) == 0x7f800000u {
         return NONE;
     }
-    if draw.mask != NONE && ((masks[draw.mask + token / 32] >> (token % 32)) & 1) == 0 {
+    if request.mask != NONE && ((masks[request.mask + token / 32] >> (token % 32)) & 1) == 0 {
         return 0;
     }
-    let settings = &samplers[draw.slot];
+    let settings = &samplers[request.slot];
     var logit = raw;
     if (*settings).soft_cap != 0.0 {
         logit = soft_cap(logit, (*settings).soft_cap);
@@ -40,11 +51,11 @@ fn adjusted_key(draw: Draw, token: u32, raw: f32) -> u32 {
             return 0;
         }
         var position = (*settings).position;
-        {% if bound.rows %}
-        // This draw counts only if the drafts before it are accepted, so it can observe them now.
-        for (var i = 0u; i < draw.ahead; i++) {
+        {% if verifies %}
+        // This request counts only if the drafts before it are accepted, so the penalties count those drafts already.
+        for (var i = 0u; i < request.index; i++) {
             position++;
-            if rows[draw.drafts + i].token == token { own = Adjustment(own.bias, own.count + 1, position); }
+            if rows[request.first_draft + i].token == token { own = Adjustment(own.bias, own.count + 1, position); }
         }
         {% endif %}
         logit += bitcast<f32>(own.bias);
@@ -58,38 +69,52 @@ fn adjusted_key(draw: Draw, token: u32, raw: f32) -> u32 {
     return to_key(logit);
 }
 
+fn better(own: Candidate, other: Candidate) -> Candidate {
+    return select(own, other, beats(other, own));
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    let draw = draws[group.y];
-    if draw.slot == NONE {
+    let request = requests[group.y];
+    if request.slot == NONE {
         return;
     }
-    let slot = group.y * TOP_K + group.x;
+    let peak_index = group.y * MAX_TOP_K + group.x;
     var own = Candidate(0, NONE);
-    for (var first = t; first < GROUP_SIZE; first += 4 * THREADS) {
-        {% for u in range(4) %}
-        let token{{ u }} = member(group.x, first + {{ u }} * THREADS);
-        let raw{{ u }} = logits[draw.row * VOCABULARY + min(token{{ u }}, VOCABULARY - 1)];
-        {% endfor %}
-        {% for u in range(4) %}
-        if first + {{ u }} * THREADS < GROUP_SIZE {
-            let candidate = Candidate(adjusted_key(draw, token{{ u }}, raw{{ u }}), token{{ u }});
-            keys[slot * GROUP_SIZE + first + {{ u }} * THREADS] = candidate.x;
-            own = select(own, candidate, beats(candidate, own));
-        }
-        {% endfor %}
+    for (var first = t; first < GROUP_SIZE; first += LOADS * THREADS) {
+        var tokens: array<u32, LOADS>;
+        var raw: array<f32, LOADS>;
+        {% call unroll("n", 4) %}
+            tokens[n] = group_member(group.x, first + n * THREADS);
+            raw[n] = logits[request.logits_row * VOCABULARY + min(tokens[n], VOCABULARY - 1)];
+        {% endcall %}
+        {% call unroll("n", 4) %}
+            if first + n * THREADS < GROUP_SIZE {
+                let candidate = Candidate(adjusted_key(request, tokens[n], raw[n]), tokens[n]);
+                keys[peak_index * GROUP_SIZE + first + n * THREADS] = candidate.x;
+                own = better(own, candidate);
+            }
+        {% endcall %}
     }
-    {% for threads, count in [(16, 8), (1, 16)] %}
+
+    // The 128 threads' candidates are reduced to 16, and then to one.
     best[t] = own;
     workgroupBarrier();
-    if t < {{ threads }} {
-        {% for i in range(1, count) %}
-        own = select(own, best[t + {{ i * threads }}], beats(best[t + {{ i * threads }}], own));
-        {% endfor %}
+    if t < 16 {
+        {% call unroll("i", 8, first=1) %}
+            own = better(own, best[t + i * 16]);
+        {% endcall %}
     }
     workgroupBarrier();
-    {% endfor %}
+    best[t] = own;
+    workgroupBarrier();
+    if t < 1 {
+        {% call unroll("i", 16, first=1) %}
+            own = better(own, best[t + i]);
+        {% endcall %}
+    }
+    workgroupBarrier();
     if t == 0 {
-        peaks[slot] = own;
+        peaks[peak_index] = own;
     }
 }

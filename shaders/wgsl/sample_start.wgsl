@@ -1,11 +1,14 @@
-// Spreads the few adjustments of a new sampler over its row of the table, a thread for each token.
-// A row is megabytes, too much for the host to write in every round of speculation.
+// Initialises a new sampler's logit biases and penalty counts: it scatters the few adjustments that the host lists over
+// the sampler's row of the table. A row is megabytes, too much for the host to write in every round of speculation.
+//
+// A thread takes one token of one sampler, and looks for the token in the list by binary search.
+
+{% include "shared" %}
 
 const VOCABULARY = {{ vocabulary }}u;
 
-{% include "shared" %}
-{{ bound.starts }}: array<Start>;
-{{ bound.listed }}: array<Listed>;
+{{ bound.starts }}: array<SamplerStart>;
+{{ bound.listed }}: array<TokenAdjustment>;
 {{ bound.adjustments }}: array<Adjustment>;
 
 @compute @workgroup_size(256)

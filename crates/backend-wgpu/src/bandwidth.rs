@@ -2,22 +2,28 @@
 
 use web_time::Instant;
 use weftline_kernels::Result;
-use weftline_shaders::params;
+use weftline_shaders::kernels::Bandwidth;
 
 use crate::context::Context;
 use crate::lower::Dispatch;
 use crate::resource::Resource;
 
+const THREADS: u32 = 256;
+/// The 16-byte loads that each thread of a workgroup makes.
 const LOADS: u32 = 8;
-const GROUP_BYTES: u64 = LOADS as u64 * 256 * 16;
+const GROUP_BYTES: u64 = (LOADS * THREADS) as u64 * 16;
+/// The number of timed submissions, of which the fastest counts.
+const SAMPLES: u32 = 8;
+/// A submission that runs for this many seconds hides its own fixed cost.
+const SAMPLE_SECONDS: f64 = 0.05;
 
-/// In GB/s: the best of several reads of a buffer that is far larger than any cache.
+/// Returns the bandwidth in GB/s: the best of several reads of a buffer that is far larger than any cache.
 pub async fn measure(context: &Context) -> Result<f64> {
     let device = &context.device;
     let groups = context.capabilities.binding.min(1 << 30) / GROUP_BYTES;
     let x = device.allocate("the bandwidth test", groups * GROUP_BYTES).await?;
     let out = device.allocate("the result of the bandwidth test", 16).await?;
-    // Zeros could be compressed, or be one shared page.
+    // A driver could compress zeros, or back them all with one shared page.
     let noise: Vec<u32> =
         (0..GROUP_BYTES as u32 * 64).map(|i| i.wrapping_mul(0x9e37_79b9).rotate_left(i)).collect();
     let noise: &[u8] = bytemuck::cast_slice(&noise);
@@ -26,22 +32,21 @@ pub async fn measure(context: &Context) -> Result<f64> {
         device.submit(Vec::new()).await?;
     }
 
-    let dispatch = Dispatch::new("bandwidth", params! { loads: LOADS }, [groups as u32, 1, 1]);
+    let dispatch = Dispatch::new(Bandwidth { threads: THREADS, loads: LOADS }, [groups as u32, 1, 1]);
     let dispatch = dispatch.reads("x", Resource::Transit).writes("out", Resource::SampledTokens);
     let recording = context
         .pipelines
         .record(&[dispatch], |resource| if resource == Resource::Transit { &x } else { &out })?;
     let mut best = 0.0_f64;
     let mut passes = 1;
-    for _ in 0..8 {
+    for _ in 0..SAMPLES {
         let start = Instant::now();
         let mut encoder = device.encoder();
         recording.encode(&mut encoder, passes);
         device.submit(vec![encoder.finish()]).await?;
         let seconds = start.elapsed().as_secs_f64() / f64::from(passes);
         best = best.max(x.size() as f64 / seconds / 1e9);
-        // Long enough to hide the cost of a submission.
-        passes = ((0.05 / seconds) as u32).clamp(1, 256);
+        passes = ((SAMPLE_SECONDS / seconds) as u32).clamp(1, 256);
     }
     Ok(best)
 }

@@ -1,14 +1,15 @@
 // Conversions that keep f16 subnormals, which `pack2x16float` and `unpack2x16float` may flush to zero.
-// No step passes through a subnormal of either width.
+// No intermediate result is a subnormal of either width.
 
-// The f16 in the low half of `bits`.
+// Converts the f16 in the low half of `bits`.
 fn exact_f16_to_f32(bits: u32) -> f32 {
-    // With the lowest bit of its exponent set, a subnormal is normal, and further from zero by the smallest normal.
+    // Setting the lowest exponent bit of a subnormal makes it normal, and moves it away from zero by the smallest
+    // normal number, which is then subtracted.
     let raise = select(0u, 0x400u, (bits & 0x7c00u) == 0);
     return unpack2x16float(bits | raise).x - unpack2x16float((bits & 0x8000u) | raise).x;
 }
 
-// The bits of `value`, which must be exact in f16 or NaN.
+// Returns the f16 bits of `value`, which must be exact in f16 or be NaN.
 fn exact_f32_to_f16(value: f32) -> u32 {
     let bits = bitcast<u32>(value);
     if (bits & 0x7fffffffu) >= bitcast<u32>(0x1p-14f) {

@@ -1,11 +1,14 @@
-{# Declares `NAME(t)`: the Walsh-Hadamard transform of each run of `size` values, in place, among the `count` from
-   `start` on in the workgroup array `values`. All THREADS must call it. It begins and ends with a barrier. #}
-{% macro declare_hadamard(name, values, start, count, size) %}
+{# Declares the function `name`, which transforms `count` values from `start` on in the workgroup array named `values`.
+   Each run of `size` values is transformed on its own. The workgroup has `threads` threads. #}
+{% macro declare_hadamard(name, values, start, count, size, threads) %}
+// The fast Walsh-Hadamard transform, in place. Every thread must call it. It begins and ends with a barrier.
 fn {{ name }}(t: u32) {
+    const SIZE = {{ size }}u;
     workgroupBarrier();
-    for (var gap = 1u; gap < {{ size }}; gap *= 2) {
-        let factor = select(1.0, inverseSqrt({{ size }}.0), 2 * gap == {{ size }});
-        for (var pair = t; pair < {{ count }} / 2; pair += THREADS) {
+    for (var gap = 1u; gap < SIZE; gap *= 2) {
+        // The last round makes the transform orthonormal.
+        let factor = select(1.0, inverseSqrt({{ size }}.0), 2 * gap == SIZE);
+        for (var pair = t; pair < {{ count }} / 2; pair += {{ threads }}) {
             let at = {{ start }} + pair + (pair & ~(gap - 1));
             let low = {{ values }}[at];
             let high = {{ values }}[at + gap];

@@ -1,24 +1,46 @@
-{# Declares `turn_NAME` and `partner_NAME` for one rotary embedding. #}
-{% macro declare_rope(name, rope) %}
-// The other value of the pair that value `i` of a head is in; `i` itself if it is not turned.
-fn partner_{{ name }}(i: u32) -> u32 {
-    let other = {{ "i ^ 1" if rope.adjacent else "(i + " ~ rope.pairs ~ ") % " ~ 2 * rope.pairs }};
-    return select(i, other, i < {{ 2 * rope.pairs }});
+// Rotary position embedding (RoPE). The frequencies are in the kernel's buffer `constants`. Every `Rope` is a constant,
+// so the compiler folds the conditions on its fields. No branch remains, and the loads can overlap.
+
+struct Rope {
+    // The number of pairs that are rotated. The values of a head beyond them stay as they are.
+    pairs: u32,
+    // Whether pair `i` is values `2i` and `2i + 1` (GPT-J style) rather than `i` and `i + pairs` (NeoX style).
+    adjacent: bool,
+    // Where the frequencies start in `constants`.
+    frequencies: u32,
+    magnitude: f32,
+    // Later positions are treated as this position. NONE for no limit.
+    last_position: u32,
+    // The whole head is scaled by `1 + scale_strength * ln(1 + position / scale_period)`, unless the period is 0.
+    scale_period: u32,
+    scale_strength: f32,
 }
 
-// Value `i` of a head at `row_position`, given its own and its partner's values.
-fn turn_{{ name }}(i: u32, row_position: u32, own: f32, partner: f32) -> f32 {
-    let position = {{ "row_position" if rope.last_position is none else "min(row_position, " ~ rope.last_position ~ "u)" }};
-    // A frequency is a 64-bit fraction of a turn. The integer product drops whole turns exactly, so the angle
-    // is within ±π, where `sin` is accurate, at any position. There is no branch, so that loads can overlap.
-    let at = {{ rope.frequencies }} + 2 * ({{ "i / 2" if rope.adjacent else "i" }} % {{ rope.pairs }});
-    let fine = u32(f32(position) * f32(constants[at + 1]) * 2.3283064e-10);
-    let angle = f32(bitcast<i32>(position * constants[at] + fine)) * 1.4629181e-9;
-    let turned = {{ rope.magnitude }} * (own * cos(angle) + select(-partner, partner, partner_{{ name }}(i) < i) * sin(angle));
-    var value = select(own, turned, i < {{ 2 * rope.pairs }});
-    {% if rope.period %}
-    value *= 1.0 + {{ rope.strength }} * log(f32(1 + position / {{ rope.period }}));
-    {% endif %}
+// Returns the index of the other value in the pair of value `i`, or `i` itself if that value is not rotated.
+fn rope_partner(rope: Rope, i: u32) -> u32 {
+    let other = select((i + rope.pairs) % (2 * rope.pairs), i ^ 1, rope.adjacent);
+    return select(i, other, i < 2 * rope.pairs);
+}
+
+// Returns value `i` of a head after the rotation. `own` and `partner` are the two values of its pair before.
+fn rope_rotate(rope: Rope, i: u32, token_position: u32, own: f32, partner: f32) -> f32 {
+    const TWO_TO_MINUS_32 = 2.3283064e-10;
+    const RADIANS_PER_UNIT = 1.4629181e-9;
+
+    var position = token_position;
+    if rope.last_position != NONE {
+        position = min(position, rope.last_position);
+    }
+    // A frequency is a 64-bit fraction of a revolution, with the high word first. The integer product drops whole
+    // revolutions exactly, so at any position the angle is within ±π, where `sin` is accurate.
+    let at = rope.frequencies + 2 * (select(i, i / 2, rope.adjacent) % rope.pairs);
+    let fine = u32(f32(position) * f32(constants[at + 1]) * TWO_TO_MINUS_32);
+    let angle = f32(bitcast<i32>(position * constants[at] + fine)) * RADIANS_PER_UNIT;
+    let signed_partner = select(-partner, partner, rope_partner(rope, i) < i);
+    let rotated = rope.magnitude * (own * cos(angle) + signed_partner * sin(angle));
+    var value = select(own, rotated, i < 2 * rope.pairs);
+    if rope.scale_period != 0 {
+        value *= 1.0 + rope.scale_strength * log(f32(1 + position / rope.scale_period));
+    }
     return value;
 }
-{% endmacro %}

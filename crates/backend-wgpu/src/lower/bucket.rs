@@ -1,10 +1,13 @@
+//! Shape bucketing: steps of about the same size share one list of dispatches, as they would share one CUDA graph.
+
 use weftline_kernels::{
     Capacity, MAX_SIZE, Op, Outputs, Phase, PlanId, Precision, Program, Rows, Sampling, Step,
 };
 use weftline_sampling::Sampler;
+use weftline_shaders::kernels::Begin;
 
-/// All that the dispatches of a step depend on. Sizes are rounded up, so that a few recordings serve every
-/// step; the exact ones are in the step's tables.
+/// Everything that the dispatches of a step depend on. Sizes are rounded up, so that a few recordings serve every
+/// step. The exact sizes are in the step's tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Bucket {
     pub plan: PlanId,
@@ -12,26 +15,31 @@ pub struct Bucket {
     pub precision: Precision,
     pub outputs: Outputs,
     pub vocabulary: u32,
+    /// The number of tokens in the step.
     pub rows: u32,
+    /// The number of tokens whose results the step selects.
     pub selected: u32,
     pub sequences: u32,
     /// The length of the longest sequence.
     pub depth: u32,
-    /// Whether every sequence has one row.
+    /// Whether every sequence has one token.
     pub decodes: bool,
-    /// Whether every row is selected.
+    /// Whether every token is selected.
     pub selects_all: bool,
     /// Whether any sequence verifies drafts.
     pub verifies: bool,
     /// Whether any sequence starts a sampler with penalties or biases.
     pub adjusts: bool,
-    /// How many shards of the table of adjustments it takes to reach every sampler of the step; at least 1.
+    /// How many shards of the adjustment table it takes to reach every sampler of the step, and at least 1.
     pub shards: u32,
 }
 
 impl Bucket {
-    /// The tallest tile of any kernel. Every tile's height divides it.
+    /// The tallest tile of any kernel. Every tile's height divides this height.
     const TILE_ROWS: u32 = 128;
+
+    /// Sequences up to this length all share a bucket.
+    const LEAST_DEPTH: u32 = 256;
 
     /// The bucket of a step of `program`, which was compiled with the precision `compiled`.
     pub fn of(program: &Program, compiled: Precision, step: &Step, depth: u32, shards: u32) -> Self {
@@ -47,7 +55,7 @@ impl Bucket {
             rows: Self::round_rows(rows),
             selected: Self::round_rows(step.selected()),
             sequences: sequences.next_power_of_two(),
-            depth: depth.max(256).next_power_of_two(),
+            depth: depth.max(Self::LEAST_DEPTH).next_power_of_two(),
             decodes: rows == sequences,
             selects_all: rows == step.selected(),
             verifies: step.sequences.iter().any(|sequence| sequence.verify),
@@ -56,8 +64,8 @@ impl Bucket {
         }
     }
 
-    /// The buckets of `plan` with the largest buffers and grids within `capacity`: a single row, which the narrowest
-    /// tiles serve, and the most rows in one sequence and in as many as can be.
+    /// The buckets of the plan `id` with the largest buffers and grids within `capacity`: a single token, which the
+    /// narrowest tiles serve, the most tokens in one sequence, and the most tokens in the most sequences.
     pub fn extremes(program: &Program, id: PlanId, precision: Precision, capacity: Capacity) -> [Self; 3] {
         let plan = &program[id];
         let outputs = Outputs {
@@ -85,11 +93,12 @@ impl Bucket {
         [bucket(1, 1), bucket(rows, 1), bucket(rows, rows.min(capacity.slots))]
     }
 
-    /// A power of two, or a whole number of the tallest tiles.
+    /// Rounds a number of tokens up to a power of two or to a whole number of the tallest tiles, whichever is less.
     pub fn round_rows(rows: u32) -> u32 {
         rows.next_power_of_two().min(rows.max(1).next_multiple_of(Self::TILE_ROWS))
     }
 
+    /// The number of rows in a value of the kind `rows`.
     pub fn count(&self, rows: Rows) -> u32 {
         match rows {
             Rows::Tokens => self.rows,
@@ -97,17 +106,17 @@ impl Bucket {
         }
     }
 
-    /// The length of the table of draws. Every draw has a selected row of its own.
-    pub fn draws(&self) -> u32 {
+    /// The length of the table of sample requests. Every request has a selected token of its own.
+    pub fn sample_requests(&self) -> u32 {
         if self.verifies { self.selected } else { self.sequences.min(self.selected) }
     }
 
-    /// The length of the table of rows: whole workgroups of `begin`.
+    /// The length of the table of token rows, which is padded to whole workgroups of the kernel `begin`.
     pub fn padded_rows(&self) -> u32 {
-        self.rows.next_multiple_of(64)
+        self.rows.next_multiple_of(Begin::THREADS)
     }
 
-    /// The most tiles of `tile_rows` that the sequences can be cut into.
+    /// The most tiles of `tile_rows` tokens that the sequences can be cut into.
     pub fn tiles(&self, tile_rows: u32) -> u32 {
         (self.rows.div_ceil(tile_rows) + self.sequences - 1).min(self.rows)
     }
@@ -121,7 +130,7 @@ pub fn new_samplers(step: &Step) -> impl Iterator<Item = (u32, &Sampler, &[u32])
     })
 }
 
-/// Whether `sampler` has penalties or biases, and so needs a row in the table of adjustments.
+/// Whether `sampler` has penalties or biases, and so needs a row in the adjustment table.
 pub fn adjusts(sampler: &Sampler) -> bool {
     sampler.settings().has_penalties() || sampler.adjustments().len() > 0
 }

@@ -1,40 +1,38 @@
-use weftline_shaders::{Access, Params, Shader};
+//! The unit that lowering makes and a recorder runs.
+
+use weftline_shaders::kernels::KernelParams;
+use weftline_shaders::{Access, Shader};
 
 use crate::resource::Resource;
 
-/// One run of a kernel.
+/// One launch of a kernel.
 #[derive(Clone, Debug)]
 pub struct Dispatch {
-    /// The rule and the shape, for people.
+    /// The kernel's rule and shape, as profiles and `weftline inspect --plan` print them.
     pub label: String,
     pub shader: Shader,
-    /// In the order of the shader's bindings.
+    /// The buffers, in the order of the shader's bindings.
     pub resources: Vec<Resource>,
+    /// The workgroups along each axis.
     pub grid: [u32; 3],
-    /// The least that it must read and compute, where that is known and matters.
+    /// The fewest bytes that the dispatch must read, or 0 where that is unknown or does not matter.
     pub bytes: u64,
+    /// The fewest operations that the dispatch must compute, or 0 where that is unknown or does not matter.
     pub flops: u64,
+    /// Whether the kernel rounds the factors of its matmuls to f16.
+    pub multiplies_in_f16: bool,
 }
 
 impl Dispatch {
-    pub fn new(file: &'static str, params: Params, grid: [u32; 3]) -> Self {
-        Self {
-            label: file.into(),
-            shader: Shader::new(file, params),
-            resources: Vec::new(),
-            grid,
-            bytes: 0,
-            flops: 0,
-        }
+    /// A dispatch of the kernel that `params` belongs to, with no buffers bound yet.
+    pub fn new(params: impl Into<KernelParams>, grid: [u32; 3]) -> Self {
+        let shader = Shader::new(params);
+        let label = shader.file().into();
+        Self { label, shader, resources: Vec::new(), grid, bytes: 0, flops: 0, multiplies_in_f16: false }
     }
 
     pub fn labelled(self, label: String) -> Self {
         Self { label, ..self }
-    }
-
-    pub fn with(mut self, params: Params) -> Self {
-        self.shader.set(params);
-        self
     }
 
     /// Binds `resource`, if there is one, for reading.
@@ -42,10 +40,12 @@ impl Dispatch {
         self.binds(name, resource, Access::Read)
     }
 
+    /// Binds `resource` for reading and writing.
     pub fn writes(self, name: &'static str, resource: Resource) -> Self {
         self.binds(name, resource, Access::Write)
     }
 
+    /// Binds `resource`, if there is one, as the buffer that the kernel's template calls `name`.
     pub fn binds(
         mut self,
         name: &'static str,
@@ -57,10 +57,5 @@ impl Dispatch {
             self.resources.push(resource);
         }
         self
-    }
-
-    #[cfg(replay)]
-    pub fn uses(&self) -> impl Iterator<Item = (Resource, Access)> {
-        self.resources.iter().copied().zip(self.shader.accesses())
     }
 }

@@ -1,17 +1,20 @@
 //! Lowers a plan to a list of dispatches for one bucket of steps. Nothing here touches a device.
 //!
-//! A dispatch costs microseconds whatever it does, so ops are fused along the flow of data: see `product`
-//! and `attention`. Every other op is one dispatch.
+//! A dispatch costs microseconds whatever it does, so the modules `matmul` and `attention` fuse neighbouring ops
+//! into their kernels. Every other op is one dispatch.
 
 mod attention;
+mod begin;
 mod bucket;
 mod dispatch;
-mod product;
+mod embed;
+mod matmul;
 mod sample;
 mod scratch;
 mod single;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, all(replay, debug_assertions)))]
+#[allow(unused)]
+pub mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -19,39 +22,40 @@ use std::sync::Arc;
 pub use bucket::{Bucket, adjusts, new_samplers};
 pub use dispatch::Dispatch;
 pub use sample::ring_length;
-use weftline_kernels::{Capacity, Error, Op, Phase, Plan, Precision, Program, Result, Value};
-use weftline_shaders::params;
-use weftline_shaders::shared::Row;
+use weftline_kernels::{Activation, Capacity, Error, Op, Phase, Plan, Precision, Program, Result, Value};
+use weftline_shaders::parts;
 
 use crate::capabilities::Capabilities;
 use crate::resource::Resource;
-use crate::rules::{Rule, Rules, Task, Work};
+use crate::rules::{KernelQuery, Rule, Rules, Work};
 use crate::weights::{Constant, Constants, Placement};
 
-/// What WebGPU guarantees along each axis of a grid.
-const MAX_GROUPS: u32 = 65_535;
+/// The workgroups that WebGPU guarantees along each axis of a grid.
+const MAX_WORKGROUPS: u32 = 65_535;
 
-/// About as many workgroups as the largest GPUs have processors. A small GPU loses little by having too many.
-const BUSY: u32 = 128;
+/// The workgroups that occupy a GPU: about as many as the largest GPUs have multiprocessors. A small GPU loses little
+/// by having too many workgroups.
+const BUSY_WORKGROUPS: u32 = 128;
 
-/// A busy server meets hundreds of buckets in time, but few at once, and remaking one compiles nothing.
+/// The most buckets that are cached. A busy server meets hundreds of buckets in time, but few at once, and lowering
+/// a bucket again compiles nothing.
 pub const KEPT_BUCKETS: usize = 64;
 
 /// The dispatches of one bucket.
 pub struct Lowered {
     pub dispatches: Vec<Dispatch>,
-    /// The least size of each buffer that grows with the bucket.
+    /// The bytes that the dispatches need in each buffer whose size depends on the bucket.
     pub needs: Vec<(Resource, u64)>,
 }
 
-/// What is fixed for a program on a device.
+/// The limits and kernel rules that stay fixed for a program on a device.
 struct Target {
     device: Capabilities,
     rules: Rules,
     capacity: Capacity,
 }
 
-/// Lowers the plans of one program, each bucket once.
+/// Lowers the plans of one program, and caches the dispatches of each bucket.
 pub struct Lowerer {
     program: Arc<Program>,
     target: Target,
@@ -78,7 +82,7 @@ impl Lowerer {
     }
 
     /// The most bytes that a step within the capacity can need in one buffer, if the program is compiled with
-    /// `precision`. It fails if such a step cannot be lowered. Call it before any step is lowered.
+    /// `precision`. This method fails if such a step cannot be lowered. Call it before any step is lowered.
     pub fn largest_need(&mut self, precision: Precision) -> Result<u64> {
         let program = self.program.clone();
         let mut largest = 0;
@@ -97,6 +101,7 @@ impl Lowerer {
         Ok(largest)
     }
 
+    /// The dispatches of `bucket`, from the cache if they are there.
     pub fn lower(&mut self, bucket: Bucket) -> Result<Arc<Lowered>> {
         if let Some(lowered) = self.lowered.get(&bucket) {
             return Ok(lowered.clone());
@@ -113,7 +118,7 @@ impl Lowerer {
             bucket,
             readers: plan.readers(bucket.outputs),
             fused: HashSet::new(),
-            homes: HashMap::new(),
+            value_buffers: HashMap::new(),
             tile_tables: HashMap::new(),
             sizes: HashMap::new(),
             constants: &mut self.constants,
@@ -125,20 +130,22 @@ impl Lowerer {
     }
 }
 
-/// The lowering of one bucket, under way.
+/// The state of lowering one bucket.
 struct Lowering<'a> {
     program: &'a Program,
     plan: &'a Plan,
     target: &'a Target,
     placement: &'a Placement,
     bucket: Bucket,
+    /// The ops that read each value, by the index of the value.
     readers: Vec<Vec<Value>>,
-    /// The ops that another op's dispatch does.
+    /// The ops that are fused into another op's dispatch.
     fused: HashSet<Value>,
-    /// Where each value is.
-    homes: HashMap<Value, Resource>,
-    /// The sorted choices of experts, by their route and the height of their tiles.
+    /// The buffer that holds each value.
+    value_buffers: HashMap<Value, Resource>,
+    /// The tables of an MoE layer's tokens sorted by expert, keyed by the route and the tokens of a tile.
     tile_tables: HashMap<(Value, u32), Resource>,
+    /// The bytes that each buffer needs so far.
     sizes: HashMap<Resource, u64>,
     constants: &'a mut HashMap<Constants, Resource>,
     dispatches: Vec<Dispatch>,
@@ -147,48 +154,41 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     fn run(mut self) -> Result<Lowered> {
         let mut ops = self.plan.needed(self.bucket.outputs);
+        let mut matmuls = HashMap::new();
         if self.bucket.phase == Phase::Sample {
             ops.retain(|&value| matches!(self.plan.op(value), Op::Sample { .. }));
         } else {
             self.begin();
+            self.fuse_selections(&ops);
+            matmuls = self.fuse_matmuls()?;
         }
-        self.fuse_selections(&ops);
-        let products = self.fuse_products(&ops)?;
         let attentions = self.fuse_attention(&ops)?;
         for value in ops {
-            if let Some(product) = products.get(&value) {
-                self.product(product)?;
+            if let Some(matmul) = matmuls.get(&value) {
+                self.matmul(matmul);
             } else if let Some(attention) = attentions.get(&value) {
                 self.attention(attention);
             } else if !self.fused.contains(&value) {
                 self.single(value);
             }
         }
-        if let Some(dispatch) =
-            self.dispatches.iter().find(|dispatch| dispatch.grid.iter().any(|&count| count > MAX_GROUPS))
-        {
-            return Err(Error::Unsupported(format!(
-                "`{}` needs {:?} workgroups, over {MAX_GROUPS}",
-                dispatch.label, dispatch.grid
-            )));
+        for Dispatch { label, grid, .. } in &self.dispatches {
+            if grid.iter().any(|&workgroups| workgroups > MAX_WORKGROUPS) {
+                return Err(Error::Unsupported(format!(
+                    "`{label}` needs {grid:?} workgroups, over {MAX_WORKGROUPS}"
+                )));
+            }
         }
         Ok(scratch::share(self.dispatches, &self.sizes))
     }
 
-    fn begin(&mut self) {
-        let rows = self.bucket.padded_rows();
-        self.sizes.insert(Resource::Rows, u64::from(rows) * size_of::<Row>() as u64);
-        let begin = Dispatch::new("begin", params! {}, [rows / 64, 1, 1])
-            .reads("requests", Resource::Requests)
-            .reads("samplers", Resource::Samplers);
-        self.dispatches.push(begin.writes("rows", Resource::Rows).writes("slots", Resource::Slots));
+    /// Chooses the kernel for `work` on `tokens` tokens.
+    fn choose(&self, work: Work, tokens: u32) -> Result<Rule> {
+        self.target.rules.choose(KernelQuery { work, tokens, precision: self.bucket.precision })
     }
 
-    fn choose(&self, work: Work, rows: u32) -> Result<Rule> {
-        self.target.rules.choose(Task { work, rows, precision: self.bucket.precision })
-    }
-
-    fn rows(&self, value: Value) -> u32 {
+    /// The tokens for which `value` has a row in this bucket: all tokens, or only the selected ones.
+    fn tokens(&self, value: Value) -> u32 {
         self.bucket.count(self.plan.rows(value))
     }
 
@@ -197,7 +197,7 @@ impl Lowering<'_> {
         self.plan.results(self.bucket.outputs).any(|result| result == value)
     }
 
-    /// Whether `value` has a buffer of its own, which logits always do.
+    /// Whether `value` is kept in a buffer of its own after the step. Logits always are.
     fn outlives_step(&self, value: Value) -> bool {
         self.is_result(value) || self.plan.logits() == Some(value)
     }
@@ -210,20 +210,20 @@ impl Lowering<'_> {
         }
     }
 
-    /// The buffer of `value`.
-    fn home(&mut self, value: Value) -> Resource {
-        if let Some(&home) = self.homes.get(&value) {
-            return home;
+    /// The buffer that holds `value`, which the first call assigns.
+    fn buffer_of(&mut self, value: Value) -> Resource {
+        if let Some(&buffer) = self.value_buffers.get(&value) {
+            return buffer;
         }
         let width = self.plan.width(value);
-        let rows = self.rows(value);
-        let home = if self.outlives_step(value) {
+        let rows = self.tokens(value);
+        let buffer = if self.outlives_step(value) {
             self.sized(Resource::Result(self.bucket.plan, value), width, rows)
         } else {
             self.temporary(width, rows)
         };
-        self.homes.insert(value, home);
-        home
+        self.value_buffers.insert(value, buffer);
+        buffer
     }
 
     /// A buffer of `rows` rows of `width` words, for this step alone.
@@ -231,6 +231,7 @@ impl Lowering<'_> {
         self.sized(Resource::Scratch { width, index: self.sizes.len() as u32 }, width, rows)
     }
 
+    /// Makes sure that `resource` has room for `rows` rows of `width` words, and returns `resource`.
     fn sized(&mut self, resource: Resource, width: u32, rows: u32) -> Resource {
         let size = self.sizes.entry(resource).or_default();
         *size = (4 * u64::from(width) * u64::from(rows)).max(*size);
@@ -239,8 +240,11 @@ impl Lowering<'_> {
 
     /// The buffer that holds `constants`, unless there are none.
     fn constants(&mut self, constants: Constants) -> Option<Resource> {
+        if constants.is_empty() {
+            return None;
+        }
         let next = Resource::Constants(self.constants.len());
-        (!constants.is_empty()).then(|| *self.constants.entry(constants).or_insert(next))
+        Some(*self.constants.entry(constants).or_insert(next))
     }
 
     /// A buffer with just this constant, if there is one.
@@ -251,7 +255,12 @@ impl Lowering<'_> {
     }
 }
 
-/// The name of the function in `parts/activation.wgsl`.
-fn activation_name(activation: weftline_kernels::Activation) -> String {
-    format!("{activation:?}").to_lowercase()
+/// Converts an op's activation function into a kernel's parameter.
+fn shader_activation(activation: Activation) -> parts::Activation {
+    match activation {
+        Activation::Identity => parts::Activation::Identity,
+        Activation::Sigmoid => parts::Activation::Sigmoid,
+        Activation::Silu => parts::Activation::Silu,
+        Activation::Gelu => parts::Activation::Gelu,
+    }
 }

@@ -1,16 +1,17 @@
-//! Sampling: two dispatches, one before them for new penalties, and one after them to accept drafts.
+//! Lowers sampling on the device. It is two dispatches, with one before them to set up new penalties and logit biases,
+//! and one after them for the draft verification of speculative decoding.
 //!
-//! A kernel has room to bind only one shard of the table of adjustments, so these dispatches run once for each
-//! shard in use. Each run has its own table of draws, in which the draws of other shards are blank.
+//! A kernel has room to bind only one shard of the adjustment table, so these dispatches run once for each shard in
+//! use. Each run has its own table of sample requests, in which the requests of other shards are blank.
 
 use weftline_kernels::{Capacity, MAX_DRAFTS, Value};
-use weftline_shaders::params;
-use weftline_shaders::shared::TOP_K;
+use weftline_shaders::kernels::{Sample, SampleAccept, SampleDestination, SamplePeaks, SampleStart};
+use weftline_shaders::shared::MAX_TOP_K;
 
 use super::{Dispatch, Lowering};
 use crate::resource::Resource;
 
-/// The most results that one step can give a sequence.
+/// The most tokens that one step can sample for a sequence.
 pub fn ring_length(capacity: Capacity) -> u32 {
     capacity.decode_steps.max(MAX_DRAFTS + 1)
 }
@@ -24,21 +25,26 @@ impl Lowering<'_> {
 
     fn sample_shard(&mut self, logits: Value, shard: u32) {
         let vocabulary = self.bucket.vocabulary;
-        let draws = self.bucket.draws();
         let verifies = self.bucket.verifies;
-        let keys = self.temporary(vocabulary.next_multiple_of(8 * TOP_K), draws);
-        let peaks = self.temporary(2 * TOP_K, draws);
+        let request_count = self.bucket.sample_requests();
+        let requests = Resource::SampleRequests(shard);
         let adjustments = self.sized(Resource::Adjustments(shard), 0, 0);
+
         if self.bucket.adjusts {
-            let grid = [vocabulary.div_ceil(256), self.bucket.sequences, 1];
-            let start = Dispatch::new("sample_start", params! { vocabulary }, grid)
-                .reads("starts", Resource::Starts(shard))
-                .reads("listed", Resource::Listed(shard));
-            self.dispatches.push(start.writes("adjustments", adjustments));
+            let grid = [vocabulary.div_ceil(SampleStart::THREADS), self.bucket.sequences, 1];
+            let start = Dispatch::new(SampleStart { vocabulary }, grid)
+                .reads("starts", Resource::SamplerStarts(shard))
+                .reads("listed", Resource::TokenAdjustments(shard))
+                .writes("adjustments", adjustments);
+            self.dispatches.push(start);
         }
-        let find_peaks = Dispatch::new("sample_peaks", params! { vocabulary }, [TOP_K, draws, 1])
-            .reads("logits", self.home(logits))
-            .reads("draws", Resource::Draws(shard))
+
+        let peaks_kernel = SamplePeaks { vocabulary, verifies };
+        let keys = self.temporary(peaks_kernel.key_words(), request_count);
+        let peaks = self.temporary(SamplePeaks::PEAK_WORDS, request_count);
+        let find_peaks = Dispatch::new(peaks_kernel, [MAX_TOP_K, request_count, 1])
+            .reads("logits", self.buffer_of(logits))
+            .reads("requests", requests)
             .reads("samplers", Resource::Samplers)
             .reads("adjustments", adjustments)
             .reads("masks", Resource::Masks)
@@ -47,21 +53,33 @@ impl Lowering<'_> {
             .writes("peaks", peaks);
         self.dispatches.push(find_peaks);
 
-        let each_draw = |file| {
-            Dispatch::new(file, params! { vocabulary }, [draws, 1, 1]).reads("draws", Resource::Draws(shard))
-        };
-        let mut last = each_draw("sample").reads("keys", keys).reads("peaks", peaks);
+        let ring_length = ring_length(self.target.capacity);
+        let grid = [request_count, 1, 1];
+        let destination =
+            if verifies { SampleDestination::Verification } else { SampleDestination::Slot { ring_length } };
+        let sample = Dispatch::new(Sample { vocabulary, destination }, grid)
+            .reads("requests", requests)
+            .reads("keys", keys)
+            .reads("peaks", peaks);
         if verifies {
-            let results = self.temporary(1, draws);
-            self.dispatches.push(last.reads("samplers", Resource::Samplers).writes("results", results));
-            last = each_draw("sample_accept").reads("results", results).reads("rows", Resource::Rows);
+            let results = self.temporary(1, request_count);
+            self.dispatches.push(sample.reads("samplers", Resource::Samplers).writes("results", results));
+            let accept = Dispatch::new(SampleAccept { ring_length }, grid)
+                .reads("requests", requests)
+                .reads("results", results)
+                .reads("rows", Resource::Rows);
+            self.dispatches.push(commits_tokens(accept, adjustments));
+        } else {
+            self.dispatches.push(commits_tokens(sample, adjustments));
         }
-        let observe = last
-            .with(params! { ring: ring_length(self.target.capacity) })
-            .writes("samplers", Resource::Samplers)
-            .writes("adjustments", adjustments)
-            .writes("slots", Resource::Slots)
-            .writes("drawn", Resource::SampledTokens);
-        self.dispatches.push(observe);
     }
+}
+
+/// Binds the buffers that `parts/commit_token.wgsl` writes.
+fn commits_tokens(dispatch: Dispatch, adjustments: Resource) -> Dispatch {
+    dispatch
+        .writes("samplers", Resource::Samplers)
+        .writes("adjustments", adjustments)
+        .writes("slots", Resource::Slots)
+        .writes("sampled", Resource::SampledTokens)
 }

@@ -1,5 +1,5 @@
-//! Small weights. Each dispatch gets the vectors that it needs in one buffer, at offsets that are the same in
-//! every layer, so that they cost one binding and all layers share a shader.
+//! Small weights, such as norm weights, biases and RoPE frequencies. Each dispatch gets the vectors that it needs in
+//! one buffer, so that they cost one binding. Their offsets are the same in every layer, so all layers share a shader.
 
 use std::collections::HashMap;
 use std::f64::consts::TAU;
@@ -11,24 +11,25 @@ use super::CHUNK;
 /// A weight, in the form that a kernel reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Constant {
+    /// The f32 values as they are.
     Floats(WeightId),
-    /// Radians per position, as 64-bit fractions of a turn with the high word first.
-    Turns(WeightId),
+    /// RoPE frequencies, converted from radians per position to 64-bit fractions of a full circle, high word first.
+    RopeFrequencies(WeightId),
 }
 
 impl Constant {
-    /// Its length in words, padded to whole chunks.
+    /// The constant's length in words, padded to whole chunks.
     fn words(self, program: &Program) -> u32 {
         let length = |id: WeightId| program[id].columns * program[id].rows;
-        match self {
+        let words = match self {
             Self::Floats(id) => length(id),
-            Self::Turns(id) => 2 * length(id),
-        }
-        .next_multiple_of(CHUNK)
+            Self::RopeFrequencies(id) => 2 * length(id),
+        };
+        words.next_multiple_of(CHUNK)
     }
 }
 
-/// The contents of one dispatch's buffer.
+/// The constants in one dispatch's buffer, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Constants(Vec<Constant>);
 
@@ -45,40 +46,54 @@ impl Constants {
     }
 }
 
+/// The weights that `op` uses as vectors.
+fn vectors_of(op: &Op) -> Vec<WeightId> {
+    match *op {
+        Op::Norm { weight: Some(weight), .. }
+        | Op::Scale { weight: Some(weight), .. }
+        | Op::MatMul { bias: Some(weight), .. }
+        | Op::ExpertSum { scales: Some(weight), .. }
+        | Op::Conv { weight, .. } => vec![weight],
+        Op::Rope(ref rope) => vec![rope.frequencies],
+        Op::Basis(BasisOp::Attention(ref op)) => op.rotation.iter().map(|rope| rope.frequencies).collect(),
+        Op::DeltaNet(ref net) => vec![net.decay, net.alpha_bias],
+        _ => Vec::new(),
+    }
+}
+
 /// The host's copy of every weight that some op uses as a vector.
 pub struct Vectors(HashMap<WeightId, Vec<f32>>);
 
 impl Vectors {
     pub fn new(program: &Program) -> Self {
-        let of = |op: &Op| match *op {
-            Op::Norm { weight, .. } | Op::Scale { weight, .. } => [weight, None],
-            Op::MatMul { bias: weight, .. } | Op::ExpertSum { scales: weight, .. } => [weight, None],
-            Op::Conv { weight, .. } => [Some(weight), None],
-            Op::Rope(ref rope) => [Some(rope.frequencies), None],
-            Op::Basis(BasisOp::Attention(ref op)) => [op.rotation.map(|rotation| rotation.frequencies), None],
-            Op::DeltaNet(ref net) => [Some(net.decay), Some(net.alpha_bias)],
-            _ => [None, None],
-        };
-        let ops = program.plans().flat_map(|(_, plan)| plan.ops());
-        Self(ops.flat_map(|(_, op)| of(op)).flatten().map(|id| (id, Vec::new())).collect())
+        let mut vectors = HashMap::new();
+        for (_, op) in program.plans().flat_map(|(_, plan)| plan.ops()) {
+            for weight in vectors_of(op) {
+                vectors.insert(weight, Vec::new());
+            }
+        }
+        Self(vectors)
     }
 
-    /// Keeps the next rows of `weight`, if it is a vector.
+    /// Appends `bytes` to the copy of `weight`, if that weight is used as a vector.
     pub fn upload(&mut self, weight: WeightId, bytes: &[u8]) {
         if let Some(values) = self.0.get_mut(&weight) {
             values.extend(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes));
         }
     }
 
+    /// The contents of the buffer that holds `constants`.
     pub fn words(&self, constants: &Constants) -> Vec<u32> {
         let mut words = Vec::new();
         for constant in &constants.0 {
             match constant {
                 Constant::Floats(id) => words.extend(self.0[id].iter().map(|value| value.to_bits())),
-                Constant::Turns(id) => words.extend(self.0[id].iter().flat_map(|&radians| {
-                    let fraction = ((f64::from(radians) / TAU).rem_euclid(1.0) * 2_f64.powi(64)) as u64;
-                    [(fraction >> 32) as u32, fraction as u32]
-                })),
+                Constant::RopeFrequencies(id) => {
+                    for &radians in &self.0[id] {
+                        let fraction = ((f64::from(radians) / TAU).rem_euclid(1.0) * 2_f64.powi(64)) as u64;
+                        words.extend([(fraction >> 32) as u32, fraction as u32]);
+                    }
+                }
             }
             words.resize(words.len().next_multiple_of(CHUNK as usize), 0);
         }

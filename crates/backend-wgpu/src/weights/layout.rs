@@ -1,22 +1,23 @@
-//! The layout of a row of weights on the device, and the repacking into it. `parts/weights.wgsl` reads it.
+//! Weight repacking: the layout of a weight row on the device, and the conversion from GGUF blocks to that layout.
+//! The dequantization code in `parts/dequantize.wgsl` reads the layout, and describes it.
 
 use half::{bf16, f16};
 use weftline_gguf::{Block, Coding, Format};
-use weftline_shaders::{Params, params};
+use weftline_shaders::parts::{ActivationEncoding, CodeField, Quantization, ScaleLayout, WeightFormat};
 
 use super::row_factor::{self, Float};
 
-/// The weights that one thread takes at a time.
+/// The weights in a chunk, which is the part of a row that one thread dequantizes at a time.
 pub const CHUNK: u32 = 32;
 
-/// The rows of one format and length. A row is a run of planes, each with an entry for every chunk.
+/// The layout of weight rows of one format and length. A row is a run of planes, each with an entry for every chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct RowLayout {
     pub format: Format,
     pub chunks: u32,
 }
 
-impl Layout {
+impl RowLayout {
     pub fn new(format: Format, columns: u32) -> Self {
         Self { format, chunks: columns.div_ceil(CHUNK) }
     }
@@ -26,19 +27,29 @@ impl Layout {
         self.format.coding().map_or(8 * self.format.block_bytes() as u32, |coding| coding.bits)
     }
 
-    /// Whether eight chunks share a block's scale, beside their own.
-    fn has_blocks(self) -> bool {
+    /// Whether eight chunks share the scale of a super-block, beside their own scales.
+    fn has_super_blocks(self) -> bool {
         self.format.block_weights() == 256
     }
 
+    /// The bytes of a chunk's own scale and minimum.
     fn scale_bytes(self) -> u32 {
-        self.format.coding().map_or(0, |coding| if coding.has_min && !self.has_blocks() { 4 } else { 2 })
+        match self.format.coding() {
+            None => 0,
+            Some(coding) if coding.has_min && !self.has_super_blocks() => 4,
+            Some(_) => 2,
+        }
     }
 
-    /// A multiple of 16.
+    /// The length of a repacked row in bytes, which is a multiple of 16.
     pub fn row_bytes(self) -> u32 {
-        let blocks = if self.has_blocks() { self.chunks / 2 } else { 0 };
-        (self.chunks * (4 * self.bits() + self.scale_bytes()) + blocks).next_multiple_of(16)
+        let super_block_bytes = if self.has_super_blocks() { self.chunks / 2 } else { 0 };
+        (self.chunks * (4 * self.bits() + self.scale_bytes()) + super_block_bytes).next_multiple_of(16)
+    }
+
+    /// The length of a repacked row in quads of words, the unit in which kernels load weights.
+    pub fn row_quads(self) -> u32 {
+        self.row_bytes() / 16
     }
 
     /// A power of two that bounds a weight, in units of the largest block scale or minimum of its row. Scales are
@@ -46,31 +57,54 @@ impl Layout {
     fn headroom(self) -> u32 {
         let Some(coding) = self.format.coding() else { return 1 };
         let levels = if coding.table.is_some() { 128 } else { 1 << coding.bits };
-        let group_scales = if self.has_blocks() { 128 } else { 1 };
+        let group_scales = if self.has_super_blocks() { 128 } else { 1 };
         levels * group_scales
     }
 
-    /// Describes the format to `parts/weights.wgsl`.
-    pub fn params(self) -> Params {
-        let mut all = params! {
-            name: self.format.to_string(), bits: self.bits(), scale_bytes: self.scale_bytes(), blocks: self.has_blocks(),
-            headroom: self.headroom(),
-        };
-        let Some(coding) = self.format.coding() else { return all };
-        // A signed level goes to the top of its byte, where it needs no sign extension.
-        let raised = if coding.zero == 0 { 0 } else { 8 - coding.bits };
-        let field = |Field { bits, word, low }| {
-            params! { bits, word, low: low + raised, mask: (((1 << bits) - 1) << (low + raised)) * 0x0101_0101_u32 }
-        };
-        let table = coding.table.map(|levels| bytemuck::pod_collect_to_vec::<i8, u32>(levels));
-        all.0.extend(params! {
-            fields: fields(coding.bits).map(field).collect::<Vec<_>>(), table, unit: 1.0 / (1 << raised) as f32,
-            has_min: coding.has_min, group: coding.group as u32, power_of_two: coding.power_of_two,
-        }.0);
-        all
+    /// Describes the format to a kernel that multiplies in `encoding`.
+    pub fn describe(self, encoding: ActivationEncoding) -> WeightFormat {
+        WeightFormat {
+            name: self.format.to_string(),
+            quads: self.bits() / 4,
+            headroom: if encoding == ActivationEncoding::F16 { self.headroom() } else { 1 },
+            quantization: self.format.coding().map(|coding| self.describe_quantization(coding)),
+        }
     }
 
-    /// Repacks one stored row into `row`, which is zeroed and [`row_bytes`](Self::row_bytes) long. It returns the
+    fn describe_quantization(self, coding: Coding) -> Quantization {
+        // A signed level is unpacked to the top of its byte, where it needs no sign extension.
+        let raised = if coding.zero == 0 { 0 } else { 8 - coding.bits };
+        let has_scale_per_half = coding.group == 16;
+        let scales = if self.has_super_blocks() {
+            match (has_scale_per_half, coding.has_min) {
+                (false, false) => ScaleLayout::Byte,
+                (false, true) => ScaleLayout::ByteWithMin,
+                (true, false) => ScaleLayout::BytePerHalf,
+                (true, true) => ScaleLayout::NibblePerHalfWithMin,
+            }
+        } else if coding.power_of_two {
+            ScaleLayout::PowerOfTwo
+        } else if coding.has_min {
+            ScaleLayout::F16WithMin
+        } else {
+            ScaleLayout::F16
+        };
+        Quantization {
+            bits: coding.bits,
+            codes: std::array::from_fn(|run| {
+                fields(coding.bits).map(|field| field.locate(run as u32, raised)).collect()
+            }),
+            table: coding.table.map(|&levels| bytemuck::cast(levels)),
+            unit: (1.0 / (1 << raised) as f32).into(),
+            scales,
+            scales_per_word: 4 / self.scale_bytes(),
+            has_scale_per_half,
+            has_min: coding.has_min,
+            has_super_blocks: self.has_super_blocks(),
+        }
+    }
+
+    /// Repacks one stored row into `row`, which is zeroed and [`row_bytes`](Self::row_bytes) long. Returns the
     /// row factor, by which the kernels multiply what they compute from `row`.
     pub fn repack(self, stored: &[u8], row: &mut [u8]) -> f32 {
         self.arrange_planes(stored, row);
@@ -78,7 +112,7 @@ impl Layout {
         row_factor::scale_up(float, &mut row[start as usize..])
     }
 
-    /// The type of a row's floats, and the byte at which they begin. They run to the end of the row.
+    /// The type of a row's floats, and the byte at which those floats begin. They run to the end of the row.
     fn floats(self) -> (Float, u32) {
         let codes = 4 * self.bits() * self.chunks;
         match (self.format, self.format.coding()) {
@@ -86,11 +120,12 @@ impl Layout {
             (Format::BF16, _) => (Float::BF16, 0),
             (_, None) => (Float::F32, 0),
             (_, Some(coding)) if coding.power_of_two => (Float::BF16, codes),
-            _ if self.has_blocks() => (Float::F16, codes + self.scale_bytes() * self.chunks),
+            _ if self.has_super_blocks() => (Float::F16, codes + self.scale_bytes() * self.chunks),
             _ => (Float::F16, codes),
         }
     }
 
+    /// Moves the codes and scales of a stored row into their planes.
     fn arrange_planes(self, stored: &[u8], row: &mut [u8]) {
         let Some(coding) = self.format.coding() else {
             let planes = self.bits() as usize / 4;
@@ -110,7 +145,8 @@ impl Layout {
         }
     }
 
-    /// With the width of a code as a constant, the packing loops become a few vector instructions.
+    /// Repacks a quantized row. With the width of a code as a constant, the packing loops become a few vector
+    /// instructions.
     fn repack_blocks<const BITS: usize>(self, coding: Coding, stored: &[u8], row: &mut [u8]) {
         let chunks = self.chunks as usize;
         let per_block = self.format.block_weights() / CHUNK as usize;
@@ -142,14 +178,31 @@ impl Layout {
     }
 }
 
-/// Some bits of every code of a chunk: `bits` of them from bit `low`, in as many words from `word`.
+/// Some bits of every code of a chunk. A field of `bits` bits fills as many words: the first four codes take the
+/// lowest bits of each byte of the first word, the next four those of the second word, and so on, after which the
+/// codes start again at the first word with the bits above.
 struct Field {
     bits: u32,
+    /// The first of the field's words among the chunk's codes.
     word: u32,
+    /// The lowest bit of a code that belongs to the field.
     low: u32,
 }
 
-/// Cuts a code into fields of 8, 4, 2 or 1 bits, which pack into bytes without straddling them.
+impl Field {
+    /// How a kernel extracts this field of codes `4 * run` to `4 * run + 3`, shifted left by `raised` in their bytes.
+    fn locate(self, run: u32, raised: u32) -> CodeField {
+        let stored_bit = run / self.bits * self.bits;
+        let unpacked_bit = self.low + raised;
+        CodeField {
+            word: self.word + run % self.bits,
+            shift: stored_bit as i32 - unpacked_bit as i32,
+            mask: (((1 << self.bits) - 1) << unpacked_bit) * 0x0101_0101,
+        }
+    }
+}
+
+/// Cuts a code into fields of 8, 4, 2 or 1 bits, so that no field straddles two bytes.
 #[inline(always)]
 fn fields(bits: u32) -> impl Iterator<Item = Field> {
     let top = 1 << bits.ilog2();
@@ -159,7 +212,7 @@ fn fields(bits: u32) -> impl Iterator<Item = Field> {
         .filter(|field| field.bits > 0)
 }
 
-/// The words of one chunk. Flipping the bit of `zero` turns a code into its level, in two's complement.
+/// Packs the codes of one chunk. Flipping the bit of `zero` turns a code into its level, in two's complement.
 #[inline(always)]
 fn pack<const BITS: usize>(codes: &[u8; 32], zero: u8) -> [u8; 32] {
     let mut words = [0; 32];

@@ -1,4 +1,4 @@
-//! Weights on the device: where they go, and in what layout.
+//! Weights on the device: which buffer holds them, and the layout into which they are repacked.
 
 mod constants;
 mod layout;
@@ -6,6 +6,6 @@ mod placement;
 mod row_factor;
 
 pub use constants::{Constant, Constants, Vectors};
-pub use layout::{CHUNK, Layout};
-pub use placement::{Placement, Shard, expert_count, product, siblings};
+pub use layout::{CHUNK, RowLayout};
+pub use placement::{GROUP_LIMITS, Placement, Shard, expert_count};
 pub use row_factor::FACTOR_BYTES;

@@ -1,73 +1,66 @@
-//! Decides which buffer holds each row of each matrix. Matrices that multiply the same input share a buffer,
-//! so that one dispatch can do them all. A matrix that exceeds a binding is cut into shards. A buffer has
-//! the rows of all its shards, and then their row factors in the same order.
+//! Decides which buffer holds each row of each matrix.
+//!
+//! Matrices that multiply the same input share a buffer, so that one dispatch can read them all. A matrix that
+//! exceeds the device's largest binding is sharded by rows, or by whole experts. A buffer holds the rows of all its
+//! shards, and then their row factors in the same order.
 
 use std::collections::HashMap;
 
+use weftline_kernels::fusion::{self, GroupLimits};
 use weftline_kernels::{Error, Op, Plan, Program, Result, Value, WeightId};
 
-use super::Layout;
+use super::RowLayout;
 use super::row_factor::FACTOR_BYTES;
 
-/// With its inputs and constants, a dispatch then has the eight bindings that every device allows.
-const MAX_SIBLINGS: usize = 4;
+/// The groups of matmuls that one dispatch can run. With four outputs, its inputs and its constants, a dispatch has
+/// the eight bindings that every device allows.
+pub const GROUP_LIMITS: GroupLimits =
+    GroupLimits { max_matmuls: 4, max_results: usize::MAX, mixes_quantized_and_float: false };
 
 /// Consecutive rows of one matrix in one buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Shard {
-    pub layout: Layout,
+    pub layout: RowLayout,
     pub buffer: usize,
-    /// Where its rows begin, in bytes.
+    /// The byte of the buffer at which the shard's rows begin.
     pub offset: u64,
-    /// Where its row factors begin, in bytes.
+    /// The byte of the buffer at which the shard's row factors begin.
     pub factor_offset: u64,
+    /// The shard's first row within the matrix.
     pub first_row: u32,
     pub rows: u32,
 }
 
 impl Shard {
+    /// The size of the rows, without their factors.
     pub fn bytes(&self) -> u64 {
         u64::from(self.rows) * u64::from(self.layout.row_bytes())
     }
 
-    /// Where its row factors begin, in the words that a kernel counts.
-    pub fn factor_word(&self) -> u32 {
+    /// The quad of words at which the shard's rows begin.
+    pub fn first_quad(&self) -> u32 {
+        (self.offset / 16) as u32
+    }
+
+    /// The word at which the shard's row factors begin.
+    pub fn first_factor(&self) -> u32 {
         (self.factor_offset / FACTOR_BYTES) as u32
     }
 }
 
+/// The shards of every matrix of a program.
 #[derive(Debug, Default)]
 pub struct Placement {
     shards: HashMap<WeightId, Vec<Shard>>,
-    /// The size of each buffer, and the first matrix in it.
+    /// The size of each buffer, and the first matrix in that buffer.
     pub buffers: Vec<(u64, WeightId)>,
 }
 
-/// A product's input, its matrix, and the route if it is a product with experts.
-pub fn product(op: &Op) -> Option<(Value, WeightId, Option<Value>)> {
-    match *op {
-        Op::MatMul { x, weight, .. } => Some((x, weight, None)),
-        Op::ExpertMatMul { x, weight, route } => Some((x, weight, Some(route))),
-        _ => None,
-    }
-}
-
-/// Groups the products among `ops` that can share a dispatch: they have the same input, treated alike.
-pub fn siblings(program: &Program, plan: &Plan, ops: impl Iterator<Item = Value>) -> Vec<Vec<Value>> {
-    let mut groups = Vec::<Vec<Value>>::new();
-    let mut open = HashMap::new();
-    for value in ops {
-        let Some((x, weight, route)) = product(plan.op(value)) else { continue };
-        let key = (x, route, program[weight].format.coding().is_some());
-        match open.get(&key).and_then(|&group: &usize| groups.get_mut(group)) {
-            Some(group) if group.len() < MAX_SIBLINGS => group.push(value),
-            _ => {
-                open.insert(key, groups.len());
-                groups.push(vec![value]);
-            }
-        }
-    }
-    groups
+/// A matrix that is to be placed.
+struct Matrix {
+    weight: WeightId,
+    /// The rows that must stay in one shard: those of one expert, or else 1.
+    indivisible_rows: u32,
 }
 
 /// The number of experts that `route` chooses among.
@@ -79,55 +72,56 @@ impl Placement {
     /// Places every matrix of `program` in buffers of at most `limit` bytes.
     pub fn new(program: &Program, limit: u64) -> Result<Self> {
         let mut placement = Self::default();
-        // Experts go first, as they alone cannot be cut at any row.
-        for experts in [true, false] {
+        // Experts are placed first, because only they cannot be cut at every row.
+        for places_experts in [true, false] {
             for (_, plan) in program.plans() {
-                for group in siblings(program, plan, plan.ops().map(|(value, _)| value)) {
-                    let members = group.iter().filter_map(|&value| product(plan.op(value)));
-                    let members = members.filter(|(_, _, route)| route.is_some() == experts);
-                    let unit = |weight: WeightId, route: Option<Value>| {
-                        route.map_or(1, |route| program[weight].rows / expert_count(plan, route))
-                    };
-                    placement.place(
-                        program,
-                        members.map(|(_, id, route)| (id, unit(id, route))).collect(),
-                        limit,
-                    )?;
+                let ops = plan.ops().map(|(value, _)| value);
+                for group in fusion::group_by_input(program, plan, ops, GROUP_LIMITS) {
+                    let mut matrices = Vec::new();
+                    for matmul in group.iter().filter(|matmul| matmul.route.is_some() == places_experts) {
+                        let indivisible_rows = match matmul.route {
+                            Some(route) => program[matmul.weight].rows / expert_count(plan, route),
+                            None => 1,
+                        };
+                        matrices.push(Matrix { weight: matmul.weight, indivisible_rows });
+                    }
+                    placement.place(program, &matrices, limit)?;
                 }
             }
         }
         for (_, op) in program.plans().flat_map(|(_, plan)| plan.ops()) {
             if let Op::Embed { table } = *op {
-                placement.place(program, vec![(table, 1)], limit)?;
+                placement.place(program, &[Matrix { weight: table, indivisible_rows: 1 }], limit)?;
             }
         }
         Ok(placement)
     }
 
-    /// Each matrix comes with the number of rows that must stay together.
-    fn place(&mut self, program: &Program, matrices: Vec<(WeightId, u32)>, limit: u64) -> Result<()> {
+    /// Places those of `matrices` that have no place yet next to each other, in as few new buffers as possible.
+    fn place(&mut self, program: &Program, matrices: &[Matrix], limit: u64) -> Result<()> {
         // Kernels read a buffer in pieces of 16 bytes.
         let limit = limit / 16 * 16;
         let mut members = Vec::new();
         let mut used = 0;
-        for (id, unit) in matrices {
+        for &Matrix { weight: id, indivisible_rows } in matrices {
             if self.shards.contains_key(&id) {
                 continue;
             }
             self.shards.insert(id, Vec::new());
             let weight = &program[id];
-            let layout = Layout::new(weight.format, weight.columns);
+            let layout = RowLayout::new(weight.format, weight.columns);
             let row_bytes = u64::from(layout.row_bytes()) + FACTOR_BYTES;
-            let block_bytes = u64::from(unit) * row_bytes;
+            let block_bytes = u64::from(indivisible_rows) * row_bytes;
             if block_bytes > limit {
                 return Err(Error::Unsupported(format!(
                     "`{}` needs {block_bytes} bytes in one piece, but this GPU binds at most {limit}",
                     weight.name
                 )));
             }
-            let most = ((limit / block_bytes).min((weight.rows / unit).into()) as u32) * unit;
-            for first_row in (0..weight.rows).step_by(most as usize) {
-                let rows = most.min(weight.rows - first_row);
+            let max_blocks = (limit / block_bytes).min((weight.rows / indivisible_rows).into());
+            let max_rows = max_blocks as u32 * indivisible_rows;
+            for first_row in (0..weight.rows).step_by(max_rows as usize) {
+                let rows = max_rows.min(weight.rows - first_row);
                 let bytes = u64::from(rows) * row_bytes;
                 if used + bytes > limit {
                     self.add_buffer(std::mem::take(&mut members));
@@ -141,7 +135,7 @@ impl Placement {
         Ok(())
     }
 
-    /// Gives `members` a buffer, if there are any, and fills in their places in it.
+    /// Adds a buffer for the shards in `members`, if there are any, and records where in the buffer each shard is.
     fn add_buffer(&mut self, members: Vec<(WeightId, Shard)>) {
         let Some(&(first, _)) = members.first() else { return };
         let buffer = self.buffers.len();
@@ -155,7 +149,7 @@ impl Placement {
         self.buffers.push((factor_offset.next_multiple_of(16), first));
     }
 
-    /// None for a weight that is only used as a vector.
+    /// The shards of `weight`, in the order of their rows. A weight that is only used as a vector has none.
     pub fn shards(&self, weight: WeightId) -> &[Shard] {
         self.shards.get(&weight).map_or(&[], Vec::as_slice)
     }

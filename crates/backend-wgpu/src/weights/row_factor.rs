@@ -4,7 +4,7 @@
 //! Each row is stored multiplied by a power of two, which brings its largest float to the top of the range of f16.
 //! A kernel multiplies the row's result by the inverse, the *row factor*. Both steps are exact, and the inner loops
 //! do no more work. Only an f16 that is over 2^28 times smaller than the largest of its row would stay
-//! subnormal. That one is stored as zero, so that every GPU reads the same.
+//! subnormal. Such a value is stored as zero, so that every GPU reads the same weights.
 
 use half::{bf16, f16};
 
@@ -13,10 +13,11 @@ pub const FACTOR_BYTES: u64 = 4;
 
 /// The exponent of a row's largest float after scaling. With 15, an f32 could round to infinity in an f16 tile.
 const TOP_EXPONENT: i32 = 14;
-/// Keeps the factor of a row of zeros, and its products with other factors, well within the range of f32.
+/// The largest exponent of the scaling. It keeps the factor of a row of zeros, and the products of that factor with
+/// others, well within the range of f32.
 const MAX_SHIFT: i32 = 60;
 
-/// The type of a row's weights, or of its block scales and minimums if it is quantized.
+/// The type of a row's weights, or of its block scales and minimums if the row is quantized.
 #[derive(Clone, Copy, Debug)]
 pub enum Float {
     F16,
@@ -68,8 +69,8 @@ fn largest_finite(float: Float, bytes: &[u8]) -> f32 {
     }
 }
 
-/// Multiplies an f16 by `gain`, which is 2^`shift`. It works on the bits, because a conversion to f32 and back
-/// would slow the loading of an F16 model.
+/// Multiplies an f16 by `gain`, which is 2^`shift`. The function works on the bits, because a conversion to f32
+/// and back would slow the loading of an F16 model.
 fn scaled_f16(bits: u16, shift: u16, gain: f32) -> u16 {
     let sign = bits & 0x8000;
     let magnitude = bits & 0x7fff;

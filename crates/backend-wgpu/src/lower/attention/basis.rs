@@ -1,56 +1,93 @@
-//! The ops of the basis cache. Each has one portable kernel, and takes in no other op.
+//! Lowers the ops of the experimental `basis` KV cache. Each op has one portable kernel in `shaders/wgsl/basis/`, and
+//! fuses nothing.
 
-use weftline_kernels::{Basis, BasisAttention, StateId, Value};
-use weftline_shaders::{Access, params};
+use weftline_kernels::{Basis, BasisAttention, BasisOp, CachePolicy, StateId, Value};
+use weftline_shaders::Access;
+use weftline_shaders::kernels::{self, BasisIndex, BasisLayout, BasisWrite, BasisWriteStage};
+use weftline_shaders::parts::{KvCacheLayout, QueryLayout};
 
-use super::Tiling;
-use crate::lower::{Dispatch, Lowering};
+use super::policy::Tier;
+use super::tiling::MAX_SPLITS;
+use crate::lower::{BUSY_WORKGROUPS, Dispatch, Lowering};
 use crate::resource::Resource;
 use crate::weights::Constants;
 
 impl Lowering<'_> {
-    pub(in crate::lower) fn basis_index(&mut self, value: Value, state: StateId, table_rows: u32) {
-        let index = Dispatch::new("basis_index", params! { table_rows }, [self.bucket.sequences, 1, 1])
-            .reads("spans", Resource::Spans)
-            .reads("rows", Resource::Rows)
-            .writes("state", Resource::State(state))
-            .writes("out", self.home(value));
-        self.dispatches.push(index);
-    }
-
-    pub(in crate::lower) fn basis_write(&mut self, keys: Value, values: Value, index: Value, basis: Basis) {
-        let grid = [self.program[basis.cache].heads, self.bucket.rows, 1];
-        for (fills, access) in [(true, [Access::Read, Access::Write]), (false, [Access::Write, Access::Read])]
-        {
-            let write = self
-                .with_basis(Dispatch::new("basis_write", params! { fills }, grid), basis, access)
-                .reads("keys", self.home(keys))
-                .reads("values", self.home(values))
-                .reads("index", self.home(index));
-            self.dispatches.push(write);
+    pub(in crate::lower) fn basis(&mut self, value: Value, op: &BasisOp) {
+        match *op {
+            BasisOp::Index { state, rows } => self.basis_index(value, state, rows),
+            BasisOp::Write { keys, values, index, basis } => self.basis_write(keys, values, index, basis),
+            BasisOp::Attention(ref attention) => self.basis_attention(value, attention),
         }
     }
 
-    pub(in crate::lower) fn basis_attention(&mut self, value: Value, op: &BasisAttention) {
-        let shape = self.shape(op.queries, op.basis.cache, op.window);
-        let mut constants = Constants::default();
-        let params = params! {
-            query_heads: shape.query_heads, query_sets: 1_u32, scale: op.scale,
-            window: op.window, causal: true, sinks: None::<u32>, older_from: None::<u32>,
-            rope: op.rotation.map(|rotation| self.rope_params(rotation, None, &mut constants)),
-        };
-        let attention = self
-            .with_basis(Tiling::basis(&shape).dispatch().with(params), op.basis, [Access::Read; 2])
-            .reads("queries", self.home(op.queries))
-            .reads("constants", self.constants(constants));
-        let out = self.home(value);
-        self.finish(attention, None, [shape.query_heads, shape.cache.head_size], out);
+    fn basis_index(&mut self, value: Value, state: StateId, table_rows: u32) {
+        let dispatch = Dispatch::new(BasisIndex { table_rows }, [self.bucket.sequences, 1, 1])
+            .labelled("basis_index".into())
+            .reads("spans", Resource::Spans)
+            .reads("rows", Resource::Rows)
+            .writes("state", Resource::State(state))
+            .writes("out", self.buffer_of(value));
+        self.dispatches.push(dispatch);
     }
 
-    /// Gives `dispatch` what `parts/basis.wgsl` needs, with this access to the cache and to the table.
-    fn with_basis(&self, dispatch: Dispatch, basis: Basis, [cache, table]: [Access; 2]) -> Dispatch {
-        let table_rows = self.program[basis.table] / self.program[basis.cache].width();
-        let dispatch = self.with_cache(dispatch.with(params! { table_rows }), basis.cache, cache);
-        dispatch.binds("table", Resource::State(basis.table), table)
+    fn basis_write(&mut self, keys: Value, values: Value, index: Value, basis: Basis) {
+        let layout = self.basis_layout(basis);
+        let grid = [layout.cache.heads, self.bucket.rows, 1];
+        for stage in [BasisWriteStage::Bases, BasisWriteStage::Differences] {
+            let written_by = |writer| if stage == writer { Access::Write } else { Access::Read };
+            let dispatch = Dispatch::new(BasisWrite { basis: layout, stage }, grid)
+                .labelled("basis_write".into())
+                .binds_kv_cache(basis.cache, written_by(BasisWriteStage::Differences))
+                .binds("table", Resource::State(basis.table), written_by(BasisWriteStage::Bases))
+                .reads("keys", self.buffer_of(keys))
+                .reads("values", self.buffer_of(values))
+                .reads("index", self.buffer_of(index));
+            self.dispatches.push(dispatch);
+        }
+    }
+
+    fn basis_attention(&mut self, value: Value, op: &BasisAttention) {
+        let layout = self.basis_layout(op.basis);
+        let head_size = layout.cache.head_size;
+        let query_heads = self.plan.width(op.queries) / head_size;
+        let rows = self.bucket.rows;
+        let policy = CachePolicy { window: op.window, ..CachePolicy::default() };
+        let tier = Tier::recent(op.basis.cache, policy, true, self.bucket.depth);
+
+        // The kernel's workgroups are small and slow, so there should be many of them.
+        let wanted_splits = (8 * BUSY_WORKGROUPS / (rows * query_heads)).clamp(1, MAX_SPLITS);
+        let tiles = tier.depth.div_ceil(kernels::BasisAttention::TILE);
+        let splits = wanted_splits.min(tiles).next_power_of_two();
+        let needs_merge = splits > 1;
+
+        let mut constants = Constants::default();
+        let kernel = kernels::BasisAttention {
+            basis: layout,
+            visible: tier.visible,
+            queries: QueryLayout { heads: query_heads, sets: 1, scale: op.scale.into() },
+            rope: op.rotation.map(|rotation| self.plain_rope(rotation, &mut constants)),
+            partial: needs_merge,
+        };
+        let dispatch = Dispatch::new(kernel, [query_heads, splits, rows])
+            .labelled("basis_attention".into())
+            .binds_kv_cache(op.basis.cache, Access::Read)
+            .reads("table", Resource::State(op.basis.table))
+            .reads("queries", self.buffer_of(op.queries))
+            .reads("constants", self.constants(constants));
+        let out = self.buffer_of(value);
+        if needs_merge {
+            self.push_and_merge(dispatch, None, query_heads, head_size, out);
+        } else {
+            self.dispatches.push(dispatch.writes("out", out));
+        }
+    }
+
+    fn basis_layout(&self, basis: Basis) -> BasisLayout {
+        BasisLayout {
+            // A page's header names the table row of each position.
+            cache: KvCacheLayout { header_words: 1, ..self.kv_cache_layout(basis.cache) },
+            table_rows: self.program[basis.table] / self.program[basis.cache].width(),
+        }
     }
 }

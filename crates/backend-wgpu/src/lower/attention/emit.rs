@@ -1,85 +1,189 @@
-//! The dispatches of an attention: one for each of its caches, and one to merge their splits.
+//! Emits the dispatches of an attention: flash attention or flash decoding over each tier of the KV cache, and the
+//! merge of their splits (split-K).
 
-use weftline_kernels::KvCacheId;
-use weftline_shaders::{Access, Params, params};
+use weftline_kernels::{Attention, Value};
+use weftline_shaders::Access;
+use weftline_shaders::kernels::{
+    AttentionCoop, AttentionMerge, AttentionSplit, FusedCacheWrite, SplitTiling,
+};
+use weftline_shaders::parts::{HeadTransform, KvCacheLayout, QueryLayout};
 
-use super::{Reading, Source, Tiling};
+use super::heads::PendingHeads;
+use super::preparation::CacheWrite;
+use super::tiling::{AttentionKernel, AttentionTiling, TiledTier};
 use crate::lower::{Dispatch, Lowering};
 use crate::resource::Resource;
-use crate::rules::Kernel;
 use crate::weights::Constants;
 
+/// An attention op, with the ops that its kernel fuses.
+pub struct FusedAttention<'a> {
+    pub op: &'a Attention,
+    pub kernel: AttentionKernel,
+    pub queries: QuerySource<'a>,
+    pub cache_write: Option<FusedWrite<'a>>,
+    /// The size of the Hadamard transform that the kernel ends with.
+    pub output_hadamard: Option<u32>,
+    /// The value that the last fused op makes.
+    pub out: Value,
+}
+
+/// Where an attention kernel finds its queries.
+#[derive(Clone, Copy)]
+pub enum QuerySource<'a> {
+    /// The kernel reads a value, and itself applies whatever the heads still need.
+    Fused(PendingHeads<'a>),
+    /// An earlier dispatch left `sets` sets of heads for each token in `buffer`. A second set scores the sinks.
+    Prepared { buffer: Resource, sets: u32 },
+}
+
+/// A write to the KV cache that the flash decoding kernel does before it attends.
+#[derive(Clone, Copy)]
+pub struct FusedWrite<'a> {
+    pub write: CacheWrite<'a>,
+    /// The tokens whose keys and values each workgroup prepares.
+    pub tokens: u32,
+}
+
+impl FusedAttention<'_> {
+    /// Whether the tiers' dispatches leave partial results, which must then be merged.
+    fn needs_merge(&self) -> bool {
+        self.kernel.recent.grid[1] > 1 || self.kernel.older.is_some()
+    }
+}
+
 impl Lowering<'_> {
-    pub(super) fn read(&mut self, reading: &Reading<'_>) {
-        let Reading { op, tiling, older, .. } = reading;
-        let head_size = self.program[op.cache].head_size;
-        let out = self.home(reading.out);
-        let query_heads = self.plan.width(op.queries) / head_size;
-
-        let sinks = op.policy.sinks.map(|sinks| sinks.count);
-        let mut recent = self.reader(reading, op.cache, tiling, params! { sinks, older_from: None::<u32> });
-        recent.grid[1] += u32::from(sinks.is_some());
-        let older = op.policy.older.zip(older.as_ref()).map(|(cache, tiling)| {
-            let older_from = op.policy.window.map(|window| window + sinks.unwrap_or(0));
-            self.reader(reading, cache, tiling, params! { sinks: None::<u32>, older_from })
-        });
-        self.finish(recent, older, [query_heads, head_size], out);
+    pub(super) fn attend(&mut self, attention: &FusedAttention<'_>) {
+        let out = self.buffer_of(attention.out);
+        let recent = self.read_tier(attention, &attention.kernel.recent);
+        if attention.needs_merge() {
+            let older = attention.kernel.older.as_ref().map(|older| self.read_tier(attention, older));
+            let query_heads = self.query_layout(attention).heads;
+            let head_size = self.program[attention.op.cache].head_size;
+            self.push_and_merge(recent, older, query_heads, head_size, out);
+        } else {
+            self.dispatches.push(recent.writes("out", out));
+        }
     }
 
-    /// The dispatch that reads `id`, without its output. `reach` says which positions.
-    fn reader(&mut self, reading: &Reading<'_>, id: KvCacheId, tiling: &Tiling, reach: Params) -> Dispatch {
-        let op = reading.op;
-        let cache = self.program[id];
+    /// The dispatch that attends to one tier of the KV cache. Its output is not bound yet.
+    fn read_tier(&mut self, attention: &FusedAttention<'_>, tiled: &TiledTier) -> Dispatch {
+        let cache = self.kv_cache_layout(tiled.tier.cache);
+        let queries = self.query_layout(attention);
+        let mut dispatch = match tiled.tiling {
+            AttentionTiling::Split(tiling) => self.flash_decoding(attention, tiled, tiling, cache),
+            AttentionTiling::Coop(tiling) => {
+                let visible = tiled.tier.visible;
+                let kernel =
+                    AttentionCoop { tiling, cache, visible, queries, partial: attention.needs_merge() };
+                Dispatch::new(kernel, tiled.grid)
+                    .binds_kv_cache(tiled.tier.cache, Access::Read)
+                    .reads("spans", Resource::Spans)
+                    .reads("queries", self.query_buffer(attention.queries))
+            }
+        };
+
+        let rule = attention.kernel.rule;
+        let encoding = self.program[tiled.tier.cache].encoding;
+        let mut label =
+            format!("{} {}/{}x{} {encoding:?}", rule.name, queries.heads, cache.heads, cache.head_size);
+        if attention.cache_write.is_some() {
+            label += " +cache_write";
+        }
+        if attention.output_hadamard.is_some() {
+            label += " +hadamard";
+        }
+        dispatch.multiplies_in_f16 = rule.multiplies_in_f16();
+        dispatch.labelled(label)
+    }
+
+    fn flash_decoding(
+        &mut self,
+        attention: &FusedAttention<'_>,
+        tiled: &TiledTier,
+        tiling: SplitTiling,
+        cache: KvCacheLayout,
+    ) -> Dispatch {
         let mut constants = Constants::default();
-        let query_heads = self.plan.width(op.queries) / cache.head_size;
-        let (query, queries, query_sets) = match reading.queries {
-            Source::Inline(heads) => (Some(heads), self.home(heads.x), 1),
-            Source::Prepared(buffer, sets) => (None, buffer, sets),
+        let query_transform = match &attention.queries {
+            QuerySource::Fused(heads) => self.head_transform(heads, &mut constants),
+            QuerySource::Prepared { .. } => HeadTransform::default(),
         };
-        let [key, value] = [0, 1].map(|part| reading.written.as_ref().map(|(entry, _)| &entry.heads[part]));
-        let params = params! {
-            query_heads, query_sets, scale: op.scale, window: op.policy.window, causal: op.causal,
-            hadamard: reading.hadamard, fresh_rows: reading.written.as_ref().map_or(1, |&(_, rows)| rows),
-            query: self.heads_params(query.as_ref(), &mut constants),
-            key: self.heads_params(key, &mut constants),
-            value: self.heads_params(value, &mut constants),
+        let cache_write = attention.cache_write.map(|FusedWrite { write, tokens }| FusedCacheWrite {
+            tokens,
+            key: self.head_transform(&write.keys, &mut constants),
+            value: self.head_transform(&write.values, &mut constants),
+        });
+        let kernel = AttentionSplit {
+            tiling,
+            cache,
+            visible: tiled.tier.visible,
+            queries: self.query_layout(attention),
+            query_transform,
+            cache_write,
+            output_hadamard: attention.output_hadamard,
+            has_constants: !constants.is_empty(),
+            partial: attention.needs_merge(),
         };
-        let (access, write) =
-            if key.is_some() { (Access::Write, " +cache_write") } else { (Access::Read, "") };
-        let mix = if reading.hadamard.is_some() { " +hadamard" } else { "" };
-        let shape = format!("{query_heads}/{}x{} {:?}", cache.heads, cache.head_size, cache.encoding);
-        self.with_cache(tiling.dispatch().with(params).with(reach), id, access)
-            .labelled(format!("{} {shape}{write}{mix}", reading.rule.name))
-            .reads("spans", (reading.rule.kernel == Kernel::AttentionCoop).then_some(Resource::Spans))
-            .reads("queries", queries)
-            .reads("keys", key.map(|key| self.home(key.x)))
-            .reads("values", value.map(|value| self.home(value.x)))
-            .reads("constants", self.constants(constants))
+
+        let access = if cache_write.is_some() { Access::Write } else { Access::Read };
+        let mut dispatch = Dispatch::new(kernel, tiled.grid)
+            .binds_kv_cache(tiled.tier.cache, access)
+            .reads("queries", self.query_buffer(attention.queries));
+        if let Some(FusedWrite { write, .. }) = attention.cache_write {
+            dispatch = dispatch
+                .reads("keys", self.buffer_of(write.keys.x))
+                .reads("values", self.buffer_of(write.values.x));
+        }
+        dispatch.reads("constants", self.constants(constants))
     }
 
-    /// Pushes the dispatches that read the caches, and then a merge unless there is only one split in all.
-    pub(super) fn finish(
+    fn query_layout(&self, attention: &FusedAttention<'_>) -> QueryLayout {
+        let op = attention.op;
+        let sets = match attention.queries {
+            QuerySource::Fused(_) => 1,
+            QuerySource::Prepared { sets, .. } => sets,
+        };
+        let heads = self.plan.width(op.queries) / self.program[op.cache].head_size;
+        QueryLayout { heads, sets, scale: op.scale.into() }
+    }
+
+    fn query_buffer(&mut self, queries: QuerySource<'_>) -> Resource {
+        match queries {
+            QuerySource::Fused(heads) => self.buffer_of(heads.x),
+            QuerySource::Prepared { buffer, .. } => buffer,
+        }
+    }
+
+    /// Pushes the dispatches that leave partial results for each tier, and then the dispatch that merges those results
+    /// into `out`.
+    pub(super) fn push_and_merge(
         &mut self,
         recent: Dispatch,
         older: Option<Dispatch>,
-        heads: [u32; 2],
+        query_heads: u32,
+        head_size: u32,
         out: Resource,
     ) {
-        if recent.grid[1] == 1 && older.is_none() {
-            return self.dispatches.push(recent.with(params! { partial: false }).writes("out", out));
-        }
-        let [query_heads, head_size] = heads;
-        let rows = self.bucket.rows;
-        let mut push = |dispatch: Dispatch| {
-            let splits = dispatch.grid[1];
-            let buffer = self.temporary(head_size + 2, rows * query_heads * splits);
-            self.dispatches.push(dispatch.with(params! { partial: true }).writes("out", buffer));
-            (buffer, splits)
-        };
-        let (partials, splits) = push(recent);
-        let (older, older_splits) = older.map(push).unzip();
-        let params = params! { head_size, query_heads, splits, older_splits: older_splits.unwrap_or(0) };
-        let merge = Dispatch::new("attention_merge", params, [head_size.div_ceil(32), query_heads, rows]);
-        self.dispatches.push(merge.reads("partials", partials).reads("older", older).writes("out", out));
+        let splits = recent.grid[1];
+        let older_splits = older.as_ref().map(|older| older.grid[1]);
+        let recent_results = self.push_partial(recent, query_heads, head_size);
+        let older_results = older.map(|older| self.push_partial(older, query_heads, head_size));
+
+        let kernel = AttentionMerge { head_size, query_heads, splits, older_splits };
+        let grid = [head_size.div_ceil(AttentionMerge::COLUMNS), query_heads, self.bucket.rows];
+        let merge = Dispatch::new(kernel, grid)
+            .reads("recent", recent_results)
+            .reads("older", older_results)
+            .writes("out", out);
+        self.dispatches.push(merge);
+    }
+
+    /// Pushes `dispatch` with a temporary for its partial results, and returns that temporary.
+    fn push_partial(&mut self, dispatch: Dispatch, query_heads: u32, head_size: u32) -> Resource {
+        let splits = dispatch.grid[1];
+        // A partial result has the weighted sums of a head, and then the softmax's maximum and total.
+        let results = self.temporary(head_size + 2, self.bucket.rows * query_heads * splits);
+        self.dispatches.push(dispatch.writes("out", results));
+        results
     }
 }

@@ -1,106 +1,141 @@
-//! The ops that a kernel can apply to heads as it loads them.
+//! The ops that a kernel can apply to attention heads as it loads them: RMSNorm (QK-norm), RoPE and a Hadamard
+//! transform.
+
+use std::slice;
 
 use weftline_kernels::{Op, Pairing, Rope, RopeParams, Value, WeightId};
-use weftline_shaders::{Params, params};
+use weftline_shaders::parts::{self, HeadNorm, HeadTransform};
 
 use crate::lower::Lowering;
 use crate::weights::{Constant, Constants};
 
-/// Heads that are still to be normed, turned and mixed, in that order.
+/// Heads in the value `x` that still need a norm, RoPE and a Hadamard transform, in that order. Each is optional.
 #[derive(Clone, Copy)]
-pub struct Heads<'a> {
+pub struct PendingHeads<'a> {
     pub x: Value,
     /// The op that reads `x`.
     reader: Value,
-    pub norm: Option<(Option<WeightId>, f32)>,
+    pub norm: Option<PendingNorm>,
     pub rope: Option<&'a Rope>,
+    /// The size of the Hadamard transform.
     pub hadamard: Option<u32>,
 }
 
-impl Heads<'_> {
+/// An RMSNorm over each head.
+#[derive(Clone, Copy)]
+pub struct PendingNorm {
+    weight: Option<WeightId>,
+    eps: f32,
+}
+
+impl PendingHeads<'_> {
     pub fn new(x: Value, reader: Value) -> Self {
         Self { x, reader, norm: None, rope: None, hadamard: None }
     }
 
+    /// Whether `x` holds the finished heads.
     pub fn is_ready(&self) -> bool {
         self.norm.is_none() && self.rope.is_none() && self.hadamard.is_none()
     }
 }
 
 impl<'a> Lowering<'a> {
-    /// Takes in the ops that make each of `reader`'s `inputs`, as far as nothing else needs them.
-    pub(super) fn take_in(&mut self, inputs: &[Value], reader: Value, head_size: u32) -> Vec<Heads<'a>> {
-        let mut sets: Vec<_> =
-            inputs.iter().map(|&x| self.take_in_turns(Heads::new(x, reader), head_size)).collect();
-        // Queries that are turned in two ways share their norm.
+    /// Fuses the ops that make each of the `inputs` of the op `reader`, as far back as no other op needs their results.
+    pub(super) fn fuse_heads(
+        &mut self,
+        inputs: &[Value],
+        reader: Value,
+        head_size: u32,
+    ) -> Vec<PendingHeads<'a>> {
+        let mut sets = Vec::new();
+        for &x in inputs {
+            sets.push(self.fuse_rotations(PendingHeads::new(x, reader), head_size));
+        }
+        // Queries that are rotated in two ways share their norm.
         for sharers in sets.chunk_by_mut(|a, b| a.x == b.x) {
             if let Op::Norm { x, weight, size, eps } = *self.plan.op(sharers[0].x)
                 && size == head_size
-                && self.claim(sharers, x)
+                && self.fuse_if_private(sharers, x)
             {
-                sharers.iter_mut().for_each(|heads| heads.norm = Some((weight, eps)));
+                for heads in sharers {
+                    heads.norm = Some(PendingNorm { weight, eps });
+                }
             }
         }
         sets
     }
 
-    fn take_in_turns(&mut self, mut heads: Heads<'a>, head_size: u32) -> Heads<'a> {
-        // A transform that follows an attention is that attention's to take in.
+    /// Fuses the Hadamard transform that makes `heads`, and then the RoPE before that transform.
+    fn fuse_rotations(&mut self, mut heads: PendingHeads<'a>, head_size: u32) -> PendingHeads<'a> {
+        // A transform that follows an attention is left for that attention to fuse.
         if let Op::Hadamard { x, size } = *self.plan.op(heads.x)
             && head_size.is_multiple_of(size)
             && !matches!(self.plan.op(x), Op::Attention(_))
-            && self.claim(std::slice::from_mut(&mut heads), x)
+            && self.fuse_if_private(slice::from_mut(&mut heads), x)
         {
             heads.hadamard = Some(size);
         }
         if let Op::Rope(rope) = self.plan.op(heads.x)
             && rope.head_size == head_size
-            && self.claim(std::slice::from_mut(&mut heads), rope.x)
+            && self.fuse_if_private(slice::from_mut(&mut heads), rope.x)
         {
             heads.rope = Some(rope);
         }
         heads
     }
 
-    /// If only `sharers` need the op that they start from, takes it in and starts them from its `input`.
-    fn claim(&mut self, sharers: &mut [Heads<'_>], input: Value) -> bool {
+    /// Fuses the op that `sharers` start from, if nothing else needs its result. They then start from that op's
+    /// `input`. Returns whether the op was fused.
+    fn fuse_if_private(&mut self, sharers: &mut [PendingHeads<'_>], input: Value) -> bool {
         let op = sharers[0].x;
         let is_sharer = |reader: &Value| sharers.iter().any(|heads| heads.reader == *reader);
-        let is_private = !self.is_result(op) && self.readers[op.index()].iter().all(is_sharer);
-        if is_private {
-            self.fused.insert(op);
-            sharers.iter_mut().for_each(|heads| (heads.x, heads.reader) = (input, op));
+        if self.is_result(op) || !self.readers[op.index()].iter().all(is_sharer) {
+            return false;
         }
-        is_private
+        self.fused.insert(op);
+        for heads in sharers {
+            heads.x = input;
+            heads.reader = op;
+        }
+        true
     }
 
-    /// What `parts/head.wgsl` needs.
-    pub(super) fn heads_params(&self, heads: Option<&Heads<'_>>, constants: &mut Constants) -> Params {
-        let norm = heads.and_then(|heads| heads.norm).map(|(weight, eps)| {
-            params! { eps, weight: weight.map(|weight| constants.add(self.program, Constant::Floats(weight))) }
-        });
-        let rope = heads
-            .and_then(|heads| heads.rope)
-            .map(|rope| self.rope_params(rope.rotation(), Some(rope), constants));
-        params! { norm, rope, hadamard: heads.and_then(|heads| heads.hadamard) }
-    }
-
-    /// What `parts/rope.wgsl` needs. `op` is the op that `rotation` belongs to, if any.
-    pub(super) fn rope_params(
+    /// The kernel parameters for `heads`. The norm's weight and RoPE's frequencies are added to `constants`.
+    pub(super) fn head_transform(
         &self,
-        rotation: RopeParams,
-        op: Option<&Rope>,
+        heads: &PendingHeads<'_>,
         constants: &mut Constants,
-    ) -> Params {
-        let scale = op.and_then(|rope| rope.position_scale);
-        params! {
-            pairs: self.program[rotation.frequencies].columns,
-            frequencies: constants.add(self.program, Constant::Turns(rotation.frequencies)),
-            adjacent: rotation.pairing == Pairing::Adjacent,
-            magnitude: rotation.magnitude,
-            period: scale.map(|scale| scale.period),
-            strength: scale.map(|scale| scale.strength),
-            last_position: op.and_then(|rope| rope.last_position),
+    ) -> HeadTransform {
+        let mut transform = HeadTransform { norm: None, rope: None, hadamard: heads.hadamard };
+        if let Some(PendingNorm { weight, eps }) = heads.norm {
+            let weight = weight.map(|weight| constants.add(self.program, Constant::Floats(weight)));
+            transform.norm = Some(HeadNorm { eps: eps.into(), weight });
+        }
+        if let Some(rope) = heads.rope {
+            let position_scale = rope
+                .position_scale
+                .map(|scale| parts::PositionScale { strength: scale.strength.into(), period: scale.period });
+            transform.rope = Some(parts::Rope {
+                position_scale,
+                last_position: rope.last_position,
+                ..self.plain_rope(rope.rotation(), constants)
+            });
+        }
+        transform
+    }
+
+    /// The kernel parameters for a RoPE that only rotates. Its frequencies are added to `constants`.
+    pub(super) fn plain_rope(&self, rope: RopeParams, constants: &mut Constants) -> parts::Rope {
+        parts::Rope {
+            pairs: self.program[rope.frequencies].columns,
+            pairing: match rope.pairing {
+                Pairing::Adjacent => parts::Pairing::Adjacent,
+                Pairing::Halves => parts::Pairing::Halves,
+            },
+            frequencies: constants.add(self.program, Constant::RopeFrequencies(rope.frequencies)),
+            magnitude: rope.magnitude.into(),
+            position_scale: None,
+            last_position: None,
         }
     }
 }

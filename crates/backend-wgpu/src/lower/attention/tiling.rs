@@ -1,121 +1,195 @@
-//! How the attention kernels divide their work.
+//! Chooses an attention's kernel, and divides its work among workgroups: by heads, by tokens, and by splits of the
+//! positions (the split-K of flash decoding).
 
-use weftline_kernels::{CacheEncoding, KvCache};
-use weftline_shaders::{Params, params};
+use weftline_kernels::{Attention, CacheEncoding, KvCache, Result};
+use weftline_shaders::kernels::{AttentionCoopTiling, SplitTiling};
 
+use super::policy::Tier;
 use crate::capabilities::{Capabilities, Cooperative};
-use crate::lower::{BUSY, Bucket, Dispatch};
+use crate::lower::{BUSY_WORKGROUPS, Bucket, Lowering};
+use crate::rules::{Kernel, Rule, Work};
 
+/// The most splits of an attention's positions in a dispatch that takes one token a workgroup.
+pub const MAX_SPLITS: u32 = 64;
+
+/// The kernel that an attention runs, with a dispatch for each tier of its KV cache.
+pub struct AttentionKernel {
+    pub rule: Rule,
+    pub recent: TiledTier,
+    pub older: Option<TiledTier>,
+    /// If the step allows the flash decoding kernel to fuse the write to the KV cache, the number of tokens whose keys
+    /// and values each workgroup would then prepare.
+    pub fresh_tokens: Option<u32>,
+}
+
+impl AttentionKernel {
+    pub fn is_flash_decoding(&self) -> bool {
+        matches!(self.recent.tiling, AttentionTiling::Split(_))
+    }
+}
+
+/// How one dispatch reads one tier of the KV cache.
+pub struct TiledTier {
+    pub tier: Tier,
+    pub tiling: AttentionTiling,
+    /// The workgroups along the heads, the splits and the tokens.
+    pub grid: [u32; 3],
+}
+
+/// How a workgroup of each attention kernel divides its work.
 #[derive(Clone, Copy)]
-pub struct Shape {
-    pub cache: KvCache,
-    pub query_heads: u32,
-    pub bucket: Bucket,
-    /// The most positions that a row sees.
-    pub depth: u32,
-    /// Whether the split kernel would end with a Hadamard transform.
-    pub mixes: bool,
+pub enum AttentionTiling {
+    Split(SplitTiling),
+    Coop(AttentionCoopTiling),
 }
 
-impl Shape {
-    /// The rows whose keys and values each workgroup of the split kernel would have to prepare in order to take in
-    /// the write to the cache, if it can.
-    pub fn fresh_rows(&self, device: &Capabilities) -> Option<u32> {
+/// Everything that the tiling of one tier depends on, apart from the device.
+#[derive(Clone, Copy)]
+struct TierShape {
+    tier: Tier,
+    cache: KvCache,
+    query_heads: u32,
+    bucket: Bucket,
+    /// Whether the flash decoding kernel would end with a Hadamard transform.
+    has_output_hadamard: bool,
+}
+
+impl Lowering<'_> {
+    pub(super) fn choose_attention_kernel(
+        &self,
+        op: &Attention,
+        has_output_hadamard: bool,
+    ) -> Result<AttentionKernel> {
+        let device = &self.target.device;
         let bucket = self.bucket;
-        let room = (device.workgroup_memory / 32).min(1024);
-        let are_few = bucket.sequences == 1 && bucket.rows * self.cache.head_size <= room;
-        let rows = if bucket.decodes { Some(1) } else { are_few.then_some(bucket.rows) };
-        rows.filter(|_| !self.cache.encoding.is_quantized())
-    }
-}
-
-pub struct Tiling {
-    file: &'static str,
-    params: Params,
-    /// Heads, splits of the positions, rows. With several splits, `attention_merge` must follow.
-    grid: [u32; 3],
-}
-
-impl Tiling {
-    pub fn dispatch(&self) -> Dispatch {
-        Dispatch::new(self.file, self.params.clone(), self.grid)
-    }
-
-    pub fn split(device: &Capabilities, shape: &Shape) -> Self {
-        let &Shape { cache, query_heads, bucket: Bucket { rows, .. }, depth, mixes } = shape;
-        let across = (cache.head_size / 8).next_power_of_two().max(8);
-        // A thread takes eight pieces of a tile. A second dispatch costs about as much as two tiles, and once there
-        // are splits, smaller workgroups spread them better.
-        let is_deep = depth > 2 * (8 * 256 / across);
-        let threads = if is_deep && across <= 16 { 128 } else { 256 };
-        let tile = 8 * threads / across;
-        let most_splits = if is_deep { depth.div_ceil(tile).next_power_of_two().min(64) } else { 1 };
-
-        // More heads in a workgroup read the cache less often, but leave fewer workgroups.
-        let fresh = shape.fresh_rows(device).unwrap_or(1);
-        let memory = |heads: u32| {
-            let held = heads + if mixes { heads } else { 2 * fresh };
-            4 * (held * cache.head_size + 8 * threads + (heads + 1) * threads / across) + 64
+        let shape_of = |tier: Tier| {
+            let cache = self.program[tier.cache];
+            let query_heads = self.plan.width(op.queries) / cache.head_size;
+            TierShape { tier, cache, query_heads, bucket, has_output_hadamard }
         };
-        let busy = 2 * BUSY;
+        let recent = shape_of(Tier::recent(op.cache, op.policy, op.causal, bucket.depth));
+        let older = Tier::older(op.policy, bucket.depth).map(shape_of);
+        let fresh_tokens = recent.fresh_tokens(device);
+
+        let cooperative = recent.tile_cooperative(device);
+        let sequence_tokens = (bucket.rows / bucket.sequences).max(1);
+        let rule = self.choose(Work::Attention { tiles: cooperative.is_some() }, sequence_tokens)?;
+        if rule.kernel == Kernel::AttentionCoop
+            && let Some(recent) = cooperative
+        {
+            // The older tier has the same heads, so the cooperative kernel fits that tier too.
+            let older = older.and_then(|older| older.tile_cooperative(device));
+            return Ok(AttentionKernel { rule, recent, older, fresh_tokens });
+        }
+        let older = older.map(|older| older.tile_flash_decoding(device));
+        Ok(AttentionKernel { rule, recent: recent.tile_flash_decoding(device), older, fresh_tokens })
+    }
+}
+
+impl TierShape {
+    /// See [`AttentionKernel::fresh_tokens`].
+    fn fresh_tokens(&self, device: &Capabilities) -> Option<u32> {
+        let bucket = self.bucket;
+        if self.cache.encoding.is_quantized() {
+            return None;
+        }
+        if bucket.decodes {
+            return Some(1);
+        }
+        // The fresh keys and values, in f32, may take a quarter of workgroup memory.
+        let most_key_values = (device.workgroup_memory / 32).min(1024);
+        let are_few = bucket.sequences == 1 && bucket.rows * self.cache.head_size <= most_key_values;
+        are_few.then_some(bucket.rows)
+    }
+
+    /// The tiling for `attention_split.wgsl`.
+    fn tile_flash_decoding(&self, device: &Capabilities) -> TiledTier {
+        /// The pieces of eight values that a thread loads from a tile's keys, and again from its values.
+        const LOADS: u32 = 8;
+        let head_size = self.cache.head_size;
+        let depth = self.tier.depth;
+        let rows = self.bucket.rows;
+
+        // A stream has a thread for each piece of a value.
+        let stream_threads = (head_size / 8).next_power_of_two().max(8);
+        let tile_for = |threads: u32| LOADS * threads / stream_threads;
+        // The merge of splits costs about as much as two tiles. Once there are splits, smaller workgroups spread them
+        // better.
+        let is_deep = depth > 2 * tile_for(256);
+        let threads = if is_deep && stream_threads <= 16 { 128 } else { 256 };
+        let tile = tile_for(threads);
+        let streams = threads / stream_threads;
+        let most_splits = if is_deep { depth.div_ceil(tile).next_power_of_two().min(MAX_SPLITS) } else { 1 };
+
+        // More heads in a workgroup read the KV cache less often, but leave fewer workgroups.
+        let fresh_tokens = self.fresh_tokens(device).unwrap_or(1);
+        let workgroup_bytes = |heads: u32| {
+            let held_heads = heads + if self.has_output_hadamard { heads } else { 2 * fresh_tokens };
+            4 * (held_heads * head_size + 8 * threads + (heads + 1) * streams) + 64
+        };
+        let wanted_workgroups = 2 * BUSY_WORKGROUPS;
         let suits = |&heads: &u32| {
-            (query_heads / cache.heads).is_multiple_of(heads)
-                && memory(heads) <= device.workgroup_memory
-                && rows * query_heads / heads * most_splits >= busy
+            (self.query_heads / self.cache.heads).is_multiple_of(heads)
+                && workgroup_bytes(heads) <= device.workgroup_memory
+                && rows * self.query_heads / heads * most_splits >= wanted_workgroups
         };
-        let heads = (2..=4).rev().find(suits).unwrap_or(1);
-        let splits = (busy / (rows * query_heads / heads)).next_power_of_two().min(most_splits);
-        Self {
-            file: "attention_split",
-            params: params! { threads, heads, tile, across },
-            grid: [query_heads / heads, splits, rows],
-        }
+        let heads = [4, 3, 2].into_iter().find(suits).unwrap_or(1);
+        let head_groups = self.query_heads / heads;
+        let splits = (wanted_workgroups / (rows * head_groups)).next_power_of_two().min(most_splits);
+
+        let tiling = SplitTiling { threads, heads, loads: LOADS, slices: threads / tile, streams };
+        let grid = [head_groups, splits + self.tier.sink_splits(), rows];
+        TiledTier { tier: self.tier, tiling: AttentionTiling::Split(tiling), grid }
     }
 
-    pub fn basis(shape: &Shape) -> Self {
-        let &Shape { query_heads, bucket: Bucket { rows, .. }, depth, .. } = shape;
-        // Its workgroups are small and slow, so there should be many. A tile is 64 positions.
-        let splits = (8 * BUSY / (rows * query_heads)).clamp(1, 64).min(depth.div_ceil(64));
-        Self {
-            file: "basis_attention",
-            params: params! {},
-            grid: [query_heads, splits.next_power_of_two(), rows],
-        }
-    }
-
-    /// `None` if the device has no cooperative matrices, or they do not fit the heads.
-    pub fn cooperative(device: &Capabilities, shape: &Shape) -> Option<Self> {
-        let &Shape { cache, query_heads, bucket, depth, .. } = shape;
+    /// The tiling for `attention_coop.wgsl`, or `None` if the device has no cooperative matrices that fit the heads.
+    fn tile_cooperative(&self, device: &Capabilities) -> Option<TiledTier> {
+        /// A split is worth its merge only with about this many positions.
+        const SPLIT_DEPTH: u32 = 512;
         let Cooperative { side, subgroup, wide } = device.cooperative?;
-        // A subgroup holds a head's queries and sums in registers, and an exact cache must not be rounded.
-        if !cache.head_size.is_multiple_of(side)
-            || cache.head_size > 16 * side
-            || cache.encoding == CacheEncoding::F32
+        let head_size = self.cache.head_size;
+        let bucket = self.bucket;
+        // A subgroup holds a head's queries and sums in registers, and an exact KV cache must not be rounded.
+        if !head_size.is_multiple_of(side)
+            || head_size > 16 * side
+            || self.cache.encoding == CacheEncoding::F32
         {
             return None;
         }
-        let suits = |&(subgroups, keys): &(u32, u32)| {
-            let tile_rows = subgroups * side;
-            let head_quads = 2 * keys * (cache.head_size / 8 + 1);
-            let memory =
-                16 * (head_quads + tile_rows * (keys / 4 + keys / 8 + 2) + subgroups * subgroup / 4 + 1);
-            // Each of a row's threads makes whole quads of weights, and a fragment of each query fits among the keys.
-            let divides =
-                subgroup >= side && keys >= 8 * subgroup / side && tile_rows * side / 8 <= head_quads;
-            memory <= device.workgroup_memory
-                && divides
-                && (subgroups == 4 || tile_rows <= bucket.rows / bucket.sequences)
-        };
-        let (subgroups, keys) = [(8, 32), (4, 32), (4, 16)].into_iter().find(suits)?;
 
-        let threads = subgroups * subgroup;
-        let tiles = bucket.tiles(subgroups * side);
-        let splits =
-            (BUSY / (tiles * query_heads)).next_power_of_two().min((depth / 512).next_power_of_two());
-        Some(Self {
-            file: "attention_coop",
-            params: params! { threads, side, wide, subgroups, keys },
-            grid: [query_heads, splits, tiles],
-        })
+        // The candidates, from the largest to the smallest. Workgroup memory is counted in quads of words.
+        for (subgroups, keys) in [(8, 32), (4, 32), (4, 16)] {
+            let threads = subgroups * subgroup;
+            let tile_rows = subgroups * side;
+            let head_quads = 2 * keys * (head_size / 8 + 1);
+            let score_quads = tile_rows * (keys / 4 + keys / 8 + 2);
+            let total_quads = threads / 4 + 1;
+            let fits_memory = 16 * (head_quads + score_quads + total_quads) <= device.workgroup_memory;
+            // Each of a token's threads must make whole quads of weights.
+            let divides_weights = subgroup >= side && keys >= 8 * subgroup / side;
+            // One fragment of every subgroup's queries must fit in the place of the keys and values.
+            let fits_queries = tile_rows * side / 8 <= head_quads;
+            let has_enough_tokens = subgroups == 4 || tile_rows <= bucket.rows / bucket.sequences;
+            if !(fits_memory && divides_weights && fits_queries && has_enough_tokens) {
+                continue;
+            }
+
+            let tiling = AttentionCoopTiling {
+                threads,
+                subgroups,
+                side,
+                wide,
+                keys,
+                loads: (keys * head_size / 8).div_ceil(threads),
+                own_quads: keys / 4 / (threads / tile_rows),
+                query_batch: (head_quads / tile_rows * 8 / side).max(1),
+            };
+            let tiles = bucket.tiles(tile_rows);
+            let most_splits = (self.tier.depth / SPLIT_DEPTH).next_power_of_two();
+            let splits = (BUSY_WORKGROUPS / (tiles * self.query_heads)).next_power_of_two().min(most_splits);
+            let grid = [self.query_heads, splits + self.tier.sink_splits(), tiles];
+            return Some(TiledTier { tier: self.tier, tiling: AttentionTiling::Coop(tiling), grid });
+        }
+        None
     }
 }

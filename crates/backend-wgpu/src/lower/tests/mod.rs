@@ -1,10 +1,14 @@
 //! Lowers programs for devices that are not here. Every shader must fit the device, and translate for its API.
 
 mod attention;
+pub mod dump;
 mod model;
+mod snapshots;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
+#[cfg(test)]
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities as Allowed, ValidationFlags, Validator};
 use weftline_kernels::{Format, Op};
@@ -12,6 +16,7 @@ use weftline_shaders::Shader;
 
 use self::model::Model;
 use crate::capabilities::{Capabilities, Cooperative};
+use crate::lower::Lowered;
 
 const MINIMAL: Capabilities = Capabilities {
     workgroup_memory: 16 << 10,
@@ -35,8 +40,8 @@ const fn desktop(kibibytes: u32, packed_dot: bool, side: u32, subgroup: u32, wid
 
 const NVIDIA: Capabilities = desktop(48, true, 16, 32, true);
 
-/// The shaders of every format, and of every other op at small and large sizes.
-fn shaders(device: &Capabilities) -> HashSet<Shader> {
+/// Lowers steps that use every weight format, and every other op at small and large sizes.
+fn cases(device: &Capabilities) -> Vec<Arc<Lowered>> {
     let mut lowered = attention::every_variant(device);
     for &format in Format::ALL {
         let mut model = Model::new(format);
@@ -61,9 +66,15 @@ fn shaders(device: &Capabilities) -> HashSet<Shader> {
         x = model.feed_forward(x, 6144);
         lowered.extend([[8, 1, 256], [32, 32, 256]].map(model.finish(x, device)));
     }
+    lowered
+}
+
+fn shaders(device: &Capabilities) -> HashSet<Shader> {
+    let lowered = cases(device);
     lowered.iter().flat_map(|lowered| &lowered.dispatches).map(|dispatch| dispatch.shader.clone()).collect()
 }
 
+#[cfg(test)]
 fn check(device: &Capabilities, apis: &[&str]) {
     for shader in shaders(device) {
         let source = shader.render().unwrap();

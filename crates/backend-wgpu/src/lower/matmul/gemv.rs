@@ -1,0 +1,219 @@
+//! Chooses how the GEMV kernel divides its work, from the matmul's shape and the device's limits alone.
+
+use weftline_shaders::kernels::{FusedInput, Matvec};
+use weftline_shaders::parts::{Activation, ActivationEncoding, MatmulOperands, Prologue};
+
+use super::shape::MatmulShape;
+use crate::capabilities::Capabilities;
+use crate::lower::BUSY_WORKGROUPS;
+use crate::rules::Kernel;
+
+/// The most tokens that share one reading of the weights.
+const MAX_TOKENS: u32 = 8;
+/// The most words of weights that a thread has in flight.
+const MAX_WORDS_IN_FLIGHT: u32 = 64;
+/// The most batches of outputs that a workgroup makes.
+const MAX_BATCHES: u32 = 8;
+/// The most workgroups along the outputs, which keeps a grid well within its limit.
+const MAX_OUTPUT_WORKGROUPS: u32 = 32_768;
+/// With several tokens of more chunks than this, a dispatch that quantizes them is faster than a fused input.
+const MAX_FUSED_CHUNKS: u32 = 128;
+/// Every workgroup repeats the work of a fused input, so with more workgroups than this a dispatch is cheaper.
+const MAX_FUSING_WORKGROUPS: u32 = 16 * BUSY_WORKGROUPS;
+/// About as many workgroups of 512 threads as run at once on the largest GPUs.
+const RESIDENT_LARGE_WORKGROUPS: u32 = 3 * BUSY_WORKGROUPS;
+/// About as many workgroups of 128 threads that hold their inputs as run at once on the largest GPUs.
+const RESIDENT_HOLDING_WORKGROUPS: u32 = 4 * BUSY_WORKGROUPS;
+
+/// How a GEMV divides its work. A workgroup of `threads` consists of teams of `lanes` threads. In each of `batches`
+/// batches, a team makes `team_outputs` outputs for each of `tokens` tokens.
+#[derive(Clone, Copy)]
+pub struct GemvTiling {
+    threads: u32,
+    lanes: u32,
+    team_outputs: u32,
+    pub tokens: u32,
+    batches: u32,
+    encoding: ActivationEncoding,
+    /// Whether a team's sums are added up with subgroup operations.
+    subgroups: bool,
+    /// Whether each workgroup quantizes the input for itself, which saves a dispatch.
+    pub fuses_input: bool,
+}
+
+impl GemvTiling {
+    pub fn new(device: &Capabilities, kernel: Kernel, shape: &MatmulShape) -> Self {
+        let usual = Self::usual(device, kernel, shape);
+        let is_int8 = usual.encoding == ActivationEncoding::Int8;
+        let fusing = match shape.tokens {
+            1 if usual.workgroups(shape) <= MAX_FUSING_WORKGROUPS => Some(usual),
+            2..=MAX_TOKENS if is_int8 && shape.routing.is_none() => {
+                usual.with_few_large_workgroups(device, shape)
+            }
+            _ => None,
+        };
+        if let Some(tiling) = fusing
+            && tiling.fused_input_fits(device, shape)
+        {
+            return Self { fuses_input: true, ..tiling };
+        }
+        if is_int8 { usual.with_held_inputs(shape) } else { usual }
+    }
+
+    /// The outputs that a workgroup makes for one token.
+    pub fn outputs(self) -> u32 {
+        self.batches * self.batch_outputs()
+    }
+
+    /// The kernel's parameters. `prologue` must be given exactly if the tiling fuses the input.
+    pub fn params(
+        self,
+        shape: &MatmulShape,
+        operands: MatmulOperands,
+        prologue: Option<Prologue>,
+        gate: Option<Activation>,
+    ) -> Matvec {
+        debug_assert!(self.batches == 1 || self.loads_whole_rows(shape));
+        let token_threads = self.threads / self.tokens;
+        let passes = (8 * shape.chunks).div_ceil(token_threads);
+        let pitch = self.pitch(shape);
+        Matvec {
+            operands,
+            fused_input: prologue.map(|prologue| FusedInput { prologue, token_threads, passes, pitch }),
+            gate,
+            threads: self.threads,
+            lanes: self.lanes,
+            team_outputs: self.team_outputs,
+            tokens: self.tokens,
+            batches: self.batches,
+            prefetch: self.prefetch(shape),
+            holds_inputs: self.batches > 1 && !self.fuses_input,
+            subgroups: self.subgroups,
+            in_browser: cfg!(target_arch = "wasm32"),
+        }
+    }
+
+    /// The tiling with one batch, and without a fused input.
+    fn usual(device: &Capabilities, kernel: Kernel, shape: &MatmulShape) -> Self {
+        let tokens = if shape.routing.is_some() { 1 } else { shape.tokens.min(MAX_TOKENS) };
+        // A team of 32 usually reads two weight rows. A small matrix is spread over more threads, so that enough
+        // loads are in flight.
+        let weight_rows = shape.outputs.saturating_mul(shape.matrices * shape.top_k());
+        let is_small = |lanes: u32| weight_rows / 2 < 768 * BUSY_WORKGROUPS / lanes;
+        let max_lanes = if is_small(32) || tokens > 1 { 64 } else { 32 };
+        let lanes = shape.chunks.next_power_of_two().clamp(8, max_lanes);
+        let team_outputs = if shape.matrices == 2 || (is_small(lanes) && tokens == 1) { 1 } else { 2 };
+
+        // A long input takes more threads to quantize.
+        let is_long = shape.chunks > 128 || (shape.chunks == 128 && is_small(32));
+        let threads = if tokens > 1 {
+            128
+        } else if is_long {
+            device.threads.min(512)
+        } else {
+            256
+        };
+
+        // Each output of each token needs a thread to finish it, and a subgroup must not span two teams.
+        let subgroup = device.subgroup.filter(|_| matches!(kernel, Kernel::MatVecSubgroup(_)));
+        let lanes = lanes.max(tokens * team_outputs).max(subgroup.map_or(1, u32::next_power_of_two));
+        let mut tiling = Self {
+            threads,
+            lanes,
+            team_outputs,
+            tokens,
+            batches: 1,
+            encoding: kernel.encoding(),
+            subgroups: subgroup.is_some(),
+            fuses_input: false,
+        };
+        while shape.outputs.div_ceil(tiling.outputs()) > MAX_OUTPUT_WORKGROUPS
+            && tiling.team_outputs < lanes / tokens
+        {
+            tiling.team_outputs *= 2;
+        }
+        while tiling.partial_sum_bytes(shape) > device.workgroup_memory {
+            tiling.threads /= 2;
+            tiling.lanes = tiling.lanes.min(tiling.threads);
+        }
+        tiling
+    }
+
+    /// A tiling with few large workgroups of few tokens each, in which a fused int8 input is cheap. The weights are
+    /// read again for each tile of tokens, but by neighbouring workgroups, and so from the GPU's cache.
+    fn with_few_large_workgroups(self, device: &Capabilities, shape: &MatmulShape) -> Option<Self> {
+        let two_tokens = Self {
+            threads: device.threads.min(512),
+            lanes: shape.chunks.next_power_of_two().clamp(8, 32),
+            team_outputs: 2 / shape.matrices,
+            tokens: 2,
+            ..self
+        };
+        if shape.chunks > MAX_FUSED_CHUNKS || !two_tokens.loads_whole_rows(shape) {
+            return None;
+        }
+        if two_tokens.workgroups(shape) <= RESIDENT_LARGE_WORKGROUPS {
+            return Some(two_tokens);
+        }
+        let taller = Self { tokens: shape.tokens.min(4), ..two_tokens };
+        let batches = taller.workgroups(shape).div_ceil(BUSY_WORKGROUPS);
+        if batches > MAX_BATCHES {
+            return None;
+        }
+        Some(Self { batches, ..taller })
+    }
+
+    /// If a thread has only one chunk of each token, it can hold those chunks in registers for several batches.
+    fn with_held_inputs(self, shape: &MatmulShape) -> Self {
+        if self.tokens == 1 || shape.chunks > self.lanes {
+            return self;
+        }
+        let batches = (self.workgroups(shape) / RESIDENT_HOLDING_WORKGROUPS).clamp(1, MAX_BATCHES);
+        Self { batches, ..self }
+    }
+
+    /// The outputs that a workgroup makes for one token in one batch.
+    fn batch_outputs(self) -> u32 {
+        self.threads / self.lanes * self.team_outputs
+    }
+
+    fn workgroups(self, shape: &MatmulShape) -> u32 {
+        shape.outputs.div_ceil(self.outputs()).saturating_mul(shape.token_tiles(self.tokens))
+    }
+
+    /// The chunks of each weight row that a thread has in flight.
+    fn prefetch(self, shape: &MatmulShape) -> u32 {
+        let words = shape.bits * shape.matrices * self.team_outputs;
+        (MAX_WORDS_IN_FLIGHT / words).clamp(1, shape.chunks.div_ceil(self.lanes))
+    }
+
+    /// Whether a team has all of its weight rows in flight at once.
+    fn loads_whole_rows(self, shape: &MatmulShape) -> bool {
+        self.prefetch(shape) * self.lanes >= shape.chunks
+    }
+
+    /// The bytes of workgroup memory in which the teams' partial sums meet.
+    fn partial_sum_bytes(self, shape: &MatmulShape) -> u32 {
+        4 * self.tokens * shape.matrices * self.batch_outputs() * (self.lanes + 1)
+    }
+
+    /// The distance from one quad of a fused input's chunk to the next. The quads must fall in different banks.
+    fn pitch(self, shape: &MatmulShape) -> u32 {
+        let chunks = self.tokens * shape.chunks;
+        if self.encoding == ActivationEncoding::Int8 { chunks.next_multiple_of(8) + 4 } else { chunks | 1 }
+    }
+
+    /// Whether a workgroup has the memory to quantize its own tokens.
+    fn fused_input_fits(self, device: &Capabilities, shape: &MatmulShape) -> bool {
+        let chunks = self.tokens * shape.chunks;
+        let input_bytes = if self.encoding == ActivationEncoding::Int8 {
+            let peaks = (8 * chunks).next_multiple_of(self.threads);
+            32 * self.pitch(shape) + 4 * peaks + 4 * chunks
+        } else {
+            128 * self.pitch(shape)
+        };
+        // A norm takes a word for each thread, and so do subgroup sums.
+        let other_bytes = 4 * self.threads * (1 + u32::from(self.subgroups)) + 64 * (self.tokens + 1);
+        self.partial_sum_bytes(shape) + input_bytes + other_bytes <= device.workgroup_memory
+    }
+}

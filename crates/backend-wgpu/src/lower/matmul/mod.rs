@@ -1,0 +1,126 @@
+//! Lowers matmuls to GEMV and GEMM kernels, with operator fusion.
+//!
+//! [`weftline_kernels::fusion`] finds the matmuls that share an input, and their epilogues. This module decides how
+//! much of that the chosen kernel can fuse, and adds a prologue: the RMSNorm or gate that makes the input.
+
+mod emit;
+mod experts;
+mod gemm;
+mod gemv;
+mod input;
+mod segments;
+mod shape;
+
+use std::collections::{HashMap, HashSet};
+
+use weftline_kernels::fusion::{self, EpilogueOp, Matmul, MatmulGroup};
+use weftline_kernels::{Activation, Result, Value};
+
+use self::experts::Routing;
+use self::input::MatmulInput;
+use super::Lowering;
+use crate::rules::{Kernel, Rule, Work};
+use crate::weights::{CHUNK, GROUP_LIMITS};
+
+/// Matmuls with one input, and the ops that are fused into their kernel.
+pub struct MatmulFusion {
+    rule: Rule,
+    input: MatmulInput,
+    /// With an epilogue, `out` is the epilogue's value. With a gate, the gate matrix comes before the up matrix.
+    matmuls: Vec<Matmul>,
+    routing: Option<Routing>,
+    epilogue: Option<Epilogue>,
+}
+
+/// The op that a kernel applies to its outputs before it stores them.
+#[derive(Clone, Copy)]
+enum Epilogue {
+    /// Adds this value to the outputs of the only matmul.
+    Residual(Value),
+    /// Multiplies the outputs of the second matmul by this function of the outputs of the first.
+    Gate(Activation),
+}
+
+impl MatmulFusion {
+    fn gate(&self) -> Option<Activation> {
+        match self.epilogue {
+            Some(Epilogue::Gate(activation)) => Some(activation),
+            _ => None,
+        }
+    }
+
+    fn residual(&self) -> Option<Value> {
+        match self.epilogue {
+            Some(Epilogue::Residual(residual)) => Some(residual),
+            _ => None,
+        }
+    }
+}
+
+impl Lowering<'_> {
+    /// Chooses the kernel and the fused ops of each group of matmuls. A fusion's key is its first matmul.
+    pub(super) fn fuse_matmuls(&mut self) -> Result<HashMap<Value, MatmulFusion>> {
+        let mut fusions = HashMap::new();
+        // A gate that is the epilogue of one kernel cannot also be the prologue of the next.
+        let mut stored = HashSet::new();
+        for group in fusion::find_groups(self.program, self.plan, self.bucket.outputs, GROUP_LIMITS) {
+            let routing = group.route.map(|route| self.routing(route));
+            let rule = self.choose_matmul_rule(&group, routing)?;
+            let (matmuls, epilogue) = match self.fuse_epilogue(&group, rule.kernel) {
+                Some((matmuls, epilogue)) => (matmuls, Some(epilogue)),
+                None => (group.matmuls(), None),
+            };
+            let input = if stored.contains(&group.x) {
+                MatmulInput::Plain(group.x)
+            } else {
+                self.fuse_prologue(group.x)
+            };
+            for matmul in &matmuls {
+                stored.insert(matmul.out);
+                self.fused.insert(matmul.out);
+            }
+            fusions.insert(group.position(), MatmulFusion { rule, input, matmuls, routing, epilogue });
+        }
+        Ok(fusions)
+    }
+
+    fn choose_matmul_rule(&self, group: &MatmulGroup, routing: Option<Routing>) -> Result<Rule> {
+        let tokens = self.tokens(group.x);
+        let weight = &self.program[group.results[0].matmul.weight];
+        let chunks = weight.columns.div_ceil(CHUNK);
+        let work = Work::Matmul {
+            quantized: weight.format.coding().is_some(),
+            expert_tokens: routing.map(|routing| routing.tokens_per_expert(tokens)),
+            fills_subgroup: self.target.device.subgroup.is_some_and(|threads| chunks >= threads),
+        };
+        self.choose(work, tokens)
+    }
+
+    /// The first op of the group's epilogue, if `kernel` can fuse it, with the matmuls pointed at that op's value.
+    fn fuse_epilogue(&self, group: &MatmulGroup, kernel: Kernel) -> Option<(Vec<Matmul>, Epilogue)> {
+        let [result] = &group.results[..] else { return None };
+        match *result.epilogue.first()? {
+            EpilogueOp::Add { out, residual } if group.route.is_none() => {
+                Some((vec![Matmul { out, ..result.matmul }], Epilogue::Residual(residual)))
+            }
+            EpilogueOp::Gate { out, gate, activation }
+                if kernel.is_matvec() && self.are_laid_out_alike(gate, result.matmul) =>
+            {
+                let matmuls = vec![Matmul { out, ..gate }, Matmul { out, ..result.matmul }];
+                Some((matmuls, Epilogue::Gate(activation)))
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether one thread can read the same row of both matrices with the same code.
+    fn are_laid_out_alike(&self, gate: Matmul, up: Matmul) -> bool {
+        let [gate_shard] = self.placement.shards(gate.weight) else { return false };
+        let [up_shard] = self.placement.shards(up.weight) else { return false };
+        gate_shard.buffer == up_shard.buffer
+            && gate_shard.layout == up_shard.layout
+            && gate_shard.rows == up_shard.rows
+            && gate.bias.is_none()
+            && up.bias.is_none()
+    }
+}

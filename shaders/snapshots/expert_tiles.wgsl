@@ -1,0 +1,81 @@
+// Generated from wgsl/expert_tiles.wgsl for the dispatch `expert_tiles`.
+
+// Sorts the tokens of an MoE layer by expert into tiles, so that a grouped GEMM reads an expert's weights once for
+// many tokens. This is a counting sort, in which each workgroup counts all choices and fills one expert's tiles.
+//
+// A choice is one of the experts that a token is routed to, numbered `token * TOP_K_EXPERTS + rank`. The table holds
+// the expert of each of TILES tiles, and then TILE_TOKENS choices for each tile. Spare entries are NONE.
+
+const THREADS = 256u;
+const EXPERTS = 8u;
+const TOP_K_EXPERTS = 2u;
+const CHOICES = 512 * TOP_K_EXPERTS;
+const TILE_TOKENS = 16u;
+const TILES = 71u;
+
+const NONE = 4294967295u;
+const NON_FINITE = 4294967294u;
+const NO_CANDIDATE = 4294967293u;
+const PAGE_TOKENS = 32u;
+const MAX_TOP_K = 256u;
+const MAX_DRAFTS = 15u;
+struct TokenRow { token: u32, position: u32, sequence_length: u32, block_table: u32, slot: u32, state_slot: u32, sequence_tokens: u32, draft_slot: u32, buffer_row: u32, decode_steps: u32 }
+struct Span { first: u32, count: u32 }
+struct Slot { length: u32, token: u32, finished: u32, decode_step: u32 }
+struct SampleRequest { slot: u32, logits_row: u32, mask: u32, sequence: u32, count: u32, index: u32, first_draft: u32 }
+struct Sampler { position: u32, start: u32, seed_low: u32, seed_high: u32, candidates: u32, soft_cap: f32, adjustments: u32, repeat_penalty: f32, repeat_last_n: u32, presence_penalty: f32, frequency_penalty: f32, temperature: f32, top_p: f32, min_p: f32, stop: array<u32, 16>, drafts: array<u32, 15> }
+struct Adjustment { bias: u32, count: u32, seen_until: u32 }
+struct TokenAdjustment { token: u32, adjustment: Adjustment }
+struct SamplerStart { adjustments: u32, first: u32, end: u32 }
+
+// For each token, its TOP_K_EXPERTS experts and then their weights.
+@group(0) @binding(0) var<storage, read> route: array<f32>;
+@group(0) @binding(1) var<storage, read_write> tiles: array<u32>;
+
+var<workgroup> counts: array<atomic<u32>, EXPERTS>;
+var<workgroup> tiles_before: atomic<u32>;
+var<workgroup> placed: atomic<u32>;
+
+fn expert_of(choice: u32) -> u32 {
+    return u32(route[choice / TOP_K_EXPERTS * 2 * TOP_K_EXPERTS + choice % TOP_K_EXPERTS]);
+}
+
+fn tiles_of(expert: u32) -> u32 {
+    return (atomicLoad(&counts[expert]) + TILE_TOKENS - 1) / TILE_TOKENS;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
+    let own_expert = group.x;
+    for (var expert = t; expert < EXPERTS; expert += THREADS) {
+        atomicStore(&counts[expert], 0u);
+    }
+    if t == 0 {
+        atomicStore(&tiles_before, 0u);
+        atomicStore(&placed, 0u);
+    }
+    workgroupBarrier();
+    for (var choice = t; choice < CHOICES; choice += THREADS) {
+        atomicAdd(&counts[expert_of(choice)], 1u);
+    }
+    workgroupBarrier();
+    for (var expert = t; expert < own_expert; expert += THREADS) {
+        atomicAdd(&tiles_before, tiles_of(expert));
+    }
+    workgroupBarrier();
+
+    let first_tile = atomicLoad(&tiles_before);
+    let end_tile = first_tile + tiles_of(own_expert);
+    let start = TILES + first_tile * TILE_TOKENS;
+    // The order of the choices varies from run to run, but no token's result depends on its position.
+    for (var choice = t; choice < CHOICES; choice += THREADS) {
+        if expert_of(choice) == own_expert { tiles[start + atomicAdd(&placed, 1u)] = choice; }
+    }
+    for (var at = start + atomicLoad(&counts[own_expert]) + t; at < TILES + end_tile * TILE_TOKENS; at += THREADS) {
+        tiles[at] = NONE;
+    }
+    // The last expert's workgroup also marks the spare tiles.
+    for (var tile = first_tile + t; tile < select(end_tile, TILES, own_expert == EXPERTS - 1); tile += THREADS) {
+        tiles[tile] = select(NONE, own_expert, tile < end_tile);
+    }
+}

@@ -1,0 +1,292 @@
+// Generated from wgsl/matmul.wgsl for the dispatch `matmul_int8 1024x8192 Q4_K norm+`.
+
+// GEMM without cooperative matrices: multiplies many tokens with one or more weight matrices.
+//
+// This is a tiled GEMM with register blocking. A workgroup computes a tile of 32 tokens by 64 outputs. In each step
+// it dequantizes STEP chunks of the tile's weights, and copies as many of its activations, into workgroup memory.
+// Each thread then accumulates 4 tokens by 4 outputs in registers. The tiles hold int8 (for packed dot products),
+// f16 or f32. Tiles of f16 halve the traffic to workgroup memory, but the arithmetic stays f32.
+
+const THREADS = 128u;
+const TILE_TOKENS = 32u;
+const TILE_OUTPUTS = 64u;
+const STEP = 2u;
+
+// Dequantization. Weights are read in chunks of 32. A repacked row is a run of planes, each with an entry for
+// every chunk, so that neighbouring threads read neighbouring words. The planes are, in order:
+//   - the codes, in planes of four words (a quad) and then in planes of one word;
+//   - a scale of two or four bytes;
+//   - in formats with super-blocks of 256, a word for every eight chunks with the super-block's scale and minimum.
+//
+// A row is stored multiplied by a power of two, so that none of its f16 values is subnormal. Whatever is computed
+// from a row must be multiplied by the row factor, which undoes that.
+
+const CHUNKS = 32u;
+
+@group(0) @binding(0) var<storage, read> weights: array<vec4<u32>>;
+
+// A chunk of quantized weights as 32 signed bytes. A weight is `scale * byte - min`, and each half of the chunk
+// has its own scale and min.
+struct Int8Weights {
+    low: vec4<u32>,
+    high: vec4<u32>,
+    scales: vec2<f32>,
+    mins: vec2<f32>,
+}
+
+// Word `word` of the row that starts at quad `row`.
+fn weight_word(row: u32, word: u32) -> u32 {
+    return weights[row + word / 4][word % 4];
+}
+
+// The row factor in word `word` of the buffer.
+fn load_row_factor(word: u32) -> f32 {
+    return bitcast<f32>(weight_word(0, word));
+}
+
+// Converts four signed bytes by setting each in the mantissa of 2^23, which is several times faster than a cast.
+fn bytes_to_floats(word: u32) -> vec4<f32> {
+    let bytes = (vec4(word ^ 0x80808080u) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+    return bitcast<vec4<f32>>(bytes | vec4(0x4b000000u)) - 8388736.0;
+}
+
+struct Q4_K {
+    quad0: vec4<u32>,
+    scale: u32,
+    super_block: u32,
+}
+
+fn load_Q4_K(row: u32, chunk: u32) -> Q4_K {
+    const SCALE_PLANE = 4 * CHUNKS;
+    const SCALES_PER_WORD = 2u;
+    const HAS_SUPER_BLOCKS = true;
+    var packed: Q4_K;
+    packed.quad0 = weights[row + 0 * CHUNKS + chunk];
+    packed.scale = weight_word(row, SCALE_PLANE + chunk / SCALES_PER_WORD);
+    if HAS_SUPER_BLOCKS {
+        packed.super_block = weight_word(row, SCALE_PLANE + CHUNKS / 2 + chunk / 8);
+    }
+    return packed;
+}
+
+fn unpack_Q4_K(packed: Q4_K, chunk: u32) -> Int8Weights {
+    var w: Int8Weights;
+    w.low[0] = (((packed.quad0.x >> 0) & 0x0f0f0f0fu));
+    w.low[1] = (((packed.quad0.y >> 0) & 0x0f0f0f0fu));
+    w.low[2] = (((packed.quad0.z >> 0) & 0x0f0f0f0fu));
+    w.low[3] = (((packed.quad0.w >> 0) & 0x0f0f0f0fu));
+    w.high[0] = (((packed.quad0.x >> 4) & 0x0f0f0f0fu));
+    w.high[1] = (((packed.quad0.y >> 4) & 0x0f0f0f0fu));
+    w.high[2] = (((packed.quad0.z >> 4) & 0x0f0f0f0fu));
+    w.high[3] = (((packed.quad0.w >> 4) & 0x0f0f0f0fu));
+
+    // A signed code lies at the top of its byte, and UNIT undoes that shift.
+    const UNIT = 1e0f;
+    let scale = packed.scale >> (chunk % 2 * 16);
+    let super_block = unpack2x16float(packed.super_block);
+    let scale_and_min = bytes_to_floats(scale);
+    w.scales = vec2(super_block.x * scale_and_min.x);
+    w.mins = vec2(super_block.y * scale_and_min.y);
+
+    return w;
+}
+
+fn dequantize_Q4_K(packed: Q4_K, chunk: u32) -> array<vec4<f32>, 8> {
+    const HEADROOM = 1.0;
+    let w = unpack_Q4_K(packed, chunk);
+    let scales = w.scales * (1.0 / HEADROOM);
+    let mins = w.mins * (1.0 / HEADROOM);
+    return array(
+        bytes_to_floats(w.low.x) * scales[0] - mins[0],
+        bytes_to_floats(w.low.y) * scales[0] - mins[0],
+        bytes_to_floats(w.low.z) * scales[0] - mins[0],
+        bytes_to_floats(w.low.w) * scales[0] - mins[0],
+        bytes_to_floats(w.high.x) * scales[1] - mins[1],
+        bytes_to_floats(w.high.y) * scales[1] - mins[1],
+        bytes_to_floats(w.high.z) * scales[1] - mins[1],
+        bytes_to_floats(w.high.w) * scales[1] - mins[1],
+    );
+}
+
+// A chunk of activations, quantized to 32 signed bytes with one scale.
+struct Inputs {
+    low: vec4<u32>,
+    high: vec4<u32>,
+    scale: f32,
+}
+
+// Adds the dot product of 16 signed bytes to `sum`, with packed dot instructions (DP4A).
+fn dot16(a: vec4<u32>, b: vec4<u32>, sum: i32) -> i32 {
+    return sum + dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
+}
+
+// A dot product with these bytes sums the activations, which a weight's minimum multiplies.
+const ONES = vec4(0x01010101u);
+
+fn dot_Q4_K(w: Int8Weights, x: Inputs) -> f32 {
+    const HAS_MIN = true;
+    var sum = w.scales.x * f32(dot16(w.high, x.high, dot16(w.low, x.low, 0)));
+    if HAS_MIN {
+        sum -= w.mins.x * f32(dot16(ONES, x.high, dot16(ONES, x.low, 0)));
+    }
+    return sum * x.scale;
+}
+
+@group(0) @binding(1) var<storage, read> activations: array<vec4<u32>>;
+
+const ROW_QUADS = 72u;
+
+fn load_inputs(row: u32, chunk: u32) -> Inputs {
+    let start = row * ROW_QUADS;
+    let scale = bitcast<f32>(activations[start + 2 * CHUNKS + chunk / 4][chunk % 4]);
+    return Inputs(activations[start + chunk], activations[start + CHUNKS + chunk], scale);
+}
+
+// A segment is a run of weight rows in one format, from one or more matrices. Each row makes one output.
+struct Segment {
+    outputs: u32,
+    // The segment's workgroups along the second axis of the grid.
+    first_workgroup: u32,
+    workgroups: u32,
+    // The length of a weight row in quads.
+    row_quads: u32,
+    // The first quad of the weights, and the first word of their row factors. With a fused gate, x is for the gate
+    // matrix and y for the up matrix.
+    first_quad: vec2<u32>,
+    first_factor: vec2<u32>,
+    headroom: f32,
+}
+
+// The first quad of the weights of `output`. `matrix` is 1 for the up matrix of a fused gate, and otherwise 0.
+// `expert_row` is the first weight row of an MoE matmul's expert, and otherwise 0.
+fn weight_row(segment: Segment, matrix: u32, expert_row: u32, output: u32) -> u32 {
+    let first = select(segment.first_quad.x, segment.first_quad.y, matrix == 1);
+    return first + (expert_row + min(output, segment.outputs - 1)) * segment.row_quads;
+}
+
+// The factor by which the dot product with that weight row must be multiplied.
+fn row_factor(segment: Segment, matrix: u32, expert_row: u32, output: u32) -> f32 {
+    let first = select(segment.first_factor.x, segment.first_factor.y, matrix == 1);
+    return load_row_factor(first + expert_row + min(output, segment.outputs - 1)) * segment.headroom;
+}
+
+const SEGMENT_0 = Segment(
+    8192, 0, 128, 37,
+    vec2(0u, 0u),
+    vec2(1212416u, 1212416u),
+    1.0,
+);
+
+@group(0) @binding(2) var<storage, read_write> out0: array<f32>;
+@group(0) @binding(3) var<storage, read_write> out1: array<f32>;
+
+// The epilogue adds the bias and the residual to an output.
+fn addend_0(row: u32, output: u32) -> f32 {
+    var sum = 0.0;
+    return sum;
+}
+
+// Stores an output in the buffer of its matrix, and drops one that is past the end of the segment.
+fn store_0(row: u32, output: u32, value: f32) {
+    if output - 0 < 4096 {
+        out0[row * 4096 + output - 0 + 0] = value;
+    }
+    if output - 4096 < 4096 {
+        out1[row * 4096 + output - 4096 + 0] = value;
+    }
+}
+
+// Without MoE, a position in the tiles is simply a token.
+fn has_tile(tile: u32) -> bool { return true; }
+fn expert_row(tile: u32) -> u32 { return 0u; }
+fn output_row(position: u32) -> u32 { return position; }
+fn is_filled(position: u32) -> bool { return true; }
+fn input_row(position: u32) -> u32 { return position; }
+
+// Each encoding declares the tiles, and two functions for each weight format F:
+//   fill_tiles_F   loads the step at chunk `base`, from the weight row at quad `start` and from input row `row`
+//   accumulate_F   adds that step to `sums`, where sums[j][i] is output t % 16 + 16 * i of token t / 16 + 8 * j
+var<workgroup> w_tile: array<Int8Weights, STEP * TILE_OUTPUTS>;
+var<workgroup> x_tile: array<Inputs, STEP * TILE_TOKENS>;
+
+fn fill_tiles_Q4_K(t: u32, start: u32, row: u32, base: u32) {
+    let chunk = min(base + t / TILE_OUTPUTS, CHUNKS - 1);
+    w_tile[t] = unpack_Q4_K(load_Q4_K(start, chunk), chunk);
+    if t < STEP * TILE_TOKENS {
+        x_tile[t] = load_inputs(row, min(base + t / TILE_TOKENS, CHUNKS - 1));
+    }
+}
+
+fn accumulate_Q4_K(t: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) {
+    let output = t % 16;
+    let token = t / 16;
+    for (var step = 0u; step < min(STEP, CHUNKS - base); step++) {
+        let at = step * TILE_OUTPUTS + output;
+        let w0 = w_tile[at];
+        let w1 = w_tile[at + 16];
+        let w2 = w_tile[at + 32];
+        let w3 = w_tile[at + 48];
+        {
+            const j = 0u;
+            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
+            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
+        }
+        {
+            const j = 1u;
+            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
+            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
+        }
+        {
+            const j = 2u;
+            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
+            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
+        }
+        {
+            const j = 3u;
+            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
+            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
+        }
+    }
+}
+
+// Computes the outputs from `first` of the tokens in `tile`.
+fn multiply_0(t: u32, first: u32, tile: u32) {
+    const segment = SEGMENT_0;
+    let start = weight_row(segment, 0, expert_row(tile), first + t % TILE_OUTPUTS);
+    let row = input_row(tile * TILE_TOKENS + t % TILE_TOKENS);
+    var sums = array<vec4<f32>, 4>();
+    for (var base = 0u; base < CHUNKS; base += STEP) {
+        fill_tiles_Q4_K(t, start, row, base);
+        workgroupBarrier();
+        accumulate_Q4_K(t, base, &sums);
+        workgroupBarrier();
+    }
+
+    let output = first + t % 16;
+    var row_factors: vec4<f32>;
+    { const i = 0u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
+    { const i = 1u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
+    { const i = 2u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
+    { const i = 3u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
+    { const j = 0u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
+    { const j = 1u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
+    { const j = 2u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
+    { const j = 3u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
+}
+
+// The epilogue of one token's four outputs.
+fn finish_0(position: u32, first_output: u32, sums: vec4<f32>) {
+    let results = sums;
+    for (var i = 0u; i < 4 && is_filled(position); i++) {
+        let row = output_row(position);
+        let output = first_output + 16 * i;
+        store_0(row, output, results[i] + addend_0(row, output));
+    }
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
+    if group.y - SEGMENT_0.first_workgroup < SEGMENT_0.workgroups && has_tile(group.x) {
+        multiply_0(t, (group.y - SEGMENT_0.first_workgroup) * TILE_OUTPUTS, group.x);
+    }
+}

@@ -1,0 +1,156 @@
+// Generated from wgsl/quantize_activations.wgsl for the dispatch `quantize_activations 1024`.
+
+// Quantizes the activations that a matmul reads (dynamic quantization), with an RMSNorm or a gate fused in.
+//
+// A workgroup takes one row, or one of PIECES pieces of a row, and each thread takes four values (a quad) at a time.
+// An RMSNorm, or scaling to f16, first needs a pass over the whole row. Counted in quads of words, a row becomes:
+//   int8   the low half of every chunk of 32, the high half of every chunk, and then a scale for each chunk
+//   f32    the first four values of every chunk, then the second four, and so on
+//   f16    the values in order, scaled to fill the range of f16, and then the factor that undoes the scaling
+
+const THREADS = 256u;
+const PIECES = 1u;
+// The quads that a thread has in flight.
+const UNROLL = 1u;
+const CHUNKS = 32u;
+const ROW_QUADS = 136u;
+
+@group(0) @binding(1) var<storage, read> constants: array<vec4<f32>>;
+
+// The activation functions, for scalars.
+
+fn identity(x: f32) -> f32 { return x; }
+
+// The clamp keeps `exp` finite, which WGSL requires.
+fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(min(-x, 80.0))); }
+
+fn silu(x: f32) -> f32 { return x * sigmoid(x); }
+
+fn gelu(x: f32) -> f32 {
+    let bounded = clamp(x, -20.0, 20.0);
+    return x * sigmoid(1.5957691 * (bounded + 0.044715 * bounded * bounded * bounded));
+}
+
+// Some drivers' `tanh` overflows for large arguments, and is coarse near zero.
+fn soft_cap(x: f32, cap: f32) -> f32 {
+    let z = x / cap;
+    if abs(z) < 0.1 {
+        return x * (1.0 + z * z * (z * z * (2.0 / 15.0) - 1.0 / 3.0));
+    }
+    // `min` may drop a NaN, so an input that is not finite is passed on by hand.
+    if (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u {
+        return x;
+    }
+    return cap * (2.0 * sigmoid(2.0 * z) - 1.0);
+}
+
+// Quantizes activations to int8, symmetrically, against the largest magnitude (the peak) of each chunk.
+
+// The bits of the largest magnitude. Compared as integers, a NaN or an infinity wins, and so spoils the result.
+fn peak_bits(values: vec4<f32>) -> u32 {
+    let bits = bitcast<vec4<u32>>(values) & vec4(0x7fffffffu);
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+fn round_to_bytes(values: vec4<f32>, peak: f32) -> u32 {
+    // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves that integer in the lowest bits.
+    let sums = fma(values, vec4(127.0 / max(peak, 1e-35)), vec4(12582912.0));
+    let bytes = bitcast<vec4<u32>>(sums) & vec4(255u);
+    return bytes.x | (bytes.y << 8) | (bytes.z << 16) | (bytes.w << 24);
+}
+
+const COLUMNS = 1024u;
+// A row is padded with zeros to whole chunks.
+const QUADS = CHUNKS * 8;
+
+@group(0) @binding(0) var<storage, read> x: array<vec4<f32>>;
+
+fn read_x(row: u32, quad: u32) -> vec4<f32> {
+    var values = vec4<f32>();
+    if quad < COLUMNS / 4 { values = x[row * (COLUMNS / 4) + quad]; }
+    return values;
+}
+
+fn input(row: u32, quad: u32) -> vec4<f32> {
+    return read_x(row, quad);
+}
+
+fn norm_weight(quad: u32) -> vec4<f32> {
+    return constants[0 / 4 + min(quad, QUADS - 1)];
+}
+
+// The factor by which the RMSNorm multiplies a row with this sum of squares.
+fn inverse_rms(sum_of_squares: f32) -> f32 {
+    return inverseSqrt(sum_of_squares / f32(COLUMNS) + 1e-6f);
+}
+
+const REDUCE_THREADS = THREADS;
+
+// A pair of a sum and a maximum for each thread, and then 16 partial results.
+var<workgroup> reduced: array<vec2<f32>, REDUCE_THREADS + 16>;
+
+// Returns the sum of every thread's `sum`, and the largest `peak`. All threads must call this function together.
+fn reduce(t: u32, sum: f32, peak: f32) -> vec2<f32> {
+    reduced[t] = vec2(sum, peak);
+    workgroupBarrier();
+    if t < 16 {
+        var total = reduced[t];
+        for (var i = 1u; i < REDUCE_THREADS / 16; i++) {
+            let next = reduced[i * 16 + t];
+            total = vec2(total.x + next.x, max(total.y, next.y));
+        }
+        reduced[REDUCE_THREADS + t] = total;
+    }
+    workgroupBarrier();
+    var total = reduced[REDUCE_THREADS];
+    for (var i = 1u; i < 16; i++) {
+        let next = reduced[REDUCE_THREADS + i];
+        total = vec2(total.x + next.x, max(total.y, next.y));
+    }
+    return total;
+}
+
+// The factor by which every value of the row is multiplied before it is stored.
+fn row_scale(t: u32, row: u32) -> f32 {
+    var squares = 0.0;
+    var peak = 1e-30;
+    for (var quad = t; quad < QUADS; quad += UNROLL * THREADS) {
+        var values: array<vec4<f32>, UNROLL>;
+        { const u = 0u; values[u] = input(row, quad + u * THREADS); }
+        {
+            const u = 0u;
+            squares += dot(values[u], values[u]);
+            peak = max(peak, bitcast<f32>(peak_bits(values[u] * norm_weight(quad + u * THREADS))));
+        }
+    }
+    let totals = reduce(t, squares, peak);
+    let norm = inverse_rms(totals.x);
+    // The largest value becomes F16_PEAK. The matmul applies the norm's factor as it undoes that scaling.
+    const F16_PEAK = 16384.0;
+    if t == 0 {
+        activations[2 * (row * ROW_QUADS + 4 * CHUNKS)] = vec2(bitcast<u32>(norm * totals.y / F16_PEAK));
+    }
+    return F16_PEAK / totals.y;
+}
+
+@group(0) @binding(2) var<storage, read_write> activations: array<vec2<u32>>;
+
+fn store(row: u32, quad: u32, values: vec4<f32>) {
+    if quad >= QUADS { return; }
+    activations[2 * row * ROW_QUADS + quad] = vec2(pack2x16float(values.xy), pack2x16float(values.zw));
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
+    let row = group.x;
+    let scale = row_scale(t, row);
+    for (var first = group.y * UNROLL * THREADS; first < QUADS; first += PIECES * UNROLL * THREADS) {
+        var values: array<vec4<f32>, UNROLL>;
+        {
+            const u = 0u;
+            let quad = first + u * THREADS + t;
+            values[u] = input(row, quad) * norm_weight(quad) * scale;
+        }
+        { const u = 0u; store(row, first + u * THREADS + t, values[u]); }
+    }
+}

@@ -1,0 +1,75 @@
+use serde::Serialize;
+
+use crate::Float;
+use crate::parts::Activation;
+
+/// An elementwise op or a copy, with a thread for each value.
+///
+/// Grid: runs of [`THREADS`](Self::THREADS) columns, rows. Buffers: reads `x`, and writes `out`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Map {
+    /// The number of values that the op computes for each row.
+    pub width: u32,
+    /// The op.
+    pub op: MapOp,
+}
+
+impl Map {
+    /// The threads of a workgroup.
+    pub const THREADS: u32 = 256;
+}
+
+/// The ops of [`Map`], with the further buffers that each op reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum MapOp {
+    /// Adds the buffer `addend`.
+    Add,
+    /// Multiplies by a number, and optionally by a vector.
+    Scale {
+        /// The number.
+        factor: Float,
+        /// The length of the vector in the buffer `weight`, which is repeated across the row.
+        weight_length: Option<u32>,
+    },
+    /// Computes `cap * tanh(x / cap)`.
+    SoftCap {
+        /// The bound of the results.
+        cap: Float,
+    },
+    /// Multiplies by an activation of the buffer `gate`, as in SwiGLU.
+    Gate {
+        /// The activation.
+        activation: Activation,
+        /// Whether `gate` has one value for each row, rather than one for each value of `x`.
+        whole_row: bool,
+    },
+    /// Copies a range of columns.
+    Slice {
+        /// The width of a row of `x`.
+        x_width: u32,
+        /// The first column of `x` to copy.
+        start: u32,
+    },
+    /// Gathers the rows that the buffer `selected` lists.
+    Select,
+    /// Gathers, for each token in the buffer `rows`, its row of a program's buffer.
+    Load {
+        /// The rows that `x` has in memory. Later rows read as zeros.
+        kept_rows: u32,
+    },
+    /// Copies the row of each token in the buffer `rows` into a program's buffer.
+    Store {
+        /// The width of a row of `out`.
+        out_width: u32,
+        /// The first column of `out` to write.
+        start: u32,
+    },
+    /// Sums the results of each token's MoE experts, with the weights in the buffer `route`.
+    ExpertSum {
+        /// The experts that each token chose.
+        chosen: u32,
+        /// Whether the buffer `scales` has a further factor for each expert.
+        has_scales: bool,
+    },
+}

@@ -1,0 +1,48 @@
+use serde::Serialize;
+
+use crate::parts::{Activation, MatmulOperands, Prologue};
+
+/// GEMV: multiplies a few tokens with one or more matrices.
+///
+/// Buffers: those of [`MatmulOperands`]; those of the [`Prologue`] with a fused input, and otherwise
+/// `activations`; and `route` in an MoE matmul.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Matvec {
+    /// The matrices and their epilogues.
+    pub operands: MatmulOperands,
+    /// Set if each workgroup quantizes the input for itself.
+    pub fused_input: Option<FusedInput>,
+    /// Set if each segment has two matrices, and this function of the first's output multiplies the second's.
+    pub gate: Option<Activation>,
+    /// The threads of a workgroup.
+    pub threads: u32,
+    /// The threads of a team, which share weight rows.
+    pub lanes: u32,
+    /// The outputs that a team makes for one token in one batch.
+    pub team_outputs: u32,
+    /// The tokens of a workgroup, which share one reading of the weights.
+    pub tokens: u32,
+    /// The batches of outputs that a workgroup makes. With more than one, `prefetch * lanes` must cover a row.
+    pub batches: u32,
+    /// The chunks of each weight row that a thread has in flight.
+    pub prefetch: u32,
+    /// Whether a thread keeps its inputs in registers through all batches. Then `lanes` must cover a row.
+    pub holds_inputs: bool,
+    /// Whether a team's sums are added up with subgroup operations.
+    pub subgroups: bool,
+    /// Whether a browser compiles the shader, instead of naga.
+    pub in_browser: bool,
+}
+
+/// How a GEMV's workgroup quantizes its own tokens into workgroup memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct FusedInput {
+    /// The op that is fused before the GEMV.
+    pub prologue: Prologue,
+    /// The threads that share a token, a multiple of 16.
+    pub token_threads: u32,
+    /// The quads of values that each of those threads takes.
+    pub passes: u32,
+    /// The distance in workgroup memory from one quad of a chunk to the next.
+    pub pitch: u32,
+}

@@ -1,0 +1,117 @@
+//! The parameters of each kernel. The template `wgsl/NAME.wgsl` sees the fields of the struct in `NAME.rs` as its
+//! variables.
+
+mod attention_coop;
+mod attention_merge;
+mod attention_split;
+mod bandwidth;
+mod basis;
+mod begin;
+mod cache_age;
+mod conv;
+mod delta_net;
+mod embed;
+mod expert_tiles;
+mod heads;
+mod map;
+mod matmul;
+mod matmul_coop;
+mod matvec;
+mod norm;
+mod quantize_activations;
+mod route;
+mod sample;
+mod sample_accept;
+mod sample_peaks;
+mod sample_start;
+
+pub use attention_coop::*;
+pub use attention_merge::*;
+pub use attention_split::*;
+pub use bandwidth::*;
+pub use basis::*;
+pub use begin::*;
+pub use cache_age::*;
+pub use conv::*;
+pub use delta_net::*;
+pub use embed::*;
+pub use expert_tiles::*;
+pub use heads::*;
+pub use map::*;
+pub use matmul::*;
+pub use matmul_coop::*;
+pub use matvec::*;
+pub use norm::*;
+pub use quantize_activations::*;
+pub use route::*;
+pub use sample::*;
+pub use sample_accept::*;
+pub use sample_peaks::*;
+pub use sample_start::*;
+use serde::Serialize;
+
+use crate::templates::sources;
+
+/// Pairs each parameter struct with the name of its template.
+macro_rules! kernels {
+    ($($params:ident => $file:literal,)*) => {
+        /// The parameters of any one kernel. Each kernel's struct converts into this with `into`.
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+        #[serde(untagged)]
+        pub enum KernelParams {
+            $(
+                #[doc = concat!("The parameters of `wgsl/", $file, ".wgsl`.")]
+                $params($params),
+            )*
+        }
+
+        $(
+            impl From<$params> for KernelParams {
+                fn from(params: $params) -> Self {
+                    Self::$params(params)
+                }
+            }
+        )*
+
+        impl KernelParams {
+            pub(crate) fn file(&self) -> &'static str {
+                match self {
+                    $(Self::$params(_) => $file,)*
+                }
+            }
+        }
+
+        /// The name of every kernel, as [`Shader::file`](crate::Shader::file) gives it.
+        pub const NAMES: &[&str] = &[$($file,)*];
+
+        pub(crate) const SOURCES: &[(&str, &str)] = sources![$($file,)*];
+    };
+}
+
+kernels! {
+    AttentionCoop => "attention_coop",
+    AttentionMerge => "attention_merge",
+    AttentionSplit => "attention_split",
+    Bandwidth => "bandwidth",
+    BasisAttention => "basis/attention",
+    BasisIndex => "basis/index",
+    BasisWrite => "basis/write",
+    Begin => "begin",
+    CacheAge => "cache_age",
+    Conv => "conv",
+    DeltaNet => "delta_net",
+    Embed => "embed",
+    ExpertTiles => "expert_tiles",
+    Heads => "heads",
+    Map => "map",
+    Matmul => "matmul",
+    MatmulCoop => "matmul_coop",
+    Matvec => "matvec",
+    Norm => "norm",
+    QuantizeActivations => "quantize_activations",
+    Route => "route",
+    Sample => "sample",
+    SampleAccept => "sample_accept",
+    SamplePeaks => "sample_peaks",
+    SampleStart => "sample_start",
+}

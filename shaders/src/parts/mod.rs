@@ -1,0 +1,17 @@
+//! Parameters that several kernels share. A kernel passes them on to the macros in `wgsl/parts/`.
+
+mod activation;
+mod cache_policy;
+mod head_transform;
+mod kv_cache;
+mod matmul_operands;
+mod prologue;
+mod weight_format;
+
+pub use activation::*;
+pub use cache_policy::*;
+pub use head_transform::*;
+pub use kv_cache::*;
+pub use matmul_operands::*;
+pub use prologue::*;
+pub use weight_format::*;

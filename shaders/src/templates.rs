@@ -1,0 +1,103 @@
+//! The Jinja environment that renders the files in `wgsl/`.
+
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior, Value};
+
+use crate::{kernels, shared};
+
+/// Embeds files of `wgsl/`, as pairs of a template's name and its source.
+macro_rules! sources {
+    ($($name:literal,)*) => { &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/wgsl/", $name, ".wgsl"))),)*] };
+}
+pub(crate) use sources;
+
+/// The code that several kernels share.
+const PARTS: &[(&str, &str)] = sources![
+    "basis/table",
+    "parts/activation",
+    "parts/activations_buffer",
+    "parts/attention_prologue",
+    "parts/cache_policy",
+    "parts/candidates",
+    "parts/commit_token",
+    "parts/dequantize",
+    "parts/dot",
+    "parts/exact_f16",
+    "parts/experts",
+    "parts/fragments",
+    "parts/gumbel",
+    "parts/hadamard",
+    "parts/head_transform",
+    "parts/kv_cache",
+    "parts/kv_store",
+    "parts/matvec_input",
+    "parts/matvec_sums",
+    "parts/prologue",
+    "parts/reduce",
+    "parts/rope",
+    "parts/round_to_int8",
+    "parts/segments",
+    "parts/token_tiles",
+    "parts/unroll",
+];
+
+static ENVIRONMENT: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {
+    let mut environment = Environment::new();
+    let syntax =
+        SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?;
+    environment.set_syntax(syntax);
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    // With a loader, a template is parsed only when a kernel first needs it.
+    environment.set_loader(|name| Ok(source(name)));
+    Ok(environment)
+});
+
+fn source(name: &str) -> Option<String> {
+    if name == "shared" {
+        return Some(shared::wgsl());
+    }
+    if let Ok(folder) = std::env::var("WEFTLINE_WGSL") {
+        return std::fs::read_to_string(format!("{folder}/{name}.wgsl")).ok();
+    }
+    let (_, source) = kernels::SOURCES.iter().chain(PARTS).find(|(file, _)| *file == name)?;
+    Some(source.to_string())
+}
+
+/// Renders the template called `name`. An error names the line of the template that failed.
+pub fn render(name: &str, variables: Value) -> Result<String, String> {
+    let describe = |error: &minijinja::Error| format!("{error:#}");
+    let environment = ENVIRONMENT.as_ref().map_err(describe)?;
+    let template = environment.get_template(name).map_err(|error| describe(&error))?;
+    template.render(variables).map_err(|error| describe(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_flag_is_an_error() {
+        let environment = ENVIRONMENT.as_ref().unwrap();
+        let variables = minijinja::context! { whole_row => true };
+        let render = |source| environment.render_str(source, variables.clone());
+        assert_eq!(render("{% if whole_row %}yes{% endif %}").unwrap(), "yes");
+        assert!(render("{% if whole_rows %}yes{% endif %}").is_err());
+    }
+
+    /// Jinja would let an imported macro read the parameters of the kernel that imports it.
+    #[test]
+    fn parts_use_only_their_arguments_and_the_bound_buffers() {
+        let environment = ENVIRONMENT.as_ref().unwrap();
+        let mut strays = Vec::new();
+        for (name, _) in PARTS {
+            for variable in environment.get_template(name).unwrap().undeclared_variables(false) {
+                if !["bound", "caller", "range"].contains(&variable.as_str()) {
+                    strays.push(format!("`{variable}` in {name}"));
+                }
+            }
+        }
+        assert!(strays.is_empty(), "not arguments: {}", strays.join(", "));
+    }
+}

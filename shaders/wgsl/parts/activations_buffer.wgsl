@@ -1,0 +1,36 @@
+{# Reads the buffer `activations`, which `quantize_activations.wgsl` writes and describes. `layout` is a
+   `parts::ActivationLayout`. The kernel must declare CHUNKS, and `Inputs` unless the encoding is f16. #}
+{% macro declare_activations(layout) %}
+{{ bound.activations }}: array<vec4<u32>>;
+
+const ROW_QUADS = {{ layout.row_quads }}u;
+
+{% if layout.encoding == "int8" %}
+fn load_inputs(row: u32, chunk: u32) -> Inputs {
+    let start = row * ROW_QUADS;
+    let scale = bitcast<f32>(activations[start + 2 * CHUNKS + chunk / 4][chunk % 4]);
+    return Inputs(activations[start + chunk], activations[start + CHUNKS + chunk], scale);
+}
+{% elif layout.encoding == "f32" %}
+fn load_quad(row: u32, chunk: u32, quad: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(activations[row * ROW_QUADS + quad * CHUNKS + chunk]);
+}
+
+fn load_inputs(row: u32, chunk: u32) -> Inputs {
+    return Inputs(
+        load_quad(row, chunk, 0), load_quad(row, chunk, 1), load_quad(row, chunk, 2), load_quad(row, chunk, 3),
+        load_quad(row, chunk, 4), load_quad(row, chunk, 5), load_quad(row, chunk, 6), load_quad(row, chunk, 7),
+    );
+}
+{% else %}
+// Activations `8 * quad` to `8 * quad + 7` of the row, as f16.
+fn load_halves(row: u32, quad: u32) -> vec4<u32> {
+    return activations[row * ROW_QUADS + quad];
+}
+
+// The factor that undoes the scaling of the row to the range of f16.
+fn input_factor(row: u32) -> f32 {
+    return bitcast<f32>(load_halves(row, 4 * CHUNKS).x);
+}
+{% endif %}
+{% endmacro %}

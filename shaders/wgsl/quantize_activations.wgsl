@@ -1,0 +1,118 @@
+// Quantizes the activations that a matmul reads (dynamic quantization), with an RMSNorm or a gate fused in.
+//
+// A workgroup takes one row, or one of PIECES pieces of a row, and each thread takes four values (a quad) at a time.
+// An RMSNorm, or scaling to f16, first needs a pass over the whole row. Counted in quads of words, a row becomes:
+//   int8   the low half of every chunk of 32, the high half of every chunk, and then a scale for each chunk
+//   f32    the first four values of every chunk, then the second four, and so on
+//   f16    the values in order, scaled to fill the range of f16, and then the factor that undoes the scaling
+{% from "parts/unroll" import unroll %}
+{% from "parts/prologue" import declare_prologue %}
+{% from "parts/reduce" import declare_reduce %}
+
+const THREADS = {{ threads }}u;
+const PIECES = {{ pieces }}u;
+// The quads that a thread has in flight.
+const UNROLL = {{ quads_in_flight }}u;
+const CHUNKS = {{ chunks }}u;
+const ROW_QUADS = {{ layout.row_quads }}u;
+
+{% if prologue.norm and prologue.norm.weight is not none %}
+{{ bound.constants }}: array<vec4<f32>>;
+{% endif %}
+
+{% include "parts/activation" %}
+
+{% include "parts/round_to_int8" %}
+
+{{ declare_prologue(prologue) }}
+
+{% if prologue.norm or layout.encoding == "f16" %}
+{{ declare_reduce("THREADS") }}
+
+// The factor by which every value of the row is multiplied before it is stored.
+fn row_scale(t: u32, row: u32) -> f32 {
+    var squares = 0.0;
+    var peak = 1e-30;
+    for (var quad = t; quad < QUADS; quad += UNROLL * THREADS) {
+        var values: array<vec4<f32>, UNROLL>;
+        {% call unroll("u", quads_in_flight) %}
+        values[u] = input(row, quad + u * THREADS);
+        {% endcall %}
+        {% call unroll("u", quads_in_flight) %}
+        squares += dot(values[u], values[u]);
+        peak = max(peak, bitcast<f32>(peak_bits(values[u] * norm_weight(quad + u * THREADS))));
+        {% endcall %}
+    }
+    let totals = reduce(t, squares, peak);
+    let norm = inverse_rms(totals.x);
+    {% if layout.encoding == "f16" %}
+    // The largest value becomes F16_PEAK. The matmul applies the norm's factor as it undoes that scaling.
+    const F16_PEAK = 16384.0;
+    if t == 0 {
+        activations[2 * (row * ROW_QUADS + 4 * CHUNKS)] = vec2(bitcast<u32>(norm * totals.y / F16_PEAK));
+    }
+    return F16_PEAK / totals.y;
+    {% else %}
+    return norm;
+    {% endif %}
+}
+{% else %}
+fn row_scale(t: u32, row: u32) -> f32 {
+    return 1.0;
+}
+{% endif %}
+
+{% if layout.encoding == "int8" %}
+{{ bound.activations }}: array<u32>;
+
+// Successive calls of `store` alternate between the halves of this array, so that one barrier a call is enough.
+var<workgroup> peaks: array<u32, 2 * THREADS>;
+
+fn store(row: u32, quad: u32, values: vec4<f32>) {
+    // The eight threads that share a chunk find its largest magnitude.
+    let own = quad % (2 * THREADS);
+    peaks[own] = peak_bits(values);
+    workgroupBarrier();
+    var peak = 0u;
+    {% call unroll("i", 8) %}
+    peak = max(peak, peaks[own / 8 * 8 + i]);
+    {% endcall %}
+    if quad >= QUADS { return; }
+
+    let chunk = quad / 8;
+    activations[4 * (row * ROW_QUADS + quad % 8 / 4 * CHUNKS + chunk) + quad % 4] = round_to_bytes(values, bitcast<f32>(peak));
+    if quad % 8 == 0 {
+        activations[4 * (row * ROW_QUADS + 2 * CHUNKS) + chunk] = bitcast<u32>(bitcast<f32>(peak) / 127.0);
+    }
+}
+{% elif layout.encoding == "f32" %}
+{{ bound.activations }}: array<vec4<f32>>;
+
+fn store(row: u32, quad: u32, values: vec4<f32>) {
+    if quad >= QUADS { return; }
+    activations[row * ROW_QUADS + quad % 8 * CHUNKS + quad / 8] = values;
+}
+{% else %}
+{{ bound.activations }}: array<vec2<u32>>;
+
+fn store(row: u32, quad: u32, values: vec4<f32>) {
+    if quad >= QUADS { return; }
+    activations[2 * row * ROW_QUADS + quad] = vec2(pack2x16float(values.xy), pack2x16float(values.zw));
+}
+{% endif %}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
+    let row = group.x;
+    let scale = row_scale(t, row);
+    for (var first = group.y * UNROLL * THREADS; first < QUADS; first += PIECES * UNROLL * THREADS) {
+        var values: array<vec4<f32>, UNROLL>;
+        {% call unroll("u", quads_in_flight) %}
+        let quad = first + u * THREADS + t;
+        values[u] = input(row, quad) * norm_weight(quad) * scale;
+        {% endcall %}
+        {% call unroll("u", quads_in_flight) %}
+        store(row, first + u * THREADS + t, values[u]);
+        {% endcall %}
+    }
+}
