@@ -31,7 +31,7 @@ pub enum ModelError {
     #[error("the folder lacks `{0}`; download the whole model, or name a GGUF file")]
     MissingFile(String),
     #[error("`{file}` {problem}")]
-    Folder { file: String, problem: String },
+    CheckpointFile { file: String, problem: String },
     #[error("weights cannot be quantized to {0} while loading; use Q8_0 or Q4_0, or convert the model")]
     Quantize(Format),
     #[error("{0}")]

@@ -104,7 +104,9 @@ fn damage(random: &mut Rng, model: &mut Edit, models: &[Edit]) {
             let old = *pick(random, &model.tensors[at].dims);
             let new = *pick(random, &[1, 2, 3, 7, 8, 24, 33, 100, 160]);
             for tensor in model.tensors.iter_mut().filter(|tensor| tensor.dims.contains(&old)) {
-                tensor.dims.iter_mut().filter(|dim| **dim == old).for_each(|dim| *dim = new);
+                for dim in tensor.dims.iter_mut().filter(|dim| **dim == old) {
+                    *dim = new;
+                }
                 let length = tensor.format.bytes_for(tensor.dims.iter().product()) as usize;
                 tensor.bytes = tensor.bytes.iter().copied().cycle().take(length).collect();
             }
@@ -124,7 +126,9 @@ fn any_key_or_shape_of_a_model_may_change() {
     let models: Vec<_> = names.iter().map(|name| Edit::of(name)).collect();
     fuzz(1000, |random| {
         let mut model = pick(random, &models).clone();
-        (0..random.u8(1..3)).for_each(|_| damage(random, &mut model, &models));
+        for _ in 0..random.u8(1..3) {
+            damage(random, &mut model, &models);
+        }
         runs(random, &model.checkpoint(), None)
     });
 }
@@ -135,7 +139,9 @@ fn any_key_or_shape_of_a_draft_may_change() {
     let model = Edit::of("llama").checkpoint();
     fuzz(300, |random| {
         let mut draft = drafts[usize::from(random.u8(..4) == 0)].clone();
-        (0..random.u8(1..3)).for_each(|_| damage(random, &mut draft, &drafts));
+        for _ in 0..random.u8(1..3) {
+            damage(random, &mut draft, &drafts);
+        }
         runs(random, &model, Some(&draft.checkpoint()))
     });
 }
@@ -172,7 +178,9 @@ fn any_value_of_a_safetensors_checkpoint_may_change() {
     fuzz(800, |random| {
         let mut files = pick(random, &folders).clone();
         let mut config = serde_json::from_slice(&files["config.json"]).unwrap();
-        (0..random.u8(..4)).for_each(|_| mutate::json(random, &mut config, WORDS));
+        for _ in 0..random.u8(..4) {
+            mutate::json(random, &mut config, WORDS);
+        }
         files.insert("config.json", config.to_string().into());
         let weights = files.get_mut("model.safetensors").unwrap();
         match random.u8(..6) {

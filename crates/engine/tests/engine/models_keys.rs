@@ -49,7 +49,9 @@ fn a_gemma3_from_llama_cpp_means_what_it_says() {
     assert_matches("gemma3", &Edit::of("gemma3").set("gemma3.context_length", 131_072_u32));
 
     let mut expected = Answers::of("gemma3");
-    expected.logits.iter_mut().flatten().for_each(|logit| *logit = 2.0 * (*logit / 2.0).tanh());
+    for logit in expected.logits.iter_mut().flatten() {
+        *logit = 2.0 * (*logit / 2.0).tanh();
+    }
     let capped = Edit::of("gemma3").set("gemma3.final_logit_softcapping", 2_f32);
     assert!(reference(&capped.checkpoint(), exact(), &expected).error(&expected) < 1e-4);
 }
@@ -163,4 +165,11 @@ fn keys_of_other_families_are_refused_unless_they_change_nothing() {
         assert_refused(&Edit::of("llama").set(&key, changing), &key);
         assert_matches("llama", &Edit::of("llama").set(&key, neutral));
     }
+}
+
+/// Qwen1.5's files have this key, although the architecture has no parallel residual.
+#[test]
+fn use_parallel_residual_is_ignored() {
+    let model = Edit::of("qwen2").set("qwen2.use_parallel_residual", true).checkpoint();
+    assert!(crate::models_support::error_against("qwen2", &model) < 1e-4);
 }

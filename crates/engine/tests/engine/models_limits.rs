@@ -35,7 +35,9 @@ fn the_files_of_a_safetensors_checkpoint_are_bounded() {
 
     let folder = copy("llama", |_| ());
     let header = [&(9_u64 << 20).to_le_bytes()[..], b"{}", &vec![b' '; 9 << 20]].concat();
-    ["a", "b"].into_iter().for_each(|name| std::fs::write(folder.path().join(name), &header).unwrap());
+    for name in ["a", "b"] {
+        std::fs::write(folder.path().join(name), &header).unwrap();
+    }
     for (second, expected) in [("b", "`b` takes the headers over the limit"), ("../b", "not in the folder")] {
         write(&folder, "model.safetensors.index.json", json!({"weight_map": {"x": "a", "y": second}}));
         assert_refused(expected, || Checkpoint::open(&folder));

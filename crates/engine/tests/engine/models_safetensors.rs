@@ -39,7 +39,9 @@ fn shard(folder: &TempDir, names: impl Fn(&str) -> Vec<String>) {
     let mut index = json!({});
     for (number, part) in (1..).zip(renamed.chunks(renamed.len().div_ceil(2))) {
         let file = format!("model-{number:05}-of-00002.safetensors");
-        part.iter().for_each(|(name, _)| index[name] = file.as_str().into());
+        for (name, _) in part.iter() {
+            index[name] = file.as_str().into();
+        }
         safetensors::serialize_to_file(part.to_vec(), None, &folder.path().join(file)).unwrap();
     }
     write(folder, "model.safetensors.index.json", json!({ "weight_map": index }));

@@ -187,7 +187,9 @@ impl Edit {
         let table =
             self.tensors.iter().map(|tensor| (tensor.name.as_str(), tensor.format, tensor.dims.clone()));
         let mut writer = Writer::new(Vec::new(), &self.metadata, table).unwrap();
-        self.tensors.iter().for_each(|tensor| writer.write(&tensor.bytes).unwrap());
+        for tensor in &self.tensors {
+            writer.write(&tensor.bytes).unwrap();
+        }
         writer.finish().unwrap()
     }
 

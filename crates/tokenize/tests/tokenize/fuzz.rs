@@ -19,7 +19,9 @@ const WORDS: &[&str] = &[
 
 fn exercise(random: &mut Rng, tokenizer: &Tokenizer) {
     let mut text = "ab <s> a<stop>  12<think>e\u{301}\n\n🦉 A".to_owned();
-    (0..random.u8(..6)).for_each(|_| mutate::text(random, &mut text, WORDS));
+    for _ in 0..random.u8(..6) {
+        mutate::text(random, &mut text, WORDS);
+    }
     let spans = [(); 2].map(|()| random.usize(..50)..random.usize(..50));
     for markers in [Markers::Nowhere, Markers::Anywhere, Markers::Within(&spans)] {
         let encoding = tokenizer.encode_with(&text, markers);

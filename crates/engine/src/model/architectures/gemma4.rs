@@ -72,8 +72,8 @@ pub fn describe(net: &mut Builder) -> Result<()> {
     lm_head.apply(net, x)
 }
 
-/// The per-layer inputs of all layers, side by side: `(√width * table[token] + norm(project(x) /
-/// √hidden_size)) / √2`.
+/// The per-layer inputs of all layers, side by side:
+/// `(√width * table[token] + norm(project(x) / √hidden_size)) / √2`.
 fn per_layer_inputs(net: &mut Builder, x: Value, width: u32) -> Result<Value> {
     let total_width = width * net.num_layers;
     let table = net.matrix(&Projection::whole("per_layer_token_embd", net.vocab_size.into()), total_width)?;

@@ -45,7 +45,6 @@ const SENSITIVE_KEYS: &[SensitiveKey] = &[
     key("router_logit_softcapping", &[0.0], &[]),
     key("swiglu_clamp_exp", &[0.0], &[]),
     key("swiglu_clamp_shexp", &[0.0], &[]),
-    key("use_parallel_residual", &[0.0], &[]),
 ];
 
 /// The architectures in which the metadata says which layers have a sliding window.

@@ -102,7 +102,7 @@ impl ModelConfig {
     fn bad_value(&self, key: &str, expected: &str) -> ModelError {
         let problem =
             format!("gives `{key}` as {:.60}, but it should be {expected}", self.json[key].to_string());
-        ModelError::Folder { file: FILE.into(), problem }
+        ModelError::CheckpointFile { file: FILE.into(), problem }
     }
 
     /// The integer under `key`, from 1 to `max`. Without a `default`, the key is required.

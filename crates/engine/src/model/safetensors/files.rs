@@ -27,7 +27,7 @@ pub struct Shard {
 }
 
 pub fn damaged(file: &str, problem: impl std::fmt::Display) -> ModelError {
-    ModelError::Folder { file: file.into(), problem: format!("{problem}; download it again") }
+    ModelError::CheckpointFile { file: file.into(), problem: format!("{problem}; download it again") }
 }
 
 /// Reads `range`, and fails if the source returns another number of bytes.
@@ -100,7 +100,7 @@ async fn read_shard(name: &str, source: Box<dyn Source>) -> Result<Shard> {
     let length = read(&*source, 0..size.min(8)).await?.first_chunk().copied().ok_or_else(|| cut_short(8))?;
     if &length == b"version " {
         let problem = "is a Git LFS pointer; run `git lfs pull`".into();
-        return Err(ModelError::Folder { file: name.into(), problem });
+        return Err(ModelError::CheckpointFile { file: name.into(), problem });
     }
     let data_start = match u64::from_le_bytes(length) {
         length if length > MAX_TEXT_BYTES => return Err(damaged(name, "is not a safetensors file")),

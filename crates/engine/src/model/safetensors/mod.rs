@@ -39,7 +39,7 @@ pub struct SafetensorsCheckpoint {
 }
 
 impl SafetensorsCheckpoint {
-    /// Reads the configuration and the headers. `open` gives the named file if the folder has it.
+    /// Reads the configuration and the headers. `open` opens a file of the checkpoint by name.
     pub async fn read(mut open: impl OpenFile) -> Result<(Self, Vec<Tensor>)> {
         let missing = || ModelError::MissingFile("config.json".into());
         let text = read_text(&mut open, "config.json").await?.ok_or_else(missing)?;
