@@ -230,6 +230,8 @@ var<workgroup> maxima: array<f32, HEADS * STREAMS>;
 var<workgroup> totals: array<f32, STREAMS>;
 
 @group(0) @binding(3) var<storage, read> queries: array<f32>;
+
+// Multiplies value `i` of a head by the RMSNorm's weight, if there is one.
 fn weigh_queries(value: f32, i: u32) -> f32 {
     return value * bitcast<f32>(constants[0 + i]);
 }
@@ -258,6 +260,8 @@ fn read_quad_queries(start: u32, quad: u32, position: u32, squares: ptr<function
 const FRESH = 1u;
 
 @group(0) @binding(4) var<storage, read> keys: array<f32>;
+
+// Multiplies value `i` of a head by the RMSNorm's weight, if there is one.
 fn weigh_keys(value: f32, i: u32) -> f32 {
     return value * bitcast<f32>(constants[128 + i]);
 }
@@ -282,6 +286,8 @@ fn read_quad_keys(start: u32, quad: u32, position: u32, squares: ptr<function, f
 }
 
 @group(0) @binding(5) var<storage, read> values: array<f32>;
+
+// Multiplies value `i` of a head by the RMSNorm's weight, if there is one.
 fn weigh_values(value: f32, i: u32) -> f32 {
     return value;
 }

@@ -119,6 +119,7 @@ const OWN_SETS = 1u;
 @group(0) @binding(1) var<storage, read> x: array<f32>;
 @group(0) @binding(2) var<storage, read_write> out: array<f32>;
 
+// Multiplies value `i` of a head by the RMSNorm's weight, if there is one.
 fn weigh_output0(value: f32, i: u32) -> f32 {
     return value * bitcast<f32>(constants[0 + i]);
 }
@@ -367,6 +368,7 @@ fn store_position(t: u32, head_start: u32, position: u32) {
     }
 }
 
+// Multiplies value `i` of a head by the RMSNorm's weight, if there is one.
 fn weigh_entry0(value: f32, i: u32) -> f32 {
     return value * bitcast<f32>(constants[1024 + i]);
 }
@@ -400,6 +402,7 @@ fn hadamard_entry0(t: u32) {
     }
 }
 
+// Multiplies value `i` of a head by the RMSNorm's weight, if there is one.
 fn weigh_entry1(value: f32, i: u32) -> f32 {
     return value;
 }

@@ -18,6 +18,7 @@ fn read_quad_{{ name }}(start: u32, quad: u32, position: u32, squares: ptr<funct
 {% set key_norm = cache_write and cache_write.key.norm %}
 {% set value_norm = cache_write and cache_write.value.norm %}
 {{ bound.queries }}: array<f32>;
+
 {{ declare_quad_reader("queries", query) }}
 {% if cache_write %}
 // The fresh tokens are those whose keys and values are not in the KV cache yet: all the tokens of the step's one
@@ -25,8 +26,10 @@ fn read_quad_{{ name }}(start: u32, quad: u32, position: u32, squares: ptr<funct
 const FRESH = {{ cache_write.tokens }}u;
 
 {{ bound.keys }}: array<f32>;
+
 {{ declare_quad_reader("keys", cache_write.key) }}
 {{ bound.values }}: array<f32>;
+
 {{ declare_quad_reader("values", cache_write.value) }}
 // Returns a piece of the key or the value of fresh token `index`, rounded as the KV cache would hold it.
 fn fresh_piece(index: u32, piece: u32, part: u32) -> CachePiece {

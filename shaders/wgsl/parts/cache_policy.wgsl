@@ -26,7 +26,8 @@ fn visible_range(position: u32, sequence_length: u32, is_sink: bool) -> Range {
     return Range(first, select(sequence_length, position + 1, CAUSAL));
 }
 {% elif visible.kind == "older" %}
-// This dispatch reads the older tier of a tiered KV cache, whose entries count from FIRST_OLDER on.
+// This dispatch reads the older tier of a tiered KV cache, which stores position `j` in entry `j + window`.
+// Entries before FIRST_OLDER are empty, or are attention sinks, which the recent tier still has.
 const FIRST_OLDER = {{ visible.first }}u;
 const SINKS = 0u;
 const RANGE_CAN_BE_EMPTY = true;

@@ -1,13 +1,15 @@
 {# The WGSL `Rope` of parts/rope.wgsl for the Rust `Rope`. #}
 {% macro rope_constant(rope) -%}
-Rope({{ rope.pairs }}, {{ (rope.pairing == "adjacent") | lower }}, {{ rope.frequencies }}, {{ rope.magnitude }},
-{{- " NONE" if rope.last_position is none else " " ~ rope.last_position }},
-{%- if rope.position_scale %} {{ rope.position_scale.period }}, {{ rope.position_scale.strength }}){% else %} 0, 0){% endif %}
+{% set adjacent = (rope.pairing == "adjacent") | lower %}
+{% set last_position = "NONE" if rope.last_position is none else rope.last_position %}
+{% set scale = rope.position_scale or {"period": 0, "strength": 0} %}
+Rope({{ rope.pairs }}, {{ adjacent }}, {{ rope.frequencies }}, {{ rope.magnitude }}, {{ last_position }}, {{ scale.period }}, {{ scale.strength }})
 {%- endmacro %}
 
 {# Declares `read_NAME`, which reads heads from the buffer named `buffer` and applies the norm's weight and the RoPE of
    `transform`, a `HeadTransform`. A kernel with RoPE must include parts/rope.wgsl. #}
 {% macro declare_head_reader(name, buffer, transform) %}
+// Multiplies value `i` of a head by the RMSNorm's weight, if there is one.
 fn weigh_{{ name }}(value: f32, i: u32) -> f32 {
     {% if transform.norm and transform.norm.weight is not none %}
     return value * bitcast<f32>(constants[{{ transform.norm.weight }} + i]);
