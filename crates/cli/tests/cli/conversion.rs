@@ -1,3 +1,5 @@
+//! `weftline convert`.
+
 use crate::support::{Sandbox, relative_error, rows, tiny};
 
 #[test]
@@ -30,8 +32,8 @@ fn convert_may_write_into_its_folder_but_not_over_the_model() {
     }
 }
 
-/// A limit on the size of files stops it at an exact byte. Its signal kills, as `kill -9` would; with the
-/// signal ignored the write fails, as on a full disk.
+/// A file size limit stops the conversion at an exact byte. The limit's signal kills the process, as `kill -9`
+/// would. With the signal ignored, the write fails as on a full disk.
 #[cfg(unix)]
 #[test]
 fn a_conversion_that_is_killed_or_cannot_write_leaves_the_old_file_and_the_next_works() {

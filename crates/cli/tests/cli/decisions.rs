@@ -1,3 +1,5 @@
+//! `ask`, `scan`, `embed` and `fit`.
+
 use serde_json::{Value, json};
 
 use crate::support::{Outcome, Sandbox, as_saved};
@@ -6,7 +8,7 @@ pub const MODEL: &str = "llama.gguf --backend reference -c 256 --chat-template-f
 const QUESTIONS: &str = r#"{"broken": {"type": "noul", "instructions": "Broken?"}}"#;
 const CLEAN: &str = "id,text\na,\"Café, \"\"shut\"\"\"\nb,\"two\nlines; really\"\n";
 
-/// It also holds `q.json`, with one yes/no question.
+/// A sandbox that also holds `q.json`, with one yes/no question.
 pub fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write("q.json", QUESTIONS);

@@ -1,3 +1,5 @@
+//! The messages and exit statuses of commands that fail.
+
 use crate::support::Sandbox;
 
 #[test]

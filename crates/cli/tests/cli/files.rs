@@ -1,3 +1,5 @@
+//! The commands that inspect, download, list and remove model files.
+
 use serde_json::json;
 use weftline_gguf::{Metadata, Writer};
 

@@ -1,3 +1,5 @@
+//! The commands that measure a model's outputs and speed.
+
 use serde_json::{Value, json};
 
 use crate::support::{Sandbox, as_saved, relative_error, rows, tiny};

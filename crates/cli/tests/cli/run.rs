@@ -1,3 +1,5 @@
+//! `weftline run`.
+
 use std::io::{BufRead, BufReader, Write};
 
 use serde_json::{Value, json};

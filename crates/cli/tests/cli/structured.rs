@@ -1,3 +1,5 @@
+//! Structured output with `--json-schema`.
+
 use crate::support::Sandbox;
 
 const RUN: &str = "run llama.gguf Which? --backend reference --json-schema schema.json";

@@ -1,3 +1,5 @@
+//! Runs the command in a temporary folder, and checks its outcome.
+
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
@@ -28,7 +30,7 @@ pub fn rows(value: &Value) -> Vec<Vec<f64>> {
     serde_json::from_value(value.clone()).unwrap()
 }
 
-/// In the L2 norm.
+/// The relative error of `found`, in the L2 norm.
 pub fn relative_error(found: &[Vec<f64>], wanted: &[Vec<f64>]) -> f64 {
     let found = found.concat();
     let wanted = wanted.concat();
@@ -123,7 +125,7 @@ impl Outcome {
         serde_json::from_str(self.text()).unwrap()
     }
 
-    /// There is no result, and the last line is the only error and names `cause`.
+    /// Asserts that the command printed no result, and that its only error is its last line and names `cause`.
     #[track_caller]
     pub fn assert_fails(&self, status: i32, cause: &str) {
         let errors: Vec<_> = self.stderr.lines().skip_while(|line| !line.starts_with("error: ")).collect();

@@ -1,3 +1,5 @@
+//! `weftline tokenize` and `weftline prompt`.
+
 use serde_json::json;
 
 use crate::support::{Sandbox, TEMPLATE, as_saved, tiny};
@@ -57,8 +59,8 @@ fn prompt_reads_a_request_as_the_server_does() {
     let render =
         |request: String| sandbox.call("prompt llama.gguf --chat-template-file t.jinja", &[], request);
     assert_eq!(render(request.to_string()).text(), "False True Hm");
-    request["continue_final_message"] = true.into();
-    render(request.to_string()).assert_fails(1, "`continue_final_message` is not supported");
+    request["mirostat"] = 2.into();
+    render(request.to_string()).assert_fails(1, "`mirostat` is not supported");
     render("{".into()).assert_fails(1, "not JSON");
 }
 

@@ -37,7 +37,7 @@ fn ask(decider: &Decider, request: &Value) -> Result<()> {
     Ok(())
 }
 
-/// Whether it worked. A refusal must come from this crate, which can name the field.
+/// Whether the call was answered. A refusal must come from this crate, which can name the field.
 fn is_answered(outcome: Result<()>) -> bool {
     assert!(!matches!(outcome, Err(Error::Engine(_))), "{outcome:?}");
     outcome.is_ok()

@@ -1,4 +1,4 @@
-//! What asks for too much is refused within the memory cap.
+//! Input that exceeds a limit is refused within the memory cap.
 
 use serde_json::{Value, json};
 use weftline_decide::{Clip, EmbedRequest, Head, Profile, Question, Request, ScanRequest, wait};

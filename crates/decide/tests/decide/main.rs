@@ -78,7 +78,7 @@ fn head_header() -> Value {
     json!({"headDim": 2, "hiddenSize": WIDTH, "temperature": 2.5, "score_offset": 0.25, "marks": "state", "model": "m"})
 }
 
-/// `header`, then values of either sign for two rows.
+/// A head file with `header`, followed by random weights of either sign for two rows.
 fn head_file(header: &Value) -> Vec<u8> {
     let header = header.to_string();
     let mut random = Rng::with_seed(2);

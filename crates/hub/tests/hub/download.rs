@@ -10,7 +10,7 @@ use crate::mock::{Fault, Mock, SIZE, assert_holds, content, reference, resolve, 
 const FILE: &str = "m-Q4_K_M.gguf";
 const HALF: &str = "bytes=150000-";
 
-/// The ranges asked for on the way to a right file.
+/// The byte ranges that a download requested on its way to the correct file.
 fn ranges_despite(faults: &[Fault]) -> Vec<String> {
     let mock = Mock::new(&[FILE]);
     mock.fail(faults);

@@ -1,4 +1,4 @@
-//! What each kind of text is taken to mean.
+//! Parsing model references as paths, URLs and repositories.
 
 use std::path::Path;
 
