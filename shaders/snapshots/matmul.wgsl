@@ -71,17 +71,15 @@ fn load_Q4_K(row: u32, chunk: u32) -> Q4_K {
 
 fn unpack_Q4_K(packed: Q4_K, chunk: u32) -> Int8Weights {
     var w: Int8Weights;
-    w.low[0] = (((packed.quad0.x >> 0) & 0x0f0f0f0fu));
-    w.low[1] = (((packed.quad0.y >> 0) & 0x0f0f0f0fu));
-    w.low[2] = (((packed.quad0.z >> 0) & 0x0f0f0f0fu));
-    w.low[3] = (((packed.quad0.w >> 0) & 0x0f0f0f0fu));
-    w.high[0] = (((packed.quad0.x >> 4) & 0x0f0f0f0fu));
-    w.high[1] = (((packed.quad0.y >> 4) & 0x0f0f0f0fu));
-    w.high[2] = (((packed.quad0.z >> 4) & 0x0f0f0f0fu));
-    w.high[3] = (((packed.quad0.w >> 4) & 0x0f0f0f0fu));
+    w.low[0] = ((packed.quad0.x >> 0) & 0x0f0f0f0fu);
+    w.low[1] = ((packed.quad0.y >> 0) & 0x0f0f0f0fu);
+    w.low[2] = ((packed.quad0.z >> 0) & 0x0f0f0f0fu);
+    w.low[3] = ((packed.quad0.w >> 0) & 0x0f0f0f0fu);
+    w.high[0] = ((packed.quad0.x >> 4) & 0x0f0f0f0fu);
+    w.high[1] = ((packed.quad0.y >> 4) & 0x0f0f0f0fu);
+    w.high[2] = ((packed.quad0.z >> 4) & 0x0f0f0f0fu);
+    w.high[3] = ((packed.quad0.w >> 4) & 0x0f0f0f0fu);
 
-    // A signed code lies at the top of its byte, and UNIT undoes that shift.
-    const UNIT = 1e0f;
     let scale = packed.scale >> (chunk % 2 * 16);
     let super_block = unpack2x16float(packed.super_block);
     let scale_and_min = bytes_to_floats(scale);
@@ -205,7 +203,7 @@ fn input_row(position: u32) -> u32 { return position; }
 
 // Each encoding declares the tiles, and two functions for each weight format F:
 //   fill_tiles_F   loads the step at chunk `base`, from the weight row at quad `start` and from input row `row`
-//   accumulate_F   adds that step to `sums`, where sums[j][i] is output t % 16 + 16 * i of token t / 16 + 8 * j
+//   accumulate_F   adds that step to `sums`, where sums[j][i] is output `output + 16 * i` of token `token + 8 * j`
 var<workgroup> w_tile: array<Int8Weights, STEP * TILE_OUTPUTS>;
 var<workgroup> x_tile: array<Inputs, STEP * TILE_TOKENS>;
 
@@ -217,9 +215,7 @@ fn fill_tiles_Q4_K(t: u32, start: u32, row: u32, base: u32) {
     }
 }
 
-fn accumulate_Q4_K(t: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) {
-    let output = t % 16;
-    let token = t / 16;
+fn accumulate_Q4_K(output: u32, token: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) {
     for (var step = 0u; step < min(STEP, CHUNKS - base); step++) {
         let at = step * TILE_OUTPUTS + output;
         let w0 = w_tile[at];
@@ -252,26 +248,27 @@ fn accumulate_Q4_K(t: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) 
 // Computes the outputs from `first` of the tokens in `tile`.
 fn multiply_0(t: u32, first: u32, tile: u32) {
     const segment = SEGMENT_0;
+    let output = t % 16;
+    let token = t / 16;
     let start = weight_row(segment, 0, expert_row(tile), first + t % TILE_OUTPUTS);
     let row = input_row(tile * TILE_TOKENS + t % TILE_TOKENS);
     var sums = array<vec4<f32>, 4>();
     for (var base = 0u; base < CHUNKS; base += STEP) {
         fill_tiles_Q4_K(t, start, row, base);
         workgroupBarrier();
-        accumulate_Q4_K(t, base, &sums);
+        accumulate_Q4_K(output, token, base, &sums);
         workgroupBarrier();
     }
 
-    let output = first + t % 16;
     var row_factors: vec4<f32>;
-    { const i = 0u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
-    { const i = 1u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
-    { const i = 2u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
-    { const i = 3u; row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i); }
-    { const j = 0u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
-    { const j = 1u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
-    { const j = 2u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
-    { const j = 3u; finish_0(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors); }
+    { const i = 0u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
+    { const i = 1u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
+    { const i = 2u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
+    { const i = 3u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
+    { const j = 0u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
+    { const j = 1u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
+    { const j = 2u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
+    { const j = 3u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
 }
 
 // The epilogue of one token's four outputs.

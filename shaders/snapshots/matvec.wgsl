@@ -114,17 +114,15 @@ fn load_Q4_K(row: u32, chunk: u32) -> Q4_K {
 
 fn unpack_Q4_K(packed: Q4_K, chunk: u32) -> Int8Weights {
     var w: Int8Weights;
-    w.low[0] = (((packed.quad0.x >> 0) & 0x0f0f0f0fu));
-    w.low[1] = (((packed.quad0.y >> 0) & 0x0f0f0f0fu));
-    w.low[2] = (((packed.quad0.z >> 0) & 0x0f0f0f0fu));
-    w.low[3] = (((packed.quad0.w >> 0) & 0x0f0f0f0fu));
-    w.high[0] = (((packed.quad0.x >> 4) & 0x0f0f0f0fu));
-    w.high[1] = (((packed.quad0.y >> 4) & 0x0f0f0f0fu));
-    w.high[2] = (((packed.quad0.z >> 4) & 0x0f0f0f0fu));
-    w.high[3] = (((packed.quad0.w >> 4) & 0x0f0f0f0fu));
+    w.low[0] = ((packed.quad0.x >> 0) & 0x0f0f0f0fu);
+    w.low[1] = ((packed.quad0.y >> 0) & 0x0f0f0f0fu);
+    w.low[2] = ((packed.quad0.z >> 0) & 0x0f0f0f0fu);
+    w.low[3] = ((packed.quad0.w >> 0) & 0x0f0f0f0fu);
+    w.high[0] = ((packed.quad0.x >> 4) & 0x0f0f0f0fu);
+    w.high[1] = ((packed.quad0.y >> 4) & 0x0f0f0f0fu);
+    w.high[2] = ((packed.quad0.z >> 4) & 0x0f0f0f0fu);
+    w.high[3] = ((packed.quad0.w >> 4) & 0x0f0f0f0fu);
 
-    // A signed code lies at the top of its byte, and UNIT undoes that shift.
-    const UNIT = 1e0f;
     let scale = packed.scale >> (chunk % 2 * 16);
     let super_block = unpack2x16float(packed.super_block);
     let scale_and_min = bytes_to_floats(scale);

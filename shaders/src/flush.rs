@@ -20,9 +20,9 @@ fn vec4_f16_flushed(x: vec4<f32>) -> vec4<f16> {
 }
 ";
 
-/// Rewrites a rendered kernel so that its conversions to and from f16 turn subnormals into zero.
+/// Rewrites a rendered kernel so that the kernel's conversions to and from f16 turn subnormals into zero.
 pub fn flush_f16_subnormals(source: &str) -> String {
-    // This also renames `unpack2x16float`.
+    // This replacement also renames `unpack2x16float`.
     let source = source.replace("pack2x16float(", "pack2x16float_flushed(") + PACKING;
     if source.contains("enable f16;") {
         source.replace("vec4<f16>(", "vec4_f16_flushed(") + CONVERSION

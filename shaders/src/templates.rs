@@ -58,9 +58,6 @@ fn source(name: &str) -> Option<String> {
     if name == "shared" {
         return Some(shared::wgsl());
     }
-    if let Ok(folder) = std::env::var("WEFTLINE_WGSL") {
-        return std::fs::read_to_string(format!("{folder}/{name}.wgsl")).ok();
-    }
     let (_, source) = kernels::SOURCES.iter().chain(PARTS).find(|(file, _)| *file == name)?;
     Some(source.to_string())
 }
@@ -91,9 +88,10 @@ mod tests {
     fn parts_use_only_their_arguments_and_the_bound_buffers() {
         let environment = ENVIRONMENT.as_ref().unwrap();
         let mut strays = Vec::new();
-        for (name, _) in PARTS {
+        for (name, source) in PARTS {
             for variable in environment.get_template(name).unwrap().undeclared_variables(false) {
-                if !["bound", "caller", "range"].contains(&variable.as_str()) {
+                let is_own_macro = source.contains(&format!("macro {variable}("));
+                if !is_own_macro && !["bound", "range"].contains(&variable.as_str()) {
                     strays.push(format!("`{variable}` in {name}"));
                 }
             }

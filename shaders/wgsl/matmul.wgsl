@@ -29,7 +29,7 @@ const STEP = {{ 1 if encoding == "f32" else 2 }}u;
 
 // Each encoding declares the tiles, and two functions for each weight format F:
 //   fill_tiles_F   loads the step at chunk `base`, from the weight row at quad `start` and from input row `row`
-//   accumulate_F   adds that step to `sums`, where sums[j][i] is output t % 16 + 16 * i of token t / 16 + 8 * j
+//   accumulate_F   adds that step to `sums`, where sums[j][i] is output `output + 16 * i` of token `token + 8 * j`
 {% if encoding == "int8" %}
 var<workgroup> w_tile: array<Int8Weights, STEP * TILE_OUTPUTS>;
 var<workgroup> x_tile: array<Inputs, STEP * TILE_TOKENS>;
@@ -74,9 +74,7 @@ fn fill_tiles_{{ F }}(t: u32, start: u32, row: u32, base: u32) {
     {% endif %}
 }
 
-fn accumulate_{{ F }}(t: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) {
-    let output = t % 16;
-    let token = t / 16;
+fn accumulate_{{ F }}(output: u32, token: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) {
     {% if encoding == "int8" %}
     for (var step = 0u; step < min(STEP, CHUNKS - base); step++) {
         let at = step * TILE_OUTPUTS + output;
@@ -107,23 +105,24 @@ fn accumulate_{{ F }}(t: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>
 // Computes the outputs from `first` of the tokens in `tile`.
 fn multiply_{{ N }}(t: u32, first: u32, tile: u32) {
     const segment = SEGMENT_{{ N }};
+    let output = t % 16;
+    let token = t / 16;
     let start = weight_row(segment, 0, expert_row(tile), first + t % TILE_OUTPUTS);
     let row = input_row(tile * TILE_TOKENS + t % TILE_TOKENS);
     var sums = array<vec4<f32>, 4>();
     for (var base = 0u; base < CHUNKS; base += STEP) {
         fill_tiles_{{ segment.format }}(t, start, row, base);
         workgroupBarrier();
-        accumulate_{{ segment.format }}(t, base, &sums);
+        accumulate_{{ segment.format }}(output, token, base, &sums);
         workgroupBarrier();
     }
 
-    let output = first + t % 16;
     var row_factors: vec4<f32>;
     {% call unroll("i", 4) %}
-    row_factors[i] = row_factor(segment, 0, expert_row(tile), output + 16 * i);
+    row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i);
     {% endcall %}
     {% call unroll("j", 4) %}
-    finish_{{ N }}(tile * TILE_TOKENS + t / 16 + 8 * j, output, sums[j] * row_factors);
+    finish_{{ N }}(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors);
     {% endcall %}
 }
 

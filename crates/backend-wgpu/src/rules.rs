@@ -146,8 +146,6 @@ pub struct Rules(Vec<Rule>);
 
 impl Rules {
     pub fn for_device(device: &Capabilities) -> Self {
-        #[cfg(all(replay, debug_assertions, not(test)))]
-        crate::lower::tests::dump::hook();
         Self(TABLE.iter().copied().filter(|rule| rule.kernel.runs_on(device)).collect())
     }
 

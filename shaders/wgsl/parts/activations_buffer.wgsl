@@ -30,7 +30,7 @@ fn load_halves(row: u32, quad: u32) -> vec4<u32> {
 
 // The factor that undoes the scaling of the row to the range of f16.
 fn input_factor(row: u32) -> f32 {
-    return bitcast<f32>(load_halves(row, 4 * CHUNKS).x);
+    return bitcast<f32>(activations[row * ROW_QUADS + 4 * CHUNKS].x);
 }
 {% endif %}
 {% endmacro %}

@@ -143,7 +143,8 @@ fn unpack_{{ F }}(packed: {{ F }}, chunk: u32) -> Int8Weights {
     var w: Int8Weights;
     {% for fields in quantization.codes %}
     {% set bytes = "w.low" if loop.index0 < 4 else "w.high" %}
-    {{ bytes }}[{{ loop.index0 % 4 }}] = {{ "look_up_" ~ F if quantization.table else "" }}({{ join_fields(fields, format.quads) }});
+    {% set codes = join_fields(fields, format.quads) %}
+    {{ bytes }}[{{ loop.index0 % 4 }}] = {{ "look_up_" ~ F ~ "(" ~ codes ~ ")" if quantization.table else codes }};
     {% endfor %}
 
     {{ unpack_scales(quantization) }}
@@ -176,26 +177,25 @@ fn dequantize_{{ F }}(packed: {{ F }}, chunk: u32) -> array<vec4<f32>, 8> {
 {%- endfor %}
 {%- endmacro %}
 
-{# The statements that set `w.scales` and `w.mins`, for each `parts::ScaleLayout`. #}
+{# The statements that set `w.scales` and `w.mins`, for each `parts::ScaleLayout`. A signed code lies at the top
+   of its byte, and the factor `unit` undoes that shift. #}
 {% macro unpack_scales(quantization) %}
-    // A signed code lies at the top of its byte, and UNIT undoes that shift.
-    const UNIT = {{ quantization.unit }};
     {% if quantization.scales_per_word == 2 %}
     let scale = packed.scale >> (chunk % 2 * 16);
     {% else %}
     let scale = packed.scale;
     {% endif %}
     {% if quantization.scales == "f16" %}
-    w.scales = vec2(unpack2x16float(scale).x * UNIT);
+    w.scales = vec2(unpack2x16float(scale).x * {{ quantization.unit }});
     {% elif quantization.scales == "f16_with_min" %}
-    w.scales = vec2(unpack2x16float(scale).x * UNIT);
+    w.scales = vec2(unpack2x16float(scale).x * {{ quantization.unit }});
     w.mins = vec2(unpack2x16float(scale).y);
     {% elif quantization.scales == "power_of_two" %}
     w.scales = vec2(bitcast<f32>(scale << 16));
     {% elif quantization.scales == "byte" %}
-    w.scales = unpack2x16float(packed.super_block).x * UNIT * bytes_to_floats(scale).xx;
+    w.scales = unpack2x16float(packed.super_block).x * {{ quantization.unit }} * bytes_to_floats(scale).xx;
     {% elif quantization.scales == "byte_per_half" %}
-    w.scales = unpack2x16float(packed.super_block).x * UNIT * bytes_to_floats(scale).xy;
+    w.scales = unpack2x16float(packed.super_block).x * {{ quantization.unit }} * bytes_to_floats(scale).xy;
     {% elif quantization.scales == "byte_with_min" %}
     let super_block = unpack2x16float(packed.super_block);
     let scale_and_min = bytes_to_floats(scale);

@@ -12,9 +12,8 @@ mod matmul;
 mod sample;
 mod scratch;
 mod single;
-#[cfg(any(test, all(replay, debug_assertions)))]
-#[allow(unused)]
-pub mod tests;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;

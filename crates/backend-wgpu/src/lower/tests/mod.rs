@@ -1,16 +1,17 @@
-//! Lowers programs for devices that are not here. Every shader must fit the device, and translate for its API.
+//! Lowers programs for simulated devices. Every shader must fit the device's limits, and translate to the shading
+//! language of the device's API.
 
 mod attention;
-pub mod dump;
 mod model;
 mod snapshots;
 
 use std::collections::HashSet;
+use std::error::Error;
 use std::sync::Arc;
 
-#[cfg(test)]
+use naga::Module;
 use naga::back::{hlsl, msl, spv};
-use naga::valid::{Capabilities as Allowed, ValidationFlags, Validator};
+use naga::valid::{Capabilities as Allowed, ModuleInfo, ValidationFlags, Validator};
 use weftline_kernels::{Format, Op};
 use weftline_shaders::Shader;
 
@@ -18,6 +19,7 @@ use self::model::Model;
 use crate::capabilities::{Capabilities, Cooperative};
 use crate::lower::Lowered;
 
+/// WebGPU's default limits, with no optional feature.
 const MINIMAL: Capabilities = Capabilities {
     workgroup_memory: 16 << 10,
     threads: 256,
@@ -31,6 +33,7 @@ const MINIMAL: Capabilities = Capabilities {
 
 const BROWSER: Capabilities = Capabilities { packed_dot: true, halves: true, subgroup: Some(32), ..MINIMAL };
 
+/// A device with cooperative matrices of `side` by `side`, and `kibibytes` of workgroup memory.
 const fn desktop(kibibytes: u32, packed_dot: bool, side: u32, subgroup: u32, wide: bool) -> Capabilities {
     let cooperative = Some(Cooperative { side, subgroup, wide });
     let workgroup_memory = kibibytes << 10;
@@ -50,15 +53,15 @@ fn cases(device: &Capabilities) -> Vec<Arc<Lowered>> {
     }
     let mut model = Model::new(Format::Q4_K);
     let mut x = model.embed(4096);
-    x = model.recur(x, 128);
-    x = model.recur(x, 512);
-    x = model.consult_experts(x, 8);
+    x = model.gated_delta_net(x, 128);
+    x = model.gated_delta_net(x, 512);
+    x = model.moe(x, 8);
     x = model.feed_forward(x, 14_336);
     lowered.extend([[1, 1, 256], [1, 1, 16_384], [8, 1, 256], [512, 1, 8192]].map(model.finish(x, device)));
     let mut model = Model::new(Format::Q6_K);
     let x = model.embed(4096);
-    let x = model.consult_experts(x, 64);
-    lowered.extend([256, 512, 1024].map(|rows| [rows, 1, 1024]).map(model.finish(x, device)));
+    let x = model.moe(x, 64);
+    lowered.extend([256, 512, 1024].map(|tokens| [tokens, 1, 1024]).map(model.finish(x, device)));
     for format in [Format::Q8_0, Format::BF16] {
         let mut model = Model::new(format);
         let mut x = model.embed(2048);
@@ -74,25 +77,66 @@ fn shaders(device: &Capabilities) -> HashSet<Shader> {
     lowered.iter().flat_map(|lowered| &lowered.dispatches).map(|dispatch| dispatch.shader.clone()).collect()
 }
 
-#[cfg(test)]
-fn check(device: &Capabilities, apis: &[&str]) {
-    for shader in shaders(device) {
-        let source = shader.render().unwrap();
-        let module = naga::front::wgsl::parse_str(&source)
-            .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-        let mut allowed = Allowed::default();
-        allowed.set(Allowed::SHADER_FLOAT16, device.halves);
-        allowed.set(Allowed::SUBGROUP, device.subgroup.is_some());
-        allowed.set(Allowed::COOPERATIVE_MATRIX, device.cooperative.is_some());
-        let info = Validator::new(ValidationFlags::all(), allowed)
-            .validate(&module)
-            .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+/// A shading language that naga translates WGSL to.
+#[derive(Clone, Copy, Debug)]
+enum Language {
+    SpirV,
+    Msl,
+    Hlsl,
+}
 
-        let used =
-            module.global_variables.iter().filter(|(handle, _)| !info.get_entry_point(0)[*handle].is_empty());
-        let shared = used.filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
-        let sizes: Vec<_> =
-            shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).collect();
+const EVERY_LANGUAGE: &[Language] = &[Language::SpirV, Language::Msl, Language::Hlsl];
+
+/// Parses and validates `shader` with only the features of `device`.
+fn validate(shader: &Shader, device: &Capabilities) -> (Module, ModuleInfo) {
+    let source = shader.render().unwrap();
+    let module = naga::front::wgsl::parse_str(&source)
+        .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+    let mut allowed = Allowed::default();
+    allowed.set(Allowed::SHADER_FLOAT16, device.halves);
+    allowed.set(Allowed::SUBGROUP, device.subgroup.is_some());
+    allowed.set(Allowed::COOPERATIVE_MATRIX, device.cooperative.is_some());
+    let info = Validator::new(ValidationFlags::all(), allowed)
+        .validate(&module)
+        .unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+    (module, info)
+}
+
+/// The bytes of each workgroup variable that the entry point uses.
+fn workgroup_variable_sizes(module: &Module, info: &ModuleInfo) -> Vec<u32> {
+    let mut sizes = Vec::new();
+    for (handle, variable) in module.global_variables.iter() {
+        let is_used = !info.get_entry_point(0)[handle].is_empty();
+        if is_used && variable.space == naga::AddressSpace::WorkGroup {
+            sizes.push(module.types[variable.ty].inner.size(module.to_ctx()));
+        }
+    }
+    sizes
+}
+
+fn translate(module: &Module, info: &ModuleInfo, language: Language) -> Result<(), Box<dyn Error>> {
+    match language {
+        Language::SpirV => {
+            spv::write_vec(module, info, &spv::Options { lang_version: (1, 6), ..Default::default() }, None)?;
+        }
+        Language::Msl => {
+            let options = msl::Options { lang_version: (3, 0), ..Default::default() };
+            msl::write_string(module, info, &options, &Default::default())?;
+        }
+        Language::Hlsl => {
+            let options = hlsl::Options::default();
+            let pipeline = hlsl::PipelineOptions::default();
+            hlsl::Writer::new(String::new(), &options, &pipeline).write(module, info, None)?;
+        }
+    }
+    Ok(())
+}
+
+/// Asserts that every shader for `device` is within the device's limits, and translates to each of `languages`.
+fn check(device: &Capabilities, languages: &[Language]) {
+    for shader in shaders(device) {
+        let (module, info) = validate(&shader, device);
+        let sizes = workgroup_variable_sizes(&module, &info);
         let aligned = sizes.iter().all(|size| size.is_multiple_of(16));
         assert!(
             aligned || !shader.file().ends_with("_coop"),
@@ -103,53 +147,31 @@ fn check(device: &Capabilities, apis: &[&str]) {
         assert!(module.entry_points[0].workgroup_size[0] <= device.threads, "too many threads in {shader:?}");
         assert!(shader.accesses().len() <= 8, "too many bindings in {shader:?}");
 
-        for &api in apis {
-            let failure = match api {
-                "SPIR-V" => spv::write_vec(
-                    &module,
-                    &info,
-                    &spv::Options { lang_version: (1, 6), ..Default::default() },
-                    None,
-                )
-                .err()
-                .map(|error| error.to_string()),
-                "MSL" => {
-                    let options = msl::Options { lang_version: (3, 0), ..Default::default() };
-                    msl::write_string(&module, &info, &options, &Default::default())
-                        .err()
-                        .map(|error| error.to_string())
-                }
-                _ => {
-                    let options = hlsl::Options::default();
-                    let pipeline = hlsl::PipelineOptions::default();
-                    hlsl::Writer::new(String::new(), &options, &pipeline)
-                        .write(&module, &info, None)
-                        .err()
-                        .map(|error| error.to_string())
-                }
-            };
-            assert_eq!(failure, None, "{api} of {shader:?}");
+        for &language in languages {
+            if let Err(error) = translate(&module, &info, language) {
+                panic!("{language:?} of {shader:?}: {error}");
+            }
         }
     }
 }
 
 #[test]
 fn default_limits() {
-    check(&MINIMAL, &["SPIR-V", "MSL", "HLSL"]);
+    check(&MINIMAL, EVERY_LANGUAGE);
 }
 
 #[test]
 fn a_phone_or_a_browser_with_packed_dots() {
-    check(&Capabilities { packed_dot: true, ..MINIMAL }, &["SPIR-V", "MSL", "HLSL"]);
+    check(&Capabilities { packed_dot: true, ..MINIMAL }, EVERY_LANGUAGE);
 }
 
 #[test]
 fn a_browser_uses_the_subgroups_and_f16_that_it_has() {
-    check(&BROWSER, &["SPIR-V", "MSL", "HLSL"]);
-    let rule = |format, rows| {
+    check(&BROWSER, EVERY_LANGUAGE);
+    let rule = |format, tokens| {
         let mut model = Model::new(format);
         let x = model.embed(1024);
-        let lowered = model.finish(x, &BROWSER)([rows, rows, 256]);
+        let lowered = model.finish(x, &BROWSER)([tokens, tokens, 256]);
         let mut rules = lowered.dispatches.iter().filter_map(|dispatch| dispatch.label.split(' ').next());
         rules.find(|rule| rule.starts_with("mat")).map(String::from).unwrap()
     };
@@ -158,14 +180,14 @@ fn a_browser_uses_the_subgroups_and_f16_that_it_has() {
 }
 
 #[test]
-fn experts_take_tiles_once_they_have_enough_rows() {
+fn experts_take_tiles_once_they_have_enough_tokens() {
     let rules = |device| {
         let mut model = Model::new(Format::Q8_0);
         let x = model.embed(1024);
-        let x = model.consult_experts(x, 64);
-        [128, 256, 512].map(|rows| [rows, 1, 512]).map(model.finish(x, device)).map(|lowered| {
-            let product = lowered.dispatches.iter().find(|dispatch| dispatch.label.contains("of 2 experts"));
-            product.unwrap().label.split(' ').next().unwrap().to_owned()
+        let x = model.moe(x, 64);
+        [128, 256, 512].map(|tokens| [tokens, 1, 512]).map(model.finish(x, device)).map(|lowered| {
+            let matmul = lowered.dispatches.iter().find(|dispatch| dispatch.label.contains("of 2 experts"));
+            matmul.unwrap().label.split(' ').next().unwrap().to_owned()
         })
     };
     assert_eq!(rules(&NVIDIA), ["matvec_int8_subgroup", "matmul_coop", "matmul_coop"]);
@@ -192,21 +214,21 @@ fn experts_with_tiles_of_other_heights_do_not_share_a_table() {
 
 #[test]
 fn apple() {
-    check(&desktop(32, false, 8, 64, false), &["MSL"]);
+    check(&desktop(32, false, 8, 64, false), &[Language::Msl]);
 }
 
 #[test]
 fn amd() {
-    check(&desktop(64, true, 16, 64, false), &["SPIR-V"]);
+    check(&desktop(64, true, 16, 64, false), &[Language::SpirV]);
 }
 
 #[test]
 fn nvidia() {
-    check(&NVIDIA, &["SPIR-V"]);
+    check(&NVIDIA, &[Language::SpirV]);
 }
 
 #[test]
 fn the_smallest_and_largest_subgroups() {
-    check(&desktop(32, true, 8, 4, false), &["SPIR-V"]);
-    check(&desktop(32, true, 16, 128, false), &["SPIR-V"]);
+    check(&desktop(32, true, 8, 4, false), &[Language::SpirV]);
+    check(&desktop(32, true, 16, 128, false), &[Language::SpirV]);
 }

@@ -11,6 +11,7 @@ use crate::capabilities::Capabilities;
 use crate::lower::{Bucket, Lowered, Lowerer};
 use crate::rules::Rules;
 
+/// A program of one plan, whose matrices all have the same format.
 pub struct Model {
     pub program: Program,
     plan: PlanId,
@@ -54,11 +55,13 @@ impl Model {
         self.push(Op::Embed { table })
     }
 
+    /// Adds a projection of `x` to the residual `a`.
     pub fn add_projection(&mut self, a: Value, x: Value) -> Value {
         let b = self.project(x, self.width(a));
         self.push(Op::Add { a, b })
     }
 
+    /// A SwiGLU block with its RMSNorm and residual add.
     pub fn feed_forward(&mut self, x: Value, width: u32) -> Value {
         let normed = self.norm(x, self.width(x));
         let gate = self.project(normed, width);
@@ -67,7 +70,8 @@ impl Model {
         self.add_projection(x, gated)
     }
 
-    pub fn recur(&mut self, x: Value, head_size: u32) -> Value {
+    /// A Gated DeltaNet layer, with its convolution.
+    pub fn gated_delta_net(&mut self, x: Value, head_size: u32) -> Value {
         let [qkv, alpha, beta] = [4 * head_size, 2, 2].map(|width| self.project(x, width));
         let weight = self.program.add_weight("taps", Format::F32, 4, 4 * head_size).unwrap();
         let [history, state] =
@@ -80,7 +84,8 @@ impl Model {
         self.add_projection(x, mixed)
     }
 
-    pub fn consult_experts(&mut self, x: Value, experts: u32) -> Value {
+    /// An MoE layer that routes each token to two of `experts`, and then a scale and a soft cap.
+    pub fn moe(&mut self, x: Value, experts: u32) -> Value {
         let logits = self.project(x, experts);
         let route = self.push(Op::Route { logits, count: 2 });
         let [gate, up, down] = [(self.width(x), 256), (self.width(x), 256), (256, self.width(x))]
@@ -93,8 +98,8 @@ impl Model {
         self.push(Op::SoftCap { x, cap: 30.0 })
     }
 
-    /// Ends the plan, and lowers a step of so many rows, in so many sequences, to such a depth. A lone
-    /// sequence of a few rows verifies them.
+    /// Ends the plan with an LM head and sampling. The returned function lowers a step of `[tokens, sequences, depth]`.
+    /// A lone sequence of a few tokens verifies those tokens as drafts.
     pub fn finish(mut self, x: Value, device: &Capabilities) -> impl FnMut([u32; 3]) -> Arc<Lowered> + use<> {
         let x = self.push(Op::Select { x });
         let x = self.norm(x, self.width(x));
@@ -105,13 +110,13 @@ impl Model {
         let mut lowerer =
             Lowerer::new(Arc::new(self.program), device.clone(), Rules::for_device(device), capacity)
                 .unwrap();
-        move |[rows, sequences, depth]| {
+        move |[tokens, sequences, depth]| {
             let outputs = Outputs { tokens: true, ..Outputs::default() };
-            let decodes = rows == sequences;
-            let verifies = sequences == 1 && (2..=MAX_DRAFTS + 1).contains(&rows);
+            let decodes = tokens == sequences;
+            let verifies = sequences == 1 && (2..=MAX_DRAFTS + 1).contains(&tokens);
             let plan = self.plan;
             let phase = Phase::Whole;
-            let selected = if verifies { rows } else { sequences };
+            let selected = if verifies { tokens } else { sequences };
             lowerer
                 .lower(Bucket {
                     plan,
@@ -119,12 +124,12 @@ impl Model {
                     precision: Precision::Fast,
                     outputs,
                     vocabulary: 1000,
-                    rows,
+                    rows: tokens,
                     selected,
                     sequences,
                     depth,
                     decodes,
-                    selects_all: selected == rows,
+                    selects_all: selected == tokens,
                     verifies,
                     adjusts: verifies,
                     shards: 1,

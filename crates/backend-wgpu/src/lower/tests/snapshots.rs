@@ -67,8 +67,8 @@ fn tidy(source: &str) -> String {
     tidied
 }
 
-#[cfg_attr(test, test)]
-pub fn every_kernel_has_a_current_snapshot() {
+#[test]
+fn every_kernel_has_a_current_snapshot() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shaders/snapshots");
     let updates = std::env::var_os(UPDATE).is_some();
     let samples = samples();
