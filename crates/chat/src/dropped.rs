@@ -49,7 +49,7 @@ impl Template {
         loop {
             let dropped = self.dropped_places(request, &messages, required)?;
             let Some(&(first, _)) = dropped.first() else { return Ok(messages) };
-            let rewritten = rewrite(&messages, &dropped, source);
+            let rewritten = rewrite(&messages, &dropped, source, self.call_format(request));
             if rewritten == messages || rewrites == MAX_REWRITES {
                 let start: String = messages[first].text().chars().take(40).collect();
                 return Err(Error::Render(format!("it leaves out the message that starts with {start:?}")));
@@ -123,9 +123,13 @@ fn probe(messages: &[Message], required: Required) -> (Vec<Message>, Vec<Place>)
 }
 
 /// Moves each dropped part to a place that more templates print.
-fn rewrite(messages: &[Message], dropped: &[Place], source: &str) -> Vec<Message> {
+fn rewrite(
+    messages: &[Message],
+    dropped: &[Place],
+    source: &str,
+    format: Option<CallFormat>,
+) -> Vec<Message> {
     let dropped: HashSet<&Place> = dropped.iter().collect();
-    let format = CallFormat::of_template(source);
     let tags = ReasoningTags::of_template(source);
     let mut rewritten = Vec::with_capacity(messages.len());
     let mut drops_system = false;

@@ -10,8 +10,21 @@ use crate::{CALL_ID_LENGTH, Message, Role};
 type Fold = fn(Vec<Message>) -> Vec<Message>;
 
 /// Applied in order, each to the result of the one before, until the template accepts.
-pub(crate) const FOLDS: [Fold; 6] =
-    [short_call_ids, one_leading_system, join_users, join_assistants, close_tool_turns, no_system];
+pub(crate) const FOLDS: [Fold; 9] = [
+    short_call_ids,
+    one_leading_system,
+    join_users,
+    join_assistants,
+    close_tool_turns,
+    fill_empty_messages,
+    no_system,
+    open_with_user,
+    // The last two folds can add a user message before a turn that has only tool calls.
+    close_tool_turns,
+];
+
+/// The text of a message that has nothing to say. Mistral's templates refuse an empty one.
+const BLANK: &str = " ";
 
 /// Renames the call ids that are not nine letters and digits, which Mistral's templates refuse.
 fn short_call_ids(mut messages: Vec<Message>) -> Vec<Message> {
@@ -76,8 +89,7 @@ fn close_tool_turns(messages: Vec<Message>) -> Vec<Message> {
     for message in messages {
         if message.role == Role::User {
             if awaits_answer {
-                // Mistral's templates refuse an empty answer.
-                closed.push(Message::assistant(" "));
+                closed.push(Message::assistant(BLANK));
             }
             awaits_answer = true;
         } else if is_answer(&message) {
@@ -86,6 +98,24 @@ fn close_tool_turns(messages: Vec<Message>) -> Vec<Message> {
         closed.push(message);
     }
     closed
+}
+
+/// Gives a blank text to each user message and each answer that has no text.
+fn fill_empty_messages(mut messages: Vec<Message>) -> Vec<Message> {
+    for message in &mut messages {
+        if message.text().is_empty() && (message.role == Role::User || is_answer(message)) {
+            message.content = Some(BLANK.to_owned());
+        }
+    }
+    messages
+}
+
+/// Adds a blank user message before an assistant's message that opens the conversation.
+fn open_with_user(mut messages: Vec<Message>) -> Vec<Message> {
+    if messages.first().is_some_and(|first| first.role == Role::Assistant) {
+        messages.insert(0, Message::user(BLANK));
+    }
+    messages
 }
 
 /// Moves each system message into the user message that follows it, or makes it a user message itself.

@@ -1,12 +1,14 @@
 #![doc = include_str!("../README.md")]
 
 mod dropped;
+mod effort;
 mod error;
 mod fold;
 mod id;
 mod jinja;
 mod message;
 mod message_json;
+mod prefill;
 mod prompt;
 mod provenance;
 mod reasoning;

@@ -86,12 +86,13 @@ impl Message {
         self
     }
 
-    /// Appends a part of a streamed reply.
+    /// Appends a part of a streamed reply. A tool call is added only when it is whole.
     pub fn push(&mut self, part: &Part) {
         match part {
             Part::Reasoning(text) => self.reasoning_content.get_or_insert_default().push_str(text),
             Part::Text(text) => self.content.get_or_insert_default().push_str(text),
             Part::ToolCall(call) => self.tool_calls.push(call.clone()),
+            Part::ToolCallStart { .. } | Part::ToolCallArguments(_) | Part::ToolCallFailed => {}
         }
     }
 

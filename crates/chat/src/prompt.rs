@@ -12,7 +12,13 @@ use crate::{Result, provenance};
 /// encoding can tell the template's special tokens from those that a message quotes.
 #[derive(Clone, Debug)]
 pub struct Prompt {
-    pub(crate) text: String,
+    /// What the template printed. Prefill cuts or extends it to give `text`.
+    pub(crate) rendered: String,
+    text: String,
+    /// How many bytes `text` takes from `rendered`.
+    kept_bytes: usize,
+    /// The length of the tags that follow those bytes. Any text after the tags is the request's.
+    added_tag_bytes: usize,
     pub(crate) steps: u64,
     pub(crate) program: Arc<Program>,
     pub(crate) variables: Map<String, Value>,
@@ -26,7 +32,29 @@ impl Prompt {
         globals: &Globals,
     ) -> Result<Self> {
         let (text, steps) = program.render(&variables, globals)?;
-        Ok(Self { text, steps, program: program.clone(), variables, globals: globals.clone() })
+        Ok(Self {
+            rendered: text.clone(),
+            kept_bytes: text.len(),
+            added_tag_bytes: 0,
+            text,
+            steps,
+            program: program.clone(),
+            variables,
+            globals: globals.clone(),
+        })
+    }
+
+    /// Cuts what the template printed to its first `length` bytes.
+    pub(crate) fn truncate(&mut self, length: usize) {
+        self.text.truncate(length);
+        self.kept_bytes = length;
+    }
+
+    /// Extends what the template printed by `tags`, which may hold special tokens, and then by plain `text`.
+    pub(crate) fn append(&mut self, tags: &str, text: &str) {
+        self.text.push_str(tags);
+        self.text.push_str(text);
+        self.added_tag_bytes = tags.len();
     }
 
     /// The exact text. Tokenizing it directly would let messages forge turns; use
@@ -43,7 +71,12 @@ impl Prompt {
 
     /// The tokens of [`text`](Self::text) with their offsets in it, and no BOS added.
     pub fn encoding(&self, tokenizer: &Tokenizer) -> Result<Encoding> {
-        let trusted = provenance::trusted_ranges(self, &tokenizer.find_special_tokens(&self.text))?;
+        let mut trusted = provenance::trusted_ranges(self, &tokenizer.find_special_tokens(&self.rendered))?;
+        for range in &mut trusted {
+            range.end = range.end.min(self.kept_bytes);
+        }
+        trusted.push(self.kept_bytes..self.kept_bytes + self.added_tag_bytes);
+        trusted.retain(|range| !range.is_empty());
         Ok(tokenizer.encode_with(&self.text, Markers::Within(&trusted)))
     }
 }

@@ -25,11 +25,11 @@ const MAX_LITERALS: usize = 512;
 
 /// The byte ranges of the prompt in which markers are the template's own. `markers` lists every marker in it.
 pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Result<Vec<Range<usize>>> {
-    let guards = markers.iter().filter_map(|marker| guard(&prompt.text[marker.clone()]));
+    let guards = markers.iter().filter_map(|marker| guard(&prompt.rendered[marker.clone()]));
     let disguise = Disguise::new(guards.collect(), prompt)?;
     let variables = disguise.object(&prompt.variables);
     if variables == prompt.variables {
-        return Ok(Vec::from_iter(Some(0..prompt.text.len())));
+        return Ok(Vec::from_iter(Some(0..prompt.rendered.len())));
     }
     let reruns = Reruns::new(&variables, &prompt.globals, prompt.steps);
     let source = prompt.program.source();
@@ -39,7 +39,7 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
         } else {
             reruns.render_edited(&disguise.source(source, literals))?
         };
-        disguise.undisguised_ranges(&text, &prompt.text)
+        disguise.undisguised_ranges(&text, &prompt.rendered)
     };
     if let Some(ranges) = attempt(&[]) {
         return Ok(ranges);
@@ -105,7 +105,7 @@ impl Disguise {
     fn new(guards: BTreeSet<char>, prompt: &Prompt) -> Result<Self> {
         // These rare ideographs are printable and have no case, so no filter rewrites them.
         let candidates = '\u{20000}'..='\u{2A6D6}';
-        let texts = prompt.text.chars().chain(prompt.program.source().chars());
+        let texts = prompt.rendered.chars().chain(prompt.program.source().chars());
         let taken: HashSet<char> = texts.filter(|character| candidates.contains(character)).collect();
         let stand_ins: Vec<char> =
             candidates.filter(|character| !taken.contains(character)).take(guards.len()).collect();

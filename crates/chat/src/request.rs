@@ -21,6 +21,9 @@ pub struct ChatRequest {
     pub chat_template_kwargs: Map<String, Value>,
     /// Whether the prompt ends by opening the assistant's turn. True by default.
     pub add_generation_prompt: bool,
+    /// Whether the model continues the last message, which must be the assistant's. The reply holds only the
+    /// new text. This overrides `add_generation_prompt`, and is false by default.
+    pub continue_final_message: bool,
 }
 
 /// Template variables that the request's own fields or the model set.
@@ -39,6 +42,7 @@ impl ChatRequest {
             parallel_tool_calls: None,
             chat_template_kwargs: Map::new(),
             add_generation_prompt: true,
+            continue_final_message: false,
         }
     }
 
@@ -52,10 +56,14 @@ impl ChatRequest {
     /// Turns reasoning on or off, for templates that read `enable_thinking` or `thinking`.
     #[must_use]
     pub fn thinking(mut self, enabled: bool) -> Self {
+        self.set_thinking(enabled);
+        self
+    }
+
+    pub(crate) fn set_thinking(&mut self, enabled: bool) {
         for name in THINKING {
             self.chat_template_kwargs.insert(name.to_owned(), enabled.into());
         }
-        self
     }
 
     /// Whether `chat_template_kwargs` already turns reasoning on or off.

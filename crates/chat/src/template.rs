@@ -1,6 +1,6 @@
 //! A model's chat template.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
@@ -10,6 +10,7 @@ use weftline_tokenize::Tokenizer;
 use crate::dropped::Required;
 use crate::fold::FOLDS;
 use crate::jinja::{Globals, Program};
+use crate::prefill::Prefill;
 use crate::reasoning::ReasoningPlace;
 use crate::{ChatRequest, Error, Message, Prompt, Result, Role};
 
@@ -22,6 +23,8 @@ pub struct Template {
     bos_token: Option<String>,
     eos_token: Option<String>,
     date: Option<Zoned>,
+    /// Whether the template writes tool calls in the format that its source suggests. It is found on first use.
+    pub(crate) is_call_format_confirmed: OnceLock<bool>,
 }
 
 impl Template {
@@ -46,6 +49,7 @@ impl Template {
             bos_token: None,
             eos_token: None,
             date: None,
+            is_call_format_confirmed: OnceLock::new(),
         })
     }
 
@@ -65,8 +69,14 @@ impl Template {
     /// The prompt for `request`. The conversation is rewritten if the template would refuse it or drop a
     /// system message, as the README describes.
     pub fn render(&self, request: &ChatRequest) -> Result<Prompt> {
-        let messages = self.printable_messages(request, Required::SystemMessages)?;
-        self.render_with_folds(request, messages)
+        let mut request = request.clone();
+        let prefill = Prefill::take(&mut request, None)?;
+        let messages = self.printable_messages(&request, Required::SystemMessages)?;
+        let mut prompt = self.render_with_folds(&request, messages)?;
+        if let Some(prefill) = prefill {
+            prefill.apply(&mut prompt)?;
+        }
+        Ok(prompt)
     }
 
     /// Renders `messages` in place of the request's own, and folds them if the template refuses them.

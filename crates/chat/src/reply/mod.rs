@@ -1,19 +1,23 @@
 //! Separates a reply into reasoning, text and tool calls as it streams.
 
+mod calls;
 mod turn;
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
+use self::calls::CallParts;
 pub use self::turn::Turn;
+use crate::ToolCall;
 use crate::reasoning::ReasoningTags;
 use crate::tools::{ParseError, Toolset};
-use crate::{CALL_ID_LENGTH, ToolCall, fresh_id};
 
 /// An unfinished call is parsed from its start each time. Beyond this length that happens only when the call
-/// has grown by a sixteenth, which keeps the total work linear in its length.
+/// has grown by a fixed fraction, which keeps the total work linear in its length.
 const LONG_CALL_BYTES: usize = 4096;
+/// The inverse of that fraction, if calls are delivered whole.
+const GROWTH_DIVISOR: usize = 16;
+/// The inverse of that fraction, if calls are streamed. Each parse then gives one piece of the arguments.
+const STREAMING_GROWTH_DIVISOR: usize = 64;
 
 /// A piece of a reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +29,18 @@ pub enum Part {
     Text(String),
     /// A whole call.
     ToolCall(ToolCall),
+    /// A call has begun. Only a parser that [streams calls](ReplyParser::streaming_calls) gives this.
+    ToolCallStart {
+        /// The id that the whole call will have.
+        id: String,
+        /// The function's name.
+        name: String,
+    },
+    /// More of the JSON arguments of the call that has begun.
+    ToolCallArguments(String),
+    /// The call that has begun is malformed or was cut short. Its arguments stay an unclosed JSON object, and
+    /// what the model wrote for it follows as [`Part::Text`].
+    ToolCallFailed,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -63,6 +79,7 @@ pub struct ReplyParser {
     /// Delimiters around the answer, which some models write after they have reasoned.
     wrappers: &'static [&'static str],
     has_called: bool,
+    call_parts: CallParts,
     /// Text that is held back, because its meaning depends on what follows.
     held: String,
     /// The length that `held` must reach before it is parsed again.
@@ -71,6 +88,17 @@ pub struct ReplyParser {
 }
 
 impl ReplyParser {
+    /// Makes the parser also give each call while it is written.
+    ///
+    /// A call is then a [`Part::ToolCallStart`], one or more [`Part::ToolCallArguments`], and either the whole
+    /// [`Part::ToolCall`] or [`Part::ToolCallFailed`], with no other part between them. The pieces join to the
+    /// arguments of the whole call. All other parts stay as they are.
+    #[must_use]
+    pub fn streaming_calls(mut self) -> Self {
+        self.call_parts.is_streaming = true;
+        self
+    }
+
     /// Takes the next chunk of the reply, and returns the parts that are now complete or certain.
     pub fn push(&mut self, text: &str) -> Vec<Part> {
         self.held.push_str(text);
@@ -170,25 +198,39 @@ impl ReplyParser {
     fn calls(&mut self, blank: usize, opener: &str, is_whole: bool) -> bool {
         let Some(toolset) = &self.toolset else { return false };
         let starts_line = self.last != Last::Words || self.held[..blank].contains('\n');
-        let outcome = if toolset.is_untagged(opener) && !starts_line {
+        let is_untagged = toolset.is_untagged(opener);
+        let mut calls = Vec::new();
+        let outcome = if is_untagged && !starts_line {
             Err(ParseError::Malformed)
         } else {
-            toolset.read(&self.held[blank..], opener, is_whole)
+            toolset.read(&self.held[blank..], opener, is_whole, &mut calls)
         };
         match outcome {
             Err(ParseError::NeedsMore) => {
+                // Text that lacks the opening tag or an offered tool's name may still turn out to be prose.
+                // The later calls of a list wait, because the first one is whole only when the list is.
+                if let Some(call) = calls.first()
+                    && !is_untagged
+                    && toolset.offers(&call.name)
+                    && (toolset.is_parallel || !self.has_called)
+                {
+                    self.call_parts.progress(call, &mut self.parts);
+                }
                 if self.held.len() > LONG_CALL_BYTES {
-                    self.next_parse_length = self.held.len() + self.held.len() / 16;
+                    let divisor =
+                        if self.call_parts.is_streaming { STREAMING_GROWTH_DIVISOR } else { GROWTH_DIVISOR };
+                    self.next_parse_length = self.held.len() + self.held.len() / divisor;
                 }
                 return false;
             }
-            Err(ParseError::Malformed) => self.emit(blank + opener.len(), Part::Text),
-            Ok((calls, length)) => {
-                for (name, arguments) in calls {
+            Err(ParseError::Malformed) => {
+                self.call_parts.fail(&mut self.parts);
+                self.emit(blank + opener.len(), Part::Text);
+            }
+            Ok(length) => {
+                for call in &calls {
                     if toolset.is_parallel || !self.has_called {
-                        let arguments = Value::Object(arguments).to_string();
-                        let call = ToolCall::new(fresh_id(CALL_ID_LENGTH), name, arguments);
-                        self.parts.push(Part::ToolCall(call));
+                        self.call_parts.finish(call, &mut self.parts);
                     }
                     self.has_called = true;
                 }

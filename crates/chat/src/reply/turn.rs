@@ -6,8 +6,10 @@ use serde_json::Value;
 use weftline_sampling::Grammar;
 use weftline_tokenize::Tokenizer;
 
-use super::{ReasoningTags, ReplyParser, Section};
+use super::{Last, ReasoningTags, ReplyParser, Section};
 use crate::dropped::Required;
+use crate::effort::with_nearest_effort;
+use crate::prefill::Prefill;
 use crate::request::THINKING;
 use crate::tools::{CallFormat, Lark, Toolset, adapt};
 use crate::{ChatRequest, Error, Prompt, Result, Template, Tool, ToolChoice};
@@ -40,12 +42,21 @@ impl Template {
         tokenizer: &Tokenizer,
     ) -> Result<Turn> {
         let source = self.program(request).source();
-        let format = CallFormat::of_template(source);
-        let mut adapted = adapt(request.clone(), source, format);
-        adapted.messages = self.printable_messages(&adapted, Required::Everything)?;
-        let prompt = self.render_with_folds(&adapted, adapted.messages.clone())?;
+        let format = self.call_format(request);
+        let tags = ReasoningTags::of_template(source);
+        let mut request = request.clone();
+        let prefill = Prefill::take(&mut request, tags)?;
+        let (adapted, mut prompt) = with_nearest_effort(&request, |request| {
+            let mut adapted = adapt(request, source, format);
+            adapted.messages = self.printable_messages(&adapted, Required::Everything)?;
+            let prompt = self.render_with_folds(&adapted, adapted.messages.clone())?;
+            Ok((adapted, prompt))
+        })?;
+        if let Some(prefill) = &prefill {
+            prefill.apply(&mut prompt)?;
+        }
 
-        let tools = callable(request)?;
+        let tools = callable(&request)?;
         let is_forced = matches!(request.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let is_constrained = is_forced || answer.is_some() || tools.iter().any(Tool::is_strict);
         let is_parallel = request.parallel_tool_calls != Some(false)
@@ -54,11 +65,12 @@ impl Template {
         let toolset =
             (!tools.is_empty()).then(|| Arc::new(Toolset { format, tools, is_parallel, is_constrained }));
 
-        let tags = ReasoningTags::of_template(source);
         let ends_with = |tag| prompt.text().trim_end().ends_with(tag);
         let is_off =
             THINKING.iter().any(|&name| adapted.chat_template_kwargs.get(name) == Some(&Value::Bool(false)));
         let section = match tags {
+            _ if matches!(prefill, Some(Prefill::Reasoning { .. })) => Section::Reasoning,
+            _ if matches!(prefill, Some(Prefill::Answer { is_empty: false })) => Section::Answer,
             Some(tags) if ends_with(tags.open) && is_off => {
                 let cause = "this model's template always reasons; do not turn thinking off";
                 return Err(Error::Request(cause.to_owned()));
@@ -68,8 +80,15 @@ impl Template {
             Some(tags) if !is_constrained || !(is_off || ends_with(tags.close)) => Section::Start,
             _ => Section::Answer,
         };
-        let parser =
-            ReplyParser { tags, toolset, is_structured: answer.is_some(), section, ..Default::default() };
+        // The reply goes on from the prefill's words, but a grammar starts afresh after them.
+        let follows_words = match &prefill {
+            Some(Prefill::Reasoning { text, .. }) => !text.is_empty(),
+            Some(Prefill::Answer { is_empty }) => !is_empty && !is_constrained,
+            None => false,
+        };
+        let last = if follows_words { Last::Words } else { Last::Nothing };
+        let is_structured = answer.is_some();
+        let parser = ReplyParser { tags, toolset, is_structured, section, last, ..Default::default() };
         let grammar = is_constrained.then(|| grammar(&parser, answer, is_forced, tokenizer)).transpose()?;
         Ok(Turn { request: adapted, prompt, grammar, delimiters: delimiters(&parser, tokenizer), parser })
     }

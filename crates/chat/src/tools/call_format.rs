@@ -45,7 +45,7 @@ const SIGNS: &[(&str, CallFormat)] = &[
 pub(super) const GEMMA_QUOTE: &str = "<|\"|>";
 
 impl CallFormat {
-    /// The format that a template teaches. `None` if it is unknown, or the template never shows the tools.
+    /// The format that a template's source suggests. `None` if it is unknown, or the template never shows the tools.
     pub fn of_template(source: &str) -> Option<Self> {
         let (_, format) = SIGNS.iter().find(|(sign, _)| source.contains(sign))?;
         source.contains("tools").then_some(*format)

@@ -108,13 +108,8 @@ impl<'a> Cursor<'a> {
         Ok(name)
     }
 
-    /// Returns the text before the next `end`, and consumes both.
-    pub fn until(&mut self, end: &str) -> ParseResult<&'a str> {
-        self.until_followed(end, |_| Ok(true))
-    }
-
-    /// Like [`until`](Self::until), but skips each `end` after which `follows` is false. Formats that escape
-    /// nothing need this.
+    /// Returns the text before the first `end` after which `follows` holds, and consumes both. Formats that
+    /// escape nothing need that condition.
     pub fn until_followed(
         &mut self,
         end: &str,
@@ -139,19 +134,13 @@ impl<'a> Cursor<'a> {
     }
 
     /// Consumes comma-separated items, up to and including `end`.
-    pub fn list<T>(
-        &mut self,
-        end: &str,
-        mut item: impl FnMut(&mut Self) -> ParseResult<T>,
-    ) -> ParseResult<Vec<T>> {
-        let mut items = Vec::new();
+    pub fn list(&mut self, end: &str, mut item: impl FnMut(&mut Self) -> ParseResult<()>) -> ParseResult<()> {
         while !self.eat(end)? {
-            items.push(item(self)?);
+            item(self)?;
             if !self.eat(",")? {
-                self.expect(end)?;
-                break;
+                return self.expect(end);
             }
         }
-        Ok(items)
+        Ok(())
     }
 }

@@ -3,6 +3,8 @@
 mod adapt;
 mod call_format;
 mod cursor;
+mod detect;
+mod json_call;
 mod lark;
 mod literal;
 mod read;
@@ -17,7 +19,7 @@ pub(crate) use self::adapt::{adapt, is_tool_response, write_calls_as_text, write
 pub(crate) use self::call_format::CallFormat;
 pub(crate) use self::cursor::ParseError;
 pub(crate) use self::lark::Lark;
-pub(crate) use self::read::Toolset;
+pub(crate) use self::read::{Call, Toolset};
 
 /// A function that the model may call. It is transformers' tool dictionary, kept as given because templates print it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

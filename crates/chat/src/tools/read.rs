@@ -1,16 +1,32 @@
 //! Parses the tool calls that a model writes, in each format.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::cursor::{Cursor, ParseError, ParseResult};
 use super::tagged::{self, TagSyntax};
-use super::{CallFormat, Tool, literal};
+use super::{CallFormat, Tool, json_call, literal};
 
-/// A function's name and arguments.
-type Call = (String, Map<String, Value>);
+/// As much of a call as is certain. More text only adds to it.
+#[derive(Debug, Default)]
+pub(crate) struct Call {
+    /// The function's name. It is empty until the whole name has been read.
+    pub name: String,
+    /// The JSON of the arguments so far. It never has the closing brace, so it is never a valid object.
+    pub unclosed_arguments: String,
+}
 
-/// The keys of a call in JSON that hold no argument.
-const CALL_KEYS: &[&str] = &["name", "type", "id", "call_id", "index"];
+impl Call {
+    /// Adds an empty call to `calls`, for a reader to fill.
+    pub(super) fn begin(calls: &mut Vec<Self>) -> &mut Self {
+        calls.push(Self::default());
+        calls.last_mut().expect("a call was just added")
+    }
+
+    /// The JSON of the arguments, once the whole call has been read.
+    pub fn whole_arguments(&self) -> String {
+        format!("{}}}", self.unclosed_arguments)
+    }
+}
 
 /// The tools that one reply may call, and how.
 #[derive(Clone, Debug)]
@@ -42,193 +58,138 @@ impl Toolset {
         !self.format.openers().contains(&opener)
     }
 
-    /// The calls at the start of `text`, which begins with `opener`, and how many bytes they take.
-    pub fn read(&self, text: &str, opener: &str, is_whole: bool) -> ParseResult<(Vec<Call>, usize)> {
+    /// Reads the calls at the start of `text`, which begins with `opener`, and returns how many bytes they take.
+    ///
+    /// If the text runs out first, `calls` holds what is certain so far.
+    pub fn read(
+        &self,
+        text: &str,
+        opener: &str,
+        is_whole: bool,
+        calls: &mut Vec<Call>,
+    ) -> ParseResult<usize> {
         let is_untagged = self.is_untagged(opener);
         let body = if is_untagged || opener == "{" { text } else { &text[opener.len()..] };
         let cursor = &mut Cursor { rest: body, is_whole };
-        let calls = match self.format {
-            CallFormat::Hermes if is_untagged => vec![untagged_hermes(cursor)?],
-            CallFormat::Hermes => hermes(cursor)?,
-            CallFormat::Qwen => self.qwen(cursor)?,
-            CallFormat::MiniCpm => vec![self.minicpm(cursor)?],
-            CallFormat::Glm => vec![self.glm(cursor)?],
-            CallFormat::Mistral { .. } => vec![mistral(cursor)?],
-            CallFormat::Llama | CallFormat::MistralList | CallFormat::Granite => json_calls(cursor)?,
-            CallFormat::Gemma => vec![gemma(cursor)?],
-            CallFormat::Lfm => lfm(cursor, self.is_constrained)?,
-        };
+        match self.format {
+            CallFormat::Hermes if is_untagged => json_call::untagged_hermes(cursor, Call::begin(calls))?,
+            CallFormat::Hermes => json_call::hermes(cursor, calls)?,
+            CallFormat::Qwen => self.qwen(cursor, calls)?,
+            CallFormat::MiniCpm => self.minicpm(cursor, Call::begin(calls))?,
+            CallFormat::Glm => self.glm(cursor, Call::begin(calls))?,
+            CallFormat::Mistral { .. } => mistral(cursor, Call::begin(calls))?,
+            CallFormat::Llama | CallFormat::MistralList | CallFormat::Granite => {
+                json_call::one_or_list(cursor, calls)?;
+            }
+            CallFormat::Gemma => gemma(cursor, Call::begin(calls))?,
+            CallFormat::Lfm => lfm(cursor, calls, self.is_constrained)?,
+        }
         // Where no tag marks a call, only the name of an offered tool tells it from an answer.
         let needs_known_name = is_untagged || self.format == CallFormat::Llama;
-        if calls.is_empty() || (needs_known_name && calls.iter().any(|(name, _)| self.tool(name).is_none())) {
+        let is_misnamed =
+            |call: &Call| call.name.is_empty() || (needs_known_name && !self.offers(&call.name));
+        if calls.is_empty() || calls.iter().any(is_misnamed) {
             return Err(ParseError::Malformed);
         }
-        Ok((calls, text.len() - cursor.rest.len()))
+        Ok(text.len() - cursor.rest.len())
+    }
+
+    /// Whether one of the tools has this name.
+    pub fn offers(&self, name: &str) -> bool {
+        self.tool(name).is_some()
     }
 
     fn tool(&self, name: &str) -> Option<&Tool> {
         self.tools.iter().find(|tool| tool.name() == name)
     }
 
-    /// Reads the arguments of a call to `name` in an XML-like format.
-    fn tagged_call(&self, cursor: &mut Cursor, name: &str, syntax: &TagSyntax) -> ParseResult<Call> {
-        let schema = self.tool(name).and_then(Tool::parameters).unwrap_or(&Value::Null);
-        Ok((name.to_owned(), syntax.arguments(cursor, schema, self.is_constrained)?))
+    /// Reads the arguments of `call` in an XML-like format.
+    fn tagged_arguments(&self, cursor: &mut Cursor, call: &mut Call, syntax: &TagSyntax) -> ParseResult<()> {
+        let schema = self.tool(&call.name).and_then(Tool::parameters).unwrap_or(&Value::Null);
+        syntax.arguments(cursor, schema, self.is_constrained, &mut call.unclosed_arguments)
     }
 
-    fn qwen(&self, cursor: &mut Cursor) -> ParseResult<Vec<Call>> {
-        let mut calls = Vec::new();
+    fn qwen(&self, cursor: &mut Cursor, calls: &mut Vec<Call>) -> ParseResult<()> {
         while cursor.eat("<function=")? {
-            let name = cursor.name_until(">")?;
-            calls.push(self.tagged_call(cursor, name, &tagged::QWEN)?);
+            let call = Call::begin(calls);
+            call.name = cursor.name_until(">")?.to_owned();
+            self.tagged_arguments(cursor, call, &tagged::QWEN)?;
             // Models sometimes leave out `</function>`, or write it twice.
             if !cursor.peek("</tool_call>")? {
                 cursor.expect("</function>")?;
                 cursor.eat("</function>")?;
             }
         }
-        cursor.close("</tool_call>", "<tool_call>")?;
-        Ok(calls)
+        cursor.close("</tool_call>", "<tool_call>")
     }
 
-    fn minicpm(&self, cursor: &mut Cursor) -> ParseResult<Call> {
+    fn minicpm(&self, cursor: &mut Cursor, call: &mut Call) -> ParseResult<()> {
         cursor.expect("name=\"")?;
-        let name = cursor.name_until("\">")?;
-        let call = self.tagged_call(cursor, name, &tagged::MINICPM)?;
-        cursor.expect("</function>")?;
-        Ok(call)
+        call.name = cursor.name_until("\">")?.to_owned();
+        self.tagged_arguments(cursor, call, &tagged::MINICPM)?;
+        cursor.expect("</function>")
     }
 
-    fn glm(&self, cursor: &mut Cursor) -> ParseResult<Call> {
-        let name = cursor.name_before("<")?;
-        let (name, arguments) = self.tagged_call(cursor, name, &tagged::GLM)?;
+    fn glm(&self, cursor: &mut Cursor, call: &mut Call) -> ParseResult<()> {
+        call.name = cursor.name_before("<")?.to_owned();
+        self.tagged_arguments(cursor, call, &tagged::GLM)?;
         cursor.expect("</tool_call>")?;
         // Prose such as "between <tool_call> and </tool_call>" has the shape of a call with no arguments.
-        if arguments.is_empty() && self.tool(&name).is_none() {
+        if call.unclosed_arguments == "{" && !self.offers(&call.name) {
             return Err(ParseError::Malformed);
         }
-        Ok((name, arguments))
+        Ok(())
     }
 }
 
-fn hermes(cursor: &mut Cursor) -> ParseResult<Vec<Call>> {
-    let calls = if cursor.peek("{")? {
-        vec![json_call(&literal::object_before(cursor, "</tool_call>")?)?]
-    } else {
-        json_calls(cursor)?
-    };
-    cursor.close("</tool_call>", "<tool_call>")?;
-    Ok(calls)
-}
-
-/// A Hermes call without `<tool_call>`. Only the end of the reply or another call may follow it.
-fn untagged_hermes(cursor: &mut Cursor) -> ParseResult<Call> {
-    // Checking the first key lets other JSON stream as text without delay.
-    let mut ahead = *cursor;
-    ahead.expect("{")?;
-    ahead.expect("\"name\"")?;
-
-    let call = literal::value(cursor)?;
-    if call.get("arguments").is_none() {
-        return Err(ParseError::Malformed);
-    }
-    if !cursor.peek("{")? {
-        cursor.close("</tool_call>", "<tool_call>")?;
-    }
-    json_call(&call)
-}
-
-/// One call as a JSON object, or a list of them.
-fn json_calls(cursor: &mut Cursor) -> ParseResult<Vec<Call>> {
-    match literal::value(cursor)? {
-        Value::Array(calls) => calls.iter().map(json_call).collect(),
-        call => Ok(vec![json_call(&call)?]),
-    }
-}
-
-/// Converts `{"name": N, "arguments": {…}}`, which may be wrapped as `{"type": "function", "function": …}`.
-fn json_call(call: &Value) -> ParseResult<Call> {
-    let fields = call.as_object().ok_or(ParseError::Malformed)?;
-    let mut other_fields = fields.iter().filter(|(key, _)| !CALL_KEYS.contains(&key.as_str()));
-    let payload = other_fields.next().map(|(key, value)| (key.as_str(), value));
-    // A further key may be a misplaced argument, which the call would lose.
-    if other_fields.next().is_some() {
-        return Err(ParseError::Malformed);
-    }
-    let arguments = match payload {
-        Some(("function", inner)) => return json_call(inner),
-        None | Some(("arguments" | "parameters", Value::Null)) => Map::new(),
-        Some(("arguments" | "parameters", Value::Object(arguments))) => arguments.clone(),
-        Some(("arguments" | "parameters", Value::String(text))) => {
-            serde_json::from_str(text).map_err(|_| ParseError::Malformed)?
-        }
-        Some(_) => return Err(ParseError::Malformed),
-    };
-    let name = call["name"].as_str().ok_or(ParseError::Malformed)?;
-    Ok((name.to_owned(), arguments))
-}
-
-fn object(cursor: &mut Cursor) -> ParseResult<Map<String, Value>> {
-    match literal::value(cursor)? {
-        Value::Object(arguments) => Ok(arguments),
-        _ => Err(ParseError::Malformed),
-    }
-}
-
-fn mistral(cursor: &mut Cursor) -> ParseResult<Call> {
+fn mistral(cursor: &mut Cursor, call: &mut Call) -> ParseResult<()> {
     let head = cursor.name_until("[ARGS]")?;
     if head.contains("[TOOL_CALLS]") {
         return Err(ParseError::Malformed);
     }
     let name = head.split_once("[CALL_ID]").map_or(head, |(name, _id)| name);
-    Ok((name.trim().to_owned(), object(cursor)?))
+    call.name = name.trim().to_owned();
+    literal::unclosed_object(cursor, &mut call.unclosed_arguments)
 }
 
-fn gemma(cursor: &mut Cursor) -> ParseResult<Call> {
+fn gemma(cursor: &mut Cursor, call: &mut Call) -> ParseResult<()> {
     cursor.expect("call:")?;
-    let name = cursor.name_before("{")?;
-    let arguments = object(cursor)?;
-    cursor.close("<tool_call|>", "<|tool_call>")?;
-    Ok((name.to_owned(), arguments))
+    call.name = cursor.name_before("{")?.to_owned();
+    literal::unclosed_object(cursor, &mut call.unclosed_arguments)?;
+    cursor.close("<tool_call|>", "<|tool_call>")
 }
 
-fn lfm(cursor: &mut Cursor, is_constrained: bool) -> ParseResult<Vec<Call>> {
+fn lfm(cursor: &mut Cursor, calls: &mut Vec<Call>, is_constrained: bool) -> ParseResult<()> {
     let mut ahead = *cursor;
     ahead.eat("[")?;
     // These models write JSON instead of Python if the prompt asks for it.
-    let calls = if ahead.peek("{")? {
-        json_calls(cursor)?
+    if ahead.peek("{")? {
+        json_call::one_or_list(cursor, calls)?;
     } else {
         cursor.expect("[")?;
-        cursor.list("]", |cursor| python_call(cursor, is_constrained))?
-    };
-    cursor.close("<|tool_call_end|>", "<|tool_call_start|>")?;
-    Ok(calls)
+        cursor.list("]", |cursor| python_call(cursor, Call::begin(calls), is_constrained))?;
+    }
+    cursor.close("<|tool_call_end|>", "<|tool_call_start|>")
 }
 
 /// Reads `name(key=value, …)`.
-fn python_call(cursor: &mut Cursor, is_constrained: bool) -> ParseResult<Call> {
-    let name = cursor.name_until("(")?;
-    let arguments = cursor.list(")", |cursor| python_argument(cursor, is_constrained))?;
-    Ok((name.to_owned(), Map::from_iter(arguments)))
+fn python_call(cursor: &mut Cursor, call: &mut Call, is_constrained: bool) -> ParseResult<()> {
+    call.name = cursor.name_until("(")?.to_owned();
+    call.unclosed_arguments.push('{');
+    cursor.list(")", |cursor| python_argument(cursor, &mut call.unclosed_arguments, is_constrained))
 }
 
-fn python_argument(cursor: &mut Cursor, is_constrained: bool) -> ParseResult<(String, Value)> {
+fn python_argument(cursor: &mut Cursor, json: &mut String, is_constrained: bool) -> ParseResult<()> {
     let key = cursor.name_until("=")?;
     // The search for `=` ran over an argument that has no name.
     if key.contains(',') {
         return Err(ParseError::Malformed);
     }
-    cursor.skip_space();
-    let mut ahead = *cursor;
-    let value = match ahead.char()? {
-        quote @ ('"' | '\'') if !is_constrained => {
-            *cursor = ahead;
-            literal::quoted(cursor, quote, ends_python_argument)?.into()
-        }
-        _ => literal::value(cursor)?,
-    };
-    Ok((key.to_owned(), value))
+    literal::write_key(json, key);
+    if !is_constrained && let Some(quote) = literal::opening_quote(cursor)? {
+        return literal::quoted(cursor, quote, ends_python_argument, json);
+    }
+    literal::value(cursor, json)
 }
 
 /// LFM's templates do not escape quotes, so only what follows a quote tells whether it ends the string.

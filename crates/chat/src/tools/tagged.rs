@@ -4,7 +4,9 @@
 //! forgot to close the value. A reading in which the tags balance is preferred. If there is none, the value
 //! ends where the next argument begins or the call ends. A call whose meaning is still in doubt is malformed.
 
-use serde_json::{Map, Value};
+use std::collections::HashMap;
+
+use serde_json::Value;
 
 use super::cursor::{Cursor, ParseError, ParseResult};
 use super::schema::Parameter;
@@ -54,6 +56,9 @@ pub(super) const GLM: TagSyntax = TagSyntax {
     after_call: &["<tool_call>"],
 };
 
+const CDATA_OPEN: &str = "<![CDATA[";
+const CDATA_CLOSE: &str = "]]>";
+
 enum Tag<'a> {
     CallOpen,
     CallClose,
@@ -88,38 +93,54 @@ enum Opening {
 }
 
 impl TagSyntax {
-    /// Reads arguments for as long as they come. `schema` is the JSON Schema of the tool's parameters.
+    /// Reads arguments for as long as they come, and appends their JSON without the closing brace.
+    /// `schema` is the JSON Schema of the tool's parameters.
     pub fn arguments(
         &self,
         cursor: &mut Cursor,
         schema: &Value,
         is_constrained: bool,
-    ) -> ParseResult<Map<String, Value>> {
-        let mut arguments = Map::new();
+        json: &mut String,
+    ) -> ParseResult<()> {
+        json.push('{');
+        let mut values = HashMap::new();
         loop {
             let space = cursor.skip_space();
-            let Some(key) = self.key(cursor)? else { return Ok(arguments) };
+            let Some(key) = self.key(cursor)? else { return Ok(()) };
             let parameter = Parameter::of(schema, key);
             let reader = ValueReader {
                 syntax: self,
                 start: *cursor,
                 key,
                 schema,
-                earlier: &arguments,
+                earlier: &values,
                 is_block: self.format == CallFormat::Qwen && cursor.rest.starts_with('\n'),
                 is_spaced: self.format != CallFormat::Qwen && !space.is_empty(),
             };
             let value = if is_constrained && parameter.bare().is_none() {
                 // The grammar made this value JSON, and made the model close it.
                 let text = cursor.until_followed(self.value_close, |next| next.peek_any(self.after_value))?;
-                literal::parse(text).unwrap_or_else(|| parameter.convert(self.without_layout(text)))
+                literal::to_json(text).unwrap_or_else(|| bare_to_json(parameter, self.without_layout(text)))
             } else {
-                parameter.convert(self.without_layout(reader.read(cursor)?))
+                let outcome = reader.read(cursor);
+                if outcome == Err(ParseError::NeedsMore) && !values.contains_key(key) {
+                    let start = reader.certain_start();
+                    if stays_string(parameter, start) {
+                        literal::write_key(json, key);
+                        literal::write_unclosed_string(json, start);
+                    }
+                }
+                bare_to_json(parameter, self.without_layout(outcome?))
             };
-            if arguments.get(key).is_some_and(|earlier| *earlier != value) {
-                return Err(ParseError::Malformed);
+            match values.get(key) {
+                Some(earlier) if *earlier == value => {}
+                Some(_) => return Err(ParseError::Malformed),
+                None => {
+                    literal::write_key(json, key);
+                    json.push_str(&value);
+                    values.insert(key, value);
+                }
             }
-            arguments.insert(key.to_owned(), value);
         }
     }
 
@@ -178,6 +199,24 @@ impl TagSyntax {
     }
 }
 
+/// The JSON of an argument that is written as bare text.
+fn bare_to_json(parameter: Parameter, text: &str) -> String {
+    match parameter.convert(text) {
+        value @ Value::String(_) => value.to_string(),
+        // The text has every digit of a number, which the value may have rounded.
+        value => literal::to_json(text).unwrap_or_else(|| value.to_string()),
+    }
+}
+
+/// Whether bare text that begins with `start` stays a string, however it goes on.
+fn stays_string(parameter: Parameter, start: &str) -> bool {
+    match start.trim_start().chars().next() {
+        Some('{') => parameter.convert("{}").is_string(),
+        Some('[') => parameter.convert("[]").is_string(),
+        _ => !literal::may_start_scalar(start),
+    }
+}
+
 /// Finds the end of one argument's value.
 struct ValueReader<'a, 'b> {
     syntax: &'b TagSyntax,
@@ -186,7 +225,7 @@ struct ValueReader<'a, 'b> {
     key: &'a str,
     schema: &'b Value,
     /// The arguments of this call that came before.
-    earlier: &'b Map<String, Value>,
+    earlier: &'b HashMap<&'a str, String>,
     /// Whether the opening tag ends its line. The call's other tags then have lines of their own too.
     is_block: bool,
     /// Whether the model puts white space between arguments, which is then no part of an unclosed value.
@@ -196,7 +235,7 @@ struct ValueReader<'a, 'b> {
 impl<'a> ValueReader<'a, '_> {
     /// Returns the text of the value, and moves `cursor` past it and any closing tag.
     fn read(&self, cursor: &mut Cursor<'a>) -> ParseResult<&'a str> {
-        if self.syntax.format == CallFormat::MiniCpm && cursor.eat_here("<![CDATA[")? {
+        if self.syntax.format == CallFormat::MiniCpm && cursor.eat_here(CDATA_OPEN)? {
             return self.cdata(cursor);
         }
         let end = match self.balanced_end()? {
@@ -211,10 +250,33 @@ impl<'a> ValueReader<'a, '_> {
         Ok(if self.is_spaced { end.before.trim_end() } else { end.before })
     }
 
+    /// The text that an unfinished value begins with, wherever it turns out to end.
+    fn certain_start(&self) -> &'a str {
+        let mut cursor = self.start;
+        if self.syntax.format == CallFormat::MiniCpm {
+            match cursor.eat_here(CDATA_OPEN) {
+                Ok(true) => {
+                    let end = cursor.rest.find(CDATA_CLOSE).unwrap_or(cursor.rest.len());
+                    return cursor.rest[..end].trim_end_matches(']');
+                }
+                Ok(false) => {}
+                Err(_) => return "",
+            }
+        }
+        // Any tag may end the value, and the white space before that tag may be layout.
+        let text = cursor.rest;
+        let may_be_tag = |&at: &usize| {
+            let mut ahead = Cursor { rest: &text[at..], ..cursor };
+            !matches!(self.syntax.tag(&mut ahead), Ok(None))
+        };
+        let end = text.match_indices('<').map(|(at, _)| at).find(may_be_tag).unwrap_or(text.len());
+        self.syntax.without_layout(text[..end].trim_end())
+    }
+
     /// Reads the rest of a CDATA section, and the closing tag if the model wrote it.
     fn cdata(&self, cursor: &mut Cursor<'a>) -> ParseResult<&'a str> {
         let syntax = self.syntax;
-        let text = cursor.until_followed("]]>", |mut next| {
+        let text = cursor.until_followed(CDATA_CLOSE, |mut next| {
             next.eat(syntax.value_close)?;
             next.peek_any(syntax.after_value)
         })?;

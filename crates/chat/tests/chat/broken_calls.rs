@@ -179,6 +179,13 @@ fn slips_in_a_json_call_give_the_intended_call() {
     let nested =
         r#"{"type": "function", "function": {"name": "save_note", "parameters": {"title": "kites"}}}"#;
     let without_brace = format!("<tool_call>\n{}\n</tool_call>", &call[..call.len() - 1]);
+    let extra_brace = format!("<tool_call>\n{call}}}\n</tool_call>");
+    let doubled_braces = format!("<tool_call>\n{{{call}}}\n</tool_call>");
+    let fenced = format!("<tool_call>\n```json\n{call}\n```\n</tool_call>");
+    let quoted = r#"<tool_call>{"name": "save_note", "arguments": "{\"title\": \"kites\"}"}</tool_call>"#;
+    for reply in [&extra_brace, &doubled_braces, &fenced, quoted] {
+        assert_calls(HERMES, reply, std::slice::from_ref(&kites));
+    }
     for (sign, reply) in [(HERMES, call), (HERMES, &without_brace), (LLAMA, nested)] {
         assert_calls(sign, reply, std::slice::from_ref(&kites));
     }
@@ -195,6 +202,8 @@ fn json_that_is_no_call_or_would_lose_an_argument_stays_text() {
         r#"{"name": "Ada", "arguments": {"title": "kites"}}"#,
         r#"{"name": "save_note", "arguments": {"title": "kites"}} is how to call it"#,
         r#"<tool_call>{"name": "save_note", "title": "kites"}</tool_call>"#,
+        r#"<tool_call>{"name": "save_note", "arguments": {}, "name": "other"}</tool_call>"#,
+        r#"<tool_call>{"name": "save_note", "arguments": {"title": "kites"}}, "pages": 2}}</tool_call>"#,
         r#"<tool_call>{"name": "save_note", "arguments": {"title": "kites"}, "pages": 2}</tool_call>"#,
         r#"<tool_call>{"name": "save_note", "arguments": {"title": "kites"</tool_call>"#,
     ];

@@ -169,6 +169,11 @@ fn values_are_kept_exactly_and_converted_only_by_type() {
             json!({"path": "print('a', 'b')", "force": false, "text": "🦉\\d"}),
         ),
         (
+            8,
+            r#"<|tool_call_start|>[edit(path="\U0001f989 C:\Users \ud83e\u0041")]<|tool_call_end|>"#,
+            json!({"path": "🦉 C:\\Users \u{fffd}A"}),
+        ),
+        (
             0,
             "<tool_call>{\"arguments\": {\"path\": \"</tool_call>\"}, \"name\": \"edit\"}",
             json!({"path": "</tool_call>"}),

@@ -5,9 +5,13 @@ use weftline_chat::{ChatRequest, Message, Template, ToolCall};
 
 use crate::{render, tokenizer};
 
-/// Prints the names of a message's calls and their arguments.
-const CALLS: &str =
-    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}";
+/// Prints a message's calls in the Hermes format.
+const CALLS: &str = "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}";
+
+/// Shortens each call that [`CALLS`] printed to its name and arguments.
+fn abridged(prompt: &str) -> String {
+    prompt.replace(r#"<tool_call>{"name": "f", "arguments": "#, "f").replace("}</tool_call>", "")
+}
 
 /// A template with Hermes tool calls that prints `role(BODY)` for each message.
 fn each_message(body: &str) -> String {
@@ -17,7 +21,7 @@ fn each_message(body: &str) -> String {
 
 fn prompt(source: &str, messages: impl IntoIterator<Item = Message>) -> weftline_chat::Result<String> {
     let turn = Template::new(source)?.turn(&ChatRequest::new(messages), None, &tokenizer(&[], false))?;
-    Ok(turn.prompt.text().to_owned())
+    Ok(abridged(turn.prompt.text()))
 }
 
 fn calling(text: &str) -> Message {
@@ -43,7 +47,7 @@ fn reasoning_goes_to_the_field_that_the_template_reads() {
     for field in ["m.reasoning_content", "m.thinking", "m['thinking']", "m.get('reasoning', '')"] {
         let source = each_message(&format!("{{{{ {field} }}}}{{{{ m.content }}}}CALLS"));
         let expected = r#"user(U)assistant(Hmf{"a": 1})tool(R)"#;
-        assert_eq!(render(&source, &request).unwrap(), expected);
+        assert_eq!(abridged(&render(&source, &request).unwrap()), expected);
         assert_eq!(prompt(&source, request.messages.clone()).unwrap(), expected);
     }
 }
@@ -138,6 +142,7 @@ fn histories_that_agents_send_pass_a_template_that_wants_alternating_roles_and_s
     let cases = [
         (vec![calling(""), result()], exchange.to_owned()),
         (vec![calling(""), result(), Message::user("V")], format!("{exchange}assistant( )user(V)")),
+        (vec![Message::assistant(""), Message::user("V")], "assistant( )user(V)".to_owned()),
         (vec![Message::assistant("A"), Message::assistant("B")], "assistant(A\n\nB)".to_owned()),
         (
             vec![Message::assistant("A"), calling(""), result(), Message::assistant("B")],
@@ -148,6 +153,43 @@ fn histories_that_agents_send_pass_a_template_that_wants_alternating_roles_and_s
         let messages = [Message::user("U")].into_iter().chain(rest);
         assert_eq!(prompt(&source, messages).unwrap(), format!("user(U){expected}"));
     }
+    let greeting = [Message::assistant("A"), Message::user("U")];
+    assert_eq!(prompt(&source, greeting).unwrap(), "user( )assistant(A)user(U)");
+}
+
+#[test]
+fn a_template_that_shares_a_known_tag_but_not_its_syntax_gets_the_fallback() {
+    let cases = [
+        ("<tool_call>NAME<sep>ARGUMENTS</tool_call>", true),
+        ("{# Environment: ipython #}<function=NAME>ARGUMENTS</function>", true),
+        ("<x:tool_call><function=NAME><parameter=text>TEXT</parameter></function></x:tool_call>", true),
+        ("<tool_call><function=NAME><parameter=text>TEXT</parameter></function></tool_call>", false),
+    ];
+    for (call, is_fallback) in cases {
+        let call = call
+            .replace("NAME", "{{ c.function.name }}")
+            .replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
+            .replace("TEXT", "{{ c.function.arguments.text }}");
+        let source = "{# tools #}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}CALL{% endfor %}{% endfor %}";
+        let template = Template::new(&source.replace("CALL", &call)).unwrap();
+        let turn = template.turn(&crate::families::request(), None, &tokenizer(&[], false)).unwrap();
+        assert_eq!(turn.prompt.text().contains("You can call the functions below"), is_fallback, "{call}");
+    }
+}
+
+#[test]
+fn a_level_of_effort_that_the_template_refuses_becomes_the_nearest() {
+    let source = "{{ messages[0].content }}{{ reasoning_effort }}\
+        {{ raise_exception('Bad effort') if reasoning_effort not in ['none', 'low', 'medium', 'xhigh'] }}";
+    let turn = |level: &str| {
+        let mut request = ChatRequest::new([Message::user("Level ")]);
+        request.chat_template_kwargs.insert("reasoning_effort".to_owned(), level.into());
+        Template::new(source)?.turn(&request, None, &tokenizer(&[], false))
+    };
+    for (asked, used) in [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")] {
+        assert_eq!(turn(asked).unwrap().prompt.text(), format!("Level {used}"));
+    }
+    assert!(turn("much").unwrap_err().to_string().contains("Bad effort"));
 }
 
 #[test]

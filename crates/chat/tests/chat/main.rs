@@ -8,10 +8,12 @@ mod histories;
 mod jinja;
 mod limits;
 mod markers;
+mod prefill;
 mod published;
 mod replies;
 mod requests;
 mod roles;
+mod streamed_calls;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};

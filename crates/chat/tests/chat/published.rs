@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use serde_json::json;
-use weftline_chat::{ChatRequest, Error, Message, Role, Template, ToolCall};
+use serde_json::{Value, json};
+use weftline_chat::{ChatRequest, Error, Message, Role, Template, Tool, ToolCall};
 use weftline_tokenize::{Markers, Tokenizer};
 
 use crate::families::request;
-use crate::replies::parse;
+use crate::prefill::{continuing, reasoning};
+use crate::replies::{Parsed, parse};
 use crate::{show, tokenizer};
 
 const MARKERS: &[&str] = &[
@@ -42,7 +43,7 @@ type Cases = Vec<(String, ChatRequest, Option<String>)>;
 fn for_each_template(check: impl Fn(&Template, &Tokenizer, Cases) -> Vec<String>) {
     let data = weftline_testkit::outside_data("templates");
     let read = |name: &str| fs::read_to_string(data.join(name)).unwrap();
-    let requests: BTreeMap<String, serde_json::Value> = serde_json::from_str(&read("requests.json")).unwrap();
+    let requests: BTreeMap<String, Value> = serde_json::from_str(&read("requests.json")).unwrap();
     let expected: BTreeMap<String, BTreeMap<String, Option<String>>> =
         serde_json::from_str(&read("expected.json")).unwrap();
     assert!(!expected.is_empty());
@@ -85,7 +86,7 @@ fn all_templates(tokenizer: &Tokenizer) -> Vec<(String, Template)> {
 /// A conversation with a message for each letter of `shape`, and the texts that its prompt must hold.
 ///
 /// The letters are `s`ystem, `d`eveloper, `u`ser, `a`ssistant and `t`ool, `c` for two calls with null content,
-/// `b` for both text and a call, and `r` for reasoning and a call.
+/// `b` for both text and a call, `r` for reasoning and a call, and `e` and `n` for an empty user and assistant.
 fn conversation(shape: &str) -> (Vec<Message>, Vec<String>) {
     let mut texts = Vec::new();
     let mut text = || {
@@ -100,6 +101,8 @@ fn conversation(shape: &str) -> (Vec<Message>, Vec<String>) {
             'd' => Message::new(Role::Developer, text()),
             'u' => Message::user(text()),
             'a' => Message::assistant(text()),
+            'e' => Message::user(""),
+            'n' => Message::assistant(""),
             't' => Message::tool("call_7f3a9c21d4e8", text()),
             'b' => Message::assistant(text()).tool_call(call(text())),
             _ => Message::assistant("").tool_call(call(text())),
@@ -113,6 +116,20 @@ fn conversation(shape: &str) -> (Vec<Message>, Vec<String>) {
         messages.push(message);
     }
     (messages, texts)
+}
+
+/// Every sequence of one to three turns that OpenAI accepts, as shapes for [`conversation`].
+fn short_shapes() -> Vec<String> {
+    const TURNS: [&str; 7] = ["s", "u", "a", "e", "n", "ctt", "bt"];
+    let mut shapes = Vec::new();
+    for first in TURNS {
+        shapes.push(first.to_owned());
+        for second in TURNS {
+            shapes.push(format!("{first}{second}"));
+            shapes.extend(TURNS.map(|third| format!("{first}{second}{third}")));
+        }
+    }
+    shapes
 }
 
 weftline_testkit::needs_test_data! {
@@ -160,10 +177,8 @@ weftline_testkit::needs_test_data! {
 
     #[test]
     fn no_part_of_a_conversation_is_dropped() {
-        let shapes = [
-            "s", "ssuasu", "duadu", "sua", "uu", "uaau", "suctt", "subt", "ubtbt", "ubtau", "ubtbtaubt", "ucttu",
-            "uat", "surt", "uaurt",
-        ];
+        let mut shapes = short_shapes();
+        shapes.extend(["ssuasu", "duadu", "uaau", "ubtau", "ubtbtaubt", "uat", "surt", "uaurt", "sauau"].map(String::from));
         let tokenizer = tokenizer(MARKERS, false);
         let mut faults = Vec::new();
         for (name, template) in all_templates(&tokenizer) {
@@ -173,9 +188,6 @@ weftline_testkit::needs_test_data! {
                 let (messages, texts) = conversation(shape);
                 let mut request = request();
                 request.messages = messages;
-                if *shape == "s" {
-                    request.tools.clear();
-                }
                 match template.turn(&request, None, &tokenizer) {
                     Ok(turn) => {
                         let prompt = turn.prompt.text();
@@ -188,6 +200,55 @@ weftline_testkit::needs_test_data! {
             }
         }
         assert!(faults.is_empty(), "{}", faults.join("\n"));
+    }
+
+    #[test]
+    fn a_tool_needs_only_a_name() {
+        let tokenizer = tokenizer(MARKERS, false);
+        let mut faults = Vec::new();
+        for (name, template) in all_templates(&tokenizer) {
+            for parameters in [None, Some(json!({})), Some(json!({"type": "object", "properties": {"a": {}, "b": {"type": ["string", "null"]}, "c": true}}))] {
+                let mut tool = json!({"type": "function", "function": {"name": "ring_bell"}});
+                if let Some(parameters) = parameters {
+                    tool["function"]["parameters"] = parameters;
+                }
+                let request = ChatRequest::new([Message::user("Go")]).tool(Tool::try_from(tool.clone()).unwrap());
+                match template.turn(&request, None, &tokenizer) {
+                    Ok(turn) => assert!(turn.prompt.text().contains("ring_bell"), "{name}"),
+                    Err(error) => faults.push(format!("{name}, {tool}: {error}")),
+                }
+            }
+        }
+        assert!(faults.is_empty(), "{}", faults.join("\n"));
+    }
+
+    #[test]
+    fn only_templates_with_no_known_call_format_get_the_fallback() {
+        let without_format = ["SmolLM3", "DeepSeek-R1", "gemma-2", "Phi-3.5", "gpt-oss", "Inkling"];
+        let tokenizer = tokenizer(MARKERS, false);
+        for (name, template) in all_templates(&tokenizer) {
+            let prompt = template.turn(&request(), None, &tokenizer).unwrap().prompt;
+            let is_fallback = prompt.text().contains("You can call the functions below");
+            assert_eq!(is_fallback, without_format.iter().any(|family| name.contains(family)), "{name}");
+        }
+    }
+
+    #[test]
+    fn every_template_continues_an_answer_or_reasoning() {
+        let without_tags = ["Qwen2.5", "Qwen3-Coder", "gemma-2", "Llama", "Phi-3.5", "Mistral-Nemo", "gpt-oss", "Inkling"];
+        let tokenizer = tokenizer(MARKERS, false);
+        for (name, template) in all_templates(&tokenizer) {
+            let turn = template.turn(&continuing(Message::assistant("It is a")), None, &tokenizer).unwrap();
+            let prompt = show(&tokenizer, &turn.prompt.encode(&tokenizer).unwrap());
+            assert!(prompt.ends_with("It is a"), "{name}: {prompt}");
+            assert_eq!(parse(&turn.parser, " kite"), Parsed::new("", " kite"), "{name}");
+
+            let turn = template.turn(&continuing(reasoning("It may be")), None, &tokenizer).unwrap();
+            let prompt = turn.prompt.text();
+            let has_tags = !without_tags.iter().any(|family| name.contains(family));
+            assert_eq!(turn.parser.is_reasoning(), has_tags, "{name}");
+            assert!(if has_tags { prompt.ends_with("It may be") } else { prompt.contains("It may be") }, "{name}: {prompt}");
+        }
     }
 
     /// Every template gets calls in its history, and what it prints for them is read as a reply.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use serde_json::Value;
-use weftline_chat::{ChatRequest, Part, ReplyParser, ToolChoice};
+use weftline_chat::{ChatRequest, Part, ReplyParser, ToolCall, ToolChoice};
 
 use crate::families::{FAMILIES, request};
 use crate::{hello, printing, tokenizer};
@@ -20,24 +20,35 @@ impl Parsed {
         Self { reasoning: reasoning.into(), text: text.into(), calls: Vec::new() }
     }
 
+    /// Parses `pieces`, and checks that streamed calls are in order and join to the whole calls.
     pub fn of<'a>(parser: &ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Self {
-        let mut parser = parser.clone();
+        let mut parser = parser.clone().streaming_calls();
         let mut parsed = Self::default();
         let mut ids = HashSet::new();
+        let mut started: Option<ToolCall> = None;
         let streamed: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
         for part in streamed.into_iter().chain(parser.finish()) {
-            match part {
-                Part::Reasoning(text) => parsed.reasoning += &text,
-                Part::Text(text) => parsed.text += &text,
-                Part::ToolCall(call) => {
+            match (part, started.take()) {
+                (Part::Reasoning(text), None) => parsed.reasoning += &text,
+                (Part::Text(text), None) => parsed.text += &text,
+                (Part::ToolCallStart { id, name }, None) => started = Some(ToolCall::new(id, name, "")),
+                (Part::ToolCallArguments(piece), Some(mut call)) => {
+                    call.function.arguments += &piece;
+                    started = Some(call);
+                }
+                (Part::ToolCallFailed, Some(call)) => {
+                    assert!(serde_json::from_str::<Value>(&call.function.arguments).is_err(), "{call:?}");
+                }
+                (Part::ToolCall(call), Some(joined)) => {
+                    assert_eq!(call, joined);
                     assert!(call.id.len() == 9 && ids.insert(call.id));
-                    parsed
-                        .calls
-                        .push((call.function.name, serde_json::from_str(&call.function.arguments).unwrap()));
+                    let arguments = serde_json::from_str(&call.function.arguments).unwrap();
+                    parsed.calls.push((call.function.name, arguments));
                 }
                 other => panic!("{other:?}"),
             }
         }
+        assert_eq!(started, None);
         parsed
     }
 }
