@@ -164,7 +164,10 @@ impl Builder {
                 blueprint.load(model, draft.as_ref(), device.backend(), capacity, precision, report);
             let error = match loading.await {
                 Ok(runners) => {
-                    tracing::debug!(seconds = began.elapsed().as_secs_f64(), "uploaded the weights");
+                    tracing::debug!(
+                        seconds = began.elapsed().as_secs_f64(),
+                        "the device is ready to run the model"
+                    );
                     return Ok(UploadedModel { device, engine, runners });
                 }
                 Err(ModelError::Backend(error)) => Error::from(error),
