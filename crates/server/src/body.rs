@@ -86,13 +86,7 @@ impl RequestBody {
         self.body.size_hint().upper().map_or(usize::MAX, |bytes| bytes as usize)
     }
 
-    /// The body's JSON, parsed.
-    pub fn json(self) -> Result<Value, ApiError> {
-        serde_json::from_str(&self.json_text()?)
-            .map_err(|error| invalid(format!("is not valid JSON: {error}")))
-    }
-
-    /// The body's JSON as text, for a parser that notices repeated keys.
+    /// The body's JSON as text, within the limits on its shape.
     pub fn json_text(self) -> Result<String, ApiError> {
         let limit = self.max_len();
         // The bytes are already in memory, so this call never waits for the client.
@@ -103,10 +97,16 @@ impl RequestBody {
             }
             Err(error) => return Err(invalid(format!("is not valid zstd: {error}"))),
         };
-        let text = decode_utf8(&bytes)?;
+        let mut text = decode_utf8(&bytes)?;
         check_shape(&text)?;
+        weftline::protocol::replace_lone_surrogates(&mut text);
         Ok(text)
     }
+}
+
+/// Parses the text that [`RequestBody::json_text`] gave.
+pub(crate) fn parse(json: &str) -> Result<Value, ApiError> {
+    serde_json::from_str(json).map_err(|error| invalid(format!("is not valid JSON: {error}")))
 }
 
 fn lowercase_header(headers: &HeaderMap, name: HeaderName) -> String {

@@ -116,7 +116,7 @@ export default () => {
       const calls = [
         model.chat.completions.create({ stream: true }),
         model.completions.create({ ...greedy(1), temperature: Number.NaN }),
-        model.completions.create({ ...greedy(1), temperatrue: 1 }),
+        model.completions.create({ ...greedy(1), mirostat: 2 }),
         model.completions.create(greedy(1, Array(model.context + 1).fill(5))),
         model.readout({ ids: [5], positions: [1] }),
         Weftline.load(file),

@@ -59,8 +59,10 @@ pub enum Error {
     #[error("{0}")]
     Constraint(String),
     /// The prompt is longer than the context. Nothing was run.
+    // LiteLLM and Claude Code recognize this error by the words "prompt is too long".
     #[error(
-        "the prompt has at least {tokens} tokens, but the context holds {context}; shorten it or raise the context"
+        "the prompt is too long: it has at least {tokens} tokens, but the context holds {context}; \
+         shorten it or raise the context"
     )]
     ContextExceeded {
         /// The length of the prompt. A text far beyond the context is not counted, and gives `context + 1`.

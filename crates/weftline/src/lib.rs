@@ -13,6 +13,7 @@ mod decisions;
 mod device;
 mod draft;
 mod error;
+mod fim;
 mod generation;
 mod input;
 mod inspection;
@@ -24,6 +25,8 @@ mod options;
 mod parts;
 pub mod protocol;
 mod request;
+#[cfg(not(target_family = "wasm"))]
+pub mod responses;
 mod source;
 mod task;
 
@@ -33,7 +36,7 @@ pub use conversation::Conversation;
 pub use device::{BackendKind, Device, GpuFeatures};
 pub use error::{Error, Result};
 pub use generation::Generation;
-pub use inspection::{Inspection, KernelList, Placement};
+pub use inspection::{Inspection, KernelList, Placement, Room};
 pub use model::Model;
 #[cfg(not(target_family = "wasm"))]
 pub use open::Opening;

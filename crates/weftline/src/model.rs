@@ -180,6 +180,10 @@ impl Model {
         &self.0.loaded.decisions
     }
 
+    pub(crate) fn fim_tokens(&self) -> Option<crate::fim::FimTokens> {
+        self.0.loaded.text.fim_tokens
+    }
+
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.loaded.engine
     }

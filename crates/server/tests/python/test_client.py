@@ -48,9 +48,9 @@ def test_models(client):
 
 
 def test_a_stream_joins_to_the_whole_reply(client):
-    parts = [{"type": "text", "text": "Name "}, {"type": "text", "text": "a river."}]
+    parts = [{"type": "text", "text": "Name"}, {"type": "text", "text": "a river."}]
     request = {**ENDLESS, "seed": 1, "max_completion_tokens": 20, "logprobs": True, "top_logprobs": 3}
-    whole = client.chat.completions.create(messages=user("Name a river."), **request)
+    whole = client.chat.completions.create(messages=user("Name\na river."), **request)
     options = {"include_usage": True}
     chunks = list(
         client.chat.completions.create(messages=user(parts), stream=True, stream_options=options, **request)

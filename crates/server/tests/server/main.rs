@@ -1,11 +1,17 @@
 //! Tests against a live server on loopback. Those with OpenAI's own client are in `../python`.
 
+mod agent_cases;
 mod client;
 mod events;
 mod guards;
+mod infill;
 mod lifecycle;
 mod limits;
 mod log_probs;
+mod models;
 mod replies;
 mod requests;
+mod responses;
 mod rig;
+mod sentencepiece;
+mod spellings;

@@ -19,6 +19,23 @@ fn tool() -> Tool {
 }
 
 #[test]
+fn a_streamed_call_that_turns_out_malformed_stays_incomplete() {
+    let rig = Rig::new();
+    let script = "<function name=\"tide\"><param name=\"port\">Dover</param>and</function>";
+    let mut request = chat(json!({"tools": [tool()]}));
+
+    rig.script(script);
+    let choice = &rig.ask(CHAT, &request).json()["choices"][0];
+    assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], [script, "stop"]);
+
+    rig.script(script);
+    request["stream"] = true.into();
+    let chunks = rig.ask(CHAT, &request).chunks();
+    let fields = ["/delta/tool_calls/0/function/arguments", "/delta/content", "/finish_reason"];
+    assert_eq!(fields.map(|pointer| joined(&chunks, 0, pointer)), [r#"{"port":"Dover"#, script, "length"]);
+}
+
+#[test]
 fn reasoning_text_and_two_tool_calls_are_separated() {
     let rig = Rig::new();
     let script = "hmm 🦉</think>\n\nOne<|noise|> moment\n<function name=\"tide\"><param name=\"port\">0042</param></function>\n\
@@ -46,10 +63,16 @@ fn reasoning_text_and_two_tool_calls_are_separated() {
         fields.map(|pointer| joined(&chunks, 0, pointer)),
         ["assistant", "hmm 🦉", "One moment", "tool_calls"]
     );
-    let calls: Vec<_> =
-        chunks.iter().filter_map(|chunk| chunk.pointer("/choices/0/delta/tool_calls/0")).collect();
-    assert_eq!([0, 1].map(|index| calls[index]["function"].clone()), functions);
-    assert!(calls[0]["index"] == 0 && calls[1]["index"] == 1 && calls[0]["id"] != calls[1]["id"]);
+    let deltas = chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["tool_calls"].as_array());
+    let pieces: Vec<&Value> = deltas.flatten().collect();
+    let of_call = |index: usize, pointer: &str| -> String {
+        let own = pieces.iter().filter(|piece| piece["index"] == index);
+        own.filter_map(|piece| piece.pointer(pointer)?.as_str()).collect()
+    };
+    let function = |index| json!({"name": of_call(index, "/function/name"), "arguments": of_call(index, "/function/arguments")});
+    assert_eq!([0, 1].map(function), functions);
+    assert_ne!(of_call(0, "/id"), of_call(1, "/id"));
+    assert!(pieces.len() > functions.len(), "the arguments came whole");
 }
 
 #[test]

@@ -60,7 +60,12 @@ fn a_refusal_names_its_field() {
         ("mirostat", json!(2), "unsupported_parameter"),
         ("skip_special_tokens", json!(false), "unsupported_parameter"),
         ("best_of", json!(3), "unsupported_parameter"),
-        ("functions", json!([{"name": "f"}]), "unsupported_parameter"),
+        ("audio", json!({"voice": "alloy"}), "unsupported_parameter"),
+        ("modalities", json!(["text", "audio"]), "unsupported_parameter"),
+        ("dry_multiplier", json!(0.8), "unsupported_parameter"),
+        ("functions", json!([{}]), "invalid_value"),
+        ("guided_choice", json!([]), "invalid_value"),
+        ("guided_json", json!("{"), "invalid_value"),
         ("prompt", json!("a"), "unsupported_parameter"),
         ("temperature", json!(2.5), "invalid_value"),
         ("temperature", json!("hot"), "invalid_value"),
@@ -108,10 +113,7 @@ fn no_part_of_a_message_is_lost_unnoticed() {
     let read = |message: Value| read_chat(json!({"messages": [{"role": "user", "content": ""}, message]}));
     let blamed = |message| read(message).unwrap_err().param.unwrap();
     assert_eq!(blamed(json!({"role": "user", "text": "Hi"})), "messages[1]");
-    assert_eq!(
-        blamed(json!({"role": "assistant", "function_call": {"name": "f"}})),
-        "messages[1].function_call"
-    );
+    assert_eq!(blamed(json!({"role": "assistant", "audio": {"id": "a"}})), "messages[1].audio");
 
     let plain = json!({"function": {"name": "f"}});
     let padded = json!({"id": null, "type": null, "function": {"name": "f"}});
@@ -144,8 +146,8 @@ fn either_switch_for_reasoning_reaches_either_kind_of_template() {
     for (fields, expected) in cases {
         assert_eq!(prompt(template, fields).unwrap(), format!("Hi {expected}"));
     }
-    let refusal = prompt("{{ messages[0].content }}<think>\n", json!({"reasoning_effort": "none"}));
-    assert!(refusal.unwrap_err().contains("always reasons"));
+    let closed = prompt("{{ messages[0].content }}<think>\n", json!({"reasoning_effort": "none"}));
+    assert_eq!(closed.unwrap(), "Hi<think>\n\n</think>\n\n");
 }
 
 #[test]
@@ -156,7 +158,6 @@ fn an_embeddings_request_is_bounded_and_a_refusal_names_its_field() {
         (json!({}), "input", "missing"),
         (json!({"input": "a", "pooling": "median"}), "pooling", "`weighted_mean`"),
         (json!({"input": "a", "encoding_format": "hex"}), "encoding_format", "`base64`"),
-        (json!({"input": "a", "truncate": true}), "truncate", "not a known field"),
     ];
     for (request, param, cause) in cases {
         let refusal = rig.ask("POST /v1/embeddings", &request);

@@ -1,7 +1,8 @@
 //! A server over a tiny model, whose replies a test can dictate, hold up or break.
 
 use std::collections::VecDeque;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
+use std::ops::Deref;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
@@ -17,6 +18,8 @@ use weftline::kernels::{
 use weftline::{Builder, Markers, Model};
 use weftline_backend_cpu::Reference;
 use weftline_server::Server;
+
+use crate::client::Client;
 
 /// As in MiniCPM5, a call's delimiters are special tokens.
 const SPECIAL_TOKENS: [&str; 7] =
@@ -39,7 +42,7 @@ pub struct Controls {
 }
 
 pub struct Rig {
-    pub address: SocketAddr,
+    client: Client,
     pub model: Model,
     controls: Arc<Mutex<Controls>>,
     stop: Option<oneshot::Sender<()>>,
@@ -60,7 +63,7 @@ impl Rig {
         let folder = tempfile::tempdir().unwrap();
         let controls = Arc::default();
         write_model(folder.path());
-        let builder = Model::builder().custom_backend(Puppet(Reference::new(), Arc::clone(&controls)));
+        let builder = Model::builder().custom_backend(puppet(Arc::clone(&controls)));
         let builder = load(builder.chat_template(TEMPLATE).context(CONTEXT).parallel(1));
         let model = builder.open(folder.path()).unwrap();
 
@@ -70,7 +73,7 @@ impl Rig {
         let serving = configure(Server::new(model.clone(), "tiny"))
             .serve(listener, async { stopped.await.unwrap_or(()) });
         let thread = thread::spawn(|| tokio::runtime::Runtime::new()?.block_on(serving));
-        Self { address, model, controls, stop: Some(stop), thread }
+        Self { client: Client { address }, model, controls, stop: Some(stop), thread }
     }
 
     pub fn controls(&self) -> MutexGuard<'_, Controls> {
@@ -79,9 +82,12 @@ impl Rig {
 
     /// Makes `text` the next reply to a request that bans the EOS token, so that the model itself goes on.
     pub fn script(&self, text: &str) {
-        let tokenizer = self.model.tokenizer();
-        let ids = tokenizer.encode_with(text, Markers::Anywhere).ids;
-        self.controls().script = ids.into_iter().chain(tokenizer.eos()).collect();
+        self.script_ids(self.model.tokenizer().encode_with(text, Markers::Anywhere).ids);
+    }
+
+    /// Like [`script`](Self::script), with exactly these tokens.
+    pub fn script_ids(&self, ids: Vec<u32>) {
+        self.controls().script = ids.into_iter().chain(self.model.tokenizer().eos()).collect();
     }
 
     pub fn stop(&mut self) {
@@ -90,6 +96,14 @@ impl Rig {
 
     pub fn join(self) -> io::Result<()> {
         self.thread.join().unwrap()
+    }
+}
+
+impl Deref for Rig {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
     }
 }
 
@@ -103,6 +117,11 @@ pub fn wait_until(condition: impl Fn() -> bool) {
 
 /// The engine's tiny Llama, with its last merges given up for `SPECIAL_TOKENS`.
 fn write_model(folder: &Path) {
+    write_model_with(folder, &SPECIAL_TOKENS);
+}
+
+/// Like [`write_model`], with other special tokens.
+pub fn write_model_with(folder: &Path, special_tokens: &[&str]) {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../engine/tests/data/tiny-models/llama/hf");
     for entry in source.read_dir().unwrap().map(Result::unwrap) {
         fs::write(folder.join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
@@ -110,16 +129,21 @@ fn write_model(folder: &Path) {
     let path = folder.join("tokenizer.json");
     let mut file: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     let vocab = file["model"]["vocab"].as_object_mut().unwrap();
-    let first = vocab.len() - SPECIAL_TOKENS.len();
+    let first = vocab.len() - special_tokens.len();
     vocab.retain(|_, id| id.as_u64().unwrap() < first as u64);
     let merges = file["model"]["merges"].as_array_mut().unwrap();
-    merges.truncate(merges.len() - SPECIAL_TOKENS.len());
-    let added = SPECIAL_TOKENS
+    merges.truncate(merges.len() - special_tokens.len());
+    let added = special_tokens
         .iter()
         .zip(first..)
         .map(|(name, id)| json!({"id": id, "content": name, "special": true}));
     file["added_tokens"].as_array_mut().unwrap().extend(added);
     fs::write(path, file.to_string()).unwrap();
+}
+
+/// The reference backend, under `controls`.
+pub fn puppet(controls: Arc<Mutex<Controls>>) -> impl Backend {
+    Puppet(Reference::new(), controls)
 }
 
 /// Wraps a backend or its runner, and applies the [`Controls`] to every step.

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use weftline_engine::Checkpoint;
 
+use crate::fim::FimTokens;
 use crate::{Result, Template, Tokenizer};
 
 /// Turns text and conversations into a model's tokens.
 pub(crate) struct TextProcessor {
     pub tokenizer: Tokenizer,
+    pub fim_tokens: Option<FimTokens>,
     /// A model whose own template is missing or broken can still continue plain text.
     template: Result<Template, Arc<weftline_chat::Error>>,
 }
@@ -25,7 +27,8 @@ impl TextProcessor {
             None => Template::from_gguf(checkpoint.metadata()),
         };
         let template = template.map(|template| template.tokens_of(&tokenizer)).map_err(Arc::new);
-        Ok(Self { tokenizer, template })
+        let fim_tokens = FimTokens::find(checkpoint.metadata(), &tokenizer);
+        Ok(Self { tokenizer, fim_tokens, template })
     }
 
     pub fn template(&self) -> Result<&Template> {

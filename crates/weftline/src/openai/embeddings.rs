@@ -12,7 +12,6 @@ use crate::protocol::{ApiError, JsonRequest, ServedModel, TextOrIds};
 
 /// The most texts in one request, which is OpenAI's limit too.
 const MAX_INPUTS: usize = 2048;
-const KNOWN_FIELDS: &str = "input, model, encoding_format, dimensions, user, pooling, normalize";
 
 #[derive(Deserialize)]
 struct EmbeddingFields {
@@ -48,9 +47,7 @@ pub(super) fn read(body: Value) -> Result<EmbeddingsRequest, ApiError> {
     let mut json = JsonRequest::new(body)?;
     let input = json.take_value("input");
     let fields: EmbeddingFields = json.take()?;
-    if let Some(name) = json.unread().keys().find(|name| *name != "user") {
-        return Err(ApiError::invalid(name, format!("it is not a known field; use {KNOWN_FIELDS}")));
-    }
+    json.ignore_unread()?;
     let Some(input) = input else {
         return Err(ApiError::invalid("input", "it is missing; send a text, token ids, or a list of either"));
     };

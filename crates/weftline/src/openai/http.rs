@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{error_body, prepare, read_chat, read_completion};
-use crate::protocol::{ApiError, Framing, Handler, Job, Protocol, Route, ServedModel};
+use super::{error_body, prepare_chat, prepare_completion};
+use crate::protocol::{ApiError, Framing, Handler, Job, ListedModel, Protocol, Route, ServedModel};
 
 /// The table with which a server serves OpenAI's API.
 pub static PROTOCOL: Protocol = Protocol {
@@ -15,6 +15,11 @@ pub static PROTOCOL: Protocol = Protocol {
         Route { path: "/v1/models", handler: Handler::Get(list_models) },
         Route { path: "/v1/models", handler: Handler::GetNamedModel(describe_model) },
         Route { path: "/tokenize", handler: Handler::Post(tokenize) },
+        Route { path: "/detokenize", handler: Handler::Post(detokenize) },
+        Route {
+            path: "/tokenizer_info",
+            handler: Handler::GetFromModel(super::tokenize::describe_tokenizer),
+        },
     ],
     route_hint: "OpenAI's are under /v1",
     key_header: "Authorization",
@@ -29,12 +34,12 @@ pub static PROTOCOL: Protocol = Protocol {
 };
 
 fn chat(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
-    let prepared = prepare(served, read_chat(body)?)?;
+    let prepared = prepare_chat(served, body)?;
     Ok(Job::Generate(Box::new(prepared)))
 }
 
 fn complete(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
-    let prepared = prepare(served, read_completion(body)?)?;
+    let prepared = prepare_completion(served, body)?;
     Ok(Job::Generate(Box::new(prepared)))
 }
 
@@ -53,23 +58,33 @@ fn tokenize(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
     super::tokenize::answer(served, body).map(Job::Respond)
 }
 
-/// OpenAI's clients read `data`. System One's clients ask for the same path, and read `models`.
-fn list_models(served: &ServedModel) -> Value {
-    let created = jiff::Timestamp::from_second(served.created() as i64).unwrap_or_default();
-    let system_one_entry = json!({
-        "name": served.name(),
-        "description": "A local model, served by Weftline",
-        "release_date": created.strftime("%Y-%m-%d").to_string(),
-    });
-    json!({"object": "list", "data": [describe_model(served)], "models": [system_one_entry]})
+fn detokenize(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
+    served.check_name(body["model"].as_str())?;
+    super::tokenize::detokenize(served, body).map(Job::Respond)
 }
 
-fn describe_model(served: &ServedModel) -> Value {
+/// OpenAI's clients read `data`. System One's clients ask for the same path, and read `models`.
+fn list_models(models: &[ListedModel]) -> Value {
+    let data: Vec<Value> = models.iter().map(describe_model).collect();
+    let system_one_entries: Vec<Value> = models.iter().map(describe_for_system_one).collect();
+    json!({"object": "list", "data": data, "models": system_one_entries})
+}
+
+fn describe_for_system_one(model: &ListedModel) -> Value {
+    let modified = jiff::Timestamp::try_from(model.modified).unwrap_or_default();
     json!({
-        "id": served.name(),
+        "name": model.name,
+        "description": "A local model, served by Weftline",
+        "release_date": modified.strftime("%Y-%m-%d").to_string(),
+    })
+}
+
+fn describe_model(model: &ListedModel) -> Value {
+    json!({
+        "id": model.name,
         "object": "model",
-        "created": served.created(),
+        "created": model.created(),
         "owned_by": "weftline",
-        "max_model_len": served.model().context(),
+        "max_model_len": model.context,
     })
 }

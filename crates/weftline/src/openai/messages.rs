@@ -1,12 +1,13 @@
 //! The conversation in a chat request: its messages, tools and switches for reasoning.
 
+use std::collections::HashSet;
+
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::protocol::{ApiError, JsonRequest};
+use super::functions;
+use crate::protocol::{ApiError, JsonRequest, set_reasoning_effort};
 use crate::{ChatRequest, Message, Role, Tool, ToolChoice};
-
-const REASONING_EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 #[derive(Deserialize)]
 struct ConversationFields {
@@ -16,12 +17,35 @@ struct ConversationFields {
     parallel_tool_calls: Option<bool>,
     #[serde(default)]
     chat_template_kwargs: Map<String, Value>,
-    enable_thinking: Option<bool>,
-    reasoning_effort: Option<String>,
     add_generation_prompt: Option<bool>,
+    #[serde(default)]
+    continue_final_message: bool,
     /// vLLM's clients send false for a chat. Either way the prompt has the BOS that the model wants.
     #[serde(rename = "add_special_tokens")]
     _add_special_tokens: Option<bool>,
+}
+
+/// The switches for reasoning. Each provider has its own, and clients send those of all providers.
+#[derive(Deserialize)]
+struct ReasoningFields {
+    enable_thinking: Option<bool>,
+    reasoning_effort: Option<String>,
+    /// OpenRouter's switch.
+    #[serde(default)]
+    reasoning: ReasoningObject,
+    /// DeepSeek's and Anthropic's switch, which is an object with a `type`. Some clients send a boolean.
+    #[serde(default)]
+    thinking: Value,
+    /// Ollama's switch, which is a boolean or a level of effort.
+    #[serde(default)]
+    think: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct ReasoningObject {
+    enabled: Option<bool>,
+    effort: Option<String>,
 }
 
 pub(super) fn read_conversation(json: &mut JsonRequest) -> Result<ChatRequest, ApiError> {
@@ -29,26 +53,36 @@ pub(super) fn read_conversation(json: &mut JsonRequest) -> Result<ChatRequest, A
     let fields: ConversationFields = json.take()?;
     chat.tools = fields.tools;
     if let Some(choice) = &fields.tool_choice {
-        chat.tool_choice = read_tool_choice(choice)?;
+        chat.tool_choice = read_tool_choice(choice, &mut chat.tools)?;
     }
     chat.parallel_tool_calls = fields.parallel_tool_calls;
     chat.add_generation_prompt = fields.add_generation_prompt.unwrap_or(true);
-
-    // Of the three ways to switch reasoning, the first that a request uses decides.
+    chat.continue_final_message = fields.continue_final_message;
     chat.chat_template_kwargs = fields.chat_template_kwargs;
-    if let Some(enabled) = fields.enable_thinking
+    functions::read(json, &mut chat)?;
+    with_reasoning(chat, json.take()?)
+}
+
+/// Applies the switches for reasoning. `chat_template_kwargs` overrides them, and on or off overrides a level.
+fn with_reasoning(mut chat: ChatRequest, fields: ReasoningFields) -> Result<ChatRequest, ApiError> {
+    let thinking = match fields.thinking["type"].as_str() {
+        Some(kind) => Some(kind != "disabled"),
+        None => fields.thinking.as_bool(),
+    };
+    let switches = [fields.enable_thinking, fields.reasoning.enabled, thinking, fields.think.as_bool()];
+    if let Some(enabled) = switches.into_iter().flatten().next()
         && !chat.sets_thinking()
     {
         chat = chat.thinking(enabled);
     }
-    if let Some(effort) = fields.reasoning_effort {
-        if !REASONING_EFFORTS.contains(&effort.as_str()) {
-            return Err(ApiError::invalid("reasoning_effort", format!("write one of {REASONING_EFFORTS:?}")));
+    for (name, effort) in [
+        ("reasoning_effort", fields.reasoning_effort.as_deref()),
+        ("reasoning.effort", fields.reasoning.effort.as_deref()),
+        ("think", fields.think.as_str()),
+    ] {
+        if let Some(effort) = effort {
+            set_reasoning_effort(&mut chat, name, effort)?;
         }
-        if !chat.sets_thinking() {
-            chat = chat.thinking(effort != "none");
-        }
-        chat.chat_template_kwargs.entry("reasoning_effort").or_insert(effort.into());
     }
     Ok(chat)
 }
@@ -56,8 +90,9 @@ pub(super) fn read_conversation(json: &mut JsonRequest) -> Result<ChatRequest, A
 /// Takes `messages`. An error names the message that is at fault.
 fn read_messages(json: &mut JsonRequest) -> Result<Vec<Message>, ApiError> {
     let list = json.take_value("messages").ok_or_else(|| ApiError::missing("messages"))?;
-    let objects: Vec<Map<String, Value>> =
+    let mut objects: Vec<Map<String, Value>> =
         serde_json::from_value(list).map_err(|error| ApiError::invalid("messages", error))?;
+    functions::upgrade_history(&mut objects)?;
     let mut messages = Vec::new();
     for (index, fields) in objects.into_iter().enumerate() {
         messages.push(read_message(fields, &format!("messages[{index}]"))?);
@@ -65,13 +100,10 @@ fn read_messages(json: &mut JsonRequest) -> Result<Vec<Message>, ApiError> {
     Ok(messages)
 }
 
-/// OpenAI's message is a chat template's message dictionary, which [`Message`] reads, with three more fields.
+/// OpenAI's message is a chat template's message dictionary, which [`Message`] reads, with `audio` and `refusal`.
 fn read_message(mut fields: Map<String, Value>, param: &str) -> Result<Message, ApiError> {
     let has_content = fields.contains_key("content");
     fields.retain(|_, value| !value.is_null());
-    if fields.contains_key("function_call") {
-        return Err(ApiError::unsupported(&format!("{param}.function_call"), "; use `tool_calls`"));
-    }
     if fields.contains_key("audio") {
         return Err(ApiError::unsupported(&format!("{param}.audio"), "; send text only"));
     }
@@ -81,6 +113,11 @@ fn read_message(mut fields: Map<String, Value>, param: &str) -> Result<Message, 
         Some(Value::String(text)) => text,
         Some(_) => return Err(ApiError::invalid(param, "its `refusal` must be a string")),
     };
+    for part in fields.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten() {
+        if part["type"] == "refusal" {
+            *part = json!({"type": "text", "text": part["refusal"]});
+        }
+    }
 
     let mut message: Message =
         serde_json::from_value(fields.into()).map_err(|error| ApiError::invalid(param, error))?;
@@ -96,7 +133,14 @@ fn read_message(mut fields: Map<String, Value>, param: &str) -> Result<Message, 
     Ok(message)
 }
 
-fn read_tool_choice(choice: &Value) -> Result<ToolChoice, ApiError> {
+/// Reads `tool_choice`, and removes from `tools` those that it does not allow.
+fn read_tool_choice(mut choice: &Value, tools: &mut Vec<Tool>) -> Result<ToolChoice, ApiError> {
+    if let Some(allowed) = choice["allowed_tools"]["tools"].as_array() {
+        let names: HashSet<&str> =
+            allowed.iter().filter_map(|tool| tool["function"]["name"].as_str()).collect();
+        tools.retain(|tool| names.contains(tool.name()));
+        choice = &choice["allowed_tools"]["mode"];
+    }
     if let Some(name) = choice["function"]["name"].as_str() {
         return Ok(ToolChoice::Named(name.to_owned()));
     }

@@ -3,26 +3,34 @@
 //! This module holds all of that API's JSON. It translates to and from [`protocol`](crate::protocol), which
 //! does the work.
 
+mod constraint;
 #[cfg(feature = "decide")]
 mod embeddings;
+mod functions;
 #[cfg(not(target_family = "wasm"))]
 mod http;
+#[cfg(not(target_family = "wasm"))]
+mod infill;
 mod messages;
 mod request;
 mod response;
 mod sampling;
 mod tokenize;
-mod unread;
 
 use serde_json::Value;
 
+use self::functions::FunctionCallEncoder;
 #[cfg(not(target_family = "wasm"))]
 pub use self::http::PROTOCOL;
+#[cfg(not(target_family = "wasm"))]
+pub use self::infill::INFILL_PROTOCOL;
+#[cfg(not(target_family = "wasm"))]
+pub(crate) use self::request::read_shared_fields;
 pub use self::request::{read_chat, read_completion};
 use self::response::ResponseEncoder;
 pub use self::response::error_body;
 pub use crate::protocol::{ApiError, Completion};
-use crate::protocol::{CompletionRequest, Prepared, ServedModel};
+use crate::protocol::{Prepared, ServedModel};
 use crate::{Model, Snapshot};
 
 /// Answers OpenAI's requests with one model. Each call checks its whole request before anything runs.
@@ -64,12 +72,12 @@ impl OpenAi {
 
     /// Starts a request to `/chat/completions`.
     pub fn chat(&self, body: Value) -> Result<Completion, ApiError> {
-        prepare(&self.served, read_chat(body)?)?.start()
+        prepare_chat(&self.served, body)?.start()
     }
 
     /// Starts a request to `/completions`.
     pub fn complete(&self, body: Value) -> Result<Completion, ApiError> {
-        prepare(&self.served, read_completion(body)?)?.start()
+        prepare_completion(&self.served, body)?.start()
     }
 
     /// Answers a request to `/embeddings`, which may also have the fields `pooling` and `normalize`.
@@ -85,7 +93,18 @@ impl OpenAi {
     }
 }
 
-fn prepare(served: &ServedModel, request: CompletionRequest) -> Result<Prepared, ApiError> {
+fn prepare_chat(served: &ServedModel, body: Value) -> Result<Prepared, ApiError> {
+    let offers_functions = functions::are_offered(&body);
+    let request = read_chat(body)?;
+    let encoder = ResponseEncoder::new(&request, served.name());
+    if offers_functions {
+        return served.prepare(request, Box::new(FunctionCallEncoder(encoder)));
+    }
+    served.prepare(request, Box::new(encoder))
+}
+
+fn prepare_completion(served: &ServedModel, body: Value) -> Result<Prepared, ApiError> {
+    let request = read_completion(body)?;
     let encoder = ResponseEncoder::new(&request, served.name());
     served.prepare(request, Box::new(encoder))
 }

@@ -1,12 +1,11 @@
 //! Reads the requests to `/chat/completions` and `/completions`.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::constraint;
 use super::messages::read_conversation;
 use super::sampling::{self, count_or_minus_one, within};
-use super::unread::check_unread;
-use crate::Grammar;
 use crate::protocol::{
     ApiError, CompletionInput, CompletionRequest, JsonRequest, MAX_CHOICES, MAX_TOP_LOG_PROBS, TextOrIds,
 };
@@ -29,9 +28,10 @@ struct CompletionFields {
     #[serde(default)]
     echo: bool,
     logprobs: Option<i64>,
+    suffix: Option<String>,
 }
 
-/// The fields that both kinds of request have, apart from those of sampling.
+/// The fields that every kind of request has, apart from those of sampling.
 #[derive(Deserialize)]
 struct SharedFields {
     n: Option<i64>,
@@ -39,8 +39,17 @@ struct SharedFields {
     max_completion_tokens: Option<i64>,
     /// The older name of `max_completion_tokens`.
     max_tokens: Option<i64>,
+    /// llama.cpp's name for `max_tokens`.
+    n_predict: Option<i64>,
+    /// transformers' name for `max_tokens`.
+    max_new_tokens: Option<i64>,
+    /// The Responses API's name for `max_tokens`.
+    max_output_tokens: Option<i64>,
     /// A string or a list of strings.
     stop: Option<Value>,
+    /// Anthropic's name for `stop`.
+    #[serde(default)]
+    stop_sequences: Vec<String>,
     #[serde(default)]
     stop_token_ids: Vec<u32>,
     #[serde(default)]
@@ -57,21 +66,13 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-/// OpenAI's field for structured output, and those that other servers have added.
-#[derive(Deserialize)]
-struct ConstraintFields {
-    response_format: Option<Value>,
-    json_schema: Option<Value>,
-    regex: Option<String>,
-    grammar: Option<String>,
-}
-
 /// Reads and checks the body of a request to `/chat/completions`.
 pub fn read_chat(body: Value) -> Result<CompletionRequest, ApiError> {
     let mut json = JsonRequest::new(body)?;
     json.limit_values(&COMPACT_FIELDS)?;
     let mut request = CompletionRequest::new(CompletionInput::Chat(read_conversation(&mut json)?));
 
+    json.refuse_unless("prompt", "null")?;
     let fields: ChatFields = json.take()?;
     let alternatives = read_alternatives("top_logprobs", fields.top_logprobs)?.unwrap_or(0);
     if fields.logprobs {
@@ -93,14 +94,15 @@ pub fn read_completion(body: Value) -> Result<CompletionRequest, ApiError> {
     let mut request = CompletionRequest::new(CompletionInput::Prompts { prompts, echo: fields.echo });
     request.max_tokens = Some(DEFAULT_COMPLETION_TOKENS);
     request.log_probs = read_alternatives("logprobs", fields.logprobs)?;
-    if fields.echo && request.log_probs.is_some() {
-        return Err(ApiError::unsupported("echo", " together with `logprobs`; leave one out"));
-    }
+    request.suffix = fields.suffix.filter(|suffix| !suffix.is_empty());
+    json.refuse_unless("messages", "[]")?;
+    json.refuse_unless("tools", "[]")?;
+    json.refuse_unless("functions", "[]")?;
     read_shared_fields(request, json)
 }
 
-/// Adds the fields that both kinds of request have to `request`, and refuses the fields that remain.
-fn read_shared_fields(
+/// Adds the fields that every kind of request has to `request`, and deals with the fields that remain.
+pub(crate) fn read_shared_fields(
     mut request: CompletionRequest,
     mut json: JsonRequest,
 ) -> Result<CompletionRequest, ApiError> {
@@ -108,22 +110,30 @@ fn read_shared_fields(
     if let Some(n) = within("n", fields.n, 1..=MAX_CHOICES as i64)? {
         request.n = n as u32;
     }
-    let max_completion_tokens = count_or_minus_one("max_completion_tokens", fields.max_completion_tokens)?;
-    let max_tokens = count_or_minus_one("max_tokens", fields.max_tokens)?;
-    if let Some(count) = max_completion_tokens.or(max_tokens) {
-        request.max_tokens = u32::try_from(count).ok();
+    // Of the limits that a request gives, the last one in this list decides.
+    for (name, count) in [
+        ("max_output_tokens", fields.max_output_tokens),
+        ("max_new_tokens", fields.max_new_tokens),
+        ("n_predict", fields.n_predict),
+        ("max_tokens", fields.max_tokens),
+        ("max_completion_tokens", fields.max_completion_tokens),
+    ] {
+        if let Some(count) = count_or_minus_one(name, count)? {
+            request.max_tokens = u32::try_from(count).ok();
+        }
     }
     if let Some(stop) = fields.stop {
         request.stop = read_stop_strings(stop)?;
     }
+    request.stop.extend(fields.stop_sequences);
     request.stop_token_ids = fields.stop_token_ids;
     request.ignore_eos = fields.ignore_eos;
     request.stream = fields.stream;
     request.stream_usage = fields.stream_options.include_usage == Some(true);
     request.sampling = sampling::read(&mut json)?;
-    request.constraint = read_constraint(json.take()?)?;
+    request.constraint = constraint::read(&mut json)?;
 
-    check_unread(&json)?;
+    json.ignore_unread()?;
     request.check_limits()?;
     Ok(request)
 }
@@ -171,35 +181,4 @@ pub(super) fn read_prompts(
         });
     }
     Ok(prompts)
-}
-
-/// The request's constraint, of which it may have only one.
-fn read_constraint(fields: ConstraintFields) -> Result<Option<Grammar>, ApiError> {
-    let mut constraints = Vec::new();
-    if let Some(format) = &fields.response_format {
-        constraints.extend(schema_of(format)?.map(Grammar::JsonSchema));
-    }
-    constraints.extend(fields.json_schema.map(Grammar::JsonSchema));
-    constraints.extend(fields.regex.map(Grammar::Regex));
-    constraints.extend(fields.grammar.map(Grammar::Lark));
-    if constraints.len() > 1 {
-        let cause = "give only one of it, `json_schema`, `regex` and `grammar`";
-        return Err(ApiError::invalid("response_format", cause));
-    }
-    Ok(constraints.pop())
-}
-
-/// The JSON Schema that a `response_format` asks for, or `None` if it asks for plain text.
-fn schema_of(format: &Value) -> Result<Option<Value>, ApiError> {
-    let schema =
-        format["json_schema"].get("schema").or(format.get("schema")).filter(|schema| !schema.is_null());
-    match (format["type"].as_str(), schema) {
-        (Some("text"), _) => Ok(None),
-        (Some("json_object" | "json_schema"), Some(schema)) => Ok(Some(schema.clone())),
-        (Some("json_object"), None) => Ok(Some(json!({"type": "object"}))),
-        _ => {
-            let forms = "its `type` must be text, json_object, or json_schema with `json_schema.schema`";
-            Err(ApiError::invalid("response_format", forms))
-        }
-    }
 }

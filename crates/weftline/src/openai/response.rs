@@ -34,7 +34,7 @@ pub(super) struct ResponseEncoder {
     model_name: String,
     is_chat: bool,
     has_log_probs: bool,
-    /// For each choice, how many tool calls have been sent in chunks.
+    /// For each choice, how many tool calls have begun in chunks.
     sent_calls: Vec<usize>,
 }
 
@@ -129,7 +129,7 @@ impl ResponseEncoder {
         entry
     }
 
-    /// The `delta` that delivers `parts`. Tool calls are numbered through all the chunks of a choice.
+    /// The `delta` that delivers `parts`.
     fn delta(&mut self, choice: usize, parts: &[Part]) -> Map<String, Value> {
         let mut message = Message::assistant("");
         for part in parts {
@@ -142,17 +142,39 @@ impl ResponseEncoder {
         if !message.text().is_empty() {
             delta.insert("content".to_owned(), message.text().into());
         }
-        let mut calls = Vec::new();
-        for call in &message.tool_calls {
-            let index = self.sent_calls[choice];
-            self.sent_calls[choice] += 1;
-            calls
-                .push(json!({"index": index, "id": call.id, "type": "function", "function": function(call)}));
-        }
+        let calls = self.call_pieces(choice, parts);
         if !calls.is_empty() {
             delta.insert("tool_calls".to_owned(), calls.into());
         }
         delta
+    }
+
+    /// The `tool_calls` of a delta, with one entry for each call that `parts` begin or continue. Calls are
+    /// numbered through all the chunks of a choice.
+    fn call_pieces(&mut self, choice: usize, parts: &[Part]) -> Vec<Value> {
+        let mut pieces: Vec<Value> = Vec::new();
+        for part in parts {
+            match part {
+                Part::ToolCallStart { id, name } => {
+                    let index = self.sent_calls[choice];
+                    self.sent_calls[choice] += 1;
+                    let function = json!({"name": name, "arguments": ""});
+                    pieces.push(json!({"index": index, "id": id, "type": "function", "function": function}));
+                }
+                Part::ToolCallArguments(text) => match pieces.last_mut() {
+                    Some(piece) => {
+                        let arguments = &mut piece["function"]["arguments"];
+                        *arguments = [arguments.as_str().unwrap_or_default(), text].concat().into();
+                    }
+                    None => {
+                        let index = self.sent_calls[choice] - 1;
+                        pieces.push(json!({"index": index, "function": {"arguments": text}}));
+                    }
+                },
+                _ => {}
+            }
+        }
+        pieces
     }
 
     /// The `logprobs` of a choice or a chunk, which is null unless the request asked for them.
@@ -214,9 +236,19 @@ fn completion_log_probs(tokens: &[TokenLogProbs]) -> Value {
     let mut offsets: Vec<Value> = Vec::new();
     for token in tokens {
         texts.push(token_text(&token.sampled).into());
-        values.push(finite(&token.sampled).into());
-        alternatives.push(token.top.iter().map(|top| (token_text(top), finite(top))).collect());
         offsets.push(token.text_offset.into());
+        if !token.is_scored {
+            values.push(Value::Null);
+            alternatives.push(Value::Null);
+            continue;
+        }
+        values.push(finite(&token.sampled).into());
+        let mut top = Map::new();
+        for alternative in &token.top {
+            // Tokens that are only part of a character have the same text. The likeliest comes first, and stays.
+            top.entry(token_text(alternative)).or_insert(finite(alternative).into());
+        }
+        alternatives.push(top.into());
     }
     json!({"tokens": texts, "token_logprobs": values, "top_logprobs": alternatives, "text_offset": offsets})
 }

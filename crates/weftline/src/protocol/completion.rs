@@ -10,12 +10,17 @@ use serde_json::Value;
 
 use super::event_stream::EventStream;
 use super::{ApiError, CompletionEvent, CompletionRequest, FinishReason, TokenLogProbs, TotalUsage};
-use crate::{Message, Usage};
+use crate::Message;
 
-/// Writes the response to one request in a protocol's JSON. Only one of the two methods is used for a request.
+/// Writes the response to one request in a protocol's JSON. A request gets either chunks or a whole response.
 pub trait Encoder: fmt::Debug + Send + Sync {
     /// The chunks that deliver `event` in a stream. There may be none.
     fn chunks(&mut self, event: CompletionEvent) -> Vec<Value>;
+
+    /// The chunks that a stream delivers before the `error` that ends it.
+    fn failure_chunks(&mut self, _error: &ApiError) -> Vec<Value> {
+        Vec::new()
+    }
 
     /// The whole response to a request that is not streamed.
     fn response(&self, choices: Vec<FinishedChoice>, usage: TotalUsage) -> Value;
@@ -43,13 +48,15 @@ pub struct Completion {
     choice_count: usize,
     is_stream: bool,
     streams_usage: bool,
-    /// Chunks that are encoded but not yet delivered.
-    chunks: VecDeque<Value>,
+    /// Chunks that are encoded but not yet delivered, and then the error of a stream that failed.
+    chunks: VecDeque<Result<Value, ApiError>>,
     observer: Option<Observer>,
 }
 
-/// The function that [`Completion::on_reply`] was given.
-struct Observer(Box<dyn Fn(&Usage) + Send + Sync>);
+/// The function that [`Completion::on_event`] was given.
+struct Observer(Box<ObserveEvent>);
+
+type ObserveEvent = dyn Fn(&Result<CompletionEvent, ApiError>) + Send + Sync;
 
 impl fmt::Debug for Observer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -70,8 +77,12 @@ impl Completion {
         }
     }
 
-    /// Calls `observer` with the token counts and times of each choice that finishes.
-    pub fn on_reply(mut self, observer: impl Fn(&Usage) + Send + Sync + 'static) -> Self {
+    /// Calls `observer` with each event, and with the error if there is one. The observer is dropped after the
+    /// completion's last handle to the model.
+    pub fn on_event(
+        mut self,
+        observer: impl Fn(&Result<CompletionEvent, ApiError>) + Send + Sync + 'static,
+    ) -> Self {
         self.observer = Some(Observer(Box::new(observer)));
         self
     }
@@ -108,10 +119,10 @@ impl Completion {
 
     fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<CompletionEvent, ApiError>>> {
         let event = ready!(self.events.poll_next(context));
-        if let Some(Ok(CompletionEvent::Finished { usage, .. })) = &event
+        if let Some(event) = &event
             && let Some(Observer(observer)) = &self.observer
         {
-            observer(usage);
+            observer(event);
         }
         Poll::Ready(event)
     }
@@ -125,11 +136,14 @@ impl Stream for Completion {
         while this.chunks.is_empty() {
             match ready!(this.poll_event(context)) {
                 Some(Ok(CompletionEvent::Usage(_))) if !this.streams_usage => {}
-                Some(Ok(event)) => this.chunks.extend(this.encoder.chunks(event)),
-                Some(Err(error)) => return Poll::Ready(Some(Err(error))),
+                Some(Ok(event)) => this.chunks.extend(this.encoder.chunks(event).into_iter().map(Ok)),
+                Some(Err(error)) => {
+                    this.chunks.extend(this.encoder.failure_chunks(&error).into_iter().map(Ok));
+                    this.chunks.push_back(Err(error));
+                }
                 None => return Poll::Ready(None),
             }
         }
-        Poll::Ready(this.chunks.pop_front().map(Ok))
+        Poll::Ready(this.chunks.pop_front())
     }
 }

@@ -17,7 +17,8 @@ pub enum CompletionEvent {
     Delta {
         /// The index of the choice.
         choice: usize,
-        /// Reasoning, text and whole tool calls, in the order in which the model wrote them.
+        /// Reasoning, text and tool calls, in the order in which the model wrote them. If the request streams,
+        /// each whole call follows its start and the pieces of its arguments.
         parts: Vec<Part>,
         /// One entry for each new token, if the request asked for log-probabilities.
         log_probs: Vec<TokenLogProbs>,
@@ -44,7 +45,8 @@ pub enum FinishReason {
     StopString(String),
     /// The model called at least one tool, and then ended its turn or reached a stop string.
     ToolCalls,
-    /// The choice reached its token limit or filled the context.
+    /// The choice reached its token limit or filled the context. In a stream, a choice also ends so if one of
+    /// its calls failed, so that no client runs a call with incomplete arguments.
     Length,
 }
 
@@ -62,12 +64,14 @@ pub struct TotalUsage {
 /// The log-probabilities at one position of a choice.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogProbs {
-    /// The token that was sampled.
+    /// The token that was sampled, or that an echoed prompt has here.
     pub sampled: LogProb,
     /// The likeliest tokens, likeliest first.
     pub top: Vec<LogProb>,
     /// How many characters of the choice come before the token.
     pub text_offset: usize,
+    /// False only for the first token of an echoed prompt, which has no log-probability.
+    pub is_scored: bool,
 }
 
 /// A token and its log-probability.

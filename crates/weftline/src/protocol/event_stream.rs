@@ -1,12 +1,13 @@
 //! Merges the generations of one request into one stream of typed events.
 
 use std::collections::VecDeque;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_lite::StreamExt;
 use weftline_chat::ReplyParser;
 
 use super::log_probs::LogProbQueue;
+use super::prompt_scores::PromptScores;
 use super::{ApiError, CompletionEvent, FinishReason, TokenLogProbs, TotalUsage};
 use crate::{Event, Finish, Generation, Part};
 
@@ -16,15 +17,17 @@ pub(super) struct EventStream {
     /// The unfinished choices. They are polled round-robin, so that none starves the others.
     choices: VecDeque<RunningChoice>,
     choices_per_prompt: usize,
+    prompt_scores: PromptScores,
     ready: VecDeque<CompletionEvent>,
     usage: TotalUsage,
 }
 
 impl EventStream {
-    pub fn new(choices: Vec<RunningChoice>, choices_per_prompt: usize) -> Self {
+    pub fn new(choices: Vec<RunningChoice>, choices_per_prompt: usize, prompt_scores: PromptScores) -> Self {
         Self {
             choices: choices.into(),
             choices_per_prompt,
+            prompt_scores,
             ready: VecDeque::new(),
             usage: TotalUsage::default(),
         }
@@ -34,6 +37,11 @@ impl EventStream {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<CompletionEvent, ApiError>>> {
+        if let Err(error) = ready!(self.prompt_scores.poll_finished(context)) {
+            self.prompt_scores = PromptScores::default();
+            self.choices.clear();
+            return Poll::Ready(Some(Err(error.into())));
+        }
         let mut idle_choices = 0;
         while self.ready.is_empty() && !self.choices.is_empty() {
             if idle_choices == self.choices.len() {
@@ -64,7 +72,8 @@ impl EventStream {
             choice.has_started = true;
             self.ready.push_back(CompletionEvent::Started { choice: choice.index });
             if let Some(prompt) = choice.echo.take() {
-                self.ready.extend(choice.delta(vec![Part::Text(prompt)], Vec::new()));
+                let log_probs = self.prompt_scores.of_prompt(choice.index / self.choices_per_prompt);
+                self.ready.extend(choice.delta(vec![Part::Text(prompt)], log_probs));
             }
         }
         match event {
@@ -86,6 +95,7 @@ impl EventStream {
 
         let reason = match reply.finish {
             Finish::Length => FinishReason::Length,
+            _ if choice.has_failed_call => FinishReason::Length,
             _ if choice.has_called_tool => FinishReason::ToolCalls,
             Finish::Stop(text) => FinishReason::StopString(text),
             _ => FinishReason::Eos,
@@ -114,12 +124,31 @@ pub(super) struct RunningChoice {
     echo: Option<String>,
     has_started: bool,
     has_called_tool: bool,
+    /// Whether a streamed call was left with incomplete arguments.
+    has_failed_call: bool,
 }
 
 impl RunningChoice {
     pub fn new(index: usize, generation: Generation, log_probs: LogProbQueue, echo: Option<String>) -> Self {
         let parser = generation.parser();
-        Self { index, generation, parser, log_probs, echo, has_started: false, has_called_tool: false }
+        Self {
+            index,
+            generation,
+            parser,
+            log_probs,
+            echo,
+            has_started: false,
+            has_called_tool: false,
+            has_failed_call: false,
+        }
+    }
+
+    /// Makes the choice give each tool call while it is written, if `is_stream`.
+    pub fn streaming_calls(mut self, is_stream: bool) -> Self {
+        if is_stream {
+            self.parser = self.parser.streaming_calls();
+        }
+        self
     }
 
     /// The event that delivers `parts` and `log_probs`, unless both are empty.
@@ -128,6 +157,7 @@ impl RunningChoice {
             return None;
         }
         self.has_called_tool |= parts.iter().any(|part| matches!(part, Part::ToolCall(_)));
+        self.has_failed_call |= parts.contains(&Part::ToolCallFailed);
         Some(CompletionEvent::Delta { choice: self.index, parts, log_probs })
     }
 }

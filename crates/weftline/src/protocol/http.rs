@@ -3,7 +3,9 @@
 use futures_lite::future::Boxed;
 use serde_json::Value;
 
-use super::{ApiError, Prepared, ServedModel};
+use super::{ApiError, ListedModel, Prepared, ServedModel};
+use crate::Template;
+use crate::gguf::Metadata;
 
 /// Everything that a server knows of one wire protocol.
 #[derive(Debug)]
@@ -12,7 +14,7 @@ pub struct Protocol {
     pub routes: &'static [Route],
     /// Tells a client that asked for an unknown path where the protocol's routes are.
     pub route_hint: &'static str,
-    /// The header in which clients send the API key.
+    /// The header in which clients send the API key. Every route also accepts the key as a bearer token.
     pub key_header: &'static str,
     /// What comes before the key in that header, in any case of letters.
     pub key_prefix: &'static str,
@@ -34,18 +36,34 @@ pub struct Route {
 /// The function that answers a route.
 #[derive(Clone, Copy, Debug)]
 pub enum Handler {
-    /// Answers `GET`. The function must not keep its thread busy.
-    Get(fn(&ServedModel) -> Value),
+    /// Answers `GET` from the list of models.
+    Get(fn(&[ListedModel]) -> Value),
     /// Answers `GET` for the path followed by a slash and a model's name. The server checks that name.
-    GetNamedModel(fn(&ServedModel) -> Value),
-    /// Answers `POST` with a JSON body. The server calls the function on a thread that may be kept busy.
+    GetNamedModel(fn(&ListedModel) -> Value),
+    /// Answers `GET` from the model that a request without `model` gets. The function must not keep its thread busy.
+    GetFromModel(fn(&ServedModel) -> Value),
+    /// Answers `POST` with a JSON body, whose `model` selects the model. The server loads that model, and calls
+    /// the function on a thread that may be kept busy. A server with one model gives it whatever the name, so a
+    /// route that is not for generation calls [`ServedModel::check_name`].
     Post(fn(&ServedModel, Value) -> Result<Job, ApiError>),
+    /// Answers `POST` from the header of the model that the body's `model` names, without loading the model.
+    /// The metadata is empty for a model that has no [path](ListedModel::path).
+    PostAboutModel(fn(&ListedModel, &Metadata, Option<&Template>) -> Value),
+    /// Answers `GET` and `HEAD` with a fixed text, such as a web page. It needs no API key.
+    Static {
+        /// The media type of the text.
+        content_type: &'static str,
+        /// The text.
+        body: &'static str,
+    },
 }
 
 /// What a server still has to do once a [`Handler::Post`] has read a request.
 pub enum Job {
     /// Send this response.
     Respond(Value),
+    /// Send this response, and unload the model once its open requests have ended.
+    Unload(Value),
     /// Start this completion, and send its chunks or its whole response.
     Generate(Box<Prepared>),
     /// Await this response. The future's first poll may keep its thread busy with tokenizing.

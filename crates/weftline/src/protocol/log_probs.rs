@@ -8,12 +8,13 @@ use super::{CompletionRequest, LogProb, TokenLogProbs};
 use crate::{Finish, Token, Tokenizer};
 
 /// Holds each token's entry back until the token's text is certain, since a stop string may still remove it.
-/// The EOS or stop token that ends the choice is no part of the text, and gets no entry.
+/// The EOS or stop token that ends the choice is no part of the text, and gets no entry except after an echo.
 #[derive(Debug)]
 pub(super) struct LogProbQueue {
     tokenizer: Tokenizer,
     stop_token_ids: Vec<u32>,
     ignores_eos: bool,
+    follows_echo: bool,
     /// Decodes the choice as the engine does, but holds nothing back for stop strings.
     decoder: Decoder,
     decoded_bytes: usize,
@@ -37,6 +38,7 @@ impl LogProbQueue {
             tokenizer: tokenizer.clone(),
             stop_token_ids: request.stop_token_ids.clone(),
             ignores_eos: request.ignore_eos,
+            follows_echo: false,
             decoder: tokenizer.decoder().show_tokens(shown_tokens.iter().copied()),
             decoded_bytes: 0,
             decoded_characters: 0,
@@ -45,15 +47,23 @@ impl LogProbQueue {
         }
     }
 
+    /// Makes the entries follow those of an echoed `prompt`. The token that ends the choice then has an entry
+    /// too, because lm-eval always takes the last entry for a generated token.
+    pub fn follow_echo(&mut self, prompt: &str) {
+        self.follows_echo = true;
+        self.decoded_characters = prompt.chars().count();
+    }
+
     /// Takes the next token, and returns the entries of the tokens that are certain to begin within the text.
     pub fn push(&mut self, token: &Token) -> Vec<TokenLogProbs> {
         if let Some(log_probs) = &token.log_probs
-            && !self.ends_choice(token.id)
+            && (self.follows_echo || !self.ends_choice(token.id))
         {
             let entry = TokenLogProbs {
                 sampled: self.log_prob(token.id, log_probs.chosen),
                 top: log_probs.top.iter().map(|&(id, value)| self.log_prob(id, value)).collect(),
                 text_offset: self.decoded_characters,
+                is_scored: true,
             };
             self.held.push_back(HeldEntry { start: self.decoded_bytes, entry });
             let text = self.decoder.push(token.id);

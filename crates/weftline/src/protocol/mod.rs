@@ -18,11 +18,17 @@ mod event_stream;
 #[cfg(not(target_family = "wasm"))]
 mod http;
 mod json_request;
+#[cfg(not(target_family = "wasm"))]
+mod listed_model;
 mod log_probs;
 mod prepared;
+mod prompt_scores;
+mod reasoning;
 mod request;
 mod sampling;
 mod served_model;
+mod surrogates;
+mod unread;
 
 pub use self::completion::{Completion, Encoder, FinishedChoice};
 pub use self::error::ApiError;
@@ -30,7 +36,13 @@ pub use self::event::{CompletionEvent, FinishReason, LogProb, TokenLogProbs, Tot
 #[cfg(not(target_family = "wasm"))]
 pub use self::http::{Framing, Handler, Job, Protocol, Route};
 pub use self::json_request::JsonRequest;
+#[cfg(not(target_family = "wasm"))]
+pub use self::listed_model::{ListedModel, Residency};
 pub use self::prepared::Prepared;
-pub use self::request::{CompletionInput, CompletionRequest, MAX_CHOICES, MAX_TOP_LOG_PROBS, TextOrIds};
+pub use self::reasoning::set_reasoning_effort;
+pub use self::request::{
+    CompletionInput, CompletionRequest, ContextFile, MAX_CHOICES, MAX_TOP_LOG_PROBS, TextOrIds,
+};
 pub use self::sampling::SamplingOverrides;
 pub use self::served_model::ServedModel;
+pub use self::surrogates::replace_lone_surrogates;

@@ -4,9 +4,10 @@ use weftline_sampling::Matcher;
 
 use super::event_stream::{EventStream, RunningChoice};
 use super::log_probs::LogProbQueue;
-use super::{ApiError, Completion, CompletionInput, CompletionRequest, Encoder, TextOrIds};
+use super::prompt_scores::PromptScores;
+use super::{ApiError, Completion, CompletionInput, CompletionRequest, ContextFile, Encoder, TextOrIds};
 use crate::input::{self, Resolved, Tokenized};
-use crate::{Error, Grammar, Model, Request, Snapshot};
+use crate::{Error, Grammar, Model, Request, Snapshot, length};
 
 /// The most prompt tokens in all the choices of one request, since each choice has its own copy of its prompt.
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
@@ -34,7 +35,7 @@ impl Prepared {
     pub(super) fn new(
         model: Model,
         snapshot: Option<Snapshot>,
-        request: CompletionRequest,
+        mut request: CompletionRequest,
         encoder: Box<dyn Encoder>,
     ) -> Result<Self, ApiError> {
         request.check_limits()?;
@@ -56,12 +57,24 @@ impl Prepared {
             }
             CompletionInput::Prompts { prompts: raw_prompts, .. } => {
                 for prompt in raw_prompts {
-                    prompts.push(match prompt {
-                        TextOrIds::Text(text) => Tokenized::text(&model, text)?,
-                        TextOrIds::Ids(ids) => Tokenized::ids(&model, ids.clone().into())?,
+                    prompts.push(match (prompt, &request.suffix) {
+                        (TextOrIds::Text(text), None) => Tokenized::text(&model, text)?,
+                        (TextOrIds::Ids(ids), None) => Tokenized::ids(&model, ids.clone().into())?,
+                        (TextOrIds::Text(prefix), Some(suffix)) => {
+                            fim_prompt(&model, &request.context_files, prefix, suffix)?
+                        }
+                        (TextOrIds::Ids(_), Some(_)) => {
+                            return Err(ApiError::unsupported("suffix", " after token ids; send a text"));
+                        }
                     });
                 }
             }
+        }
+        if request.suffix.is_some()
+            && !request.ignore_eos
+            && let Some(fim_tokens) = model.fim_tokens()
+        {
+            request.stop_token_ids.extend(fim_tokens.stop_tokens());
         }
 
         let tokens: usize = prompts.iter().map(|tokenized| tokenized.prompt.ids().len()).sum();
@@ -113,15 +126,25 @@ impl Prepared {
             }
         }
 
+        let prompt_scores = PromptScores::start(&self.model, &self.request, &self.prompts)?;
         let choices_per_prompt = self.request.n as usize;
         let mut choices = Vec::new();
         for (index, generation) in self.model.stream_all(requests)?.into_iter().enumerate() {
             let prompt_index = index / choices_per_prompt;
             let shown_tokens = &self.prompts[prompt_index].delimiters;
-            let log_probs = LogProbQueue::new(&self.request, self.model.tokenizer(), shown_tokens);
-            choices.push(RunningChoice::new(index, generation, log_probs, self.echo(prompt_index)));
+            let mut log_probs = LogProbQueue::new(&self.request, self.model.tokenizer(), shown_tokens);
+            let echo = self.echo(prompt_index);
+            if let Some(prompt) = &echo {
+                log_probs.follow_echo(prompt);
+            }
+            let choice = RunningChoice::new(index, generation, log_probs, echo);
+            choices.push(choice.streaming_calls(self.request.stream));
         }
-        Ok(Completion::new(&self.request, EventStream::new(choices, choices_per_prompt), self.encoder))
+        Ok(Completion::new(
+            &self.request,
+            EventStream::new(choices, choices_per_prompt, prompt_scores),
+            self.encoder,
+        ))
     }
 
     /// The library's request for one choice. `seed_offset` makes the choices of one prompt differ.
@@ -156,4 +179,23 @@ impl Prepared {
             TextOrIds::Ids(ids) => self.model.tokenizer().decode(ids),
         })
     }
+}
+
+/// The prompt that makes the model fill in the middle between `prefix` and `suffix`.
+fn fim_prompt(
+    model: &Model,
+    files: &[ContextFile],
+    prefix: &str,
+    suffix: &str,
+) -> Result<Tokenized, ApiError> {
+    let Some(fim_tokens) = model.fim_tokens() else {
+        let remedy = " by this model, which has no tokens to fill in the middle (FIM); use a code model";
+        return Err(ApiError::unsupported("suffix", remedy));
+    };
+    let mut whole_text = [prefix, suffix].concat();
+    for file in files {
+        whole_text.extend([file.name.as_str(), file.text.as_str(), "\n"]);
+    }
+    length::check_text(model, &whole_text)?;
+    Ok(Tokenized::ids(model, fim_tokens.prompt(model.tokenizer(), files, prefix, suffix).into())?)
 }

@@ -19,6 +19,11 @@ const MAX_LOGIT_BIASES: usize = 1 << 20;
 pub struct CompletionRequest {
     /// The conversation or the prompts to continue.
     pub input: CompletionInput,
+    /// The text that follows the reply. With it, each prompt is the text before the reply, and the model fills
+    /// in the middle (FIM).
+    pub suffix: Option<String>,
+    /// Other files that the model reads before it fills in the middle.
+    pub context_files: Vec<ContextFile>,
     /// How many choices each prompt gets.
     pub n: u32,
     /// The most tokens in each choice. With `None`, a choice may fill the context.
@@ -50,7 +55,7 @@ pub enum CompletionInput {
     Prompts {
         /// At least one prompt.
         prompts: Vec<TextOrIds>,
-        /// Whether the text of each choice begins with its prompt.
+        /// Whether each choice begins with its prompt, in its text and in its log-probabilities.
         echo: bool,
     },
 }
@@ -64,11 +69,22 @@ pub enum TextOrIds {
     Ids(Vec<u32>),
 }
 
+/// A file, or a part of one, that gives context to fill in the middle.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ContextFile {
+    /// The file's path in its project.
+    pub name: String,
+    /// The file's contents.
+    pub text: String,
+}
+
 impl CompletionRequest {
     /// A request for one whole choice for each prompt, with the model's own sampling settings.
     pub fn new(input: CompletionInput) -> Self {
         Self {
             input,
+            suffix: None,
+            context_files: Vec::new(),
             n: 1,
             max_tokens: None,
             sampling: SamplingOverrides::default(),
@@ -110,6 +126,9 @@ impl CompletionRequest {
         if self.sampling.bias.len() > MAX_LOGIT_BIASES / self.choices() {
             let limit = format!("its entries times the number of replies may be at most {MAX_LOGIT_BIASES}");
             return Err(ApiError::invalid("logit_bias", limit));
+        }
+        if self.suffix.is_some() && !matches!(self.input, CompletionInput::Prompts { echo: false, .. }) {
+            return Err(ApiError::unsupported("suffix", " in a chat or together with `echo`; leave it out"));
         }
         if self.log_probs.is_some_and(|alternatives| alternatives > MAX_TOP_LOG_PROBS) {
             return Err(ApiError::invalid("top_logprobs", format!("it may be at most {MAX_TOP_LOG_PROBS}")));

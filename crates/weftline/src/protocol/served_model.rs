@@ -14,7 +14,6 @@ pub struct ServedModel {
     decider: Decider,
     model: Model,
     name: String,
-    created: u64,
 }
 
 impl ServedModel {
@@ -26,7 +25,6 @@ impl ServedModel {
             decider: model.decider(),
             model,
             name: name.into(),
-            created: web_time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
         }
     }
 
@@ -59,11 +57,6 @@ impl ServedModel {
     /// The name that responses give the model.
     pub fn name(&self) -> &str {
         &self.name
-    }
-
-    /// When the model began to be served, in seconds since 1970.
-    pub fn created(&self) -> u64 {
-        self.created
     }
 
     /// Refuses a request that names another model. A request that names none gets this model.

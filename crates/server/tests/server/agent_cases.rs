@@ -1,0 +1,133 @@
+//! Chat requests of the kinds that agents send and that break other servers, from `../data/agent_cases.json`.
+//!
+//! A case names the published `template` to serve it under, or null for any. It may give the text that the
+//! `model_writes`. The cases are model-written, from public bug reports.
+
+use serde_json::{Value, json};
+use weftline_testkit::outside_data;
+
+use crate::client::{CHAT, Response};
+use crate::rig::Rig;
+
+/// One case has this escape, which no Rust string can hold. It is swapped for a placeholder until it is sent.
+const LONE_SURROGATE: &str = r"\ud83e";
+const PLACEHOLDER: &str = "LONE_SURROGATE";
+
+fn cases() -> Vec<Value> {
+    let text = include_str!("../data/agent_cases.json");
+    serde_json::from_str(&text.replace(LONE_SURROGATE, PLACEHOLDER)).unwrap()
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Delivery {
+    Tokens,
+    SingleBytes,
+}
+
+/// Sends the request of `case`, and makes the model write the case's text.
+fn send(rig: &Rig, case: &Value, delivery: Delivery, stream: bool) -> Response {
+    let tokenizer = rig.model.tokenizer();
+    let text = case["model_writes"].as_str().unwrap_or("Fine.");
+    let token_of_byte = |byte: u8| {
+        (0..tokenizer.vocab_size() as u32).find(|&id| tokenizer.token_bytes(id) == [byte]).unwrap()
+    };
+    let ids = match delivery {
+        Delivery::Tokens => tokenizer.encode(text),
+        Delivery::SingleBytes => text.bytes().map(token_of_byte).collect(),
+    };
+    // A snapshot waits for the steps that the last reply left in flight, which would use up the script.
+    rig.model.snapshot(ids.clone()).unwrap();
+    rig.script_ids(ids);
+
+    let mut request = case["request"].clone();
+    request["stream"] = stream.into();
+    request["logit_bias"] = json!({"1": -100});
+    // A script does not reach a constrained reply, which a random model might never end.
+    if case["model_writes"].is_null() && request["max_tokens"].is_null() {
+        request["max_tokens"] = 24.into();
+    }
+    Response::read(rig.send(CHAT, &[], request.to_string().replace(PLACEHOLDER, LONE_SURROGATE)))
+}
+
+/// The content of a reply, and the text of each call's arguments.
+fn content_and_arguments(response: &Response, stream: bool) -> (String, Vec<String>) {
+    let messages: Vec<Value> = if stream {
+        response.chunks().iter().map(|chunk| chunk["choices"][0]["delta"].clone()).collect()
+    } else {
+        vec![response.json()["choices"][0]["message"].clone()]
+    };
+    let mut content = String::new();
+    let mut arguments: Vec<String> = Vec::new();
+    for message in messages {
+        assert!(message.is_object(), "{}", response.body);
+        content += message["content"].as_str().unwrap_or_default();
+        for call in message["tool_calls"].as_array().into_iter().flatten() {
+            if call["id"].is_string() {
+                arguments.push(String::new());
+            }
+            *arguments.last_mut().unwrap() += call["function"]["arguments"].as_str().unwrap();
+        }
+    }
+    (content, arguments)
+}
+
+/// The fields of a case's `expected`, as `response` gives them.
+fn outcome(expected: &Value, response: &Response, stream: bool) -> Value {
+    let mut found = json!({"status": response.status});
+    if response.status != 200 {
+        found["error"] = response.body.as_str().into();
+        return found;
+    }
+    let (content, arguments) = content_and_arguments(response, stream);
+    if expected["content"].is_string() {
+        found["content"] = content.into();
+    }
+    if expected["calls"].is_array() {
+        let parse = |text: &String| serde_json::from_str::<Value>(text).unwrap_or(text.as_str().into());
+        found["calls"] = arguments.iter().map(parse).collect();
+    }
+    found
+}
+
+/// Runs `case` whole and streamed with each delivery, and describes each result that is wrong.
+fn faults(rig: &Rig, case: &Value) -> Vec<String> {
+    let mut faults = Vec::new();
+    for delivery in [Delivery::Tokens, Delivery::SingleBytes] {
+        for stream in [false, true] {
+            let found = outcome(&case["expected"], &send(rig, case, delivery, stream), stream);
+            if found != case["expected"] {
+                faults.push(format!("{} ({delivery:?}, stream: {stream}) gave {found}", case["name"]));
+            }
+        }
+    }
+    faults
+}
+
+#[test]
+fn the_cases_for_any_template_give_their_results() {
+    let rig = Rig::new();
+    let mut cases = cases();
+    cases.retain(|case| case["template"].is_null());
+    assert!(!cases.is_empty());
+    let faults: Vec<String> = cases.iter().flat_map(|case| faults(&rig, case)).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+weftline_testkit::needs_test_data! {
+    #[test]
+    fn the_cases_for_published_templates_give_their_results() {
+        let mut cases = cases();
+        cases.retain(|case| case["template"].is_string());
+        assert!(!cases.is_empty());
+        let mut found = Vec::new();
+        for case in &cases {
+            let file = format!("{}.jinja", case["template"].as_str().unwrap());
+            let paths = ["agents/templates", "templates"].map(|folder| outside_data(folder).join(&file));
+            let path = paths.iter().find(|path| path.exists()).expect(&file);
+            let template = std::fs::read_to_string(path).unwrap();
+            let rig = Rig::of(|builder| builder.chat_template(&template), |server| server);
+            found.extend(faults(&rig, case));
+        }
+        assert!(found.is_empty(), "{}", found.join("\n"));
+    }
+}
