@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod call_arguments;
 mod dropped;
 mod effort;
 mod error;

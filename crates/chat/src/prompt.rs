@@ -12,7 +12,7 @@ use crate::{Result, provenance};
 /// encoding can tell the template's special tokens from those that a message quotes.
 #[derive(Clone, Debug)]
 pub struct Prompt {
-    /// What the template printed. Prefill cuts or extends it to give `text`.
+    /// What the template printed. It differs from `text` only if its end was cut or extended.
     pub(crate) rendered: String,
     text: String,
     /// How many bytes `text` takes from `rendered`.

@@ -99,19 +99,7 @@ fn message_variable(message: &Message, reasoning: &ReasoningPlace) -> Value {
     let mut variable = json!(message);
     reasoning.fill(&mut variable, message);
     for (index, call) in message.tool_calls.iter().enumerate() {
-        variable["tool_calls"][index]["function"]["arguments"] = arguments_object(&call.function.arguments);
+        variable["tool_calls"][index]["function"]["arguments"] = call.function.arguments_object();
     }
     variable
-}
-
-/// Requests carry a call's arguments as text, and templates expect an object.
-///
-/// Agents send a broken call back with an error as its result, so that the model can try again. The text of
-/// such a call is kept, as the value of one argument.
-fn arguments_object(text: &str) -> Value {
-    match serde_json::from_str::<Option<Map<String, Value>>>(text) {
-        Ok(arguments) => arguments.unwrap_or_default().into(),
-        Err(_) if text.trim().is_empty() => json!({}),
-        Err(_) => json!({"invalid_json": text}),
-    }
 }

@@ -11,7 +11,7 @@ use crate::dropped::Required;
 use crate::fold::FOLDS;
 use crate::jinja::{Globals, Program};
 use crate::prefill::Prefill;
-use crate::reasoning::ReasoningPlace;
+use crate::reasoning::{ReasoningPlace, ReasoningTags};
 use crate::{ChatRequest, Error, Message, Prompt, Result, Role};
 
 /// A model's Jinja chat template, rendered as transformers renders it. Clones are cheap.
@@ -64,6 +64,11 @@ impl Template {
     pub fn date(self, date: &str) -> Result<Self> {
         let midnight = date.parse().and_then(|day: jiff::civil::Date| day.to_zoned(TimeZone::UTC));
         Ok(Self { date: Some(midnight.map_err(|_| Error::Date(date.to_owned()))?), ..self })
+    }
+
+    /// Whether the template has tags for reasoning.
+    pub fn has_reasoning(&self) -> bool {
+        ReasoningTags::of_template(self.default.source()).is_some()
     }
 
     /// The prompt for `request`. The conversation is rewritten if the template would refuse it or drop a

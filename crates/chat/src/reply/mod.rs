@@ -76,6 +76,8 @@ pub struct ReplyParser {
     is_structured: bool,
     section: Section,
     last: Last,
+    /// The last two characters of the answer so far.
+    answer_end: [Option<char>; 2],
     /// Delimiters around the answer, which some models write after they have reasoned.
     wrappers: &'static [&'static str],
     has_called: bool,
@@ -199,8 +201,9 @@ impl ReplyParser {
         let Some(toolset) = &self.toolset else { return false };
         let starts_line = self.last != Last::Words || self.held[..blank].contains('\n');
         let is_untagged = toolset.is_untagged(opener);
+        let is_quoted = blank == 0 && self.opens_inline_code() && !toolset.is_constrained;
         let mut calls = Vec::new();
-        let outcome = if is_untagged && !starts_line {
+        let outcome = if is_quoted || (is_untagged && !starts_line) {
             Err(ParseError::Malformed)
         } else {
             toolset.read(&self.held[blank..], opener, is_whole, &mut calls)
@@ -241,6 +244,12 @@ impl ReplyParser {
         true
     }
 
+    /// Whether the answer so far ends with a backtick that opens Markdown's inline code.
+    fn opens_inline_code(&self) -> bool {
+        let [before, last] = self.answer_end;
+        last == Some('`') && before.is_none_or(|character| character.is_whitespace() || character == '(')
+    }
+
     /// Emits the first `length` held bytes without their trailing white space, and returns its length.
     fn emit_words(&mut self, length: usize, part: fn(String) -> Part) -> usize {
         let words = self.held[..length].trim_end().len();
@@ -250,6 +259,11 @@ impl ReplyParser {
 
     fn emit(&mut self, length: usize, part: fn(String) -> Part) {
         if length > 0 {
+            if self.section == Section::Answer {
+                for character in self.held[..length].chars() {
+                    self.answer_end = [self.answer_end[1], Some(character)];
+                }
+            }
             self.parts.push(part(self.held.drain(..length).collect()));
             self.last = Last::Words;
         }

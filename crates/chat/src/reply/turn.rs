@@ -65,16 +65,20 @@ impl Template {
         let toolset =
             (!tools.is_empty()).then(|| Arc::new(Toolset { format, tools, is_parallel, is_constrained }));
 
-        let ends_with = |tag| prompt.text().trim_end().ends_with(tag);
         let is_off =
             THINKING.iter().any(|&name| adapted.chat_template_kwargs.get(name) == Some(&Value::Bool(false)));
+        // Some templates open the reasoning whatever the request says, so the prompt closes it again.
+        if let Some(tags) = tags
+            && is_off
+            && prefill.is_none()
+            && prompt.text().trim_end().ends_with(tags.open)
+        {
+            prompt.append(&format!("\n{}\n\n", tags.close), "");
+        }
+        let ends_with = |tag| prompt.text().trim_end().ends_with(tag);
         let section = match tags {
             _ if matches!(prefill, Some(Prefill::Reasoning { .. })) => Section::Reasoning,
             _ if matches!(prefill, Some(Prefill::Answer { is_empty: false })) => Section::Answer,
-            Some(tags) if ends_with(tags.open) && is_off => {
-                let cause = "this model's template always reasons; do not turn thinking off";
-                return Err(Error::Request(cause.to_owned()));
-            }
             Some(tags) if ends_with(tags.open) => Section::Reasoning,
             // An unconstrained model sometimes reasons although it was told not to.
             Some(tags) if !is_constrained || !(is_off || ends_with(tags.close)) => Section::Start,

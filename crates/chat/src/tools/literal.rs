@@ -166,6 +166,11 @@ fn decode(
     text: &mut String,
 ) -> ParseResult<()> {
     loop {
+        // Only these characters can begin an escape or a quotation mark.
+        let plain_bytes = cursor.rest.find(['\\', '"', '\'', '<']).unwrap_or(cursor.rest.len());
+        text.push_str(&cursor.rest[..plain_bytes]);
+        cursor.rest = &cursor.rest[plain_bytes..];
+
         let mut ahead = *cursor;
         if ahead.eat_here(quote)? && follows(ahead)? {
             *cursor = ahead;

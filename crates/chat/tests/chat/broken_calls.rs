@@ -217,6 +217,16 @@ fn json_that_is_no_call_or_would_lose_an_argument_stays_text() {
 }
 
 #[test]
+fn a_call_that_is_quoted_as_inline_code_stays_text() {
+    let call = r#"<tool_call>{"name": "save_note", "arguments": {}}</tool_call>"#;
+    assert_stays_text(HERMES, &format!("I would write `{call}` for that."));
+    assert_stays_text(HERMES, &format!("`{call}` saves a note."));
+    assert_stays_text(QWEN, "Like `<tool_call><function=save_note></function></tool_call>`.");
+    let parsed = parse(&parser(HERMES, ToolChoice::Auto), &format!("Saving `kites`{call}"));
+    assert_eq!(parsed.calls.len(), 1);
+}
+
+#[test]
 fn a_call_that_the_grammar_did_not_check_stays_text() {
     let unchecked = [
         (HERMES, r#"{"name": "save_note", "arguments": {"pages": "many"}}"#),

@@ -202,6 +202,15 @@ fn an_earlier_call_with_broken_arguments_keeps_their_text() {
 }
 
 #[test]
+fn an_earlier_call_keeps_the_digits_of_a_long_integer() {
+    let arguments = r#"{"a": "\" LONG \\", "b": [-LONG, 18446744073709551615], "c": LONG}"#;
+    let expected = r#"assistant(f{"a": "\" LONG \\", "b": ["-LONG", 18446744073709551615], "c": "LONG"})"#;
+    let long = "123456789012345678901234567890";
+    let call = Message::assistant("").tool_call(ToolCall::new("1", "f", arguments.replace("LONG", long)));
+    assert_eq!(prompt(&each_message("CALLS"), [call]).unwrap(), expected.replace("LONG", long));
+}
+
+#[test]
 fn every_way_to_send_reasoning_is_read() {
     let text = json!({"type": "text", "text": "A"});
     let variants = [

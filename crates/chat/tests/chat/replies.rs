@@ -86,6 +86,15 @@ fn reasoning_is_set_apart() {
 }
 
 #[test]
+fn reasoning_that_a_template_always_opens_is_closed_if_it_is_turned_off() {
+    let tokenizer = tokenizer(&["<think>", "</think>"], false);
+    let turn = printing("<think>").turn(&hello().thinking(false), None, &tokenizer).unwrap();
+    let ids = turn.prompt.encode(&tokenizer).unwrap();
+    assert_eq!(crate::show(&tokenizer, &ids), "Hello«<think>»\n«</think>»\n\n");
+    assert_eq!(parse(&turn.parser, "Nine"), Parsed::new("", "Nine"));
+}
+
+#[test]
 fn text_streams_as_soon_as_it_is_certain() {
     let mut parser = parser("{# tools <tool_call> #}<think>", &request());
     assert_eq!(parser.push("hmm</th"), [Part::Reasoning("hmm".into())]);
