@@ -3,6 +3,7 @@
 mod arm;
 mod bench;
 mod lint;
+mod npm;
 mod process;
 mod python;
 mod simd128;

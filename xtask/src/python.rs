@@ -1,29 +1,38 @@
-//! The Python tests and their linter, in a virtual environment under `target/`.
+//! The Python tests and their linter, in a virtual environment under `target/`, and the Node.js clients that
+//! those tests run.
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::process;
+use crate::{npm, process};
 
 const TESTS: &str = "crates/server/tests/python";
+const NODE_CLIENTS: &str = "crates/server/tests/node";
 
 pub fn lint() -> Result<()> {
     install("requirements.txt")?;
     process::run(module("ruff").arg("check"))?;
-    process::run(module("ruff").args(["format", "--check"]))
+    process::run(module("ruff").args(["format", "--check"]))?;
+
+    let clients = process::root().join(NODE_CLIENTS);
+    npm::install(&clients)?;
+    process::run(npm::command(&clients).args(["run", "lint"]))
 }
 
 /// Runs the Python tests against the binary that `cargo test` has built.
 pub fn test(full: bool) -> Result<()> {
     install("requirements.txt")?;
+    let clients = process::root().join(NODE_CLIENTS);
+    npm::install(&clients)?;
     let mut pytest = module("pytest");
     pytest
         .args(["-q", "-rP", "-p", "no:cacheprovider", TESTS])
         .env("WEFTLINE_BINARY", process::debug_binary());
     if full {
         install("requirements-full.txt")?;
+        npm::install(&clients.join("full"))?;
     }
     process::run(pytest.envs(process::full(full)).env("PYTHONDONTWRITEBYTECODE", "1"))
 }

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process;
 use crate::toolchain::{WASM, cargo_for};
+use crate::{npm, process};
 
 /// Lets the package lend wgpu a WebGPU implementation; `scope.ts` says how.
 const BINDINGS_PRELUDE: &str = "import { scope as self } from \"../host/scope.js\";\n";
@@ -100,13 +100,7 @@ fn install() -> Result<()> {
     let suits_vite = numbers >= vec![22, 12] || (vec![20, 19]..vec![21]).contains(&numbers);
     ensure!(suits_vite, "Node.js is {}; install 22.12 or later", version.trim());
 
-    let lock = fs::read(package().join("package-lock.json"))?;
-    let stamp = package().join("node_modules/.installed");
-    if fs::read(&stamp).is_ok_and(|installed| installed == lock) {
-        return Ok(());
-    }
-    process::run(npm().args(["ci", "--no-audit", "--no-fund"]))?;
-    Ok(fs::write(stamp, lock)?)
+    npm::install(&package())
 }
 
 fn cargo(subcommand: &str) -> Result<Command> {
@@ -121,7 +115,5 @@ fn package() -> PathBuf {
 }
 
 fn npm() -> Command {
-    let mut npm = Command::new(if cfg!(windows) { "npm.cmd" } else { "npm" });
-    npm.current_dir(package());
-    npm
+    npm::command(&package())
 }

@@ -165,3 +165,11 @@ def write_safetensors(path: pathlib.Path, tensors: dict[str, np.ndarray]) -> Non
         header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, len(data)]}
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+# The script that the tests of agent frameworks share: a tool round trip, and a structured answer.
+WEATHER_SCRIPT = {
+    "the weather": think("I need the tool.") + "One moment." + call("weather", city="Paris"),
+    "sunny in Paris": "Take a hat.",
+    "Plan a trip": '{"city":"Rome","days":3}',
+}

@@ -71,6 +71,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 /// Fields that cannot change an answer, and that are too common to be worth a line in the log.
 const HARMLESS: &[&str] = &[
     "cache_prompt",
+    "client_metadata",
     "metadata",
     "model",
     "prediction",
