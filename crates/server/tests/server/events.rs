@@ -21,7 +21,7 @@ impl Encoder for Transcript {
             other => panic!("{other:?}"),
         };
         match event {
-            CompletionEvent::Started { choice } => vec![json!(format!("started {choice}"))],
+            CompletionEvent::Started { choice, .. } => vec![json!(format!("started {choice}"))],
             CompletionEvent::Delta { parts, .. } => parts.iter().map(describe).collect(),
             CompletionEvent::Finished { reason, .. } => vec![json!(format!("{reason:?}"))],
             CompletionEvent::Usage(usage) => vec![json!(format!("{} tokens", usage.generated_tokens))],

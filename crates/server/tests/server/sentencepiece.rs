@@ -63,13 +63,11 @@ fn an_added_bos_is_read_but_not_echoed() {
 }
 
 #[test]
-fn detokenizing_gives_the_text_back() {
+fn detokenizing_drops_only_the_space_that_encoding_adds() {
     let rig = rig();
-    for text in ["a b", "  a"] {
-        let ids = rig.ask("POST /tokenize", &json!({"prompt": text})).json()["tokens"].take();
-        let found = rig.ask("POST /detokenize", &json!({"tokens": ids})).json()["prompt"].take();
-        assert_eq!(rig.ask("POST /tokenize", &json!({"prompt": found})).json()["tokens"], ids);
-    }
-    assert_eq!(rig.ask("POST /detokenize", &json!({"tokens": [SPACE, A]})).json()["prompt"], "a");
+    let text = |ids: &[u32]| rig.ask("POST /detokenize", &json!({"tokens": ids})).json()["prompt"].take();
+    assert_eq!(text(&[SPACE, A, SPACE, B]), "a b");
+    assert_eq!(text(&[SPACE, SPACE, A]), " a");
+    assert_eq!(text(&[BOS, A]), "<s>a");
     assert_eq!(rig.ask("POST /detokenize", &json!({"tokens": [9999]})).failure(), "400 invalid_value");
 }

@@ -41,7 +41,7 @@ pub(super) struct ResponseEncoder {
 impl Encoder for ResponseEncoder {
     fn chunks(&mut self, event: CompletionEvent) -> Vec<Value> {
         let entry = match event {
-            CompletionEvent::Started { choice } if self.is_chat => {
+            CompletionEvent::Started { choice, .. } if self.is_chat => {
                 self.chunk_entry(choice, json!({"role": "assistant", "content": ""}), Value::Null, None)
             }
             CompletionEvent::Started { .. } => return Vec::new(),

@@ -12,6 +12,8 @@ pub enum CompletionEvent {
     Started {
         /// The index of the choice.
         choice: usize,
+        /// The length of the choice's prompt.
+        prompt_tokens: u32,
     },
     /// More of a choice has become certain. At least one of the two lists has an item.
     Delta {

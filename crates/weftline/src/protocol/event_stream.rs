@@ -70,7 +70,8 @@ impl EventStream {
     fn advance(&mut self, mut choice: RunningChoice, event: Event) {
         if !choice.has_started {
             choice.has_started = true;
-            self.ready.push_back(CompletionEvent::Started { choice: choice.index });
+            let prompt_tokens = choice.generation.prompt_ids().len() as u32;
+            self.ready.push_back(CompletionEvent::Started { choice: choice.index, prompt_tokens });
             if let Some(prompt) = choice.echo.take() {
                 let log_probs = self.prompt_scores.of_prompt(choice.index / self.choices_per_prompt);
                 self.ready.extend(choice.delta(vec![Part::Text(prompt)], log_probs));

@@ -2,7 +2,8 @@
 //!
 //! This layer knows no protocol's JSON. A completion passes through it in four steps:
 //!
-//! 1. The protocol reads its request, with [`JsonRequest`], into a [`CompletionRequest`].
+//! 1. The protocol reads its request, with [`JsonRequest`], into a [`CompletionRequest`]. It ends with
+//!    [`JsonRequest::ignore_unread`], which is the one rule for unknown fields.
 //! 2. [`ServedModel::prepare`] checks the request's limits, renders the chat template and tokenizes.
 //! 3. [`Prepared::start`] compiles the grammar and starts the replies, which give [`CompletionEvent`]s.
 //! 4. The protocol's [`Encoder`] writes those events as chunks, or the finished choices as one response.
