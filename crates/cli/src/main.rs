@@ -20,7 +20,7 @@ const EXIT_USAGE: u8 = 2;
 const EXIT_SOME_DOCUMENTS_FAILED: u8 = 3;
 
 const EXAMPLES: &str = "\
-MODEL is a GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT].
+MODEL is a GGUF file, a safetensors checkpoint, a URL, or [hf.co/]owner/repo[:QUANT].
 
 Examples:
   weftline run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"
@@ -42,7 +42,8 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => return usage(&error),
     };
-    match logging::init().and_then(|()| arguments.command.run()) {
+    let is_server = matches!(arguments.command, commands::Command::Serve(_));
+    match logging::init(is_server).and_then(|_log| arguments.command.run()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
         Err(error) => {

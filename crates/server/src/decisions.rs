@@ -3,39 +3,56 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
+use axum::http::Uri;
 use axum::response::Response;
 use serde_json::json;
 use weftline::decide;
-use weftline::protocol::ApiError;
+use weftline::protocol::{ApiError, ServedModel};
 
-use crate::app::{App, RouteState};
+use crate::app::App;
 use crate::body::RequestBody;
+use crate::request_log::RequestLog;
 use crate::response;
+use crate::selection::{self, Leased, ModelRequest};
 
 /// How the names of System One's hosted models begin. Its clients send `jev-latest` when their user names no
-/// model, so these names stand for the served model.
+/// model, so these names stand for the model of a one-model server.
 const SYSTEM_ONE_MODEL_PREFIX: &str = "jev-";
 
-pub(crate) async fn ask(State(state): State<RouteState>, request: Request) -> Response {
-    match answer(&state.app, RequestBody::of(request)).await {
-        Ok(answers) => response::json(&json!(answers)),
-        Err(error) => state.refuse(error),
+impl ModelRequest for decide::Request {
+    fn parse(json: &str) -> Result<Self, ApiError> {
+        Self::from_json(json).map_err(api_error)
+    }
+
+    fn model_name(&mut self) -> Option<&mut String> {
+        self.model.as_mut()
     }
 }
 
-async fn answer(app: &Arc<App>, body: RequestBody) -> Result<decide::Response, ApiError> {
+pub(crate) async fn ask(State(app): State<Arc<App>>, uri: Uri, request: Request) -> Response {
+    let log = RequestLog::of(&request);
+    match answer(&app, RequestBody::of(request), &log).await {
+        Ok(answers) => response::json(&json!(answers)),
+        Err(error) => app.refuse(&uri, error),
+    }
+}
+
+async fn answer(app: &Arc<App>, body: RequestBody, log: &RequestLog) -> Result<decide::Response, ApiError> {
     if body.is_multipart {
         return Err(ApiError::unsupported("assets", ": images cannot be read; send text only"));
     }
     let body_bytes = body.max_len();
-    let request =
-        app.read(body, |_, body| decide::Request::from_json(&body.json_text()?).map_err(api_error)).await?;
-    app.served
-        .check_name(request.model.as_deref().filter(|name| !name.starts_with(SYSTEM_ONE_MODEL_PREFIX)))?;
+    let check_name = |served: &ServedModel, request: decide::Request| {
+        served
+            .check_name(request.model.as_deref().filter(|name| !name.starts_with(SYSTEM_ONE_MODEL_PREFIX)))?;
+        Ok(request)
+    };
+    let Leased { lease, value: request } = selection::with_model(app, body, log, check_name).await?;
+    let served = lease.loaded().await?;
 
-    let asking = app.served.decider().ask(&request);
+    let asking = served.decider().ask(&request);
     let mut answers = app.reading.drive(body_bytes, asking).await.map_err(api_error)?;
-    answers.model = app.served.name().to_owned();
+    answers.model = served.name().to_owned();
     Ok(answers)
 }
 

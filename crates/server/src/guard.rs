@@ -8,9 +8,6 @@ use axum::http::uri::Authority;
 use sha2::{Digest, Sha256};
 use weftline::protocol::{ApiError, Protocol};
 
-/// The paths that need no key, because health probes and metrics scrapers have none.
-const OPEN_PATHS: [&str; 2] = ["/health", "/metrics"];
-
 /// Decides which requests the server answers.
 #[derive(Debug, Default)]
 pub(crate) struct Guard {
@@ -39,6 +36,7 @@ impl Guard {
         }
         if let Some(origin) = headers.get(header::ORIGIN)
             && !self.allows_origin(origin)
+            && !self.is_own_page(origin, headers)
         {
             let message = format!("the origin {origin:?} is not allowed; see --allow-origin");
             return Err(ApiError::new(403, "origin_not_allowed", message));
@@ -52,17 +50,30 @@ impl Guard {
         is_own || origin.to_str().is_ok_and(|origin| is_listed(&self.origins, origin))
     }
 
-    /// Refuses a request for `path` unless it has the API key where the clients of `protocol` put it.
-    pub fn check_key(&self, protocol: &Protocol, path: &str, headers: &HeaderMap) -> Result<(), ApiError> {
+    /// Refuses a request to a route of `protocol` unless it has the API key where the clients of any of `all_protocols`
+    /// put it. Protocols share routes such as `/v1/models`, and some clients can send either header.
+    pub fn check_key(
+        &self,
+        protocol: &Protocol,
+        all_protocols: &[&Protocol],
+        headers: &HeaderMap,
+    ) -> Result<(), ApiError> {
         let Some(digest) = self.key_digest else { return Ok(()) };
-        if OPEN_PATHS.contains(&path) {
-            return Ok(());
-        }
-        if given_key(protocol, headers).is_some_and(|key| Sha256::digest(key)[..] == digest) {
+        let mut given_keys = all_protocols.iter().filter_map(|protocol| given_key(protocol, headers));
+        if given_keys.any(|key| Sha256::digest(key)[..] == digest) {
             return Ok(());
         }
         let message = format!("send the API key as `{}: {}KEY`", protocol.key_header, protocol.key_prefix);
         Err(ApiError::new(401, "invalid_api_key", message))
+    }
+
+    /// Whether a request whose `Host` is allowed comes from a page that this server served, such as its chat page.
+    /// If any host is allowed, a page from elsewhere could pass for that by DNS rebinding.
+    fn is_own_page(&self, origin: &HeaderValue, headers: &HeaderMap) -> bool {
+        let Ok(origin) = Uri::try_from(origin.as_bytes()) else { return false };
+        let (Some(page), Some(host)) = (origin.authority(), headers.get(header::HOST)) else { return false };
+        let allows_any_host = self.hosts.iter().any(|entry| entry == "*");
+        !allows_any_host && page.as_str().as_bytes().eq_ignore_ascii_case(host.as_bytes())
     }
 
     /// This check prevents DNS rebinding. A web page can point a name of its own at this machine, but it cannot

@@ -1,80 +1,152 @@
 //! The handlers that run a protocol's routes, and those of health, metrics and unknown paths.
 
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State};
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::{Method, Uri, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use weftline::protocol::{ApiError, Job, ServedModel};
+use weftline::Template;
+use weftline::gguf::Metadata;
+use weftline::protocol::{ApiError, Handler, Job, ListedModel, Protocol, ServedModel};
 
-use crate::app::RouteState;
-use crate::body::RequestBody;
-use crate::{metrics, response};
+use crate::app::App;
+use crate::body::{self, RequestBody};
+use crate::request_log::RequestLog;
+use crate::selection::{self, Leased};
+use crate::stage::unblock;
+use crate::{generation, metrics, response};
 
-/// The model's name at the end of a path, unless that name is not UTF-8.
-pub(crate) type PathName = Result<Path<String>, PathRejection>;
-
-/// A protocol's function that reads the JSON of a request.
-type ReadRequest = fn(&ServedModel, Value) -> Result<Job, ApiError>;
-
-/// Runs a protocol's `POST` route. When the client leaves, this future is dropped, which cancels the job.
-pub(crate) async fn post(state: RouteState, read: ReadRequest, request: Request) -> Response {
-    let outcome = run_job(&state, read, RequestBody::of(request)).await;
-    outcome.unwrap_or_else(|error| state.refuse(error))
+/// Runs one of a protocol's routes. When the client leaves, this future is dropped, which cancels the work.
+pub(crate) async fn run(
+    app: Arc<App>,
+    protocol: &'static Protocol,
+    handler: Handler,
+    request: Request,
+) -> Response {
+    let outcome = match handler {
+        Handler::Get(describe) => list_models(app, describe).await,
+        Handler::GetNamedModel(describe) => get_named_model(app, describe, request).await,
+        Handler::GetFromModel(describe) => get_from_model(app, describe, RequestLog::of(&request)).await,
+        Handler::Post(read) => post(&app, protocol, read, request).await,
+        Handler::PostAboutModel(describe) => post_about_model(app, describe, request).await,
+        Handler::Static { content_type, body } => Ok(response::static_text(content_type, body)),
+    };
+    outcome.unwrap_or_else(|error| response::error(protocol, &error))
 }
 
-async fn run_job(state: &RouteState, read: ReadRequest, body: RequestBody) -> Result<Response, ApiError> {
-    let app = &state.app;
+async fn post(
+    app: &Arc<App>,
+    protocol: &'static Protocol,
+    read: fn(&ServedModel, Value) -> Result<Job, ApiError>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let log = RequestLog::of(&request);
+    let body = RequestBody::of(request);
     let body_bytes = body.max_len();
-    let job = app.read(body, move |served, body| read(served, body.json()?)).await?;
-    let answer = match job {
-        Job::Respond(answer) => answer,
-        Job::Await(future) => app.reading.drive(body_bytes, future).await?,
-        Job::Generate(prepared) => {
-            let completion = app.start(*prepared).await?;
-            if completion.is_stream() {
-                return Ok(response::chunks(state.protocol, completion));
+    let Leased { lease, value: mut job } = selection::with_model(app, body, &log, read).await?;
+    let answer = loop {
+        match job {
+            Job::KeepAlive { idle_timeout, job: rest } => {
+                lease.set_idle_timeout(idle_timeout);
+                job = *rest;
             }
-            completion.response().await?
+            Job::Respond(answer) => break answer,
+            Job::Await(future) => break app.reading.drive(body_bytes, future).await?,
+            Job::Generate(prepared) => {
+                let completion = generation::start(app, &lease, log, *prepared).await?;
+                if completion.is_stream() {
+                    return Ok(response::chunks(protocol, completion));
+                }
+                break completion.response().await?;
+            }
         }
     };
     Ok(response::json(&answer))
 }
 
-/// Runs a protocol's `GET` route whose path ends with a model's name.
-pub(crate) async fn get_named_model(
-    state: RouteState,
-    describe: fn(&ServedModel) -> Value,
-    uri: Uri,
-    name: PathName,
-) -> Response {
-    let Ok(Path(name)) = name else {
-        return state.refuse(ApiError::invalid("model", format!("{} is not UTF-8 once decoded", uri.path())));
+async fn list_models(app: Arc<App>, describe: fn(&[ListedModel]) -> Value) -> Result<Response, ApiError> {
+    let listing = unblock(move || {
+        let entries = app.pool.catalog.list()?;
+        let models: Vec<ListedModel> = entries.iter().map(|entry| app.pool.describe(entry)).collect();
+        Ok(response::json(&describe(&models)))
+    });
+    listing.await?
+}
+
+async fn get_named_model(
+    app: Arc<App>,
+    describe: fn(&ListedModel) -> Value,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let (mut head, _) = request.into_parts();
+    let Ok(Path(name)) = Path::<String>::from_request_parts(&mut head, &()).await else {
+        return Err(ApiError::invalid("model", format!("{} is not UTF-8 once decoded", head.uri.path())));
     };
-    match state.app.served.check_name(Some(&name)) {
-        Ok(()) => response::json(&describe(&state.app.served)),
-        Err(error) => state.refuse(error),
-    }
+    let description = unblock(move || {
+        let entry = app.pool.catalog.find(Some(&name))?;
+        Ok(response::json(&describe(&app.pool.describe(&entry))))
+    });
+    description.await?
 }
 
-pub(crate) async fn health(State(state): State<RouteState>) -> Response {
-    match state.app.served.model().health() {
+async fn get_from_model(
+    app: Arc<App>,
+    describe: fn(&ServedModel) -> Value,
+    log: RequestLog,
+) -> Result<Response, ApiError> {
+    let lease = unblock(move || selection::lease_model(&app, None, &log)).await??;
+    let served = lease.loaded().await?;
+    Ok(response::json(&describe(&served)))
+}
+
+async fn post_about_model(
+    app: Arc<App>,
+    describe: fn(&ListedModel, &Metadata, Option<&Template>) -> Value,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let log = RequestLog::of(&request);
+    let body = RequestBody::of(request);
+    let body_bytes = body.max_len();
+    let pool = app.pool.clone();
+    let work = move || {
+        let json = body::parse(&body.json_text()?)?;
+        // Older Ollama clients send `name`.
+        let mut names = ["model", "name"].into_iter().filter_map(|field| json[field].as_str());
+        let entry = pool.catalog.find(names.find(|name| !name.is_empty()))?;
+        log.set_model(entry.name());
+        let listed = pool.describe(&entry);
+        let Some(path) = &listed.path else {
+            let served = pool.lease(&entry)?.served();
+            let template = served.as_ref().and_then(|served| served.model().template().ok());
+            return Ok(describe(&listed, &Metadata::new(), template));
+        };
+        let header = pool.catalog.builder_for(&entry).inspect(path)?;
+        Ok(describe(&listed, header.metadata(), header.template().ok().as_ref()))
+    };
+    Ok(response::json(&app.reading.run(body_bytes, work).await?))
+}
+
+pub(crate) async fn health(State(app): State<Arc<App>>, uri: Uri) -> Response {
+    match app.pool.health() {
         Ok(()) => response::json(&json!({"status": "ok"})),
-        Err(error) => state.refuse(error.into()),
+        Err(error) => app.refuse(&uri, error),
     }
 }
 
-pub(crate) async fn report_metrics(State(state): State<RouteState>) -> Response {
-    let app = &state.app;
-    let report = app.metrics.report(app.served.name(), &app.served.model().stats(), &app.compiling);
+pub(crate) async fn report_metrics(State(app): State<Arc<App>>) -> Response {
+    let report = app.metrics.report(&app.pool.reports(), &app.compiling);
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], report).into_response()
 }
 
-pub(crate) async fn not_found(State(state): State<RouteState>, uri: Uri) -> Response {
-    let message = format!("there is no route {}; {}", uri.path(), state.protocol.route_hint);
-    state.refuse(ApiError::new(404, "not_found", message))
+pub(crate) async fn not_found(State(app): State<Arc<App>>, uri: Uri) -> Response {
+    let message = format!("there is no route {}; {}", uri.path(), app.protocol_of(&uri).route_hint);
+    app.refuse(&uri, ApiError::new(404, "not_found", message))
 }
 
-pub(crate) async fn wrong_method(State(state): State<RouteState>, method: Method, uri: Uri) -> Response {
-    state.refuse(ApiError::new(405, "method_not_allowed", format!("{} does not take {method}", uri.path())))
+pub(crate) async fn wrong_method(State(app): State<Arc<App>>, method: Method, uri: Uri) -> Response {
+    app.refuse(
+        &uri,
+        ApiError::new(405, "method_not_allowed", format!("{} does not take {method}", uri.path())),
+    )
 }

@@ -10,20 +10,38 @@ use futures_lite::{StreamExt, stream};
 use serde_json::Value;
 use weftline::protocol::{ApiError, Completion, Protocol};
 
+use crate::request_log::ErrorCode;
+
 /// How long a stream may be silent before its protocol's keep-alive text is sent.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(15);
+
+/// A page shows what a model wrote, so it may load and call nothing but this server, and no other page may frame it.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'";
 
 /// A response whose body is JSON.
 pub(crate) fn json(body: &Value) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 
+/// A response with a file of a web page.
+pub(crate) fn static_text(content_type: &'static str, body: &'static str) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CACHE_CONTROL, "no-cache"),
+        (header::CONTENT_SECURITY_POLICY, PAGE_POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    (headers, body).into_response()
+}
+
 /// The response to a request that failed.
 pub(crate) fn error(protocol: &Protocol, error: &ApiError) -> Response {
-    log_failure(error);
     let status = StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let mut response = json(&(protocol.error_body)(error));
     *response.status_mut() = status;
+    response.extensions_mut().insert(ErrorCode(error.code));
     if status == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
@@ -39,10 +57,7 @@ pub(crate) fn chunks(protocol: &'static Protocol, completion: Completion) -> Res
     let framing = &protocol.framing;
     let frame = move |chunk: Result<Value, ApiError>| match chunk {
         Ok(chunk) => (framing.frame)(&chunk),
-        Err(error) => {
-            log_failure(&error);
-            (framing.frame)(&(protocol.error_body)(&error))
-        }
+        Err(error) => (framing.frame)(&(protocol.error_body)(&error)),
     };
     let frames = completion.map(frame).chain(stream::once(framing.end.to_owned()));
     let kept_alive = stream::unfold(frames, move |mut frames| async move {
@@ -54,13 +69,4 @@ pub(crate) fn chunks(protocol: &'static Protocol, completion: Completion) -> Res
     });
     let headers = [(header::CONTENT_TYPE, framing.content_type), (header::CACHE_CONTROL, "no-cache")];
     (headers, Body::from_stream(kept_alive)).into_response()
-}
-
-/// The error's message is left out, because it may quote the prompt.
-fn log_failure(error: &ApiError) {
-    if error.status >= 500 {
-        tracing::warn!(status = error.status, code = error.code, "a request failed");
-    } else {
-        tracing::debug!(status = error.status, code = error.code, "a request was refused");
-    }
 }

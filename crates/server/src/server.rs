@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::TcpListener;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,45 +12,91 @@ use weftline::decide::Decider;
 use weftline::protocol::ServedModel;
 
 use crate::app::App;
+use crate::catalog::Catalog;
 use crate::connections::{self, Timeouts};
 use crate::guard::Guard;
+use crate::pool::{Pool, PoolLimits};
 use crate::routes;
 
 /// Longer timeouts are shortened to this one, because a timer adds its timeout to the current time, and that sum
 /// must not overflow.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
-/// A server for one model. By default it answers only requests whose `Host`, and `Origin` if they have
-/// one, name this machine. The model's builder sets the batch size and the queue's length.
+const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A server for one model or several. By default it answers only requests whose `Host`, and `Origin` if they have
+/// one, name this machine. A model's builder sets its batch size and its queue's length.
+///
+/// Each request gives one `tracing` event at the level `INFO`, with the target `weftline_server::request`.
 #[derive(Debug)]
 #[must_use = "nothing listens until `run` or `serve`"]
 pub struct Server {
-    served: ServedModel,
+    catalog: Catalog,
+    already_loaded: Option<ServedModel>,
+    pool_limits: PoolLimits,
     guard: Guard,
     body_limit: usize,
+    logs_prompts: bool,
     timeouts: Timeouts,
     drain_timeout: Duration,
 }
 
 impl Server {
-    /// Serves `model` under `name`.
+    /// Serves `model` under `name`. The server never unloads the model, and cannot load it again.
     pub fn new(model: Model, name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self::from_catalog(Catalog::without_files(&name)).already_loaded(model, name)
+    }
+
+    /// Serves the models of `catalog`, and loads each when a request needs it.
+    pub fn from_catalog(catalog: Catalog) -> Self {
+        let idle_timeout = if catalog.only().is_some() { None } else { Some(DEFAULT_IDLE_TIMEOUT) };
         Self {
-            served: ServedModel::new(model, name),
+            catalog,
+            already_loaded: None,
+            pool_limits: PoolLimits { max_models: usize::MAX, idle_timeout },
             guard: Guard::default(),
             body_limit: 8 << 20,
+            logs_prompts: false,
             timeouts: Timeouts { header: Duration::from_secs(60), write: Duration::from_secs(30) },
             drain_timeout: Duration::from_secs(300),
         }
     }
 
-    /// Answers `/v1/systemone` with the profile and heads of `decider`.
-    pub fn decider(mut self, decider: Decider) -> Self {
-        self.served = self.served.with_decider(decider);
+    /// Starts a one-model server with its model loaded as `model`. `name` is the model's name in the catalog.
+    pub fn already_loaded(mut self, model: Model, name: impl Into<String>) -> Self {
+        self.already_loaded = Some(ServedModel::new(model, name));
         self
     }
 
-    /// Requires `Authorization: Bearer KEY` on every route but `/health` and `/metrics`.
+    /// Answers `/v1/systemone` with the profile and heads of `decider`, for the model that is already loaded.
+    /// Models that the server loads get theirs from [`Catalog::decider`].
+    pub fn decider(mut self, decider: Decider) -> Self {
+        self.already_loaded = self.already_loaded.map(|served| served.with_decider(decider));
+        self
+    }
+
+    /// The most models in memory at once. By default only the devices' memory limits their number.
+    pub fn max_models(mut self, count: NonZero<usize>) -> Self {
+        self.pool_limits.max_models = count.get();
+        self
+    }
+
+    /// How long a model stays loaded with no request, or `None` for no limit. The default is five minutes, or no
+    /// limit on a one-model server.
+    pub fn idle_timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.pool_limits.idle_timeout = timeout;
+        self
+    }
+
+    /// Whether the log event of a request has its body, and so its prompt. By default it does not.
+    pub fn log_prompts(mut self, enabled: bool) -> Self {
+        self.logs_prompts = enabled;
+        self
+    }
+
+    /// Requires `Authorization: Bearer KEY`, or a protocol's own header for the key. `/health`, `/metrics` and the
+    /// chat page's files need no key.
     pub fn api_key(mut self, key: &str) -> Self {
         self.guard.set_key(key);
         self
@@ -119,7 +166,9 @@ impl Server {
         self.guard.is_public = !listener.local_addr()?.ip().is_loopback();
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
-        let router = routes::router(Arc::new(App::new(self.served, self.guard, self.body_limit)));
+        let pool = Pool::new(self.catalog, self.pool_limits, self.already_loaded);
+        let app = App::new(routes::PROTOCOLS, pool, self.guard, self.body_limit, self.logs_prompts);
+        let router = routes::router(Arc::new(app));
 
         let (drain, draining) = oneshot::channel::<()>();
         let serving = async {

@@ -111,11 +111,18 @@ async fn run_blocking<T: Send + 'static>(
     permit: OwnedSemaphorePermit,
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let outcome = tokio::task::spawn_blocking(move || {
+    let outcome = unblock(move || {
         let _permit = permit;
         work()
     });
-    outcome.await.map_err(|error| ApiError::new(500, "internal_error", error))?
+    outcome.await?
+}
+
+/// Runs `work` on a thread that may block. A panic there becomes an error.
+pub(crate) async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::new(500, "internal_error", error))
 }
 
 /// Adds one to a count for as long as it lives.

@@ -74,6 +74,18 @@ pub struct Placement {
     pub context: u32,
 }
 
+/// The memory that a model needs on the device that it would try first, and the memory that is free there.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Room {
+    /// The first choice of device, before any fallback to the CPU.
+    pub device: Device,
+    /// The memory that the model needs there.
+    pub needed: MemoryEstimate,
+    /// The bytes that are free, if the device tells. Other models' KV caches count as free, since they give way.
+    pub free: Option<u64>,
+}
+
 /// The kernels that a backend would run, a line each. The lines are for people to read.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -150,6 +162,24 @@ impl Inspection {
         let placement = Placement { device: device.description.clone(), context };
         self.builder.device = Some(device);
         Ok(placement)
+    }
+
+    /// The context length that the model would have, given enough memory.
+    pub fn context(&self) -> Result<u32> {
+        let device = weftline_kernels::Device::new("any");
+        Ok(self.builder.options.engine(&self.blueprint()?, &device).estimate().context)
+    }
+
+    /// Opens the first choice of device, and compares its free memory with what the model needs for a context of
+    /// at most `tokens`. A context length that the options give is used in place of `tokens`.
+    pub async fn room(&mut self, tokens: u32) -> Result<Room> {
+        let blueprint = self.blueprint()?;
+        let device = self.builder.open_device().await?;
+        let device = self.builder.device.insert(device);
+        let options = &self.builder.options;
+        let context = options.context.unwrap_or(tokens.min(blueprint.context_length()));
+        let needed = device.engine(&blueprint, options).context(context).estimate();
+        Ok(Room { device: device.description.clone(), needed, free: device.free_memory() })
     }
 
     /// Compiles the model for the device that it would run on, and lists its kernels. For a moment, this

@@ -4,6 +4,8 @@
 compile_error!("the `hub` feature needs files and sockets; turn off default features for wasm");
 
 mod answer_stops;
+#[cfg(not(target_family = "wasm"))]
+pub mod anthropic;
 mod builder;
 mod cancel;
 mod constraint;

@@ -8,7 +8,7 @@ use weftline::{Builder, Speculate};
 use crate::commands::Usage;
 
 /// Where draft tokens come from, and when they are used.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct DraftFlags {
     /// A DSpark draft or a small model with the same tokens, named as MODEL is; or lookup, to draft from the text so far

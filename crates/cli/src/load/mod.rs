@@ -22,7 +22,7 @@ use crate::{output, overwrite};
 /// Which model a command is about.
 #[derive(clap::Args)]
 pub struct ModelName {
-    /// A GGUF file, a Hugging Face folder, a URL, or [hf.co/]owner/repo[:QUANT]
+    /// A GGUF file, a safetensors checkpoint, a URL, or [hf.co/]owner/repo[:QUANT]
     pub model: OsString,
     /// Never touch the network
     #[arg(long)]
@@ -43,13 +43,6 @@ impl ModelName {
     /// Opens the model and says where it runs.
     pub fn open(&self, builder: Builder) -> Result<Model> {
         open(builder, &self.model)
-    }
-
-    /// The model's name as the user gave it. A local path is cut to its last component.
-    pub fn short_name(&self) -> String {
-        let path = std::path::Path::new(&self.model);
-        let last = path.file_name().filter(|_| path.exists());
-        last.unwrap_or(&self.model).to_string_lossy().into_owned()
     }
 
     /// Where the model is on this machine, once it has been opened.
@@ -91,7 +84,15 @@ pub fn local_files(name: &OsStr) -> Vec<PathBuf> {
     overwrite::model_files(&local_path(name).unwrap_or_else(|_| name.into()))
 }
 
-fn local_path(name: &OsStr) -> Result<PathBuf> {
+/// A model's name as the user gave it. A local path is cut to its last component.
+pub fn short_name(name: &OsStr) -> String {
+    let path = std::path::Path::new(name);
+    let last = path.file_name().filter(|_| path.exists());
+    last.unwrap_or(name).to_string_lossy().into_owned()
+}
+
+/// Where the model `name` is on this machine. Nothing is downloaded.
+pub fn local_path(name: &OsStr) -> Result<PathBuf> {
     let hub = Hub::from_env().with_offline(true);
     Ok(hub.resolve(&Reference::parse(name)?, |_| ControlFlow::Continue(()))?)
 }

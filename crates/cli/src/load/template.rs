@@ -17,11 +17,19 @@ pub struct TemplateFlag {
 
 impl TemplateFlag {
     pub fn apply(&self, builder: Builder) -> Result<Builder> {
-        let Some(path) = &self.chat_template_file else { return Ok(builder) };
+        Ok(match self.read()? {
+            Some(source) => builder.chat_template(source),
+            None => builder,
+        })
+    }
+
+    /// The template's source, if the flag is given.
+    pub fn read(&self) -> Result<Option<String>> {
+        let Some(path) = &self.chat_template_file else { return Ok(None) };
         let text = input::file_text(path)?;
         if text.trim().is_empty() {
             bail!("{} is empty; put a Jinja chat template in it", path.display());
         }
-        Ok(builder.chat_template(text))
+        Ok(Some(text))
     }
 }

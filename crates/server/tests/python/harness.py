@@ -6,6 +6,7 @@ import http.client
 import os
 import pathlib
 import subprocess
+import threading
 import time
 
 import openai
@@ -13,16 +14,19 @@ import pytest
 
 HERE = pathlib.Path(__file__).parent
 TINY = HERE / "../../../engine/tests/data/tiny-models/llama/model.gguf"
+TINY_FLAGS = ["--backend", "reference", "-c", "2048", "--chat-template-file", HERE / "template.jinja"]
 SMOLLM2 = os.environ.get("WEFTLINE_TEST_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 KEY = "test-key"
 
-slow = pytest.mark.skipif(os.environ.get("WEFTLINE_TEST_FULL") != "1", reason="needs --full")
+IS_FULL = os.environ.get("WEFTLINE_TEST_FULL") == "1"
+slow = pytest.mark.skipif(not IS_FULL, reason="needs --full")
 
 
 @dataclasses.dataclass
 class Server:
     process: subprocess.Popen
     port: int
+    log: list[str] = dataclasses.field(default_factory=list)
 
     def client(self, key=KEY):
         return openai.OpenAI(
@@ -43,10 +47,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags):
-    command = [os.environ["WEFTLINE_BINARY"], "serve", model, "--port", "0", *flags]
-    environment = {**os.environ, "WEFTLINE_API_KEY": KEY}
+def serve(*arguments, environment=None, reads_log=True):
+    """`arguments` are the models and the flags. The server's `log` gathers its lines once it listens."""
+    command = [os.environ["WEFTLINE_BINARY"], "serve", *arguments, "--port", "0"]
+    environment = {**os.environ, "WEFTLINE_API_KEY": KEY, "WEFTLINE_LOG": "", **(environment or {})}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        log = []
+        reader = threading.Thread(target=lambda: log.extend(process.stderr))
         try:
             said = ""
             for line in process.stderr:
@@ -54,15 +61,18 @@ def serve(model, *flags):
                 if line.startswith("listening on"):
                     break
             assert "listening on http://127.0.0.1:" in said, said
-            yield Server(process, int(said.rsplit(":", 1)[1]))
+            if reads_log:
+                reader.start()
+            yield Server(process, int(said.rsplit(":", 1)[1]), log)
         finally:
             process.kill()
+            if reader.is_alive():
+                reader.join()
 
 
-def serve_tiny(*flags):
+def serve_tiny(*flags, **options):
     """Random weights on the backend whose replies do not depend on the batch."""
-    template = HERE / "template.jinja"
-    return serve(TINY, "--backend", "reference", "-c", "2048", "--chat-template-file", template, *flags)
+    return serve(TINY, *TINY_FLAGS, *flags, **options)
 
 
 def user(text):

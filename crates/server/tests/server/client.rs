@@ -1,11 +1,9 @@
 //! A bare HTTP/1.0 client, which can send any header and leave at any moment.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 
 use serde_json::{Value, json};
-
-use crate::rig::Rig;
 
 pub const CHAT: &str = "POST /v1/chat/completions";
 
@@ -48,7 +46,12 @@ impl Response {
     }
 }
 
-impl Rig {
+/// A client of the server at `address`.
+pub struct Client {
+    pub address: SocketAddr,
+}
+
+impl Client {
     /// `route` is a method and a path.
     pub fn send(&self, route: &str, headers: &[&str], body: impl AsRef<[u8]>) -> TcpStream {
         let body = body.as_ref();

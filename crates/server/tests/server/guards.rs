@@ -145,6 +145,17 @@ fn foreign_hosts_and_origins_must_be_allowed() {
 }
 
 #[test]
+fn the_servers_own_page_may_call_it_unless_any_host_is_allowed() {
+    let own_page = ["Host: llm.test:8080", "Origin: http://llm.test:8080"];
+    let rig = Rig::with(1, |server| server.allow_host("llm.test"));
+    assert_eq!(rig.get("/v1/models", &own_page).status, 200);
+    let other_port = ["Host: llm.test:8080", "Origin: http://llm.test:3000"];
+    assert_eq!(rig.get("/v1/models", &other_port).failure(), "403 origin_not_allowed");
+    let rig = Rig::with(1, |server| server.allow_host("*"));
+    assert_eq!(rig.get("/v1/models", &own_page).failure(), "403 origin_not_allowed");
+}
+
+#[test]
 fn a_key_guards_all_but_probes_and_preflights() {
     let rig = Rig::with(1, |server| server.api_key("secret"));
     for headers in [&[][..], &["Authorization: Bearer secre"], &["Authorization: Basic secret"]] {

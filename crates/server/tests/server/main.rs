@@ -1,6 +1,7 @@
 //! Tests against a live server on loopback. Those with OpenAI's own client are in `../python`.
 
 mod agent_cases;
+mod anthropic;
 mod client;
 mod events;
 mod guards;

@@ -132,6 +132,11 @@ impl OpenDevice {
         if let AnyBackend::Gpu(gpu) = &self.backend { Some(gpu) } else { None }
     }
 
+    /// The bytes that a further model could have here, if the device tells how much memory it has.
+    pub fn free_memory(&self) -> Option<u64> {
+        self.budget.available()
+    }
+
     /// The options of an engine that runs the model here, within this device's memory budget.
     pub fn engine(&self, blueprint: &Blueprint, options: &LoadOptions) -> EngineBuilder {
         options.engine(blueprint, self.backend().device()).memory_budget(&self.budget)

@@ -1,5 +1,7 @@
 //! The table with which a protocol tells an HTTP server how to serve it. No HTTP library is needed to write one.
 
+use std::time::Duration;
+
 use futures_lite::future::Boxed;
 use serde_json::Value;
 
@@ -62,8 +64,14 @@ pub enum Handler {
 pub enum Job {
     /// Send this response.
     Respond(Value),
-    /// Send this response, and unload the model once its open requests have ended.
-    Unload(Value),
+    /// Set how long the model stays loaded once it is idle, and do `job`.
+    KeepAlive {
+        /// With zero, the model is unloaded when its open requests have ended. A server that never unloads idle
+        /// models ignores any other time.
+        idle_timeout: Duration,
+        /// The rest of the work.
+        job: Box<Job>,
+    },
     /// Start this completion, and send its chunks or its whole response.
     Generate(Box<Prepared>),
     /// Await this response. The future's first poll may keep its thread busy with tokenizing.
