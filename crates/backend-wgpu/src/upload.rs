@@ -48,29 +48,50 @@ impl Uploader {
         for shard in shards {
             let rows = first_row.max(shard.first_row)..end_row.min(shard.first_row + shard.rows);
             let row_bytes = u64::from(shard.layout.row_bytes());
-            let Some(size) = wgpu::BufferSize::new(rows.len() as u64 * row_bytes) else { continue };
+            if rows.is_empty() {
+                continue;
+            }
             let stored = &bytes[(rows.start - first_row) as usize * stored_row..][..rows.len() * stored_row];
             let target = &buffers[Resource::Weights(shard.buffer)];
             let rows_before = u64::from(rows.start - shard.first_row);
-            let offset = shard.offset + rows_before * row_bytes;
+            let row_count = rows.len() as u64;
+
             let mut factors = vec![0.0; rows.len()];
-            let no_memory = || Error::OutOfMemory("the upload of the weights".into());
-            if cfg!(target_arch = "wasm32") {
-                // A browser has staging memory of its own, and a failure to map the belt's would be a panic.
-                let mut view =
-                    self.device.queue.write_buffer_with(target, offset, size).ok_or_else(no_memory)?;
-                repack(shard, stored, stored_row, view.slice(..), &mut factors);
-            } else {
-                let staging = self.belt.allocate(size, wgpu::BufferSize::new(16).unwrap_or(size));
-                let mut view = staging.get_mapped_range_mut().map_err(|_| no_memory())?;
-                repack(shard, stored, stored_row, view.slice(..), &mut factors);
-                encoder.copy_buffer_to_buffer(staging.buffer(), staging.offset(), target, offset, size.get());
-            }
-            let factor_offset = shard.factor_offset + rows_before * FACTOR_BYTES;
-            self.device.queue.write_buffer(target, factor_offset, bytemuck::cast_slice(&factors));
+            let offset = shard.offset + rows_before * row_bytes;
+            self.write(&mut encoder, target, offset, row_count * row_bytes, |staging| {
+                repack(shard, stored, stored_row, staging, &mut factors);
+            })?;
+            let offset = shard.factor_offset + rows_before * FACTOR_BYTES;
+            self.write(&mut encoder, target, offset, row_count * FACTOR_BYTES, |mut staging| {
+                staging.copy_from_slice(bytemuck::cast_slice(&factors));
+            })?;
         }
         self.belt.finish_and_recall_on_submit(&encoder);
         Ok(self.latest.replace(self.device.submit(vec![encoder.finish()])))
+    }
+
+    /// Lets `fill` write `bytes` of staging memory, which are then copied to `target` at `offset`.
+    fn write(
+        &mut self,
+        encoder: &mut wgpu::CommandEncoder,
+        target: &wgpu::Buffer,
+        offset: u64,
+        bytes: u64,
+        fill: impl FnOnce(wgpu::WriteOnly<'_, [u8]>),
+    ) -> Result<()> {
+        let Some(size) = wgpu::BufferSize::new(bytes) else { return Ok(()) };
+        let no_memory = || Error::OutOfMemory("the upload of the weights".into());
+        if cfg!(target_arch = "wasm32") {
+            // A browser has staging memory of its own, and a failure to map the belt's would be a panic.
+            let mut view = self.device.queue.write_buffer_with(target, offset, size).ok_or_else(no_memory)?;
+            fill(view.slice(..));
+        } else {
+            let staging = self.belt.allocate(size, wgpu::BufferSize::new(16).unwrap_or(size));
+            let mut view = staging.get_mapped_range_mut().map_err(|_| no_memory())?;
+            fill(view.slice(..));
+            encoder.copy_buffer_to_buffer(staging.buffer(), staging.offset(), target, offset, bytes);
+        }
+        Ok(())
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{BoxFuture, Error, Result, Source};
 /// A read of at least this many bytes runs on a background thread, so that the caller can work meanwhile.
 const BACKGROUND_READ_BYTES: usize = 1 << 20;
 /// A long read is divided among threads, each of which copies at least this many bytes.
-const BYTES_PER_THREAD: usize = 2 << 20;
+const BYTES_PER_THREAD: usize = 4 << 20;
 
 /// A local file. Once the file has been truncated or overwritten, every read fails.
 ///
@@ -70,24 +70,26 @@ impl LocalFile {
         if range.start > range.end || range.end > self.size() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let bytes = vec![0; usize::try_from(range.end - range.start).map_err(io::Error::other)?];
-        if bytes.len() < BACKGROUND_READ_BYTES {
-            return self.0.read_unchanged(bytes, range.start);
+        let length = usize::try_from(range.end - range.start).map_err(io::Error::other)?;
+        if length < BACKGROUND_READ_BYTES {
+            return self.0.read_unchanged(range.start, length);
         }
         // The read gets a thread of its own, because a caller that blocks on it could starve a shared pool.
         let (sender, receiver) = oneshot::channel();
         let file = self.0.clone();
         thread::Builder::new().name("weftline-read".into()).spawn(move || {
             // Sending fails only if the caller has abandoned the read.
-            let _ = sender.send(file.read_unchanged(bytes, range.start));
+            let _ = sender.send(file.read_unchanged(range.start, length));
         })?;
         receiver.await.map_err(io::Error::other)?
     }
 }
 
 impl OpenFile {
-    /// Fills `bytes` from `offset` on, and fails if the file has changed since it was opened.
-    fn read_unchanged(&self, mut bytes: Vec<u8>, offset: u64) -> io::Result<Vec<u8>> {
+    /// Reads `length` bytes from `offset` on, and fails if the file has changed since it was opened.
+    fn read_unchanged(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        // Zeroing takes longer than reading a cached file, so it too belongs on the background thread.
+        let mut bytes = vec![0; length];
         let outcome = self.fill(&mut bytes, offset);
         // Checking afterwards also catches a change during the read.
         if FileStamp::of(&self.file)? != self.stamp {
