@@ -9,6 +9,7 @@ pub struct ReadoutRequest {
     pub(crate) last_logits: bool,
     pub(crate) hidden: bool,
     pub(crate) scores: bool,
+    pub(crate) top: u32,
     pub(crate) token_by_token: bool,
 }
 
@@ -22,6 +23,7 @@ impl ReadoutRequest {
             last_logits: false,
             hidden: true,
             scores: false,
+            top: 0,
             token_by_token: false,
         }
     }
@@ -30,6 +32,13 @@ impl ReadoutRequest {
     /// than one step's logits are held at a time.
     pub fn scores(prompt: impl Into<Prompt>, positions: impl IntoIterator<Item = u32>) -> Self {
         Self { logits: false, hidden: false, scores: true, ..Self::new(prompt, positions) }
+    }
+
+    /// With [`scores`](Self::scores), also gives the `count` likeliest tokens after each position.
+    #[must_use]
+    pub fn top(mut self, count: u32) -> Self {
+        self.top = count;
+        self
     }
 
     /// Whether to read logits.
@@ -71,6 +80,9 @@ pub struct Readout {
     pub hidden: Vec<Vec<f32>>,
     /// The natural logarithm of the probability of the token after each position.
     pub scores: Vec<f32>,
+    /// With [`ReadoutRequest::top`], the likeliest tokens after each position and their log-probabilities,
+    /// likeliest first.
+    pub top: Vec<Vec<(u32, f32)>>,
     /// What the readout cost. Tokens after the last position are neither computed nor counted.
     pub usage: Usage,
 }

@@ -9,7 +9,7 @@ pub(super) fn check_finite(row: &[f32]) -> Result<()> {
 }
 
 /// The softmax's normalizer: subtract it from a logit to get a log-probability.
-pub(super) fn log_sum_exp(logits: &[f32]) -> f64 {
+fn log_sum_exp(logits: &[f32]) -> f64 {
     let max = logits.iter().copied().fold(f32::MIN, f32::max);
     let sum: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
     f64::from(max) + sum.ln()
@@ -19,6 +19,9 @@ pub(super) fn log_sum_exp(logits: &[f32]) -> f64 {
 pub(super) fn log_probs(logits: &[f32], chosen: u32, top: u32) -> LogProbs {
     let normalizer = log_sum_exp(logits);
     let log_prob = |token: u32| (f64::from(logits[token as usize]) - normalizer) as f32;
+    if top == 0 {
+        return LogProbs { chosen: log_prob(chosen), top: Vec::new() };
+    }
     let likeliest_first =
         |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::logits::{check_finite, log_sum_exp};
+use super::logits::{check_finite, log_probs};
 use crate::runtime::api::ModelInfo;
 use crate::{Error, Prompt, Readout, ReadoutRequest, Result, Usage};
 
@@ -13,6 +13,8 @@ pub(crate) struct ScoringState {
     positions: Vec<u32>,
     /// The token after each of `positions`, if scores are wanted.
     targets: Vec<u32>,
+    /// How many of the likeliest tokens to give with each score.
+    top: u32,
     /// How many of `positions` have been collected.
     done: usize,
     collected: Readout,
@@ -48,6 +50,7 @@ impl ScoringState {
             requested: request.positions,
             positions,
             targets,
+            top: request.top,
             done: 0,
             collected: Readout::default(),
             keeps_logits: request.logits,
@@ -89,8 +92,11 @@ impl ScoringState {
             self.collected.logits.push(logits.to_vec());
         }
         if let Some(&target) = self.targets.get(self.done) {
-            let log_probability = f64::from(logits[target as usize]) - log_sum_exp(logits);
-            self.collected.scores.push(log_probability as f32);
+            let found = log_probs(logits, target, self.top);
+            self.collected.scores.push(found.chosen);
+            if self.top > 0 {
+                self.collected.top.push(found.top);
+            }
         }
         if self.reads_hidden {
             check_finite(hidden)?;
@@ -101,11 +107,12 @@ impl ScoringState {
     }
 
     pub fn into_readout(mut self, usage: Usage) -> Readout {
-        let Readout { logits, hidden, scores, .. } = std::mem::take(&mut self.collected);
+        let Readout { logits, hidden, scores, top, .. } = std::mem::take(&mut self.collected);
         Readout {
             logits: if self.keeps_only_last_logits { logits } else { self.in_requested_order(logits) },
             hidden: self.in_requested_order(hidden),
             scores: self.in_requested_order(scores),
+            top: self.in_requested_order(top),
             usage,
         }
     }

@@ -78,6 +78,19 @@ fn log_probabilities_are_those_of_the_model() {
 }
 
 #[test]
+fn scores_can_come_with_the_likeliest_tokens() {
+    let mut rig = Setup::new(Kind::Dense).start();
+    let reply = rig.reply(greedy(tokens(1, 5), 4)).unwrap();
+    let ids = [tokens(1, 5), reply.ids].concat();
+    let request = ReadoutRequest::scores(ids.clone(), [7, 4]).top(3);
+    let readout = rig.finish(rig.engine.readout(request).unwrap()).unwrap();
+    for (index, position) in [7, 4].into_iter().enumerate() {
+        assert_eq!(readout.top[index].len(), 3);
+        assert_eq!(readout.top[index][0], (ids[position + 1], readout.scores[index]));
+    }
+}
+
+#[test]
 fn a_hook_sees_the_tokens_so_far_and_may_ban() {
     let mut rig = Setup::overlapping(Kind::Dense).script(&[9]).start();
     let no_repeats = |so_far: &[u32], logits: &mut [f32]| {
