@@ -385,3 +385,27 @@ fn a_one_model_server_is_unhealthy_from_a_loss_until_it_has_loaded_again() {
     let tokenized = fleet.client.ask("POST /tokenize", &json!({"model": "any name", "prompt": "Hi"}));
     assert_eq!(tokenized.failure(), "404 model_not_found");
 }
+
+#[test]
+fn a_list_has_each_models_details_and_keep_alive_sets_its_stay() {
+    let fleet = Fleet::new(&["a", "b"], |server| server);
+    let listed = &fleet.client.get("/api/tags", &[]).json()["models"][1];
+    assert_eq!(listed["size"], fs::metadata(TINY).unwrap().len());
+    assert_eq!(listed["details"]["family"], "llama");
+    let shown = fleet.client.ask("POST /api/show", &json!({"model": "b"})).json();
+    assert_eq!(shown["model_info"]["general.architecture"], "llama");
+    assert!(fleet.device().loads.is_empty());
+
+    let keep_alive = |time: Value| {
+        let response = fleet.client.ask("POST /api/generate", &json!({"model": "b", "keep_alive": time}));
+        assert_eq!(response.status, 200, "{}", response.body);
+        fleet.client.get("/api/ps", &[]).json()["models"].clone()
+    };
+    let expiry = |time: Value| keep_alive(time)[0]["expires_at"].as_str().unwrap().to_owned();
+    let default = expiry(Value::Null);
+    let day = expiry(json!("24h"));
+    let never = expiry(json!(-1));
+    assert!(default < day && day < never, "{default} {day} {never}");
+    assert_eq!(keep_alive(json!(0)), json!([]));
+    wait_until(|| fleet.device().in_memory().is_empty());
+}
