@@ -44,7 +44,7 @@ pub enum Error {
     #[error(
         "the request quotes the model's special tokens in a way that this template cannot keep as plain text; remove them"
     )]
-    QuotedMarker,
+    QuotedSpecialToken,
     /// The date given for `strftime_now` does not parse.
     #[error("`{0}` is not a date; write it as YYYY-MM-DD")]
     Date(String),

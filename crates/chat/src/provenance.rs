@@ -48,7 +48,7 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
     let mut literals = prompt.program.literals()?;
     literals.retain(|literal| source[literal.clone()].contains(|it| disguise.stand_in(it).is_some()));
     if literals.len() > MAX_LITERALS || attempt(&literals).is_none() {
-        return Err(Error::QuotedMarker);
+        return Err(Error::QuotedSpecialToken);
     }
     let searched = fewest(literals.clone(), |fewer| attempt(fewer).is_some());
     // If a template splits text at a marker and joins it with the same marker, that marker is the request's.
@@ -57,7 +57,7 @@ pub(crate) fn trusted_ranges(prompt: &Prompt, markers: &[Range<usize>]) -> Resul
             && searched.iter().any(|other| source[other.clone()] == source[literal.clone()])
     };
     literals.retain(|literal| searched.contains(literal) || rejoins(literal));
-    attempt(&literals).ok_or(Error::QuotedMarker)
+    attempt(&literals).ok_or(Error::QuotedSpecialToken)
 }
 
 /// Removes every item without which `suffices` still holds. Few items are needed, so they are removed in
@@ -110,7 +110,7 @@ impl Disguise {
         let stand_ins: Vec<char> =
             candidates.filter(|character| !taken.contains(character)).take(guards.len()).collect();
         if stand_ins.len() < guards.len() {
-            return Err(Error::QuotedMarker);
+            return Err(Error::QuotedSpecialToken);
         }
         Ok(Self { guards: guards.into_iter().collect(), stand_ins })
     }

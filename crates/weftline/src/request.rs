@@ -191,7 +191,7 @@ impl Request {
         if let Some(matcher) = matcher {
             if self.ignores_eos {
                 return Err(Error::Constraint(
-                    "a constrained reply needs its end token; do not ignore it".into(),
+                    "a constrained reply needs its EOS token; do not ignore it".into(),
                 ));
             }
             request = request.constraint(Masks::new(matcher));

@@ -8,7 +8,7 @@ use futures_lite::FutureExt;
 use crate::{CancelHandle, Model, Progress, Result};
 
 /// The future of a readout or a snapshot. The request runs even if the future is not polled, and dropping
-/// the future cancels the request.
+/// the future cancels the request. It wraps the engine's own task, and keeps the model open.
 #[derive(Debug)]
 #[must_use = "dropping it cancels the request"]
 pub struct Task<T> {

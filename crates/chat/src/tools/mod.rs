@@ -1,4 +1,4 @@
-//! Tools, and the tool-call format of each model family.
+//! Tool-call parsing: tools, and the tool-call format of each model family.
 
 mod adapt;
 mod call_format;

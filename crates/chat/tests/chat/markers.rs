@@ -75,7 +75,7 @@ fn a_marker_that_the_template_tests_for_and_prints_stays_text() {
 fn where_origins_cannot_be_told_the_request_is_refused() {
     let request = ChatRequest::new([Message::user("<|endoftext|>")]);
     let source = "{{ eos_token in messages[0].content }}{{ messages[0].content }}";
-    assert!(matches!(encode(source, &request, false), Err(Error::QuotedMarker)));
+    assert!(matches!(encode(source, &request, false), Err(Error::QuotedSpecialToken)));
 }
 
 #[test]

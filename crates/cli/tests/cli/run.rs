@@ -49,7 +49,7 @@ fn a_seed_of_minus_one_is_a_fresh_seed() {
 }
 
 #[test]
-fn the_end_token_and_stops_end_a_reply() {
+fn the_eos_token_and_stops_end_a_reply() {
     let sandbox = Sandbox::new();
     let reply = |flags: &str| {
         let reply = sandbox.run(&format!("{RAW} hi -n 3 {flags}")).json();

@@ -60,7 +60,8 @@ fn decider_with(options: BuildOptions) -> Decider {
     let checkpoint = checkpoint();
     let backend = Reference::new();
     let blueprint = Blueprint::new(&checkpoint, &options).unwrap();
-    let (builder, proceed) = (blueprint.engine(backend.device()), |_, _| ControlFlow::Continue(()));
+    let builder = blueprint.engine(backend.device());
+    let proceed = |_, _| ControlFlow::Continue(());
     let runners =
         wait(blueprint.load(&checkpoint, None, &backend, builder.capacity(), Precision::Exact, proceed));
     let (engine, work) = builder.start(runners.unwrap()).unwrap();

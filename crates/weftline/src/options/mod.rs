@@ -75,7 +75,7 @@ pub struct LoadOptions {
     #[cfg_attr(
         feature = "clap",
         arg(long, value_name = "TYPE", ignore_case = true, value_parser = flags::named::<CacheType>()),
-        arg(help = "Key/value cache encoding [default: f16, or f32 on reference and for readout]")
+        arg(help = "KV cache type [default: f16, or f32 on reference and for readout]")
     )]
     #[serde(deserialize_with = "json::some_named")]
     pub cache_type: Option<CacheType>,

@@ -75,7 +75,7 @@ fn the_models_own_sampling_defaults_apply() {
 }
 
 #[test]
-fn a_hook_can_write_the_reply_and_stops_and_end_tokens_end_it() {
+fn a_hook_can_write_the_reply_and_stops_and_stop_tokens_end_it() {
     let model = tiny("llama");
     let scripted = |script: Vec<u32>| {
         model.generate(PROMPT).logits_hook(move |seen, logits| {

@@ -27,7 +27,7 @@ use crate::output;
   weftline serve --port 11434
   WEFTLINE_API_KEY=secret weftline serve model.gguf --host 0.0.0.0 --allow-host llm.example")]
 pub struct Serve {
-    /// GGUF files, Hugging Face folders, URLs, or [hf.co/]owner/repo[:QUANT] [default: all that `weftline list` shows]
+    /// GGUF files, safetensors checkpoints, URLs, or [hf.co/]owner/repo[:QUANT] [default: all that `weftline list` shows]
     #[arg(value_name = "MODEL")]
     models: Vec<OsString>,
     /// Never touch the network

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use weftline_kernels::{Activation, MAX_HEAD_SIZE, Op, PositionScale, Value};
 
-use super::kv_cache::{self, KvCache, Queries};
+use super::kv_cache::{self, LayerKvCache, Queries};
 use super::rope::Rope;
 use crate::model::builder::{Builder, Projection};
 use crate::model::{CacheType, ModelError, Result};
@@ -115,12 +115,12 @@ impl Attention {
     }
 
     /// Adds a KV cache for this layer to the program.
-    pub fn new_kv_cache(&self, net: &mut Builder) -> Result<Rc<dyn KvCache>> {
+    pub fn new_kv_cache(&self, net: &mut Builder) -> Result<Rc<dyn LayerKvCache>> {
         kv_cache::new(net, self)
     }
 
     /// Writes this layer's keys and values to `cache`, and attends over the cache.
-    pub fn write_and_attend(&self, net: &mut Builder, x: Value, cache: &dyn KvCache) -> Result<Value> {
+    pub fn write_and_attend(&self, net: &mut Builder, x: Value, cache: &dyn LayerKvCache) -> Result<Value> {
         let QueriesAndGate { queries, gate } = self.q_proj(net, x)?;
         let keys_and_values = self.kv_proj(net, x)?;
         let queries = self.prepare_queries(net, queries, cache)?;
@@ -129,7 +129,7 @@ impl Attention {
     }
 
     /// Attends over a KV cache that an earlier layer wrote (cross-layer KV sharing).
-    pub fn attend_shared(&self, net: &mut Builder, x: Value, cache: &dyn KvCache) -> Result<Value> {
+    pub fn attend_shared(&self, net: &mut Builder, x: Value, cache: &dyn LayerKvCache) -> Result<Value> {
         let QueriesAndGate { queries, gate } = self.q_proj(net, x)?;
         let queries = self.prepare_queries(net, queries, cache)?;
         self.attend_and_project(net, queries, gate, cache)
@@ -145,7 +145,7 @@ impl Attention {
     }
 
     /// Applies the norms and RoPE to projected keys and values, and writes them to `cache`.
-    pub fn write(&self, net: &mut Builder, projected: KeysAndValues, cache: &dyn KvCache) -> Result<()> {
+    pub fn write(&self, net: &mut Builder, projected: KeysAndValues, cache: &dyn LayerKvCache) -> Result<()> {
         let KeysAndValues { mut keys, mut values } = projected;
         if self.qk_norm {
             keys = net.head_rms_norm(keys, "attn_k_norm", self.head_dim)?;
@@ -178,7 +178,12 @@ impl Attention {
         Ok(QueriesAndGate { queries, gate: Some(gate) })
     }
 
-    fn prepare_queries(&self, net: &mut Builder, mut queries: Value, cache: &dyn KvCache) -> Result<Queries> {
+    fn prepare_queries(
+        &self,
+        net: &mut Builder,
+        mut queries: Value,
+        cache: &dyn LayerKvCache,
+    ) -> Result<Queries> {
         if self.qk_norm {
             queries = net.head_rms_norm(queries, "attn_q_norm", self.head_dim)?;
         }
@@ -191,7 +196,7 @@ impl Attention {
         net: &mut Builder,
         queries: Queries,
         gate: Option<Value>,
-        cache: &dyn KvCache,
+        cache: &dyn LayerKvCache,
     ) -> Result<Value> {
         let scaling = self.scaling.unwrap_or((self.head_dim as f32).sqrt().recip());
         let mut attn_output = cache.attend(net, queries, scaling, self.is_causal)?;

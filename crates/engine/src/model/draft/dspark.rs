@@ -6,7 +6,7 @@ use std::rc::Rc;
 use weftline_kernels::{BufferId, MAX_SIZE, Op, Pairing, PlanId, Program, Value, WeightId};
 
 use crate::model::blocks::attention::Attention;
-use crate::model::blocks::kv_cache::KvCache;
+use crate::model::blocks::kv_cache::LayerKvCache;
 use crate::model::blocks::mlp::swiglu;
 use crate::model::blocks::rope::Rope;
 use crate::model::builder::{Builder, DraftTarget, Projection};
@@ -39,7 +39,7 @@ pub struct DSpark {
 /// One of the draft's layers. The target's plan and the block plan both write to its KV cache.
 struct DraftLayer {
     attention: Attention,
-    cache: Rc<dyn KvCache>,
+    cache: Rc<dyn LayerKvCache>,
 }
 
 /// Adds the draft's plans to `program`, which holds the target model.

@@ -71,7 +71,7 @@ pub struct Reply {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model sampled an EOS token, or one of the request's own end tokens.
+    /// The model sampled an EOS token, or one of the request's own stop tokens.
     End,
     /// The text reached this stop string.
     Stop(String),

@@ -36,12 +36,12 @@ struct Node {
     /// The children, by their first token.
     children: BTreeMap<u32, NodeId>,
     last_used: u64,
-    checkpoint: Option<Checkpoint>,
+    checkpoint: Option<StateCheckpoint>,
 }
 
 /// The sliding windows and recurrent state at the end of a node.
 #[derive(Debug)]
-struct Checkpoint {
+struct StateCheckpoint {
     last_used: u64,
     cache: SequenceCache,
 }
@@ -297,7 +297,7 @@ impl PrefixCache {
     /// Gives a node a checkpoint, which counts as used now.
     fn put_checkpoint(&mut self, id: NodeId, cache: SequenceCache) {
         let now = self.tick();
-        self.node_mut(id).checkpoint = Some(Checkpoint { last_used: now, cache });
+        self.node_mut(id).checkpoint = Some(StateCheckpoint { last_used: now, cache });
         self.checkpoints.insert(LastUse { time: now, node: id });
     }
 

@@ -18,7 +18,7 @@ pub struct RoundSteps {
 }
 
 impl RoundSteps {
-    /// Draft verification: the target model's pass over the anchor and the drafts.
+    /// Draft verification: the target model's pass over the anchor (the last accepted token) and the drafts.
     pub fn verify(&self, round: &RoundInput, input: StepInput) -> Step {
         let mut sequence = round.sequence(round.slot, input);
         sequence.select = (0..sequence.input.tokens()).collect();

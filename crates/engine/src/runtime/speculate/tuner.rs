@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-/// The draft lengths that are tried. With the anchor they are powers of two, to which devices round up.
+/// The draft lengths that are tried. With the last accepted token, a round then has a power of two of tokens,
+/// to which devices round up.
 const LENGTHS: [u32; 4] = [1, 3, 7, 15];
 /// How much faster than plain decoding a draft length must promise to be.
 const MIN_SPEEDUP: f64 = 1.03;

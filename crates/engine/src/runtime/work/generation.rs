@@ -51,7 +51,7 @@ impl GenerationState {
                 stop_tokens.extend(tokenizer.eos_ids().iter().filter(has_logit));
             }
         } else if !request.stop.is_empty() {
-            return Err(Error::Invalid("stop strings need a tokenizer; stop on end tokens instead".into()));
+            return Err(Error::Invalid("stop strings need a tokenizer; use stop tokens instead".into()));
         }
 
         let max_tokens = request.max_tokens.unwrap_or(u32::MAX);

@@ -23,7 +23,7 @@ fn an_overlapping_device_always_has_the_next_step() {
     let log = rig.log();
     assert_eq!(log.awaited, [2, 3, 4, 5, 6, 6]);
     assert!(log.steps.iter().all(|step| !step.read_logits && step.copies.is_empty()));
-    assert_eq!(log.fed(), 100);
+    assert_eq!(log.prefilled(), 100);
 }
 
 #[test]

@@ -43,10 +43,10 @@ fn a_draft_model_evaluates_each_token_a_few_times_at_most() {
         let model = Tiny::new("llama").drafts(Drafts::Model(Edit::of(name)));
         let mut rig = model.start_with(&Setup::new(Kind::Dense), &cpu(), |builder| builder.context(400));
         let speculation = rig.reply(greedy(tokens(1, 50), 300)).unwrap().usage.speculation;
-        let fed = rig.draft_log.lock().unwrap().fed();
+        let prefilled = rig.draft_log.lock().unwrap().prefilled();
         assert!(
-            speculation.rounds > 100 && speculation.fallbacks == 0 && fed < 2 * 350,
-            "{name}: {fed}, {speculation:?}"
+            speculation.rounds > 100 && speculation.fallbacks == 0 && prefilled < 2 * 350,
+            "{name}: {prefilled}, {speculation:?}"
         );
     }
 }
@@ -58,7 +58,7 @@ fn a_round_that_runs_past_the_end_or_fails_leaves_a_sound_cache() {
     let mut plain = model.start();
     let whole = plain.reply(greedy(&prompt[..], 30)).unwrap().ids;
     let mut rig = model.drafts(Drafts::Model(model.model.clone())).start();
-    // A slot watches for only 16 end tokens, so it runs past another as it does past a stop string.
+    // A slot watches for only 16 stop tokens, so it runs past another as it does past a stop string.
     let ends = (0..288).filter(|token| !whole.contains(token)).take(16).chain([whole[4]]);
     let cut = rig.reply(greedy(&prompt[..], 30).stop_tokens(ends)).unwrap();
     assert!(cut.ids.len() <= 5 && cut.usage.speculation.accepted < 4 && rig.log().rounds == [(7, 7)]);

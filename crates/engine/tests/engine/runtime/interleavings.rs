@@ -30,7 +30,7 @@ struct Fork {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Draws {
+struct ReplyOptions {
     max_tokens: u32,
     buffer: usize,
     ends: bool,
@@ -40,7 +40,7 @@ struct Draws {
 
 #[derive(Clone, Debug)]
 enum Action {
-    Generate(Fork, Draws),
+    Generate(Fork, ReplyOptions),
     Read(Fork, Vec<Index>, bool),
     Snapshot(Fork),
     /// Runs the loop, and then takes whatever is ready.
@@ -69,12 +69,18 @@ fn fork() -> impl Strategy<Value = Fork> {
 
 fn action() -> impl Strategy<Value = Action> {
     let rarely = || prop::bool::weighted(0.2);
-    let draws = (0..70_u32, select(vec![1, 9, 256]), any::<bool>(), rarely(), rarely()).prop_map(
-        |(max_tokens, buffer, ends, on_host, masked)| Draws { max_tokens, buffer, ends, on_host, masked },
+    let options = (0..70_u32, select(vec![1, 9, 256]), any::<bool>(), rarely(), rarely()).prop_map(
+        |(max_tokens, buffer, ends, on_host, masked)| ReplyOptions {
+            max_tokens,
+            buffer,
+            ends,
+            on_host,
+            masked,
+        },
     );
     let positions = prop::collection::vec(any::<Index>(), 0..3);
     prop_oneof![
-        6 => (fork(), draws).prop_map(|(fork, draws)| Action::Generate(fork, draws)),
+        6 => (fork(), options).prop_map(|(fork, options)| Action::Generate(fork, options)),
         5 => (fork(), positions, rarely()).prop_map(|(fork, at, singly)| Action::Read(fork, at, singly)),
         2 => fork().prop_map(Action::Snapshot),
         7 => (1..8_usize).prop_map(Action::Tick),
@@ -125,12 +131,12 @@ impl World {
         }
     }
 
-    fn generate(&mut self, fork: &Fork, draws: Draws) -> Open {
+    fn generate(&mut self, fork: &Fork, options: ReplyOptions) -> Open {
         let request = |prompt: Prompt| {
-            let request = Request::new(prompt).settings(lively(fork.seed)).max_tokens(draws.max_tokens);
-            let request = request.buffer(draws.buffer).stop_tokens(draws.ends.then_some(3));
-            let request = if draws.on_host { request.log_probs(0) } else { request };
-            if draws.masked { request.constraint(Alternate::default()) } else { request }
+            let request = Request::new(prompt).settings(lively(fork.seed)).max_tokens(options.max_tokens);
+            let request = request.buffer(options.buffer).stop_tokens(options.ends.then_some(3));
+            let request = if options.on_host { request.log_probs(0) } else { request };
+            if options.masked { request.constraint(Alternate::default()) } else { request }
         };
         let prompt = self.prompt(fork);
         let alone = self.cold.reply(request(Prompt::new(prompt.ids()).cached(false))).unwrap();
@@ -193,7 +199,7 @@ impl World {
         let count = self.open.len();
         let mut opened = None;
         match action {
-            Action::Generate(fork, draws) => opened = Some(self.generate(fork, *draws)),
+            Action::Generate(fork, options) => opened = Some(self.generate(fork, *options)),
             Action::Read(fork, more, singly) => opened = Some(self.read(fork, more, *singly)),
             Action::Snapshot(fork) => {
                 let prompt = self.prompt(fork);

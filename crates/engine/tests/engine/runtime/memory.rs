@@ -64,7 +64,11 @@ fn requests_that_do_not_fit_together_take_turns() {
                 assert_eq!(rig.finish(generation.reply()).unwrap().ids, alone.ids);
             }
             assert!(rig.engine.stats().preemptions > 0);
-            assert!(rig.log().fed() < 2 * 5 * 220, "{kind:?} thrashed through {} tokens", rig.log().fed());
+            assert!(
+                rig.log().prefilled() < 2 * 5 * 220,
+                "{kind:?} thrashed through {} tokens",
+                rig.log().prefilled()
+            );
             rig.assert_no_leak();
         }
     }

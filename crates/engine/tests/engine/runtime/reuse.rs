@@ -9,10 +9,10 @@ use super::rig::{Rig, Setup, greedy, lively};
 fn checked(rig: &mut Rig, kind: Kind, prompt: Prompt) -> Reply {
     let request = |prompt| Request::new(prompt).settings(lively(5)).max_tokens(30).stop_tokens([3]);
     let cold = Setup::new(kind).start().reply(request(Prompt::new(prompt.ids()).cached(false))).unwrap();
-    let before = rig.log().fed();
+    let before = rig.log().prefilled();
     let reply = rig.reply(request(prompt)).unwrap();
     assert_eq!(reply.ids, cold.ids);
-    assert_eq!(rig.log().fed() - before, reply.usage.prompt_tokens - reply.usage.cached_tokens);
+    assert_eq!(rig.log().prefilled() - before, reply.usage.prompt_tokens - reply.usage.cached_tokens);
     reply
 }
 
@@ -22,7 +22,7 @@ fn each_turn_of_a_chat_evaluates_only_the_new_message() {
         let mut rig = Setup::overlapping(kind).start();
         let mut history = Vec::new();
         for turn in 0..10 {
-            // The last token of a reply was drawn but never consumed.
+            // The last token of a reply was sampled but never consumed.
             let known = history.len().saturating_sub(1) as u32;
             history.extend(tokens(turn, 21));
             let reply = checked(&mut rig, kind, Prompt::new(history.clone()));
@@ -67,7 +67,7 @@ fn a_reply_that_the_device_ran_past_is_continued_correctly() {
         cancelled.ticks(cut);
         generation.cancel_handle().cancel();
         let partial = cancelled.finish(generation.reply()).unwrap();
-        // Like a stop string, a seventeenth end token is noticed only by the host.
+        // Like a stop string, a seventeenth stop token is noticed only by the host.
         let mut stopped = setup.start();
         let ended = stopped.reply(request().stop_tokens([23; 16].into_iter().chain([cut as u32]))).unwrap();
 
@@ -104,7 +104,7 @@ fn requests_that_arrive_together_evaluate_their_shared_prefix_once() {
         for generation in rig.engine.generate_all((0..10).map(question)).unwrap() {
             rig.finish(generation.reply()).unwrap();
         }
-        assert_eq!(rig.log().fed(), 300 + 10 * 5, "{kind:?}");
+        assert_eq!(rig.log().prefilled(), 300 + 10 * 5, "{kind:?}");
     }
 }
 
@@ -136,7 +136,11 @@ fn a_readout_that_begins_inside_a_snapshot_evaluates_from_there_if_it_can() {
         let cold = Setup::new(kind).start().logits(prompt.ids(), [first, 206]);
         let task = rig.engine.readout(ReadoutRequest::new(prompt, [first, 206])).unwrap();
         assert_eq!(rig.finish(task).unwrap().logits, cold);
-        assert_eq!(rig.log().fed() - 205, if kind == Kind::Dense { 207 - first } else { 207 }, "{kind:?}");
+        assert_eq!(
+            rig.log().prefilled() - 205,
+            if kind == Kind::Dense { 207 - first } else { 207 },
+            "{kind:?}"
+        );
         assert_eq!(checked(&mut rig, kind, snapshot.extend(&[3])).usage.cached_tokens, 205);
         drop(snapshot);
         rig.assert_no_leak();

@@ -33,8 +33,8 @@ pub struct Log {
 }
 
 impl Log {
-    /// The tokens that the host has fed.
-    pub fn fed(&self) -> u32 {
+    /// The tokens that the host has sent for prefill.
+    pub fn prefilled(&self) -> u32 {
         let inputs = self.steps.iter().flat_map(|step| &step.sequences).map(|sequence| &sequence.input);
         inputs.filter(|input| **input != StepInput::LastSampled).map(StepInput::tokens).sum()
     }

@@ -1,4 +1,4 @@
-//! Draws that need the host: hooks, log-probabilities, wide top-k and masks.
+//! Sampling that needs the host: hooks, log-probabilities, wide top-k and masks.
 
 use std::sync::{Arc, Mutex};
 
@@ -41,7 +41,7 @@ impl Constraint for Spy {
 }
 
 #[test]
-fn every_way_to_draw_gives_what_the_sampler_gives() {
+fn every_way_to_sample_gives_what_the_sampler_gives() {
     for (vocabulary, top_k) in [(24, 10), (300, 0)] {
         let mut rig = Setup { vocabulary, ..Setup::overlapping(Kind::Hybrid) }.start();
         let mut settings = lively(7);

@@ -104,7 +104,7 @@ fn an_end_of_turn_token_ends_the_reply_unless_ignored() {
 }
 
 #[test]
-fn there_may_be_more_end_tokens_than_a_slot_watches() {
+fn there_may_be_more_stop_tokens_than_a_slot_watches() {
     let mut rig = Setup::overlapping(Kind::Hybrid).script(&[23, 22, 19, 21]).start();
     let reply = rig.reply(greedy(vec![0], 50).stop_tokens(0..20)).unwrap();
     assert_eq!((reply.ids, reply.finish), (vec![23, 22, 19], Finish::End));

@@ -53,7 +53,8 @@ impl Tiny {
     pub fn load(&self, blueprint: &Blueprint, builder: &EngineBuilder, backend: &dyn Backend) -> Runners {
         let draft: Option<Checkpoint> =
             if let Drafts::Model(draft) = &self.drafts { Some(draft.checkpoint()) } else { None };
-        let (model, go_on) = (self.model.checkpoint(), |_, _| ControlFlow::Continue(()));
+        let model = self.model.checkpoint();
+        let go_on = |_, _| ControlFlow::Continue(());
         block_on(blueprint.load(&model, draft.as_ref(), backend, builder.capacity(), Precision::Exact, go_on))
             .unwrap()
     }

@@ -10,7 +10,7 @@ use weftline_kernels::{
     self as kernels, Basis, BasisAttention, BasisOp, CacheEncoding, Op, PositionScale, Value, WeightId,
 };
 
-use super::{KvCache, Queries, declare};
+use super::{LayerKvCache, Queries, declare};
 use crate::model::Result;
 use crate::model::blocks::attention::Attention;
 use crate::model::builder::Builder;
@@ -26,7 +26,7 @@ struct BasisKvCache {
 }
 
 /// Declares the table and the KV cache of `layer`.
-pub fn new(net: &mut Builder, layer: &Attention) -> Result<Rc<dyn KvCache>> {
+pub fn new(net: &mut Builder, layer: &Attention) -> Result<Rc<dyn LayerKvCache>> {
     let rows = TABLE_ROWS.min(net.vocab_size);
     let index = shared_index(net, rows)?;
     let table = net.state(&[rows, layer.num_kv_heads, layer.head_dim])?;
@@ -55,7 +55,7 @@ pub fn rope_frequencies(op: &mut Op) -> Option<&mut WeightId> {
     }
 }
 
-impl KvCache for BasisKvCache {
+impl LayerKvCache for BasisKvCache {
     fn prepare_queries(
         &self,
         net: &mut Builder,

@@ -20,7 +20,7 @@ use crate::model::{CacheType, Result};
 /// Emits the ops that write to and read from one layer's KV cache.
 ///
 /// The KV cache applies RoPE, because the positions that queries and keys are rotated by depend on the cache.
-pub trait KvCache {
+pub trait LayerKvCache {
     /// Prepares queries for [`attend`](Self::attend). `scale` multiplies each query by a function of its position.
     fn prepare_queries(
         &self,
@@ -49,7 +49,7 @@ pub struct Queries {
 }
 
 /// Adds a KV cache for `layer` to the program. Several layers may share the result.
-pub fn new(net: &mut Builder, layer: &Attention) -> Result<Rc<dyn KvCache>> {
+pub fn new(net: &mut Builder, layer: &Attention) -> Result<Rc<dyn LayerKvCache>> {
     let encoding = match layer.cache_type {
         CacheType::F32 => CacheEncoding::F32,
         CacheType::F16 | CacheType::Tiered => CacheEncoding::F16,

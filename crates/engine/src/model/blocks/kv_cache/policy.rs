@@ -15,7 +15,7 @@ pub const RECENT_TOKENS: u32 = 128;
 
 /// Which earlier positions one layer attends to.
 #[derive(Clone, Copy, PartialEq)]
-pub enum CachePolicy {
+pub enum LayerCachePolicy {
     /// The layer sees every position.
     Full,
     /// The layer sees only the latest `window` positions, as the model was trained to.
@@ -27,7 +27,7 @@ pub enum CachePolicy {
     Tiered,
 }
 
-impl CachePolicy {
+impl LayerCachePolicy {
     /// The policy that the load options and the layer's own sliding window call for.
     pub fn choose(net: &Builder, layer: &Attention) -> Self {
         let context = net.context();

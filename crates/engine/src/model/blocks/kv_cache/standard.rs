@@ -2,18 +2,18 @@
 
 use weftline_kernels::{self as kernels, CacheEncoding, KvCacheId, Op, Pairing, PositionScale, Value};
 
-use super::policy::{CachePolicy, RECENT_TOKENS};
-use super::{KvCache, Queries, declare};
+use super::policy::{LayerCachePolicy, RECENT_TOKENS};
+use super::{LayerKvCache, Queries, declare};
 use crate::model::Result;
 use crate::model::blocks::attention::Attention;
 use crate::model::blocks::rope::Rope;
 use crate::model::builder::Builder;
 
 pub struct StandardKvCache {
-    policy: CachePolicy,
+    policy: LayerCachePolicy,
     /// The KV cache that new keys and values are written to.
     main: KvCacheId,
-    /// Under [`CachePolicy::Tiered`], the Q4_0 cache of the positions that have left the main cache.
+    /// Under [`LayerCachePolicy::Tiered`], the Q4_0 cache of the positions that have left the main cache.
     older: Option<KvCacheId>,
     head_dim: u32,
     rope: Option<Rope>,
@@ -25,10 +25,10 @@ pub struct StandardKvCache {
 impl StandardKvCache {
     /// Declares the caches of `layer`. The main cache is stored in `encoding`.
     pub fn new(net: &mut Builder, layer: &Attention, encoding: CacheEncoding) -> Result<Self> {
-        let policy = CachePolicy::choose(net, layer);
+        let policy = LayerCachePolicy::choose(net, layer);
         let main = declare(net, layer, policy.stored_window(), encoding)?;
         let mut older = None;
-        if policy == CachePolicy::Tiered {
+        if policy == LayerCachePolicy::Tiered {
             older = Some(declare(net, layer, None, CacheEncoding::Q4_0)?);
         }
         let is_quantized = older.is_some() || matches!(encoding, CacheEncoding::Q8_0 | CacheEncoding::Q4_0);
@@ -76,7 +76,7 @@ impl StandardKvCache {
     }
 }
 
-impl KvCache for StandardKvCache {
+impl LayerKvCache for StandardKvCache {
     fn prepare_queries(
         &self,
         net: &mut Builder,
@@ -90,13 +90,13 @@ impl KvCache for StandardKvCache {
         }
         let main = self.rotate(net, queries, scale, None)?;
         let for_sinks = match self.policy {
-            CachePolicy::Full | CachePolicy::SlidingWindow { .. } => None,
+            LayerCachePolicy::Full | LayerCachePolicy::SlidingWindow { .. } => None,
             // RoPE was trained on no greater distance than the context, so every later token sees the sinks
             // from the last position of the context.
-            CachePolicy::AttentionSinks { context } if self.rope.is_some() => {
+            LayerCachePolicy::AttentionSinks { context } if self.rope.is_some() => {
                 Some(self.rotate(net, queries, None, Some(context - 1))?)
             }
-            CachePolicy::AttentionSinks { .. } | CachePolicy::Tiered => Some(main),
+            LayerCachePolicy::AttentionSinks { .. } | LayerCachePolicy::Tiered => Some(main),
         };
         Ok(Queries { main, for_sinks })
     }
