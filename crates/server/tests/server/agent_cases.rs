@@ -24,10 +24,9 @@ enum Delivery {
     SingleBytes,
 }
 
-/// Sends the request of `case`, and makes the model write the case's text.
-fn send(rig: &Rig, case: &Value, delivery: Delivery, stream: bool) -> Response {
+/// Makes `text` the next reply.
+fn script(rig: &Rig, text: &str, delivery: Delivery) {
     let tokenizer = rig.model.tokenizer();
-    let text = case["model_writes"].as_str().unwrap_or("Fine.");
     let token_of_byte = |byte: u8| {
         (0..tokenizer.vocab_size() as u32).find(|&id| tokenizer.token_bytes(id) == [byte]).unwrap()
     };
@@ -38,13 +37,21 @@ fn send(rig: &Rig, case: &Value, delivery: Delivery, stream: bool) -> Response {
     // A snapshot waits for the steps that the last reply left in flight, which would use up the script.
     rig.model.snapshot(ids.clone()).unwrap();
     rig.script_ids(ids);
+}
 
+/// Sends the request of `case`, and makes the model write the case's text.
+fn send(rig: &Rig, case: &Value, delivery: Delivery, stream: bool) -> Response {
     let mut request = case["request"].clone();
     request["stream"] = stream.into();
     request["logit_bias"] = json!({"1": -100});
-    // A script does not reach a constrained reply, which a random model might never end.
-    if case["model_writes"].is_null() && request["max_tokens"].is_null() {
-        request["max_tokens"] = 24.into();
+    // The model may not sample EOS, so a reply needs a script or a limit.
+    match case["model_writes"].as_str() {
+        Some(text) => script(rig, text, delivery),
+        None if request["max_tokens"] == -1 => script(rig, "Fine.", delivery),
+        None => {
+            request["max_tokens"] = 24.into();
+            request["seed"] = 1.into();
+        }
     }
     Response::read(rig.send(CHAT, &[], request.to_string().replace(PLACEHOLDER, LONE_SURROGATE)))
 }
