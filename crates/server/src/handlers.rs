@@ -6,9 +6,9 @@ use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::{Method, Uri, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use weftline::Template;
 use weftline::gguf::Metadata;
 use weftline::protocol::{ApiError, Handler, Job, ListedModel, Protocol, ServedModel};
+use weftline::{Template, Tokenizer};
 
 use crate::app::App;
 use crate::body::{self, RequestBody};
@@ -102,7 +102,7 @@ async fn get_from_model(
 
 async fn post_about_model(
     app: Arc<App>,
-    describe: fn(&ListedModel, &Metadata, Option<&Template>) -> Value,
+    describe: fn(&ListedModel, &Metadata, Option<&Template>, Option<&Tokenizer>) -> Value,
     request: Request,
 ) -> Result<Response, ApiError> {
     let log = RequestLog::of(&request);
@@ -119,10 +119,13 @@ async fn post_about_model(
         let Some(path) = &listed.path else {
             let served = pool.lease(&entry)?.served();
             let template = served.as_ref().and_then(|served| served.model().template().ok());
-            return Ok(describe(&listed, &Metadata::new(), template));
+            let tokenizer = served.as_ref().map(|served| served.model().tokenizer());
+            return Ok(describe(&listed, &Metadata::new(), template, tokenizer));
         };
         let header = pool.catalog.builder_for(&entry).inspect(path)?;
-        Ok(describe(&listed, header.metadata(), header.template().ok().as_ref()))
+        let template = header.template().ok();
+        let tokenizer = header.tokenizer().ok();
+        Ok(describe(&listed, header.metadata(), template.as_ref(), tokenizer.as_ref()))
     };
     Ok(response::json(&app.reading.run(body_bytes, work).await?))
 }

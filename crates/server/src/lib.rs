@@ -10,6 +10,7 @@ mod guard;
 mod handlers;
 mod layers;
 mod metrics;
+mod page;
 mod pool;
 mod request_log;
 mod response;

@@ -17,6 +17,8 @@ pub(crate) static PROTOCOLS: &[&Protocol] = &[
     &weftline::openai::INFILL_PROTOCOL,
     &weftline::responses::PROTOCOL,
     &weftline::anthropic::PROTOCOL,
+    &weftline::ollama::PROTOCOL,
+    &crate::page::PROTOCOL,
 ];
 
 pub(crate) fn router(app: Arc<App>) -> Router {

@@ -1,5 +1,5 @@
 import type { Model } from "weftline";
-import { byId, explain, rate } from "./dom.js";
+import { byId, explain, rate } from "../../server/page/dom.js";
 
 const RUNS = 3;
 let running: AbortController | undefined;

@@ -1,5 +1,5 @@
 import type { Answer, Model, Question } from "weftline";
-import { byId, element, explain, fields, onSubmit } from "./dom.js";
+import { byId, element, explain, fields, onSubmit } from "../../server/page/dom.js";
 
 export function setUpDecide(model: () => Model): void {
   const form = byId<HTMLFormElement>("decide-form");

@@ -1,8 +1,8 @@
 import type { Model } from "weftline";
+import { resetChat, setUpChat } from "../../server/page/chat.js";
+import { byId } from "../../server/page/dom.js";
 import { resetBenchmark, setUpBenchmark } from "./benchmark.js";
-import { resetChat, setUpChat } from "./chat.js";
 import { setUpDecide } from "./decide.js";
-import { byId } from "./dom.js";
 import { setUpPicker } from "./picker.js";
 import { setUpSettings } from "./settings.js";
 
@@ -31,7 +31,7 @@ function show(next?: Model, warning = ""): void {
 
 const renderChoices = setUpPicker(show);
 setUpSettings(renderChoices);
-setUpChat(model);
+setUpChat((request, signal) => model().chat.completions.create(request, { signal }));
 setUpDecide(model);
 setUpBenchmark(model);
 byId("current").onclick = () => show();

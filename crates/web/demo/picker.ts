@@ -1,5 +1,5 @@
 import { type LoadProgress, type Model, Weftline } from "weftline";
-import { byId, element, explain, onSubmit, size } from "./dom.js";
+import { byId, element, explain, onSubmit, size } from "../../server/page/dom.js";
 import { loadOptions } from "./settings.js";
 
 const PRESETS = [

@@ -1,23 +1,12 @@
-import { type ChatRequest, type EngineOptions, type Message, Weftline } from "weftline";
-import { byId, element, fields, size } from "./dom.js";
+import { type EngineOptions, Weftline } from "weftline";
+import { byId, element, fields, size } from "../../server/page/dom.js";
+import { optionalNumber, rememberSettings } from "../../server/page/settings.js";
 
 const form = byId<HTMLFormElement>("settings-form");
-const number = (text?: string) => (text ? Number(text) : undefined);
 
 export function loadOptions(): EngineOptions {
   const { backend, precision, context } = fields(form);
-  return { backend, precision: precision || undefined, context: number(context) } as EngineOptions;
-}
-
-export function chatRequest(history: Message[]): ChatRequest {
-  const { system, temperature, top_p, max_tokens, thinking } = fields(form);
-  return {
-    messages: system ? [{ role: "system", content: system }, ...history] : history,
-    temperature: number(temperature),
-    top_p: number(top_p),
-    max_tokens: number(max_tokens),
-    reasoning_effort: thinking || undefined,
-  };
+  return { backend, precision: precision || undefined, context: optionalNumber(context) } as EngineOptions;
 }
 
 /** Sets up the settings dialog. `onCacheChange` is called after downloads have been removed. */
@@ -45,13 +34,5 @@ export function setUpSettings(onCacheChange: () => void): void {
     byId<HTMLDialogElement>("settings").showModal();
     showCache();
   };
-
-  try {
-    const saved: Record<string, string> = JSON.parse(localStorage.getItem("settings") ?? "{}");
-    for (const [name, value] of Object.entries(saved))
-      Object.assign(form.elements.namedItem(name) ?? {}, { value });
-    form.onchange = () => localStorage.setItem("settings", JSON.stringify(fields(form)));
-  } catch {
-    // Where storage is blocked, settings last as long as the page.
-  }
+  rememberSettings();
 }

@@ -1,35 +1,16 @@
 import assert from "node:assert/strict";
-import { join } from "node:path";
 import { test } from "node:test";
 import { openPage } from "./support/browser.js";
+import { look, PHONE, say } from "./support/chat.js";
 import { tiny, tinyPath } from "./support/models.js";
 import { serveModels } from "./support/server.js";
 import { smollm2 } from "./support/smollm2.js";
-
-const PHONE = { viewport: { width: 375, height: 700 }, isMobile: true, deviceScaleFactor: 2 };
-
-/** Saves a picture for people to look at, if `WEFTLINE_SCREENSHOTS` names a folder. */
-async function look(page, name) {
-  assert.ok(
-    await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth),
-    `${name} overflows`,
-  );
-  const folder = process.env.WEFTLINE_SCREENSHOTS;
-  if (folder) await page.screenshot({ path: join(folder, `${name}.png`) });
-}
 
 async function setSettings(page, { backend, ...numbers }) {
   await page.click("#open-settings");
   await page.selectOption("[name=backend]", backend);
   for (const [name, value] of Object.entries(numbers)) await page.fill(`[name=${name}]`, String(value));
   await page.click("text=Done");
-}
-
-async function say(page, text) {
-  await page.fill("#prompt", text);
-  await page.press("#prompt", "Enter");
-  await page.waitForSelector("#send:text('Send')");
-  return page.locator(".assistant").last();
 }
 
 /** In a page: the model's worker is given a script to recite, in place of each chat request. */

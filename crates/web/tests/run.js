@@ -15,6 +15,8 @@ const all = [
   "decisions",
   "node",
   "demo",
+  "markdown",
+  "page",
 ];
 const chosen = process.argv.length > 2 ? process.argv.slice(2) : all;
 const suites = await Promise.all(chosen.map((name) => import(`./${name}.js`)));

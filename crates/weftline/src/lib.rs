@@ -21,6 +21,8 @@ mod input;
 mod inspection;
 mod length;
 mod model;
+#[cfg(not(target_family = "wasm"))]
+pub mod ollama;
 mod open;
 pub mod openai;
 mod options;

@@ -10,6 +10,7 @@ mod lifecycle;
 mod limits;
 mod log_probs;
 mod models;
+mod ollama;
 mod replies;
 mod requests;
 mod responses;

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::event_stream::EventStream;
 use super::{ApiError, CompletionEvent, CompletionRequest, FinishReason, TokenLogProbs, TotalUsage};
-use crate::Message;
+use crate::{Message, Usage};
 
 /// Writes the response to one request in a protocol's JSON. A request gets either chunks or a whole response.
 pub trait Encoder: fmt::Debug + Send + Sync {
@@ -36,6 +36,8 @@ pub struct FinishedChoice {
     pub log_probs: Vec<TokenLogProbs>,
     /// Why the choice ended.
     pub reason: FinishReason,
+    /// The token counts and times of this choice alone.
+    pub usage: Usage,
 }
 
 /// A running request. Read it as a [`Stream`] of chunks, or await its [`response`](Self::response).
@@ -98,6 +100,7 @@ impl Completion {
             message: Message::assistant(""),
             log_probs: Vec::new(),
             reason: FinishReason::Eos,
+            usage: Usage::default(),
         };
         let mut choices = vec![empty; self.choice_count];
         let mut total_usage = TotalUsage::default();
@@ -110,7 +113,10 @@ impl Completion {
                     }
                     choices[choice].log_probs.extend(log_probs);
                 }
-                CompletionEvent::Finished { choice, reason, .. } => choices[choice].reason = reason,
+                CompletionEvent::Finished { choice, reason, usage } => {
+                    choices[choice].reason = reason;
+                    choices[choice].usage = usage;
+                }
                 CompletionEvent::Usage(usage) => total_usage = usage,
             }
         }

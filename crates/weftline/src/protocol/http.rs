@@ -6,8 +6,8 @@ use futures_lite::future::Boxed;
 use serde_json::Value;
 
 use super::{ApiError, ListedModel, Prepared, ServedModel};
-use crate::Template;
 use crate::gguf::Metadata;
+use crate::{Template, Tokenizer};
 
 /// Everything that a server knows of one wire protocol.
 #[derive(Debug)]
@@ -50,7 +50,7 @@ pub enum Handler {
     Post(fn(&ServedModel, Value) -> Result<Job, ApiError>),
     /// Answers `POST` from the header of the model that the body's `model` names, without loading the model.
     /// The metadata is empty for a model that has no [path](ListedModel::path).
-    PostAboutModel(fn(&ListedModel, &Metadata, Option<&Template>) -> Value),
+    PostAboutModel(fn(&ListedModel, &Metadata, Option<&Template>, Option<&Tokenizer>) -> Value),
     /// Answers `GET` and `HEAD` with a fixed text, such as a web page. It needs no API key.
     Static {
         /// The media type of the text.

@@ -1,0 +1,60 @@
+// Helpers for building pages and writing figures.
+
+/**
+ * @template {HTMLElement} [T=HTMLElement]
+ * @param {string} id
+ * @returns {T}
+ */
+export function byId(id) {
+  return /** @type {T} */ (document.getElementById(id));
+}
+
+/**
+ * Makes an element. Strings become text nodes, so nothing given here is ever parsed as HTML.
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Partial<Omit<HTMLElementTagNameMap[Tag], "innerHTML">>} properties
+ * @param {...(Node | string)} children
+ * @returns {HTMLElementTagNameMap[Tag]}
+ */
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** @param {HTMLFormElement} form */
+export function fields(form) {
+  return /** @type {Record<string, string>} */ (Object.fromEntries(new FormData(form)));
+}
+
+/**
+ * @param {HTMLFormElement} form
+ * @param {(values: Record<string, string>) => void} handle
+ */
+export function onSubmit(form, handle) {
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    handle(fields(form));
+  });
+}
+
+/** @param {number} bytes */
+export function size(bytes) {
+  return bytes < 1e9 ? `${(bytes / 1e6).toFixed(bytes < 1e7 ? 1 : 0)} MB` : `${(bytes / 1e9).toFixed(2)} GB`;
+}
+
+/** @param {number} perSecond */
+export function rate(perSecond) {
+  return perSecond.toFixed(perSecond < 100 ? 1 : 0);
+}
+
+/**
+ * Writes an error as a sentence. A call that the user stopped gives an empty string.
+ * @param {unknown} error
+ */
+export function explain(error) {
+  const { name, message } = /** @type {Error} */ (error);
+  if (name === "AbortError") return "";
+  return `${message.replace(/^[a-z]+ /, (word) => word.charAt(0).toUpperCase() + word.slice(1))}.`;
+}

@@ -1,0 +1,83 @@
+// The chat page that `weftline serve` has at `/`.
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { look, PHONE, say } from "./support/chat.js";
+import { openChatPage } from "./support/weftline.js";
+
+const COMPLETIONS = "**/v1/chat/completions";
+
+async function setSettings(page, { thinking = "", maxTokens }) {
+  await page.click("#open-settings");
+  await page.selectOption("[name=thinking]", thinking);
+  await page.fill("[name=temperature]", "0");
+  await page.fill("[name=max_tokens]", String(maxTokens));
+  await page.click("text=Done");
+}
+
+/** Makes the server seem to answer the next chat request with these events. */
+function recite(page, events) {
+  const body = events.map((event) => `data: ${event}\n\n`).join("");
+  return page.route(COMPLETIONS, (route) => route.fulfill({ body }), { times: 1 });
+}
+
+const delta = (fields) => JSON.stringify({ choices: [{ delta: fields }] });
+
+export default () => {
+  test("it asks for the key, lists the models, and streams from the chosen one", async (t) => {
+    const { page, response, violations } = await openChatPage(t, { key: "secret", ...PHONE });
+    assert.match(response.headers()["content-security-policy"], /default-src 'none'; script-src 'self';/);
+    await page.waitForSelector("text=This server needs an API key");
+    await look(page, "page-key");
+    await page.fill("#key", "guess");
+    await page.click("text=Connect");
+    await page.waitForSelector("text=The API key is wrong");
+    await page.fill("#key", "secret");
+    await page.click("text=Connect");
+    await page.waitForSelector("#prompt");
+    assert.deepEqual(await page.locator("#models option").allTextContents(), ["first.gguf", "second.gguf"]);
+
+    await page.selectOption("#models", "second.gguf");
+    await setSettings(page, { maxTokens: 8 });
+    assert.match(await (await say(page, "<b>Hi</b> *you*")).innerText(), /8 tokens.*length limit/);
+    assert.equal(await page.innerText(".user"), "<b>Hi</b> *you*");
+
+    await setSettings(page, { thinking: "medium", maxTokens: 8 });
+    const sent = page.waitForRequest(COMPLETIONS);
+    const reply = await say(page, "Think");
+    const { model, messages } = (await sent).postDataJSON();
+    assert.equal(model, "second.gguf");
+    assert.deepEqual(
+      messages.map(({ role }) => role),
+      ["user", "assistant", "user"],
+    );
+    assert.notEqual(await reply.locator("details[open] > div").innerText(), "");
+    assert.deepEqual(violations, []);
+  });
+
+  test("a reply can be stopped, and errors are shown as text", async (t) => {
+    const { page, server } = await openChatPage(t, { viewport: { width: 900, height: 620 } });
+    const content =
+      "Use **`sum`**:\n\n```python\nsum([1, 2])\n```\n\n1. It takes any iterable.\n2. It starts at 0.";
+    await recite(page, [delta({ reasoning_content: "A built-in does it." }), delta({ content }), "[DONE]"]);
+    assert.equal(await (await say(page, "How do I add numbers?")).locator("pre").innerText(), "sum([1, 2])");
+    assert.match(await (await say(page, "refuse")).locator(".error").innerText(), /No, <b>thanks<\/b>/);
+    await look(page, "page-chat");
+
+    await recite(page, [delta({ content: "Half" }), '{"error": {"message": "the device was lost"}}']);
+    assert.match(await (await say(page, "Hi")).innerText(), /Half.*The device was lost/s);
+    await recite(page, [delta({ content: "Half" })]);
+    assert.match(await (await say(page, "Hi")).innerText(), /Half.*closed before the reply ended/s);
+
+    // A paused server cannot finish the reply before it is stopped.
+    server.kill("SIGSTOP");
+    await page.fill("#prompt", "Go on");
+    await page.click("#send");
+    const cancelled = page.waitForEvent("requestfailed");
+    await page.click("#send:text('Stop')");
+    await cancelled;
+    await page.waitForSelector(".assistant >> text=stopped");
+
+    server.kill("SIGKILL");
+    assert.match(await (await say(page, "Hello?")).innerText(), /The server cannot be reached/);
+  });
+};
