@@ -147,7 +147,7 @@ fn either_switch_for_reasoning_reaches_either_kind_of_template() {
         assert_eq!(prompt(template, fields).unwrap(), format!("Hi {expected}"));
     }
     let closed = prompt("{{ messages[0].content }}<think>\n", json!({"reasoning_effort": "none"}));
-    assert_eq!(closed.unwrap(), "Hi<think>\n\n</think>\n\n");
+    assert_eq!(closed.unwrap(), "Hi<think>\n</think>\n\n");
 }
 
 #[test]
