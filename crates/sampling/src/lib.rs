@@ -7,7 +7,7 @@ mod settings;
 
 pub use grammar::Grammar;
 #[cfg(feature = "grammar")]
-pub use grammar::{GrammarCompiler, Matcher, TokenBytes};
+pub use grammar::{ENFORCED_FORMATS, GrammarCompiler, Matcher, TokenBytes};
 pub use random::{gumbel, uniform};
 pub use sampler::{Adjustment, Sampler};
 pub use settings::Settings;
@@ -35,4 +35,6 @@ pub enum Error {
     Grammar(String),
     #[error("the schema, pattern or grammar needs more work than a cheap compilation allows")]
     GrammarTooCostly,
+    #[error("{0}")]
+    SchemaBroken(String),
 }

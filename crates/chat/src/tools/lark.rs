@@ -4,6 +4,7 @@ use serde_json::Value;
 use weftline_sampling::Grammar;
 use weftline_tokenize::Tokenizer;
 
+use super::Tool;
 use crate::{Error, Result};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
@@ -17,11 +18,13 @@ pub(crate) struct Lark<'a> {
     parts: Vec<Grammar>,
     /// The size of the definitions and schemas so far.
     bytes: usize,
+    /// Whether a schema of a tool that is not strict has been left out for its size.
+    is_crowded: bool,
 }
 
 impl<'a> Lark<'a> {
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, definitions: Vec::new(), parts: Vec::new(), bytes: 0 }
+        Self { tokenizer, definitions: Vec::new(), parts: Vec::new(), bytes: 0, is_crowded: false }
     }
 
     /// Matches exactly `text`. Special tokens in it are matched by id, as they would be in a prompt.
@@ -69,10 +72,20 @@ impl<'a> Lark<'a> {
         format!("@part_{}", self.parts.len() - 1)
     }
 
-    /// Matches JSON that follows `schema`.
-    pub fn json(&mut self, schema: Value) -> String {
+    /// Matches JSON that follows `schema`, for the arguments of `tool`.
+    pub fn json(&mut self, tool: &Tool, schema: Value) -> String {
         self.bytes += schema.to_string().len();
-        self.part(Grammar::JsonSchema(schema))
+        self.part(Grammar::Arguments { tool: tool.name().to_owned(), schema, is_strict: tool.is_strict() })
+    }
+
+    /// Whether to enforce a schema of `tool`, whose length in bytes `size` computes. A tool that is not strict
+    /// gives way once the grammar is half full, so that it does not fail the request.
+    pub fn has_room(&mut self, tool: &Tool, size: impl FnOnce() -> usize) -> bool {
+        if tool.is_strict() {
+            return true;
+        }
+        self.is_crowded = self.is_crowded || self.bytes + size() > MAX_BYTES / 2;
+        !self.is_crowded
     }
 
     /// Returns an error if the grammar has grown past its size limit.

@@ -5,13 +5,12 @@ use std::collections::HashSet;
 use serde_json::{Value, json};
 
 use super::call_format::GEMMA_QUOTE;
-use super::schema::{Bare, NOTES, Parameter, items};
+use super::schema::{Bare, Parameter, branches, items, other_constraint};
 use super::{CallFormat, Lark, Tool, Toolset};
 use crate::{Error, Result};
 
 /// The keywords allowed at the top of a tool's schema, in formats that write arguments one by one.
-const LIST_KEYWORDS: &[&str] =
-    &["type", "properties", "required", "additionalProperties", "$id", "$defs", "definitions", "strict"];
+const LIST_KEYWORDS: &[&str] = &["type", "properties", "required", "additionalProperties"];
 
 const MAX_ARGUMENTS: usize = 1000;
 
@@ -54,36 +53,35 @@ impl Toolset {
         let schema = arguments_schema(tool)?;
         let arguments = match self.format {
             CallFormat::Qwen | CallFormat::MiniCpm | CallFormat::Glm => {
-                self.one_by_one(name, &schema, "", lark)?
+                self.one_by_one(tool, &schema, "", lark)?
             }
-            CallFormat::Gemma => self.one_by_one(name, &schema, ",", lark)?,
-            CallFormat::Lfm => self.one_by_one(name, &schema, ", ", lark)?,
-            _ => lark.json(schema),
+            CallFormat::Gemma => self.one_by_one(tool, &schema, ",", lark)?,
+            CallFormat::Lfm => self.one_by_one(tool, &schema, ", ", lark)?,
+            _ if lark.has_room(tool, || schema.to_string().len()) => lark.json(tool, schema),
+            _ => lark.json(tool, json!({"type": "object"})),
         };
         lark.check_size()?;
         Ok(format!("{} {arguments} {}", lark.literal(&start), lark.literal(end)))
     }
 
     /// The grammar of the arguments in the schema's order. Each is optional unless the schema requires it.
-    fn one_by_one(&self, function: &str, root: &Value, separator: &str, lark: &mut Lark) -> Result<String> {
-        let keys = |map: &Value| map.as_object().into_iter().flat_map(|map| map.keys().cloned()).collect();
-        let keywords: Vec<String> = keys(root);
-        let is_known = |keyword: &str| LIST_KEYWORDS.contains(&keyword) || NOTES.contains(&keyword);
-        if let Some(keyword) = keywords.iter().find(|keyword| !is_known(keyword)) {
+    fn one_by_one(&self, tool: &Tool, root: &Value, separator: &str, lark: &mut Lark) -> Result<String> {
+        let function = tool.name();
+        if tool.is_strict()
+            && let Some(keyword) = other_constraint(root, LIST_KEYWORDS)
+        {
             return Err(Error::Request(format!(
                 "this model's calls cannot be held to `{keyword}` at the top of the parameters of \
                  `{function}`; move it into a property"
             )));
         }
-        let mut names: Vec<String> = keys(&root["properties"]);
-        let mut required = HashSet::new();
-        for name in items(&root["required"]).iter().filter_map(Value::as_str) {
-            if required.insert(name) && root["properties"].get(name).is_none() {
-                names.push(name.to_owned());
-            }
-        }
+        let (mut names, required) = argument_names(root);
         if names.len() > MAX_ARGUMENTS {
-            return Err(Error::Request(format!("`{function}` has over {MAX_ARGUMENTS} parameters")));
+            if tool.is_strict() {
+                return Err(Error::Request(format!("`{function}` has over {MAX_ARGUMENTS} parameters")));
+            }
+            names.sort_by_key(|name| !required.contains(name));
+            names.truncate(MAX_ARGUMENTS);
         }
         if self.format == CallFormat::Gemma {
             names.sort_by_key(|name| name.to_lowercase());
@@ -94,21 +92,24 @@ impl Toolset {
         let mut later = lark.literal("");
         let separator = lark.literal(separator);
         for name in names.iter().rev() {
-            let argument = self.one_argument(name, Parameter::of(root, name), lark);
+            let parameter = Parameter::of(root, name);
+            if !required.contains(name)
+                && (*parameter.schema == false || parameter.schema["not"] == json!({}))
+            {
+                continue;
+            }
+            let argument = self.one_argument(tool, name, parameter, lark);
             let argument = lark.rule(&argument);
             lark.check_size()?;
-            let (or_skip, maybe) = if required.contains(name.as_str()) {
-                (String::new(), "")
-            } else {
-                (format!("| {first}"), "?")
-            };
+            let (or_skip, maybe) =
+                if required.contains(name) { (String::new(), "") } else { (format!("| {first}"), "?") };
             first = lark.rule(&format!("{argument} {later} {or_skip}"));
             later = lark.rule(&format!("({separator} {argument}){maybe} {later}"));
         }
         Ok(first)
     }
 
-    fn one_argument(&self, name: &str, parameter: Parameter, lark: &mut Lark) -> String {
+    fn one_argument(&self, tool: &Tool, name: &str, parameter: Parameter, lark: &mut Lark) -> String {
         let (start, end) = match self.format {
             CallFormat::Qwen => (format!("<parameter={name}>\n"), "\n</parameter>\n"),
             CallFormat::MiniCpm => (format!("<param name=\"{name}\">"), "</param>"),
@@ -117,10 +118,18 @@ impl Toolset {
             _ => (format!("{name}="), ""),
         };
         let quote = if self.format == CallFormat::Gemma { GEMMA_QUOTE } else { "" };
-        let value = match (parameter.bare().filter(|_| self.format != CallFormat::Lfm), self.format) {
+        let mut bare = parameter.bare().filter(|_| self.format != CallFormat::Lfm);
+        if let Some(Bare::OneOf(choices)) = &bare
+            && !lark.has_room(tool, || choices.iter().map(|choice| choice.len() + end.len()).sum())
+        {
+            bare = Some(Bare::AnyText);
+        }
+        let value = match (bare, self.format) {
             (None, _) => {
-                let schema = if parameter.schema.is_null() { json!({}) } else { parameter.standalone() };
-                format!("{} {}", lark.json(schema), lark.literal(end))
+                let is_enforced = !parameter.schema.is_null()
+                    && lark.has_room(tool, || parameter.standalone().to_string().len());
+                let schema = if is_enforced { parameter.standalone() } else { json!({}) };
+                format!("{} {}", lark.json(tool, schema), lark.literal(end))
             }
             (Some(Bare::OneOf(choices)), _) => {
                 let choice = |choice: &&str| lark.literal(&format!("{quote}{choice}{quote}{end}"));
@@ -145,6 +154,23 @@ impl Toolset {
     }
 }
 
+/// The names of a tool's arguments in the schema's order, and those among them that every call must have.
+fn argument_names(root: &Value) -> (Vec<&str>, HashSet<&str>) {
+    let mut names = Vec::new();
+    let mut required = HashSet::new();
+    for (branch, always_holds) in branches(root) {
+        let listed = items(&branch["required"]).iter().filter_map(Value::as_str);
+        names.extend(branch["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str()));
+        names.extend(listed.clone());
+        if always_holds {
+            required.extend(listed);
+        }
+    }
+    let mut seen = HashSet::new();
+    names.retain(|name| seen.insert(*name));
+    (names, required)
+}
+
 /// A tool's schema, with `additionalProperties: false` as the default if it lists all its arguments.
 fn arguments_schema(tool: &Tool) -> Result<Value> {
     let mut schema = tool.parameters().cloned().unwrap_or_else(|| json!({"properties": {}}));
@@ -154,6 +180,11 @@ fn arguments_schema(tool: &Tool) -> Result<Value> {
             .all(|name| schema["properties"].get(name.as_str().unwrap_or("")).is_some());
     let map = schema.as_object_mut().filter(|map| map.get("type").is_none_or(|kind| kind == "object"));
     let Some(map) = map else {
+        if !tool.is_strict() {
+            return Ok(
+                json!({"type": "object", "properties": schema["properties"].as_object().cloned().unwrap_or_default()}),
+            );
+        }
         return Err(Error::Request(format!(
             "the parameters of `{}` must be a schema of type object",
             tool.name()

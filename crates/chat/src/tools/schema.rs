@@ -3,12 +3,20 @@
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
+use weftline_sampling::ENFORCED_FORMATS;
 
 use super::literal;
 
-/// Annotation keywords, which do not constrain a value.
-pub(super) const NOTES: &[&str] =
-    &["title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment"];
+/// The keywords that constrain a value, besides `format`. Any other keyword is an annotation.
+#[rustfmt::skip]
+const CONSTRAINTS: &[&str] = &[
+    "type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if",
+    "then", "else", "pattern", "minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum",
+    "exclusiveMaximum", "multipleOf", "items", "prefixItems", "additionalItems", "unevaluatedItems",
+    "minItems", "maxItems", "uniqueItems", "contains", "properties", "patternProperties",
+    "additionalProperties", "unevaluatedProperties", "propertyNames", "required", "minProperties",
+    "maxProperties", "dependencies", "dependentRequired", "dependentSchemas",
+];
 
 /// The schema of one argument, and the tool's whole schema, against which references resolve.
 #[derive(Clone, Copy)]
@@ -24,8 +32,18 @@ pub(super) enum Bare<'a> {
 }
 
 impl<'a> Parameter<'a> {
+    /// The argument called `name`. Its schema is null if the branches of `root` disagree about it.
     pub fn of(root: &'a Value, name: &str) -> Self {
-        Self { schema: root["properties"].get(name).unwrap_or(&root["additionalProperties"]), root }
+        if let Some(schema) = root["properties"].get(name) {
+            return Self { schema, root };
+        }
+        let mut schemas = branches(root).into_iter().filter_map(|(branch, _)| branch["properties"].get(name));
+        let schema = match schemas.next() {
+            Some(first) if schemas.all(|other| other == first) => first,
+            Some(_) => &Value::Null,
+            None => &root["additionalProperties"],
+        };
+        Self { schema, root }
     }
 
     /// Converts bare text to a value. It stays a string unless the schema asks for another type.
@@ -121,8 +139,33 @@ fn move_references(schema: &mut Value) -> bool {
 }
 
 fn has_only(schema: &Value, keywords: &[&str]) -> bool {
-    let is_known = |key: &String| keywords.contains(&key.as_str()) || NOTES.contains(&key.as_str());
-    schema.as_object().is_some_and(|schema| schema.keys().all(is_known))
+    schema.is_object() && other_constraint(schema, keywords).is_none()
+}
+
+/// The first keyword of `schema` that constrains a value and is not among `keywords`.
+pub(super) fn other_constraint<'a>(schema: &'a Value, keywords: &[&str]) -> Option<&'a str> {
+    let constrains = |keyword: &str| match keyword {
+        "format" => ENFORCED_FORMATS.iter().any(|format| schema["format"] == *format),
+        _ => CONSTRAINTS.contains(&keyword),
+    };
+    let mut present = schema.as_object()?.keys().map(String::as_str);
+    present.find(|keyword| constrains(keyword) && !keywords.contains(keyword))
+}
+
+/// A tool's schema and the schemas that it combines through `$ref`, `allOf`, `anyOf` and `oneOf`, which may each
+/// describe arguments. Each comes with whether it holds for every call.
+pub(super) fn branches(root: &Value) -> Vec<(&Value, bool)> {
+    let mut branches = vec![(root, true)];
+    let mut seen = HashSet::from([std::ptr::from_ref(root)]);
+    let mut next = 0;
+    while let Some(&(schema, always_holds)) = branches.get(next) {
+        let all = items(&schema["allOf"]).iter().chain(Parameter { schema, root }.target(schema));
+        let any = items(&schema["anyOf"]).iter().chain(items(&schema["oneOf"]));
+        let found = all.map(|branch| (branch, always_holds)).chain(any.map(|branch| (branch, false)));
+        branches.extend(found.filter(|(branch, _)| seen.insert(std::ptr::from_ref(*branch))));
+        next += 1;
+    }
+    branches
 }
 
 pub(super) fn items(list: &Value) -> &[Value] {

@@ -189,10 +189,8 @@ fn constraints_that_cannot_be_kept_are_refused() {
     let tokenizer = tokenizer(&[], false);
     let schemas = [
         json!({"type": "string", "pattern": "(a"}),
-        json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}),
+        json!({"type": "array", "contains": {"const": 1}, "x-guidance": {"lenient": true}}),
         json!({"type": "integer", "minimum": 2, "maximum": 1}),
-        json!({"type": "string", "format": "sonnet"}),
-        json!({"type": "object", "propertyNames": {"type": "string", "maxLength": 2}}),
         json!({"$ref": "#/$defs/missing"}),
         json!(7),
     ];
@@ -210,12 +208,91 @@ fn constraints_that_cannot_be_kept_are_refused() {
         let refusal = FAMILIES[1].template().turn(&request, None, &tokenizer).unwrap_err().to_string();
         assert!(refusal.contains("cannot be called"), "{refusal}");
     }
-    let mut request = hello().tool(Tool::function("f", "", json!({"minProperties": 1})));
+    let mut request = hello().tool(Tool::function("f", "", json!({"minProperties": 1})).strict());
     for (choice, fault) in [(ToolChoice::Required, "minProperties"), (ToolChoice::Named("g".into()), "`g`")] {
         request.tool_choice = choice;
         assert!(
             FAMILIES[1].template().turn(&request, None, &tokenizer).unwrap_err().to_string().contains(fault)
         );
+    }
+}
+
+fn forced_turn(family: usize, tool: Tool, tokenizer: &Tokenizer) -> weftline_chat::Result<Turn> {
+    let mut request = hello().tool(tool);
+    request.tool_choice = ToolChoice::Required;
+    FAMILIES[family].template().turn(&request, None, tokenizer)
+}
+
+#[test]
+fn a_tool_that_is_not_strict_never_fails_a_request() {
+    let tokenizer = tokenizer(&[], false);
+    let with =
+        |value: Value| json!({"properties": {"v": value, "n": {"type": "integer"}}, "required": ["v"]});
+    let many: Value = (0..1001).map(|index| (format!("p{index}"), json!({"type": "string"}))).collect();
+    let schemas = [
+        with(json!({"type": "string", "pattern": "(a"})),
+        with(json!({"type": "array", "contains": {"const": 1}})),
+        with(json!({"$ref": "https://example.com/missing"})),
+        with(json!({"type": "integer", "minimum": 2, "maximum": 1})),
+        with(json!({"type": "dict", "required": true})),
+        with(json!({"const": "a".repeat(3 << 20)})),
+        json!({"properties": many}),
+        json!({"minProperties": 1}),
+        json!({"type": "string"}),
+        json!(7),
+    ];
+    for (index, schema) in schemas.into_iter().enumerate() {
+        for family in [0, 1] {
+            let turn = forced_turn(family, Tool::function("f", "", schema.clone()), &tokenizer).unwrap();
+            let outcome = compile(turn.grammar.as_ref().unwrap(), &tokenizer);
+            assert!(outcome.is_ok(), "schema {index}: {outcome:?}");
+        }
+    }
+}
+
+#[test]
+fn a_tool_is_held_to_what_can_be_enforced_unless_it_is_strict() {
+    let tokenizer = tokenizer(&[], false);
+    let list = json!({"type": "array", "maxItems": 1, "contains": {"const": 1}});
+    let arguments =
+        json!({"properties": {"v": list, "p": {"type": "string", "format": "path"}}, "required": ["v"]});
+    let tool =
+        Tool::function("f", "", json!({"$ref": "#/$defs/arguments", "$defs": {"arguments": arguments}}));
+    let calls = [
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"v\":[2],\"p\":\"a\"}}\n</tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=v>\n[2]\n</parameter>\n<parameter=p>\na\n</parameter>\n</function>\n</tool_call>",
+    ];
+    for (family, call) in calls.into_iter().enumerate() {
+        let turn = forced_turn(family, tool.clone(), &tokenizer).unwrap();
+        assert!(
+            accepts(&turn, &tokenizer, call) && !accepts(&turn, &tokenizer, &call.replace("[2]", "[2,2]"))
+        );
+        assert_eq!(Parsed::of(&turn.parser, [call]).calls[0].1, json!({"v": [2], "p": "a"}));
+
+        let turn =
+            forced_turn(family, Tool::function("f", "", arguments.clone()).strict(), &tokenizer).unwrap();
+        let error = compile(&turn.grammar.unwrap(), &tokenizer).unwrap_err().to_string();
+        assert!(error.contains("tool `f`") && error.contains("contains"), "{error}");
+    }
+}
+
+#[test]
+fn a_strict_call_that_breaks_its_schema_is_an_error_in_every_form() {
+    let tokenizer = tokenizer(&[], false);
+    for family in FAMILIES.iter() {
+        let mut request = request();
+        let mut schema = request.tools[0].parameters().unwrap().clone();
+        schema["properties"]["line"] = json!({"oneOf": [{"type": "integer"}, {"const": 7}]});
+        request.tools = vec![Tool::function("edit", "", schema).strict()];
+        let turn = family.template().turn(&request, None, &tokenizer).unwrap();
+        assert!(accepts(&turn, &tokenizer, &family.call.replace('7', "8")), "{}", family.call);
+
+        let mut matcher = compile(turn.grammar.as_ref().unwrap(), &tokenizer).unwrap();
+        let ids = tokenizer.encode_with(family.call, Markers::Anywhere).ids;
+        let outcome =
+            ids.into_iter().try_for_each(|id| matcher.accept(id).and_then(|()| matcher.mask().map(drop)));
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains("the call of `edit` breaks its schema's `oneOf`"), "{error}");
     }
 }
 

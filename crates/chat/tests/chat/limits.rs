@@ -193,7 +193,7 @@ fn the_search_for_quoted_markers_has_one_supply_of_steps() {
 }
 
 fn forced(parameters: Value) -> weftline_chat::Result<Turn> {
-    let mut request = hello().tool(Tool::function("f", "", parameters));
+    let mut request = hello().tool(Tool::function("f", "", parameters).strict());
     request.tool_choice = ToolChoice::Required;
     printing("{# tools <parameter= #}").turn(&request, None, &tokenizer(&[], false))
 }

@@ -3,18 +3,18 @@
 use std::fmt;
 use std::sync::Arc;
 
-use llguidance::api::{GrammarInit, GrammarWithLexer, TopLevelGrammar};
+use llguidance::api::{GrammarInit, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{JsonCompileOptions, Logger, ParserFactory};
-use serde_json::{Value, json};
+use llguidance::{Logger, ParserFactory};
 
+use super::assembly::Assembly;
 use super::limits::{self, Effort};
 use super::matcher::{Matcher, grammar_error};
+use super::schema::outline;
 use crate::{Error, Grammar};
 
-/// The whitespace that JSON may have between tokens. It allows pretty-printing, but stops a model from
-/// writing spaces for ever.
-const JSON_WHITESPACE: &str = r" |\n[ \t]{0,40}";
+/// How many levels of a schema its outline keeps.
+const OUTLINE_DEPTH: usize = 8;
 
 /// The stack size of the thread that compiles. llguidance follows references by recursion, and this size is
 /// enough for the deepest grammar within the limits.
@@ -79,8 +79,8 @@ impl GrammarCompiler {
         Ok(Self { factory, mask_words: tokens.len().div_ceil(32) })
     }
 
-    /// Compiles `grammar` to a matcher at the start of the text. A grammar that cannot be enforced in full is
-    /// an error.
+    /// Compiles `grammar` to a matcher at the start of the text. A grammar that can be neither enforced nor
+    /// validated in full is an error, unless it is the arguments of a tool that is not strict.
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher, Error> {
         self.compile_with(grammar, Effort::Full)
     }
@@ -108,20 +108,49 @@ impl GrammarCompiler {
     }
 
     fn compile_on_this_thread(&self, grammar: &Grammar, effort: Effort) -> Result<Matcher, Error> {
-        limits::check(grammar, effort)?;
-        let mut grammars = vec![to_llguidance(grammar)?];
-        if let Grammar::Composed(_, parts) = grammar {
-            for (index, part) in parts.iter().enumerate() {
-                if matches!(part, Grammar::Composed(..)) {
-                    return Err(grammar_error("a composed grammar cannot be part of another"));
+        match (self.compile_exactly(grammar, effort), grammar) {
+            (Err(Error::Grammar(_)), Grammar::Arguments { .. }) => {
+                self.compile_exactly(&self.enforceable(grammar, effort)?, effort)
+            }
+            (Err(Error::Grammar(_)), Grammar::Composed(source, parts)) => {
+                let parts = parts.iter().map(|part| self.enforceable(part, effort));
+                let parts = parts.collect::<Result<Vec<_>, _>>()?;
+                // Schemas that each compile alone may still be too large together.
+                let types_only = parts.iter().map(|part| outlined(part, 0)).collect();
+                match self.compile_exactly(&Grammar::Composed(source.clone(), parts), effort) {
+                    Err(Error::Grammar(_)) => {
+                        self.compile_exactly(&Grammar::Composed(source.clone(), types_only), effort)
+                    }
+                    outcome => outcome,
                 }
-                grammars
-                    .push(GrammarWithLexer { name: Some(format!("part_{index}")), ..to_llguidance(part)? });
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// `grammar` if it is not a tool's arguments, or if it compiles alone. Otherwise the result is an error that
+    /// names a strict tool, or an outline of the schema of any other tool.
+    fn enforceable(&self, grammar: &Grammar, effort: Effort) -> Result<Grammar, Error> {
+        let Grammar::Arguments { tool, is_strict, .. } = grammar else { return Ok(grammar.clone()) };
+        for candidate in [grammar.clone(), outlined(grammar, OUTLINE_DEPTH)] {
+            match self.compile_exactly(&candidate, effort) {
+                Ok(_) => return Ok(candidate),
+                Err(Error::Grammar(cause)) if *is_strict => {
+                    return Err(Error::Grammar(format!("in the strict tool `{tool}`: {cause}")));
+                }
+                Err(Error::Grammar(_)) => {}
+                Err(error) => return Err(error),
             }
         }
+        Ok(outlined(grammar, 0))
+    }
+
+    fn compile_exactly(&self, grammar: &Grammar, effort: Effort) -> Result<Matcher, Error> {
+        let Assembly { grammars, validators, has_gbnf } =
+            Assembly::of(grammar, self.factory.tok_env().tok_trie(), effort)?;
         let source = GrammarInit::Serialized(TopLevelGrammar { grammars, max_tokens: None });
         let silent = Logger::new(0, 0);
-        let limits = limits::parser_limits(effort);
+        let limits = limits::parser_limits(effort, has_gbnf);
         let parser = self.factory.create_parser_from_init_ext(
             source,
             silent,
@@ -136,34 +165,20 @@ impl GrammarCompiler {
         if let Some(warning) = parser.grammar_warnings().first() {
             return Err(grammar_error(warning));
         }
-        let mut matcher = Matcher::new(parser, self.mask_words);
+        let mut matcher = Matcher::new(parser, self.mask_words, validators);
         matcher.mask()?;
         Ok(matcher)
     }
 }
 
-fn to_llguidance(grammar: &Grammar) -> Result<GrammarWithLexer, Error> {
-    Ok(match grammar {
-        Grammar::JsonSchema(schema) => {
-            let mut schema = match schema {
-                Value::Bool(true) => json!({}),
-                Value::Object(_) => schema.clone(),
-                _ => return Err(grammar_error("a JSON Schema must be an object")),
-            };
-            super::schema::adapt(&mut schema);
-            // These options also replace any in the schema, some of which would make llguidance skip
-            // keywords.
-            let whitespace_pattern = Some(JSON_WHITESPACE.into());
-            JsonCompileOptions { whitespace_pattern, ..Default::default() }.apply_to(&mut schema);
-            GrammarWithLexer::from_json_schema(schema)
+/// `grammar`, with only the outline of its schema if it is the arguments of a tool that is not strict.
+fn outlined(grammar: &Grammar, depth: usize) -> Grammar {
+    match grammar {
+        Grammar::Arguments { tool, schema, is_strict: false } => {
+            Grammar::Arguments { tool: tool.clone(), schema: outline(schema, depth), is_strict: false }
         }
-        Grammar::Regex(pattern) => {
-            // The group keeps an empty pattern, or a final backslash, from changing the Lark around it.
-            let pattern = llguidance::regex_to_lark(&format!("{pattern}(?:)"), "dw");
-            GrammarWithLexer::from_lark(format!("start: /{pattern}/"))
-        }
-        Grammar::Lark(source) | Grammar::Composed(source, _) => GrammarWithLexer::from_lark(source.clone()),
-    })
+        _ => grammar.clone(),
+    }
 }
 
 impl fmt::Debug for GrammarCompiler {

@@ -4,8 +4,9 @@
 
 use llguidance::api::ParserLimits;
 
-use super::schema_limits;
-use crate::{Error, Grammar};
+use super::intersections;
+use super::schema_limits::{self, MAX_INTERSECTED_PATTERNS};
+use crate::Error;
 
 /// The most objects, rules and groups in a grammar. llguidance follows references by recursion, so this limit
 /// bounds the stack that compiling needs.
@@ -25,6 +26,8 @@ const CHEAP_LEXER_FUEL: u64 = 100_000;
 
 /// The most Earley items (partly matched rules) that the parser may make for one mask.
 const MAX_MASK_ITEMS: usize = 50_000;
+/// The same limit for GBNF, which may have to be parsed a character at a time along every token.
+const MAX_GBNF_MASK_ITEMS: usize = 5_000_000;
 /// The most Earley items at one position of the text. The work at a position grows with their square, or
 /// with their cube if the grammar is ambiguous.
 const MAX_ROW_ITEMS: usize = 2_000;
@@ -39,38 +42,43 @@ pub(super) enum Effort {
 }
 
 /// The work that llguidance may spend on compiling a grammar, and on each of its masks.
-pub(super) fn parser_limits(effort: Effort) -> ParserLimits {
+pub(super) fn parser_limits(effort: Effort, has_gbnf: bool) -> ParserLimits {
     ParserLimits {
         initial_lexer_fuel: if effort == Effort::Cheap { CHEAP_LEXER_FUEL } else { LEXER_FUEL },
         max_items_in_row: MAX_ROW_ITEMS,
-        step_max_items: MAX_MASK_ITEMS,
+        step_max_items: if has_gbnf { MAX_GBNF_MASK_ITEMS } else { MAX_MASK_ITEMS },
         step_lexer_fuel: MAX_MASK_LEXER_STEPS,
         verbose_errors: false,
         ..ParserLimits::default()
     }
 }
 
-/// Refuses a grammar that would take too much time, memory or stack to compile.
-pub(super) fn check(grammar: &Grammar, effort: Effort) -> Result<(), Error> {
-    match grammar {
-        Grammar::JsonSchema(schema) => schema_limits::check(schema, effort),
-        Grammar::Regex(source) => check_source(source),
-        Grammar::Lark(source) => {
-            check_source(source)?;
-            at_most(source.matches('|').count(), MAX_ALTERNATIVES, "alternatives")?;
-            if effort == Effort::Cheap && source.matches('&').count() > MAX_CHEAP_INTERSECTIONS {
-                return Err(Error::GrammarTooCostly);
-            }
-            Ok(())
-        }
-        Grammar::Composed(source, parts) => {
-            check_depth(source)?;
-            parts.iter().try_for_each(|part| check(part, effort))
+/// Refuses a Lark grammar that would take too much time, memory or stack to compile.
+pub(super) fn check_lark(source: &str, effort: Effort) -> Result<(), Error> {
+    check_source(source)?;
+    check_alternatives(source)?;
+    for (at, keyword) in source.match_indices("%json") {
+        let inline = &source[at + keyword.len()..];
+        if let Some(Ok(schema)) = serde_json::Deserializer::from_str(inline).into_iter().next() {
+            schema_limits::check(&schema, effort)?;
         }
     }
+    at_most(intersections::most_patterns(source), MAX_INTERSECTED_PATTERNS, "patterns for one string")?;
+    if effort == Effort::Cheap && source.matches('&').count() > MAX_CHEAP_INTERSECTIONS {
+        return Err(Error::GrammarTooCostly);
+    }
+    Ok(())
 }
 
-fn check_source(source: &str) -> Result<(), Error> {
+pub(super) fn check_rule_count(rules: usize) -> Result<(), Error> {
+    at_most(rules, MAX_NODES, "rules and groups")
+}
+
+pub(super) fn check_alternatives(source: &str) -> Result<(), Error> {
+    at_most(source.matches('|').count(), MAX_ALTERNATIVES, "alternatives")
+}
+
+pub(super) fn check_source(source: &str) -> Result<(), Error> {
     check_depth(source)?;
     at_most(source.len(), MAX_PATTERN_BYTES, "bytes")
 }

@@ -6,8 +6,11 @@ use std::sync::Arc;
 
 use llguidance::TokenParser;
 use llguidance::api::StopReason;
+use llguidance::earley::Parser;
 use llguidance::panic_utils::catch_unwind;
 
+use super::assembly::CAPTURE_PREFIX;
+use super::validation::Validator;
 use crate::Error;
 
 /// Follows one text through a grammar, a token at a time.
@@ -19,24 +22,44 @@ pub struct Matcher {
     parser: TokenParser,
     /// The length of a mask, in 32-bit words.
     mask_words: usize,
+    /// The validators of the relaxed schemas. The parser captures each value under its validator's index.
+    validators: Arc<[Validator]>,
+    /// How many of the parser's captures have been found valid.
+    validated: usize,
 }
 
 impl Matcher {
-    pub(super) fn new(mut parser: TokenParser, mask_words: usize) -> Self {
+    pub(super) fn new(mut parser: TokenParser, mask_words: usize, validators: Vec<Validator>) -> Self {
         parser.start_without_prompt();
-        Self { parser, mask_words }
+        Self { parser, mask_words, validators: validators.into(), validated: 0 }
     }
 
     /// The mask of the tokens that may come next, in the form that [`Sampler::draw`](crate::Sampler::draw)
-    /// takes. It is an error if the grammar needs more work for this mask than the limits allow.
+    /// takes. It is an error if the grammar needs more work for this mask than the limits allow, or if the text
+    /// holds a whole JSON value that breaks its schema.
     pub fn mask(&mut self) -> Result<Arc<[u32]>, Error> {
+        self.validate(&self.parser.parser)?;
+        self.validated = self.parser.parser.captures().len();
         let allowed = match self.parser.stop_reason() {
             StopReason::NoExtension | StopReason::EndOfSentence => {
                 Ok(self.parser.token_env.tok_trie().eos_token_set())
             }
             _ => catch_unwind(AssertUnwindSafe(|| self.parser.compute_mask())),
         };
-        let allowed = allowed.map_err(|cause| self.failure(cause))?;
+        let mut allowed = allowed.map_err(|cause| self.failure(cause))?;
+
+        // A number is whole only when the text ends, so the text may end only where the number is valid.
+        let vocabulary = self.parser.token_env.tok_trie();
+        if !self.validators.is_empty() && allowed.is_allowed(vocabulary.eos_token()) {
+            let mut ended = self.parser.parser.clone();
+            ended.scan_eos();
+            if let Err(error) = self.validate(&ended) {
+                allowed.sub(&vocabulary.eos_token_set());
+                if allowed.is_zero() {
+                    return Err(error);
+                }
+            }
+        }
         Ok(allowed.as_slice()[..self.mask_words].into())
     }
 
@@ -47,6 +70,18 @@ impl Matcher {
             self.parser.check_stop()
         }));
         outcome.map(drop).map_err(|cause| self.failure(cause))
+    }
+
+    /// Validates the values that `parser` has captured since the last mask.
+    fn validate(&self, parser: &Parser) -> Result<(), Error> {
+        // A Lark grammar may have captures of its own, under other names.
+        for (name, text) in &parser.captures()[self.validated..] {
+            let index = name.strip_prefix(CAPTURE_PREFIX).and_then(|index| index.parse::<usize>().ok());
+            if let Some(validator) = index.and_then(|index| self.validators.get(index)) {
+                validator.validate(text)?;
+            }
+        }
+        Ok(())
     }
 
     fn failure(&self, cause: impl fmt::Display) -> Error {

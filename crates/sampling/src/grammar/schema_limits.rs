@@ -2,7 +2,7 @@
 //!
 //! Literal text, such as the strings of an `enum`, is cheap. A definition that nothing refers to is never compiled.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::Value;
 
@@ -20,7 +20,9 @@ const MAX_PROPERTIES: usize = 5_000;
 const MAX_OPTIONAL_RUN: usize = 1_000;
 /// The most patterns that one string must match at once. The work of intersecting patterns can double with each
 /// of them, and llguidance checks its fuel only afterwards.
-const MAX_INTERSECTED_PATTERNS: usize = 12;
+pub(super) const MAX_INTERSECTED_PATTERNS: usize = 12;
+/// The most subschemas to visit when patterns are counted by property. Past it, the count by depth stands.
+const MAX_VISITS: usize = 200_000;
 
 /// Refuses a schema that would take too much time or memory to compile.
 pub(super) fn check(schema: &Value, effort: Effort) -> Result<(), Error> {
@@ -39,18 +41,22 @@ pub(super) fn check(schema: &Value, effort: Effort) -> Result<(), Error> {
 
     let mut properties = 0;
     let mut pattern_bytes = 0;
-    let mut counter = PatternCounter { root: schema, counted: HashMap::new() };
+    let mut counter = PatternCounter { root: schema, counted: HashMap::new(), visits: 0 };
     let mut intersected = 0;
+    let mut is_over_limit = false;
     for subschema in objects {
         properties += count_properties(subschema)?;
         pattern_bytes += count_pattern_bytes(subschema);
         for count in counter.count(subschema) {
             intersected = intersected.max(usize::from(count));
         }
+        is_over_limit = is_over_limit || counter.exceeds_limit(vec![subschema], 0);
     }
     at_most(properties, MAX_TOTAL_PROPERTIES, "properties")?;
     at_most(pattern_bytes, MAX_PATTERN_BYTES, "bytes of patterns")?;
-    at_most(intersected, MAX_INTERSECTED_PATTERNS, "patterns for one string")?;
+    if is_over_limit {
+        at_most(intersected, MAX_INTERSECTED_PATTERNS, "patterns for one string")?;
+    }
     if effort == Effort::Cheap && intersected > 1 {
         return Err(Error::GrammarTooCostly);
     }
@@ -98,7 +104,7 @@ fn used_subschemas(root: &Value) -> Option<Vec<&Value>> {
 }
 
 /// The target of a reference that is a plain JSON pointer into `root`.
-fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
+pub(super) fn resolve<'a>(root: &'a Value, reference: &str) -> Option<&'a Value> {
     if reference.contains('%') {
         return None;
     }
@@ -129,12 +135,12 @@ fn count_pattern_bytes(schema: &Value) -> usize {
 }
 
 /// The items of `value`, if it is an array.
-fn items(value: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
 /// The members of `value`, if it is an object.
-fn members(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+pub(super) fn members(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
@@ -147,9 +153,48 @@ struct PatternCounter<'a> {
     root: &'a Value,
     /// The counts of each subschema that has been visited, by its address.
     counted: HashMap<*const Value, PatternCounts>,
+    /// How many subschemas `exceeds_limit` has taken apart.
+    visits: usize,
 }
 
-impl PatternCounter<'_> {
+impl<'a> PatternCounter<'a> {
+    /// Whether a value that follows all of `schemas` may hold a string with too many patterns.
+    ///
+    /// The counts by depth add up the patterns of different properties. Where those counts are over the limit,
+    /// this function counts each property apart.
+    fn exceeds_limit(&mut self, mut schemas: Vec<&'a Value>, depth: usize) -> bool {
+        let mut totals = PatternCounts::default();
+        for schema in &schemas {
+            add(&mut totals, self.count(schema));
+        }
+        let is_over = |count: &u16| usize::from(*count) > MAX_INTERSECTED_PATTERNS;
+        if !totals.iter().any(is_over) {
+            return false;
+        }
+        if is_over(&totals[0]) || depth == totals.len() {
+            return true;
+        }
+
+        let mut named: BTreeMap<&str, Vec<&Value>> = BTreeMap::new();
+        let mut unnamed = Vec::new();
+        while let Some(schema) = schemas.pop() {
+            self.visits += 1 + members(&schema["properties"]).count();
+            if self.visits > MAX_VISITS {
+                return true;
+            }
+            schemas.extend(["allOf", "anyOf", "oneOf"].iter().flat_map(|keyword| items(&schema[keyword])));
+            schemas.extend(schema["$ref"].as_str().and_then(|reference| resolve(self.root, reference)));
+            for (name, property) in members(&schema["properties"]) {
+                named.entry(name).or_default().push(property);
+            }
+            unnamed.extend(unnamed_children(schema).filter(|child| child.is_object()));
+        }
+        self.visits += named.len() * unnamed.len();
+        self.visits > MAX_VISITS
+            || named.into_values().any(|group| self.exceeds_limit([&group[..], &unnamed].concat(), depth + 1))
+            || self.exceeds_limit(unnamed, depth + 1)
+    }
+
     fn count(&mut self, schema: &Value) -> PatternCounts {
         let mut counts = PatternCounts::default();
         if !schema.is_object() {
@@ -162,12 +207,7 @@ impl PatternCounter<'_> {
         self.counted.insert(schema, counts);
 
         counts[0] = schema["pattern"].is_string().into();
-        let properties = members(&schema["properties"]).chain(members(&schema["patternProperties"]));
-        let children = properties
-            .map(|(_, child)| child)
-            .chain(items(&schema["prefixItems"]))
-            .chain(items(&schema["items"]))
-            .chain([&schema["items"], &schema["additionalItems"], &schema["additionalProperties"]]);
+        let children = members(&schema["properties"]).map(|(_, child)| child).chain(unnamed_children(schema));
         for (depth, count) in self.highest(children).into_iter().enumerate() {
             let deeper = (depth + 1).min(counts.len() - 1);
             counts[deeper] = counts[deeper].max(count);
@@ -195,6 +235,15 @@ impl PatternCounter<'_> {
         }
         highest
     }
+}
+
+/// The schemas of the items of an array, and of the properties that `schema` does not name.
+fn unnamed_children(schema: &Value) -> impl Iterator<Item = &Value> {
+    members(&schema["patternProperties"])
+        .map(|(_, child)| child)
+        .chain(items(&schema["prefixItems"]))
+        .chain(items(&schema["items"]))
+        .chain([&schema["items"], &schema["additionalItems"], &schema["additionalProperties"]])
 }
 
 fn add(totals: &mut PatternCounts, counts: PatternCounts) {

@@ -6,18 +6,18 @@ use weftline_sampling::{Error, Grammar, GrammarCompiler, Matcher, TokenBytes};
 const EOS: u32 = 128;
 
 /// A compiler for a vocabulary that has a token for each ASCII character, then EOS, and then `more` tokens.
-fn compiler(more: &[&str]) -> GrammarCompiler {
+pub fn compiler(more: &[&str]) -> GrammarCompiler {
     let ascii: Vec<u8> = (0..128).collect();
     let tokens = ascii.chunks(1).map(TokenBytes::Text).chain([TokenBytes::Special(b"<eos>")]);
     let more = more.iter().map(|token| TokenBytes::Text(token.as_bytes()));
     GrammarCompiler::new(tokens.chain(more), &[EOS]).unwrap()
 }
 
-fn compile(grammar: &Grammar) -> Result<Matcher, Error> {
+pub fn compile(grammar: &Grammar) -> Result<Matcher, Error> {
     compiler(&[]).compile(grammar)
 }
 
-fn allows(matcher: &mut Matcher, token: u32) -> Result<bool, Error> {
+pub fn allows(matcher: &mut Matcher, token: u32) -> Result<bool, Error> {
     Ok(matcher.mask()?[token as usize / 32] >> (token % 32) & 1 == 1)
 }
 
@@ -29,6 +29,26 @@ fn follow(matcher: &mut Matcher, text: &str) -> Result<(), Error> {
     }
     assert!(allows(matcher, EOS)?);
     Ok(())
+}
+
+/// Whether the masks allow `text` and its end.
+pub fn accepts(matcher: &Matcher, text: &str) -> Result<bool, Error> {
+    let mut matcher = matcher.clone();
+    for token in text.bytes().map(u32::from) {
+        if !allows(&mut matcher, token)? {
+            return Ok(false);
+        }
+        matcher.accept(token)?;
+    }
+    allows(&mut matcher, EOS)
+}
+
+/// Asserts that the masks of `grammar` allow each text of `valid`, and none of `invalid`.
+pub fn assert_language(grammar: &Grammar, valid: &[&str], invalid: &[&str]) {
+    let matcher = compile(grammar).unwrap_or_else(|error| panic!("{grammar:?}: {error}"));
+    for text in [valid, invalid].concat() {
+        assert_eq!(accepts(&matcher, text), Ok(valid.contains(&text)), "{text} in {grammar:?}");
+    }
 }
 
 fn object_schema(properties: usize, are_required: bool) -> Grammar {
@@ -159,6 +179,32 @@ fn patterns_are_limited_only_where_one_string_must_match_them_all() {
     }
     let any = Grammar::JsonSchema(json!({"anyOf": patterns}));
     follow(&mut compile(&any).unwrap(), r#""p""#).unwrap();
+}
+
+#[test]
+fn the_patterns_of_different_properties_do_not_add_up() {
+    let property =
+        |(index, pattern)| json!({"properties": {format!("p{index}"): {"properties": {"id": pattern}}}});
+    let objects: Vec<Value> = letter_patterns(13).into_iter().enumerate().map(property).collect();
+    let grammar = Grammar::JsonSchema(json!({"allOf": objects}));
+    assert_language(&grammar, &[r#"{"p12":{"id":"m"}}"#], &[r#"{"p12":{"id":"a"}}"#]);
+}
+
+#[test]
+fn lark_has_the_same_limit_on_the_patterns_of_one_string() {
+    let patterns: Vec<String> = ('a'..='m').map(|letter| format!("/.*{letter}.*/")).collect();
+    let (first, second) = patterns.split_at(6);
+    let sources = [
+        format!("start: A\nA: {}", patterns.join(" & ")),
+        format!("start: A\nA: B & ({})\nB: {}", first.join(" & "), second.join(" & ")),
+        format!("start: %json {}", json!({"allOf": letter_patterns(13)})),
+    ];
+    for source in sources {
+        let error = compile(&Grammar::Lark(source)).unwrap_err().to_string();
+        assert!(error.contains("12 patterns for one string"), "{error}");
+    }
+    let apart = format!("start: A \"&&&&&&&&&&&&&\"\nA: {} & /../", patterns.join(" & /../ | "));
+    assert_language(&Grammar::Lark(apart), &["mm&&&&&&&&&&&&&"], &["zz&&&&&&&&&&&&&"]);
 }
 
 #[test]

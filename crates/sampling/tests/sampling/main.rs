@@ -1,8 +1,12 @@
 //! The host sampler, which defines what every device must sample.
 
 #[cfg(feature = "grammar")]
+mod gbnf;
+#[cfg(feature = "grammar")]
 mod grammars;
 mod randomness;
+#[cfg(feature = "grammar")]
+mod schemas;
 mod settings;
 
 use weftline_sampling::{Sampler, Settings};
