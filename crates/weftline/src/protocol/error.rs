@@ -59,7 +59,7 @@ impl From<Error> for ApiError {
             Error::Constraint(_) | Error::Engine(EngineError::Constraint(_)) => (400, "invalid_constraint"),
             Error::NoTemplate => (400, "no_chat_template"),
             Error::Chat(cause) => match **cause {
-                ChatError::Request(_) | ChatError::QuotedMarker => (400, "invalid_value"),
+                ChatError::Request(_) | ChatError::QuotedSpecialToken => (400, "invalid_value"),
                 ChatError::Refused(_) | ChatError::Render(_) | ChatError::TooMuchWork(_) => {
                     (400, "template_error")
                 }
