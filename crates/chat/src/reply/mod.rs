@@ -1,11 +1,13 @@
 //! Separates a reply into reasoning, text and tool calls as it streams.
 
 mod calls;
+mod quoting;
 mod turn;
 
 use std::sync::Arc;
 
 use self::calls::CallParts;
+use self::quoting::Quoting;
 pub use self::turn::Turn;
 use crate::ToolCall;
 use crate::reasoning::ReasoningTags;
@@ -76,8 +78,9 @@ pub struct ReplyParser {
     is_structured: bool,
     section: Section,
     last: Last,
-    /// The last two characters of the answer so far.
-    answer_end: [Option<char>; 2],
+    quoting: Quoting,
+    /// Whether the answer so far ends with a quoted call. A call that comes next is in the same quotation.
+    ends_with_quoted_call: bool,
     /// Delimiters around the answer, which some models write after they have reasoned.
     wrappers: &'static [&'static str],
     has_called: bool,
@@ -201,9 +204,9 @@ impl ReplyParser {
         let Some(toolset) = &self.toolset else { return false };
         let starts_line = self.last != Last::Words || self.held[..blank].contains('\n');
         let is_untagged = toolset.is_untagged(opener);
-        let is_quoted = blank == 0 && self.opens_inline_code() && !toolset.is_constrained;
+        let is_quoted = !toolset.is_constrained && self.is_quoted(blank);
         let mut calls = Vec::new();
-        let outcome = if is_quoted || (is_untagged && !starts_line) {
+        let outcome = if is_untagged && !starts_line {
             Err(ParseError::Malformed)
         } else {
             toolset.read(&self.held[blank..], opener, is_whole, &mut calls)
@@ -214,6 +217,7 @@ impl ReplyParser {
                 // The later calls of a list wait, because the first one is whole only when the list is.
                 if let Some(call) = calls.first()
                     && !is_untagged
+                    && !is_quoted
                     && toolset.offers(&call.name)
                     && (toolset.is_parallel || !self.has_called)
                 {
@@ -230,6 +234,10 @@ impl ReplyParser {
                 self.call_parts.fail(&mut self.parts);
                 self.emit(blank + opener.len(), Part::Text);
             }
+            Ok(length) if is_quoted => {
+                self.emit(blank + length, Part::Text);
+                self.ends_with_quoted_call = true;
+            }
             Ok(length) => {
                 for call in &calls {
                     if toolset.is_parallel || !self.has_called {
@@ -239,15 +247,17 @@ impl ReplyParser {
                 }
                 self.held.drain(..blank + length);
                 self.last = Last::Call;
+                self.quoting = Quoting::default();
             }
         }
         true
     }
 
-    /// Whether the answer so far ends with a backtick that opens Markdown's inline code.
-    fn opens_inline_code(&self) -> bool {
-        let [before, last] = self.answer_end;
-        last == Some('`') && before.is_none_or(|character| character.is_whitespace() || character == '(')
+    /// Whether a call that follows `blank` bytes of held white space is quoted.
+    fn is_quoted(&self, blank: usize) -> bool {
+        let mut quoting = self.quoting;
+        quoting.push(&self.held[..blank]);
+        quoting.is_open() || self.ends_with_quoted_call
     }
 
     /// Emits the first `length` held bytes without their trailing white space, and returns its length.
@@ -260,9 +270,8 @@ impl ReplyParser {
     fn emit(&mut self, length: usize, part: fn(String) -> Part) {
         if length > 0 {
             if self.section == Section::Answer {
-                for character in self.held[..length].chars() {
-                    self.answer_end = [self.answer_end[1], Some(character)];
-                }
+                self.quoting.push(&self.held[..length]);
+                self.ends_with_quoted_call = false;
             }
             self.parts.push(part(self.held.drain(..length).collect()));
             self.last = Last::Words;

@@ -3,6 +3,8 @@
 //! The JSON is written while the value is read. When the text runs out, what has been written is the start of
 //! the final JSON, whatever follows. Numbers are copied digit for digit, so none is rounded.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::call_format::GEMMA_QUOTE;
@@ -103,6 +105,15 @@ pub(super) fn write_key(json: &mut String, key: &str) {
     json.push_str("\":");
 }
 
+/// Like [`write_key`], and adds `key` to the object's `keys`. A repeated key is malformed: its value is in doubt.
+pub(super) fn write_new_key(json: &mut String, key: &str, keys: &mut HashSet<String>) -> ParseResult<()> {
+    if !keys.insert(key.to_owned()) {
+        return Err(ParseError::Malformed);
+    }
+    write_key(json, key);
+    Ok(())
+}
+
 /// Appends `text` as a JSON string without the closing quote.
 pub(super) fn write_unclosed_string(json: &mut String, text: &str) {
     json.push_str(&Value::from(text).to_string());
@@ -141,8 +152,9 @@ fn nested(cursor: &mut Cursor, json: &mut String, depth: usize) -> ParseResult<(
 /// Reads an object after its opening brace, and appends its JSON without the closing brace.
 fn members(cursor: &mut Cursor, json: &mut String, depth: usize) -> ParseResult<()> {
     json.push('{');
+    let mut keys = HashSet::new();
     cursor.list("}", |cursor| {
-        write_key(json, &key(cursor)?);
+        write_new_key(json, &key(cursor)?, &mut keys)?;
         nested(cursor, json, depth + 1)
     })
 }

@@ -1,5 +1,7 @@
 //! Parses the tool calls that a model writes, in each format.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::cursor::{Cursor, ParseError, ParseResult};
@@ -176,16 +178,23 @@ fn lfm(cursor: &mut Cursor, calls: &mut Vec<Call>, is_constrained: bool) -> Pars
 fn python_call(cursor: &mut Cursor, call: &mut Call, is_constrained: bool) -> ParseResult<()> {
     call.name = cursor.name_until("(")?.to_owned();
     call.unclosed_arguments.push('{');
-    cursor.list(")", |cursor| python_argument(cursor, &mut call.unclosed_arguments, is_constrained))
+    let mut keys = HashSet::new();
+    cursor
+        .list(")", |cursor| python_argument(cursor, &mut call.unclosed_arguments, &mut keys, is_constrained))
 }
 
-fn python_argument(cursor: &mut Cursor, json: &mut String, is_constrained: bool) -> ParseResult<()> {
+fn python_argument(
+    cursor: &mut Cursor,
+    json: &mut String,
+    keys: &mut HashSet<String>,
+    is_constrained: bool,
+) -> ParseResult<()> {
     let key = cursor.name_until("=")?;
     // The search for `=` ran over an argument that has no name.
     if key.contains(',') {
         return Err(ParseError::Malformed);
     }
-    literal::write_key(json, key);
+    literal::write_new_key(json, key, keys)?;
     if !is_constrained && let Some(quote) = literal::opening_quote(cursor)? {
         return literal::quoted(cursor, quote, ends_python_argument, json);
     }

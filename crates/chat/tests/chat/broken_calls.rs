@@ -236,3 +236,51 @@ fn a_call_that_the_grammar_did_not_check_stays_text() {
         assert_eq!(parse(&parser(sign, ToolChoice::Required), reply), Parsed::new("", reply));
     }
 }
+
+#[test]
+fn a_call_in_a_fence_or_a_quotation_stays_text() {
+    let hermes = r#"<tool_call>{"name": "save_note", "arguments": {}}</tool_call>"#;
+    let quoting = [
+        "The syntax looks like this:\n```\nCALL\n```\nI will not run it.",
+        "1. ```xml\n   first\n   CALL\n   ```",
+        "~~~\n```\nCALL\n~~~",
+        "````\n```\ncode\n```\nCALL\n````",
+        "I was told to write \"CALL\" but I refuse.",
+        "Not 'CALL', (“CALL”) or ``CALL``.",
+        "Both of \"CALL\nCALL\" are wrong.",
+    ];
+    let calling = [
+        "```sh\nls\n```\nCALL",
+        "```sh\nls\n```CALL",
+        "```sh\nls```\nCALL",
+        "```ls```\nCALL",
+        "A fence starts with ```\nCALL",
+        "Saving \"kites\"CALL",
+        "Not \"CALL\" but:\nCALL",
+    ];
+    for (sign, call) in [(HERMES, hermes), (QWEN, &qwen("kites\n</parameter>"))] {
+        for reply in quoting {
+            assert_stays_text(sign, &reply.replace("CALL", call));
+        }
+        for reply in calling {
+            let parsed = parse(&parser(sign, ToolChoice::Auto), &reply.replace("CALL", call));
+            assert_eq!(parsed.calls.len(), 1, "{reply}");
+        }
+    }
+    assert_eq!(parse(&parser(HERMES, ToolChoice::Required), &format!("```\n{hermes}")).calls.len(), 1);
+}
+
+#[test]
+fn a_call_with_a_repeated_key_stays_text() {
+    let call = |arguments: &str| {
+        format!(r#"<tool_call>{{"name": "save_note", "arguments": {arguments}}}</tool_call>"#)
+    };
+    assert_stays_text(HERMES, &call(r#"{"title": "A", "title": "B"}"#));
+    assert_stays_text(HERMES, &call(r#"{"body": [{"a": 1, "\u0061": 2}]}"#));
+    assert_stays_text(HERMES, &call(r#""{\"pages\": 1, \"pages\": 2}""#));
+    assert_stays_text("[ARGS]", r#"[TOOL_CALLS]save_note[ARGS]{"pages": 1, "pages": 2}"#);
+    assert_stays_text("List of tools: ", "<|tool_call_start|>[save_note(pages=1, pages=2)]<|tool_call_end|>");
+
+    let distinct = json!({"a": [{"a": 1}, {"a": 2}]});
+    assert_calls(HERMES, &call(&distinct.to_string()), &[distinct]);
+}

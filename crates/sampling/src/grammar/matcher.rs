@@ -10,7 +10,7 @@ use llguidance::earley::Parser;
 use llguidance::panic_utils::catch_unwind;
 
 use super::assembly::CAPTURE_PREFIX;
-use super::validation::Validator;
+use super::validation::{MAX_BACKTRACKS, Validator};
 use crate::Error;
 
 /// Follows one text through a grammar, a token at a time.
@@ -26,19 +26,27 @@ pub struct Matcher {
     validators: Arc<[Validator]>,
     /// How many of the parser's captures have been found valid.
     validated: usize,
+    /// How much more backtracking the validators may do.
+    backtracks_left: usize,
 }
 
 impl Matcher {
     pub(super) fn new(mut parser: TokenParser, mask_words: usize, validators: Vec<Validator>) -> Self {
         parser.start_without_prompt();
-        Self { parser, mask_words, validators: validators.into(), validated: 0 }
+        Self {
+            parser,
+            mask_words,
+            validators: validators.into(),
+            validated: 0,
+            backtracks_left: MAX_BACKTRACKS,
+        }
     }
 
     /// The mask of the tokens that may come next, in the form that [`Sampler::draw`](crate::Sampler::draw)
     /// takes. It is an error if the grammar needs more work for this mask than the limits allow, or if the text
     /// holds a whole JSON value that breaks its schema.
     pub fn mask(&mut self) -> Result<Arc<[u32]>, Error> {
-        self.validate(&self.parser.parser)?;
+        self.backtracks_left = self.validate(&self.parser.parser)?;
         self.validated = self.parser.parser.captures().len();
         let allowed = match self.parser.stop_reason() {
             StopReason::NoExtension | StopReason::EndOfSentence => {
@@ -50,7 +58,7 @@ impl Matcher {
 
         // A number is whole only when the text ends, so the text may end only where the number is valid.
         let vocabulary = self.parser.token_env.tok_trie();
-        if !self.validators.is_empty() && allowed.is_allowed(vocabulary.eos_token()) {
+        if self.validates_values() && allowed.is_allowed(vocabulary.eos_token()) {
             let mut ended = self.parser.parser.clone();
             ended.scan_eos();
             if let Err(error) = self.validate(&ended) {
@@ -72,16 +80,31 @@ impl Matcher {
         outcome.map(drop).map_err(|cause| self.failure(cause))
     }
 
-    /// Validates the values that `parser` has captured since the last mask.
-    fn validate(&self, parser: &Parser) -> Result<(), Error> {
+    /// Whether the masks enforce a schema only in part, so that its values are validated once they are whole.
+    pub fn validates_values(&self) -> bool {
+        !self.validators.is_empty()
+    }
+
+    /// Adds `tokens` up to any EOS token, and validates the whole values in them. The text may be unfinished.
+    pub fn validate_tokens(mut self, tokens: &[u32]) -> Result<(), Error> {
+        let eos_tokens = self.parser.token_env.tok_trie().eos_token_set();
+        for &token in tokens.iter().take_while(|&&token| !eos_tokens.is_allowed(token)) {
+            self.accept(token)?;
+        }
+        self.validate(&self.parser.parser).map(drop)
+    }
+
+    /// Validates the values that `parser` has captured since the last mask, and returns the backtracking left.
+    fn validate(&self, parser: &Parser) -> Result<usize, Error> {
+        let mut backtracks_left = self.backtracks_left;
         // A Lark grammar may have captures of its own, under other names.
         for (name, text) in &parser.captures()[self.validated..] {
             let index = name.strip_prefix(CAPTURE_PREFIX).and_then(|index| index.parse::<usize>().ok());
             if let Some(validator) = index.and_then(|index| self.validators.get(index)) {
-                validator.validate(text)?;
+                validator.validate(text, &mut backtracks_left)?;
             }
         }
-        Ok(())
+        Ok(backtracks_left)
     }
 
     fn failure(&self, cause: impl fmt::Display) -> Error {

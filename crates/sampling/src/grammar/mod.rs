@@ -2,6 +2,8 @@
 
 #[cfg(feature = "grammar")]
 mod assembly;
+#[cfg(all(feature = "grammar", not(target_family = "wasm")))]
+mod backtracking;
 #[cfg(feature = "grammar")]
 mod compiler;
 #[cfg(feature = "grammar")]

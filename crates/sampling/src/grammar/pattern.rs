@@ -5,6 +5,9 @@ use std::str::Chars;
 
 use llguidance::derivre::{self, RegexAst, RegexBuilder};
 
+#[cfg(not(target_family = "wasm"))]
+use super::backtracking::Backtracking;
+
 /// Look-around needs a backtracking matcher, which is too large for the browser's package.
 pub(super) const CAN_MATCH_LOOK_AROUND: bool = cfg!(not(target_family = "wasm"));
 const LOOK_AROUND: [&str; 4] = ["(?=", "(?!", "(?<=", "(?<!"];
@@ -15,7 +18,7 @@ const MAX_LOOK_AHEADS: usize = 4;
 pub(super) enum Search {
     Regular(Box<derivre::Regex>),
     #[cfg(not(target_family = "wasm"))]
-    Backtracking(Box<fancy_regex::Regex>),
+    Backtracking(Backtracking),
 }
 
 impl Search {
@@ -23,19 +26,20 @@ impl Search {
         let source = llguidance::regex_to_lark(&respell(pattern), "dw");
         #[cfg(not(target_family = "wasm"))]
         if relax(pattern).is_some() {
-            let regex = fancy_regex::Regex::new(&source).map_err(|cause| cause.to_string())?;
-            return Ok(Self::Backtracking(regex.into()));
+            return Ok(Self::Backtracking(Backtracking::new(source)?));
         }
         let mut builder = RegexBuilder::new();
         let expression = builder.mk(&RegexAst::SearchRegex(source)).map_err(|cause| cause.to_string())?;
         Ok(Self::Regular(builder.to_regex(expression).into()))
     }
 
-    pub fn is_match(&mut self, text: &str) -> Result<bool, String> {
+    /// Searches `text`. Any backtracking is taken from `backtracks_left`.
+    #[cfg_attr(target_family = "wasm", allow(unused_variables))]
+    pub fn is_match(&mut self, text: &str, backtracks_left: &mut usize) -> Result<bool, String> {
         match self {
             Self::Regular(regex) => Ok(regex.is_match(text)),
             #[cfg(not(target_family = "wasm"))]
-            Self::Backtracking(regex) => regex.is_match(text).map_err(|cause| cause.to_string()),
+            Self::Backtracking(regex) => regex.is_match(text, backtracks_left),
         }
     }
 }

@@ -13,6 +13,8 @@ use crate::{Error, Grammar, GrammarCompiler, Matcher, TokenBytes};
 
 /// The most pairs of a value and a subschema that one validation may compare.
 const MAX_STEPS: usize = 1_000_000;
+/// The most steps of backtracking for the patterns of all the values in one text.
+pub(super) const MAX_BACKTRACKS: usize = 10_000_000;
 /// The most subschemas inside each other, which bounds the stack.
 const MAX_DEPTH: usize = 256;
 
@@ -27,8 +29,9 @@ pub(super) struct Validator {
 }
 
 impl Validator {
-    pub fn validate(&self, text: &[u8]) -> Result<(), Error> {
-        let mut walk = Walk { root: &self.schema, patterns: HashMap::new(), steps: 0, depth: 0 };
+    pub fn validate(&self, text: &[u8], backtracks_left: &mut usize) -> Result<(), Error> {
+        let mut walk =
+            Walk { root: &self.schema, patterns: HashMap::new(), backtracks_left, steps: 0, depth: 0 };
         let outcome = match serde_json::from_slice(text) {
             Ok(value) => walk.check(&value, &self.schema),
             Err(cause) => Err(Fault::Undecided(cause.to_string())),
@@ -71,6 +74,7 @@ impl Fault {
 struct Walk<'a> {
     root: &'a Value,
     patterns: HashMap<&'a str, Search>,
+    backtracks_left: &'a mut usize,
     steps: usize,
     depth: usize,
 }
@@ -180,7 +184,7 @@ impl<'a> Walk<'a> {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(Search::new(source).map_err(undecided)?),
         };
-        search.is_match(text).map_err(undecided)
+        search.is_match(text, self.backtracks_left).map_err(undecided)
     }
 }
 

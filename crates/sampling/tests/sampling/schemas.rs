@@ -85,3 +85,21 @@ fn a_value_that_breaks_its_schema_is_an_error_that_names_the_keyword() {
         assert!(error.contains(&format!("the answer breaks its schema's `{keyword}` at $.v")), "{error}");
     }
 }
+
+#[test]
+fn all_the_values_of_a_text_share_one_limit_on_backtracking() {
+    let text = "a".repeat(15);
+    let item = json!({"type": "string", "pattern": "^(?!(?:a(?=a)|a(?!b))*c)"});
+    let list = Grammar::JsonSchema(json!({"type": "array", "items": item}));
+    let repeated = Grammar::Composed("start: @part_0+".to_owned(), vec![list]);
+    let matcher = compile(&repeated).unwrap();
+
+    assert_eq!(accepts(&matcher, &json!(vec!["a"; 500]).to_string()), Ok(true));
+    assert_eq!(accepts(&matcher, &json!([text]).to_string()), Ok(true));
+    let many_values: Vec<String> =
+        (0..150).map(|index| json!([format!("{text}{index}")]).to_string()).collect();
+    for costly in [json!(vec![&text; 150]).to_string(), many_values.concat()] {
+        let error = accepts(&matcher, &costly).unwrap_err().to_string();
+        assert!(error.contains("exceeds the limit on backtracking"), "{error}");
+    }
+}
