@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::task::{Context, Poll, ready};
 
 use futures_lite::{Stream, future};
@@ -87,6 +89,11 @@ impl Completion {
     ) -> Self {
         self.observer = Some(Observer(Box::new(observer)));
         self
+    }
+
+    /// Counts the tokens generated so far. The counter outlives a request that is cancelled and so has no usage.
+    pub fn token_counter(&self) -> Arc<AtomicUsize> {
+        self.events.token_counter.clone()
     }
 
     /// Whether the request asked for chunks.

@@ -1,6 +1,8 @@
 //! Merges the generations of one request into one stream of typed events.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 
 use futures_lite::StreamExt;
@@ -20,6 +22,8 @@ pub(super) struct EventStream {
     prompt_scores: PromptScores,
     ready: VecDeque<CompletionEvent>,
     usage: TotalUsage,
+    /// Counts the tokens that have been read from the choices.
+    pub token_counter: Arc<AtomicUsize>,
 }
 
 impl EventStream {
@@ -30,6 +34,7 @@ impl EventStream {
             prompt_scores,
             ready: VecDeque::new(),
             usage: TotalUsage::default(),
+            token_counter: Arc::default(),
         }
     }
 
@@ -79,6 +84,7 @@ impl EventStream {
         }
         match event {
             Event::Token(token) => {
+                self.token_counter.fetch_add(1, Ordering::Relaxed);
                 let parts = choice.parser.push(&token.text);
                 let log_probs = choice.log_probs.push(&token);
                 self.ready.extend(choice.delta(parts, log_probs));
