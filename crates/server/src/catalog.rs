@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use std::{fmt, io};
 
 use weftline::decide::Decider;
-use weftline::protocol::{ApiError, ListedModel, ServedModel};
+use weftline::protocol::{Abilities, ApiError, ListedModel, ServedModel};
 use weftline::{Builder, Model};
 
 /// A model on this machine, which a server can load and unload.
@@ -55,11 +55,13 @@ pub(crate) struct Entry {
     /// The model's name and files, without the details from its header.
     pub stored: ListedModel,
     described: OnceLock<ListedModel>,
+    /// Set by the first request that asks what the model can do.
+    pub abilities: OnceLock<Abilities>,
 }
 
 impl Entry {
     fn new(StoredModel(stored): StoredModel) -> Arc<Self> {
-        Arc::new(Self { stored, described: OnceLock::new() })
+        Arc::new(Self { stored, described: OnceLock::new(), abilities: OnceLock::new() })
     }
 
     pub fn name(&self) -> &str {

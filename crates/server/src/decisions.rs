@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::Uri;
 use axum::response::Response;
-use serde_json::json;
+use serde_json::{Value, json};
 use weftline::decide;
 use weftline::protocol::{ApiError, ServedModel};
 
@@ -13,7 +13,7 @@ use crate::app::App;
 use crate::body::RequestBody;
 use crate::request_log::RequestLog;
 use crate::response;
-use crate::selection::{self, Leased, ModelRequest};
+use crate::selection::{self, Leased, ModelRequest, Outcome};
 
 /// How the names of System One's hosted models begin. Its clients send `jev-latest` when their user names no
 /// model, so these names stand for the model of a one-model server.
@@ -32,12 +32,12 @@ impl ModelRequest for decide::Request {
 pub(crate) async fn ask(State(app): State<Arc<App>>, uri: Uri, request: Request) -> Response {
     let log = RequestLog::of(&request);
     match answer(&app, RequestBody::of(request), &log).await {
-        Ok(answers) => response::json(&json!(answers)),
+        Ok(answers) => response::json(&answers),
         Err(error) => app.refuse(&uri, error),
     }
 }
 
-async fn answer(app: &Arc<App>, body: RequestBody, log: &RequestLog) -> Result<decide::Response, ApiError> {
+async fn answer(app: &Arc<App>, body: RequestBody, log: &RequestLog) -> Result<Value, ApiError> {
     if body.is_multipart {
         return Err(ApiError::unsupported("assets", ": images cannot be read; send text only"));
     }
@@ -47,13 +47,18 @@ async fn answer(app: &Arc<App>, body: RequestBody, log: &RequestLog) -> Result<d
             .check_name(request.model.as_deref().filter(|name| !name.starts_with(SYSTEM_ONE_MODEL_PREFIX)))?;
         Ok(request)
     };
-    let Leased { lease, value: request } = selection::with_model(app, body, log, check_name).await?;
+    let Leased { lease, value: request } =
+        match selection::with_model(app, body, log, |_, _| Ok(None), check_name).await? {
+            Outcome::Read(leased) => leased,
+            Outcome::Answered(response) => return Ok(response),
+        };
     let served = lease.loaded().await?;
 
     let asking = served.decider().ask(&request);
     let mut answers = app.reading.drive(body_bytes, asking).await.map_err(api_error)?;
     answers.model = served.name().to_owned();
-    Ok(answers)
+    log.set_prompt_tokens(answers.usage.input_tokens as u64);
+    Ok(json!(answers))
 }
 
 fn api_error(error: decide::Error) -> ApiError {

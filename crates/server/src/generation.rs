@@ -23,12 +23,13 @@ pub(crate) async fn start(
     log: RequestLog,
     prepared: Prepared,
 ) -> Result<Completion, ApiError> {
+    log.set_prompt_tokens(prepared.prompt_tokens() as u64);
     let started = match prepared.grammar_bytes() {
         Some(bytes) => compile_and_start(app, lease, bytes, prepared).await?,
         None => app.reading.run(0, holding(lease, || prepared.start())).await?,
     };
-    log.begin_completion();
     let Leased { lease, value: completion } = started;
+    log.begin_completion(completion.token_counter());
     let metrics = app.metrics.clone();
     Ok(completion.on_event(move |event| {
         log.observe(event);

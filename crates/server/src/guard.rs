@@ -8,6 +8,10 @@ use axum::http::uri::Authority;
 use sha2::{Digest, Sha256};
 use weftline::protocol::{ApiError, Protocol};
 
+/// The schemes of the web views in Electron, Tauri and VS Code, which no page in a browser can have. Ollama allows
+/// these too. It also allows `file://`, which a downloaded page may have.
+const APP_SCHEMES: [&str; 4] = ["app://", "tauri://", "vscode-file://", "vscode-webview://"];
+
 /// Decides which requests the server answers.
 #[derive(Debug, Default)]
 pub(crate) struct Guard {
@@ -47,7 +51,8 @@ impl Guard {
     /// Whether web pages from `origin` may use the server.
     pub fn allows_origin(&self, origin: &HeaderValue) -> bool {
         let is_own = Uri::try_from(origin.as_bytes()).is_ok_and(|uri| uri.host().is_some_and(is_local));
-        is_own || origin.to_str().is_ok_and(|origin| is_listed(&self.origins, origin))
+        let is_app = APP_SCHEMES.iter().any(|scheme| origin.as_bytes().starts_with(scheme.as_bytes()));
+        is_own || is_app || origin.to_str().is_ok_and(|origin| is_listed(&self.origins, origin))
     }
 
     /// Refuses a request to a route of `protocol` unless it has the API key where the clients of any of `all_protocols`

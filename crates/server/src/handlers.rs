@@ -1,19 +1,21 @@
 //! The handlers that run a protocol's routes, and those of health, metrics and unknown paths.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::extract::{FromRequestParts, Path, Query, Request, State};
 use axum::http::{Method, Uri, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use weftline::gguf::Metadata;
-use weftline::protocol::{ApiError, Handler, Job, ListedModel, Protocol, ServedModel};
-use weftline::{Template, Tokenizer};
+use weftline::protocol::{
+    Abilities, ApiError, CheckBeforeLoad, Handler, Job, ListedModel, Protocol, ServedModel,
+};
 
 use crate::app::App;
 use crate::body::{self, RequestBody};
 use crate::request_log::RequestLog;
-use crate::selection::{self, Leased};
+use crate::selection::{self, Leased, Outcome};
 use crate::stage::unblock;
 use crate::{generation, metrics, response};
 
@@ -27,8 +29,9 @@ pub(crate) async fn run(
     let outcome = match handler {
         Handler::Get(describe) => list_models(app, describe).await,
         Handler::GetNamedModel(describe) => get_named_model(app, describe, request).await,
-        Handler::GetFromModel(describe) => get_from_model(app, describe, RequestLog::of(&request)).await,
-        Handler::Post(read) => post(&app, protocol, read, request).await,
+        Handler::GetFromModel(describe) => get_from_model(app, describe, request).await,
+        Handler::Post(read) => post(&app, protocol, |_, _| Ok(None), read, request).await,
+        Handler::CheckedPost(check, read) => post(&app, protocol, check, read, request).await,
         Handler::PostAboutModel(describe) => post_about_model(app, describe, request).await,
         Handler::Static { content_type, body } => Ok(response::static_text(content_type, body)),
     };
@@ -38,13 +41,17 @@ pub(crate) async fn run(
 async fn post(
     app: &Arc<App>,
     protocol: &'static Protocol,
+    check: CheckBeforeLoad,
     read: fn(&ServedModel, Value) -> Result<Job, ApiError>,
     request: Request,
 ) -> Result<Response, ApiError> {
     let log = RequestLog::of(&request);
     let body = RequestBody::of(request);
     let body_bytes = body.max_len();
-    let Leased { lease, value: mut job } = selection::with_model(app, body, &log, read).await?;
+    let Leased { lease, value: mut job } = match selection::with_model(app, body, &log, check, read).await? {
+        Outcome::Read(leased) => leased,
+        Outcome::Answered(answer) => return Ok(response::json(&answer)),
+    };
     let answer = loop {
         match job {
             Job::KeepAlive { idle_timeout, job: rest } => {
@@ -52,7 +59,11 @@ async fn post(
                 job = *rest;
             }
             Job::Respond(answer) => break answer,
-            Job::Await(future) => break app.reading.drive(body_bytes, future).await?,
+            Job::Await(future) => {
+                let evaluated = app.reading.drive(body_bytes, future).await?;
+                log.set_prompt_tokens(evaluated.prompt_tokens);
+                break evaluated.response;
+            }
             Job::Generate(prepared) => {
                 let completion = generation::start(app, &lease, log, *prepared).await?;
                 if completion.is_stream() {
@@ -93,16 +104,25 @@ async fn get_named_model(
 async fn get_from_model(
     app: Arc<App>,
     describe: fn(&ServedModel) -> Value,
-    log: RequestLog,
+    request: Request,
 ) -> Result<Response, ApiError> {
-    let lease = unblock(move || selection::lease_model(&app, None, &log)).await??;
+    let log = RequestLog::of(&request);
+    let Query(query) = Query::<HashMap<String, String>>::try_from_uri(request.uri())
+        .map_err(|error| ApiError::invalid("model", error))?;
+    let take_lease = move || {
+        let name = query.get("model").map(String::as_str).filter(|name| !name.is_empty());
+        let entry = app.pool.catalog.find(name)?;
+        log.set_model(entry.name());
+        app.pool.lease(&entry)
+    };
+    let lease = unblock(take_lease).await??;
     let served = lease.loaded().await?;
     Ok(response::json(&describe(&served)))
 }
 
 async fn post_about_model(
     app: Arc<App>,
-    describe: fn(&ListedModel, &Metadata, Option<&Template>, Option<&Tokenizer>) -> Value,
+    describe: fn(&ListedModel, &Metadata, Abilities) -> Value,
     request: Request,
 ) -> Result<Response, ApiError> {
     let log = RequestLog::of(&request);
@@ -120,12 +140,16 @@ async fn post_about_model(
             let served = pool.lease(&entry)?.served();
             let template = served.as_ref().and_then(|served| served.model().template().ok());
             let tokenizer = served.as_ref().map(|served| served.model().tokenizer());
-            return Ok(describe(&listed, &Metadata::new(), template, tokenizer));
+            let metadata = Metadata::new();
+            return Ok(describe(&listed, &metadata, Abilities::new(&metadata, template, tokenizer)));
         };
         let header = pool.catalog.builder_for(&entry).inspect(path)?;
-        let template = header.template().ok();
-        let tokenizer = header.tokenizer().ok();
-        Ok(describe(&listed, header.metadata(), template.as_ref(), tokenizer.as_ref()))
+        let abilities = entry.abilities.get_or_init(|| {
+            let template = header.template().ok();
+            let tokenizer = header.tokenizer().ok();
+            Abilities::new(header.metadata(), template.as_ref(), tokenizer.as_ref())
+        });
+        Ok(describe(&listed, header.metadata(), *abilities))
     };
     Ok(response::json(&app.reading.run(body_bytes, work).await?))
 }

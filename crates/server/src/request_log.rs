@@ -1,5 +1,6 @@
 //! One `tracing` event for each request, which is written when the response has ended.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -32,6 +33,9 @@ struct Line {
     /// The tokens after the first of each choice, and the time that they took.
     decoded_tokens: u64,
     decode_time: Duration,
+    prompt_tokens: Option<u64>,
+    token_counter: Option<Arc<AtomicUsize>>,
+    /// Only a completion that has run to its end has this.
     usage: Option<TotalUsage>,
 }
 
@@ -49,6 +53,8 @@ pub(crate) async fn log_request(mut request: Request, next: Next) -> Response {
         time_to_first_token: None,
         decoded_tokens: 0,
         decode_time: Duration::ZERO,
+        prompt_tokens: None,
+        token_counter: None,
         usage: None,
     })));
     request.extensions_mut().insert(log.clone());
@@ -72,9 +78,14 @@ impl RequestLog {
         self.line().body = Some(body.to_owned());
     }
 
+    pub fn set_prompt_tokens(&self, count: u64) {
+        self.line().prompt_tokens = Some(count);
+    }
+
     /// Records that the engine has the request. It counts as cancelled until its last event.
-    pub fn begin_completion(&self) {
+    pub fn begin_completion(&self, token_counter: Arc<AtomicUsize>) {
         let mut line = self.line();
+        line.token_counter = Some(token_counter);
         line.preparation = line.arrived.elapsed();
         line.error = Some("cancelled");
     }
@@ -117,15 +128,17 @@ impl Drop for Line {
     fn drop(&mut self) {
         let has_speed = self.decoded_tokens > 0 && !self.decode_time.is_zero();
         let tokens_per_second = self.decoded_tokens as f64 / self.decode_time.as_secs_f64();
+        let counted_tokens =
+            self.token_counter.as_ref().map(|counter| counter.load(Ordering::Relaxed) as u64);
         tracing::info!(
             target: "weftline_server::request",
             route = self.route,
             model = self.model,
             status = self.status,
             error = self.error,
-            prompt_tokens = self.usage.map(|usage| usage.prompt_tokens),
+            prompt_tokens = self.usage.map(|usage| usage.prompt_tokens).or(self.prompt_tokens),
             cached_tokens = self.usage.map(|usage| usage.cached_tokens),
-            generated_tokens = self.usage.map(|usage| usage.generated_tokens),
+            generated_tokens = self.usage.map(|usage| usage.generated_tokens).or(counted_tokens),
             first_token_ms = self.time_to_first_token.map(|time| time.as_millis()),
             tokens_per_second = has_speed.then(|| (tokens_per_second * 10.0).round() / 10.0),
             total_ms = self.arrived.elapsed().as_millis(),

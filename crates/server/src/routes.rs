@@ -49,7 +49,7 @@ fn mount(
             router.route(route.path, get(run))
         }
         Handler::GetNamedModel(_) => router.route(&format!("{}/{{*name}}", route.path), get(run)),
-        Handler::Post(_) | Handler::PostAboutModel(_) => {
+        Handler::Post(_) | Handler::CheckedPost(..) | Handler::PostAboutModel(_) => {
             router.route(route.path, layers::with_body(post(run), app))
         }
     }

@@ -7,6 +7,7 @@ use weftline::protocol::{ApiError, ServedModel};
 
 use crate::app::App;
 use crate::body::{self, RequestBody};
+use crate::catalog::Entry;
 use crate::pool::Lease;
 use crate::request_log::RequestLog;
 
@@ -34,23 +35,34 @@ pub(crate) struct Leased<T> {
     pub lease: Arc<Lease>,
 }
 
+/// What became of a request for a model.
+pub(crate) enum Outcome<T> {
+    /// The request has been read with its model.
+    Read(Leased<T>),
+    /// The request needed no model, and this is its response.
+    Answered(Value),
+}
+
 /// How far a request came in its first turn in the reading stage.
 enum FirstTurn<T, F> {
-    Done(T),
+    Done(Outcome<T>),
     /// The model is not loaded. The request waits as text, which takes far less memory than parsed JSON.
     NeedsLoad {
         json: String,
         work: F,
+        lease: Arc<Lease>,
     },
 }
 
-/// Runs `work` in the reading stage, with the request in `body` and the model that it selects.
+/// Runs `work` in the reading stage, with the request in `body` and the model that it selects. A load may unload
+/// other models, so `check_before_load` can refuse or answer a request that would start one.
 pub(crate) async fn with_model<R, T, F>(
     app: &Arc<App>,
     body: RequestBody,
     log: &RequestLog,
+    check_before_load: impl FnOnce(&str, R) -> Result<Option<Value>, ApiError> + Send + 'static,
     work: F,
-) -> Result<Leased<T>, ApiError>
+) -> Result<Outcome<T>, ApiError>
 where
     R: ModelRequest,
     T: Send + 'static,
@@ -66,27 +78,32 @@ where
                 log.set_body(&json);
             }
             let mut request = R::parse(&json)?;
-            let lease = lease_model(&app, request.model_name().map(|name| name.as_str()), &log)?;
-            let value = match lease.served() {
-                Some(served) => FirstTurn::Done(work(&served, with_full_name(request, &served))?),
-                None => FirstTurn::NeedsLoad { json, work },
+            let entry = select(&app, request.model_name().map(|name| name.as_str()), &log)?;
+            let Some(lease) = app.pool.lease_if_present(&entry) else {
+                if let Some(response) = check_before_load(entry.name(), request)? {
+                    return Ok(FirstTurn::Done(Outcome::Answered(response)));
+                }
+                return Ok(FirstTurn::NeedsLoad { json, work, lease: app.pool.lease(&entry)? });
             };
-            Ok(Leased { value, lease })
+            let Some(served) = lease.served() else {
+                return Ok(FirstTurn::NeedsLoad { json, work, lease });
+            };
+            let value = work(&served, with_full_name(request, &served))?;
+            Ok(FirstTurn::Done(Outcome::Read(Leased { value, lease })))
         }
     });
-    let Leased { lease, value } = first_turn.await?;
-    match value {
-        FirstTurn::Done(value) => Ok(Leased { value, lease }),
-        FirstTurn::NeedsLoad { json, work } => {
+    match first_turn.await? {
+        FirstTurn::Done(outcome) => Ok(outcome),
+        FirstTurn::NeedsLoad { json, work, lease } => {
             let served = lease.loaded().await?;
             let second_turn = move || work(&served, with_full_name(R::parse(&json)?, &served));
-            app.reading.run(bytes, holding(&lease, second_turn)).await
+            app.reading.run(bytes, holding(&lease, second_turn)).await.map(Outcome::Read)
         }
     }
 }
 
-/// Takes a lease on the model `name`. A one-model server gives its model whatever the name. This reads the disk.
-pub(crate) fn lease_model(app: &App, name: Option<&str>, log: &RequestLog) -> Result<Arc<Lease>, ApiError> {
+/// Finds the model `name`. A one-model server gives its model whatever the name. This reads the disk.
+fn select(app: &App, name: Option<&str>, log: &RequestLog) -> Result<Arc<Entry>, ApiError> {
     let name = name.filter(|name| !name.is_empty());
     if let Some(name) = name {
         log.set_model(name);
@@ -96,7 +113,7 @@ pub(crate) fn lease_model(app: &App, name: Option<&str>, log: &RequestLog) -> Re
         None => app.pool.catalog.find(name)?,
     };
     log.set_model(entry.name());
-    app.pool.lease(&entry)
+    Ok(entry)
 }
 
 /// Makes `work` keep a lease. Work on another thread goes on after its client has left, and still holds the model.

@@ -7,6 +7,7 @@ use futures_lite::{Stream, future};
 use weftline_chat::ReplyParser;
 
 use crate::answer_stops::AnswerStops;
+use crate::constraint::ValidatedEvents;
 use crate::{CancelHandle, Error, Event, Model, Parts, Reply, Result};
 
 /// A reply that is being generated: both a blocking [`Iterator`] and an async [`Stream`] of [`Event`]s.
@@ -30,6 +31,7 @@ pub(crate) struct RequestSummary {
     pub seed: u64,
     pub parser: ReplyParser,
     pub answer_stops: Option<AnswerStops>,
+    pub validated: Option<Box<ValidatedEvents>>,
 }
 
 impl Generation {
@@ -96,21 +98,34 @@ impl Stream for Generation {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { events, summary, .. } = self.get_mut();
-        let Some(stops) = &mut summary.answer_stops else {
-            return Pin::new(events).poll_next(context).map_err(Into::into);
+        let mut poll_event = || poll_with_stops(events, summary.answer_stops.as_mut(), context);
+        match &mut summary.validated {
+            Some(validated) => validated.poll_next(poll_event),
+            None => poll_event(),
+        }
+    }
+}
+
+/// The engine's next event, as `stops` rewrites it.
+fn poll_with_stops(
+    events: &mut weftline_engine::Generation,
+    stops: Option<&mut AnswerStops>,
+    context: &mut Context<'_>,
+) -> Poll<Option<Result<Event>>> {
+    let Some(stops) = stops else {
+        return Pin::new(events).poll_next(context).map_err(Into::into);
+    };
+    loop {
+        if let Some(event) = stops.pop() {
+            return Poll::Ready(Some(Ok(event)));
+        }
+        let Some(event) = ready!(Pin::new(&mut *events).poll_next(context)) else {
+            return Poll::Ready(None);
         };
-        loop {
-            if let Some(event) = stops.pop() {
-                return Poll::Ready(Some(Ok(event)));
-            }
-            let Some(event) = ready!(Pin::new(&mut *events).poll_next(context)) else {
-                return Poll::Ready(None);
-            };
-            let had_matched = stops.has_matched();
-            stops.push(event?);
-            if stops.has_matched() && !had_matched {
-                events.cancel_handle().cancel();
-            }
+        let had_matched = stops.has_matched();
+        stops.push(event?);
+        if stops.has_matched() && !had_matched {
+            events.cancel_handle().cancel();
         }
     }
 }

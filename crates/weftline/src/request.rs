@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use weftline_kernels::MaybeSend;
 
 use crate::answer_stops::AnswerStops;
-use crate::constraint::Masks;
+use crate::constraint::{Masks, ValidatedEvents};
 use crate::generation::RequestSummary;
 use crate::input::{RequestInput, Resolved, Tokenized};
 use crate::{Conversation, Error, Generation, Grammar, Model, Result, Settings, Snapshot, Tool, ToolChoice};
@@ -180,6 +180,7 @@ impl Request {
             seed: self.settings.seed,
             parser,
             answer_stops,
+            validated: matcher.as_ref().and_then(ValidatedEvents::new),
         };
         let mut request = self
             .options

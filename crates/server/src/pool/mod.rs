@@ -94,6 +94,20 @@ impl Pool {
         Ok(Arc::new(Lease { pool: self.clone(), entry: entry.clone(), id }))
     }
 
+    /// Takes a lease on a model only if it is loaded or loading.
+    pub fn lease_if_present(self: &Arc<Self>, entry: &Arc<Entry>) -> Option<Arc<Lease>> {
+        let id = self.update(|state| {
+            let id = state.current(entry.name())?;
+            let resident = state.get(id);
+            if resident.served().is_none() && resident.leases >= MAX_WAITING_REQUESTS {
+                return None;
+            }
+            state.begin_lease(id);
+            Some(id)
+        })?;
+        Some(Arc::new(Lease { pool: self.clone(), entry: entry.clone(), id }))
+    }
+
     /// The model's entry in a list, with what it holds if it is loaded. This reads the disk.
     pub fn describe(&self, entry: &Entry) -> ListedModel {
         let mut listed = self.catalog.describe(entry);

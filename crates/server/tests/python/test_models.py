@@ -51,6 +51,10 @@ def mixed_requests():
                 ("/v1/completions", {**sampling, "prompt": text, "n": 2, "ignore_eos": True}),
                 ("/v1/embeddings", {"model": model, "input": text}),
                 ("/tokenize", {"model": model, "prompt": text}),
+                ("/v1/responses", {**sampling, "input": text, "regex": "[a-z]{5,9}", "store": False}),
+                ("/v1/messages", {**chat, "regex": "[a-z]{5,9}"}),
+                ("/api/chat", {**chat, "stream": False}),
+                ("/api/generate", {**sampling, "prompt": text, "stream": False}),
             ]
     return requests
 
@@ -67,7 +71,11 @@ def answer(server, path, body):
             chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks
         )
     response = json.loads(text)
-    return response.get("model"), response.get("choices") or response.get("data") or response["tokens"]
+    if path == "/v1/responses":
+        return response["model"], [item["content"] for item in response["output"]]
+    fields = ["choices", "data", "tokens", "content", "message", "response"]
+    [content] = [response[field] for field in fields if field in response]
+    return response.get("model"), content
 
 
 def leave_early(server, model):
@@ -99,7 +107,7 @@ def test_mixed_requests_over_three_models_with_room_for_two_lose_nothing_and_lea
     for name, file in zip(ARCHITECTURES, FILES, strict=True):
         with serve(file, "--name", name, *TINY_FLAGS) as alone:
             expected += [answer(alone, path, body) for path, body in requests if body["model"] == name]
-    assert len({json.dumps(expected[start][1]) for start in range(0, len(requests), 6)}) == 9
+    assert len({json.dumps(expected[start][1]) for start in range(0, len(requests), 10)}) == 9
 
     flags = [*NAME_FLAGS, *TINY_FLAGS, "--max-models", "2", "--idle-timeout", "1"]
     with serve(*FILES, *flags) as server, concurrent.futures.ThreadPoolExecutor(16) as pool:
@@ -219,6 +227,28 @@ def test_each_request_has_a_log_line_without_its_prompt(stream):
     assert "error" not in fields
     assert (refused["status"], refused["error"]) == ("400", '"invalid_value"')
     assert "secret" not in "".join(server.log)
+
+
+def test_embeddings_decisions_and_cancelled_replies_log_their_tokens():
+    decision = {"state": "Hi", "questions": {"kind": {"type": "noul", "instructions": "Is it kind?"}}}
+    with serve_tiny() as server:
+        for path, body in [
+            ("/v1/embeddings", {"input": "Hi"}),
+            ("/api/embed", {"input": "Hi"}),
+            ("/api/embeddings", {"prompt": "Hi"}),
+            ("/v1/systemone", decision),
+        ]:
+            assert int(logged(server, path, body)["prompt_tokens"]) > 0, path
+
+        body = {"prompt": [5, 6, 7], "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with contextlib.closing(server.connect()) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body), HEADERS)
+            with connection.getresponse() as response:
+                while not response.readline().startswith(b"data: "):
+                    pass
+        wait_until(lambda: "cancelled" in server.log[-1])
+    assert " prompt_tokens=3 " in server.log[-1]
+    assert re.search(r" generated_tokens=[1-9]", server.log[-1])
 
 
 def test_a_client_cannot_forge_a_log_line():

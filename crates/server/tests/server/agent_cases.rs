@@ -138,3 +138,75 @@ weftline_testkit::needs_test_data! {
         assert!(found.is_empty(), "{}", found.join("\n"));
     }
 }
+
+/// A server whose model writes calls in Mistral's format, where a call ends with its JSON.
+fn mistral_rig() -> Rig {
+    let template = "{# tools [ARGS] #}{% for message in messages %}{{ message.content }}{% endfor %}";
+    Rig::of(|builder| builder.chat_template(template), |server| server)
+}
+
+#[test]
+fn a_call_that_breaks_its_strict_schema_is_never_complete() {
+    let rig = mistral_rig();
+    let set = json!({"type": "array", "items": {"type": "string"}, "uniqueItems": true});
+    let schema = json!({"type": "object", "properties": {"t": set}, "required": ["t"]});
+    let tools = json!([{"type": "function", "name": "tag", "parameters": schema, "strict": true}]);
+    for (second, is_valid) in [("b", true), ("a", false)] {
+        let call = format!(r#"[TOOL_CALLS]tag[ARGS]{{"t":["a","{second}"]}}"#);
+        for limit in [call.len(), call.len() + 10] {
+            let mut request =
+                json!({"input": "Hi", "tools": tools, "tool_choice": "required", "temperature": 0});
+            request["max_output_tokens"] = limit.into();
+            request["stream"] = true.into();
+            script(&rig, &call, Delivery::SingleBytes);
+            let body = rig.ask("POST /v1/responses", &request).body;
+            assert_eq!(body.contains(r#""status":"completed""#), is_valid, "{body}");
+            assert_eq!(body.contains("breaks its schema's `uniqueItems`"), !is_valid, "{body}");
+
+            request["stream"] = false.into();
+            script(&rig, &call, Delivery::SingleBytes);
+            assert_eq!(rig.ask("POST /v1/responses", &request).status, if is_valid { 200 } else { 400 });
+        }
+    }
+}
+
+const MALFORMED_CALLS: [&str; 2] =
+    [r#"[TOOL_CALLS]weather[ARGS]{"city":"Riga" oops}"#, r#"[TOOL_CALLS]weather[ARGS]{"city":"Riga""#];
+
+#[test]
+fn a_malformed_call_ends_an_anthropic_stream_with_an_error() {
+    let rig = mistral_rig();
+    let tools = json!([{"name": "weather", "input_schema": {"type": "object"}}]);
+    let messages = json!([{"role": "user", "content": "Hi"}]);
+    let request =
+        json!({"messages": messages, "tools": tools, "max_tokens": 99, "temperature": 0, "stream": true});
+    for call in MALFORMED_CALLS {
+        script(&rig, call, Delivery::SingleBytes);
+        let body = rig.ask("POST /v1/messages", &request).body;
+        let last_event = body.trim_end().rsplit("\n\n").next().unwrap();
+        assert!(
+            last_event.starts_with("event: error") && last_event.contains("malformed tool call"),
+            "{body}"
+        );
+        assert!(!body.contains("content_block_stop"), "{body}");
+    }
+}
+
+#[test]
+fn a_malformed_call_is_text_for_ollama_whether_streamed_or_not() {
+    let rig = mistral_rig();
+    let tools = json!([{"function": {"name": "weather", "parameters": {"type": "object"}}}]);
+    let mut request = json!({"messages": [{"role": "user", "content": "Hi"}], "tools": tools});
+    request["options"] = json!({"temperature": 0});
+    for call in MALFORMED_CALLS {
+        for stream in [false, true] {
+            request["stream"] = stream.into();
+            script(&rig, call, Delivery::SingleBytes);
+            let body = rig.ask("POST /api/chat", &request).body;
+            let lines: Vec<Value> = body.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+            let text: String = lines.iter().filter_map(|line| line["message"]["content"].as_str()).collect();
+            assert_eq!(text, call);
+            assert_eq!(lines.last().unwrap()["done_reason"], "stop");
+        }
+    }
+}

@@ -249,9 +249,10 @@ fn a_long_integer_argument_keeps_its_digits() {
 #[test]
 fn a_call_that_is_cut_short_does_not_stop_for_tool_use() {
     let rig = Rig::new();
-    rig.script(r#"<function name="note"><param name="title">red ki"#);
-    let message =
-        accumulate(&events(&rig.ask(MESSAGES, &request(json!({"tools": [note_tool()], "stream": true})))));
+    rig.script(&format!(r#"<function name="note"><param name="title">{}"#, "1".repeat(100)));
+    let body = request(json!({"tools": [note_tool()], "stream": true, "max_tokens": 60}));
+    let message = accumulate(&events(&rig.ask(MESSAGES, &body)));
+    assert_eq!(message["content"][0]["type"], "tool_use");
     assert_eq!(message["stop_reason"], "max_tokens");
 }
 

@@ -129,6 +129,10 @@ fn foreign_hosts_and_origins_must_be_allowed() {
         "Host: port.test:80",
         "Origin: http://127.0.0.1:5173",
         "Origin: https://app.test",
+        "Origin: app://obsidian.md",
+        "Origin: tauri://app",
+        "Origin: vscode-file://vscode-app",
+        "Origin: vscode-webview://x",
     ];
     for header in allowed {
         assert_eq!(rig.get("/v1/models", &[header]).json()["data"][0]["id"], "tiny", "{header}");
@@ -136,7 +140,14 @@ fn foreign_hosts_and_origins_must_be_allowed() {
     for host in ["other.test", "localhost.other.test", "192.0.2.1", "llm.test.other.test", "port.test:81"] {
         assert_eq!(rig.get("/v1/models", &[&format!("Host: {host}")]).failure(), "403 host_not_allowed");
     }
-    for origin in ["https://other.test", "null", "http://localhost.other.test", "http://app.test"] {
+    for origin in [
+        "https://other.test",
+        "null",
+        "file://",
+        "https://tauri",
+        "http://localhost.other.test",
+        "http://app.test",
+    ] {
         assert_eq!(
             rig.get("/v1/models", &[&format!("Origin: {origin}")]).failure(),
             "403 origin_not_allowed"

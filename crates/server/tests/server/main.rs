@@ -2,6 +2,7 @@
 
 mod agent_cases;
 mod anthropic;
+mod borrowed_fields;
 mod client;
 mod events;
 mod guards;

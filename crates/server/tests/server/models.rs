@@ -406,6 +406,57 @@ fn a_list_has_each_models_details_and_keep_alive_sets_its_stay() {
     let day = expiry(json!("24h"));
     let never = expiry(json!(-1));
     assert!(default < day && day < never, "{default} {day} {never}");
+    assert!(day < expiry(json!(1e18)));
+    assert_eq!(fleet.client.ask("POST /api/show", &json!({"model": "b"})).json(), shown);
     assert_eq!(keep_alive(json!(0)), json!([]));
     wait_until(|| fleet.device().in_memory().is_empty());
+}
+
+#[test]
+fn an_unload_or_a_request_of_the_wrong_shape_loads_nothing() {
+    let fleet = Fleet::with_room_for(1);
+    fleet.use_models(&["a"]);
+    let ask = |path: &str, body: Value| fleet.client.ask(&format!("POST {path}"), &body);
+    let unload = json!({"model": "b", "keep_alive": 0});
+    for path in ["/api/generate", "/api/chat"] {
+        assert_eq!(ask(path, unload.clone()).json()["done_reason"], "unload");
+    }
+    assert_eq!(ask("/api/embed", unload.clone()).json()["embeddings"], json!([]));
+    assert_eq!(ask("/api/embeddings", unload).json()["embedding"], json!([]));
+    for path in [
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v1/responses",
+        "/v1/messages",
+        "/api/chat",
+        "/api/generate",
+        "/api/embed",
+    ] {
+        let body = json!({"model": "b", "messages": 1, "prompt": true, "input": true});
+        assert_eq!(ask(path, body).status, 400, "{path}");
+    }
+    assert_eq!(fleet.device().loads.len(), 1);
+    assert_eq!(fleet.device().in_memory(), ["a"]);
+}
+
+#[test]
+fn the_query_selects_the_model_of_tokenizer_info() {
+    let fleet = Fleet::new(&["a", "b"], |server| server);
+    let get = |query: &str| fleet.client.get(&format!("/tokenizer_info{query}"), &[]);
+    assert_eq!(get("").failure(), "400 missing_required_parameter");
+    assert_eq!(get("?model=other").failure(), "404 model_not_found");
+    assert!(get("?model=b%3Alatest").json()["eos_token"].is_string());
+    assert_eq!(fleet.device().in_memory(), ["b"]);
+}
+
+#[test]
+fn the_list_of_models_has_anthropics_fields() {
+    let fleet = Fleet::new(&["a", "b"], |server| server);
+    let list = fleet.client.get("/v1/models", &[]).json();
+    assert_eq!(list["has_more"], false);
+    assert_eq!(list["last_id"], "b");
+    assert_eq!(list["data"][0]["type"], "model");
+    assert_eq!(list["data"][0]["display_name"], "a");
+    assert!(list["data"][0]["created_at"].as_str().unwrap().ends_with('Z'));
 }

@@ -9,9 +9,6 @@ use super::content::Content;
 use crate::protocol::{ApiError, JsonRequest};
 use crate::{ChatRequest, Message, Role, ToolCall};
 
-/// Claude Code begins its system prompt with a line that starts so, and that differs in every request.
-const BILLING_HEADER: &str = "x-anthropic-billing-header:";
-
 #[derive(Deserialize)]
 struct ConversationFields {
     #[serde(default)]
@@ -49,8 +46,7 @@ pub(super) fn read(json: &mut JsonRequest) -> Result<ChatRequest, ApiError> {
     }
 
     let mut messages = Vec::new();
-    let system = Content::read_text(&fields.system, "system")?;
-    let instructions = without_billing_header(&system);
+    let instructions = Content::read_text(&fields.system, "system")?;
     if !instructions.is_empty() {
         messages.push(Message::system(instructions));
     }
@@ -71,14 +67,6 @@ pub(super) fn read(json: &mut JsonRequest) -> Result<ChatRequest, ApiError> {
     let mut chat = ChatRequest::new(messages);
     chat.continue_final_message = is_prefill;
     Ok(chat)
-}
-
-/// The billing header means nothing to a model, and would leave no two prompts with a prefix to cache.
-fn without_billing_header(system: &str) -> &str {
-    if !system.starts_with(BILLING_HEADER) {
-        return system;
-    }
-    system.split_once('\n').map_or("", |(_header, instructions)| instructions)
 }
 
 fn read_turns(messages: Vec<InputMessage>) -> Result<Vec<Turn>, ApiError> {

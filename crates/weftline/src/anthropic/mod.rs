@@ -20,8 +20,8 @@ use crate::protocol::{ApiError, Framing, Handler, Job, Protocol, Route, ServedMo
 /// The table with which a server serves Anthropic's Messages API.
 pub static PROTOCOL: Protocol = Protocol {
     routes: &[
-        Route { path: "/v1/messages", handler: Handler::Post(create_message) },
-        Route { path: "/v1/messages/count_tokens", handler: Handler::Post(count_tokens) },
+        Route { path: "/v1/messages", handler: Handler::CheckedPost(check_message, create_message) },
+        Route { path: "/v1/messages/count_tokens", handler: Handler::CheckedPost(check_count, count_tokens) },
     ],
     route_hint: "Anthropic's are /v1/messages and /v1/messages/count_tokens",
     key_header: "x-api-key",
@@ -34,6 +34,14 @@ pub static PROTOCOL: Protocol = Protocol {
         keep_alive: "event: ping\ndata: {\"type\":\"ping\"}\n\n",
     },
 };
+
+fn check_message(_model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    read_request(body).map(|_| None)
+}
+
+fn check_count(_model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    request::read_count(body).map(|_| None)
+}
 
 fn create_message(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
     let request = read_request(body)?;

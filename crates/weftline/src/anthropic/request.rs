@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{messages, tools};
+use crate::openai::{read_shared_fields, read_tool_options, with_reasoning};
 use crate::protocol::{ApiError, CompletionInput, CompletionRequest, JsonRequest, set_reasoning_effort};
 use crate::{ChatRequest, Grammar};
 
@@ -65,12 +66,11 @@ enum OutputFormat {
 
 /// Reads the body of a request to `/v1/messages`.
 pub fn read_request(body: Value) -> Result<CompletionRequest, ApiError> {
-    let (chat, fields) = read(body)?;
-    let mut request = CompletionRequest::new(CompletionInput::Chat(chat));
+    let (mut request, fields) = read(body)?;
     request.max_tokens = Some(fields.max_tokens.ok_or_else(|| ApiError::missing("max_tokens"))?);
     request.stream = fields.stream;
     request.stream_usage = true;
-    request.stop = fields.stop_sequences;
+    request.stop.extend(fields.stop_sequences);
     request.sampling.temperature = fields.temperature;
     request.sampling.top_k = fields.top_k;
     request.sampling.top_p = fields.top_p;
@@ -79,6 +79,12 @@ pub fn read_request(body: Value) -> Result<CompletionRequest, ApiError> {
         return Err(ApiError::invalid("output_format", "give only one of it and `output_config.format`"));
     }
     if let Some(OutputFormat::JsonSchema { schema }) = fields.output_config.format.or(fields.output_format) {
+        if request.constraint.is_some() {
+            return Err(ApiError::invalid(
+                "output_config",
+                "its `format` must be the request's only constraint",
+            ));
+        }
         request.constraint = Some(Grammar::JsonSchema(schema.into()));
     }
     Ok(request)
@@ -86,16 +92,21 @@ pub fn read_request(body: Value) -> Result<CompletionRequest, ApiError> {
 
 /// Reads a request to count tokens. It may also have the fields that only matter for a reply.
 pub(super) fn read_count(body: Value) -> Result<ChatRequest, ApiError> {
-    let (chat, _) = read(body)?;
+    let (request, _) = read(body)?;
+    let CompletionInput::Chat(chat) = request.input else {
+        unreachable!("a request for a message holds a conversation");
+    };
     Ok(chat)
 }
 
-/// Reads everything that decides the prompt into a [`ChatRequest`], and checks the other fields.
-fn read(body: Value) -> Result<(ChatRequest, RequestFields), ApiError> {
+/// Reads everything that decides the prompt, and the fields that clients bring from Chat Completions, such as
+/// `seed`. The other fields of Anthropic's are checked and returned.
+fn read(body: Value) -> Result<(CompletionRequest, RequestFields), ApiError> {
     let mut json = JsonRequest::new(body)?;
     json.limit_values(&[])?;
     let mut chat = messages::read(&mut json)?;
     tools::read(&mut json, &mut chat)?;
+    read_tool_options(&mut json, &mut chat)?;
     let fields: RequestFields = json.take()?;
     for (name, neutral_json) in UNSUPPORTED {
         json.refuse_unless(name, neutral_json)?;
@@ -103,16 +114,22 @@ fn read(body: Value) -> Result<(ChatRequest, RequestFields), ApiError> {
     for name in WITHOUT_EFFECT {
         json.take_value(name);
     }
-    json.ignore_unread()?;
+    json.refuse_unless("n", "1")?;
 
     chat.chat_template_kwargs.clone_from(&fields.chat_template_kwargs);
-    // In this API reasoning is off unless `thinking` turns it on, whatever the effort.
+    if let Some(thinking) = &fields.thinking
+        && !chat.sets_thinking()
+    {
+        chat = chat.thinking(thinking.mode != ThinkingMode::Disabled);
+    }
+    chat = with_reasoning(chat, &mut json)?;
+    // In this API reasoning is off unless the request turns it on, whatever `output_config.effort` is.
     if !chat.sets_thinking() {
-        let is_on = fields.thinking.as_ref().is_some_and(|thinking| thinking.mode != ThinkingMode::Disabled);
-        chat = chat.thinking(is_on);
+        chat = chat.thinking(false);
     }
     if let Some(effort) = &fields.output_config.effort {
         set_reasoning_effort(&mut chat, "output_config.effort", effort)?;
     }
-    Ok((chat, fields))
+    let request = read_shared_fields(CompletionRequest::new(CompletionInput::Chat(chat)), json)?;
+    Ok((request, fields))
 }

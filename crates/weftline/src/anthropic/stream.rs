@@ -31,6 +31,10 @@ enum BlockKind {
 }
 
 impl Encoder for MessageEncoder {
+    fn fails_on_malformed_call(&self) -> bool {
+        true
+    }
+
     fn chunks(&mut self, event: CompletionEvent) -> Vec<Value> {
         match event {
             CompletionEvent::Started { prompt_tokens, .. } => {

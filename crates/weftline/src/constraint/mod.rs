@@ -3,11 +3,13 @@
 #[cfg_attr(not(target_family = "wasm"), path = "threaded.rs")]
 #[cfg_attr(target_family = "wasm", path = "inline.rs")]
 mod masks;
+mod validated;
 
 use weftline_sampling::{GrammarCompiler, TokenBytes};
 use weftline_tokenize::TokenKind;
 
 pub(crate) use self::masks::Masks;
+pub(crate) use self::validated::ValidatedEvents;
 use crate::Tokenizer;
 
 /// Builds a grammar compiler for a model with `vocabulary` logits. The tokenizer may have more or fewer tokens.

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::encoder::{ResponseEncoder, Shape};
 use super::keep_alive::KeepAlive;
 use super::request::read_shared_fields;
-use crate::protocol::{ApiError, CompletionInput, Job, JsonRequest, ServedModel};
+use crate::protocol::{ApiError, CompletionInput, CompletionRequest, Job, JsonRequest, ServedModel};
 use crate::{ChatRequest, Message, Role, Tool, ToolCall};
 
 #[derive(Deserialize)]
@@ -19,16 +19,33 @@ struct ChatFields {
     tools: Vec<Map<String, Value>>,
 }
 
-pub(super) fn answer(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
+/// Takes a request's `keep_alive` and the reply that it asks for. One without messages only loads or unloads.
+fn read(body: Value) -> Result<(KeepAlive, Option<CompletionRequest>), ApiError> {
     let mut json = JsonRequest::new(body)?;
     json.limit_values(&[])?;
     let keep_alive = KeepAlive::read(&mut json)?;
     let fields: ChatFields = json.take()?;
-    let encoder = ResponseEncoder::new(Shape::Chat, served.name());
     if fields.messages.is_empty() {
-        return Ok(keep_alive.apply(Job::Respond(encoder.empty_response(keep_alive.done_reason()))));
+        return Ok((keep_alive, None));
     }
     let request = read_shared_fields(CompletionInput::Chat(read_conversation(fields)?), json)?;
+    Ok((keep_alive, Some(request)))
+}
+
+/// Checks a request for a model that is not loaded, and answers it if it only unloads that model.
+pub(super) fn check(model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    let (keep_alive, request) = read(body)?;
+    let only_unloads = request.is_none() && keep_alive.unloads();
+    Ok(only_unloads
+        .then(|| ResponseEncoder::new(Shape::Chat, model).empty_response(keep_alive.done_reason())))
+}
+
+pub(super) fn answer(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
+    let (keep_alive, request) = read(body)?;
+    let encoder = ResponseEncoder::new(Shape::Chat, served.name());
+    let Some(request) = request else {
+        return Ok(keep_alive.apply(Job::Respond(encoder.empty_response(keep_alive.done_reason()))));
+    };
     let prepared = served.prepare(request, Box::new(encoder))?;
     Ok(keep_alive.apply(Job::Generate(Box::new(prepared))))
 }

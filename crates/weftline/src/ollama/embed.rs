@@ -10,7 +10,7 @@ use weftline_decide::{EmbedRequest, Embeddings, Error as DecideError};
 use super::encoder::nanoseconds;
 use super::keep_alive::KeepAlive;
 use crate::Error;
-use crate::protocol::{ApiError, Job, JsonRequest, ServedModel};
+use crate::protocol::{ApiError, Evaluated, Job, JsonRequest, ServedModel};
 
 /// The most texts in one request.
 const MAX_INPUTS: usize = 2048;
@@ -45,15 +45,34 @@ struct Batch {
     dimensions: Option<usize>,
 }
 
-/// Answers `/api/embed`, whose vectors have length 1. A request without texts only loads the model.
-pub(super) fn answer_batch(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
-    let started = Instant::now();
-    let (fields, keep_alive): (BatchFields, _) = read(served, body)?;
-    let texts = match fields.input {
+fn texts_of(input: Option<Input>) -> Vec<String> {
+    match input {
         Some(Input::Many(texts)) => texts,
         Some(Input::One(text)) if !text.is_empty() => vec![text],
         _ => Vec::new(),
-    };
+    }
+}
+
+/// Checks a request to `/api/embed` for a model that is not loaded, and answers it if it only unloads that model.
+pub(super) fn check_batch(model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    let (fields, keep_alive): (BatchFields, _) = read(body)?;
+    let only_unloads = texts_of(fields.input).is_empty() && keep_alive.unloads();
+    Ok(only_unloads.then(|| json!({"model": model, "embeddings": []})))
+}
+
+/// Like [`check_batch`], for `/api/embeddings`.
+pub(super) fn check_single(_model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    let (fields, keep_alive): (SingleFields, _) = read(body)?;
+    Ok((fields.prompt.is_empty() && keep_alive.unloads()).then(|| json!({"embedding": []})))
+}
+
+/// Answers `/api/embed`, whose vectors have length 1. A request without texts only loads the model.
+/// Vectors from the wrong model would go unnoticed, so both routes check the model's name.
+pub(super) fn answer_batch(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
+    let started = Instant::now();
+    served.check_name(body["model"].as_str())?;
+    let (fields, keep_alive): (BatchFields, _) = read(body)?;
+    let texts = texts_of(fields.input);
     if texts.is_empty() {
         return Ok(keep_alive.apply(Job::Respond(json!({"model": served.name(), "embeddings": []}))));
     }
@@ -69,19 +88,21 @@ pub(super) fn answer_batch(served: &ServedModel, body: Value) -> Result<Job, Api
     let served = served.clone();
     Ok(keep_alive.apply(Job::Await(Box::pin(async move {
         let embeddings = batch.embed(&served).await?;
-        Ok(json!({
+        let response = json!({
             "model": served.name(),
             "embeddings": embeddings.vectors,
             "total_duration": nanoseconds(started.elapsed()),
             "load_duration": 0,
             "prompt_eval_count": embeddings.tokens,
-        }))
+        });
+        Ok(Evaluated { response, prompt_tokens: embeddings.tokens as u64 })
     }))))
 }
 
 /// Answers `/api/embeddings`, whose one vector is not normalized.
 pub(super) fn answer_single(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
-    let (fields, keep_alive): (SingleFields, _) = read(served, body)?;
+    served.check_name(body["model"].as_str())?;
+    let (fields, keep_alive): (SingleFields, _) = read(body)?;
     if fields.prompt.is_empty() {
         return Ok(keep_alive.apply(Job::Respond(json!({"embedding": []}))));
     }
@@ -89,13 +110,13 @@ pub(super) fn answer_single(served: &ServedModel, body: Value) -> Result<Job, Ap
     let served = served.clone();
     Ok(keep_alive.apply(Job::Await(Box::pin(async move {
         let embeddings = batch.embed(&served).await?;
-        Ok(json!({"embedding": embeddings.vectors[0]}))
+        let response = json!({"embedding": embeddings.vectors[0]});
+        Ok(Evaluated { response, prompt_tokens: embeddings.tokens as u64 })
     }))))
 }
 
-/// Reads a route's own fields. Vectors from the wrong model would go unnoticed, so this checks the model's name.
-fn read<T: DeserializeOwned>(served: &ServedModel, body: Value) -> Result<(T, KeepAlive), ApiError> {
-    served.check_name(body["model"].as_str())?;
+/// Reads a route's own fields.
+fn read<T: DeserializeOwned>(body: Value) -> Result<(T, KeepAlive), ApiError> {
     let mut json = JsonRequest::new(body)?;
     json.limit_values(&[])?;
     let fields = json.take()?;

@@ -92,11 +92,15 @@ impl ResponseEncoder {
 }
 
 impl Encoder for ResponseEncoder {
+    /// A call's arguments are an object in this API, so a call is sent only when it is whole.
+    fn streams_calls(&self) -> bool {
+        false
+    }
+
     fn chunks(&mut self, event: CompletionEvent) -> Vec<Value> {
         let nothing = Message::assistant("");
         match event {
             CompletionEvent::Delta { parts, log_probs, .. } => {
-                // A call's arguments are an object in this API, so a call is sent only when it is whole.
                 let mut piece = nothing.clone();
                 for part in &parts {
                     piece.push(part);

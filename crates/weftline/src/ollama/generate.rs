@@ -21,15 +21,35 @@ struct GenerateFields {
     raw: bool,
 }
 
-pub(super) fn answer(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
-    let mut json = JsonRequest::new(body)?;
+impl GenerateFields {
+    /// Whether the request only loads or unloads its model.
+    fn is_empty(&self) -> bool {
+        self.prompt.is_empty() && self.suffix.is_empty()
+    }
+}
+
+fn read_fields(json: &mut JsonRequest) -> Result<(GenerateFields, KeepAlive), ApiError> {
     json.limit_values(&["context"])?;
     json.refuse_unless("images", "[]")?;
-    let keep_alive = KeepAlive::read(&mut json)?;
-    let fields: GenerateFields = json.take()?;
-    if fields.prompt.is_empty() && fields.suffix.is_empty() {
-        let encoder = ResponseEncoder::new(Shape::Generate { history: None }, served.name());
-        return Ok(keep_alive.apply(Job::Respond(encoder.empty_response(keep_alive.done_reason()))));
+    let keep_alive = KeepAlive::read(json)?;
+    Ok((json.take()?, keep_alive))
+}
+
+fn empty_response(model: &str, keep_alive: KeepAlive) -> Value {
+    ResponseEncoder::new(Shape::Generate { history: None }, model).empty_response(keep_alive.done_reason())
+}
+
+/// Checks a request for a model that is not loaded, and answers it if it only unloads that model.
+pub(super) fn check(model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    let (fields, keep_alive) = read_fields(&mut JsonRequest::new(body)?)?;
+    Ok((fields.is_empty() && keep_alive.unloads()).then(|| empty_response(model, keep_alive)))
+}
+
+pub(super) fn answer(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
+    let mut json = JsonRequest::new(body)?;
+    let (fields, keep_alive) = read_fields(&mut json)?;
+    if fields.is_empty() {
+        return Ok(keep_alive.apply(Job::Respond(empty_response(served.name(), keep_alive))));
     }
 
     let history = match json.take_value("context") {

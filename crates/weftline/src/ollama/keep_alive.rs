@@ -24,9 +24,14 @@ impl KeepAlive {
         Ok(Self(Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))))
     }
 
+    /// Whether the model is to be unloaded once the request has ended.
+    pub fn unloads(self) -> bool {
+        self.0 == Some(Duration::ZERO)
+    }
+
     /// The `done_reason` of a request that has no input, and so only loads or unloads its model.
     pub fn done_reason(self) -> &'static str {
-        if self.0 == Some(Duration::ZERO) { "unload" } else { "load" }
+        if self.unloads() { "unload" } else { "load" }
     }
 
     /// Makes `job` set the idle timeout of its model.

@@ -23,12 +23,15 @@ const API_VERSION: &str = "0.14.0";
 /// The table with which a server serves Ollama's API.
 pub static PROTOCOL: Protocol = Protocol {
     routes: &[
-        Route { path: "/api/chat", handler: Handler::Post(chat::answer) },
-        Route { path: "/api/generate", handler: Handler::Post(generate::answer) },
+        Route { path: "/api/chat", handler: Handler::CheckedPost(chat::check, chat::answer) },
+        Route { path: "/api/generate", handler: Handler::CheckedPost(generate::check, generate::answer) },
         #[cfg(feature = "decide")]
-        Route { path: "/api/embed", handler: Handler::Post(embed::answer_batch) },
+        Route { path: "/api/embed", handler: Handler::CheckedPost(embed::check_batch, embed::answer_batch) },
         #[cfg(feature = "decide")]
-        Route { path: "/api/embeddings", handler: Handler::Post(embed::answer_single) },
+        Route {
+            path: "/api/embeddings",
+            handler: Handler::CheckedPost(embed::check_single, embed::answer_single),
+        },
         Route { path: "/api/tags", handler: Handler::Get(models::list) },
         Route { path: "/api/ps", handler: Handler::Get(models::list_loaded) },
         Route { path: "/api/show", handler: Handler::PostAboutModel(models::show) },

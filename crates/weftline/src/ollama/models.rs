@@ -6,10 +6,8 @@ use std::time::{Duration, SystemTime};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use crate::fim::FimTokens;
 use crate::gguf::{self, Metadata};
-use crate::protocol::ListedModel;
-use crate::{Template, Tokenizer};
+use crate::protocol::{Abilities, ListedModel};
 
 /// How far away the expiry of a model is that stays loaded. Ollama too gives a date for that.
 const FOREVER: Duration = Duration::from_secs(200 * 365 * 24 * 60 * 60);
@@ -36,7 +34,8 @@ pub(super) fn list_loaded(models: &[ListedModel]) -> Value {
         let mut entry = list_entry(model);
         entry["size"] = residency.bytes.into();
         entry["size_vram"] = if residency.is_on_gpu { residency.bytes } else { 0 }.into();
-        entry["expires_at"] = date(residency.unloads_at.unwrap_or(SystemTime::now() + FOREVER)).into();
+        let never = SystemTime::now() + FOREVER;
+        entry["expires_at"] = date(residency.unloads_at.unwrap_or(never).min(never)).into();
         entry["context_length"] = model.context.into();
         entries.push(entry);
     }
@@ -44,12 +43,7 @@ pub(super) fn list_loaded(models: &[ListedModel]) -> Value {
 }
 
 /// Answers `/api/show`.
-pub(super) fn show(
-    model: &ListedModel,
-    metadata: &Metadata,
-    template: Option<&Template>,
-    tokenizer: Option<&Tokenizer>,
-) -> Value {
+pub(super) fn show(model: &ListedModel, metadata: &Metadata, abilities: Abilities) -> Value {
     let text = |key: &str| metadata.get::<&str>(key).ok().flatten().unwrap_or_default();
     json!({
         "license": text("general.license"),
@@ -58,7 +52,7 @@ pub(super) fn show(
         "template": text("tokenizer.chat_template"),
         "details": details(model),
         "model_info": model_info(model, metadata),
-        "capabilities": capabilities(model, metadata, template, tokenizer),
+        "capabilities": capabilities(model, metadata, abilities),
         "modified_at": date(model.modified),
     })
 }
@@ -124,12 +118,7 @@ fn model_info(model: &ListedModel, metadata: &Metadata) -> Map<String, Value> {
     info
 }
 
-fn capabilities(
-    model: &ListedModel,
-    metadata: &Metadata,
-    template: Option<&Template>,
-    tokenizer: Option<&Tokenizer>,
-) -> Vec<&'static str> {
+fn capabilities(model: &ListedModel, metadata: &Metadata, abilities: Abilities) -> Vec<&'static str> {
     let pooling_key = format!("{}.pooling_type", model.architecture.as_deref().unwrap_or_default());
     let pooling: Option<u32> = metadata.get(&pooling_key).ok().flatten();
     if pooling.is_some_and(|pooling| pooling > 0) {
@@ -137,13 +126,13 @@ fn capabilities(
     }
     let mut capabilities = vec!["completion"];
     // A template that has no syntax for tool calls gets the fallback.
-    if template.is_some() {
+    if abilities.can_chat {
         capabilities.push("tools");
     }
-    if template.is_some_and(Template::has_reasoning) {
+    if abilities.can_reason {
         capabilities.push("thinking");
     }
-    if tokenizer.is_some_and(|tokenizer| FimTokens::find(metadata, tokenizer).is_some()) {
+    if abilities.can_fill_in {
         capabilities.push("insert");
     }
     capabilities

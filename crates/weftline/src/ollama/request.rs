@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::protocol::{
     ApiError, CompletionInput, CompletionRequest, JsonRequest, SamplingOverrides, set_reasoning_effort,
 };
-use crate::{ChatRequest, Grammar};
+use crate::{ChatRequest, Grammar, openai};
 
 /// Options that are accepted without effect. Most say how to load a model, which the server's flags decide.
 /// `num_ctx` and `num_keep` also say how Ollama cuts a long prompt, which Weftline refuses instead.
@@ -43,7 +43,7 @@ struct SharedFields {
     top_logprobs: u32,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct OptionFields {
     /// A number below 1 stands for no limit.
     num_predict: Option<i64>,
@@ -62,24 +62,32 @@ struct OptionFields {
     frequency_penalty: Option<f32>,
 }
 
-/// Makes the request for `input` from the fields that remain in `json`.
+/// Makes the request for `input` from the fields that remain in `json`. Those that clients bring from Chat
+/// Completions, such as `tool_choice` and `max_tokens`, apply too, unless a field of Ollama's says otherwise.
 pub(super) fn read_shared_fields(
     mut input: CompletionInput,
     mut json: JsonRequest,
 ) -> Result<CompletionRequest, ApiError> {
     let fields: SharedFields = json.take()?;
-    if let CompletionInput::Chat(chat) = input {
-        input = CompletionInput::Chat(with_think(chat, &fields.think)?);
+    let options = take_options(&mut json)?;
+    if let CompletionInput::Chat(mut chat) = input {
+        openai::read_tool_options(&mut json, &mut chat)?;
+        chat = with_think(chat, &fields.think)?;
+        input = CompletionInput::Chat(openai::with_reasoning(chat, &mut json)?);
     }
-    let mut request = CompletionRequest::new(input);
-    request.stream = fields.stream.unwrap_or(true);
-    request.constraint = constraint_of(fields.format)?;
-    request.log_probs = fields.logprobs.then_some(fields.top_logprobs);
-    if let Some(options) = json.take_value("options") {
-        read_options(options, &mut request)?;
-    }
+    json.refuse_unless("n", "1")?;
     json.refuse_unless("_debug_render_only", "false")?;
-    json.ignore_unread()?;
+
+    let mut request = openai::read_shared_fields(CompletionRequest::new(input), json)?;
+    request.stream = fields.stream.unwrap_or(true);
+    request.log_probs = fields.logprobs.then_some(fields.top_logprobs);
+    if let Some(constraint) = constraint_of(fields.format)? {
+        if request.constraint.as_ref().is_some_and(|other| *other != constraint) {
+            return Err(ApiError::invalid("format", "it must be the request's only constraint"));
+        }
+        request.constraint = Some(constraint);
+    }
+    apply_options(options, &mut request);
     Ok(request)
 }
 
@@ -106,33 +114,39 @@ fn constraint_of(format: Value) -> Result<Option<Grammar>, ApiError> {
     }
 }
 
-fn read_options(options: Value, request: &mut CompletionRequest) -> Result<(), ApiError> {
+/// Takes `options`. Those that Ollama does not define become fields of `json`.
+fn take_options(json: &mut JsonRequest) -> Result<OptionFields, ApiError> {
+    let Some(options) = json.take_value("options") else { return Ok(OptionFields::default()) };
     if !options.is_object() {
         return Err(ApiError::invalid("options", "it must be an object"));
     }
-    let mut json = JsonRequest::new(options)?;
-    let fields: OptionFields = json.take()?;
+    let mut options = JsonRequest::new(options)?;
+    let fields: OptionFields = options.take()?;
     for name in OPTIONS_WITHOUT_EFFECT {
-        json.take_value(name);
+        options.take_value(name);
     }
-    json.ignore_unread()?;
+    json.add_missing(options);
+    Ok(fields)
+}
 
+fn apply_options(options: OptionFields, request: &mut CompletionRequest) {
     let count_or_no_limit = |count: i64| u32::try_from(count).unwrap_or(u32::MAX);
-    request.max_tokens = fields.num_predict.filter(|&count| count > 0).map(count_or_no_limit);
-    request.stop = fields.stop;
+    let max_tokens = options.num_predict.or(request.max_tokens.map(i64::from));
+    request.max_tokens = max_tokens.filter(|&count| count > 0).map(count_or_no_limit);
+    request.stop.extend(options.stop);
     request.stop.retain(|stop| !stop.is_empty());
-    request.sampling = SamplingOverrides {
-        temperature: fields.temperature,
-        top_k: fields.top_k.map(|count| u32::try_from(count).unwrap_or(0)),
-        top_p: fields.top_p,
-        min_p: fields.min_p,
-        // Clients write 0 to turn the penalty off.
-        repeat_penalty: fields.repeat_penalty.map(|penalty| if penalty == 0.0 { 1.0 } else { penalty }),
-        repeat_last_n: fields.repeat_last_n.map(count_or_no_limit),
-        presence_penalty: fields.presence_penalty,
-        frequency_penalty: fields.frequency_penalty,
-        bias: Vec::new(),
-        seed: fields.seed.and_then(SamplingOverrides::fixed_seed),
-    };
-    Ok(())
+
+    let top_k = options.top_k.map(|count| u32::try_from(count).unwrap_or(0));
+    // Clients write 0 to turn the penalty off.
+    let repeat_penalty = options.repeat_penalty.map(|penalty| if penalty == 0.0 { 1.0 } else { penalty });
+    let sampling = &mut request.sampling;
+    sampling.temperature = options.temperature.or(sampling.temperature);
+    sampling.top_k = top_k.or(sampling.top_k);
+    sampling.top_p = options.top_p.or(sampling.top_p);
+    sampling.min_p = options.min_p.or(sampling.min_p);
+    sampling.repeat_penalty = repeat_penalty.or(sampling.repeat_penalty);
+    sampling.repeat_last_n = options.repeat_last_n.map(count_or_no_limit).or(sampling.repeat_last_n);
+    sampling.presence_penalty = options.presence_penalty.or(sampling.presence_penalty);
+    sampling.frequency_penalty = options.frequency_penalty.or(sampling.frequency_penalty);
+    sampling.seed = options.seed.and_then(SamplingOverrides::fixed_seed).or(sampling.seed);
 }

@@ -2,16 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::{error_body, prepare_chat, prepare_completion};
+use super::{error_body, prepare_chat, prepare_completion, read_chat, read_completion};
 use crate::protocol::{ApiError, Framing, Handler, Job, ListedModel, Protocol, Route, ServedModel};
 
 /// The table with which a server serves OpenAI's API.
 pub static PROTOCOL: Protocol = Protocol {
     routes: &[
-        Route { path: "/v1/chat/completions", handler: Handler::Post(chat) },
-        Route { path: "/v1/completions", handler: Handler::Post(complete) },
+        Route { path: "/v1/chat/completions", handler: Handler::CheckedPost(check_chat, chat) },
+        Route { path: "/v1/completions", handler: Handler::CheckedPost(check_completion, complete) },
         #[cfg(feature = "decide")]
-        Route { path: "/v1/embeddings", handler: Handler::Post(embed) },
+        Route { path: "/v1/embeddings", handler: Handler::CheckedPost(check_embed, embed) },
         Route { path: "/v1/models", handler: Handler::Get(list_models) },
         Route { path: "/v1/models", handler: Handler::GetNamedModel(describe_model) },
         Route { path: "/tokenize", handler: Handler::Post(tokenize) },
@@ -33,6 +33,19 @@ pub static PROTOCOL: Protocol = Protocol {
     },
 };
 
+fn check_chat(_model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    read_chat(body).map(|_| None)
+}
+
+fn check_completion(_model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    read_completion(body).map(|_| None)
+}
+
+#[cfg(feature = "decide")]
+fn check_embed(_model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    super::embeddings::read(body).map(|_| None)
+}
+
 fn chat(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
     let prepared = prepare_chat(served, body)?;
     Ok(Job::Generate(Box::new(prepared)))
@@ -49,7 +62,11 @@ fn embed(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
     let request = super::embeddings::read(body)?;
     served.check_name(request.model.as_deref())?;
     let served = served.clone();
-    Ok(Job::Await(Box::pin(async move { request.answer(&served).await })))
+    Ok(Job::Await(Box::pin(async move {
+        let response = request.answer(&served).await?;
+        let prompt_tokens = response["usage"]["prompt_tokens"].as_u64().unwrap_or_default();
+        Ok(crate::protocol::Evaluated { response, prompt_tokens })
+    })))
 }
 
 /// Token ids from the wrong model would go unnoticed, so this route checks the model's name.
@@ -63,11 +80,18 @@ fn detokenize(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
     super::tokenize::detokenize(served, body).map(Job::Respond)
 }
 
-/// OpenAI's clients read `data`. System One's clients ask for the same path, and read `models`.
+/// OpenAI's and Anthropic's clients read `data`. System One's clients ask for the same path, and read `models`.
 fn list_models(models: &[ListedModel]) -> Value {
     let data: Vec<Value> = models.iter().map(describe_model).collect();
     let system_one_entries: Vec<Value> = models.iter().map(describe_for_system_one).collect();
-    json!({"object": "list", "data": data, "models": system_one_entries})
+    json!({
+        "object": "list",
+        "data": data,
+        "has_more": false,
+        "first_id": models.first().map(|model| &model.name),
+        "last_id": models.last().map(|model| &model.name),
+        "models": system_one_entries,
+    })
 }
 
 fn describe_for_system_one(model: &ListedModel) -> Value {
@@ -79,12 +103,17 @@ fn describe_for_system_one(model: &ListedModel) -> Value {
     })
 }
 
+/// An entry has OpenAI's fields, and then Anthropic's.
 fn describe_model(model: &ListedModel) -> Value {
+    let modified = jiff::Timestamp::try_from(model.modified).unwrap_or_default();
     json!({
         "id": model.name,
         "object": "model",
         "created": model.created(),
         "owned_by": "weftline",
         "max_model_len": model.context,
+        "type": "model",
+        "display_name": model.name,
+        "created_at": modified.to_string(),
     })
 }

@@ -13,10 +13,6 @@ use crate::{ChatRequest, Message, Role, Tool, ToolChoice};
 struct ConversationFields {
     #[serde(default)]
     tools: Vec<Tool>,
-    tool_choice: Option<Value>,
-    parallel_tool_calls: Option<bool>,
-    #[serde(default)]
-    chat_template_kwargs: Map<String, Value>,
     add_generation_prompt: Option<bool>,
     #[serde(default)]
     continue_final_message: bool,
@@ -25,9 +21,17 @@ struct ConversationFields {
     _add_special_tokens: Option<bool>,
 }
 
+#[derive(Deserialize)]
+struct ToolChoiceFields {
+    tool_choice: Option<Value>,
+    parallel_tool_calls: Option<bool>,
+}
+
 /// The switches for reasoning. Each provider has its own, and clients send those of all providers.
 #[derive(Deserialize)]
 struct ReasoningFields {
+    #[serde(default)]
+    chat_template_kwargs: Map<String, Value>,
     enable_thinking: Option<bool>,
     reasoning_effort: Option<String>,
     /// OpenRouter's switch.
@@ -52,19 +56,27 @@ pub(super) fn read_conversation(json: &mut JsonRequest) -> Result<ChatRequest, A
     let mut chat = ChatRequest::new(read_messages(json)?);
     let fields: ConversationFields = json.take()?;
     chat.tools = fields.tools;
+    read_tool_options(json, &mut chat)?;
+    chat.add_generation_prompt = fields.add_generation_prompt.unwrap_or(true);
+    chat.continue_final_message = fields.continue_final_message;
+    functions::read(json, &mut chat)?;
+    with_reasoning(chat, json)
+}
+
+/// Takes `tool_choice` and `parallel_tool_calls`, once `chat` has its tools.
+pub(crate) fn read_tool_options(json: &mut JsonRequest, chat: &mut ChatRequest) -> Result<(), ApiError> {
+    let fields: ToolChoiceFields = json.take()?;
     if let Some(choice) = &fields.tool_choice {
         chat.tool_choice = read_tool_choice(choice, &mut chat.tools)?;
     }
-    chat.parallel_tool_calls = fields.parallel_tool_calls;
-    chat.add_generation_prompt = fields.add_generation_prompt.unwrap_or(true);
-    chat.continue_final_message = fields.continue_final_message;
-    chat.chat_template_kwargs = fields.chat_template_kwargs;
-    functions::read(json, &mut chat)?;
-    with_reasoning(chat, json.take()?)
+    chat.parallel_tool_calls = chat.parallel_tool_calls.or(fields.parallel_tool_calls);
+    Ok(())
 }
 
-/// Applies the switches for reasoning. `chat_template_kwargs` overrides them, and on or off overrides a level.
-fn with_reasoning(mut chat: ChatRequest, fields: ReasoningFields) -> Result<ChatRequest, ApiError> {
+/// Takes the switches for reasoning. `chat_template_kwargs` overrides them, and on or off overrides a level.
+pub(crate) fn with_reasoning(mut chat: ChatRequest, json: &mut JsonRequest) -> Result<ChatRequest, ApiError> {
+    let fields: ReasoningFields = json.take()?;
+    chat.chat_template_kwargs.extend(fields.chat_template_kwargs);
     let thinking = match fields.thinking["type"].as_str() {
         Some(kind) => Some(kind != "disabled"),
         None => fields.thinking.as_bool(),

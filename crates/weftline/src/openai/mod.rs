@@ -25,6 +25,8 @@ pub use self::http::PROTOCOL;
 #[cfg(not(target_family = "wasm"))]
 pub use self::infill::INFILL_PROTOCOL;
 #[cfg(not(target_family = "wasm"))]
+pub(crate) use self::messages::{read_tool_options, with_reasoning};
+#[cfg(not(target_family = "wasm"))]
 pub(crate) use self::request::read_shared_fields;
 pub use self::request::{read_chat, read_completion};
 use self::response::ResponseEncoder;

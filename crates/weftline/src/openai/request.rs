@@ -95,9 +95,6 @@ pub fn read_completion(body: Value) -> Result<CompletionRequest, ApiError> {
     request.max_tokens = Some(DEFAULT_COMPLETION_TOKENS);
     request.log_probs = read_alternatives("logprobs", fields.logprobs)?;
     request.suffix = fields.suffix.filter(|suffix| !suffix.is_empty());
-    json.refuse_unless("messages", "[]")?;
-    json.refuse_unless("tools", "[]")?;
-    json.refuse_unless("functions", "[]")?;
     read_shared_fields(request, json)
 }
 
@@ -133,6 +130,7 @@ pub(crate) fn read_shared_fields(
     request.sampling = sampling::read(&mut json)?;
     request.constraint = constraint::read(&mut json)?;
 
+    json.refuse_fields_of_other_routes()?;
     json.ignore_unread()?;
     request.check_limits()?;
     Ok(request)

@@ -19,6 +19,17 @@ pub trait Encoder: fmt::Debug + Send + Sync {
     /// The chunks that deliver `event` in a stream. There may be none.
     fn chunks(&mut self, event: CompletionEvent) -> Vec<Value>;
 
+    /// Whether a stream gives each tool call while it is written. If not, it gives only whole calls.
+    fn streams_calls(&self) -> bool {
+        true
+    }
+
+    /// Whether a streamed call that turns out malformed ends the stream with an error. A protocol needs this if
+    /// its clients make a whole call out of partial JSON.
+    fn fails_on_malformed_call(&self) -> bool {
+        false
+    }
+
     /// The chunks that a stream delivers before the `error` that ends it.
     fn failure_chunks(&mut self, _error: &ApiError) -> Vec<Value> {
         Vec::new()

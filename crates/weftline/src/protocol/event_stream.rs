@@ -10,7 +10,7 @@ use weftline_chat::ReplyParser;
 
 use super::log_probs::LogProbQueue;
 use super::prompt_scores::PromptScores;
-use super::{ApiError, CompletionEvent, FinishReason, TokenLogProbs, TotalUsage};
+use super::{ApiError, CompletionEvent, Encoder, FinishReason, TokenLogProbs, TotalUsage};
 use crate::{Event, Finish, Generation, Part};
 
 /// The events of all the choices of one request. After an error it gives nothing more.
@@ -56,7 +56,11 @@ impl EventStream {
             match choice.generation.poll_next(context) {
                 Poll::Ready(Some(Ok(event))) => {
                     idle_choices = 0;
-                    self.advance(choice, event);
+                    if let Err(error) = self.advance(choice, event) {
+                        self.choices.clear();
+                        self.ready.clear();
+                        return Poll::Ready(Some(Err(error)));
+                    }
                 }
                 Poll::Ready(Some(Err(error))) => {
                     self.choices.clear();
@@ -72,7 +76,7 @@ impl EventStream {
     }
 
     /// Queues what follows from the next event of a choice, and puts the choice back unless it has ended.
-    fn advance(&mut self, mut choice: RunningChoice, event: Event) {
+    fn advance(&mut self, mut choice: RunningChoice, event: Event) -> Result<(), ApiError> {
         if !choice.has_started {
             choice.has_started = true;
             let prompt_tokens = choice.generation.prompt_ids().len() as u32;
@@ -86,17 +90,23 @@ impl EventStream {
             Event::Token(token) => {
                 self.token_counter.fetch_add(1, Ordering::Relaxed);
                 let parts = choice.parser.push(&token.text);
+                choice.check_calls(&parts)?;
                 let log_probs = choice.log_probs.push(&token);
                 self.ready.extend(choice.delta(parts, log_probs));
                 self.choices.push_back(choice);
             }
-            Event::Done(reply) => self.finish(choice, reply),
+            Event::Done(reply) => self.finish(choice, reply)?,
             _ => self.choices.push_back(choice),
         }
+        Ok(())
     }
 
-    fn finish(&mut self, mut choice: RunningChoice, reply: crate::Reply) {
+    fn finish(&mut self, mut choice: RunningChoice, reply: crate::Reply) -> Result<(), ApiError> {
         let parts = choice.parser.finish();
+        // Clients expect that the token limit may cut a call short.
+        if reply.finish != Finish::Length {
+            choice.check_calls(&parts)?;
+        }
         let log_probs = choice.log_probs.finish(&reply.finish);
         self.ready.extend(choice.delta(parts, log_probs));
 
@@ -117,6 +127,7 @@ impl EventStream {
         if self.choices.is_empty() {
             self.ready.push_back(CompletionEvent::Usage(self.usage));
         }
+        Ok(())
     }
 }
 
@@ -133,6 +144,7 @@ pub(super) struct RunningChoice {
     has_called_tool: bool,
     /// Whether a streamed call was left with incomplete arguments.
     has_failed_call: bool,
+    fails_on_malformed_call: bool,
 }
 
 impl RunningChoice {
@@ -147,15 +159,26 @@ impl RunningChoice {
             has_started: false,
             has_called_tool: false,
             has_failed_call: false,
+            fails_on_malformed_call: false,
         }
     }
 
-    /// Makes the choice give each tool call while it is written, if `is_stream`.
-    pub fn streaming_calls(mut self, is_stream: bool) -> Self {
-        if is_stream {
+    /// Makes the choice stream its tool calls as `encoder` asks, if `is_stream`.
+    pub fn streaming_calls(mut self, is_stream: bool, encoder: &dyn Encoder) -> Self {
+        if is_stream && encoder.streams_calls() {
             self.parser = self.parser.streaming_calls();
+            self.fails_on_malformed_call = encoder.fails_on_malformed_call();
         }
         self
+    }
+
+    /// Gives an error if a call fails in `parts` and the protocol has no other way to say so.
+    fn check_calls(&self, parts: &[Part]) -> Result<(), ApiError> {
+        if self.fails_on_malformed_call && parts.contains(&Part::ToolCallFailed) {
+            let message = "the model wrote a malformed tool call; try again, or make the tool `strict`";
+            return Err(ApiError::new(500, "malformed_tool_call", message));
+        }
+        Ok(())
     }
 
     /// The event that delivers `parts` and `log_probs`, unless both are empty.

@@ -5,9 +5,8 @@ use std::time::Duration;
 use futures_lite::future::Boxed;
 use serde_json::Value;
 
-use super::{ApiError, ListedModel, Prepared, ServedModel};
+use super::{Abilities, ApiError, ListedModel, Prepared, ServedModel};
 use crate::gguf::Metadata;
-use crate::{Template, Tokenizer};
 
 /// Everything that a server knows of one wire protocol.
 #[derive(Debug)]
@@ -42,15 +41,17 @@ pub enum Handler {
     Get(fn(&[ListedModel]) -> Value),
     /// Answers `GET` for the path followed by a slash and a model's name. The server checks that name.
     GetNamedModel(fn(&ListedModel) -> Value),
-    /// Answers `GET` from the model that a request without `model` gets. The function must not keep its thread busy.
+    /// Answers `GET` from the model that the query's `model` names. The function must not keep its thread busy.
     GetFromModel(fn(&ServedModel) -> Value),
     /// Answers `POST` with a JSON body, whose `model` selects the model. The server loads that model, and calls
     /// the function on a thread that may be kept busy. A server with one model gives it whatever the name, so a
     /// route that is not for generation calls [`ServedModel::check_name`].
     Post(fn(&ServedModel, Value) -> Result<Job, ApiError>),
+    /// Like [`Post`](Self::Post), but a model that is not loaded is loaded only for a request that needs it.
+    CheckedPost(CheckBeforeLoad, fn(&ServedModel, Value) -> Result<Job, ApiError>),
     /// Answers `POST` from the header of the model that the body's `model` names, without loading the model.
     /// The metadata is empty for a model that has no [path](ListedModel::path).
-    PostAboutModel(fn(&ListedModel, &Metadata, Option<&Template>, Option<&Tokenizer>) -> Value),
+    PostAboutModel(fn(&ListedModel, &Metadata, Abilities) -> Value),
     /// Answers `GET` and `HEAD` with a fixed text, such as a web page. It needs no API key.
     Static {
         /// The media type of the text.
@@ -59,6 +60,10 @@ pub enum Handler {
         body: &'static str,
     },
 }
+
+/// Gets the name of a model that is not loaded, and the body of a request for it. It refuses a request of the wrong
+/// shape, and returns the response to one that needs no model. With `None`, the server loads the model.
+pub type CheckBeforeLoad = fn(&str, Value) -> Result<Option<Value>, ApiError>;
 
 /// What a server still has to do once a [`Handler::Post`] has read a request.
 pub enum Job {
@@ -75,7 +80,16 @@ pub enum Job {
     /// Start this completion, and send its chunks or its whole response.
     Generate(Box<Prepared>),
     /// Await this response. The future's first poll may keep its thread busy with tokenizing.
-    Await(Boxed<Result<Value, ApiError>>),
+    Await(Boxed<Result<Evaluated, ApiError>>),
+}
+
+/// The outcome of a request that evaluates prompts and generates nothing, such as one for embeddings.
+#[derive(Debug)]
+pub struct Evaluated {
+    /// The response to send.
+    pub response: Value,
+    /// The tokens of all prompts, for the server's log.
+    pub prompt_tokens: u64,
 }
 
 /// How the chunks of a stream become the bytes of a response, such as server-sent events or JSON lines.

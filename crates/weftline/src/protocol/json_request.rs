@@ -37,6 +37,13 @@ impl JsonRequest {
         self.0.shift_remove(name)
     }
 
+    /// Adds those fields of `other` that this request lacks.
+    pub fn add_missing(&mut self, other: Self) {
+        for (name, value) in other.0 {
+            self.0.entry(name).or_insert(value);
+        }
+    }
+
     /// The fields that nothing has taken.
     pub fn unread(&self) -> &Map<String, Value> {
         &self.0

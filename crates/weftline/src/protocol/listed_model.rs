@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use crate::{BackendKind, Inspection, Model};
+use crate::fim::FimTokens;
+use crate::gguf::Metadata;
+use crate::{BackendKind, Inspection, Model, Template, Tokenizer};
 
 /// The values of `general.file_type` that stand for a mix of formats, from llama.cpp's `llama_ftype`.
 const QUANTIZATION_MIXES: [(u32, &str); 8] = [
@@ -52,6 +54,29 @@ pub struct Residency {
     pub is_on_gpu: bool,
     /// When the model will be unloaded if no request comes. With `None`, it is not unloaded for being idle.
     pub unloads_at: Option<SystemTime>,
+}
+
+/// What a model's chat template and tokenizer let it do. Those are slow to build, so a server keeps this instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Abilities {
+    /// Whether the model has a chat template.
+    pub can_chat: bool,
+    /// Whether that template supports reasoning.
+    pub can_reason: bool,
+    /// Whether the model has the tokens to fill in the middle (FIM).
+    pub can_fill_in: bool,
+}
+
+impl Abilities {
+    /// The abilities of a model with these parts.
+    pub fn new(metadata: &Metadata, template: Option<&Template>, tokenizer: Option<&Tokenizer>) -> Self {
+        Self {
+            can_chat: template.is_some(),
+            can_reason: template.is_some_and(Template::has_reasoning),
+            can_fill_in: tokenizer.is_some_and(|tokenizer| FimTokens::find(metadata, tokenizer).is_some()),
+        }
+    }
 }
 
 impl ListedModel {

@@ -12,6 +12,7 @@
 //! is all that the server knows of it. To add a protocol, write one module like `openai`, and add its table
 //! to the server's `PROTOCOLS`.
 
+mod billing_header;
 mod completion;
 mod error;
 mod event;
@@ -35,10 +36,10 @@ pub use self::completion::{Completion, Encoder, FinishedChoice};
 pub use self::error::ApiError;
 pub use self::event::{CompletionEvent, FinishReason, LogProb, TokenLogProbs, TotalUsage};
 #[cfg(not(target_family = "wasm"))]
-pub use self::http::{Framing, Handler, Job, Protocol, Route};
+pub use self::http::{CheckBeforeLoad, Evaluated, Framing, Handler, Job, Protocol, Route};
 pub use self::json_request::JsonRequest;
 #[cfg(not(target_family = "wasm"))]
-pub use self::listed_model::{ListedModel, Residency};
+pub use self::listed_model::{Abilities, ListedModel, Residency};
 pub use self::prepared::Prepared;
 pub use self::reasoning::set_reasoning_effort;
 pub use self::request::{

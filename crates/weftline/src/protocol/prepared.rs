@@ -87,6 +87,11 @@ impl Prepared {
         Ok(Self { snapshot, model, request, encoder, prompts, reply_grammar, grammar_bytes, matcher: None })
     }
 
+    /// The tokens of all prompts. A prompt counts once, however many choices it has.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|tokenized| tokenized.prompt.ids().len()).sum()
+    }
+
     /// The size of the grammar that [`start`](Self::start) has to compile, if there is one.
     pub fn grammar_bytes(&self) -> Option<usize> {
         self.grammar_bytes
@@ -138,7 +143,7 @@ impl Prepared {
                 log_probs.follow_echo(prompt);
             }
             let choice = RunningChoice::new(index, generation, log_probs, echo);
-            choices.push(choice.streaming_calls(self.request.stream));
+            choices.push(choice.streaming_calls(self.request.stream, self.encoder.as_ref()));
         }
         Ok(Completion::new(
             &self.request,

@@ -3,7 +3,8 @@
 #[cfg(feature = "decide")]
 use weftline_decide::Decider;
 
-use super::{ApiError, CompletionRequest, Encoder, Prepared};
+use super::billing_header::drop_billing_header;
+use super::{ApiError, CompletionInput, CompletionRequest, Encoder, Prepared};
 use crate::{ChatRequest, Error, Model, Snapshot};
 
 /// An open model and the name that clients know it by. Clones are cheap, and share the model.
@@ -73,17 +74,22 @@ impl ServedModel {
     /// Checks the limits of `request` and tokenizes its prompts. `encoder` will write the response.
     pub fn prepare(
         &self,
-        request: CompletionRequest,
+        mut request: CompletionRequest,
         encoder: Box<dyn Encoder>,
     ) -> Result<Prepared, ApiError> {
+        if let CompletionInput::Chat(chat) = &mut request.input {
+            drop_billing_header(chat);
+        }
         Prepared::new(self.model.clone(), self.snapshot.clone(), request, encoder)
     }
 
     /// The token ids of a conversation's prompt. They may exceed the context, because clients count tokens to
     /// find out whether they do.
     pub fn tokenize_chat(&self, chat: &ChatRequest) -> Result<Vec<u32>, ApiError> {
+        let mut chat = chat.clone();
+        drop_billing_header(&mut chat);
         let tokenizer = self.model.tokenizer();
-        let turn = self.model.template()?.turn(chat, None, tokenizer).map_err(Error::from)?;
+        let turn = self.model.template()?.turn(&chat, None, tokenizer).map_err(Error::from)?;
         Ok(turn.prompt.encode(tokenizer).map_err(Error::from)?)
     }
 }

@@ -68,6 +68,45 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("with_pieces", "false"),
 ];
 
+/// Fields that change a reply on the routes that read them, each with the JSON at which the field does nothing.
+const READ_BY_OTHER_ROUTES: &[(&str, &str)] = &[
+    ("format", r#""""#),
+    ("functions", "[]"),
+    ("images", "[]"),
+    ("input", "null"),
+    ("instructions", r#""""#),
+    ("logprobs", "false"),
+    ("messages", "[]"),
+    ("num_predict", "-1"),
+    ("output_config", "{}"),
+    ("output_format", "null"),
+    ("previous_response_id", "null"),
+    ("prompt", r#""""#),
+    ("system", r#""""#),
+    ("tools", "[]"),
+    ("top_logprobs", "0"),
+];
+
+/// Objects that other routes read, each with the keys that change a reply. Other keys, such as `num_ctx`, do not.
+const OBJECTS_OF_OTHER_ROUTES: &[(&str, &[&str])] = &[
+    ("text", &["format"]),
+    (
+        "options",
+        &[
+            "frequency_penalty",
+            "min_p",
+            "num_predict",
+            "presence_penalty",
+            "repeat_penalty",
+            "seed",
+            "stop",
+            "temperature",
+            "top_k",
+            "top_p",
+        ],
+    ),
+];
+
 /// Fields that cannot change an answer, and that are too common to be worth a line in the log.
 const HARMLESS: &[&str] = &[
     "cache_prompt",
@@ -90,6 +129,21 @@ const HARMLESS: &[&str] = &[
 const MAX_LOGGED_NAMES: usize = 16;
 
 impl JsonRequest {
+    /// Refuses a request for a reply if it still has a field with which another route would change that reply.
+    pub fn refuse_fields_of_other_routes(&mut self) -> Result<(), ApiError> {
+        for (name, neutral_json) in READ_BY_OTHER_ROUTES {
+            self.refuse_unless(name, neutral_json)?;
+        }
+        for (name, keys) in OBJECTS_OF_OTHER_ROUTES {
+            if let Some(object) = self.unread().get(*name)
+                && let Some(key) = keys.iter().find(|key| !object[**key].is_null())
+            {
+                return Err(ApiError::unsupported(&format!("{name}.{key}"), " on this route; leave it out"));
+            }
+        }
+        Ok(())
+    }
+
     /// Logs the names of the fields that nothing has taken, and ignores those fields. A field that is known to
     /// change the answer, such as `audio` or a sampler that Weftline lacks, is refused instead.
     pub fn ignore_unread(mut self) -> Result<(), ApiError> {

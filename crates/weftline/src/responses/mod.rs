@@ -22,13 +22,17 @@ use crate::protocol::{ApiError, Framing, Handler, Job, JsonRequest, Protocol, Ro
 /// The table with which a server serves the Responses API.
 pub static PROTOCOL: Protocol = Protocol {
     routes: &[
-        Route { path: "/v1/responses", handler: Handler::Post(create) },
+        Route { path: "/v1/responses", handler: Handler::CheckedPost(check, create) },
         Route { path: "/v1/responses/input_tokens", handler: Handler::Post(count_input_tokens) },
     ],
     route_hint: "the Responses API has only POST /v1/responses and /v1/responses/input_tokens",
     framing: Framing { frame, end: "", ..openai::PROTOCOL.framing },
     ..openai::PROTOCOL
 };
+
+fn check(_model: &str, body: Value) -> Result<Option<Value>, ApiError> {
+    request::read(body).map(|_| None)
+}
 
 fn create(served: &ServedModel, body: Value) -> Result<Job, ApiError> {
     let request = request::read(body)?;

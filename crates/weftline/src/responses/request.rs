@@ -5,8 +5,8 @@ use serde_json::{Map, Value, json};
 
 use super::input::History;
 use super::tools::{ToolList, ToolNames};
-use crate::openai::read_shared_fields;
-use crate::protocol::{ApiError, CompletionInput, CompletionRequest, JsonRequest, set_reasoning_effort};
+use crate::openai::{read_shared_fields, with_reasoning};
+use crate::protocol::{ApiError, CompletionInput, CompletionRequest, JsonRequest};
 use crate::{ChatRequest, Grammar};
 
 /// The fields that refer to something which a server has stored, each with the remedy.
@@ -33,17 +33,6 @@ struct ConversationFields {
     tools: Vec<Value>,
     tool_choice: Option<Value>,
     parallel_tool_calls: Option<bool>,
-    #[serde(default)]
-    reasoning: Reasoning,
-    #[serde(default)]
-    chat_template_kwargs: Map<String, Value>,
-    enable_thinking: Option<bool>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(expecting = "an object")]
-struct Reasoning {
-    effort: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -77,7 +66,6 @@ pub(super) fn read(body: Value) -> Result<ResponsesRequest, ApiError> {
 
     json.refuse_unless("background", "false")?;
     json.refuse_unless("n", "1")?;
-    json.refuse_unless("top_logprobs", "0")?;
     let fields: OutputFields = json.take()?;
     if fields.include.iter().any(|name| name == "message.output_text.logprobs") {
         return Err(ApiError::unsupported("include", " for log-probabilities; use /v1/chat/completions"));
@@ -113,16 +101,7 @@ pub(super) fn read_conversation(json: &mut JsonRequest) -> Result<(ChatRequest, 
     let mut chat = ChatRequest::new(history.messages);
     let tool_names = tools.offer(&mut chat, fields.tool_choice)?;
     chat.parallel_tool_calls = fields.parallel_tool_calls;
-    chat.chat_template_kwargs = fields.chat_template_kwargs;
-    if let Some(enabled) = fields.enable_thinking
-        && !chat.sets_thinking()
-    {
-        chat = chat.thinking(enabled);
-    }
-    if let Some(effort) = &fields.reasoning.effort {
-        set_reasoning_effort(&mut chat, "reasoning.effort", effort)?;
-    }
-    Ok((chat, tool_names))
+    Ok((with_reasoning(chat, json)?, tool_names))
 }
 
 /// The fields that a response repeats, with their defaults where `request` lacks them.
