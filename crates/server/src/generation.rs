@@ -29,7 +29,7 @@ pub(crate) async fn start(
         None => app.reading.run(0, holding(lease, || prepared.start())).await?,
     };
     let Leased { lease, value: completion } = started;
-    log.begin_completion(completion.token_counter());
+    log.begin_completion(&completion);
     let metrics = app.metrics.clone();
     Ok(completion.on_event(move |event| {
         log.observe(event);

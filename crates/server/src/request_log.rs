@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
-use weftline::protocol::{ApiError, CompletionEvent, TotalUsage};
+use weftline::protocol::{ApiError, Completion, CompletionEvent, TotalUsage};
 
 /// The status that nginx logs for a client that left before its response began.
 const CLIENT_LEFT: u16 = 499;
@@ -83,10 +83,10 @@ impl RequestLog {
     }
 
     /// Records that the engine has the request. It counts as cancelled until its last event.
-    pub fn begin_completion(&self, token_counter: Arc<AtomicUsize>) {
+    pub fn begin_completion(&self, completion: &Completion) {
         let mut line = self.line();
-        line.token_counter = Some(token_counter);
-        line.preparation = line.arrived.elapsed();
+        line.token_counter = Some(completion.token_counter());
+        line.preparation = completion.submitted_at().duration_since(line.arrived);
         line.error = Some("cancelled");
     }
 

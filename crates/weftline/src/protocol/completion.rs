@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_lite::{Stream, future};
 use serde_json::Value;
+use web_time::Instant;
 
 use super::event_stream::EventStream;
 use super::{ApiError, CompletionEvent, CompletionRequest, FinishReason, TokenLogProbs, TotalUsage};
@@ -66,6 +67,7 @@ pub struct Completion {
     /// Chunks that are encoded but not yet delivered, and then the error of a stream that failed.
     chunks: VecDeque<Result<Value, ApiError>>,
     observer: Option<Observer>,
+    submitted_at: Instant,
 }
 
 /// The function that [`Completion::on_event`] was given.
@@ -80,7 +82,12 @@ impl fmt::Debug for Observer {
 }
 
 impl Completion {
-    pub(super) fn new(request: &CompletionRequest, events: EventStream, encoder: Box<dyn Encoder>) -> Self {
+    pub(super) fn new(
+        request: &CompletionRequest,
+        events: EventStream,
+        encoder: Box<dyn Encoder>,
+        submitted_at: Instant,
+    ) -> Self {
         Self {
             events,
             encoder,
@@ -89,6 +96,7 @@ impl Completion {
             streams_usage: request.stream_usage,
             chunks: VecDeque::new(),
             observer: None,
+            submitted_at,
         }
     }
 
@@ -105,6 +113,11 @@ impl Completion {
     /// Counts the tokens generated so far. The counter outlives a request that is cancelled and so has no usage.
     pub fn token_counter(&self) -> Arc<AtomicUsize> {
         self.events.token_counter.clone()
+    }
+
+    /// When the request was handed to the engine. The times in each choice's [`Usage`] begin here.
+    pub fn submitted_at(&self) -> Instant {
+        self.submitted_at
     }
 
     /// Whether the request asked for chunks.

@@ -1,5 +1,6 @@
 //! A request between its two stages: checked and tokenized, but not yet started.
 
+use web_time::Instant;
 use weftline_sampling::Matcher;
 
 use super::event_stream::{EventStream, RunningChoice};
@@ -133,6 +134,7 @@ impl Prepared {
 
         let prompt_scores = PromptScores::start(&self.model, &self.request, &self.prompts)?;
         let choices_per_prompt = self.request.n as usize;
+        let submitted_at = Instant::now();
         let mut choices = Vec::new();
         for (index, generation) in self.model.stream_all(requests)?.into_iter().enumerate() {
             let prompt_index = index / choices_per_prompt;
@@ -149,6 +151,7 @@ impl Prepared {
             &self.request,
             EventStream::new(choices, choices_per_prompt, prompt_scores),
             self.encoder,
+            submitted_at,
         ))
     }
 
