@@ -94,7 +94,20 @@ impl Drop for EngineThread {
             // A panic on that thread has already been printed, and has failed every request.
             drop(handle.join());
         }
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        release_freed_memory();
     }
+}
+
+/// Returns freed memory to the system. Otherwise glibc keeps a part of each unloaded model in its arenas.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[expect(unsafe_code)]
+fn release_freed_memory() {
+    // SAFETY: This is glibc's signature, and the function may be called at any time with any value.
+    unsafe extern "C" {
+        safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+    }
+    malloc_trim(0);
 }
 
 /// Runs `side` on a thread of its own while `main` runs on this one.
