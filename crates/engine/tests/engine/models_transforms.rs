@@ -11,7 +11,8 @@ use crate::models_support::{Answers, Edit, Loaded, Stored, error_against, exact,
 const BLOCK_SIZE: usize = 16;
 
 fn is_matrix(tensor: &Stored) -> bool {
-    tensor.dims.len() > 1 && !["conv1d", "ffn_gate_inp"].iter().any(|part| tensor.name.contains(part))
+    let is_other = ["conv1d", "ffn_gate_inp", "norm"].iter().any(|part| tensor.name.contains(part));
+    tensor.dims.len() > 1 && tensor.name.ends_with(".weight") && !is_other
 }
 
 fn sign(width: usize, column: usize) -> f32 {
@@ -137,7 +138,7 @@ fn an_unknown_or_damaged_rotation_is_refused_by_its_key() {
 
 #[test]
 fn a_scale_beside_a_matrix_multiplies_it() {
-    for name in ["qwen2", "qwen3moe"] {
+    for name in ["nemotron_h_moe", "qwen2", "qwen3moe"] {
         let mut model = Edit::of(name);
         let mut scale_tensors = Vec::new();
         for (index, tensor) in model.tensors.iter_mut().filter(|tensor| is_matrix(tensor)).enumerate() {
@@ -162,4 +163,14 @@ fn a_scale_beside_a_matrix_multiplies_it() {
         let error = error_against(name, &model.checkpoint());
         assert!(error < 1e-4, "{name}: {error}");
     }
+}
+
+/// llama.cpp's converter keeps these scales of a checkpoint in NVFP4 or FP8.
+#[test]
+fn the_scales_of_an_fp8_kv_cache_are_ignored() {
+    let mut model = Edit::of("qwen3");
+    for name in ["blk.0.attn_k.k_scale", "blk.0.attn_v.v_scale"] {
+        model.tensors.push(Stored::floats(name, &[1], &[0.02]));
+    }
+    assert!(error_against("qwen3", &model.checkpoint()) < 1e-4);
 }

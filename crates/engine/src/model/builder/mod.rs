@@ -21,7 +21,7 @@ use weftline_kernels::{Activation, KvCacheId, MAX_SIZE, Op, PlanId, Program, Sta
 pub use weights::{Projection, Shape};
 
 use self::rotation::RotatedWeights;
-use self::transforms::{MatrixTransforms, Rotation};
+use self::transforms::{MatrixTransforms, Rotation, is_rounding_scale};
 use super::blocks::embedding::CLASSIFIER;
 use super::blocks::kv_cache::LayerKvCache;
 use super::draft::ASSISTANT_ARCHITECTURE;
@@ -112,7 +112,7 @@ impl<'a> Builder<'a> {
             image_input: None,
             reusable_kv_caches: VecDeque::new(),
             reusable_states: VecDeque::new(),
-            used: vec![false; checkpoint.tensors().len()],
+            used: checkpoint.tensors().iter().map(|tensor| is_rounding_scale(&tensor.name)).collect(),
             rotated: RotatedWeights::read(checkpoint.metadata())?,
             transforms: HashMap::new(),
             rotated_values: HashMap::new(),

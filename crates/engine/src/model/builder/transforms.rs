@@ -11,6 +11,12 @@ use crate::model::Result;
 /// The matrices whose tensor `NAME.scale` belongs to the model itself, which applies it.
 const SCALED_BY_THE_MODEL: &[&str] = &["ffn_gate_inp", "ffn_down_exps"];
 
+/// Whether the tensor `name` is a scale for engines that round activations to FP4, or the KV cache to FP8. The model
+/// computes the same without it.
+pub(super) fn is_rounding_scale(name: &str) -> bool {
+    [".input_scale", ".k_scale", ".v_scale"].iter().any(|suffix| name.ends_with(suffix))
+}
+
 /// How the stored rows of each transformed matrix differ from the model's.
 pub type MatrixTransforms = HashMap<WeightId, MatrixTransform>;
 
@@ -40,11 +46,6 @@ impl Builder<'_> {
         if self.has_tensor(&scale_name) && !SCALED_BY_THE_MODEL.contains(&name) {
             let length = if name.ends_with("_exps") { self.count("expert_count")? } else { 1 };
             scale = Some(self.vector(&scale_name, length)?);
-        }
-        // This scale is for engines that also round the activations to four bits.
-        let input_scale_name = format!("{name}.input_scale");
-        if self.has_tensor(&input_scale_name) {
-            self.ignore_tensors(&input_scale_name);
         }
         if scale.is_some() || rotation.is_some() {
             self.transforms.insert(weight, MatrixTransform { scale, rotation });
