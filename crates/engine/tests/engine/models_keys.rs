@@ -2,7 +2,7 @@
 
 use weftline_gguf::Value;
 
-use crate::models_support::{Answers, Edit, error_against, exact, reference, refusal};
+use crate::models_support::{Answers, Edit, Stored, error_against, exact, reference, refusal};
 
 /// Asserts that `model` computes what `transformers` does for the tiny model `name`.
 #[track_caller]
@@ -109,10 +109,13 @@ fn a_sliding_window_is_applied_or_refused() {
 
 #[test]
 fn an_attention_scale_is_applied_in_any_architecture() {
-    // The heads of this model are 32 wide.
-    let scaled = |scale: f32| Edit::of("qwen3").set("qwen3.attention.scale", scale);
-    assert_matches("qwen3", &scaled(32_f32.sqrt().recip()));
-    assert!(distance("qwen3", &scaled(1.0), &Edit::of("qwen3")) > 1e-2);
+    for (name, head_key) in [("qwen3", "key_length"), ("deepseek2", "key_length_mla")] {
+        let model = Edit::of(name);
+        let head_dim: u32 = model.metadata.require(&format!("{name}.attention.{head_key}")).unwrap();
+        let scaled = |scale: f32| model.clone().set(&format!("{name}.attention.scale"), scale);
+        assert_matches(name, &scaled((head_dim as f32).sqrt().recip()));
+        assert!(distance(name, &scaled(1.0), &model) > 1e-2, "{name}");
+    }
 }
 
 #[test]
@@ -155,4 +158,43 @@ fn inkling_routes_by_sigmoids_and_loops_over_whole_blocks() {
     }
     let one_pass = Edit::of("inkling2_loop").set("inkling2_loop.loop.count", 1_u32);
     assert!(distance("inkling2_loop", &one_pass, &Edit::of("inkling2_loop")) > 1e-2);
+}
+
+#[test]
+fn deepseek2_is_refused_unless_it_routes_and_rotates_as_glm_does() {
+    const GATING: &str = "deepseek2.expert_gating_func";
+    let mut unnamed = Edit::of("deepseek2").without(GATING);
+    assert_matches("deepseek2", &unnamed);
+    unnamed.tensors.retain(|tensor| !tensor.name.ends_with("exp_probs_b.bias"));
+    assert_refused(&unnamed, GATING);
+
+    let cases: [(&str, Value, &str); 5] = [
+        ("expert_gating_func", 1_u32.into(), GATING),
+        ("expert_group_count", 2_u32.into(), "expert_group_count"),
+        ("rope.dimension_count", 7_u32.into(), "even"),
+        ("rope.scaling.factor", 40_f32.into(), "RoPE scaling"),
+        ("rope.scaling.type", "yarn".into(), "RoPE scaling"),
+    ];
+    for (key, value, cause) in cases {
+        assert_refused(&Edit::of("deepseek2").set(&format!("deepseek2.{key}"), value), cause);
+    }
+}
+
+#[test]
+fn a_layer_of_nemotron_may_have_fewer_experts_than_the_model() {
+    const BIAS: &str = "blk.1.exp_probs_b.bias";
+    let mut pruned = Edit::of("nemotron_h_moe");
+    let mut never_chosen = pruned.clone();
+    let mut bias = never_chosen.take(BIAS).values();
+    let experts = bias.len();
+    bias[experts - 1] = -100.0;
+    never_chosen.tensors.push(Stored::floats(BIAS, &[experts as u64], &bias));
+
+    for name in ["exp_probs_b.bias", "ffn_gate_inp.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"] {
+        let mut tensor = pruned.take(&format!("blk.1.{name}"));
+        tensor.bytes.truncate(tensor.bytes.len() / experts * (experts - 1));
+        *tensor.dims.last_mut().unwrap() -= 1;
+        pruned.tensors.push(tensor);
+    }
+    assert!(distance("nemotron_h_moe", &pruned, &never_chosen) < 1e-6);
 }

@@ -27,6 +27,10 @@ fn mlp(net: &mut Builder, x: Value) -> Result<Value> {
     }
     // Without this key, the routing weights would not be normalized.
     net.require_key("expert_weights_norm")?;
+    // The first files of GLM-4.7-Flash lack this key. So do those of DeepSeek-V2, which routes by softmax and no bias.
+    if !net.has_tensor("exp_probs_b.bias") {
+        net.require_key("expert_gating_func")?;
+    }
     let router_logits = moe::router(net, x)?;
     let shared = gated_mlp(net, x, "_shexp", activation)?;
     let routing = moe::Routing::by_sigmoids(net, router_logits)?;

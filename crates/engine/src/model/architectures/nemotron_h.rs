@@ -33,7 +33,8 @@ fn mixer(net: &mut Builder, x: Value) -> Result<Value> {
 fn experts(net: &mut Builder, x: Value) -> Result<Value> {
     // Without this key, the routing weights would not be normalized.
     net.require_key("expert_weights_norm")?;
-    let router_logits = moe::router(net, x)?;
+    // In a pruned model, a layer may have fewer experts than `expert_count`.
+    let router_logits = net.linear(x, "ffn_gate_inp", net.shape("ffn_gate_inp.weight")?.rows)?;
     let shared = squared_relu_mlp(net, x, "_shexp")?;
     let routed = if net.has_tensor("ffn_latent_down.weight") {
         let latent_size = net.shape("ffn_latent_down.weight")?.rows;

@@ -8,7 +8,7 @@
 use weftline_kernels::{MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LATENT_SIZE, Op, Value};
 
 use super::attention::Attention;
-use super::rope::Rope;
+use super::rope::{Rope, rotary_dim};
 use crate::model::builder::{Builder, Projection};
 use crate::model::{CacheType, ModelError, Result};
 
@@ -41,14 +41,12 @@ impl LatentAttention {
         let num_heads = net.integer_in("attention.head_count", None, 1..=MAX_EXPERTS)?;
         let query_dim = net.integer_in("attention.key_length_mla", None, 3..=MAX_HEAD_SIZE)?;
         let value_dim = net.integer_in("attention.value_length_mla", None, 1..=MAX_HEAD_SIZE)?;
-        let rope_dim = net.integer_in("rope.dimension_count", None, 2..=query_dim - 1)?;
-        if !rope_dim.is_multiple_of(2) {
-            return Err(net.bad_key("rope.dimension_count", rope_dim, "even"));
-        }
+        net.require_key("rope.dimension_count")?;
+        let rope_dim = rotary_dim(net, "rope.dimension_count", query_dim - 1)?;
         let rank = net.integer_in("attention.kv_lora_rank", None, 1..=MAX_LATENT_SIZE - rope_dim)?;
         let inner = Attention {
             rope: Some(Rope::latent(net, rope_dim)?),
-            scaling: Some((query_dim as f32).sqrt().recip()),
+            scaling: net.optional_positive("attention.scale")?.or(Some((query_dim as f32).sqrt().recip())),
             is_latent: true,
             ..Attention::with_heads(net, num_heads, 1, rope_dim + rank)
         };

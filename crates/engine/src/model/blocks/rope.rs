@@ -68,7 +68,9 @@ impl Rope {
 
     /// The RoPE of latent attention, which rotates the first `width` values of a head and is never scaled.
     pub fn latent(net: &mut Builder, width: u32) -> Result<Self> {
-        if net.optional_positive("rope.scaling.factor")?.is_some_and(|factor| factor != 1.0) {
+        let has_factor = net.optional_positive("rope.scaling.factor")?.is_some_and(|factor| factor != 1.0);
+        // YaRN without a factor takes the ratio of two contexts.
+        if has_factor || net.get("rope.scaling.type")? == Some("yarn") {
             return Err(ModelError::Unsupported("RoPE scaling in its latent attention".into()));
         }
         let base = net.positive("rope.freq_base", Some(DEFAULT_BASE))?;
@@ -112,8 +114,8 @@ pub fn original_context(net: &Builder) -> Result<u32> {
     net.integer_in("rope.scaling.original_context_length", Some(net.context_length), 1..=u32::MAX)
 }
 
-/// How many values of each head RoPE rotates.
-fn rotary_dim(net: &Builder, key: &str, head_dim: u32) -> Result<u32> {
+/// How many of a head's `head_dim` values RoPE rotates. Without `key`, it rotates them all.
+pub fn rotary_dim(net: &Builder, key: &str, head_dim: u32) -> Result<u32> {
     match net.integer_in(key, Some(head_dim), 2..=head_dim)? {
         width if width.is_multiple_of(2) => Ok(width),
         width => Err(net.bad_key(key, width, "even")),
