@@ -105,6 +105,13 @@ static TABLE: &[PreTokenizer] = &[
     PreTokenizer::new(&["deepseek-llm"], &["[\r\n]", DEEPSEEK_CASED, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, NUMBER]),
 ];
 
+/// The table's spelling of a `pattern` from `tokenizer.json`, if it has another one that splits any text alike.
+pub(crate) fn usual_spelling(pattern: &str) -> &str {
+    // LFM2.5-8B-A1B has this one.
+    const LLAMA3_AS_IN_TIKTOKEN: &str = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s";
+    if pattern == LLAMA3_AS_IN_TIKTOKEN { LLAMA3 } else { pattern }
+}
+
 pub(crate) fn by_name(name: &str) -> Option<&'static PreTokenizer> {
     TABLE.iter().find(|pre| pre.names.contains(&name))
 }

@@ -113,7 +113,7 @@ pub(super) fn steps<'a>(component: &'a Value, key: &str) -> Vec<&'a Value> {
 
 /// The pattern of a `Split` that makes each match a piece and loses no text.
 fn isolating_pattern(split: &Value) -> Option<&str> {
-    let pattern = split["pattern"]["Regex"].as_str()?;
+    let pattern = pre_tokenizer::usual_spelling(split["pattern"]["Regex"].as_str()?);
     // Keeping only the matches is the same thing for the known patterns that match everything.
     let keeps_everything = split["behavior"] == "Removed"
         && split["invert"] == true

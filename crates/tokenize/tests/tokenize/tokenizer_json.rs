@@ -144,6 +144,19 @@ fn a_split_with_no_gguf_name_runs_but_does_not_convert() {
 }
 
 #[test]
+fn another_spelling_of_llama_3s_pattern_converts() {
+    let pattern = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s";
+    let mut file = byte_level();
+    file["model"]["ignore_merges"] = true.into();
+    file["pre_tokenizer"]["pretokenizers"] = json!([
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"},
+        {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false},
+    ]);
+    let metadata = export(&TokenizerFiles::new(&file.to_string()), 263).unwrap();
+    assert_eq!(metadata.require::<&str>("tokenizer.ggml.pre").unwrap(), "llama-bpe");
+}
+
+#[test]
 fn unsupported_parts_are_refused_by_name() {
     let cases = [
         ("normalizer", json!({"type": "Lowercase"}), "Lowercase"),
