@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use weftline_chat::{ChatRequest, Error, Message, Role, Template, Tool, ToolCall};
 use weftline_tokenize::{Markers, Tokenizer};
 
@@ -34,6 +35,18 @@ const MARKERS: &[&str] = &[
     "[INST]",
     "[/INST]",
     "<｜User｜>",
+];
+
+/// The templates in `agents/templates` come without prompts. For each, this is the start of the SHA-256 of the prompts
+/// that transformers 5.27 renders for `templates/requests.json`, joined in the order of the requests' names.
+const PROMPT_DIGESTS: &[(&str, &str)] = &[
+    ("GLM-4.7-Flash", "7ad94f7aebc04315cc70c55d63a0c1cf"),
+    ("LFM2.5-8B-A1B", "3eeea0eb477ed2634c77f9c027d0b48d"),
+    ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "f4fae35447941b4c51965640ce8c6bc4"),
+    ("Qwen3-Coder", "5bf2a45bd6db654dc74180b3907916d8"),
+    ("mistralai-Mistral-Nemo-Instruct-2407", "d022cf5ef308fdf487fe25254ada9e7c"),
+    ("openai-gpt-oss-120b", "43cf455446f31aee0f3d8e4626995789"),
+    ("thinkingmachines-Inkling-2-Small", "ed01a3f74b41984c28b534083603c405"),
 ];
 
 /// Each request by name, with its prompt unless transformers refuses it.
@@ -150,6 +163,22 @@ weftline_testkit::needs_test_data! {
             };
             cases.into_iter().filter_map(fault).collect()
         });
+    }
+
+    #[test]
+    fn prompts_have_the_digests_of_transformers() {
+        let read = |folder, name: &str| fs::read_to_string(weftline_testkit::outside_data(folder).join(name)).unwrap();
+        let requests: BTreeMap<String, Value> = serde_json::from_str(&read("templates", "requests.json")).unwrap();
+        let tokenizer = tokenizer(MARKERS, false);
+        for (name, digest) in PROMPT_DIGESTS {
+            let template = Template::new(&read("agents/templates", &format!("{name}.jinja"))).unwrap();
+            let template = template.tokens_of(&tokenizer).date("2030-03-04").unwrap();
+            let mut prompts = String::new();
+            for request in requests.values() {
+                prompts += template.render(&crate::request_of(request).unwrap()).unwrap().text();
+            }
+            assert!(format!("{:x}", Sha256::digest(&prompts)).starts_with(digest), "{name}: {prompts}");
+        }
     }
 
     #[test]
