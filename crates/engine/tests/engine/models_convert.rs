@@ -78,6 +78,12 @@ fn every_family_converts_to_tensors_and_keys_that_llama_cpp_has() {
             file.tensors.iter().map(|tensor| (tensor.name.clone(), tensor.dims.clone())).collect()
         };
         assert_eq!(table(&file), table(&theirs), "{name}");
+        // Another order of rows may give the same answers, but a LoRA adapter would not fit it.
+        for tensor in &file.tensors {
+            let other = theirs.tensors.iter().find(|other| other.name == tensor.name).unwrap();
+            let close = |(a, b): (f32, f32)| (a - b).abs() <= 1e-6 * b.abs().max(1.0);
+            assert!(tensor.values().into_iter().zip(other.values()).all(close), "{name}: {}", tensor.name);
+        }
         for (key, _) in theirs.metadata.iter().filter(|(key, _)| key.starts_with(name)) {
             let is_optional = ["vocab_size", "n_deepstack_layers", "phi3.attention.sliding_window"]
                 .iter()

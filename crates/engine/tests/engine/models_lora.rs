@@ -182,6 +182,7 @@ fn an_adapter_that_does_not_fit_is_refused() {
         (with_layer("blk.0.attn_q.weight", &[63, 2], 1.0), "for `blk.0.attn_q.weight` have the shapes"),
         (with_layer("blk.0.attn_q.weight", &[64, 2], f32::NAN), "not finite"),
         (with_layer("blk.0.ffn_up_exps.weight", &[64, 2, 4], 1.0), "MoE experts"),
+        (with_layer("blk.0.attn_k_b.weight", &[64, 2, 4], 1.0), "single heads"),
         (halved, "lacks the tensor `blk.1.attn_k.weight.lora_b`"),
         (original.clone().set("adapter.alora.invocation_tokens", vec![1_u32]), "activated LoRA"),
     ] {
@@ -189,4 +190,43 @@ fn an_adapter_that_does_not_fit_is_refused() {
         let message = refusal("llama", &path);
         assert!(message.contains(cause), "{message}");
     }
+}
+
+/// llama.cpp's converter splits or reorders some matrices of these families.
+#[test]
+fn a_peft_adapter_fits_the_checkpoint_as_it_fits_the_gguf_file() {
+    for name in ["deepseek2", "nemotron_h", "qwen3next"] {
+        let model = Checkpoint::open(tiny(name).join("hf")).unwrap();
+        let blueprint = plan(&model, &fixture(name).join("peft"), exact()).unwrap();
+        let mut loaded = Loaded::planned(&cpu(), &model, blueprint, Precision::Exact);
+        loaded.lora = Some(0);
+        assert_answers(&mut loaded, &Answers::read(fixture(name).join("expected.json")), 1e-4, name);
+    }
+}
+
+#[test]
+fn no_layer_of_an_adapter_for_glm_is_dropped() {
+    let original = fixture("deepseek2/peft");
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(original.join("adapter_config.json"), folder.path().join("adapter_config.json")).unwrap();
+    for (from, to, cause) in [
+        ("layers.0.", "layers.9.", "adapts `blk.9."),
+        ("self_attn.q_b_proj", "self_att.kv_b_proj", "adapters for `kv_b_proj`"),
+    ] {
+        // Both names are equally long, so the header keeps its length.
+        let mut bytes = fs::read(original.join("adapter_model.safetensors")).unwrap();
+        let header = 8..8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let renamed = std::str::from_utf8(&bytes[header.clone()]).unwrap().replace(from, to);
+        bytes[header].copy_from_slice(renamed.as_bytes());
+        fs::write(folder.path().join("adapter_model.safetensors"), bytes).unwrap();
+        let message = refusal("deepseek2", folder.path());
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn an_adapter_of_queries_or_keys_is_refused_on_ollamas_nemotron() {
+    let from_ollama = Edit::of("nemotron_h").set("tokenizer.ggml.pre", "default").checkpoint();
+    let message = plan(&from_ollama, &fixture("nemotron_h/peft"), exact()).unwrap_err().to_string();
+    assert!(message.contains("attn_k.weight`, whose rows Ollama's converter orders"), "{message}");
 }

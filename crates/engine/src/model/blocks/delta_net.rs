@@ -22,14 +22,13 @@ pub fn gated_delta_net(net: &mut Builder, x: Value, grouped: bool) -> Result<Val
     let value_dim = num_v_heads * head_dim;
 
     // Qwen3-Next has tensors that hold, for one key head after another, that head's part of several projections.
-    let [qkv, gate] = if net.has_tensor("ssm_in.weight") {
-        let group_dim = group_size * head_dim;
-        let [q, k, v, gate] =
-            Projection::interleaved("ssm_in", num_k_heads, [head_dim, head_dim, group_dim, group_dim]);
-        [q.followed_by(k).followed_by(v), gate]
-    } else {
-        net.projections("attn_qkv_gate", [("attn_qkv", 2 * key_dim + value_dim), ("attn_gate", value_dim)])
-    };
+    let group_dim = group_size * head_dim;
+    let [q, k, v, gate] =
+        Projection::interleaved("ssm_in", num_k_heads, [head_dim, head_dim, group_dim, group_dim]);
+    let [qkv, gate] = net.stored_form(
+        [q.followed_by(k).followed_by(v), gate],
+        net.projections("attn_qkv_gate", [("attn_qkv", 2 * key_dim + value_dim), ("attn_gate", value_dim)]),
+    );
     let [beta, alpha] = if net.has_tensor("ssm_ba.weight") {
         Projection::interleaved("ssm_ba", num_k_heads, [group_size; 2])
     } else {

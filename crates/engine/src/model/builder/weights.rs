@@ -84,6 +84,13 @@ impl Projection {
         self
     }
 
+    fn add_form(&mut self, form: Self) {
+        match &mut self.other_form {
+            Some(other) => other.add_form(form),
+            None => self.other_form = Some(Box::new(form)),
+        }
+    }
+
     fn start(&self) -> u64 {
         self.slices[0].start
     }
@@ -293,10 +300,20 @@ impl<'a> Builder<'a> {
     pub fn projections<const N: usize>(&self, fused: &str, layers: [(&str, u32); N]) -> [Projection; N] {
         let parts = Projection::fused(fused, layers.map(|(_, rows)| rows));
         let separate = layers.map(|(name, rows)| Projection::whole(name, rows.into()));
-        let is_fused = self.has_tensor(&format!("{fused}.weight"));
-        let (mut stored, others) = if is_fused { (parts, separate) } else { (separate, parts) };
+        self.stored_form(parts, separate)
+    }
+
+    /// Of two forms of the same projections, the `first` if the file has its tensor, and else the `second`. A LoRA
+    /// adapter may use either form.
+    pub fn stored_form<const N: usize>(
+        &self,
+        first: [Projection; N],
+        second: [Projection; N],
+    ) -> [Projection; N] {
+        let has_first = self.has_tensor(&format!("{}.weight", first[0].name));
+        let (mut stored, others) = if has_first { (first, second) } else { (second, first) };
         for (projection, other) in stored.iter_mut().zip(others) {
-            projection.other_form = Some(Box::new(other));
+            projection.add_form(other);
         }
         stored
     }

@@ -56,7 +56,8 @@ fn read_matrix(file: &Gguf, name: &str) -> Result<FloatMatrix> {
     let tensor = file.tensor(name).ok_or_else(|| problem(format!("it lacks the tensor `{name}`")))?;
     let dims = tensor.dims();
     if dims.iter().skip(2).any(|&dim| dim > 1) {
-        return Err(problem(format!("it has `{name}`, and adapters for MoE experts are not supported")));
+        let layers = if name.contains("_exps.") { "MoE experts" } else { "the matrices of single heads" };
+        return Err(problem(format!("it has `{name}`, and adapters for {layers} are not supported")));
     }
     if dims.is_empty() || dims.contains(&0) {
         return Err(problem(format!("its tensor `{name}` is empty")));

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use weftline_kernels::MAX_LORA_RANK;
 
 pub(super) use self::stack::{LoraStack, StackedLayer};
+use super::ollama::UNPERMUTED_QK;
 use super::safetensors::peft;
 use super::{Checkpoint, ModelError, Result};
 
@@ -84,7 +85,14 @@ fn read(path: &Path, scale: f32, model: &Checkpoint) -> Result<LoraLayers> {
     if layers.is_empty() {
         return Err(problem("it adapts no layer of a text model".into()));
     }
+    let has_unpermuted_qk = model.metadata().get(UNPERMUTED_QK)? == Some(true);
     for (name, layer) in &layers {
+        if has_unpermuted_qk && (name.contains(".attn_q") || name.contains(".attn_k")) {
+            return Err(problem(format!(
+                "it adapts `{name}`, whose rows Ollama's converter orders differently; use the model's checkpoint, or \
+                 a GGUF file from llama.cpp's converter"
+            )));
+        }
         if layer.b.columns > MAX_LORA_RANK as usize {
             return Err(problem(format!(
                 "its rank of {} is over the limit of {MAX_LORA_RANK}",

@@ -14,6 +14,9 @@ use super::Tensor;
 
 const ARCHITECTURE: &str = "general.architecture";
 const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
+/// This key marks a file whose `attn_q` and `attn_k` keep the rows of `transformers`, where llama.cpp's converter
+/// reorders them. The model computes the same, but a LoRA adapter of those matrices does not fit.
+pub const UNPERMUTED_QK: &str = "ollama.unpermuted_qk";
 
 /// The architectures whose files may hold more than the text model.
 const WITH_TOWERS: &[&str] = &[
@@ -58,7 +61,7 @@ pub fn translate(metadata: &mut Metadata, tensors: Vec<Tensor>) -> Vec<(usize, T
         "lfm2" | "lfm2moe" => file.lfm2(),
         "llama" => file.llama(),
         "mistral3" => file.mistral3(),
-        "nemotron_h" | "nemotron_h_moe" | "nemotron_h_omni" => file.nemotron_h(),
+        "nemotron_h" | "nemotron_h_moe" | "nemotron_h_omni" => file.nemotron_h(had_towers),
         "qwen2" | "qwen3" | "qwen3moe" | "qwen3vl" | "qwen3vlmoe" => file.qwen(),
         "qwen35" | "qwen35moe" | "qwen3next" => file.qwen_hybrid(),
         _ => false,
@@ -196,7 +199,7 @@ impl File<'_> {
         self.name_pre_tokenizer("tekken")
     }
 
-    fn nemotron_h(&mut self) -> bool {
+    fn nemotron_h(&mut self, had_towers: bool) -> bool {
         let is_omni = self.architecture == "nemotron_h_omni";
         if is_omni {
             let has_experts = self.integer("expert_count") > 0;
@@ -212,7 +215,12 @@ impl File<'_> {
         }
         // Unlike llama.cpp's converter, Ollama's lists the EOS tokens.
         let lists_eos = self.has("tokenizer.ggml.eos_token_ids");
-        self.name_pre_tokenizer("pixtral") || is_omni || has_own_latents || lists_eos
+        let has_signs =
+            self.name_pre_tokenizer("pixtral") || had_towers || is_omni || has_own_latents || lists_eos;
+        if has_signs {
+            self.metadata.insert(UNPERMUTED_QK, true);
+        }
+        has_signs
     }
 
     /// YaRN in Qwen2 and Qwen3 starts from a context of 32,768 tokens. A file whose own context does not agree with

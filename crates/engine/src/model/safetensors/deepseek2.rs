@@ -80,8 +80,9 @@ impl ModelConfig {
     }
 
     /// Whether the layer with this `index` is a multi-token-prediction block, which follows the model's own layers.
-    pub fn is_after_last_layer(&self, index: &str) -> Result<bool> {
-        let num_layers = self.num_layers()?;
-        Ok(index.parse().is_ok_and(|index: u32| index >= num_layers))
+    /// The configuration for a LoRA adapter has no number of layers, so that no layer of an adapter is dropped.
+    pub fn is_after_last_layer(&self, index: &str) -> bool {
+        let Some(num_layers) = self.json["num_hidden_layers"].as_u64() else { return false };
+        index.parse().is_ok_and(|index: u64| index >= num_layers)
     }
 }

@@ -36,6 +36,9 @@ const GLOBAL_NAMES: &[(&str, &str)] = &[
     ("attn_res.output_query", "output_res_query.weight"),
     ("norm.weight", "output_norm.weight"),
     ("unembed.weight", "output.weight"),
+    // A PEFT adapter has the names of the modules in `transformers`.
+    ("embed_tokens.weight", "token_embd.weight"),
+    ("lm_head.weight", "output.weight"),
 ];
 
 /// The names of a layer's tensors, in a checkpoint and in GGUF.
@@ -67,6 +70,16 @@ const LAYER_NAMES: &[(&str, &str)] = &[
     ("mlp.experts.w13_weight", "ffn_gate_up_exps.weight"),
     ("mlp.experts.w2_weight", "ffn_down_exps.weight"),
     ("mlp_sconv.weight", "ffn_post_conv.weight"),
+    // A PEFT adapter has the names of the modules in `transformers`.
+    ("self_attn.q_proj.linear.weight", "attn_q.weight"),
+    ("self_attn.k_proj.linear.weight", "attn_k.weight"),
+    ("self_attn.v_proj.linear.weight", "attn_v.weight"),
+    ("self_attn.o_proj.linear.weight", "attn_output.weight"),
+    ("self_attn.o_proj.gate_proj.weight", "attn_gate.weight"),
+    ("self_attn.relative_position_bias.linear.weight", "attn_rel.weight"),
+    ("self_attn.sink_proj.weight", "attn_sink_proj.weight"),
+    ("self_attn.k_proj.sconv.weight_proj.weight", "attn_k_conv_proj.weight"),
+    ("self_attn.v_proj.sconv.weight_proj.weight", "attn_v_conv_proj.weight"),
 ];
 
 /// A matrix whose name in GGUF contains one of these is F32 there, as every vector is.
@@ -237,6 +250,13 @@ fn gguf_name(path: &str) -> Option<String> {
     if let Some((input, matrix)) = path.strip_prefix("controllers.").and_then(|rest| rest.split_once('.')) {
         let input = look_up(&[("attn", "q"), ("k", "k"), ("v", "v"), ("mlp", "ffn")], input)?;
         return Some(format!("blk.{layer}.loop_{input}_ctrl_{}.weight", matrix.strip_suffix("_weight")?));
+    }
+    // These are the same matrices in a PEFT adapter.
+    if let Some((input, matrix)) = path.split_once("_message_gate.") {
+        let input = look_up(&[("q", "q"), ("k", "k"), ("v", "v"), ("mlp", "ffn")], input)?;
+        let matrices = [("down_proj", "down"), ("message_gate_proj", "gain"), ("forget_gate_proj", "forget")];
+        let matrix = look_up(&matrices, matrix.strip_suffix(".weight")?)?;
+        return Some(format!("blk.{layer}.loop_{input}_ctrl_{matrix}.weight"));
     }
     Some(format!("blk.{layer}.{}", look_up(LAYER_NAMES, path)?))
 }

@@ -132,6 +132,10 @@ fn split_name(name: &str) -> Result<Option<(&str, [&'static str; 2])>> {
     if name.contains(".experts.") {
         return Err(problem(format!("it has `{name}`, and adapters for MoE experts are not supported")));
     }
+    // Latent attention applies this matrix head by head, and to other inputs than in training.
+    if name.contains(".kv_b_proj.") {
+        return Err(problem(format!("it has `{name}`, and adapters for `kv_b_proj` are not supported")));
+    }
     for pair in SUFFIXES {
         if let Some(module) = pair.iter().find_map(|suffix| name.strip_suffix(suffix)) {
             return Ok(Some((module, pair)));

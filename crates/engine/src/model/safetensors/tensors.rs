@@ -310,7 +310,7 @@ pub fn translate(stored: &str, shape: &[usize], config: &ModelConfig) -> Result<
         return Ok(Vec::from_iter(config.translate_bert(path, dims)?));
     }
     let (prefix, names, path) = match path.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
-        Some((layer, _)) if config.architecture == "deepseek2" && config.is_after_last_layer(layer)? => {
+        Some((layer, _)) if config.architecture == "deepseek2" && config.is_after_last_layer(layer) => {
             return Ok(Vec::new());
         }
         Some((layer, rest)) => (format!("blk.{layer}."), LAYER_NAMES, rest),
@@ -381,10 +381,12 @@ pub fn translate(stored: &str, shape: &[usize], config: &ModelConfig) -> Result<
 /// The permutation between the two layouts of the tensor that GGUF calls `name`, if they differ.
 fn permutation(name: &str, config: &ModelConfig) -> Result<Option<Permutation>> {
     Ok(match (config.architecture, name) {
-        // RoPE's pairs are the halves of a head in `transformers`, but adjacent in GGUF.
-        ("granite" | "llama" | "mistral3" | "smollm3", "attn_q" | "attn_k") => {
-            Some(Permutation { skip: 0, outer: 2, inner: config.head_dim()?.div_ceil(2).into(), cell: 1 })
-        }
+        // RoPE's pairs are the halves of a head in `transformers`, but adjacent in GGUF. Nemotron-H has no RoPE,
+        // but llama.cpp's converter reorders its heads too, and a LoRA adapter must fit those files.
+        (
+            "granite" | "llama" | "mistral3" | "nemotron_h" | "nemotron_h_moe" | "smollm3",
+            "attn_q" | "attn_k",
+        ) => Some(Permutation { skip: 0, outer: 2, inner: config.head_dim()?.div_ceil(2).into(), cell: 1 }),
         // Value heads are grouped by their key head in `transformers`, but cycle through them in GGUF.
         ("qwen35" | "qwen35moe", _) => {
             let LinearHeads { num_k_heads, num_v_heads, head_dim } = config.linear_heads()?;
