@@ -7,6 +7,7 @@ mod records;
 mod rows;
 mod sniff;
 mod table;
+mod widths;
 mod workbook;
 
 use std::collections::BTreeMap;
@@ -98,15 +99,25 @@ impl Document {
 
     /// A record as a document. `number` is the document's id if the record has none.
     fn of_record(record: Record, number: usize, columns: &Columns) -> Result<Self> {
-        let Record { place, value, long_numbers } = record;
-        let (mut text, fields) = match value {
-            Ok(Value::Object(fields)) => (columns.text_of(&fields), fields),
-            Ok(Value::String(text)) => (Ok(text.clone()), Map::from_iter([("text".into(), text.into())])),
-            Ok(_) => (Err("is neither a JSON object nor a string".into()), Map::new()),
-            Err(fault) => (Err(fault), Map::new()),
+        let Record { place, value, fault, long_numbers } = record;
+        let mut text = match &value {
+            Value::Object(fields) => columns.text_of(fields),
+            Value::String(text) => Ok(text.clone()),
+            _ => Err("is neither a JSON object nor a string".into()),
         };
+        let fields = match value {
+            Value::Object(fields) => fields,
+            Value::Null => Map::new(),
+            other => Map::from_iter([("text".into(), other)]),
+        };
+        let mut id_key = columns::key(&fields, columns.id_name());
+        if let Some(fault) = fault {
+            text = Err(fault);
+            // Any cell but the first may have shifted.
+            id_key = id_key.filter(|&key| fields.keys().next() == Some(key));
+        }
         let is_blank = |id: &Value| id.is_null() || id.as_str().is_some_and(|id| id.trim().is_empty());
-        let id = match columns::key(&fields, columns.id_name()) {
+        let id = match id_key {
             Some(key) if !is_blank(&fields[key]) => match long_numbers.get(key) {
                 Some(as_written) => as_written.clone(),
                 None => to_raw_value(&fields[key])?,
@@ -127,20 +138,22 @@ impl Document {
 struct Record {
     /// Where the record begins, such as `line 3 of a.csv`, for messages.
     place: String,
-    /// The record's value, or the reason why it could not be parsed.
-    value: Result<Value, String>,
+    /// The record's value. With a `fault`, it is what there is to copy to a table of answers.
+    value: Value,
+    /// Why the record could not be parsed.
+    fault: Option<String>,
     /// The source text of each number that is rounded in `value`, by its key.
     long_numbers: BTreeMap<String, Box<RawValue>>,
 }
 
 impl Record {
-    fn new(place: String, value: Result<Value, String>) -> Self {
-        Self { place, value, long_numbers: BTreeMap::new() }
+    fn new(place: String, value: Value) -> Self {
+        Self { place, value, fault: None, long_numbers: BTreeMap::new() }
     }
 
-    /// The record's columns or keys, if it has any.
+    /// The record's columns or keys, if it was parsed and has any.
     fn fields(&self) -> Option<&Map<String, Value>> {
-        self.value.as_ref().ok()?.as_object()
+        self.value.as_object().filter(|_| self.fault.is_none())
     }
 }
 

@@ -72,7 +72,7 @@ pub fn read(text: &str, name: &str) -> Vec<Record> {
             // The lines of an indented value are not records, so reading cannot restart at the next line.
             Err(error) if spans_lines || (records.is_empty() && is_indented(text)) => {
                 let fault = format!("is not valid JSON, and the rest of it was not read: {error}");
-                records.push(Record::new(name.to_owned(), Err(fault)));
+                records.push(Record { fault: Some(fault), ..Record::new(name.to_owned(), Value::Null) });
                 break;
             }
             Err(_) => return read_lines(text, name),
@@ -106,7 +106,8 @@ fn parse(place: String, source: &str) -> Record {
     let value = match serde_json::from_str::<Value>(source) {
         Ok(value) => value,
         Err(error) => {
-            return Record::new(place, Err(format!("is not valid JSON, at column {}", error.column())));
+            let fault = format!("is not valid JSON, at column {}", error.column());
+            return Record { fault: Some(fault), ..Record::new(place, source.into()) };
         }
     };
     let mut long_numbers = BTreeMap::new();
@@ -118,7 +119,7 @@ fn parse(place: String, source: &str) -> Record {
             }
         }
     }
-    Record { place, value: Ok(value), long_numbers }
+    Record { place, value, fault: None, long_numbers }
 }
 
 /// Reads the rows of a table that pandas' `to_json` has stored by columns: `{"text": {"0": "a", "1": "b"}}`.
@@ -157,7 +158,7 @@ pub fn read_pandas_table(text: &str, name: &str, columns: &Columns) -> Option<Ve
 
 /// Whether `records` is one object whose values could be the columns of a table: all lists or objects of one length.
 pub fn may_be_columns(records: &[Record]) -> bool {
-    let [Record { value: Ok(Value::Object(fields)), .. }] = records else { return false };
+    let [Record { value: Value::Object(fields), .. }] = records else { return false };
     let length = |value: &Value| match value {
         Value::Array(items) => items.len(),
         Value::Object(entries) => entries.len(),

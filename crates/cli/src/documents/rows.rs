@@ -46,6 +46,9 @@ pub struct Row<'a> {
     pub cells: Vec<String>,
     /// Whether a blank row is directly above this row.
     pub follows_blank: bool,
+    /// The indices of the cells that begin with a quote which does not enclose them, as in `"Great" lamp`. Such a cell
+    /// holds its text as it was written, with every quote.
+    stray_quotes: Vec<usize>,
     /// The row as it was written. It is empty for the row of a sheet.
     source: &'a str,
 }
@@ -53,7 +56,7 @@ pub struct Row<'a> {
 impl Row<'_> {
     /// A row of a sheet that has no cells yet.
     pub fn of_sheet(number: usize, follows_blank: bool) -> Self {
-        Self { line: number, cells: Vec::new(), follows_blank, source: "" }
+        Self { line: number, cells: Vec::new(), follows_blank, stray_quotes: Vec::new(), source: "" }
     }
 
     /// The number of cells that are not blank.
@@ -75,30 +78,34 @@ impl Row<'_> {
         self.cells.iter().all(is_identifier)
     }
 
-    /// The cells that open with a quote, but do not close with one or do not double the quotes inside.
-    pub fn misquoted_cells(&self) -> Vec<&str> {
-        let mut misquoted = Vec::new();
+    /// The cells that begin with a quote which does not enclose them.
+    pub fn misquoted_cells(&self) -> impl Iterator<Item = &str> {
+        self.stray_quotes.iter().map(|&index| self.cells[index].as_str())
+    }
+
+    /// Whether a stray quote is never closed, or has swallowed the lines after it.
+    pub fn has_open_quote(&self) -> bool {
+        // Inside quotes, a doubled quote closes nothing.
+        let is_closed = |cell: &str| cell[1..].replace("\"\"", "").contains('"');
+        self.misquoted_cells().any(|cell| cell.contains('\n') || !is_closed(cell))
+    }
+
+    /// Finds the cells whose first quote does not enclose them, and puts back the quotes that the CSV reader dropped.
+    fn restore_stray_quotes(&mut self) {
         let mut rest = self.source;
-        for cell in &self.cells {
+        for (index, cell) in self.cells.iter_mut().enumerate() {
             let mut length = cell.len();
             if rest.starts_with('"') {
-                let quoted = format!("\"{}\"", cell.replace('"', "\"\""));
-                if rest.starts_with(&quoted) {
-                    length = quoted.len();
-                } else {
-                    misquoted.push(cell.as_str());
-                    length = misquoted_length(rest, cell);
+                length = written_length(rest, cell);
+                let written = &rest[..length];
+                if !is_enclosed(written) {
+                    *cell = written.to_owned();
+                    self.stray_quotes.push(index);
                 }
             }
             // A separator of one byte follows each cell but the last.
             rest = rest.get(length + 1..).unwrap_or_default();
         }
-        misquoted
-    }
-
-    /// Whether a quote that is never closed has swallowed the lines after it.
-    pub fn has_open_quote(&self) -> bool {
-        self.misquoted_cells().iter().any(|cell| cell.contains('\n'))
     }
 
     /// Whether a quoted cell holds what look like rows of a TSV: two stray quotes can enclose such lines.
@@ -109,8 +116,14 @@ impl Row<'_> {
     }
 }
 
+/// Whether a cell is `written` between two quotes, with every quote inside it doubled. Spaces may follow it.
+fn is_enclosed(written: &str) -> bool {
+    let inside = written.trim_end_matches(' ').strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inside.is_some_and(|inside| !inside.replace("\"\"", "").contains('"'))
+}
+
 /// The number of bytes at the start of `source` that the CSV reader made `cell` from, by dropping some quotes.
-fn misquoted_length(source: &str, cell: &str) -> usize {
+fn written_length(source: &str, cell: &str) -> usize {
     let mut other_bytes = cell.bytes().filter(|&byte| byte != b'"').count();
     let mut length = 0;
     for byte in source.bytes() {
@@ -142,12 +155,16 @@ pub fn rows(text: &str, separator: u8, quotes: Quotes) -> impl Iterator<Item = R
             let consumed = &text[start..reader.position().byte() as usize];
             let source = consumed.trim_start_matches('\n');
             let empty_lines = consumed.len() - source.len();
-            let row = Row {
+            let mut row = Row {
                 line: line + empty_lines,
                 cells: record.iter().map(str::to_owned).collect(),
                 follows_blank: follows_blank || empty_lines > 0,
+                stray_quotes: Vec::new(),
                 source,
             };
+            if quotes == Quotes::Enclose {
+                row.restore_stray_quotes();
+            }
             line += consumed.matches('\n').count();
             if row.filled() > 0 {
                 return Some(row);

@@ -10,6 +10,7 @@ use serde_json::Map;
 use super::Record;
 use super::columns::{Columns, UniqueNames};
 use super::rows::{Grid, Quotes, Row, rows};
+use super::widths::Widths;
 use crate::output;
 
 pub const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -96,7 +97,13 @@ impl<'a> Header<'a> {
                 header.len()
             );
         }
-        let records: Vec<Record> = body.into_iter().map(|row| self.record(&header, row, name)).collect();
+        if let Some(row) = body.iter().find(|row| row.misquoted_cells().next().is_some()) {
+            output::note(format_args!(
+                "keeping the quotes that do not enclose a cell of {name} as text, the first on line {}",
+                row.line
+            ));
+        }
+        let records = self.to_records(&header, body, name, columns);
 
         columns.check_state_is_text(&records, name)?;
         if let Some(column) = header.iter().find(|column| columns.is_text(column)) {
@@ -183,7 +190,8 @@ impl<'a> Header<'a> {
         let body: Vec<Row> = below(Quotes::Enclose).collect();
         let is_tsv = separator == b'\t';
         // Spreadsheets quote the cells of a TSV as they do those of a CSV, but most other programs never quote.
-        if is_tsv && body.iter().any(|row| row.encloses_tab_rows() || !row.misquoted_cells().is_empty()) {
+        if is_tsv && body.iter().any(|row| row.encloses_tab_rows() || row.misquoted_cells().next().is_some())
+        {
             let lines: Vec<Row> = below(Quotes::Literal).collect();
             if lines.iter().all(|line| line.cells.len() == self.row.cells.len()) {
                 return Ok(lines);
@@ -192,7 +200,7 @@ impl<'a> Header<'a> {
         if let Some(row) = body.iter().find(|row| row.has_open_quote() || (is_tsv && row.encloses_tab_rows()))
         {
             bail!(
-                "line {} of {name} opens a quote that takes in the rows after it; close it, \
+                "line {} of {name} opens a quote that takes in the cells after it; close it, \
                  and double any quote inside a cell",
                 row.line
             );
@@ -200,24 +208,33 @@ impl<'a> Header<'a> {
         Ok(body)
     }
 
-    /// The record of a row, whose cells get the `keys` in order.
-    fn record(&self, keys: &[String], row: Row, name: &str) -> Record {
-        let place = format!("{} of {name}", self.grid.place(&row));
-        let found = row.cells.len();
-        let expected = self.row.cells.len();
-        // In a sheet, a cell beyond the header is a note in the margin, and no sign that the others have shifted.
-        if let Grid::Delimited { separator, .. } = self.grid
-            && row.cells.iter().skip(expected).any(|cell| !cell.trim().is_empty())
-        {
-            let separator = char::from(separator);
-            let fault = format!(
-                "has {found} cells, but the header has {expected}; quote any cell that holds {separator:?}"
-            );
-            return Record::new(place, Err(fault));
+    /// The records of the rows of `body`, whose cells get the `keys` in order.
+    fn to_records(&self, keys: &[String], body: Vec<Row>, name: &str, columns: &Columns) -> Vec<Record> {
+        let text_column = keys.iter().position(|key| columns.is_text(key)).unwrap_or_default();
+        let widths = Widths::of(&self.row, &body, text_column);
+        let mut records = Vec::new();
+        for mut row in body {
+            let place = format!("{} of {name}", self.grid.place(&row));
+            let mut fault = None;
+            // In a sheet, a cell beyond the header is a note in the margin, and no sign that the others have shifted.
+            if let Grid::Delimited { separator, .. } = self.grid {
+                fault = widths.fault(&row, char::from(separator));
+                join_surplus_cells(&mut row.cells, keys.len(), char::from(separator));
+            }
+            let cells = row.cells.into_iter().chain(std::iter::repeat(String::new()));
+            let fields: Map<_, _> = keys.iter().cloned().zip(cells.map(Into::into)).collect();
+            records.push(Record { fault, ..Record::new(place, fields.into()) });
         }
-        let cells = row.cells.into_iter().chain(std::iter::repeat(String::new()));
-        let fields: Map<_, _> = keys.iter().cloned().zip(cells.map(Into::into)).collect();
-        Record::new(place, Ok(fields.into()))
+        records
+    }
+}
+
+/// Appends the filled cells beyond a table's `width` to its last column, so that a table of answers keeps them.
+fn join_surplus_cells(cells: &mut [String], width: usize, separator: char) {
+    if let Some(last) = cells.iter().rposition(|cell| !cell.trim().is_empty())
+        && last >= width
+    {
+        cells[width - 1] = cells[width - 1..=last].join(&separator.to_string());
     }
 }
 

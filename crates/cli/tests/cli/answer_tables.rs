@@ -43,6 +43,23 @@ fn a_table_has_the_inputs_columns_and_then_the_answers() {
 }
 
 #[test]
+fn a_record_that_cannot_be_read_keeps_its_input() {
+    let sandbox = sandbox();
+    sandbox.write("t.csv", "id,text,note\na,It broke, sadly,=x, y,,\nb,fine,z\n");
+    sandbox.write("t.jsonl", "{\"text\": oops}\n[1, 2]\n");
+    assert_eq!(ask(&sandbox, "t.csv t.jsonl -o out.csv").status, 3);
+    let table = read_table(&sandbox, "out.csv");
+    assert_eq!(table[1][..4], ["a", "It broke", " sadly,=x, y", ""]);
+    assert!(table[1][5].contains("line 2 of t.csv has 7 cells") && table[2][5].is_empty(), "{table:?}");
+    assert_eq!([&table[3][1], &table[4][1]], [r#"{"text": oops}"#, "[1,2]"]);
+    assert!(ask(&sandbox, "t.csv t.jsonl -o out.csv --resume").stderr.contains("after 4 of 4"));
+
+    assert_eq!(lines(&ask(&sandbox, "t.csv").stdout)[0]["id"], "a");
+    sandbox.write("t.csv", "text,id\nIt broke, sadly,a\n");
+    assert_eq!(lines(&ask(&sandbox, "t.csv").stdout)[0]["id"], 1);
+}
+
+#[test]
 fn no_cell_becomes_a_formula_and_no_number_is_rounded() {
     let sandbox = sandbox();
     sandbox.write("q.json", r#"{"@q": {"type": "choice", "criteria": ["=a"]}}"#);

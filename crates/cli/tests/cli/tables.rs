@@ -37,6 +37,58 @@ fn stray_quotes_in_a_tsv_are_text() {
 }
 
 #[test]
+fn quotes_that_enclose_no_cell_of_a_csv_are_text() {
+    let sandbox = sandbox();
+    let texts = [
+        r#""Great" lamp"#,
+        r#""Great" but "dim""#,
+        r#""Oh, no" she said"#,
+        r#"""Très" bon""#,
+        r#""a \"b\"""#,
+    ];
+    for separator in [',', ';', '|'] {
+        let row = |(index, text)| format!("\"x\" y{separator}{text}{separator}\"{}\"\n", index + 1_usize);
+        let rows: String = texts.iter().enumerate().map(row).collect();
+        assert_reads_as(&sandbox, "t.csv", format!("note{separator}text{separator}id\n{rows}"), &texts);
+    }
+    assert!(ask(&sandbox, "t.csv").stderr.contains("as text, the first on line 2"));
+    assert_reads_as(&sandbox, "t.csv", "\"id\" ,\"text\"\n1,\"a,\nb\" \n", &["a,\nb "]);
+
+    // The rows of this TSV differ in width, so its other quotes still enclose their cells.
+    let saved = "id\ttext\tnote\n1\t\"Great\" lamp\n2\t\"a\nb\"\n";
+    assert_reads_as(&sandbox, "t.tsv", saved, &[texts[0], "a\nb"]);
+    sandbox.write("t.csv", texts.iter().fold("text".to_owned(), |table, text| table + "\n" + text));
+    sandbox.write("clean.json", json!(texts).to_string());
+    assert_eq!(ask(&sandbox, "t.csv").text(), ask(&sandbox, "clean.json").text());
+}
+
+#[test]
+fn a_stray_quote_that_may_have_moved_cells_is_an_error() {
+    let sandbox = sandbox();
+    for (row, cause) in
+        [(r#"1,"He said "hi", and left","#, "has 4 cells"), (r#"1,"Never,27" wide"#, "has 2 cells")]
+    {
+        sandbox.write("t.csv", format!("id,text,note\n{row}\n"));
+        let error = lines(&ask(&sandbox, "t.csv").stdout)[0]["error"].to_string();
+        assert!(error.contains(cause) && error.contains("double any quote"), "{error}");
+    }
+    for last_row in ["1,\"Never,5", "1,\"Never \"\"again\"\"", "1,\""] {
+        sandbox.write("t.csv", format!("id,text,note\n{last_row}"));
+        ask(&sandbox, "t.csv").assert_fails(1, "line 2 of t.csv opens a quote");
+    }
+}
+
+#[test]
+fn a_blank_last_column_does_not_hide_a_cell_too_many() {
+    let sandbox = sandbox();
+    sandbox.write("t.csv", "id,text,note\n1,good,\n2,It broke, sadly,\n3,bad,,\n");
+    let found = lines(&ask(&sandbox, "t.csv").stdout);
+    assert!(found[1]["error"].as_str().unwrap().contains("has 4 cells"), "{found:?}");
+    assert!(found[0]["answers"].is_object() && found[2]["answers"].is_object(), "{found:?}");
+    assert_reads_as(&sandbox, "t.csv", "id,text,note\n1,good,,\n2,bad,x,\n", &["good", "bad"]);
+}
+
+#[test]
 fn only_columns_that_are_read_need_names_of_their_own() {
     let sandbox = sandbox();
     assert_reads_as(&sandbox, "t.csv", "id,text,note,Note\n1,good,a,b\n", &["good"]);
