@@ -68,7 +68,7 @@ impl HeadFlag {
         }
         let mut heads: Vec<HeadFile> = Vec::new();
         for path in files {
-            let name = head_name(&path);
+            let name = Head::name_of_file(&path);
             if let Some(other) = heads.iter().find(|other| other.name == name) {
                 bail!(
                     "{} and {} are both the head `{name}`; rename one",
@@ -82,29 +82,6 @@ impl HeadFlag {
         }
         Ok(Heads(heads))
     }
-}
-
-/// The name of the file for the head `name`. A character that some system forbids in a file's name is percent-encoded.
-pub fn head_file_name(name: &str) -> String {
-    let mut stem = name.to_owned();
-    for (character, escape) in file_name_escapes() {
-        stem = stem.replace(character, &escape);
-    }
-    stem + ".bin"
-}
-
-/// The name of the head in the file at `path`. This undoes [`head_file_name`].
-fn head_name(path: &Path) -> String {
-    let mut name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    for (character, escape) in file_name_escapes() {
-        name = name.replace(&escape, &character.to_string());
-    }
-    name
-}
-
-fn file_name_escapes() -> impl Iterator<Item = (char, String)> {
-    let forbidden = ('\0'..' ').chain(r#"/\:*?"<>|"#.chars());
-    forbidden.map(|character| (character, format!("%{:02X}", u32::from(character))))
 }
 
 fn head_files(path: &Path) -> Result<Vec<PathBuf>> {

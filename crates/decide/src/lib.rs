@@ -9,6 +9,7 @@ mod embed;
 mod error;
 mod fit;
 mod head;
+mod head_file_name;
 mod images;
 mod json;
 mod labels;

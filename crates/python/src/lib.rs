@@ -19,6 +19,7 @@ mod _native {
     use std::path::PathBuf;
 
     use pyo3::prelude::*;
+    use weftline::decide::Head;
 
     #[pymodule_export]
     use crate::call::{Call, next_callback};
@@ -33,6 +34,18 @@ mod _native {
     #[pyfunction]
     fn read_image(py: Python<'_>, path: PathBuf) -> Result<String, Failure> {
         py.detach(|| Ok(weftline::open_image(path)?.to_data_url()))
+    }
+
+    /// The name of the file for the head `name`, or `None` if no file can be named after it.
+    #[pyfunction]
+    fn head_file_name(name: &str) -> Option<String> {
+        Head::file_name(name)
+    }
+
+    /// The name of the head in the file at `path`.
+    #[pyfunction]
+    fn head_name(path: PathBuf) -> String {
+        Head::name_of_file(&path)
     }
 
     /// Runs the `weftline` command and returns its exit status. Only `weftline.__main__` may call this.

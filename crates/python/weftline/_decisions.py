@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from . import _native
 from ._inputs import column
 from ._options import StrPath
 
@@ -13,9 +14,6 @@ Questions = Mapping[str, Mapping[str, Any]]
 
 Heads = StrPath | Mapping[str, bytes]
 """The bytes of each head's file by its name, or a file NAME.bin, or a folder of such files."""
-
-# A head's file name has these escapes for the characters that some system forbids, as the command's files do.
-_ESCAPES = {character: f"%{ord(character):02X}" for character in [*map(chr, range(32)), *'/\\:*?"<>|']}
 
 
 class Labels(Protocol):
@@ -40,17 +38,17 @@ class Fitted:
         files = list(path.glob("*.bin")) if path.is_dir() else [path]
         if not files:
             raise FileNotFoundError(f"{path} holds no head (NAME.bin); make some with `fit`")
-        return cls({_head_name(file): file.read_bytes() for file in files}, {})
+        return cls({_native.head_name(file): file.read_bytes() for file in files}, {})
 
     def save(self, folder: StrPath, *, force: bool = False) -> None:
         """Writes ID.bin for each head, as `weftline fit` does. Only `force` lets it replace a file."""
         folder = pathlib.Path(folder)
         files = {}
         for question, head in self.heads.items():
-            name = question.translate(str.maketrans(_ESCAPES)) + ".bin"
-            path = folder / name
-            if _head_name(path) != question:
+            name = _native.head_file_name(question)
+            if name is None:
                 raise ValueError(f"the id {question!r} cannot be the name of a file; rename the question")
+            path = folder / name
             if path.exists() and not force:
                 raise FileExistsError(f"{path} exists; pass force=True to replace it")
             files[path] = head
@@ -62,13 +60,6 @@ class Fitted:
             partial = path.with_suffix(".partial")
             partial.write_bytes(head)
             partial.replace(path)
-
-
-def _head_name(file: pathlib.Path) -> str:
-    name = file.stem
-    for character, escape in _ESCAPES.items():
-        name = name.replace(escape, character)
-    return name
 
 
 def read_heads(heads: Heads | None) -> dict[str, list[int]]:

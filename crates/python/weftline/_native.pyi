@@ -2,7 +2,16 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import final
 
-__all__ = ["VERSION", "Call", "Model", "next_callback", "read_image", "run_command"]
+__all__ = [
+    "VERSION",
+    "Call",
+    "Model",
+    "head_file_name",
+    "head_name",
+    "next_callback",
+    "read_image",
+    "run_command",
+]
 
 VERSION: str
 
@@ -19,6 +28,8 @@ class Model:
     def call(self, method: str, request: str) -> Call: ...
     def close(self) -> Call | None: ...
 
+def head_file_name(name: str) -> str | None: ...
+def head_name(path: str | PathLike[str]) -> str: ...
 def next_callback() -> Callable[[], object]: ...
 def read_image(path: str | PathLike[str]) -> str: ...
 def run_command(arguments: Sequence[str]) -> int: ...

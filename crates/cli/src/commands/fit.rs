@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
-use weftline::decide::{self, Error, Example, FitReport, Named, Quality, Questions};
+use weftline::decide::{self, Error, Example, FitReport, Head, Named, Quality, Questions};
 
 use super::Usage;
 use crate::deciding::{self, DecisionLoadFlags, ProfileFlag};
@@ -101,7 +101,7 @@ impl Fit {
         })?;
 
         for (id, fitted) in fitted.iter() {
-            let path = self.head_path(id);
+            let path = self.head_path(id)?;
             // Fitting takes long enough for a file to appear meanwhile.
             overwrite::check_replaceable(&path, self.force)?;
             output::file(&path, &fitted.head.to_bytes(), self.force || path.exists())
@@ -116,8 +116,11 @@ impl Fit {
         if self.json { output::json(&reports) } else { print_reports(&reports) }
     }
 
-    fn head_path(&self, id: &str) -> PathBuf {
-        self.output.join(deciding::head_file_name(id))
+    fn head_path(&self, id: &str) -> Result<PathBuf> {
+        match Head::file_name(id) {
+            Some(name) => Ok(self.output.join(name)),
+            None => bail!("the id {id:?} cannot be the name of a head's file; rename the question"),
+        }
     }
 
     /// Refuses to write a head that would lose a file. The folder's other files do not matter.
@@ -134,10 +137,7 @@ impl Fit {
             );
         }
         for (id, _) in questions.iter() {
-            if id.is_empty() {
-                bail!("an empty id cannot name a head's file; give the question an id");
-            }
-            let path = self.head_path(id);
+            let path = self.head_path(id)?;
             overwrite::check_not_input(&path, &sources)?;
             overwrite::check_replaceable(&path, self.force)?;
         }

@@ -44,4 +44,9 @@ fn any_column_may_hold_the_labels() {
     sandbox.write("t.txt", "7a");
     let answers = &ask(&sandbox, "t.txt --heads heads").json()["answers"];
     assert!(["Broken/lost?", "state", "late"].iter().all(|id| answers[id]["method"] == "head"), "{answers}");
+
+    for id in ["", "a%2Fb"] {
+        sandbox.write("q.json", json!({id: question}).to_string());
+        fit(&[]).assert_fails(1, "cannot be the name of a head's file");
+    }
 }
