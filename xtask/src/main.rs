@@ -60,3 +60,28 @@ fn main() -> ExitCode {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    /// The benchmarks need a GPU and gigabytes of models, so only their arguments are checked.
+    #[test]
+    fn the_manuals_commands_are_accepted() {
+        let docs = process::root().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+        let pages = docs.chain([process::root().join("README.md")]);
+        let mut count = 0;
+        for page in pages.filter(|page| page.extension() == Some("md".as_ref())) {
+            let text = fs::read_to_string(&page).unwrap().replace("\\\n", " ");
+            for command in text.lines().filter(|line| line.starts_with("cargo xtask ")) {
+                if let Err(error) = Task::try_parse_from(&shlex::split(command).unwrap()[1..]) {
+                    panic!("{}: {command}\n{error}", page.display());
+                }
+                count += 1;
+            }
+        }
+        assert!(count > 0);
+    }
+}

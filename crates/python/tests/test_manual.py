@@ -13,9 +13,11 @@ from test_decisions import LABELS, QUESTIONS, TEXTS, probabilities
 
 import weftline
 
+PAGES = ["README.md", "crates/python/README.md", *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+
 
 @slow
-@pytest.mark.parametrize("page", ["README.md", "crates/python/README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text("utf-8")])
 def test_a_pages_examples_run_in_order(page, tmp_path):
     examples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
     assert examples

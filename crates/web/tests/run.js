@@ -18,6 +18,7 @@ const all = [
   "images",
   "node",
   "ai-sdk",
+  "manual",
   "platforms",
   "demo",
   "demo-chat",

@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 use crate::support::{Outcome, Sandbox, chat_model, tiny};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-/// How the commands begin that build, install or run another program. They are not run here.
+/// How the commands begin that build, install or run another program. `xtask/README.md` says what tests them.
 const OTHER_PROGRAMS: [&str; 11] = [
     "cargo ",
     "(cd ",
@@ -18,20 +18,18 @@ const OTHER_PROGRAMS: [&str; 11] = [
     "uvx ",
     "python",
     "maturin ",
-    "ollama ",
+    "llama-perplexity ",
     "vllm-router ",
     "TYPESAFE_BASE_URL=",
 ];
 
-/// The name and text of the README and of each page under `docs`.
+/// The name and text of the README, this crate's README and each page under `docs`.
 fn pages() -> Vec<(String, String)> {
     let docs = std::fs::read_dir(format!("{ROOT}/docs")).unwrap().map(|entry| entry.unwrap().path());
     let paths = docs
-        .chain([Path::new(ROOT).join("README.md")])
+        .chain(["README.md", "crates/cli/README.md"].map(|path| Path::new(ROOT).join(path)))
         .filter(|path| path.extension() == Some("md".as_ref()));
-    paths
-        .map(|path| (path.file_name().unwrap().display().to_string(), std::fs::read_to_string(path).unwrap()))
-        .collect()
+    paths.map(|path| (path.display().to_string(), std::fs::read_to_string(path).unwrap())).collect()
 }
 
 /// The contents of the code blocks of `page` that are in `language`.
@@ -87,7 +85,9 @@ fn sandbox() -> Sandbox {
     for name in ["new.csv", "reviews.csv", "essay.txt", "notes/a.txt"] {
         sandbox.write(name, "text\nA lamp\n");
     }
-    sandbox.write("book.txt", "0123456789".repeat(320));
+    for name in ["book.txt", "GPL-3"] {
+        sandbox.write(name, "0123456789".repeat(320));
+    }
     sandbox
 }
 
