@@ -118,7 +118,7 @@ pub struct LoadOptions {
         feature = "clap",
         arg(long, value_parser = flags::named::<Precision>()),
         arg(help = "Whether activations may be rounded to int8 or f16 \
-                    [default: fast, or exact for readout, ask, scan, embed and fit]")
+                    [default: fast, or exact for readout, ask, scan, embed, rerank and fit]")
     )]
     #[serde(deserialize_with = "json::some_named")]
     pub precision: Option<Precision>,
