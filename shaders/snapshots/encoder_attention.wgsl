@@ -1,11 +1,7 @@
 // Generated from wgsl/encoder_attention.wgsl for the dispatch `encoder_attention 1024`.
 
-// Bidirectional flash attention without a KV cache, in f32. A workgroup takes one query head of a tile of 32 tokens of one
-// sequence, and goes through the keys that they see 32 at a time, with an online softmax.
-//
-// The threads form a square of 8 by 8. The threads of a band share four queries, which are the components of their
-// vectors. Each of them scores four of the keys, and sums one quad of columns in every chunk of 32 columns of the values.
-// Heads pass through workgroup memory a chunk at a time, so any head size fits.
+// Bidirectional flash attention without a KV cache, in f32. A workgroup takes one query head of a tile of one sequence's
+// tokens.
 
 const NONE = 4294967295u;
 const NON_FINITE = 4294967294u;
@@ -54,6 +50,54 @@ const HEAD_QUADS = 16u;
 const SCALE = 1.25e-1f;
 const RADIUS = 16777216u;
 
+@group(0) @binding(1) var<storage, read> queries: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read> keys: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read> values: array<vec4<f32>>;
+@group(0) @binding(4) var<storage, read_write> out: array<vec4<f32>>;
+
+struct Source {
+    first: u32,
+    end: u32,
+    base: u32,
+    stride: u32,
+    // The rows of the sequence's first token, and of the tile's.
+    sequence_row: u32,
+    tile_row: u32,
+    query_head: u32,
+}
+
+// The first quad of a token's head, in `queries` and in `out`.
+fn head_start(source: Source, token: u32) -> u32 {
+    return ((source.tile_row + token) * QUERY_HEADS + source.query_head) * HEAD_QUADS;
+}
+
+fn load_query(source: Source, token: u32, quad: u32) -> vec4<f32> {
+    return queries[head_start(source, token) + quad] * SCALE;
+}
+
+fn locate(source: Source, position: u32) -> u32 {
+    let kv_head = source.query_head / (QUERY_HEADS / KV_HEADS);
+    return ((source.sequence_row + position) * KV_HEADS + kv_head) * HEAD_QUADS;
+}
+
+fn load_key(location: u32, position: u32, quad: u32) -> vec4<f32> {
+    return keys[location + quad];
+}
+
+fn load_value(location: u32, position: u32, quad: u32) -> vec4<f32> {
+    return values[location + quad];
+}
+
+fn adjust(source: Source, scores: vec4<f32>, tokens: vec4<u32>, position: u32) -> vec4<f32> {
+    return scores;
+}
+
+// Flash attention in f32. A workgroup takes one query head of a tile of 32 tokens of one sequence, and goes through the
+// keys that they see 32 at a time, with an online softmax.
+//
+// The threads form a square of 8 by 8. The threads of a band share four queries, which are the components of their
+// vectors. Each of them scores four of the keys, and sums one quad of columns in every chunk of 32 columns of the values.
+// Heads pass through workgroup memory a chunk at a time, so any head size fits. The next chunk loads meanwhile.
 const SIDE = 8u;
 const TILE = 4 * SIDE;
 const CHUNKS = (HEAD_QUADS + SIDE - 1) / SIDE;
@@ -61,11 +105,6 @@ const CHUNKS = (HEAD_QUADS + SIDE - 1) / SIDE;
 const PITCH = SIDE + 1;
 // LOWEST is below every real score, yet finite.
 const LOWEST = -1e30;
-
-@group(0) @binding(1) var<storage, read> queries: array<vec4<f32>>;
-@group(0) @binding(2) var<storage, read> keys: array<vec4<f32>>;
-@group(0) @binding(3) var<storage, read> values: array<vec4<f32>>;
-@group(0) @binding(4) var<storage, read_write> out: array<vec4<f32>>;
 
 // A chunk of each query of the tile.
 var<workgroup> query_chunks: array<vec4<f32>, TILE * PITCH>;
@@ -76,71 +115,105 @@ var<workgroup> weights: array<vec4<f32>, TILE * PITCH>;
 // Where the threads of a band exchange their peaks, and at the end their totals.
 var<workgroup> exchange: array<vec4<f32>, SIDE * SIDE>;
 
-@compute @workgroup_size(SIDE * SIDE)
-fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    let tile = find_tile(group.y);
-    if tile.count == 0 {
-        return;
-    }
+// For each chunk, a matrix with this thread's quad of the weighted sums of each of the band's queries.
+alias Sums = array<mat4x4<f32>, CHUNKS>;
+
+// The highest score of each of the band's queries, and the total of its weights.
+struct Softmax {
+    peak: vec4<f32>,
+    total: vec4<f32>,
+}
+
+// The four tokens of thread t's band, in a tile of `count` tokens. Those past the end repeat the last.
+fn band_tokens(t: u32, count: u32) -> vec4<u32> {
+    return min(t / SIDE * 4 + vec4(0u, 1u, 2u, 3u), vec4(count - 1));
+}
+
+// The quad of a head that thread t loads and sums in `chunk`. Those past the end repeat the last.
+fn own_quad(t: u32, chunk: u32) -> u32 {
+    return min(chunk * SIDE + t % SIDE, HEAD_QUADS - 1);
+}
+
+fn load_queries(source: Source, tokens: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return mat4x4(load_query(source, tokens.x, quad), load_query(source, tokens.y, quad), load_query(source, tokens.z, quad), load_query(source, tokens.w, quad), );
+}
+
+fn load_keys(locations: vec4<u32>, positions: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return mat4x4(load_key(locations.x, positions.x, quad), load_key(locations.y, positions.y, quad), load_key(locations.z, positions.z, quad), load_key(locations.w, positions.w, quad), );
+}
+
+fn load_values(locations: vec4<u32>, positions: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return mat4x4(load_value(locations.x, positions.x, quad), load_value(locations.y, positions.y, quad), load_value(locations.z, positions.z, quad), load_value(locations.w, positions.w, quad), );
+}
+
+// Adds to `sums`, which start as zeros. Each of the band's `tokens` sees the positions from `firsts` up to `ends`.
+fn attend(t: u32, source: Source, tokens: vec4<u32>, firsts: vec4<u32>, ends: vec4<u32>, sums: ptr<function, Sums>) -> Softmax {
     let band = t / SIDE;
     let column = t % SIDE;
-    let query_head = 0u + group.x;
-    let kv_head = query_head / (QUERY_HEADS / KV_HEADS);
-    let positions = tile.offset + min(4 * band + vec4(0u, 1u, 2u, 3u), vec4(tile.count - 1));
-    let end = min(tile.span.count, tile.offset + tile.count + RADIUS);
-
+    let own_slots = 4 * band * PITCH + column;
     var peak = vec4(LOWEST);
     var total = vec4(0.0);
-    // A matrix has this thread's quad of one chunk, for each of the four queries.
-    var sums: array<mat4x4<f32>, CHUNKS>;
 
-    for (var base = tile.offset - min(tile.offset, RADIUS); base < end; base += TILE) {
-        // Rows are clamped into the sequence, so no number of another sequence is ever read.
-        var kv_starts: vec4<u32>;
-        { const n = 0u; kv_starts[n] = ((tile.span.first + min(base + 4 * band + n, end - 1)) * KV_HEADS + kv_head) * HEAD_QUADS; }
-        { const n = 1u; kv_starts[n] = ((tile.span.first + min(base + 4 * band + n, end - 1)) * KV_HEADS + kv_head) * HEAD_QUADS; }
-        { const n = 2u; kv_starts[n] = ((tile.span.first + min(base + 4 * band + n, end - 1)) * KV_HEADS + kv_head) * HEAD_QUADS; }
-        { const n = 3u; kv_starts[n] = ((tile.span.first + min(base + 4 * band + n, end - 1)) * KV_HEADS + kv_head) * HEAD_QUADS; }
+    for (var base = source.base; base < source.end; base += source.stride) {
+        // The positions that this thread loads are clamped into the source's range, so nothing stale is ever read.
+        let positions = clamp(base + 4 * band + vec4(0u, 1u, 2u, 3u), vec4(source.first), vec4(source.end - 1));
+        let locations = vec4(locate(source, positions.x), locate(source, positions.y), locate(source, positions.z), locate(source, positions.w), );
+        var next_queries = load_queries(source, tokens, own_quad(t, 0));
+        var next_kv = load_keys(locations, positions, own_quad(t, 0));
 
-        var scores: array<vec4<f32>, 4>;
-        { const j = 0u; scores[j] = vec4(0.0); }
-        { const j = 1u; scores[j] = vec4(0.0); }
-        { const j = 2u; scores[j] = vec4(0.0); }
-        { const j = 3u; scores[j] = vec4(0.0); }
+        // Column j has the scores of key `j * SIDE + column`.
+        var scores = mat4x4<f32>();
         for (var chunk = 0u; chunk < CHUNKS; chunk++) {
-            let quad = min(chunk * SIDE + column, HEAD_QUADS - 1);
             {
                 const n = 0u;
-                let query_start = ((tile.span.first + positions[n]) * QUERY_HEADS + query_head) * HEAD_QUADS;
-                query_chunks[(4 * band + n) * PITCH + column] = queries[query_start + quad] * SCALE;
-                kv_chunks[(4 * band + n) * PITCH + column] = keys[kv_starts[n] + quad];
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
             }
             {
                 const n = 1u;
-                let query_start = ((tile.span.first + positions[n]) * QUERY_HEADS + query_head) * HEAD_QUADS;
-                query_chunks[(4 * band + n) * PITCH + column] = queries[query_start + quad] * SCALE;
-                kv_chunks[(4 * band + n) * PITCH + column] = keys[kv_starts[n] + quad];
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
             }
             {
                 const n = 2u;
-                let query_start = ((tile.span.first + positions[n]) * QUERY_HEADS + query_head) * HEAD_QUADS;
-                query_chunks[(4 * band + n) * PITCH + column] = queries[query_start + quad] * SCALE;
-                kv_chunks[(4 * band + n) * PITCH + column] = keys[kv_starts[n] + quad];
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
             }
             {
                 const n = 3u;
-                let query_start = ((tile.span.first + positions[n]) * QUERY_HEADS + query_head) * HEAD_QUADS;
-                query_chunks[(4 * band + n) * PITCH + column] = queries[query_start + quad] * SCALE;
-                kv_chunks[(4 * band + n) * PITCH + column] = keys[kv_starts[n] + quad];
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
             }
             workgroupBarrier();
-            for (var q = 0u; q < min(SIDE, HEAD_QUADS - chunk * SIDE); q++) {
+            if chunk + 1 < CHUNKS {
+                next_queries = load_queries(source, tokens, own_quad(t, chunk + 1));
+                next_kv = load_keys(locations, positions, own_quad(t, chunk + 1));
+            } else {
+                next_kv = load_values(locations, positions, own_quad(t, 0));
+            }
+            for (var q = 0u; q < select(min(SIDE, HEAD_QUADS - chunk * SIDE), SIDE, HEAD_QUADS % SIDE == 0); q++) {
                 let at = 4 * band * PITCH + q;
-                let own = mat4x4(query_chunks[at], query_chunks[at + PITCH], query_chunks[at + 2 * PITCH], query_chunks[at + 3 * PITCH]);
-                { const j = 0u; scores[j] += kv_chunks[(j * SIDE + column) * PITCH + q] * own; }
-                { const j = 1u; scores[j] += kv_chunks[(j * SIDE + column) * PITCH + q] * own; }
-                { const j = 2u; scores[j] += kv_chunks[(j * SIDE + column) * PITCH + q] * own; }
-                { const j = 3u; scores[j] += kv_chunks[(j * SIDE + column) * PITCH + q] * own; }
+                let own = transpose(mat4x4(query_chunks[at + 0 * PITCH], query_chunks[at + 1 * PITCH], query_chunks[at + 2 * PITCH], query_chunks[at + 3 * PITCH], ));
+                {
+                    const j = 0u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
+                {
+                    const j = 1u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
+                {
+                    const j = 2u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
+                {
+                    const j = 3u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
             }
             workgroupBarrier();
         }
@@ -149,26 +222,30 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
         var new_peak = peak;
         {
             const j = 0u;
-            let key = vec4(base + j * SIDE + column);
-            is_seen[j] = (key < vec4(end)) & (max(key, positions) - min(key, positions) <= vec4(RADIUS));
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
             new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
         }
         {
             const j = 1u;
-            let key = vec4(base + j * SIDE + column);
-            is_seen[j] = (key < vec4(end)) & (max(key, positions) - min(key, positions) <= vec4(RADIUS));
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
             new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
         }
         {
             const j = 2u;
-            let key = vec4(base + j * SIDE + column);
-            is_seen[j] = (key < vec4(end)) & (max(key, positions) - min(key, positions) <= vec4(RADIUS));
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
             new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
         }
         {
             const j = 3u;
-            let key = vec4(base + j * SIDE + column);
-            is_seen[j] = (key < vec4(end)) & (max(key, positions) - min(key, positions) <= vec4(RADIUS));
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
             new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
         }
         exchange[t] = new_peak;
@@ -205,18 +282,20 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
         }
 
         for (var chunk = 0u; chunk < CHUNKS; chunk++) {
-            let quad = min(chunk * SIDE + column, HEAD_QUADS - 1);
-            for (var n = 0u; n < 4; n++) {
-                kv_chunks[(4 * band + n) * PITCH + column] = values[kv_starts[n] + quad];
-            }
+            { const n = 0u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
+            { const n = 1u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
+            { const n = 2u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
+            { const n = 3u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
             workgroupBarrier();
-            var sum = mat4x4(sums[chunk][0] * rescale.x, sums[chunk][1] * rescale.y, sums[chunk][2] * rescale.z, sums[chunk][3] * rescale.w);
+            if chunk + 1 < CHUNKS { next_kv = load_values(locations, positions, own_quad(t, chunk + 1)); }
+            var sum = (*sums)[chunk];
+            sum = mat4x4(sum[0] * rescale.x, sum[1] * rescale.y, sum[2] * rescale.z, sum[3] * rescale.w);
             for (var key = 0u; key < TILE; key++) {
                 let value = kv_chunks[key * PITCH + column];
                 let weight = weights[key * PITCH + band];
                 sum += mat4x4(value * weight.x, value * weight.y, value * weight.z, value * weight.w);
             }
-            sums[chunk] = sum;
+            (*sums)[chunk] = sum;
             workgroupBarrier();
         }
     }
@@ -227,33 +306,48 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
     for (var i = 0u; i < SIDE; i++) {
         total += exchange[band * SIDE + i];
     }
-    for (var chunk = 0u; chunk * SIDE + column < HEAD_QUADS; chunk++) {
+    return Softmax(peak, total);
+}
+
+@compute @workgroup_size(SIDE * SIDE)
+fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
+    let tile = find_tile(group.y);
+    if tile.count == 0 {
+        return;
+    }
+    let first = tile.offset - min(tile.offset, RADIUS);
+    let end = min(tile.span.count, tile.offset + tile.count + RADIUS);
+    let source = Source(first, end, first, TILE, tile.span.first, tile.span.first + tile.offset, 0u + group.x);
+    let tokens = band_tokens(t, tile.count);
+    let positions = tile.offset + tokens;
+    let firsts = positions - min(positions, vec4(RADIUS));
+    let ends = min(positions + RADIUS + 1, vec4(end));
+
+    var sums = Sums();
+    let softmax = attend(t, source, tokens, firsts, ends, &sums);
+    for (var chunk = 0u; chunk * SIDE + t % SIDE < HEAD_QUADS; chunk++) {
         {
             const n = 0u;
-            if 4 * band + n < tile.count {
-                let head = (tile.span.first + positions[n]) * QUERY_HEADS + query_head;
-                out[head * HEAD_QUADS + chunk * SIDE + column] = sums[chunk][n] / total[n];
+            if t / SIDE * 4 + n < tile.count {
+                out[head_start(source, tokens[n]) + own_quad(t, chunk)] = sums[chunk][n] / softmax.total[n];
             }
         }
         {
             const n = 1u;
-            if 4 * band + n < tile.count {
-                let head = (tile.span.first + positions[n]) * QUERY_HEADS + query_head;
-                out[head * HEAD_QUADS + chunk * SIDE + column] = sums[chunk][n] / total[n];
+            if t / SIDE * 4 + n < tile.count {
+                out[head_start(source, tokens[n]) + own_quad(t, chunk)] = sums[chunk][n] / softmax.total[n];
             }
         }
         {
             const n = 2u;
-            if 4 * band + n < tile.count {
-                let head = (tile.span.first + positions[n]) * QUERY_HEADS + query_head;
-                out[head * HEAD_QUADS + chunk * SIDE + column] = sums[chunk][n] / total[n];
+            if t / SIDE * 4 + n < tile.count {
+                out[head_start(source, tokens[n]) + own_quad(t, chunk)] = sums[chunk][n] / softmax.total[n];
             }
         }
         {
             const n = 3u;
-            if 4 * band + n < tile.count {
-                let head = (tile.span.first + positions[n]) * QUERY_HEADS + query_head;
-                out[head * HEAD_QUADS + chunk * SIDE + column] = sums[chunk][n] / total[n];
+            if t / SIDE * 4 + n < tile.count {
+                out[head_start(source, tokens[n]) + own_quad(t, chunk)] = sums[chunk][n] / softmax.total[n];
             }
         }
     }

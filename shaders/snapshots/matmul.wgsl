@@ -2,15 +2,32 @@
 
 // GEMM without cooperative matrices: multiplies many tokens with one or more weight matrices.
 //
-// This is a tiled GEMM with register blocking. A workgroup computes a tile of 32 tokens by 64 outputs. In each step
-// it dequantizes STEP chunks of the tile's weights, and copies as many of its activations, into workgroup memory.
-// Each thread then accumulates 4 tokens by 4 outputs in registers. The tiles hold int8 (for packed dot products),
-// f16 or f32. Tiles of f16 halve the traffic to workgroup memory, but the arithmetic stays f32.
+// This is a tiled GEMM with register blocking. A workgroup computes TILE_TOKENS tokens by TILE_OUTPUTS outputs. In each
+// step it dequantizes STEP chunks of the tile's weights, and copies as many of its activations, into workgroup memory.
+// It then starts to load the next step, while each thread accumulates THREAD_TOKENS tokens by THREAD_OUTPUTS outputs in
+// registers. The tiles hold int8 (for packed dot products), f16 or f32. Tiles of f16 halve the traffic to workgroup
+// memory, but the arithmetic stays f32.
 
-const THREADS = 128u;
-const TILE_TOKENS = 32u;
-const TILE_OUTPUTS = 64u;
+// Thread t has the outputs `t % OUTPUT_THREADS + i * OUTPUT_THREADS` of the tokens `t / OUTPUT_THREADS + j * TOKEN_THREADS`.
+const OUTPUT_THREADS = 16u;
+const TOKEN_THREADS = 8u;
+const THREAD_OUTPUTS = 4u;
+const THREAD_TOKENS = 8u;
 const STEP = 2u;
+// The chunks of weights, and of activations, that a thread loads in a step.
+const WEIGHT_LOADS = 1u;
+const INPUT_LOADS = 1u;
+
+const THREADS = OUTPUT_THREADS * TOKEN_THREADS;
+const TILE_OUTPUTS = OUTPUT_THREADS * THREAD_OUTPUTS;
+const TILE_TOKENS = TOKEN_THREADS * THREAD_TOKENS;
+// A tile has a slot for each chunk of each row, at `chunk * PITCH + row`. The padding puts a row's chunks in different banks.
+const W_PITCH = TILE_OUTPUTS + 4;
+const X_PITCH = TILE_TOKENS + 4;
+const W_SLOTS = STEP * W_PITCH;
+const X_SLOTS = STEP * X_PITCH;
+
+alias Sums = array<array<f32, THREAD_OUTPUTS>, THREAD_TOKENS>;
 
 // Dequantization. Weights are read in chunks of 32. A repacked row is a run of planes, each with an entry for
 // every chunk, so that neighbouring threads read neighbouring words. The planes are, in order:
@@ -211,84 +228,209 @@ fn input_row(position: u32) -> u32 { return position; }
 fn has_tile(tile: u32) -> bool { return true; }
 fn expert_row(tile: u32) -> u32 { return 0u; }
 
-// Each encoding declares the tiles, and two functions for each weight format F:
-//   fill_tiles_F   loads the step at chunk `base`, from the weight row at quad `start` and from input row `row`
-//   accumulate_F   adds that step to `sums`, where sums[j][i] is output `output + 16 * i` of token `token + 8 * j`
-var<workgroup> w_tile: array<Int8Weights, STEP * TILE_OUTPUTS>;
-var<workgroup> x_tile: array<Inputs, STEP * TILE_TOKENS>;
+var<workgroup> w_bytes: array<vec4<u32>, 2 * W_SLOTS>;
+var<workgroup> w_scales: array<vec2<f32>, W_SLOTS>;
+var<workgroup> w_mins: array<vec2<f32>, W_SLOTS>;
+var<workgroup> x_bytes: array<vec4<u32>, 2 * X_SLOTS>;
+var<workgroup> x_scales_and_sums: array<vec2<f32>, X_SLOTS>;
 
-fn fill_tiles_Q4_K(t: u32, start: u32, row: u32, base: u32) {
-    let chunk = min(base + t / TILE_OUTPUTS, CHUNKS - 1);
-    w_tile[t] = unpack_Q4_K(load_Q4_K(start, chunk), chunk);
-    if t < STEP * TILE_TOKENS {
-        x_tile[t] = load_inputs(row, min(base + t / TILE_TOKENS, CHUNKS - 1));
+fn put_inputs(slot: u32, x: Inputs) {
+    x_bytes[slot] = x.low;
+    x_bytes[X_SLOTS + slot] = x.high;
+    x_scales_and_sums[slot] = vec2(x.scale, x.sum);
+}
+
+fn put_weights_Q4_K(slot: u32, packed: Q4_K, chunk: u32) {
+    let w = unpack_Q4_K(packed, chunk);
+    w_bytes[slot] = w.low;
+    w_bytes[W_SLOTS + slot] = w.high;
+    w_scales[slot] = w.scales;
+    w_mins[slot] = w.mins;
+}
+
+fn accumulate_Q4_K(w_slot: u32, x_slot: u32, sums: ptr<function, Sums>) {
+    var w: array<Int8Weights, THREAD_OUTPUTS>;
+    {
+        const i = 0u;
+        let slot = w_slot + i * OUTPUT_THREADS;
+        w[i] = Int8Weights(w_bytes[slot], w_bytes[W_SLOTS + slot], w_scales[slot], w_mins[slot]);
+    }
+    {
+        const i = 1u;
+        let slot = w_slot + i * OUTPUT_THREADS;
+        w[i] = Int8Weights(w_bytes[slot], w_bytes[W_SLOTS + slot], w_scales[slot], w_mins[slot]);
+    }
+    {
+        const i = 2u;
+        let slot = w_slot + i * OUTPUT_THREADS;
+        w[i] = Int8Weights(w_bytes[slot], w_bytes[W_SLOTS + slot], w_scales[slot], w_mins[slot]);
+    }
+    {
+        const i = 3u;
+        let slot = w_slot + i * OUTPUT_THREADS;
+        w[i] = Int8Weights(w_bytes[slot], w_bytes[W_SLOTS + slot], w_scales[slot], w_mins[slot]);
+    }
+    {
+        const j = 0u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+    }
+    {
+        const j = 1u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+    }
+    {
+        const j = 2u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+    }
+    {
+        const j = 3u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+    }
+    {
+        const j = 4u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+    }
+    {
+        const j = 5u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+    }
+    {
+        const j = 6u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+    }
+    {
+        const j = 7u;
+        let slot = x_slot + j * TOKEN_THREADS;
+        let scale_and_sum = x_scales_and_sums[slot];
+        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
+        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
+        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
     }
 }
 
-fn accumulate_Q4_K(output: u32, token: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) {
-    for (var step = 0u; step < min(STEP, CHUNKS - base); step++) {
-        let at = step * TILE_OUTPUTS + output;
-        let w0 = w_tile[at];
-        let w1 = w_tile[at + 16];
-        let w2 = w_tile[at + 32];
-        let w3 = w_tile[at + 48];
-        {
-            const j = 0u;
-            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
-            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
-        }
-        {
-            const j = 1u;
-            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
-            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
-        }
-        {
-            const j = 2u;
-            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
-            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
-        }
-        {
-            const j = 3u;
-            let x = x_tile[step * TILE_TOKENS + token + 8 * j];
-            (*sums)[j] += vec4(dot_Q4_K(w0, x), dot_Q4_K(w1, x), dot_Q4_K(w2, x), dot_Q4_K(w3, x));
-        }
-    }
+// The tile's weight row, and its token, of which thread t loads a chunk as its `n`th. The activations start at the last
+// thread, because the first threads may have more weights to load.
+fn loaded_output(t: u32, n: u32) -> u32 {
+    return (n * THREADS + t) / STEP;
+}
+
+fn loaded_token(t: u32, n: u32) -> u32 {
+    return (n * THREADS + THREADS - 1 - t) / STEP;
 }
 
 // Computes the outputs from `first` of the tokens in `tile`.
 fn multiply_0(t: u32, first: u32, tile: u32) {
     const segment = SEGMENT_0;
-    let output = t % 16;
-    let token = t / 16;
-    let start = weight_row(segment, 0, expert_row(tile), first + t % TILE_OUTPUTS);
-    let row = input_row(tile * TILE_TOKENS + t % TILE_TOKENS);
-    var sums = array<vec4<f32>, 4>();
+    let output = t % OUTPUT_THREADS;
+    let token = t / OUTPUT_THREADS;
+
+    var starts: array<u32, WEIGHT_LOADS>;
+    var packed: array<Q4_K, WEIGHT_LOADS>;
+    { const n = 0u; starts[n] = weight_row(segment, 0, expert_row(tile), first + loaded_output(t, n)); }
+    var rows: array<u32, INPUT_LOADS>;
+    var inputs: array<Inputs, INPUT_LOADS>;
+    { const n = 0u; rows[n] = input_row(tile * TILE_TOKENS + loaded_token(t, n) % TILE_TOKENS); }
+    let chunk = min(0 + t % STEP, CHUNKS - 1);
+    { const n = 0u; if loaded_output(t, n) < TILE_OUTPUTS { packed[n] = load_Q4_K(starts[n], chunk); } }
+    { const n = 0u; if loaded_token(t, n) < TILE_TOKENS { inputs[n] = load_inputs(rows[n], chunk); } }
+
+    var sums = Sums();
     for (var base = 0u; base < CHUNKS; base += STEP) {
-        fill_tiles_Q4_K(t, start, row, base);
+        {
+            const n = 0u;
+            if loaded_output(t, n) < TILE_OUTPUTS {
+                put_weights_Q4_K(t % STEP * W_PITCH + loaded_output(t, n), packed[n], min(base + t % STEP, CHUNKS - 1));
+            }
+        }
+        { const n = 0u; if loaded_token(t, n) < TILE_TOKENS { put_inputs(t % STEP * X_PITCH + loaded_token(t, n), inputs[n]); } }
         workgroupBarrier();
-        accumulate_Q4_K(output, token, base, &sums);
+
+        if base + STEP < CHUNKS {
+            let chunk = min(base + STEP + t % STEP, CHUNKS - 1);
+            { const n = 0u; if loaded_output(t, n) < TILE_OUTPUTS { packed[n] = load_Q4_K(starts[n], chunk); } }
+            { const n = 0u; if loaded_token(t, n) < TILE_TOKENS { inputs[n] = load_inputs(rows[n], chunk); } }
+        }
+        // Where every step is whole, a constant bound lets the driver unroll the loop.
+        for (var chunk = 0u; chunk < select(min(STEP, CHUNKS - base), STEP, CHUNKS % STEP == 0); chunk++) {
+            accumulate_Q4_K(chunk * W_PITCH + output, chunk * X_PITCH + token, &sums);
+        }
         workgroupBarrier();
     }
 
-    var row_factors: vec4<f32>;
-    { const i = 0u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
-    { const i = 1u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
-    { const i = 2u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
-    { const i = 3u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i); }
-    { const j = 0u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
-    { const j = 1u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
-    { const j = 2u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
-    { const j = 3u; finish_0(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors); }
+    var row_factors: array<f32, THREAD_OUTPUTS>;
+    { const i = 0u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + i * OUTPUT_THREADS); }
+    { const i = 1u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + i * OUTPUT_THREADS); }
+    { const i = 2u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + i * OUTPUT_THREADS); }
+    { const i = 3u; row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + i * OUTPUT_THREADS); }
+    { const j = 0u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
+    { const j = 1u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
+    { const j = 2u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
+    { const j = 3u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
+    { const j = 4u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
+    { const j = 5u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
+    { const j = 6u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
+    { const j = 7u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
 }
 
-// The epilogue of one token's four outputs.
-fn finish_0(position: u32, first_output: u32, sums: vec4<f32>) {
-    let results = sums;
-    for (var i = 0u; i < 4 && is_filled(position); i++) {
-        let row = output_row(position);
-        let output = first_output + 16 * i;
-        store_0(row, output, results[i] + addend_0(row, output));
-    }
+// The epilogue of a thread's outputs of one token.
+fn finish_0(position: u32, first: u32, sums: array<f32, THREAD_OUTPUTS>, row_factors: array<f32, THREAD_OUTPUTS>) {
+    if !is_filled(position) { return; }
+    let row = output_row(position);
+    let factor = 1.0;
+    // All loads come before the first store, so that they are in flight together.
+    var results: array<f32, THREAD_OUTPUTS>;
+    { const i = 0u; results[i] = sums[i] * row_factors[i] * factor + addend_0(row, first + i * OUTPUT_THREADS); }
+    { const i = 1u; results[i] = sums[i] * row_factors[i] * factor + addend_0(row, first + i * OUTPUT_THREADS); }
+    { const i = 2u; results[i] = sums[i] * row_factors[i] * factor + addend_0(row, first + i * OUTPUT_THREADS); }
+    { const i = 3u; results[i] = sums[i] * row_factors[i] * factor + addend_0(row, first + i * OUTPUT_THREADS); }
+    { const i = 0u; store_0(row, first + i * OUTPUT_THREADS, results[i]); }
+    { const i = 1u; store_0(row, first + i * OUTPUT_THREADS, results[i]); }
+    { const i = 2u; store_0(row, first + i * OUTPUT_THREADS, results[i]); }
+    { const i = 3u; store_0(row, first + i * OUTPUT_THREADS, results[i]); }
 }
 
 @compute @workgroup_size(THREADS)

@@ -1,139 +1,140 @@
 // GEMM without cooperative matrices: multiplies many tokens with one or more weight matrices.
 //
-// This is a tiled GEMM with register blocking. A workgroup computes a tile of 32 tokens by 64 outputs. In each step
-// it dequantizes STEP chunks of the tile's weights, and copies as many of its activations, into workgroup memory.
-// Each thread then accumulates 4 tokens by 4 outputs in registers. The tiles hold int8 (for packed dot products),
-// f16 or f32. Tiles of f16 halve the traffic to workgroup memory, but the arithmetic stays f32.
+// This is a tiled GEMM with register blocking. A workgroup computes TILE_TOKENS tokens by TILE_OUTPUTS outputs. In each
+// step it dequantizes STEP chunks of the tile's weights, and copies as many of its activations, into workgroup memory.
+// It then starts to load the next step, while each thread accumulates THREAD_TOKENS tokens by THREAD_OUTPUTS outputs in
+// registers. The tiles hold int8 (for packed dot products), f16 or f32. Tiles of f16 halve the traffic to workgroup
+// memory, but the arithmetic stays f32.
 {% from "parts/unroll" import unroll %}
 {% from "parts/dequantize" import declare_weights %}
 {% from "parts/dot" import declare_dots %}
 {% from "parts/activations_buffer" import declare_activations %}
 {% from "parts/segments" import declare_segments %}
 {% from "parts/experts" import declare_tile_map %}
+{% from "parts/gemm_tiles" import declare_float_tiles, declare_int8_tiles %}
 {% set encoding = operands.activations.encoding %}
 
 {% if encoding == "f16" %}
 enable f16;
 {% endif %}
 
-const THREADS = 128u;
-const TILE_TOKENS = 32u;
-const TILE_OUTPUTS = 64u;
-const STEP = {{ 1 if encoding == "f32" else 2 }}u;
+// Thread t has the outputs `t % OUTPUT_THREADS + i * OUTPUT_THREADS` of the tokens `t / OUTPUT_THREADS + j * TOKEN_THREADS`.
+const OUTPUT_THREADS = {{ tile.output_threads }}u;
+const TOKEN_THREADS = {{ tile.token_threads }}u;
+const THREAD_OUTPUTS = {{ tile.thread_outputs }}u;
+const THREAD_TOKENS = {{ tile.thread_tokens }}u;
+const STEP = {{ tile.step }}u;
+// The chunks of weights, and of activations, that a thread loads in a step.
+const WEIGHT_LOADS = {{ weight_loads }}u;
+const INPUT_LOADS = {{ input_loads }}u;
+
+const THREADS = OUTPUT_THREADS * TOKEN_THREADS;
+const TILE_OUTPUTS = OUTPUT_THREADS * THREAD_OUTPUTS;
+const TILE_TOKENS = TOKEN_THREADS * THREAD_TOKENS;
+// A tile has a slot for each chunk of each row, at `chunk * PITCH + row`. The padding puts a row's chunks in different banks.
+const W_PITCH = TILE_OUTPUTS + {{ padding }};
+const X_PITCH = TILE_TOKENS + {{ padding }};
+const W_SLOTS = STEP * W_PITCH;
+const X_SLOTS = STEP * X_PITCH;
+
+alias Sums = array<array<f32, THREAD_OUTPUTS>, THREAD_TOKENS>;
 
 {{ declare_weights(operands.formats, operands.chunks) }}
 {{ declare_dots(operands.formats, encoding) }}
 {{ declare_activations(operands.activations) }}
 {{ declare_segments(operands) }}
 {{ declare_tile_map(operands.experts) }}
-
-// Each encoding declares the tiles, and two functions for each weight format F:
-//   fill_tiles_F   loads the step at chunk `base`, from the weight row at quad `start` and from input row `row`
-//   accumulate_F   adds that step to `sums`, where sums[j][i] is output `output + 16 * i` of token `token + 8 * j`
 {% if encoding == "int8" %}
-var<workgroup> w_tile: array<Int8Weights, STEP * TILE_OUTPUTS>;
-var<workgroup> x_tile: array<Inputs, STEP * TILE_TOKENS>;
+{{ declare_int8_tiles(operands.formats, tile) }}
 {% else %}
-// The tiles hold the first quad of every row, then the second quad, and so on.
-var<workgroup> w_tile: array<vec4<{{ encoding }}>, 8 * STEP * TILE_OUTPUTS>;
-var<workgroup> x_tile: array<vec4<{{ encoding }}>, 8 * STEP * TILE_TOKENS>;
+{{ declare_float_tiles(operands.formats, tile, encoding) }}
 {% endif %}
 
-{% for format in operands.formats %}
-{% set F = format.name %}
-fn fill_tiles_{{ F }}(t: u32, start: u32, row: u32, base: u32) {
-    {% if encoding == "int8" %}
-    let chunk = min(base + t / TILE_OUTPUTS, CHUNKS - 1);
-    w_tile[t] = unpack_{{ F }}(load_{{ F }}(start, chunk), chunk);
-    if t < STEP * TILE_TOKENS {
-        x_tile[t] = load_inputs(row, min(base + t / TILE_TOKENS, CHUNKS - 1));
-    }
-    {% elif encoding == "f16" %}
-    let chunk = min(base + t / TILE_OUTPUTS, CHUNKS - 1);
-    let w = dequantize_{{ F }}(load_{{ F }}(start, chunk), chunk);
-    {% call unroll("quad", 8) %}
-    w_tile[(t / TILE_OUTPUTS * 8 + quad) * TILE_OUTPUTS + t % TILE_OUTPUTS] = vec4<f16>(w[quad]);
-    {% endcall %}
-    for (var index = t / TILE_TOKENS; index < 4 * STEP; index += THREADS / TILE_TOKENS) {
-        let x = load_halves(row, min(4 * base + index, 4 * CHUNKS - 1));
-        x_tile[2 * index * TILE_TOKENS + t % TILE_TOKENS] = vec4<f16>(vec4(unpack2x16float(x.x), unpack2x16float(x.y)));
-        x_tile[(2 * index + 1) * TILE_TOKENS + t % TILE_TOKENS] = vec4<f16>(vec4(unpack2x16float(x.z), unpack2x16float(x.w)));
-    }
-    {% else %}
-    if t < TILE_OUTPUTS {
-        let w = dequantize_{{ F }}(load_{{ F }}(start, base), base);
-        {% call unroll("quad", 8) %}
-        w_tile[quad * TILE_OUTPUTS + t] = w[quad];
-        {% endcall %}
-    } else if t < TILE_OUTPUTS + TILE_TOKENS {
-        let x = load_inputs(row, base);
-        {% call unroll("quad", 8) %}
-        x_tile[quad * TILE_TOKENS + t - TILE_OUTPUTS] = x[quad];
-        {% endcall %}
-    }
-    {% endif %}
+// The tile's weight row, and its token, of which thread t loads a chunk as its `n`th. The activations start at the last
+// thread, because the first threads may have more weights to load.
+fn loaded_output(t: u32, n: u32) -> u32 {
+    return (n * THREADS + t) / STEP;
 }
 
-fn accumulate_{{ F }}(output: u32, token: u32, base: u32, sums: ptr<function, array<vec4<f32>, 4>>) {
-    {% if encoding == "int8" %}
-    for (var step = 0u; step < min(STEP, CHUNKS - base); step++) {
-        let at = step * TILE_OUTPUTS + output;
-        let w0 = w_tile[at];
-        let w1 = w_tile[at + 16];
-        let w2 = w_tile[at + 32];
-        let w3 = w_tile[at + 48];
-        {% call unroll("j", 4) %}
-        let x = x_tile[step * TILE_TOKENS + token + 8 * j];
-        (*sums)[j] += vec4(dot_{{ F }}(w0, x), dot_{{ F }}(w1, x), dot_{{ F }}(w2, x), dot_{{ F }}(w3, x));
-        {% endcall %}
-    }
-    {% else %}
-    // Where every step is whole, a constant bound lets the driver unroll the loop.
-    for (var quad = 0u; quad < 8 * {{ "min(STEP, CHUNKS - base)" if encoding == "f16" and operands.chunks is odd else "STEP" }}; quad++) {
-        let at = quad * TILE_OUTPUTS + output;
-        let w = mat4x4(vec4<f32>(w_tile[at]), vec4<f32>(w_tile[at + 16]), vec4<f32>(w_tile[at + 32]), vec4<f32>(w_tile[at + 48]));
-        {% call unroll("j", 4) %}
-        (*sums)[j] += vec4<f32>(x_tile[quad * TILE_TOKENS + token + 8 * j]) * w;
-        {% endcall %}
-    }
-    {% endif %}
+fn loaded_token(t: u32, n: u32) -> u32 {
+    return (n * THREADS + THREADS - 1 - t) / STEP;
 }
 
-{% endfor %}
+{# Starts the loads of the step at `first_chunk`. Chunks past the end of a row repeat the last one. #}
+{% macro load_step(F, first_chunk) %}
+let chunk = min({{ first_chunk }} + t % STEP, CHUNKS - 1);
+{% call unroll("n", weight_loads) %}
+if loaded_output(t, n) < TILE_OUTPUTS { packed[n] = load_{{ F }}(starts[n], chunk); }
+{% endcall %}
+{% call unroll("n", input_loads) %}
+if loaded_token(t, n) < TILE_TOKENS { inputs[n] = load_inputs(rows[n], chunk); }
+{% endcall %}
+{% endmacro %}
 {% for segment in operands.segments %}
 {% set N = loop.index0 %}
+{% set F = segment.format %}
 // Computes the outputs from `first` of the tokens in `tile`.
 fn multiply_{{ N }}(t: u32, first: u32, tile: u32) {
     const segment = SEGMENT_{{ N }};
-    let output = t % 16;
-    let token = t / 16;
-    let start = weight_row(segment, 0, expert_row(tile), first + t % TILE_OUTPUTS);
-    let row = input_row(tile * TILE_TOKENS + t % TILE_TOKENS);
-    var sums = array<vec4<f32>, 4>();
+    let output = t % OUTPUT_THREADS;
+    let token = t / OUTPUT_THREADS;
+
+    var starts: array<u32, WEIGHT_LOADS>;
+    var packed: array<{{ F }}, WEIGHT_LOADS>;
+    {% call unroll("n", weight_loads) %}
+    starts[n] = weight_row(segment, 0, expert_row(tile), first + loaded_output(t, n));
+    {% endcall %}
+    var rows: array<u32, INPUT_LOADS>;
+    var inputs: array<Inputs, INPUT_LOADS>;
+    {% call unroll("n", input_loads) %}
+    rows[n] = input_row(tile * TILE_TOKENS + loaded_token(t, n) % TILE_TOKENS);
+    {% endcall %}
+    {{ load_step(F, "0") }}
+
+    var sums = Sums();
     for (var base = 0u; base < CHUNKS; base += STEP) {
-        fill_tiles_{{ segment.format }}(t, start, row, base);
+        {% call unroll("n", weight_loads) %}
+        if loaded_output(t, n) < TILE_OUTPUTS {
+            put_weights_{{ F }}(t % STEP * W_PITCH + loaded_output(t, n), packed[n], min(base + t % STEP, CHUNKS - 1));
+        }
+        {% endcall %}
+        {% call unroll("n", input_loads) %}
+        if loaded_token(t, n) < TILE_TOKENS { put_inputs(t % STEP * X_PITCH + loaded_token(t, n), inputs[n]); }
+        {% endcall %}
         workgroupBarrier();
-        accumulate_{{ segment.format }}(output, token, base, &sums);
+
+        if base + STEP < CHUNKS {
+            {{ load_step(F, "base + STEP") }}
+        }
+        // Where every step is whole, a constant bound lets the driver unroll the loop.
+        for (var chunk = 0u; chunk < select(min(STEP, CHUNKS - base), STEP, CHUNKS % STEP == 0); chunk++) {
+            accumulate_{{ F }}(chunk * W_PITCH + output, chunk * X_PITCH + token, &sums);
+        }
         workgroupBarrier();
     }
 
-    var row_factors: vec4<f32>;
-    {% call unroll("i", 4) %}
-    row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + 16 * i);
+    var row_factors: array<f32, THREAD_OUTPUTS>;
+    {% call unroll("i", tile.thread_outputs) %}
+    row_factors[i] = row_factor(segment, 0, expert_row(tile), first + output + i * OUTPUT_THREADS);
     {% endcall %}
-    {% call unroll("j", 4) %}
-    finish_{{ N }}(tile * TILE_TOKENS + token + 8 * j, first + output, sums[j] * row_factors);
+    {% call unroll("j", tile.thread_tokens) %}
+    finish_{{ N }}(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors);
     {% endcall %}
 }
 
-// The epilogue of one token's four outputs.
-fn finish_{{ N }}(position: u32, first_output: u32, sums: vec4<f32>) {
-    let results = sums{{ " * input_factor(input_row(position))" if encoding == "f16" else "" }};
-    for (var i = 0u; i < 4 && is_filled(position); i++) {
-        let row = output_row(position);
-        let output = first_output + 16 * i;
-        store_{{ N }}(row, output, results[i] + addend_{{ N }}(row, output));
-    }
+// The epilogue of a thread's outputs of one token.
+fn finish_{{ N }}(position: u32, first: u32, sums: array<f32, THREAD_OUTPUTS>, row_factors: array<f32, THREAD_OUTPUTS>) {
+    if !is_filled(position) { return; }
+    let row = output_row(position);
+    let factor = {{ "input_factor(input_row(position))" if encoding == "f16" else "1.0" }};
+    // All loads come before the first store, so that they are in flight together.
+    var results: array<f32, THREAD_OUTPUTS>;
+    {% call unroll("i", tile.thread_outputs) %}
+    results[i] = sums[i] * row_factors[i] * factor + addend_{{ N }}(row, first + i * OUTPUT_THREADS);
+    {% endcall %}
+    {% call unroll("i", tile.thread_outputs) %}
+    store_{{ N }}(row, first + i * OUTPUT_THREADS, results[i]);
+    {% endcall %}
 }
 
 {% endfor %}

@@ -5,9 +5,10 @@ import { create } from "webgpu";
 
 const folder = process.argv[2];
 // Dawn's null backend has every feature, and needs no GPU.
-const gpu = create(["backend=null"]);
+const gpu = create(["backend=null", "enable-dawn-features=allow_unsafe_apis"]);
 const adapter = await gpu.requestAdapter();
-const device = await adapter.requestDevice({ requiredFeatures: ["shader-f16", "subgroups"] });
+const requiredFeatures = ["shader-f16", "subgroups", "chromium-experimental-subgroup-matrix"];
+const device = await adapter.requestDevice({ requiredFeatures });
 
 async function errorsOf(code) {
   device.pushErrorScope("validation");
@@ -22,8 +23,6 @@ let compiled = 0;
 let failed = 0;
 for (const file of readdirSync(folder).filter((name) => name.endsWith(".wgsl"))) {
   const code = readFileSync(join(folder, file), "utf8");
-  // Cooperative matrices are an extension of wgpu's own.
-  if (code.includes("enable wgpu_cooperative_matrix")) continue;
   // A native build leaves this directive out, because naga refuses it.
   const directive = /\bsubgroup[A-Z]\w*\(|@builtin\(subgroup_/.test(code) ? "enable subgroups;\n" : "";
   const errors = await errorsOf(directive + code);

@@ -2,7 +2,7 @@
 
 pub use weftline_shaders::kernels::Cooperative;
 
-use crate::hardware::Hardware;
+use crate::hardware::{self, Hardware};
 use crate::{Features, GpuOptions};
 
 // PCI vendor ids.
@@ -81,15 +81,8 @@ impl Capabilities {
 
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
 
-        let shapes = adapter.cooperative_matrix_properties();
-        let offers = |side: &u32| {
-            shapes.iter().any(|shape| {
-                [shape.m_size, shape.n_size, shape.k_size] == [*side; 3]
-                    && shape.ab_type == wgpu::CooperativeScalarType::F16
-                    && shape.cr_type == wgpu::CooperativeScalarType::F32
-            })
-        };
-        let usable = device.features().contains(Self::COOPERATIVE)
+        let offers = |&side: &u32| hardware::has_matrices(adapter, device, side);
+        let usable = device.features().contains(Self::STANDARD)
             && limits.max_compute_workgroup_storage_size >= 32 << 10
             && threads >= 8 * subgroup;
         let side = if usable { [16, 8].into_iter().find(offers) } else { None };

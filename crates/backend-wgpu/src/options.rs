@@ -11,7 +11,7 @@ pub enum Features {
     /// Every feature that helps.
     #[default]
     Native,
-    /// Only the features that a browser offers: no Vulkan replay and no cooperative matrices.
+    /// Only the features that a browser offers without a flag: no Vulkan replay and no cooperative matrices.
     Browser,
     /// Only WebGPU's default limits, and no optional feature.
     Minimal,

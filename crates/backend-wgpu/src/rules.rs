@@ -19,6 +19,8 @@ pub enum Kernel {
     MatMulCoop,
     /// Attention that splits the context among workgroups (flash decoding).
     AttentionSplit,
+    /// Flash attention in tiles of f32.
+    AttentionTiled,
     /// Flash attention on cooperative matrices.
     AttentionCoop,
 }
@@ -45,7 +47,9 @@ pub enum Work {
     },
     Attention {
         /// Whether the cooperative kernel has a tiling for this KV cache.
-        tiles: bool,
+        fits_fragments: bool,
+        /// Whether the average sequence has enough tokens for a tile of its own, without cooperative matrices.
+        fills_tiles: bool,
     },
 }
 
@@ -80,6 +84,7 @@ const TABLE: &[Rule] = &[
     rule("matvec_subgroup", Kernel::MatVecSubgroup(F32), 1),
     rule("matvec", Kernel::MatVec(F32), 1),
     rule("attention_coop", Kernel::AttentionCoop, 32),
+    rule("attention_tiled", Kernel::AttentionTiled, 32),
     rule("attention_split", Kernel::AttentionSplit, 1),
 ];
 
@@ -98,7 +103,7 @@ impl Kernel {
         match self {
             Self::MatVec(encoding) | Self::MatVecSubgroup(encoding) | Self::MatMul(encoding) => encoding,
             Self::MatMulCoop | Self::AttentionCoop => F16,
-            Self::AttentionSplit => F32,
+            Self::AttentionSplit | Self::AttentionTiled => F32,
         }
     }
 
@@ -120,9 +125,11 @@ impl Kernel {
             return false;
         }
         match query.work {
-            Work::Attention { tiles } => {
-                self == Self::AttentionSplit || (self == Self::AttentionCoop && tiles)
-            }
+            Work::Attention { fits_fragments, fills_tiles } => match self {
+                Self::AttentionCoop => fits_fragments,
+                Self::AttentionTiled => fills_tiles,
+                _ => self == Self::AttentionSplit,
+            },
             Work::Matmul { quantized, expert_tokens, fills_subgroup } => {
                 if self.encoding() == Int8 && !quantized {
                     return false;
@@ -137,7 +144,7 @@ impl Kernel {
                     }
                     Self::MatMul(_) => experts_have(16),
                     Self::MatMulCoop => experts_have(8),
-                    Self::AttentionSplit | Self::AttentionCoop => false,
+                    Self::AttentionSplit | Self::AttentionTiled | Self::AttentionCoop => false,
                 }
             }
         }

@@ -4,6 +4,7 @@
 mod attention_coop;
 mod attention_merge;
 mod attention_split;
+mod attention_tiled;
 mod bandwidth;
 mod basis;
 mod begin;
@@ -41,6 +42,7 @@ mod sample_start;
 pub use attention_coop::*;
 pub use attention_merge::*;
 pub use attention_split::*;
+pub use attention_tiled::*;
 pub use bandwidth::*;
 pub use basis::*;
 pub use begin::*;
@@ -118,6 +120,7 @@ kernels! {
     AttentionCoop => "attention_coop",
     AttentionMerge => "attention_merge",
     AttentionSplit => "attention_split",
+    AttentionTiled => "attention_tiled",
     Bandwidth => "bandwidth",
     BasisAttention => "basis/attention",
     BasisIndex => "basis/index",

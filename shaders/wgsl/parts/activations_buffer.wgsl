@@ -1,5 +1,5 @@
 {# Reads the buffer `activations`, which `quantize_activations.wgsl` writes and describes. `layout` is a
-   `parts::ActivationLayout`. The kernel must declare CHUNKS, and `Inputs` unless the encoding is f16. #}
+   `parts::ActivationLayout`. The kernel must declare CHUNKS, and call `declare_dots`. #}
 {% macro declare_activations(layout) %}
 {{ bound.activations }}: array<vec4<u32>>;
 
@@ -25,9 +25,9 @@ fn load_inputs(row: u32, chunk: u32) -> Inputs {
     );
 }
 {% else %}
-// Activations `8 * quad` to `8 * quad + 7` of the row, as f16.
-fn load_halves(row: u32, quad: u32) -> vec4<u32> {
-    return activations[row * ROW_QUADS + quad];
+fn load_inputs(row: u32, chunk: u32) -> Inputs {
+    let at = row * ROW_QUADS + 4 * chunk;
+    return Inputs(activations[at], activations[at + 1], activations[at + 2], activations[at + 3]);
 }
 
 // The factor that undoes the scaling of the row to the range of f16.

@@ -37,6 +37,9 @@ fn dot_{{ format.name }}(w: Int8Weights, x: Inputs) -> f32 {
 }
 
 {% endfor %}
+{% elif encoding == "f16" %}
+// A chunk of activations, with two f16 in each word. Only a GEMM takes these, and it needs no dot product.
+alias Inputs = array<vec4<u32>, 4>;
 {% else %}
 // A chunk of activations. Always construct one as `Inputs(..)`: naga gives an alias of an array a SPIR-V type of
 // its own, which `array(..)` lacks.

@@ -6,6 +6,8 @@ mod dx12;
 mod metal;
 #[cfg(replay)]
 mod vulkan;
+#[cfg(target_arch = "wasm32")]
+mod web;
 
 /// What the driver tells about a GPU. A field has its default value where the API does not tell.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,6 +35,21 @@ impl Hardware {
         };
         hardware.unwrap_or_default()
     }
+}
+
+/// Whether `device` has cooperative matrices of `side` by `side`, with factors in f16 and sums in f32.
+pub fn has_matrices(adapter: &wgpu::Adapter, device: &wgpu::Device, side: u32) -> bool {
+    #[cfg(target_arch = "wasm32")]
+    if web::has_subgroup_matrices(device, side) {
+        return true;
+    }
+    let is_wanted = |shape: &wgpu::CooperativeMatrixProperties| {
+        [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
+            && shape.ab_type == wgpu::CooperativeScalarType::F16
+            && shape.cr_type == wgpu::CooperativeScalarType::F32
+    };
+    device.features().contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+        && adapter.cooperative_matrix_properties().iter().any(is_wanted)
 }
 
 /// A pool of memory that a GPU can allocate from: a Vulkan heap or a DXGI segment group.

@@ -10,8 +10,10 @@ use crate::resource::Resource;
 const BYTE_COST: f64 = 16.0;
 /// A workgroup of an elementwise kernel reads and writes about a KiB each.
 const WORKGROUP_COST: f64 = 2048.0 * BYTE_COST;
-/// Without cooperative matrices, attention reads the KV cache again for each token. One of its FLOPs then takes about
-/// as long as this many of a GEMM's.
+/// Attention in tiles of f32 takes about this many times as long for a FLOP as a GEMM in int8.
+const TILED_ATTENTION_COST: f64 = 3.0;
+/// Flash decoding reads the KV cache again for each token. One of its FLOPs then takes about as long as this many of a
+/// GEMM's.
 const UNTILED_ATTENTION_COST: f64 = 6.0;
 
 impl Lowering<'_> {
@@ -20,7 +22,11 @@ impl Lowering<'_> {
         let mut cost =
             WORKGROUP_COST * workgroups + BYTE_COST * dispatch.bytes as f64 + dispatch.flops as f64;
         if dispatch.flops == 0 && dispatch.shader.file().contains("attention") {
-            let flop_cost = if dispatch.multiplies_in_f16 { 1.0 } else { UNTILED_ATTENTION_COST };
+            let flop_cost = match dispatch.shader.file() {
+                "attention_coop" => 1.0,
+                "attention_tiled" => TILED_ATTENTION_COST,
+                _ => UNTILED_ATTENTION_COST,
+            };
             for resource in &dispatch.resources {
                 if let &Resource::KvCache(cache) = resource {
                     cost += flop_cost * self.attention_flops(cache);

@@ -48,7 +48,10 @@ impl<Pipeline> PipelineCache<Pipeline> {
             return Ok(());
         }
         let start = Instant::now();
-        let source = shader.render().map_err(|error| Error::Device(error.to_string()))?;
+        let mut source = shader.render().map_err(|error| Error::Device(error.to_string()))?;
+        if cfg!(target_arch = "wasm32") && shader.file().ends_with("_coop") {
+            source = weftline_shaders::to_subgroup_matrices(&source);
+        }
         let pipeline = Arc::new(build(&faults.apply(source))?);
         tracing::debug!(kernel = shader.file(), elapsed = ?start.elapsed(), "compiled a pipeline");
         lock(&self.0).insert(shader.clone(), pipeline);

@@ -1,3 +1,5 @@
+import { type Compiler, compilesSubgroupMatrices, SUBGROUP_MATRICES } from "./matrices.js";
+
 /** The parts of WebGPU that this file uses. */
 interface Gpu {
   requestAdapter(options: unknown): Promise<Adapter | null>;
@@ -6,7 +8,13 @@ interface Gpu {
 
 interface Adapter {
   info?: { vendor: string; architecture: string; description: string };
-  requestDevice(descriptor: unknown): Promise<{ destroy(): void }>;
+  features: ReadonlySet<string>;
+  requestDevice(descriptor: { requiredFeatures: string[] }): Promise<Device>;
+}
+
+interface Device extends Compiler {
+  features: ReadonlySet<string>;
+  destroy(): void;
 }
 
 let lent: Gpu | undefined;
@@ -28,7 +36,7 @@ let queue: Promise<unknown> = Promise.resolve();
 /** One model's use of WebGPU. Unlike wgpu, a session knows the adapter's vendor and can free its devices at once. */
 export class GpuSession {
   name?: string;
-  private readonly devices: { destroy(): void }[] = [];
+  private readonly devices: Device[] = [];
   private readonly gpu?: Gpu;
 
   constructor(given?: object) {
@@ -63,9 +71,16 @@ export class GpuSession {
         if (vendor === "apple") watched.wgslLanguageFeatures = new Set();
         const requestDevice = adapter.requestDevice.bind(adapter);
         adapter.requestDevice = async (descriptor) => {
-          const device = await requestDevice(descriptor);
+          // wgpu cannot ask for subgroup matrices. The kernels that use them need f16 and subgroups too.
+          const { requiredFeatures } = descriptor;
+          const hasMatrices =
+            adapter.features.has(SUBGROUP_MATRICES) &&
+            ["shader-f16", "subgroups"].every((feature) => requiredFeatures.includes(feature));
+          if (hasMatrices) requiredFeatures.push(SUBGROUP_MATRICES);
+          const device = withSetOfFeatures(await requestDevice(descriptor));
           this.devices.push(device);
-          return withSetOfFeatures(device);
+          if (hasMatrices && !(await compilesSubgroupMatrices(device))) device.features.delete(SUBGROUP_MATRICES);
+          return device;
         };
         return withSetOfFeatures(adapter);
       },
@@ -75,7 +90,7 @@ export class GpuSession {
 }
 
 /** Makes `features` a real `Set`, because wgpu calls methods that Dawn in Node leaves out. */
-function withSetOfFeatures<T extends object>(owner: T): T {
-  const { features } = owner as { features?: ReadonlySet<string> };
-  return Object.defineProperty(owner, "features", { value: new Set(features?.keys()), configurable: true });
+function withSetOfFeatures<T extends Adapter | Device>(owner: T): T & { features: Set<string> } {
+  const features = new Set(owner.features.keys());
+  return Object.defineProperty(owner, "features", { value: features, configurable: true }) as T & { features: Set<string> };
 }

@@ -4,7 +4,7 @@
 use weftline_kernels::{Attention, SinkLogits, Value};
 use weftline_shaders::Access;
 use weftline_shaders::kernels::{
-    AttentionCoop, AttentionMerge, AttentionSplit, FusedCacheWrite, SinkLogitRows, SplitTiling,
+    AttentionCoop, AttentionMerge, AttentionSplit, AttentionTiled, FusedCacheWrite, KernelParams, SinkLogitRows, SplitTiling,
 };
 use weftline_shaders::parts::{HeadTransform, KvCacheLayout, QueryLayout, RelativeBias};
 
@@ -75,23 +75,18 @@ impl Lowering<'_> {
     fn read_tier(&mut self, attention: &FusedAttention<'_>, tiled: &TiledTier) -> Dispatch {
         let cache = self.kv_cache_layout(tiled.tier.cache);
         let queries = self.query_layout(attention);
+        let visible = tiled.tier.visible;
+        let relative_bias = self.relative_bias(attention.op, tiled);
+        let partial = attention.needs_merge();
         let mut dispatch = match tiled.tiling {
             AttentionTiling::Split(tiling) => self.flash_decoding(attention, tiled, tiling, cache),
+            AttentionTiling::Tiled => {
+                let kernel = AttentionTiled { cache, visible, queries, relative_bias, partial };
+                self.flash_attention(attention, tiled, kernel.into())
+            }
             AttentionTiling::Coop(tiling) => {
-                let visible = tiled.tier.visible;
-                let relative_bias = self.relative_bias(attention.op, tiled);
-                let kernel = AttentionCoop {
-                    tiling,
-                    cache,
-                    visible,
-                    queries,
-                    relative_bias,
-                    partial: attention.needs_merge(),
-                };
-                Dispatch::new(kernel, tiled.grid)
-                    .binds_kv_cache(tiled.tier.cache, Access::Read)
-                    .reads("spans", Resource::Spans)
-                    .reads("queries", self.query_buffer(attention.queries))
+                let kernel = AttentionCoop { tiling, cache, visible, queries, relative_bias, partial };
+                self.flash_attention(attention, tiled, kernel.into())
             }
         };
 
@@ -113,6 +108,13 @@ impl Lowering<'_> {
         }
         dispatch.multiplies_in_f16 = rule.multiplies_in_f16();
         dispatch.labelled(label)
+    }
+
+    fn flash_attention(&mut self, attention: &FusedAttention<'_>, tiled: &TiledTier, kernel: KernelParams) -> Dispatch {
+        Dispatch::new(kernel, tiled.grid)
+            .binds_kv_cache(tiled.tier.cache, Access::Read)
+            .reads("spans", Resource::Spans)
+            .reads("queries", self.query_buffer(attention.queries))
     }
 
     fn flash_decoding(

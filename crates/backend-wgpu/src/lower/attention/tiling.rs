@@ -2,7 +2,7 @@
 //! positions (the split-K of flash decoding).
 
 use weftline_kernels::{Attention, CacheEncoding, KvCache, Result};
-use weftline_shaders::kernels::{AttentionCoopTiling, SplitTiling};
+use weftline_shaders::kernels::{AttentionCoopTiling, AttentionTiled, SplitTiling};
 
 use super::policy::Tier;
 use crate::capabilities::{Capabilities, Cooperative};
@@ -40,6 +40,7 @@ pub struct TiledTier {
 #[derive(Clone, Copy)]
 pub enum AttentionTiling {
     Split(SplitTiling),
+    Tiled,
     Coop(AttentionCoopTiling),
 }
 
@@ -76,7 +77,9 @@ impl Lowering<'_> {
         // once for each token of that chunk, so over a hundred such tokens choose the kernel as a lone prompt does.
         let prefill_tokens = bucket.rows.saturating_sub(bucket.sequences);
         let sequence_tokens = (bucket.rows / bucket.sequences).max(prefill_tokens / 8).max(1);
-        let rule = self.choose(Work::Attention { tiles: cooperative.is_some() }, sequence_tokens)?;
+        let fills_tiles = 8 * bucket.sequences <= bucket.rows || bucket.sequences == 1;
+        let work = Work::Attention { fits_fragments: cooperative.is_some(), fills_tiles };
+        let rule = self.choose(work, sequence_tokens)?;
         if rule.kernel == Kernel::AttentionCoop
             && let Some(recent) = cooperative
         {
@@ -84,8 +87,11 @@ impl Lowering<'_> {
             let older = older.and_then(|older| older.tile_cooperative(device));
             return Ok(AttentionKernel { rule, recent, older, fresh_tokens });
         }
-        let older = older.map(|older| older.tile_flash_decoding(device));
-        Ok(AttentionKernel { rule, recent: recent.tile_flash_decoding(device), older, fresh_tokens })
+        let tile = |shape: TierShape| match rule.kernel {
+            Kernel::AttentionTiled => shape.tile_portable(device),
+            _ => shape.tile_flash_decoding(device),
+        };
+        Ok(AttentionKernel { rule, recent: tile(recent), older: older.map(tile), fresh_tokens })
     }
 }
 
@@ -150,6 +156,20 @@ impl TierShape {
         let tiling = SplitTiling { threads, heads, loads, slices: stream_threads / loads, streams };
         let grid = [head_groups, splits + self.tier.sink_splits(), rows];
         TiledTier { tier: self.tier, tiling: AttentionTiling::Split(tiling), grid }
+    }
+
+    /// The tiling for `attention_tiled.wgsl`.
+    fn tile_portable(&self, device: &Capabilities) -> TiledTier {
+        /// A split is worth its merge only with about this many positions.
+        const SPLIT_DEPTH: u32 = 128;
+        /// The workgroups are small, so a multiprocessor needs this many to be busy.
+        const RESIDENT_WORKGROUPS: u32 = 8;
+        let tiles = self.bucket.tiles(AttentionTiled::TILE_ROWS);
+        let most_splits = (self.tier.depth / SPLIT_DEPTH).next_power_of_two().min(MAX_SPLITS);
+        let wanted_workgroups = RESIDENT_WORKGROUPS * device.busy_workgroups();
+        let splits = (wanted_workgroups / (tiles * self.query_heads)).next_power_of_two().min(most_splits);
+        let grid = [self.query_heads, splits + self.tier.sink_splits(), tiles];
+        TiledTier { tier: self.tier, tiling: AttentionTiling::Tiled, grid }
     }
 
     /// The tiling for `attention_coop.wgsl`, or `None` if the device has no cooperative matrices that fit the heads.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use weftline_kernels::fusion::Matmul;
 use weftline_shaders::kernels::{self, KernelParams, MatmulCoop, MatmulReduce};
 
-use super::gemm::CoopTiling;
+use super::coop_gemm::CoopTiling;
 use super::tiled::{MatmulTiling, TiledMatmul};
 use super::{MatmulFusion, segments};
 use crate::lower::{Dispatch, Lowering};
@@ -77,7 +77,7 @@ impl Lowering<'_> {
                     .params(&tiled.shape, operands, prologue, fusion.gate(), gate_biases, tiled.lora.clone())
                     .into()
             }
-            MatmulTiling::Gemm => kernels::Matmul { operands: self.operands(tiled, constants) }.into(),
+            MatmulTiling::Gemm(tile) => kernels::Matmul::new(self.operands(tiled, constants), tile).into(),
             MatmulTiling::CoopGemm(CoopTiling { matrices, tile, splits }) => MatmulCoop::new(
                 self.operands(tiled, constants),
                 fusion.gate_activation(),

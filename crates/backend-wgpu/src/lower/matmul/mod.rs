@@ -3,6 +3,7 @@
 //! [`weftline_kernels::fusion`] finds the matmuls that share an input, and their prologues and epilogues. This module
 //! decides how much of that the chosen kernel can fuse.
 
+mod coop_gemm;
 mod emit;
 mod expert_glu;
 mod expert_sum;

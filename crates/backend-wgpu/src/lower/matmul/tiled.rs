@@ -1,14 +1,14 @@
 //! Chooses the tiling of one dispatch of a matmul kernel, and derives the dispatch's grid, label and costs from it.
 
-use weftline_shaders::kernels;
+use weftline_shaders::kernels::GemmTile;
 use weftline_shaders::parts::{ActivationLayout, FusedLora};
 
+use super::coop_gemm::CoopTiling;
 use super::expert_sum::FusedExpertSum;
-use super::gemm::CoopTiling;
 use super::gemv::GemvTiling;
 use super::segments::{DispatchWeights, WeightSegment};
 use super::shape::MatmulShape;
-use super::{Epilogue, MatmulFusion};
+use super::{Epilogue, MatmulFusion, gemm};
 use crate::capabilities::Capabilities;
 use crate::lower::Lowering;
 use crate::rules::Kernel;
@@ -19,7 +19,7 @@ use crate::weights::CHUNK;
 pub enum MatmulTiling {
     Gemv(GemvTiling),
     ExpertSum(FusedExpertSum),
-    Gemm,
+    Gemm(GemmTile),
     CoopGemm(CoopTiling),
 }
 
@@ -35,7 +35,7 @@ impl MatmulTiling {
         {
             Self::CoopGemm(CoopTiling::new(device, cooperative, shape))
         } else {
-            Self::Gemm
+            Self::Gemm(gemm::choose_tile(device, kernel.encoding(), shape))
         }
     }
 
@@ -61,7 +61,7 @@ impl TiledMatmul<'_> {
         match self.tiling {
             MatmulTiling::Gemv(tiling) => tiling.tokens,
             MatmulTiling::ExpertSum(_) => 1,
-            MatmulTiling::Gemm => kernels::Matmul::TILE_TOKENS,
+            MatmulTiling::Gemm(tile) => tile.tokens(),
             MatmulTiling::CoopGemm(tiling) => tiling.tokens(),
         }
     }
@@ -71,7 +71,7 @@ impl TiledMatmul<'_> {
         match self.tiling {
             MatmulTiling::Gemv(tiling) => tiling.outputs(),
             MatmulTiling::ExpertSum(sum) => sum.outputs(),
-            MatmulTiling::Gemm => kernels::Matmul::TILE_OUTPUTS,
+            MatmulTiling::Gemm(tile) => tile.outputs(),
             MatmulTiling::CoopGemm(tiling) => tiling.outputs(&self.shape),
         }
     }

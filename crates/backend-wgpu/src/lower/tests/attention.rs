@@ -156,6 +156,18 @@ fn a_chunk_of_prefill_gets_flash_attention_beside_many_decoding_sequences() {
 }
 
 #[test]
+fn without_cooperative_matrices_prompts_get_tiles_unless_most_tiles_would_hold_one_token() {
+    let mut model = Model::new(Format::Q8_0);
+    let x = model.embed(1024);
+    let x = model.attend(x, 128, CacheMode::All(CacheEncoding::F16));
+    let steps = [[8, 1, 4096], [32, 1, 4096], [512, 16, 4096], [256, 128, 4096]];
+    let is_tiled = |step: Arc<Lowered>| {
+        step.dispatches.iter().any(|dispatch| dispatch.shader.file() == "attention_tiled")
+    };
+    assert_eq!(steps.map(model.finish(x, &super::BROWSER)).map(is_tiled), [false, true, true, false]);
+}
+
+#[test]
 fn a_decoded_layer_is_five_dispatches_and_six_when_deep() {
     assert_eq!([256, 16_384].map(|depth| cost(CacheMode::All(CacheEncoding::F16), [1, 1, depth])), [5, 6]);
 }

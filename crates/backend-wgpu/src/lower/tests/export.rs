@@ -32,7 +32,7 @@ fn every_shader_as_wgsl_and_spir_v() {
         let path = folder.join(format!("{}-{index}", shader.file().replace('/', "_")));
         let source = shader.render().unwrap();
         let code = to_spirv(&source).unwrap().code;
-        fs::write(path.with_extension("wgsl"), source).unwrap();
+        fs::write(path.with_extension("wgsl"), weftline_shaders::to_subgroup_matrices(&source)).unwrap();
         fs::write(path.with_extension("spv"), bytemuck::cast_slice(&code)).unwrap();
     }
 }

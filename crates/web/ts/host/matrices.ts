@@ -1,0 +1,29 @@
+/** Subgroup matrices (tensor cores). The feature is experimental, so Chromium offers it only behind a flag. */
+export const SUBGROUP_MATRICES = "chromium-experimental-subgroup-matrix";
+
+/** The parts of a `GPUDevice` that this file uses. */
+export interface Compiler {
+  pushErrorScope(filter: "validation"): void;
+  popErrorScope(): Promise<unknown>;
+  createShaderModule(descriptor: { code: string }): unknown;
+}
+
+/** Each form of the feature's syntax that the kernels use. */
+const PROBE = `enable f16;
+enable subgroups;
+enable chromium_experimental_subgroup_matrix;
+var<workgroup> factors: array<f16, 64>;
+var<workgroup> sums: array<f32, 64>;
+fn multiply() {
+  let a = subgroupMatrixLoad<subgroup_matrix_left<f16, 8, 8>, row_major>(&factors, 0, 8);
+  let b = subgroupMatrixLoad<subgroup_matrix_right<f16, 8, 8>, col_major>(&factors, 0, 8);
+  let c = subgroupMatrixMultiplyAccumulate(a, b, subgroup_matrix_result<f32, 8, 8>());
+  subgroupMatrixStore<row_major>(&sums, 0, c, 8);
+}`;
+
+/** Whether `device` takes the kernels' syntax for subgroup matrices, which differs between versions of Chromium. */
+export async function compilesSubgroupMatrices(device: Compiler): Promise<boolean> {
+  device.pushErrorScope("validation");
+  device.createShaderModule({ code: PROBE });
+  return (await device.popErrorScope()) === null;
+}

@@ -1,0 +1,564 @@
+// Generated from wgsl/attention_tiled.wgsl for the dispatch `attention_tiled 32/4x64 F32`.
+
+// Flash attention for prefill without cooperative matrices, over a paged KV cache. A workgroup takes a tile of one
+// sequence's tokens, one query head, and one split of the positions (split-K). If there are several splits,
+// attention_merge.wgsl joins their results.
+
+const NONE = 4294967295u;
+const NON_FINITE = 4294967294u;
+const NO_CANDIDATE = 4294967293u;
+const PAGE_TOKENS = 32u;
+const MAX_TOP_K = 256u;
+const MAX_DRAFTS = 15u;
+struct TokenRow { token: u32, position: u32, sequence_length: u32, block_table: u32, slot: u32, state_slot: u32, sequence_tokens: u32, draft_slot: u32, buffer_row: u32, decode_steps: u32 }
+struct Span { first: u32, count: u32 }
+struct Slot { length: u32, token: u32, finished: u32, decode_step: u32 }
+struct SampleRequest { slot: u32, logits_row: u32, mask: u32, sequence: u32, count: u32, index: u32, first_draft: u32 }
+struct Sampler { position: u32, start: u32, seed_low: u32, seed_high: u32, candidates: u32, soft_cap: f32, adjustments: u32, repeat_penalty: f32, repeat_last_n: u32, presence_penalty: f32, frequency_penalty: f32, temperature: f32, top_p: f32, min_p: f32, stop: array<u32, 16>, drafts: array<u32, 15> }
+struct Adjustment { bias: u32, count: u32, seen_until: u32 }
+struct TokenAdjustment { token: u32, adjustment: Adjustment }
+struct SamplerStart { adjustments: u32, first: u32, end: u32 }
+
+// The paged KV cache (PagedAttention). A sequence's block table names the page that holds each run of PAGE_TOKENS
+// positions.
+//
+// A piece is eight values of one head at one position. A page holds each head in turn. A head's keys come first,
+// ordered by piece and then by position, so that threads with a position each read neighbouring pieces. The head's
+// values follow, ordered by position and then by piece. A latent KV cache has only the keys, which are its values too.
+
+const HEAD_SIZE = 64u;
+const KV_HEADS = 4u;
+const PIECES = HEAD_SIZE / 8;
+// The block tables of a sequence's KV cache groups are interleaved, and this cache follows the table of GROUP.
+const GROUPS = 9u;
+const GROUP = 0u;
+// The elements that a page reserves for each position, before its heads.
+const HEADER_LENGTH = 0u;
+
+// The two parts of a cached position.
+const KEY = 0u;
+const VALUE = 1u;
+const STORED_PARTS = 2u;
+
+// A decoded piece.
+alias Eight = mat2x4<f32>;
+
+@group(0) @binding(1) var<storage, read> block_tables: array<u32>;
+
+// Returns the number of the page that holds `position`.
+fn find_page(block_table: u32, group: u32, position: u32) -> u32 {
+    return block_tables[block_table + position / PAGE_TOKENS * GROUPS + group];
+}
+
+// Returns where `head` starts in the page that holds `position`.
+fn find_head(block_table: u32, position: u32, head: u32) -> u32 {
+    let page = find_page(block_table, GROUP, position);
+    return ((page * KV_HEADS + head) * HEAD_LENGTH + (page + 1) * HEADER_LENGTH) * PAGE_TOKENS;
+}
+
+// Returns how many pieces of a head's part of a page come before the given piece.
+fn piece_offset(position: u32, piece: u32, part: u32) -> u32 {
+    let key = piece * PAGE_TOKENS + position % PAGE_TOKENS;
+    let value = (PAGE_TOKENS + position % PAGE_TOKENS) * PIECES + piece;
+    return select(key, value, part == VALUE && STORED_PARTS == 2);
+}
+
+// Returns where a piece starts in `cache`. `head_start` comes from `find_head`.
+fn piece_index(head_start: u32, position: u32, piece: u32, part: u32) -> u32 {
+    return head_start + PIECE_LENGTH * piece_offset(position, piece, part);
+}
+
+fn unpack_f16_piece(piece: vec4<u32>) -> Eight {
+    let low = vec4(unpack2x16float(piece.x), unpack2x16float(piece.y));
+    let high = vec4(unpack2x16float(piece.z), unpack2x16float(piece.w));
+    return Eight(low, high);
+}
+
+// The elements of `cache` that a piece takes, and that one position of a head takes.
+const PIECE_LENGTH = 1u;
+const HEAD_LENGTH = STORED_PARTS * PIECES;
+
+@group(0) @binding(2) var<storage, read> cache: array<CachePiece>;
+
+fn load_piece(head_start: u32, position: u32, piece: u32, part: u32) -> CachePiece {
+    return cache[piece_index(head_start, position, piece, part)];
+}
+
+alias CachePiece = Eight;
+
+fn encode_piece(values: Eight) -> CachePiece {
+    return values;
+}
+
+fn decode_piece(piece: CachePiece, part: u32) -> Eight {
+    return piece;
+}
+
+// The positions from `first` up to `end`. An empty range has an `end` of 0.
+struct Range {
+    first: u32,
+    end: u32,
+}
+
+// The size of the sliding window, or 0 for full attention.
+const WINDOW = 0u;
+// The number of attention sinks (StreamingLLM). If there are any, the last split of the grid takes only the sinks.
+const SINKS = 0u;
+const CAUSAL = true;
+const RANGE_CAN_BE_EMPTY = SINKS > 0;
+
+// Returns the positions that the token at `position` sees: the sinks that its window has passed, or else its window.
+fn visible_range(position: u32, sequence_length: u32, is_sink: bool) -> Range {
+    var first = 0u;
+    if WINDOW > 0 {
+        first = max(position + 1, WINDOW) - WINDOW;
+    }
+    if SINKS > 0 && is_sink {
+        return Range(0, min(first, SINKS));
+    }
+    return Range(first, select(sequence_length, position + 1, CAUSAL));
+}
+
+// One split's share of a range (split-K). The tiles of the range are dealt out to the splits in turn, so a split starts
+// `offset` tiles into the range and moves on by `stride` tiles.
+struct Split {
+    is_sink: bool,
+    offset: u32,
+    stride: u32,
+}
+
+fn find_split(index: u32, splits: u32) -> Split {
+    if SINKS == 0 {
+        return Split(false, index, splits);
+    }
+    if index + 1 == splits {
+        return Split(true, 0, 1);
+    }
+    return Split(false, index, splits - 1);
+}
+
+const QUERY_HEADS = 32u;
+// The sets of query heads in a token's row. The last set scores the attention sinks.
+const QUERY_SETS = 1u;
+const SOFTMAX_SCALE = 1e-1f;
+
+// Returns the index of one of a token's heads among all the queries of the step.
+fn query_index(row: u32, head: u32, is_sink: bool) -> u32 {
+    return (row * QUERY_SETS + select(0u, QUERY_SETS - 1, is_sink)) * QUERY_HEADS + head;
+}
+
+@group(0) @binding(3) var<storage, read> spans: array<Span>;
+
+// Each sequence's tokens are cut into tiles, and the tiles are numbered across the step.
+struct Tile {
+    // The rows of the tile's sequence.
+    span: Span,
+    // Where the tile starts among the rows of its sequence.
+    offset: u32,
+    // The number of tokens in the tile, which is 0 beyond the last tile.
+    count: u32,
+}
+
+fn find_tile(index: u32) -> Tile {
+    const HEIGHT = TILE;
+    var left = index;
+    // An empty span ends the list.
+    for (var s = 0u; spans[s].count > 0; s++) {
+        let span = spans[s];
+        let tiles = (span.count + HEIGHT - 1) / HEIGHT;
+        if left < tiles {
+            return Tile(span, left * HEIGHT, min(HEIGHT, span.count - left * HEIGHT));
+        }
+        left -= tiles;
+    }
+    return Tile();
+}
+
+const HEAD_QUADS = HEAD_SIZE / 4;
+// A partial result, for attention_merge.wgsl, has the weighted sums and then the softmax's maximum and total.
+const IS_PARTIAL = true;
+const RESULT_SIZE = HEAD_SIZE + select(0u, 2u, IS_PARTIAL);
+
+@group(0) @binding(0) var<storage, read> rows: array<TokenRow>;
+@group(0) @binding(4) var<storage, read> queries: array<vec4<f32>>;
+@group(0) @binding(5) var<storage, read_write> out: array<f32>;
+
+struct Source {
+    first: u32,
+    end: u32,
+    base: u32,
+    stride: u32,
+    // The row and the position of the tile's first token.
+    row: u32,
+    position: u32,
+    block_table: u32,
+    query_head: u32,
+    is_sink: bool,
+}
+
+fn load_query(source: Source, token: u32, quad: u32) -> vec4<f32> {
+    return queries[query_index(source.row + token, source.query_head, source.is_sink) * HEAD_QUADS + quad] * SOFTMAX_SCALE;
+}
+
+fn locate(source: Source, position: u32) -> u32 {
+    return find_head(source.block_table, position, source.query_head / (QUERY_HEADS / KV_HEADS));
+}
+
+fn load_quad(head_start: u32, position: u32, quad: u32, part: u32) -> vec4<f32> {
+    let piece = decode_piece(load_piece(head_start, position, quad / 2, part), part);
+    return select(piece[0], piece[1], quad % 2 == 1);
+}
+
+fn load_key(head_start: u32, position: u32, quad: u32) -> vec4<f32> {
+    return load_quad(head_start, position, quad, KEY);
+}
+
+fn load_value(head_start: u32, position: u32, quad: u32) -> vec4<f32> {
+    return load_quad(head_start, position, quad, VALUE);
+}
+
+fn adjust(source: Source, scores: vec4<f32>, tokens: vec4<u32>, position: u32) -> vec4<f32> {
+    var adjusted = scores;
+    return adjusted;
+}
+
+// Flash attention in f32. A workgroup takes one query head of a tile of 32 tokens of one sequence, and goes through the
+// keys that they see 32 at a time, with an online softmax.
+//
+// The threads form a square of 8 by 8. The threads of a band share four queries, which are the components of their
+// vectors. Each of them scores four of the keys, and sums one quad of columns in every chunk of 32 columns of the values.
+// Heads pass through workgroup memory a chunk at a time, so any head size fits. The next chunk loads meanwhile.
+const SIDE = 8u;
+const TILE = 4 * SIDE;
+const CHUNKS = (HEAD_QUADS + SIDE - 1) / SIDE;
+// The length of a row in workgroup memory, in quads. The padding spreads a column over the memory banks.
+const PITCH = SIDE + 1;
+// LOWEST is below every real score, yet finite.
+const LOWEST = -1e30;
+
+// A chunk of each query of the tile.
+var<workgroup> query_chunks: array<vec4<f32>, TILE * PITCH>;
+// A chunk of each of 32 keys, and later of their values.
+var<workgroup> kv_chunks: array<vec4<f32>, TILE * PITCH>;
+// For each key and each band, the softmax weights of the band's four queries.
+var<workgroup> weights: array<vec4<f32>, TILE * PITCH>;
+// Where the threads of a band exchange their peaks, and at the end their totals.
+var<workgroup> exchange: array<vec4<f32>, SIDE * SIDE>;
+
+// For each chunk, a matrix with this thread's quad of the weighted sums of each of the band's queries.
+alias Sums = array<mat4x4<f32>, CHUNKS>;
+
+// The highest score of each of the band's queries, and the total of its weights.
+struct Softmax {
+    peak: vec4<f32>,
+    total: vec4<f32>,
+}
+
+// The four tokens of thread t's band, in a tile of `count` tokens. Those past the end repeat the last.
+fn band_tokens(t: u32, count: u32) -> vec4<u32> {
+    return min(t / SIDE * 4 + vec4(0u, 1u, 2u, 3u), vec4(count - 1));
+}
+
+// The quad of a head that thread t loads and sums in `chunk`. Those past the end repeat the last.
+fn own_quad(t: u32, chunk: u32) -> u32 {
+    return min(chunk * SIDE + t % SIDE, HEAD_QUADS - 1);
+}
+
+fn load_queries(source: Source, tokens: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return mat4x4(load_query(source, tokens.x, quad), load_query(source, tokens.y, quad), load_query(source, tokens.z, quad), load_query(source, tokens.w, quad), );
+}
+
+fn load_keys(locations: vec4<u32>, positions: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return mat4x4(load_key(locations.x, positions.x, quad), load_key(locations.y, positions.y, quad), load_key(locations.z, positions.z, quad), load_key(locations.w, positions.w, quad), );
+}
+
+fn load_values(locations: vec4<u32>, positions: vec4<u32>, quad: u32) -> mat4x4<f32> {
+    return mat4x4(load_value(locations.x, positions.x, quad), load_value(locations.y, positions.y, quad), load_value(locations.z, positions.z, quad), load_value(locations.w, positions.w, quad), );
+}
+
+// Adds to `sums`, which start as zeros. Each of the band's `tokens` sees the positions from `firsts` up to `ends`.
+fn attend(t: u32, source: Source, tokens: vec4<u32>, firsts: vec4<u32>, ends: vec4<u32>, sums: ptr<function, Sums>) -> Softmax {
+    let band = t / SIDE;
+    let column = t % SIDE;
+    let own_slots = 4 * band * PITCH + column;
+    var peak = vec4(LOWEST);
+    var total = vec4(0.0);
+
+    for (var base = source.base; base < source.end; base += source.stride) {
+        // The positions that this thread loads are clamped into the source's range, so nothing stale is ever read.
+        let positions = clamp(base + 4 * band + vec4(0u, 1u, 2u, 3u), vec4(source.first), vec4(source.end - 1));
+        let locations = vec4(locate(source, positions.x), locate(source, positions.y), locate(source, positions.z), locate(source, positions.w), );
+        var next_queries = load_queries(source, tokens, own_quad(t, 0));
+        var next_kv = load_keys(locations, positions, own_quad(t, 0));
+
+        // Column j has the scores of key `j * SIDE + column`.
+        var scores = mat4x4<f32>();
+        for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+            {
+                const n = 0u;
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
+            }
+            {
+                const n = 1u;
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
+            }
+            {
+                const n = 2u;
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
+            }
+            {
+                const n = 3u;
+                query_chunks[own_slots + n * PITCH] = next_queries[n];
+                kv_chunks[own_slots + n * PITCH] = next_kv[n];
+            }
+            workgroupBarrier();
+            if chunk + 1 < CHUNKS {
+                next_queries = load_queries(source, tokens, own_quad(t, chunk + 1));
+                next_kv = load_keys(locations, positions, own_quad(t, chunk + 1));
+            } else {
+                next_kv = load_values(locations, positions, own_quad(t, 0));
+            }
+            for (var q = 0u; q < select(min(SIDE, HEAD_QUADS - chunk * SIDE), SIDE, HEAD_QUADS % SIDE == 0); q++) {
+                let at = 4 * band * PITCH + q;
+                let own = transpose(mat4x4(query_chunks[at + 0 * PITCH], query_chunks[at + 1 * PITCH], query_chunks[at + 2 * PITCH], query_chunks[at + 3 * PITCH], ));
+                {
+                    const j = 0u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
+                {
+                    const j = 1u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
+                {
+                    const j = 2u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
+                {
+                    const j = 3u;
+                    let key = kv_chunks[(j * SIDE + column) * PITCH + q];
+                    scores[j] = scores[j] + own[0] * key.x + own[1] * key.y + own[2] * key.z + own[3] * key.w;
+                }
+            }
+            workgroupBarrier();
+        }
+
+        var is_seen: array<vec4<bool>, 4>;
+        var new_peak = peak;
+        {
+            const j = 0u;
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
+            new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
+        }
+        {
+            const j = 1u;
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
+            new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
+        }
+        {
+            const j = 2u;
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
+            new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
+        }
+        {
+            const j = 3u;
+            let key = base + j * SIDE + column;
+            scores[j] = adjust(source, scores[j], tokens, key);
+            is_seen[j] = (vec4(key) >= firsts) & (vec4(key) < ends);
+            new_peak = max(new_peak, select(vec4(LOWEST), scores[j], is_seen[j]));
+        }
+        exchange[t] = new_peak;
+        workgroupBarrier();
+        for (var i = 0u; i < SIDE; i++) {
+            new_peak = max(new_peak, exchange[band * SIDE + i]);
+        }
+        let rescale = exp(peak - new_peak);
+        peak = new_peak;
+        total *= rescale;
+        {
+            const j = 0u;
+            let weight = select(vec4(0.0), exp(select(peak, scores[j], is_seen[j]) - peak), is_seen[j]);
+            weights[(j * SIDE + column) * PITCH + band] = weight;
+            total += weight;
+        }
+        {
+            const j = 1u;
+            let weight = select(vec4(0.0), exp(select(peak, scores[j], is_seen[j]) - peak), is_seen[j]);
+            weights[(j * SIDE + column) * PITCH + band] = weight;
+            total += weight;
+        }
+        {
+            const j = 2u;
+            let weight = select(vec4(0.0), exp(select(peak, scores[j], is_seen[j]) - peak), is_seen[j]);
+            weights[(j * SIDE + column) * PITCH + band] = weight;
+            total += weight;
+        }
+        {
+            const j = 3u;
+            let weight = select(vec4(0.0), exp(select(peak, scores[j], is_seen[j]) - peak), is_seen[j]);
+            weights[(j * SIDE + column) * PITCH + band] = weight;
+            total += weight;
+        }
+
+        for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+            { const n = 0u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
+            { const n = 1u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
+            { const n = 2u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
+            { const n = 3u; kv_chunks[own_slots + n * PITCH] = next_kv[n]; }
+            workgroupBarrier();
+            if chunk + 1 < CHUNKS { next_kv = load_values(locations, positions, own_quad(t, chunk + 1)); }
+            var sum = (*sums)[chunk];
+            sum = mat4x4(sum[0] * rescale.x, sum[1] * rescale.y, sum[2] * rescale.z, sum[3] * rescale.w);
+            for (var key = 0u; key < TILE; key++) {
+                let value = kv_chunks[key * PITCH + column];
+                let weight = weights[key * PITCH + band];
+                sum += mat4x4(value * weight.x, value * weight.y, value * weight.z, value * weight.w);
+            }
+            (*sums)[chunk] = sum;
+            workgroupBarrier();
+        }
+    }
+
+    exchange[t] = total;
+    workgroupBarrier();
+    total = vec4(0.0);
+    for (var i = 0u; i < SIDE; i++) {
+        total += exchange[band * SIDE + i];
+    }
+    return Softmax(peak, total);
+}
+
+@compute @workgroup_size(SIDE * SIDE)
+fn main(
+    @builtin(local_invocation_index) t: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {
+    // The last tiles see the most positions, so they start first.
+    let tile = find_tile(grid.z - 1 - group.z);
+    let first_row = tile.span.first + tile.offset;
+    let first_token = rows[first_row];
+    let sequence_length = first_token.sequence_length;
+    if tile.count == 0 || sequence_length == 0 {
+        return;
+    }
+    let split = find_split(group.y, grid.y);
+    let first = visible_range(first_token.position, sequence_length, split.is_sink).first;
+    let end = visible_range(first_token.position + tile.count - 1, sequence_length, split.is_sink).end;
+    let base = (first / TILE + split.offset) * TILE;
+    let source = Source(first, end, base, split.stride * TILE, first_row, first_token.position, first_token.block_table, group.x, split.is_sink);
+
+    let tokens = band_tokens(t, tile.count);
+    var firsts: vec4<u32>;
+    var ends: vec4<u32>;
+    {
+        const n = 0u;
+        let range = visible_range(first_token.position + tokens[n], sequence_length, split.is_sink);
+        firsts[n] = range.first;
+        ends[n] = range.end;
+    }
+    {
+        const n = 1u;
+        let range = visible_range(first_token.position + tokens[n], sequence_length, split.is_sink);
+        firsts[n] = range.first;
+        ends[n] = range.end;
+    }
+    {
+        const n = 2u;
+        let range = visible_range(first_token.position + tokens[n], sequence_length, split.is_sink);
+        firsts[n] = range.first;
+        ends[n] = range.end;
+    }
+    {
+        const n = 3u;
+        let range = visible_range(first_token.position + tokens[n], sequence_length, split.is_sink);
+        firsts[n] = range.first;
+        ends[n] = range.end;
+    }
+
+    var sums = Sums();
+    let softmax = attend(t, source, tokens, firsts, ends, &sums);
+    {
+        const n = 0u;
+        if t / SIDE * 4 + n < tile.count {
+            let result = (((first_row + tokens[n]) * QUERY_HEADS + group.x) * grid.y + group.y) * RESULT_SIZE;
+            let divisor = select(softmax.total[n], 1.0, IS_PARTIAL);
+            for (var chunk = 0u; chunk * SIDE + t % SIDE < HEAD_QUADS; chunk++) {
+                let quad = sums[chunk][n] / divisor;
+                { const i = 0u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 1u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 2u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 3u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+            }
+            if IS_PARTIAL && t % SIDE == 0 {
+                out[result + HEAD_SIZE] = softmax.peak[n];
+                out[result + HEAD_SIZE + 1] = softmax.total[n];
+            }
+        }
+    }
+    {
+        const n = 1u;
+        if t / SIDE * 4 + n < tile.count {
+            let result = (((first_row + tokens[n]) * QUERY_HEADS + group.x) * grid.y + group.y) * RESULT_SIZE;
+            let divisor = select(softmax.total[n], 1.0, IS_PARTIAL);
+            for (var chunk = 0u; chunk * SIDE + t % SIDE < HEAD_QUADS; chunk++) {
+                let quad = sums[chunk][n] / divisor;
+                { const i = 0u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 1u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 2u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 3u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+            }
+            if IS_PARTIAL && t % SIDE == 0 {
+                out[result + HEAD_SIZE] = softmax.peak[n];
+                out[result + HEAD_SIZE + 1] = softmax.total[n];
+            }
+        }
+    }
+    {
+        const n = 2u;
+        if t / SIDE * 4 + n < tile.count {
+            let result = (((first_row + tokens[n]) * QUERY_HEADS + group.x) * grid.y + group.y) * RESULT_SIZE;
+            let divisor = select(softmax.total[n], 1.0, IS_PARTIAL);
+            for (var chunk = 0u; chunk * SIDE + t % SIDE < HEAD_QUADS; chunk++) {
+                let quad = sums[chunk][n] / divisor;
+                { const i = 0u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 1u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 2u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 3u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+            }
+            if IS_PARTIAL && t % SIDE == 0 {
+                out[result + HEAD_SIZE] = softmax.peak[n];
+                out[result + HEAD_SIZE + 1] = softmax.total[n];
+            }
+        }
+    }
+    {
+        const n = 3u;
+        if t / SIDE * 4 + n < tile.count {
+            let result = (((first_row + tokens[n]) * QUERY_HEADS + group.x) * grid.y + group.y) * RESULT_SIZE;
+            let divisor = select(softmax.total[n], 1.0, IS_PARTIAL);
+            for (var chunk = 0u; chunk * SIDE + t % SIDE < HEAD_QUADS; chunk++) {
+                let quad = sums[chunk][n] / divisor;
+                { const i = 0u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 1u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 2u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+                { const i = 3u; out[result + 4 * own_quad(t, chunk) + i] = quad[i]; }
+            }
+            if IS_PARTIAL && t % SIDE == 0 {
+                out[result + HEAD_SIZE] = softmax.peak[n];
+                out[result + HEAD_SIZE + 1] = softmax.total[n];
+            }
+        }
+    }
+}
