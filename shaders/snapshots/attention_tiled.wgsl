@@ -264,7 +264,10 @@ fn own_quad(t: u32, chunk: u32) -> u32 {
     return min(chunk * SIDE + t % SIDE, HEAD_QUADS - 1);
 }
 
-fn load_queries(source: Source, tokens: vec4<u32>, quad: u32) -> mat4x4<f32> {
+// Thread t's quad in `chunk` of the queries of `tokens`. Past the end of a head they are zeros.
+fn load_queries(t: u32, source: Source, tokens: vec4<u32>, chunk: u32) -> mat4x4<f32> {
+    let quad = chunk * SIDE + t % SIDE;
+    if HEAD_QUADS % SIDE != 0 && quad >= HEAD_QUADS { return mat4x4<f32>(); }
     return mat4x4(load_query(source, tokens.x, quad), load_query(source, tokens.y, quad), load_query(source, tokens.z, quad), load_query(source, tokens.w, quad), );
 }
 
@@ -278,7 +281,7 @@ fn load_values(locations: vec4<u32>, positions: vec4<u32>, quad: u32) -> mat4x4<
 
 // Adds to `sums`, which start as zeros. Each of the band's `tokens` sees the positions from `firsts` up to `ends`.
 fn attend(t: u32, source: Source, tokens: vec4<u32>, firsts: vec4<u32>, ends: vec4<u32>, sums: ptr<function, Sums>) -> Softmax {
-    let band = t / SIDE;
+    let band = t / SIDE % SIDE;
     let column = t % SIDE;
     let own_slots = 4 * band * PITCH + column;
     var peak = vec4(LOWEST);
@@ -288,7 +291,7 @@ fn attend(t: u32, source: Source, tokens: vec4<u32>, firsts: vec4<u32>, ends: ve
         // The positions that this thread loads are clamped into the source's range, so nothing stale is ever read.
         let positions = clamp(base + 4 * band + vec4(0u, 1u, 2u, 3u), vec4(source.first), vec4(source.end - 1));
         let locations = vec4(locate(source, positions.x), locate(source, positions.y), locate(source, positions.z), locate(source, positions.w), );
-        var next_queries = load_queries(source, tokens, own_quad(t, 0));
+        var next_queries = load_queries(t, source, tokens, 0);
         var next_kv = load_keys(locations, positions, own_quad(t, 0));
 
         // Column j has the scores of key `j * SIDE + column`.
@@ -316,12 +319,12 @@ fn attend(t: u32, source: Source, tokens: vec4<u32>, firsts: vec4<u32>, ends: ve
             }
             workgroupBarrier();
             if chunk + 1 < CHUNKS {
-                next_queries = load_queries(source, tokens, own_quad(t, chunk + 1));
+                next_queries = load_queries(t, source, tokens, chunk + 1);
                 next_kv = load_keys(locations, positions, own_quad(t, chunk + 1));
             } else {
                 next_kv = load_values(locations, positions, own_quad(t, 0));
             }
-            for (var q = 0u; q < select(min(SIDE, HEAD_QUADS - chunk * SIDE), SIDE, HEAD_QUADS % SIDE == 0); q++) {
+            for (var q = 0u; q < SIDE; q++) {
                 let at = 4 * band * PITCH + q;
                 let own = transpose(mat4x4(query_chunks[at + 0 * PITCH], query_chunks[at + 1 * PITCH], query_chunks[at + 2 * PITCH], query_chunks[at + 3 * PITCH], ));
                 {

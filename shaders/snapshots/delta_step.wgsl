@@ -1,7 +1,8 @@
 // Generated from wgsl/delta_step.wgsl for the dispatch `delta_step 512 conv+`.
 
-// The gated delta rule (Gated DeltaNet, a linear attention) for one token of each sequence, with the causal
-// convolution before it. A workgroup takes COLUMNS columns of one head's state in one sequence.
+// The gated delta rule (Gated DeltaNet, a linear attention) for a few tokens of each sequence, with the causal
+// convolution before it. A workgroup takes COLUMNS columns of one head's state in one sequence. It loads TOKENS tokens at
+// a time, and takes the state through them one by one.
 //
 // A column is spread over the registers of eight threads. Since
 //   S' = g S + k δᵀ   gives   S'ᵀq = g Sᵀq + (k·q) δ,
@@ -165,6 +166,9 @@ fn activate(sum: vec4<f32>) -> vec4<f32> {
 }
 
 const COLUMNS = 32u;
+const TOKENS = 1u;
+// Whether every sequence has exactly one token.
+const DECODES = true;
 // The threads that share a column, and the quads of the column that each of them holds.
 const LANES = 8u;
 const HELD = 4u;
@@ -178,37 +182,149 @@ const VECTOR_QUADS = VALUES + COLUMNS / 4;
 @group(0) @binding(6) var<storage, read_write> state: array<vec4<f32>>;
 @group(0) @binding(7) var<storage, read_write> out: array<f32>;
 
-var<workgroup> vectors: array<vec4<f32>, VECTOR_QUADS>;
-var<workgroup> gates: Gates;
+var<workgroup> vectors: array<vec4<f32>, TOKENS * VECTOR_QUADS>;
+var<workgroup> gates: array<Gates, TOKENS>;
+// Successive tokens take turns in the two halves of the next two arrays, which saves a barrier.
+const HALVES = min(TOKENS, 2);
 // Each thread's part of Sᵀk and Sᵀq.
-var<workgroup> products: array<vec2<f32>, THREADS>;
+var<workgroup> products: array<vec2<f32>, HALVES * THREADS>;
 // Each lane's part of k·k, q·q and k·q.
-var<workgroup> dots: array<vec3<f32>, LANES>;
+var<workgroup> dots: array<vec3<f32>, HALVES * LANES>;
 
-// Fills `vectors` and `gates`.
-fn load_token(t: u32, row: u32, token: TokenRow, head: u32, first_column: u32) {
-    for (var at = t; at < VECTOR_QUADS; at += THREADS) {
+// Fills `vectors` and `gates` with the tokens from `first` on, of the sequence of `count` tokens that begins in `row`.
+fn load_tokens(t: u32, row: u32, token: TokenRow, first: u32, count: u32, head: u32, first_column: u32) {
+    for (var slot = t; slot < TOKENS * VECTOR_QUADS; slot += THREADS) {
+        let index = min(first + slot / VECTOR_QUADS, count - 1);
+        let at = slot % VECTOR_QUADS;
         var quad = (at / QUADS * KEY_HEADS + head / KEY_HEAD_REPEATS % KEY_HEADS) * QUADS + at % QUADS;
         if at >= VALUES {
             quad = (2 * KEY_HEADS + head) * QUADS + min(first_column / 4 + at - VALUES, QUADS - 1);
         }
         let taps = load_taps(quad);
         var window: array<vec4<f32>, TAPS>;
-        { const j = 0u; window[j] = load_input(row, token, quad, j); }
-        { const j = 1u; window[j] = load_input(row, token, quad, j); }
-        { const j = 2u; window[j] = load_input(row, token, quad, j); }
-        { const j = 3u; window[j] = load_input(row, token, quad, j); }
+        { const j = 0u; window[j] = load_input(row, token, quad, index + j); }
+        { const j = 1u; window[j] = load_input(row, token, quad, index + j); }
+        { const j = 2u; window[j] = load_input(row, token, quad, index + j); }
+        { const j = 3u; window[j] = load_input(row, token, quad, index + j); }
         var sum = vec4<f32>();
         { const j = 0u; sum += taps[j] * window[j]; }
         { const j = 1u; sum += taps[j] * window[j]; }
         { const j = 2u; sum += taps[j] * window[j]; }
         { const j = 3u; sum += taps[j] * window[j]; }
-        vectors[at] = activate(sum);
+        vectors[slot] = activate(sum);
     }
-    // The last thread is usually idle above, so its loads overlap the others'.
-    if t == THREADS - 1 {
-        gates = load_gates(row, head);
+    // The last threads have the least to load above, so their loads overlap the others'.
+    let last = THREADS - 1 - t;
+    if last < TOKENS {
+        gates[last] = load_gates(row + min(first + last, count - 1), head);
     }
+}
+
+// Takes thread t's part `s` of a column through the loaded token `index`, and returns the column's output.
+fn advance(t: u32, index: u32, s: ptr<function, array<vec4<f32>, HELD>>) -> f32 {
+    let lane = t / COLUMNS;
+    let start = index * VECTOR_QUADS;
+    let half = index % HALVES;
+    var keys = array<vec4<f32>, HELD>();
+    var own_products = vec2<f32>();
+    var own_dots = vec3<f32>();
+    {
+        const n = 0u;
+        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
+            let query = vectors[start + n * LANES + lane];
+            let key = vectors[start + KEY + n * LANES + lane];
+            own_products += vec2(dot((*s)[n], key), dot((*s)[n], query));
+            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
+            keys[n] = key;
+        }
+    }
+    {
+        const n = 1u;
+        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
+            let query = vectors[start + n * LANES + lane];
+            let key = vectors[start + KEY + n * LANES + lane];
+            own_products += vec2(dot((*s)[n], key), dot((*s)[n], query));
+            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
+            keys[n] = key;
+        }
+    }
+    {
+        const n = 2u;
+        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
+            let query = vectors[start + n * LANES + lane];
+            let key = vectors[start + KEY + n * LANES + lane];
+            own_products += vec2(dot((*s)[n], key), dot((*s)[n], query));
+            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
+            keys[n] = key;
+        }
+    }
+    {
+        const n = 3u;
+        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
+            let query = vectors[start + n * LANES + lane];
+            let key = vectors[start + KEY + n * LANES + lane];
+            own_products += vec2(dot((*s)[n], key), dot((*s)[n], query));
+            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
+            keys[n] = key;
+        }
+    }
+    products[half * THREADS + t] = own_products;
+    if t % COLUMNS == 0 { dots[half * LANES + lane] = own_dots; }
+    workgroupBarrier();
+
+    var product_sums = vec2<f32>();
+    var dot_sums = vec3<f32>();
+    {
+        const other = 0u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    {
+        const other = 1u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    {
+        const other = 2u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    {
+        const other = 3u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    {
+        const other = 4u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    {
+        const other = 5u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    {
+        const other = 6u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    {
+        const other = 7u;
+        product_sums += products[half * THREADS + other * COLUMNS + t % COLUMNS];
+        dot_sums += dots[half * LANES + other];
+    }
+    let factors = norm_factors(dot_sums.xy);
+    let gate = gates[index];
+    // `x` is g Sᵀk and `y` is g Sᵀq, before the key and the query are normalised.
+    let old = gate.decay * product_sums;
+    let value = vectors[start + VALUES + t % COLUMNS / 4][t % 4];
+    let delta = gate.strength * (value - old.x * factors.x) * factors.x;
+    { const n = 0u; (*s)[n] = (*s)[n] * gate.decay + keys[n] * delta; }
+    { const n = 1u; (*s)[n] = (*s)[n] * gate.decay + keys[n] * delta; }
+    { const n = 2u; (*s)[n] = (*s)[n] * gate.decay + keys[n] * delta; }
+    { const n = 3u; (*s)[n] = (*s)[n] * gate.decay + keys[n] * delta; }
+    return (old.y + dot_sums.z * delta) * factors.y;
 }
 
 @compute @workgroup_size(THREADS)
@@ -216,7 +332,9 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
     let head = group.y;
     let row = group.z;
     let token = rows[row];
-    if token.sequence_length == 0 {
+    let count = select(token.sequence_tokens, 1, DECODES);
+    // The workgroups of a sequence's first row take all of its tokens.
+    if token.sequence_length == 0 || token.position + count != token.sequence_length {
         return;
     }
     let lane = t / COLUMNS;
@@ -229,131 +347,40 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
         { const n = 2u; s[n] = state[state_index(token, head, min(n * LANES + lane, QUADS - 1), column)]; }
         { const n = 3u; s[n] = state[state_index(token, head, min(n * LANES + lane, QUADS - 1), column)]; }
     }
-    load_token(t, row, token, head, group.x * COLUMNS);
-    workgroupBarrier();
 
-    var keys: array<vec4<f32>, HELD>;
-    var own_products = vec2<f32>();
-    var own_dots = vec3<f32>();
+    for (var first = 0u; first < count; first += TOKENS) {
+        if first > 0 { workgroupBarrier(); }
+        load_tokens(t, row, token, first, count, head, group.x * COLUMNS);
+        workgroupBarrier();
+        for (var index = 0u; index < min(TOKENS, count - first); index++) {
+            let output = advance(t, index, &s);
+            if has_column && lane == 0 {
+                out[((row + first + index) * HEADS + head) * HEAD_SIZE + column] = output;
+            }
+        }
+    }
     {
         const n = 0u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            let query = vectors[n * LANES + lane];
-            let key = vectors[KEY + n * LANES + lane];
-            own_products += vec2(dot(s[n], key), dot(s[n], query));
-            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
-            keys[n] = key;
+        if has_column && (QUADS % LANES == 0 || n * LANES + lane < QUADS) {
+            state[state_index(token, head, n * LANES + lane, column)] = s[n];
         }
     }
     {
         const n = 1u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            let query = vectors[n * LANES + lane];
-            let key = vectors[KEY + n * LANES + lane];
-            own_products += vec2(dot(s[n], key), dot(s[n], query));
-            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
-            keys[n] = key;
+        if has_column && (QUADS % LANES == 0 || n * LANES + lane < QUADS) {
+            state[state_index(token, head, n * LANES + lane, column)] = s[n];
         }
     }
     {
         const n = 2u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            let query = vectors[n * LANES + lane];
-            let key = vectors[KEY + n * LANES + lane];
-            own_products += vec2(dot(s[n], key), dot(s[n], query));
-            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
-            keys[n] = key;
+        if has_column && (QUADS % LANES == 0 || n * LANES + lane < QUADS) {
+            state[state_index(token, head, n * LANES + lane, column)] = s[n];
         }
     }
     {
         const n = 3u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            let query = vectors[n * LANES + lane];
-            let key = vectors[KEY + n * LANES + lane];
-            own_products += vec2(dot(s[n], key), dot(s[n], query));
-            own_dots += vec3(dot(key, key), dot(query, query), dot(key, query));
-            keys[n] = key;
-        }
-    }
-    products[t] = own_products;
-    if t % COLUMNS == 0 { dots[lane] = own_dots; }
-    workgroupBarrier();
-
-    var product_sums = vec2<f32>();
-    var dot_sums = vec3<f32>();
-    {
-        const other = 0u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    {
-        const other = 1u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    {
-        const other = 2u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    {
-        const other = 3u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    {
-        const other = 4u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    {
-        const other = 5u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    {
-        const other = 6u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    {
-        const other = 7u;
-        product_sums += products[other * COLUMNS + t % COLUMNS];
-        dot_sums += dots[other];
-    }
-    let factors = norm_factors(dot_sums.xy);
-    // `x` is g Sᵀk and `y` is g Sᵀq, before the key and the query are normalised.
-    let old = gates.decay * product_sums;
-    let value = vectors[VALUES + t % COLUMNS / 4][t % 4];
-    let delta = gates.strength * (value - old.x * factors.x) * factors.x;
-    if !has_column {
-        return;
-    }
-    if lane == 0 {
-        out[(row * HEADS + head) * HEAD_SIZE + column] = (old.y + dot_sums.z * delta) * factors.y;
-    }
-    {
-        const n = 0u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            state[state_index(token, head, n * LANES + lane, column)] = s[n] * gates.decay + keys[n] * delta;
-        }
-    }
-    {
-        const n = 1u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            state[state_index(token, head, n * LANES + lane, column)] = s[n] * gates.decay + keys[n] * delta;
-        }
-    }
-    {
-        const n = 2u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            state[state_index(token, head, n * LANES + lane, column)] = s[n] * gates.decay + keys[n] * delta;
-        }
-    }
-    {
-        const n = 3u;
-        if QUADS % LANES == 0 || n * LANES + lane < QUADS {
-            state[state_index(token, head, n * LANES + lane, column)] = s[n] * gates.decay + keys[n] * delta;
+        if has_column && (QUADS % LANES == 0 || n * LANES + lane < QUADS) {
+            state[state_index(token, head, n * LANES + lane, column)] = s[n];
         }
     }
 }

@@ -7,7 +7,7 @@ const THREADS = 256u;
 const TOKENS = 4u;
 const LANES = THREADS / TOKENS;
 const COLUMNS = 2048u;
-// A row of A is padded with zeros to whole chunks.
+// A row of A is padded with zeros to whole chunks. It holds the first quad of every chunk, then the second, and so on.
 const QUADS = (COLUMNS + 31) / 32 * 8;
 const RANK = 16u;
 const ADAPTERS = 1u;
@@ -40,40 +40,44 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
             // Past the end of a row, `read_x` gives zeros.
             let quad = start + u * LANES + lane;
             let values = read_x(token, quad);
-            { const r = 0u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 1u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 2u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 3u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
+            let at = first + quad % 8 * (QUADS / 8) + min(quad, QUADS - 1) / 8;
+            { const r = 0u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 1u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 2u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 3u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
         }
         {
             const u = 1u;
             // Past the end of a row, `read_x` gives zeros.
             let quad = start + u * LANES + lane;
             let values = read_x(token, quad);
-            { const r = 0u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 1u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 2u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 3u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
+            let at = first + quad % 8 * (QUADS / 8) + min(quad, QUADS - 1) / 8;
+            { const r = 0u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 1u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 2u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 3u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
         }
         {
             const u = 2u;
             // Past the end of a row, `read_x` gives zeros.
             let quad = start + u * LANES + lane;
             let values = read_x(token, quad);
-            { const r = 0u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 1u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 2u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 3u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
+            let at = first + quad % 8 * (QUADS / 8) + min(quad, QUADS - 1) / 8;
+            { const r = 0u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 1u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 2u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 3u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
         }
         {
             const u = 3u;
             // Past the end of a row, `read_x` gives zeros.
             let quad = start + u * LANES + lane;
             let values = read_x(token, quad);
-            { const r = 0u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 1u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 2u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
-            { const r = 3u; sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]); }
+            let at = first + quad % 8 * (QUADS / 8) + min(quad, QUADS - 1) / 8;
+            { const r = 0u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 1u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 2u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
+            { const r = 3u; sum[r] += dot(values, lora_weights[at + r * QUADS]); }
         }
     }
     sums[t] = sum;

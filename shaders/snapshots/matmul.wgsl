@@ -8,11 +8,11 @@
 // registers. The tiles hold int8 (for packed dot products), f16 or f32. Tiles of f16 halve the traffic to workgroup
 // memory, but the arithmetic stays f32.
 
-// Thread t has the outputs `t % OUTPUT_THREADS + i * OUTPUT_THREADS` of the tokens `t / OUTPUT_THREADS + j * TOKEN_THREADS`.
+// A thread's outputs are OUTPUT_THREADS apart, and its tokens are TOKEN_THREADS apart.
 const OUTPUT_THREADS = 16u;
 const TOKEN_THREADS = 8u;
 const THREAD_OUTPUTS = 4u;
-const THREAD_TOKENS = 8u;
+const THREAD_TOKENS = 4u;
 const STEP = 2u;
 // The chunks of weights, and of activations, that a thread loads in a step.
 const WEIGHT_LOADS = 1u;
@@ -310,46 +310,6 @@ fn accumulate_Q4_K(w_slot: u32, x_slot: u32, sums: ptr<function, Sums>) {
         { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
         { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
     }
-    {
-        const j = 4u;
-        let slot = x_slot + j * TOKEN_THREADS;
-        let scale_and_sum = x_scales_and_sums[slot];
-        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
-        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-    }
-    {
-        const j = 5u;
-        let slot = x_slot + j * TOKEN_THREADS;
-        let scale_and_sum = x_scales_and_sums[slot];
-        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
-        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-    }
-    {
-        const j = 6u;
-        let slot = x_slot + j * TOKEN_THREADS;
-        let scale_and_sum = x_scales_and_sums[slot];
-        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
-        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-    }
-    {
-        const j = 7u;
-        let slot = x_slot + j * TOKEN_THREADS;
-        let scale_and_sum = x_scales_and_sums[slot];
-        let x = Inputs(x_bytes[slot], x_bytes[X_SLOTS + slot], scale_and_sum.x, scale_and_sum.y);
-        { const i = 0u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 1u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 2u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-        { const i = 3u; (*sums)[j][i] += dot_Q4_K(w[i], x); }
-    }
 }
 
 // The tile's weight row, and its token, of which thread t loads a chunk as its `n`th. The activations start at the last
@@ -365,8 +325,9 @@ fn loaded_token(t: u32, n: u32) -> u32 {
 // Computes the outputs from `first` of the tokens in `tile`.
 fn multiply_0(t: u32, first: u32, tile: u32) {
     const segment = SEGMENT_0;
-    let output = t % OUTPUT_THREADS;
-    let token = t / OUTPUT_THREADS;
+    // Each 32 threads take 8 outputs of 4 tokens, and neighbours share an output. Their loads from the tiles then merge best.
+    let output = t / 2 % 8 + t / 32 % (OUTPUT_THREADS / 8) * 8;
+    let token = t % 2 + t / 16 % 2 * 2 + t / (4 * OUTPUT_THREADS) % (TOKEN_THREADS / 4) * 4;
 
     var starts: array<u32, WEIGHT_LOADS>;
     var packed: array<Q4_K, WEIGHT_LOADS>;
@@ -394,9 +355,11 @@ fn multiply_0(t: u32, first: u32, tile: u32) {
             { const n = 0u; if loaded_output(t, n) < TILE_OUTPUTS { packed[n] = load_Q4_K(starts[n], chunk); } }
             { const n = 0u; if loaded_token(t, n) < TILE_TOKENS { inputs[n] = load_inputs(rows[n], chunk); } }
         }
-        // Where every step is whole, a constant bound lets the driver unroll the loop.
-        for (var chunk = 0u; chunk < select(min(STEP, CHUNKS - base), STEP, CHUNKS % STEP == 0); chunk++) {
-            accumulate_Q4_K(chunk * W_PITCH + output, chunk * X_PITCH + token, &sums);
+        // A constant bound lets a browser's compiler drop its checks of the loop and of the indices.
+        for (var chunk = 0u; chunk < STEP; chunk++) {
+            if CHUNKS % STEP == 0 || base + chunk < CHUNKS {
+                accumulate_Q4_K(chunk * W_PITCH + output, chunk * X_PITCH + token, &sums);
+            }
         }
         workgroupBarrier();
     }
@@ -410,10 +373,6 @@ fn multiply_0(t: u32, first: u32, tile: u32) {
     { const j = 1u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
     { const j = 2u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
     { const j = 3u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
-    { const j = 4u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
-    { const j = 5u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
-    { const j = 6u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
-    { const j = 7u; finish_0(tile * TILE_TOKENS + token + j * TOKEN_THREADS, first + output, sums[j], row_factors); }
 }
 
 // The epilogue of a thread's outputs of one token.

@@ -7,7 +7,7 @@
 const HEAD_SIZE = {{ head_size }}u;
 const QUERY_HEADS = {{ query_heads }}u;
 const TEAMS = {{ teams }}u;
-const COLUMNS = 32u;
+const COLUMNS = {{ columns }}u;
 // A split's result for a head has the weighted sums, and then the softmax's maximum and total.
 const RESULT_SIZE = HEAD_SIZE + 2;
 const LOWEST = -1e30;

@@ -175,18 +175,23 @@ fn apply(row: u32, column: u32, at: u32) {
 {% elif op.kind == "push_history" %}
 {{ bound.rows }}: array<TokenRow>;
 
-// The oldest row leaves the history. A sequence starts with a history of zeros.
+// The thread of a sequence's last token appends all of its tokens, and as many of the oldest rows leave the history. A
+// sequence starts with a history of zeros.
 fn apply(row: u32, column: u32, at: u32) {
     const LENGTH = {{ op.length }}u;
     let token = rows[row];
-    if token.sequence_length == 0 {
+    if token.position + 1 != token.sequence_length {
         return;
     }
+    let count = token.sequence_tokens;
     let start = token.state_slot * LENGTH * WIDTH + column;
-    for (var i = 1u; i < LENGTH; i++) {
-        out[start + (i - 1) * WIDTH] = select(out[start + i * WIDTH], 0.0, token.position == 0);
+    for (var i = 0u; i < LENGTH; i++) {
+        if i + count < LENGTH {
+            out[start + i * WIDTH] = select(out[start + (i + count) * WIDTH], 0.0, count == token.sequence_length);
+        } else {
+            out[start + i * WIDTH] = x[at - (LENGTH - 1 - i) * WIDTH];
+        }
     }
-    out[start + (LENGTH - 1) * WIDTH] = x[at];
 }
 {% elif op.kind == "expert_bias" %}
 {{ bound.route }}: array<f32>;

@@ -18,7 +18,7 @@
 enable f16;
 {% endif %}
 
-// Thread t has the outputs `t % OUTPUT_THREADS + i * OUTPUT_THREADS` of the tokens `t / OUTPUT_THREADS + j * TOKEN_THREADS`.
+// A thread's outputs are OUTPUT_THREADS apart, and its tokens are TOKEN_THREADS apart.
 const OUTPUT_THREADS = {{ tile.output_threads }}u;
 const TOKEN_THREADS = {{ tile.token_threads }}u;
 const THREAD_OUTPUTS = {{ tile.thread_outputs }}u;
@@ -76,8 +76,9 @@ if loaded_token(t, n) < TILE_TOKENS { inputs[n] = load_inputs(rows[n], chunk); }
 // Computes the outputs from `first` of the tokens in `tile`.
 fn multiply_{{ N }}(t: u32, first: u32, tile: u32) {
     const segment = SEGMENT_{{ N }};
-    let output = t % OUTPUT_THREADS;
-    let token = t / OUTPUT_THREADS;
+    // Each 32 threads take 8 outputs of 4 tokens, and neighbours share an output. Their loads from the tiles then merge best.
+    let output = t / 2 % 8 + t / 32 % (OUTPUT_THREADS / 8) * 8;
+    let token = t % 2 + t / 16 % 2 * 2 + t / (4 * OUTPUT_THREADS) % (TOKEN_THREADS / 4) * 4;
 
     var starts: array<u32, WEIGHT_LOADS>;
     var packed: array<{{ F }}, WEIGHT_LOADS>;
@@ -106,9 +107,11 @@ fn multiply_{{ N }}(t: u32, first: u32, tile: u32) {
         if base + STEP < CHUNKS {
             {{ load_step(F, "base + STEP") }}
         }
-        // Where every step is whole, a constant bound lets the driver unroll the loop.
-        for (var chunk = 0u; chunk < select(min(STEP, CHUNKS - base), STEP, CHUNKS % STEP == 0); chunk++) {
-            accumulate_{{ F }}(chunk * W_PITCH + output, chunk * X_PITCH + token, &sums);
+        // A constant bound lets a browser's compiler drop its checks of the loop and of the indices.
+        for (var chunk = 0u; chunk < STEP; chunk++) {
+            if CHUNKS % STEP == 0 || base + chunk < CHUNKS {
+                accumulate_{{ F }}(chunk * W_PITCH + output, chunk * X_PITCH + token, &sums);
+            }
         }
         workgroupBarrier();
     }

@@ -131,6 +131,13 @@ fn multiply_{{ N }}(t: u32, tile: u32, expert_row: u32, x_row: u32, y_row: u32) 
 
     {% endif %}
     prepare_inputs(t, x_row, segment.first_workgroup + tile == 0);
+    {% if lora %}
+    {% set last = operands.segments | length - 1 %}
+    const WORKGROUPS = SEGMENT_{{ last }}.first_workgroup + SEGMENT_{{ last }}.workgroups;
+    for (var index = segment.first_workgroup + tile; index < LORA_RANKS; index += WORKGROUPS) {
+        shrink(t, x_row, index);
+    }
+    {% endif %}
     var inputs: array<Inputs, TOKENS>;
     if HOLDS_INPUTS {
         {% call unroll("token", tokens) %}
@@ -253,16 +260,9 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
 {% else %}
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: vec3<u32>) {
-    {% if lora %}
-    if group.y < LORA_RANKS {
-        shrink(t, group.x * TOKENS, group.y);
-        return;
-    }
-    {% endif %}
-    {% set tile = "group.y - LORA_RANKS" if lora else "group.y" %}
     {% for N in range(operands.segments | length) %}
-    if {{ tile }} - SEGMENT_{{ N }}.first_workgroup < SEGMENT_{{ N }}.workgroups {
-        multiply_{{ N }}(t, {{ tile }} - SEGMENT_{{ N }}.first_workgroup, 0, group.x * TOKENS, group.x * TOKENS);
+    if group.y - SEGMENT_{{ N }}.first_workgroup < SEGMENT_{{ N }}.workgroups {
+        multiply_{{ N }}(t, group.y - SEGMENT_{{ N }}.first_workgroup, 0, group.x * TOKENS, group.x * TOKENS);
     }
     {% endfor %}
 }

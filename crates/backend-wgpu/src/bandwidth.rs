@@ -33,10 +33,10 @@ pub async fn measure(context: &Context) -> Result<f64> {
 
     let threads = context.capabilities.usual_threads();
     let dispatch = Dispatch::new(Bandwidth { threads, loads: GROUP_LOADS / threads }, [groups as u32, 1, 1]);
-    let dispatch = dispatch.reads("x", Resource::Transit).writes("out", Resource::SampledTokens);
+    let dispatch = dispatch.reads("x", Resource::Inputs).writes("out", Resource::SampledTokens);
     let recording = context
         .pipelines
-        .record(&[dispatch], |resource| if resource == Resource::Transit { &x } else { &out })?;
+        .record(&[dispatch], |resource| if resource == Resource::Inputs { &x } else { &out })?;
     let mut best = 0.0_f64;
     let mut passes = 1;
     for _ in 0..SAMPLES {

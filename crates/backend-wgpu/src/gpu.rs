@@ -94,6 +94,11 @@ impl Gpu {
         packed_dot: bool,
         replay: bool,
     ) -> Self {
+        #[cfg(target_arch = "wasm32")]
+        let adapter = match crate::hardware::web::is_discrete(&device.raw) {
+            true => Adapter { kind: AdapterKind::Discrete, ..adapter },
+            false => adapter,
+        };
         let capabilities = Capabilities::of(raw, &device.raw, packed_dot, &options);
         let mut description = weftline_kernels::Device::new(format!("{} ({})", adapter.name, adapter.api));
         description.memory = adapter.memory;

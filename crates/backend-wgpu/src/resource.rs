@@ -1,6 +1,6 @@
 //! The names of a runner's buffers. Lowering uses only these names, and never sees a buffer itself.
 
-use weftline_kernels::{BufferId, KvCacheId, PlanId, Rows, StateId, Value};
+use weftline_kernels::{BufferId, KvCacheId, PlanId, Pool, Rows, StateId, Value};
 
 /// The name of a buffer. The element types of the tables are in `weftline_shaders::shared`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,14 +17,14 @@ pub enum Resource {
         width: u32,
         index: u32,
     },
-    /// Holds a KV cache page or a state slot while it is copied within its own buffer.
-    Transit,
     // The host writes these tables for each step.
     HostRows,
     Spans,
     BlockTables,
     Selected,
     Masks,
+    /// The copies of the pages or state slots of a pool.
+    Copies(Pool),
     /// The rows that `Op::Input` reads.
     Inputs,
     /// The sample requests of the sequences that want log-probabilities.
@@ -67,6 +67,7 @@ impl Resource {
                 | BlockTables
                 | Selected
                 | Masks
+                | Self::Copies(_)
                 | Self::Inputs
                 | LogProbRequests
                 | Self::LoraAdapters(_)

@@ -2,12 +2,14 @@ use serde::Serialize;
 
 /// Merges the partial results of an attention's splits under one softmax.
 ///
-/// Grid: runs of [`COLUMNS`](Self::COLUMNS) values of a head, query heads, tokens. Buffers: reads `recent`, and writes
+/// Grid: runs of [`columns`](Self::columns) values of a head, query heads, tokens. Buffers: reads `recent`, and writes
 /// `out`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct AttentionMerge {
-    /// The teams of [`COLUMNS`](Self::COLUMNS) threads that share out the splits.
+    /// The teams of [`columns`](Self::columns) threads that share out the splits.
     pub teams: u32,
+    /// The values of a head that one workgroup takes.
+    pub columns: u32,
     /// The width of a head.
     pub head_size: u32,
     /// The number of query heads.
@@ -28,9 +30,4 @@ pub enum SinkLogitRows {
     Shared,
     /// Each token has its own row.
     PerToken,
-}
-
-impl AttentionMerge {
-    /// The values of a head that one workgroup takes.
-    pub const COLUMNS: u32 = 32;
 }

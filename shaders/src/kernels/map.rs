@@ -121,7 +121,6 @@ pub enum MapOp {
         start: u32,
     },
     /// Appends the row of each token in the buffer `rows` to its sequence's history in a convolution's recurrent state.
-    /// Every sequence must have one token.
     PushHistory {
         /// The rows of a history.
         length: u32,

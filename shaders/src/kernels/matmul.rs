@@ -31,9 +31,9 @@ impl Matmul {
 /// How a workgroup's tile is divided among its threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct GemmTile {
-    /// The threads along the tokens.
+    /// The threads along the tokens, a multiple of 4.
     pub token_threads: u32,
-    /// The threads along the outputs.
+    /// The threads along the outputs, a multiple of 8.
     pub output_threads: u32,
     /// The tokens for which a thread has sums.
     pub thread_tokens: u32,

@@ -11,6 +11,7 @@ mod begin;
 mod cache_age;
 mod clip_norm;
 mod conv;
+mod copy_blocks;
 mod delta_prepare;
 mod delta_scan;
 mod delta_step;
@@ -49,6 +50,7 @@ pub use begin::*;
 pub use cache_age::*;
 pub use clip_norm::*;
 pub use conv::*;
+pub use copy_blocks::*;
 pub use delta_prepare::*;
 pub use delta_scan::*;
 pub use delta_step::*;
@@ -129,6 +131,7 @@ kernels! {
     CacheAge => "cache_age",
     ClipNorm => "clip_norm",
     Conv => "conv",
+    CopyBlocks => "copy_blocks",
     DeltaPrepare => "delta_prepare",
     DeltaScan => "delta_scan",
     DeltaStep => "delta_step",

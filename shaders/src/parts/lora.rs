@@ -9,7 +9,8 @@ pub struct LoraMatrices {
     pub adapters: u32,
     /// The rank of every adapter, a multiple of 4.
     pub rank: u32,
-    /// The word at which the adapters' A begin, one below the other. Each row is padded to whole chunks.
+    /// The word at which the adapters' A begin, one below the other. Each row is padded to whole chunks,
+    /// and holds the first quad of every chunk, then the second, and so on.
     pub a: u32,
     /// The word at which the adapters' B begin, side by side.
     pub b: u32,
@@ -22,7 +23,7 @@ pub struct LoraMatrices {
 pub struct FusedLora {
     /// The adapted layers. There is at least one.
     pub layers: Vec<FusedLoraLayer>,
-    /// The sum of the layers' ranks. This many workgroups come before the GEMV's own along the second axis.
+    /// The sum of the layers' ranks.
     pub ranks: u32,
     /// The words in each half of `lora_mailboxes`.
     pub mailboxes: u32,

@@ -28,6 +28,8 @@ pub struct Quantization {
     pub table: Option<[u32; 4]>,
     /// A cheaper way to compute the entries of `table`, if there is one.
     pub linear_levels: Option<LinearLevels>,
+    /// Whether `table` holds the levels of FP4 (E2M1), doubled, which a few instructions can compute too.
+    pub is_fp4: bool,
     /// The codebook, in a format that stores indices. It takes the place of the codes, the table and the scales.
     pub codebook: Option<CodebookLookup>,
     /// The factor that undoes the shift of a signed code to the top of its byte.

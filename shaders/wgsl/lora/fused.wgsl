@@ -3,8 +3,8 @@
 {% from "parts/unroll" import unroll %}
 // LoRA adds B (A x) to the outputs. Every output needs the whole low-rank vector A x, and a dispatch of its own for
 // that vector would cost a large part of the GEMV's time. So the first LORA_RANKS workgroups each make one value of
-// it, while the other workgroups multiply the weights, and post the value in a *mailbox*: an atomic word that is 0
-// until then. The others read the mailboxes just before their reduction.
+// it, while their first weights load, and post the value in a *mailbox*: an atomic word that is 0 until then. All
+// workgroups read the mailboxes just before their reduction.
 //
 // No GPU promises that one workgroup runs while another waits. A thread whose mailbox stays empty therefore computes
 // the value itself, adding in the same order (the decoupled fallback of single-pass prefix sums).
@@ -23,8 +23,6 @@ var<workgroup> shrink_sums: array<f32, THREADS + 16>;
 // The low-rank vector of each token, without the factor of the last norm.
 var<workgroup> low_rank: array<f32, TOKENS * LORA_RANKS>;
 
-struct AChunk { quads: array<vec4<f32>, 8> }
-
 // The first quad of the row of A that makes value `index` of the low-rank vector of input row `row`. A token without an
 // adapter reads the last adapter's, and `expand` ignores the result.
 fn a_row(row: u32, index: u32) -> u32 {
@@ -39,56 +37,40 @@ fn a_row(row: u32, index: u32) -> u32 {
     return first;
 }
 
-fn load_a(first: u32, chunk: u32) -> AChunk {
-    var a: AChunk;
-    {% call unroll("q", 8) %}
-    a.quads[q] = lora_weights[first + 8 * chunk + q];
-    {% endcall %}
-    return a;
-}
-
 {% if encoding == "int8" %}
 fn signed_bytes(word: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
 }
 
 {% endif %}
-fn dot_a(a: AChunk, x: Inputs) -> f32 {
-    var sums = vec4<f32>();
+// Quads `q` and `4 + q` of a chunk of the row of A that begins at `first`, times those of `x`.
+fn products(first: u32, chunk: u32, q: u32, x: Inputs) -> vec4<f32> {
+    let low = lora_weights[first + q * CHUNKS + chunk];
+    let high = lora_weights[first + (4 + q) * CHUNKS + chunk];
     {% if encoding == "int8" %}
-    {% call unroll("q", 4) %}
-    sums += a.quads[q] * signed_bytes(x.low[q]) + a.quads[4 + q] * signed_bytes(x.high[q]);
-    {% endcall %}
-    return dot(sums, vec4(x.scale));
+    return (low * signed_bytes(x.low[q]) + high * signed_bytes(x.high[q])) * x.scale;
     {% else %}
-    {% call unroll("q", 8) %}
-    sums += a.quads[q] * x[q];
-    {% endcall %}
-    return dot(sums, vec4(1.0));
+    return low * x[q] + high * x[4 + q];
     {% endif %}
 }
 
-// Thread t's part of a low-rank value. `own` is the chunk t of the row of A that begins at `first`.
-fn shrink_part(t: u32, x_row: u32, token: u32, first: u32, own: AChunk) -> f32 {
-    var sum = 0.0;
-    if t < CHUNKS { sum = dot_a(own, tile_inputs(x_row, token, t)); }
-    for (var chunk = t + THREADS; chunk < CHUNKS; chunk += THREADS) {
-        sum += dot_a(load_a(first, chunk), tile_inputs(x_row, token, chunk));
+// Thread t's part of a low-rank value, whose row of A begins at `first`. A thread takes a quarter of a chunk at a time,
+// which leaves the registers to the GEMV.
+fn shrink_part(t: u32, x_row: u32, token: u32, first: u32) -> f32 {
+    var sums = vec4<f32>();
+    for (var start = 0u; start < 4 * CHUNKS; start += THREADS) {
+        let quarter = min(start + t, 4 * CHUNKS - 1);
+        let chunk = quarter % CHUNKS;
+        let part = products(first, chunk, quarter / CHUNKS, tile_inputs(x_row, token, chunk));
+        sums += select(vec4(0.0), part, start + t == quarter);
     }
-    return sum;
+    return dot(sums, vec4(1.0));
 }
 
 // Makes value `index` of the low-rank vectors of the tokens from `x_row` on, and posts it.
 fn shrink(t: u32, x_row: u32, index: u32) {
-    var first = a_row(x_row, index);
-    var own = load_a(first, min(t, CHUNKS - 1));
-    prepare_inputs(t, x_row, false);
     for (var token = 0u; token < TOKENS; token++) {
-        shrink_sums[t] = shrink_part(t, x_row, token, first, own);
-        if token + 1 < TOKENS {
-            first = a_row(x_row + token + 1, index);
-            own = load_a(first, min(t, CHUNKS - 1));
-        }
+        shrink_sums[t] = shrink_part(t, x_row, token, a_row(x_row + token, index));
         workgroupBarrier();
         if t < 16 {
             var partial = 0.0;
@@ -122,12 +104,8 @@ fn shrink_alone(x_row: u32, token: u32, index: u32) -> f32 {
     var sum = 0.0;
     for (var lane = 0u; lane < 16; lane++) {
         var partial = 0.0;
-        for (var t = lane; t < min(THREADS, CHUNKS); t += 16) {
-            var part = 0.0;
-            for (var chunk = t; chunk < CHUNKS; chunk += THREADS) {
-                part += dot_a(load_a(first, chunk), tile_inputs(x_row, token, chunk));
-            }
-            partial += part;
+        for (var t = lane; t < THREADS; t += 16) {
+            partial += shrink_part(t, x_row, token, first);
         }
         sum += partial;
     }

@@ -7,7 +7,7 @@ const THREADS = {{ threads }}u;
 const TOKENS = {{ tokens }}u;
 const LANES = THREADS / TOKENS;
 const COLUMNS = {{ columns }}u;
-// A row of A is padded with zeros to whole chunks.
+// A row of A is padded with zeros to whole chunks. It holds the first quad of every chunk, then the second, and so on.
 const QUADS = (COLUMNS + 31) / 32 * 8;
 const RANK = {{ matrices.rank }}u;
 const ADAPTERS = {{ matrices.adapters }}u;
@@ -33,8 +33,9 @@ fn main(@builtin(local_invocation_index) t: u32, @builtin(workgroup_id) group: v
         // Past the end of a row, `read_x` gives zeros.
         let quad = start + u * LANES + lane;
         let values = read_x(token, quad);
+        let at = first + quad % 8 * (QUADS / 8) + min(quad, QUADS - 1) / 8;
         {% call unroll("r", 4) %}
-        sum[r] += dot(values, lora_weights[first + r * QUADS + min(quad, QUADS - 1)]);
+        sum[r] += dot(values, lora_weights[at + r * QUADS]);
         {% endcall %}
         {% endcall %}
     }

@@ -140,6 +140,17 @@ fn load_{{ F }}(row: u32, chunk: u32) -> {{ F }} {
 
 {% if quantization.linear_levels %}
 {{ linear_look_up(F, quantization.linear_levels) }}
+{% elif quantization.is_fp4 %}
+// Turns four FP4 codes into signed bytes, all at once. A code's top bit is its sign, and the others count through the
+// magnitudes 0, 1, 2, 3, 4, 6, 8 and 12. An offset of 128 keeps the bytes from borrowing from each other.
+fn look_up_{{ F }}(codes: u32) -> u32 {
+    let is_large = ((codes >> 2) & 0x01010101u) * 15;
+    let is_negative = ((codes >> 3) & 0x01010101u) * 15;
+    // From code 4 on, the magnitudes exceed the codes by 0, 1, 2 and 5.
+    let excess = (codes & 0x03030303u) + (codes & (codes << 1) & 0x02020202u);
+    let magnitudes = (codes & 0x07070707u) + (excess & is_large);
+    return (0x80808080u + magnitudes - 2 * (magnitudes & is_negative)) ^ 0x80808080u;
+}
 {% elif quantization.table %}
 // Looks four 4-bit codes up in the format's table of 16 signed bytes.
 fn look_up_{{ F }}(codes: u32) -> u32 {

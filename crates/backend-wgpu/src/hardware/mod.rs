@@ -7,7 +7,7 @@ mod metal;
 #[cfg(replay)]
 mod vulkan;
 #[cfg(target_arch = "wasm32")]
-mod web;
+pub mod web;
 
 /// What the driver tells about a GPU. A field has its default value where the API does not tell.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,4 +1,4 @@
-//! Reads a browser's subgroup matrices from its `GPUDevice`, because wgpu does not know that feature.
+//! Reads from a browser's `GPUDevice` what wgpu does not pass on: its vendor, and its subgroup matrices.
 
 use js_sys::wasm_bindgen::JsValue;
 use js_sys::{Array, Reflect, Set};
@@ -20,6 +20,11 @@ pub fn has_subgroup_matrices(device: &wgpu::Device, side: u32) -> bool {
             && field(&config, "componentType") == "f16"
             && field(&config, "resultComponentType") == "f32"
     })
+}
+
+/// Whether the GPU is known to be a discrete one. A browser tells only the vendor, and the others make both kinds.
+pub fn is_discrete(device: &wgpu::Device) -> bool {
+    device.as_webgpu().is_some_and(|device| field(&field(device, "adapterInfo"), "vendor") == "nvidia")
 }
 
 fn field(object: &JsValue, name: &str) -> JsValue {

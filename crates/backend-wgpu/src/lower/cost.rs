@@ -7,7 +7,7 @@ use super::{Dispatch, Lowering};
 use crate::resource::Resource;
 
 /// A small GPU computes about this many FLOPs in the time that it takes to read a byte.
-const BYTE_COST: f64 = 16.0;
+pub(super) const BYTE_COST: f64 = 16.0;
 /// A workgroup of an elementwise kernel reads and writes about a KiB each.
 const WORKGROUP_COST: f64 = 2048.0 * BYTE_COST;
 /// Attention in tiles of f32 takes about this many times as long for a FLOP as a GEMM in int8.

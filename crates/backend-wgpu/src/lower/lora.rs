@@ -35,7 +35,7 @@ impl Lowering<'_> {
             if let Op::Lora { x, lora, .. } = *self.plan.op(reader)
                 && x == input
             {
-                let a = constants.add(self.program, Constant::PaddedRows(lora.a));
+                let a = constants.add(self.program, Constant::RowsInPlanes(lora.a));
                 let b = constants.add(self.program, Constant::Floats(lora.b));
                 layers.push((
                     lora,

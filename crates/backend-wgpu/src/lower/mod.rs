@@ -6,6 +6,7 @@
 mod attention;
 mod begin;
 mod bucket;
+mod copies;
 mod cost;
 mod dispatch;
 mod embed;
@@ -24,6 +25,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use bucket::{Bucket, adjusts, log_prob_count, new_samplers, sample_count};
+pub use copies::lower_copies;
 pub use dispatch::Dispatch;
 pub use sample::{likeliest_count, ring_length};
 use weftline_kernels::{

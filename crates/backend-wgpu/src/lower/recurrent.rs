@@ -35,7 +35,7 @@ impl Lowering<'_> {
             let history = self.program[weight].columns - 1;
             let can_fuse = match plan.op(second) {
                 Op::DeltaNet(net) => {
-                    let fits = self.bucket.decodes || history <= self.delta_scan(net).chunk;
+                    let fits = self.has_few_tokens() || history <= self.delta_scan(net).chunk;
                     net.qkv == first && net.state != state && bias.is_none() && fits
                 }
                 Op::Mamba2(op) => op.xbc == first && op.state != state && self.bucket.decodes,
@@ -79,11 +79,17 @@ impl Lowering<'_> {
 
     /// Emits the dispatches of the delta rule that makes `value`.
     pub(super) fn delta_net(&mut self, value: Value, net: &DeltaNet) {
-        if self.bucket.decodes {
+        if self.has_few_tokens() {
             self.delta_step(value, net);
         } else {
             self.chunked_delta_net(value, net);
         }
+    }
+
+    /// Whether the sequences have so few tokens that the delta rule is faster token by token than in chunks. That is
+    /// so in decoding and in draft verification.
+    fn has_few_tokens(&self) -> bool {
+        self.bucket.decodes || self.bucket.rows <= (16 * self.bucket.sequences).min(64)
     }
 
     fn delta_step(&mut self, value: Value, net: &DeltaNet) {
@@ -91,7 +97,12 @@ impl Lowering<'_> {
         let rows = self.tokens(value);
         let mut constants = Constants::default();
         let columns = self.target.device.usual_threads() / DeltaStep::LANES;
-        let kernel = DeltaStep { shape, columns, inputs: self.delta_inputs(net, &mut constants) };
+        let decodes = self.bucket.decodes;
+        let inputs = self.delta_inputs(net, &mut constants);
+        let mut kernel = DeltaStep { shape, columns, tokens: if decodes { 1 } else { 4 }, decodes, inputs };
+        while kernel.tokens > 1 && kernel.workgroup_bytes() > self.target.device.workgroup_memory {
+            kernel.tokens /= 2;
+        }
         let grid = [shape.head_size.div_ceil(columns), shape.heads, rows];
         let dispatch = self
             .bind_delta_inputs(Dispatch::new(kernel, grid), net, constants, Access::Read)
@@ -103,7 +114,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// Emits the dispatch that appends a decoded token to the history of the fused convolution `conv`.
+    /// Emits the dispatch that appends the step's tokens to the history of the fused convolution `conv`.
     pub(super) fn advance_history(&mut self, conv: Conv) {
         let width = self.plan.width(conv.x);
         let op = MapOp::PushHistory { length: self.program[conv.weight].columns - 1 };

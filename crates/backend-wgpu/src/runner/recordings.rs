@@ -5,13 +5,22 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use web_time::Instant;
-use weftline_kernels::Result;
+use weftline_kernels::{Pool, Result};
 
 use crate::lower::{Bucket, Lowered};
 use crate::record::Recording;
 
-/// A step's index in its submission, and the step's bucket.
-type Key = (usize, Bucket);
+/// A part of a step that has a recording of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Part {
+    /// The copies within one pool.
+    Copies(Pool),
+    /// The plan.
+    Plan(Bucket),
+}
+
+/// A step's index in its submission, and a part of the step.
+type Key = (usize, Part);
 
 struct Entry {
     recording: Recording,
@@ -51,8 +60,9 @@ impl Recordings {
         let began = Instant::now();
         self.entries
             .insert(key, Entry { recording: record()?, _lowered: lowered.clone(), last_use: self.uses });
-        let Bucket { rows, sequences, depth, .. } = key.1;
-        tracing::debug!(rows, sequences, depth, elapsed = ?began.elapsed(), "recorded a step");
+        if let Part::Plan(Bucket { rows, sequences, depth, .. }) = key.1 {
+            tracing::debug!(rows, sequences, depth, elapsed = ?began.elapsed(), "recorded a step");
+        }
 
         // Dropping a recording may wait for the device. It comes last, so that the device works during recording.
         if self.entries.len() > self.limit

@@ -1,21 +1,22 @@
 //! Hands several steps to the queue in one submission. All of the host's writes take effect before the first step
 //! runs, so each step has tables of its own.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use weftline_kernels::{
-    BlockCopy, Error, Output, Pending, Phase, Result, Sampling, Sequence, Step, StepInput,
+    BlockCopy, Error, Output, Pending, Phase, Pool, Result, Sampling, Sequence, Step, StepInput,
 };
 
 use super::GpuRunner;
 use super::outputs::OutputReader;
 use super::receipts::Receipts;
+use super::recordings::Part;
 use super::sampled::records_bytes;
 use super::submitter::Submitter;
 use crate::buffers::Buffers;
-use crate::lower::{Bucket, Lowered, log_prob_count};
+use crate::lower::{Bucket, Lowered, log_prob_count, lower_copies};
 use crate::readback::Staging;
 use crate::record::Recording;
 use crate::resource::Resource;
@@ -60,10 +61,16 @@ pub fn split_into_submissions(steps: &[Step]) -> Vec<Range<usize>> {
     submissions
 }
 
-/// The dispatches of one step of a submission. A step that only copies blocks has none.
-struct LoweredStep {
-    bucket: Bucket,
+/// The dispatches of one part of a step.
+struct LoweredPart {
+    part: Part,
     lowered: Arc<Lowered>,
+}
+
+impl LoweredPart {
+    fn bucket(&self) -> Option<Bucket> {
+        if let Part::Plan(bucket) = self.part { Some(bucket) } else { None }
+    }
 }
 
 impl GpuRunner {
@@ -73,7 +80,12 @@ impl GpuRunner {
         // Growing a buffer invalidates recordings, so every step is prepared before any is recorded.
         let mut lowered_steps = Vec::new();
         for (step_index, step) in steps.iter().enumerate() {
-            lowered_steps.push(self.prepare(step_index, step, depths[step_index])?);
+            self.add_step_buffers(step_index)?;
+            let mut parts = self.prepare_copies(step_index, &step.copies)?;
+            if !step.sequences.is_empty() {
+                parts.push(self.prepare_plan(step_index, step, depths[step_index])?);
+            }
+            lowered_steps.push(parts);
         }
         self.record(&lowered_steps)?;
         let pipelines = &self.context.pipelines;
@@ -81,23 +93,21 @@ impl GpuRunner {
             self.receipts = Some(Receipts::new(pipelines, &mut self.buffers)?);
         }
 
-        let buckets = lowered_steps.iter().flatten().map(|step| step.bucket);
+        let buckets = lowered_steps.iter().flatten().filter_map(LoweredPart::bucket);
         let largest = buckets.max_by_key(|bucket| bucket.rows);
         let class = largest.map_or((0, self.precision), |bucket| (bucket.rows, bucket.precision));
         let mut submitter = Submitter::new(self, class);
         let mut reader = OutputReader::new(self);
-        for (step_index, (step, lowered_step)) in steps.iter().zip(lowered_steps).enumerate() {
-            if !step.copies.is_empty() {
-                submitter.add_commands(self.encode_copies(&step.copies));
-            }
-            if let Some(LoweredStep { bucket, lowered }) = lowered_step {
-                match &self.recordings[(step_index, bucket)] {
+        for (step_index, (step, parts)) in steps.iter().zip(lowered_steps).enumerate() {
+            for LoweredPart { part, lowered } in parts {
+                let passes = if let Part::Plan(_) = part { step.decode_steps } else { 1 };
+                match &self.recordings[(step_index, part)] {
                     Recording::Portable(recording) if self.context.options.timings => {
                         let device = &self.context.device;
-                        let ticks = recording.encode_timed(device, submitter.encoder(), step.decode_steps)?;
+                        let ticks = recording.encode_timed(device, submitter.encoder(), passes)?;
                         reader.add_timestamps(lowered, ticks);
                     }
-                    recording => submitter.add_step(recording, &lowered.dispatches, step.decode_steps)?,
+                    recording => submitter.add_step(recording, &lowered.dispatches, passes)?,
                 }
             }
             reader.add_step(step_index, step);
@@ -119,21 +129,36 @@ impl GpuRunner {
         self.late_failure = Arc::default();
     }
 
-    /// Lowers `step`, allocates its buffers, and queues the writes of its tables.
-    fn prepare(&mut self, step_index: usize, step: &Step, depth: u32) -> Result<Option<LoweredStep>> {
+    /// Makes the buffers of the step at `step_index`, unless an earlier submission had as many steps.
+    fn add_step_buffers(&mut self, step_index: usize) -> Result<()> {
         if step_index == self.step_buffers.len() {
             let context = &self.context;
             let mut buffers = Buffers::new(&context.device, &context.capabilities, &context.options);
             buffers.ensure(Resource::SampledTokens, records_bytes(self.capacity))?;
             self.step_buffers.push(buffers);
         }
-        let copied = step.copies.iter().flat_map(|copy| self.pool_buffers(copy.pool));
-        if let Some(largest) = copied.map(|(_, bytes)| bytes).max() {
-            self.buffers.ensure(Resource::Transit, largest)?;
+        Ok(())
+    }
+
+    /// Lowers the copies within each pool, and queues the writes of their tables.
+    fn prepare_copies(&mut self, step_index: usize, copies: &[BlockCopy]) -> Result<Vec<LoweredPart>> {
+        let mut tables = HashMap::<Pool, Vec<u32>>::new();
+        for copy in copies {
+            let table = tables.entry(copy.pool).or_insert_with(|| vec![0]);
+            table[0] += 1;
+            table.extend([copy.from, copy.to]);
         }
-        if step.sequences.is_empty() {
-            return Ok(None);
+        let mut parts = Vec::new();
+        for (pool, table) in tables {
+            self.step_buffers[step_index].write(Resource::Copies(pool), &table)?;
+            let lowered = lower_copies(&self.context.capabilities, pool, table[0], &self.pool_buffers(pool));
+            parts.push(LoweredPart { part: Part::Copies(pool), lowered: Arc::new(lowered) });
         }
+        Ok(parts)
+    }
+
+    /// Lowers the plan of `step`, allocates its buffers, and queues the writes of its tables.
+    fn prepare_plan(&mut self, step_index: usize, step: &Step, depth: u32) -> Result<LoweredPart> {
         self.adjustments.assign(step);
         let shards = self.adjustments.shards_for(step);
         let bucket = Bucket::of(&self.program, self.precision, step, depth, shards);
@@ -144,10 +169,11 @@ impl GpuRunner {
             let tables = &mut self.step_buffers[step_index];
             samplers::write_adjustments(&mut self.buffers, tables, &self.adjustments, step, &bucket)?;
         }
-        if !self.recordings.contains((step_index, bucket)) {
+        let part = Part::Plan(bucket);
+        if !self.recordings.contains((step_index, part)) {
             self.allocate_for(&lowered)?;
         }
-        Ok(Some(LoweredStep { bucket, lowered }))
+        Ok(LoweredPart { part, lowered })
     }
 
     /// Allocates the buffers that `lowered` needs.
@@ -165,8 +191,8 @@ impl GpuRunner {
         Ok(())
     }
 
-    /// Makes sure that each step has a recording that refers to the current buffers.
-    fn record(&mut self, steps: &[Option<LoweredStep>]) -> Result<()> {
+    /// Makes sure that each step has recordings that refer to the current buffers.
+    fn record(&mut self, steps: &[Vec<LoweredPart>]) -> Result<()> {
         let mut has_replaced_buffer = false;
         for buffers in self.step_buffers.iter_mut().chain([&mut self.buffers]) {
             has_replaced_buffer |= buffers.take_replaced();
@@ -174,8 +200,7 @@ impl GpuRunner {
         if has_replaced_buffer {
             self.recordings.clear("a buffer grew");
         }
-        for (step_index, step) in steps.iter().enumerate() {
-            let Some(LoweredStep { bucket, lowered }) = step else { continue };
+        for (step_index, parts) in steps.iter().enumerate() {
             let buffer = |resource: Resource| {
                 if resource.belongs_to_step() {
                     &self.step_buffers[step_index][resource]
@@ -183,25 +208,12 @@ impl GpuRunner {
                     &self.buffers[resource]
                 }
             };
-            let record = || self.context.pipelines.record(&lowered.dispatches, buffer);
-            self.recordings.ensure((step_index, *bucket), lowered, record)?;
-        }
-        Ok(())
-    }
-
-    /// Encodes copies of KV cache pages and state slots. WebGPU cannot copy within a buffer, so each block goes
-    /// through a second one.
-    fn encode_copies(&self, copies: &[BlockCopy]) -> wgpu::CommandBuffer {
-        let mut encoder = self.context.device.encoder();
-        for copy in copies {
-            for (resource, bytes) in self.pool_buffers(copy.pool) {
-                let buffer = &self.buffers[resource];
-                let transit = &self.buffers[Resource::Transit];
-                encoder.copy_buffer_to_buffer(buffer, u64::from(copy.from) * bytes, transit, 0, bytes);
-                encoder.copy_buffer_to_buffer(transit, 0, buffer, u64::from(copy.to) * bytes, bytes);
+            for LoweredPart { part, lowered } in parts {
+                let record = || self.context.pipelines.record(&lowered.dispatches, buffer);
+                self.recordings.ensure((step_index, *part), lowered, record)?;
             }
         }
-        encoder.finish()
+        Ok(())
     }
 }
 

@@ -38,12 +38,6 @@ impl<'a> Submitter<'a> {
         self.encoder.get_or_insert_with(|| self.runner.context.device.encoder())
     }
 
-    /// Adds commands that are not dispatches.
-    pub fn add_commands(&mut self, commands: wgpu::CommandBuffer) {
-        self.close_encoder();
-        self.commands.push(commands);
-    }
-
     /// Adds `passes` runs of `recording`, which was made from `dispatches`.
     pub fn add_step(&mut self, recording: &Recording, dispatches: &[Dispatch], passes: u32) -> Result<()> {
         let step_cost = f64::from(passes) * dispatches.iter().map(|dispatch| dispatch.cost).sum::<f64>();

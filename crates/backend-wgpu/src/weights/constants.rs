@@ -13,8 +13,9 @@ use super::CHUNK;
 pub enum Constant {
     /// The f32 values as they are.
     Floats(WeightId),
-    /// The f32 values, with each row padded with zeros to whole chunks.
-    PaddedRows(WeightId),
+    /// The f32 values, with each row padded with zeros to whole chunks. A row holds the first quad of every chunk, then
+    /// the second quad, and so on, so that threads with a chunk each read neighbouring words.
+    RowsInPlanes(WeightId),
     /// RoPE frequencies, converted from radians per position to 64-bit fractions of a full circle, high word first.
     RopeFrequencies(WeightId),
 }
@@ -25,7 +26,7 @@ impl Constant {
         let length = |id: WeightId| program[id].columns * program[id].rows;
         let words = match self {
             Self::Floats(id) => length(id),
-            Self::PaddedRows(id) => program[id].columns.next_multiple_of(CHUNK) * program[id].rows,
+            Self::RowsInPlanes(id) => program[id].columns.next_multiple_of(CHUNK) * program[id].rows,
             Self::RopeFrequencies(id) => 2 * length(id),
         };
         words.next_multiple_of(CHUNK)
@@ -113,10 +114,14 @@ impl Vectors {
         for constant in &constants.0 {
             match constant {
                 Constant::Floats(id) => words.extend(self.0[id].iter().map(|value| value.to_bits())),
-                Constant::PaddedRows(id) => {
+                Constant::RowsInPlanes(id) => {
                     for row in self.0[id].chunks(program[*id].columns as usize) {
-                        words.extend(row.iter().map(|value| value.to_bits()));
-                        words.resize(words.len().next_multiple_of(CHUNK as usize), 0);
+                        let bits = |column: usize| row.get(column).map_or(0, |value| value.to_bits());
+                        for quad in (0..CHUNK as usize).step_by(4) {
+                            for chunk in (0..row.len()).step_by(CHUNK as usize) {
+                                words.extend((chunk + quad..chunk + quad + 4).map(bits));
+                            }
+                        }
                     }
                 }
                 Constant::RopeFrequencies(id) => {

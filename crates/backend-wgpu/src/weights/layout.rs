@@ -124,6 +124,7 @@ impl RowLayout {
                 .table
                 .filter(|_| coding.bits == 1)
                 .map(|levels| LinearLevels::new(levels, 1)),
+            is_fp4: matches!(self.format, Format::MXFP4 | Format::NVFP4),
             codebook: self.format.codebook_planes().map(codebook::describe),
             unit: (1.0 / (1 << raised) as f32).into(),
             scales,

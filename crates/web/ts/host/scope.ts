@@ -79,8 +79,10 @@ export class GpuSession {
           if (hasMatrices) requiredFeatures.push(SUBGROUP_MATRICES);
           const device = withSetOfFeatures(await requestDevice(descriptor));
           this.devices.push(device);
-          if (hasMatrices && !(await compilesSubgroupMatrices(device))) device.features.delete(SUBGROUP_MATRICES);
-          return device;
+          if (hasMatrices && !(await compilesSubgroupMatrices(device)))
+            device.features.delete(SUBGROUP_MATRICES);
+          // Dawn lists the shapes of subgroup matrices only for the adapter, which the backend cannot reach.
+          return Object.defineProperty(device, "adapterInfo", { value: adapter.info, configurable: true });
         };
         return withSetOfFeatures(adapter);
       },
@@ -92,5 +94,7 @@ export class GpuSession {
 /** Makes `features` a real `Set`, because wgpu calls methods that Dawn in Node leaves out. */
 function withSetOfFeatures<T extends Adapter | Device>(owner: T): T & { features: Set<string> } {
   const features = new Set(owner.features.keys());
-  return Object.defineProperty(owner, "features", { value: features, configurable: true }) as T & { features: Set<string> };
+  return Object.defineProperty(owner, "features", { value: features, configurable: true }) as T & {
+    features: Set<string>;
+  };
 }

@@ -4,7 +4,8 @@
 use weftline_kernels::{Attention, SinkLogits, Value};
 use weftline_shaders::Access;
 use weftline_shaders::kernels::{
-    AttentionCoop, AttentionMerge, AttentionSplit, AttentionTiled, FusedCacheWrite, KernelParams, SinkLogitRows, SplitTiling,
+    AttentionCoop, AttentionMerge, AttentionSplit, AttentionTiled, FusedCacheWrite, KernelParams,
+    SinkLogitRows, SplitTiling,
 };
 use weftline_shaders::parts::{HeadTransform, KvCacheLayout, QueryLayout, RelativeBias};
 
@@ -110,7 +111,12 @@ impl Lowering<'_> {
         dispatch.labelled(label)
     }
 
-    fn flash_attention(&mut self, attention: &FusedAttention<'_>, tiled: &TiledTier, kernel: KernelParams) -> Dispatch {
+    fn flash_attention(
+        &mut self,
+        attention: &FusedAttention<'_>,
+        tiled: &TiledTier,
+        kernel: KernelParams,
+    ) -> Dispatch {
         Dispatch::new(kernel, tiled.grid)
             .binds_kv_cache(tiled.tier.cache, Access::Read)
             .reads("spans", Resource::Spans)
@@ -211,16 +217,21 @@ impl Lowering<'_> {
             }
             SinkLogits::PerToken(value) => (SinkLogitRows::PerToken, Some(self.buffer_of(value))),
         });
-        let teams = self.target.device.usual_threads() / AttentionMerge::COLUMNS;
+        // Teams shorten the merge of a few heads. Many heads fill the GPU anyway, and need fewer workgroups without.
+        let device = &self.target.device;
+        let is_crowded = self.bucket.rows * query_heads >= 4 * device.busy_workgroups() && splits <= 8;
+        let (teams, columns) =
+            if is_crowded { (1, self.threads_for(head_size)) } else { (device.usual_threads() / 32, 32) };
         let kernel = AttentionMerge {
             teams,
+            columns,
             head_size,
             query_heads,
             splits,
             older_splits,
             sink_logits: sinks.map(|(rows, _)| rows),
         };
-        let grid = [head_size.div_ceil(AttentionMerge::COLUMNS), query_heads, self.bucket.rows];
+        let grid = [head_size.div_ceil(columns), query_heads, self.bucket.rows];
         let merge = Dispatch::new(kernel, grid)
             .reads("recent", recent_results)
             .reads("older", older_results)

@@ -16,10 +16,13 @@ pub fn choose_tile(device: &Capabilities, encoding: ActivationEncoding, shape: &
     let tall = tile(8, 1);
     let tokens = shape.routing.map_or(shape.tokens, |routing| routing.tokens_per_expert(shape.tokens));
     let workgroups = shape.token_tiles(tall.tokens()) * shape.outputs.div_ceil(tall.outputs());
-    let is_tall = tokens >= tall.tokens() && workgroups >= device.busy_workgroups();
+    // Tiles of int8 need little traffic to workgroup memory, so more workgroups count for more than taller ones.
+    let is_int8 = encoding == ActivationEncoding::Int8;
+    let enough_workgroups = device.busy_workgroups() * if is_int8 { 4 } else { 1 };
+    let is_tall = tokens >= tall.tokens() && workgroups >= enough_workgroups;
     let thread_tokens = if is_tall { 8 } else { 4 };
 
-    let longest_step = if encoding == ActivationEncoding::Int8 { 4 } else { 2 };
+    let longest_step = if is_int8 && !is_tall { 4 } else { 2 };
     let mut chosen = tile(thread_tokens, longest_step);
     while chosen.workgroup_bytes(encoding) > device.workgroup_memory {
         chosen.step /= 2;

@@ -11,20 +11,21 @@ use crate::capabilities::Capabilities;
 use crate::rules::Kernel;
 
 /// The most tokens that share one reading of the weights.
-const MAX_TOKENS: u32 = 8;
+pub const MAX_TOKENS: u32 = 8;
 /// The most words of weights that a thread has in flight.
 pub const MAX_WORDS_IN_FLIGHT: u32 = 64;
 /// The most batches of outputs that a workgroup makes.
 const MAX_BATCHES: u32 = 8;
 /// The most workgroups along the outputs, which keeps a grid well within its limit.
 const MAX_OUTPUT_WORKGROUPS: u32 = 32_768;
-/// With several tokens of more chunks than this, a dispatch that quantizes them is faster than a fused input.
-const MAX_FUSED_CHUNKS: u32 = 128;
+/// With several tokens of more chunks than this, a dispatch that quantizes them is faster than a fused input. With only
+/// two tokens, the limit is twice as high.
+const MAX_FUSED_CHUNKS: u32 = 64;
 /// Every workgroup repeats the work of a fused input, so with more workgroups for each multiprocessor than this, a
 /// dispatch is cheaper.
 const MAX_FUSING_WORKGROUPS: u32 = 16;
 /// About as many workgroups of 512 threads as run at once on a multiprocessor.
-const RESIDENT_LARGE_WORKGROUPS: u32 = 3;
+const RESIDENT_LARGE_WORKGROUPS: u32 = 2;
 /// About as many workgroups of 128 threads that hold their inputs as run at once on a multiprocessor.
 const RESIDENT_HOLDING_WORKGROUPS: u32 = 4;
 /// A prologue that starts with a norm holds all of its operands in registers, so a thread takes at most these quads.
@@ -107,10 +108,10 @@ impl GemvTiling {
 
     /// The tiling with one batch, and without a fused input.
     fn usual(device: &Capabilities, kernel: Kernel, shape: &MatmulShape) -> Self {
-        let tokens = if shape.routing.is_some() { 1 } else { shape.tokens.min(MAX_TOKENS) };
-        let Teams { threads, lanes, team_outputs, max_prefetch } = match tokens {
+        let step_tokens = if shape.routing.is_some() { 1 } else { shape.tokens.min(MAX_TOKENS) };
+        let Teams { threads, lanes, team_outputs, tokens, max_prefetch } = match step_tokens {
             1 => Teams::for_one_token(device, shape),
-            _ => Teams::for_several_tokens(device, shape),
+            _ => Teams::for_several_tokens(device, shape, step_tokens),
         };
 
         // Each output of each token needs a thread to finish it, and a subgroup must not span two teams.
@@ -158,11 +159,16 @@ impl GemvTiling {
             max_prefetch: u32::MAX,
             ..self
         };
-        if shape.chunks > MAX_FUSED_CHUNKS || !two_tokens.loads_whole_rows(shape) {
+        let max_chunks = if shape.tokens == 2 { 2 * MAX_FUSED_CHUNKS } else { MAX_FUSED_CHUNKS };
+        if shape.chunks > max_chunks || !two_tokens.loads_whole_rows(shape) {
             return None;
         }
-        if two_tokens.workgroups(shape) <= RESIDENT_LARGE_WORKGROUPS * device.busy_workgroups() {
-            return Some(two_tokens);
+        // A second wave of workgroups costs more than a third row for each team.
+        let wider = Self { team_outputs: 3 / shape.matrices, ..two_tokens };
+        for tiling in [two_tokens, wider] {
+            if tiling.workgroups(shape) <= RESIDENT_LARGE_WORKGROUPS * device.compute_units {
+                return Some(tiling);
+            }
         }
         let taller = Self { tokens: shape.tokens.min(4), ..two_tokens };
         let batches = taller.workgroups(shape).div_ceil(device.busy_workgroups());

@@ -32,7 +32,7 @@ impl Lowering<'_> {
     /// Whether the kernel of `matmuls`, which share an input, can run their LoRA ops.
     pub(super) fn can_fuse_lora(&self, matmuls: &[Matmul]) -> bool {
         let tokens = self.tokens(matmuls[0].x);
-        let is_gemv = self.choose_matmul_rule(matmuls[0], None).is_ok_and(|rule| rule.kernel.is_matvec());
+        let is_gemv = self.choose_matmul_rule(matmuls, None).is_ok_and(|rule| rule.kernel.is_matvec());
         // A matrix in several shards would be shrunk once for each.
         let is_whole = matmuls.iter().all(|matmul| self.placement.shards(matmul.weight).len() == 1);
         SUPPORTS_LORA

@@ -23,7 +23,7 @@ mod tiled;
 use std::collections::{HashMap, HashSet};
 
 use weftline_kernels::fusion::{self, EpilogueOp, Matmul, MatmulGroup};
-use weftline_kernels::{Result, Value, WeightId};
+use weftline_kernels::{Precision, Result, Value, WeightId};
 use weftline_shaders::parts::{Activation, Glu};
 
 use self::expert_sum::FusedExpertSum;
@@ -32,6 +32,9 @@ use self::input::MatmulInput;
 use super::{Lowering, shader_activation};
 use crate::rules::{Kernel, Rule, Work};
 use crate::weights::{CHUNK, GROUP_LIMITS};
+
+/// The multiplications for each multiprocessor up to which a GEMV beats a GEMM of as many as 32 tokens.
+const SMALL_PRODUCTS: u64 = 3_500_000;
 
 /// Matmuls with one input, and the ops that are fused into their kernel.
 pub struct MatmulFusion {
@@ -99,7 +102,7 @@ impl Lowering<'_> {
             fusion::find_groups_with_lora(self.program, self.plan, outputs, GROUP_LIMITS, &can_fuse_lora);
         for group in groups {
             let routing = group.route.map(|route| self.routing(route));
-            let rule = self.choose_matmul_rule(group.results[0].matmul, routing)?;
+            let rule = self.choose_matmul_rule(&group.matmuls(), routing)?;
             let found = self.fuse_epilogue(&group, rule.kernel);
             let (matmuls, epilogue) = match found.or_else(|| self.fuse_expert_glu(&group, rule.kernel)) {
                 Some((matmuls, epilogue)) => (matmuls, Some(epilogue)),
@@ -123,16 +126,26 @@ impl Lowering<'_> {
         Ok(fusions)
     }
 
-    fn choose_matmul_rule(&self, matmul: Matmul, routing: Option<Routing>) -> Result<Rule> {
-        let tokens = self.tokens(matmul.x);
-        let weight = &self.program[matmul.weight];
+    /// The rule for `matmuls`, which share their input.
+    fn choose_matmul_rule(&self, matmuls: &[Matmul], routing: Option<Routing>) -> Result<Rule> {
+        let device = &self.target.device;
+        let tokens = self.tokens(matmuls[0].x);
+        let weight = &self.program[matmuls[0].weight];
         let chunks = weight.columns.div_ceil(CHUNK);
+        let quantized = weight.format.coding().is_some();
         let work = Work::Matmul {
-            quantized: weight.format.coding().is_some(),
+            quantized,
             expert_tokens: routing.map(|routing| routing.tokens_per_expert(tokens)),
-            fills_subgroup: self.target.device.subgroup.is_some_and(|threads| chunks >= threads),
+            fills_subgroup: device.subgroup.is_some_and(|threads| chunks >= threads),
         };
-        self.choose(work, tokens)
+
+        // A small GEMM spends most of its time on starting and on adding up its splits. The int8 GEMV is then faster,
+        // although it reads the weights again for every few tokens.
+        let rows: u64 = matmuls.iter().map(|matmul| u64::from(self.program[matmul.weight].rows)).sum();
+        let products = u64::from(tokens) * rows * u64::from(weight.columns);
+        let is_small = tokens <= 32 && products <= SMALL_PRODUCTS * u64::from(device.compute_units);
+        let has_int8 = quantized && device.packed_dot && self.bucket.precision == Precision::Fast;
+        self.choose(work, if is_small && has_int8 { tokens.min(gemv::MAX_TOKENS) } else { tokens })
     }
 
     /// The first op of the group's epilogue, if `kernel` can fuse it, with the matmuls pointed at that op's value.

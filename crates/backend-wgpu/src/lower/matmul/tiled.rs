@@ -84,7 +84,7 @@ impl TiledMatmul<'_> {
             _ => self.shape.token_tiles(self.tokens()),
         };
         let splits = if let MatmulTiling::CoopGemm(tiling) = self.tiling { tiling.splits } else { 1 };
-        [token_tiles, self.shape.lora_ranks + output_tiles, splits]
+        [token_tiles, output_tiles, splits]
     }
 
     /// The workgroups along the outputs of `segment`.

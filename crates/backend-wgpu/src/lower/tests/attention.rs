@@ -194,8 +194,8 @@ fn up_to_eight_tokens_of_one_sequence_cost_no_more_dispatches_than_as_many_seque
 }
 
 #[test]
-fn a_layer_that_verifies_seven_drafts_quantizes_only_its_longest_input() {
-    assert_eq!(cost(CacheMode::All(CacheEncoding::F16), [8, 1, 256]), 6);
+fn a_layer_that_verifies_seven_drafts_quantizes_only_its_two_long_inputs() {
+    assert_eq!(cost(CacheMode::All(CacheEncoding::F16), [8, 1, 256]), 7);
 }
 
 #[test]

@@ -42,6 +42,17 @@ fn a_delta_net_layer_has_no_pass_for_its_convolution_or_its_norm() {
 }
 
 #[test]
+fn drafts_go_through_the_delta_rule_token_by_token() {
+    let mut model = Model::new(Format::Q4_K);
+    let x = model.embed(1024);
+    let x = model.gated_delta_net(x, 128);
+    let steps = [[4, 1, 256], [16, 4, 256], [32, 1, 256]].map(model.finish(x, &NVIDIA));
+    let takes_steps =
+        steps.map(|step| step.dispatches.iter().any(|dispatch| dispatch.shader.file() == "delta_step"));
+    assert_eq!(takes_steps, [true, true, false]);
+}
+
+#[test]
 fn post_norms_scales_and_slices_are_prologues() {
     let mut model = Model::new(Format::Q4_K);
     let inputs = model.embed(1024);

@@ -17,12 +17,13 @@ use std::sync::Arc;
 use naga::Module;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities as Allowed, ModuleInfo, ValidationFlags, Validator};
-use weftline_kernels::{Format, Op};
+use weftline_kernels::{Format, Op, Pool};
 use weftline_shaders::Shader;
 
 use self::model::Model;
 use crate::capabilities::{Capabilities, Cooperative};
-use crate::lower::Lowered;
+use crate::lower::{Lowered, lower_copies};
+use crate::resource::Resource;
 
 /// WebGPU's default limits, with no optional feature.
 const MINIMAL: Capabilities = Capabilities {
@@ -108,6 +109,7 @@ fn cases(device: &Capabilities) -> Vec<Arc<Lowered>> {
         lowered.extend([[1, 1, 256], [8, 1, 256], [128, 1, 256]].map(model.finish(x, device)));
     }
     lowered.extend(families::every_variant(device));
+    lowered.push(Arc::new(lower_copies(device, Pool::StateSlots, 1, &[(Resource::Weights(0), 1 << 21)])));
     lowered
 }
 
@@ -274,6 +276,19 @@ fn a_gemm_splits_its_columns_only_if_its_tiles_leave_the_gpu_idle() {
         lowered.dispatches.iter().find(|dispatch| dispatch.label.starts_with("matmul_coop")).unwrap().grid[2]
     };
     assert_eq!([4, 132].map(splits), [1, 8]);
+}
+
+#[test]
+fn a_small_matmul_of_32_tokens_is_a_gemv_unless_the_gpu_is_small_too() {
+    let is_gemm = |(outputs, compute_units)| {
+        let mut model = Model::new(Format::Q8_0);
+        let x = model.embed(2048);
+        let x = model.project(x, outputs);
+        let lowered = model.finish(x, &Capabilities { compute_units, ..NVIDIA })([32, 32, 256]);
+        let label = format!("matmul_coop 2048x{outputs} ");
+        lowered.dispatches.iter().any(|dispatch| dispatch.label.starts_with(&label))
+    };
+    assert_eq!([(2560, 132), (12_288, 132), (2560, 20)].map(is_gemm), [false, true, true]);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 //! then replayed on the original. The replay runs only the recurrent ops, from the inputs that verification
 //! stored.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use weftline_kernels::{DeltaNet, Mamba2, Op, PlanId, Program, Result, Value};
 
@@ -33,26 +33,24 @@ impl Rollback {
         for (_, op) in source.ops() {
             program.push(verify, op.clone())?;
         }
-        // For each recurrent op of the model's plan, the value that its copy makes in the commit plan.
+        // For each value of the model's plan that the commit plan has too, the commit plan's value.
         let mut replayed = HashMap::new();
-        for (value, op) in source.ops() {
-            let mut op = op.clone();
-            let inputs = match &mut op {
-                Op::Conv { x, .. } => vec![x],
-                Op::DynamicConv { x, taps, .. } => vec![x, taps],
-                Op::DeltaNet(DeltaNet { qkv, alpha, beta, .. }) => vec![qkv, alpha, beta],
-                Op::Mamba2(Mamba2 { xbc, time_step, gate, .. }) => vec![xbc, time_step, gate],
-                _ => continue,
-            };
-            for input in inputs {
-                *input = match replayed.get(input) {
-                    Some(&value) => value,
-                    None => {
-                        let buffer = program.add_buffer(source.width(*input), MAX_ROUND_TOKENS)?;
-                        program.push(verify, Op::Store { x: *input, buffer, column: 0 })?;
-                        program.push(commit, Op::Load { buffer })?
-                    }
-                };
+        let mut recurrent_ops: Vec<_> = source.ops().map(|(value, op)| (value, op.clone())).collect();
+        recurrent_ops.retain_mut(|(_, op)| !recurrent_inputs(op).is_empty());
+        let is_recurrent: HashSet<_> = recurrent_ops.iter().map(|&(value, _)| value).collect();
+        // All loads come first, so that a GPU can run them side by side.
+        for (_, op) in &mut recurrent_ops {
+            for &mut input in recurrent_inputs(op) {
+                if !is_recurrent.contains(&input) && !replayed.contains_key(&input) {
+                    let buffer = program.add_buffer(source.width(input), MAX_ROUND_TOKENS)?;
+                    program.push(verify, Op::Store { x: input, buffer, column: 0 })?;
+                    replayed.insert(input, program.push(commit, Op::Load { buffer })?);
+                }
+            }
+        }
+        for (value, mut op) in recurrent_ops {
+            for input in recurrent_inputs(&mut op) {
+                *input = replayed[input];
             }
             replayed.insert(value, program.push(commit, op)?);
         }
@@ -63,5 +61,16 @@ impl Rollback {
         program.set_logits(verify, logits)?;
         program.push(verify, Op::Sample { logits })?;
         Ok(Some(Self { verify, commit }))
+    }
+}
+
+/// The values that `op` reads, if it has a recurrent state, and otherwise none.
+fn recurrent_inputs(op: &mut Op) -> Vec<&mut Value> {
+    match op {
+        Op::Conv { x, .. } => vec![x],
+        Op::DynamicConv { x, taps, .. } => vec![x, taps],
+        Op::DeltaNet(DeltaNet { qkv, alpha, beta, .. }) => vec![qkv, alpha, beta],
+        Op::Mamba2(Mamba2 { xbc, time_step, gate, .. }) => vec![xbc, time_step, gate],
+        _ => Vec::new(),
     }
 }

@@ -1,0 +1,36 @@
+// Generated from wgsl/copy_blocks.wgsl for the dispatch `copy_blocks`.
+
+// Copies KV cache pages or state slots within one buffer, which WebGPU's own copies cannot do. A thread takes the same
+// words of every block, so the copies take effect in their order.
+
+const THREADS = 256u;
+const BLOCK_WORDS = 524288u;
+// The words that a thread has in flight.
+const LOADS = 4u;
+
+// The number of copies, and then each copy's source and destination.
+@group(0) @binding(0) var<storage, read> copies: array<u32>;
+@group(0) @binding(1) var<storage, read_write> blocks: array<u32>;
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(local_invocation_index) t: u32,
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {
+    for (var first = group.x * LOADS * THREADS + t; first < BLOCK_WORDS; first += grid.x * LOADS * THREADS) {
+        for (var index = 0u; index < copies[0]; index++) {
+            let source = copies[2 * index + 1] * BLOCK_WORDS;
+            let destination = copies[2 * index + 2] * BLOCK_WORDS;
+            var words: array<u32, LOADS>;
+            { const n = 0u; if first + n * THREADS < BLOCK_WORDS { words[n] = blocks[source + first + n * THREADS]; } }
+            { const n = 1u; if first + n * THREADS < BLOCK_WORDS { words[n] = blocks[source + first + n * THREADS]; } }
+            { const n = 2u; if first + n * THREADS < BLOCK_WORDS { words[n] = blocks[source + first + n * THREADS]; } }
+            { const n = 3u; if first + n * THREADS < BLOCK_WORDS { words[n] = blocks[source + first + n * THREADS]; } }
+            { const n = 0u; if first + n * THREADS < BLOCK_WORDS { blocks[destination + first + n * THREADS] = words[n]; } }
+            { const n = 1u; if first + n * THREADS < BLOCK_WORDS { blocks[destination + first + n * THREADS] = words[n]; } }
+            { const n = 2u; if first + n * THREADS < BLOCK_WORDS { blocks[destination + first + n * THREADS] = words[n]; } }
+            { const n = 3u; if first + n * THREADS < BLOCK_WORDS { blocks[destination + first + n * THREADS] = words[n]; } }
+        }
+    }
+}
