@@ -78,7 +78,7 @@ def onnx_runtime(threads: int) -> Embed:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(hf_hub_download(ONNX_MODEL, "onnx/model.onnx"), options)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(ONNX_MODEL, "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.enable_padding()
 
@@ -99,12 +99,12 @@ def onnx_runtime(threads: int) -> Embed:
     return embed
 
 
-def sentence_transformers(threads: int, on_gpu: bool) -> Embed:
+def sentence_transformers(name: str, threads: int, on_gpu: bool) -> Embed:
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(threads)
-    model = SentenceTransformer(MODEL, device="cuda" if on_gpu else "cpu")
+    model = SentenceTransformer(name, device="cuda" if on_gpu else "cpu")
     if on_gpu:
         model.half()
     return lambda texts: model.encode(texts, batch_size=256 if on_gpu else 32)
@@ -112,7 +112,7 @@ def sentence_transformers(threads: int, on_gpu: bool) -> Embed:
 
 def start_engines(stack: contextlib.ExitStack, args: argparse.Namespace) -> dict[str, Embed]:
     gguf = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory())) / "f16.gguf"
-    subprocess.run([args.weftline, "convert", MODEL, gguf], check=True)
+    subprocess.run([args.weftline, "convert", args.model, gguf], check=True)
     device = (
         ["--backend", "gpu", "--precision", "fast"]
         if args.gpu
@@ -120,7 +120,7 @@ def start_engines(stack: contextlib.ExitStack, args: argparse.Namespace) -> dict
     )
     engines = {"Weftline f16": start_server(stack, [args.weftline, "serve", gguf, *device])}
     if not args.gpu:
-        engines["Weftline f32"] = start_server(stack, [args.weftline, "serve", MODEL, *device])
+        engines["Weftline f32"] = start_server(stack, [args.weftline, "serve", args.model, *device])
         engines["ONNX Runtime f32"] = onnx_runtime(args.threads)
     if args.llama_server:
         step = 4096 if args.gpu else 512
@@ -128,7 +128,7 @@ def start_engines(stack: contextlib.ExitStack, args: argparse.Namespace) -> dict
         command = [args.llama_server, "-m", gguf, "--embeddings", "-t", args.threads, *sizes]
         engines["llama.cpp f16"] = start_server(stack, command)
     engines[f"sentence-transformers {'f16' if args.gpu else 'f32'}"] = sentence_transformers(
-        args.threads, args.gpu
+        args.model, args.threads, args.gpu
     )
     return engines
 
@@ -141,6 +141,7 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weftline", default="weftline", help="the weftline command")
+    parser.add_argument("--model", default=MODEL, help="a folder with the model, on a host with no network")
     parser.add_argument("--llama-server", help="llama.cpp's server, which is left out if not given")
     parser.add_argument("--gpu", action="store_true", help="run on the GPU, in f16")
     parser.add_argument("--threads", type=int, default=2)

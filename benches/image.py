@@ -1,6 +1,8 @@
 """Times the seconds from an image to the first token, on Weftline and on llama.cpp, which take turns."""
 
 import argparse
+import json
+import re
 import statistics
 import subprocess
 import time
@@ -18,12 +20,21 @@ def commands(args: argparse.Namespace) -> dict[str, list[str]]:
     return {"Weftline": weftline + shared, "llama.cpp": llama + shared}
 
 
-def seconds_to_run(command: list[str]) -> float:
-    began = time.perf_counter()
+def run(command: list[str]) -> subprocess.CompletedProcess[str]:
     result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, errors="replace")
     if result.returncode != 0:
         raise SystemExit(f"{command[0]} failed:\n{result.stderr[-2000:]}")
-    return time.perf_counter() - began
+    return result
+
+
+def count_prompt_tokens(engines: dict[str, list[str]]) -> dict[str, int]:
+    """Runs each engine once, which also warms it up. The counts show whether both cut the image into the same tiles."""
+    reply = json.loads(run([*engines["Weftline"], "--json"]).stdout)
+    log = run([*engines["llama.cpp"], "--verbose"]).stderr
+    evaluated = re.search(r"prompt eval time =.*?/ *(\d+) tokens", log)
+    if evaluated is None:
+        raise SystemExit(f"llama.cpp did not count its prompt's tokens:\n{log[-2000:]}")
+    return {"Weftline": len(reply["prompt_ids"]), "llama.cpp": int(evaluated[1])}
 
 
 def main() -> None:
@@ -39,14 +50,18 @@ def main() -> None:
     args = parser.parse_args()
 
     engines = commands(args)
+    tokens = count_prompt_tokens(engines)
     times: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(1 + args.rounds):
+    for _ in range(args.rounds):
         for name, command in engines.items():
-            times[name].append(seconds_to_run(command))
+            began = time.perf_counter()
+            run(command)
+            times[name].append(time.perf_counter() - began)
 
-    print("| Engine | Seconds to the first token | Range |\n|---|--:|--:|")
-    for name, (_, *timed) in times.items():
-        print(f"| {name} | {statistics.median(timed):.2f} | {min(timed):.2f} to {max(timed):.2f} |")
+    print("| Engine | Prompt tokens | Seconds to the first token | Range |\n|---|--:|--:|--:|")
+    for name, timed in times.items():
+        spread = f"{min(timed):.2f} to {max(timed):.2f}"
+        print(f"| {name} | {tokens[name]} | {statistics.median(timed):.2f} | {spread} |")
 
 
 if __name__ == "__main__":
