@@ -1,5 +1,7 @@
-//! GEMM and GEMV for one panel of packed weights in any format. This file chooses between the int8 microkernel and
+//! GEMM and GEMV for panels of packed weights in any format. This file chooses between the int8 microkernel and
 //! the f32 microkernel. A GEMV is the case of one input row.
+
+use std::ops::Range;
 
 use bytemuck::cast_slice;
 use half::{bf16, f16};
@@ -25,6 +27,9 @@ const MAX_ROWS_IN_PLACE: usize = 16;
 /// The floats of scratch space that dequantization needs.
 pub const DEQUANTIZED_FLOATS: usize = DEPTH * 2 * MAX_LANES;
 
+/// The most floats that a tile of rows can write beyond the rows that it really has.
+pub const TILE_OVERHANG: usize = 8 * 2 * MAX_LANES;
+
 /// The activations of a matmul.
 #[derive(Clone, Copy)]
 pub struct GemmInputs<'a> {
@@ -33,28 +38,51 @@ pub struct GemmInputs<'a> {
     pub quantized: Option<&'a [QuantizedRun]>,
 }
 
-/// Multiplies panel `index` of `matrix` by each input row that `rows` lists, and writes a panel's width of results
-/// for each into `sums`. `sums` must have room for the number of rows rounded up to a whole tile.
+/// Multiplies some `panels` of `matrix` by each input row that `rows` lists. The results go into `sums`, laid out as
+/// `[panel][row][column]`. The last tile of rows may overwrite up to [`TILE_OVERHANG`] floats after them.
 pub fn multiply<S: Simd>(
     s: S,
     matrix: PackedMatrix,
-    index: usize,
+    panels: Range<usize>,
     inputs: GemmInputs,
     rows: &[u32],
     sums: &mut [f32],
     scratch: &mut [f32],
 ) {
-    let panel = matrix.panel(index);
-    sums[..rows.len() * S::PANEL].fill(0.0);
-    if let Some(quantized) = inputs.quantized.filter(|_| matrix.format.coding().is_some()) {
+    let format = matrix.format;
+    let quantized = inputs.quantized.filter(|_| format.coding().is_some());
+    let has_codebook = format.codebook_planes().is_some();
+    let panel_sums = rows.len() * S::PANEL;
+    for (position, index) in panels.enumerate() {
+        let sums = &mut sums[position * panel_sums..];
+        sums[..panel_sums].fill(0.0);
+        let Some(quantized) = quantized else {
+            accumulate_floats(s, matrix, index, inputs.floats, rows, sums, scratch);
+            continue;
+        };
+        let panel = matrix.panel(index);
         let rows = int8::QuantizedRows { quantized, runs: matrix.columns / RUN, indices: rows };
-        if let Some(panel) = CodebookPanel::new(matrix.format, panel) {
-            return panel.accumulate(s, rows, sums, scratch);
+        if has_codebook && let Some(panel) = CodebookPanel::new(format, panel) {
+            panel.accumulate(s, rows, sums, scratch);
+        } else {
+            specialize!(format, F => int8::accumulate::<S, F>(s, panel, rows, sums, scratch));
         }
-        return specialize!(matrix.format, F => int8::accumulate::<S, F>(s, panel, rows, sums, scratch));
     }
+}
+
+/// Multiplies panel `index` of `matrix` by some `rows` of `x` in f32, and adds the results to `sums`.
+fn accumulate_floats<S: Simd>(
+    s: S,
+    matrix: PackedMatrix,
+    index: usize,
+    x: RowMatrix,
+    rows: &[u32],
+    sums: &mut [f32],
+    scratch: &mut [f32],
+) {
+    let panel = matrix.panel(index);
     let count = rows.len();
-    let row = |r: usize| inputs.floats.row(rows[r] as usize);
+    let row = |r: usize| x.row(rows[r] as usize);
     match matrix.format {
         Format::F16 if count <= MAX_ROWS_IN_PLACE => multiply_in_place::<S, f16>(s, panel, count, row, sums),
         Format::BF16 if count <= MAX_ROWS_IN_PLACE => {

@@ -1,14 +1,15 @@
 //! Runs a group of matmuls on the thread pool, and applies their epilogues: bias, activation, gate and residual.
 //!
 //! An *entry* is one row of one result. A dense matmul has an entry for each token. An MoE matmul has an entry for
-//! each expert that a token is routed to, and its entries are sorted by expert (a grouped GEMM).
+//! each expert that a token is routed to, and its entries are sorted by expert (a grouped GEMM). A *strip* is a few
+//! consecutive panels of weights, which are all multiplied before their epilogue runs.
 #![allow(unsafe_code, reason = "tasks write different columns of the same rows")]
 
 use std::ops::Range;
 
 use weftline_kernels::{Activation, Format, Precision, Result};
 
-use super::gemm::{self, DEQUANTIZED_FLOATS, GemmInputs};
+use super::gemm::{self, DEQUANTIZED_FLOATS, GemmInputs, TILE_OVERHANG};
 use super::int8::{self, QuantizedRun};
 use super::lora::{LoraWeights, LoraWorkspace};
 use super::{RowMatrix, grow_to};
@@ -20,8 +21,10 @@ use crate::cpu::weights::PackedMatrix;
 
 /// The most entries that are multiplied by a panel before the next panel is read. Their inputs stay in the L2 cache.
 const BATCH: usize = 128;
-/// The floats of scratch space that hold the sums of one panel for a batch of entries.
-const SUMS: usize = BATCH * 2 * MAX_LANES;
+/// The most panels in a strip. With few entries, one panel is too little work to hide the cost of the calls around it.
+const MAX_STRIP_PANELS: usize = 8;
+/// The floats of scratch space that hold the sums of a strip of panels for a batch of entries.
+const SUMS: usize = BATCH * 2 * MAX_LANES + TILE_OVERHANG;
 const _: () = assert!(2 * SUMS + DEQUANTIZED_FLOATS <= SCRATCH_FLOATS);
 
 /// A job has this many tasks for each thread, so that threads of unequal speed finish together.
@@ -64,6 +67,13 @@ struct MatmulTask {
     panels: Range<usize>,
     /// A range of the sorted entries.
     batch: Range<usize>,
+}
+
+/// The panels of a strip, and the input rows that they are multiplied by.
+struct Strip<'a> {
+    panels: Range<usize>,
+    inputs: GemmInputs<'a>,
+    rows: &'a [u32],
 }
 
 /// Lists that are kept from one matmul to the next.
@@ -168,66 +178,112 @@ impl MatmulWorkspace {
         let (sums, scratch) = scratch.split_at_mut(SUMS);
         let (gates, scratch) = scratch.split_at_mut(SUMS);
         let rows = &self.rows[task.batch.clone()];
-        let expert_start = task.expert * result.width;
-        let mut multiply_panel = |linear: &Linear, index: usize, sums: &mut [f32]| {
-            if let Some(lora) = &linear.lora {
-                lora.prefetch(s, index, self.lora.adapters[rows[0] as usize]);
+        let strip_panels = (BATCH / rows.len()).min(MAX_STRIP_PANELS);
+        for first in task.panels.clone().step_by(strip_panels) {
+            let strip = Strip { panels: first..task.panels.end.min(first + strip_panels), inputs, rows };
+            let length = strip.panels.len() * rows.len() * S::PANEL;
+            self.apply_linear(s, &result.main, &strip, sums, scratch);
+            if let Some(gate) = &result.gate {
+                self.apply_linear(s, &gate.linear, &strip, gates, scratch);
+                activate_in_place(s, gate.activation, &mut gates[..length]);
+                vectorized!(s, sums.iter_mut().zip(&gates[..length]).for_each(|(sum, gate)| *sum *= gate));
             }
-            gemm::multiply(s, linear.matrix, index, inputs, rows, sums, scratch);
-            if let Some(lora) = &linear.lora {
-                vectorized!(s, {
+            if let Some(activation) = result.activation {
+                activate_in_place(s, activation, &mut sums[..length]);
+            }
+            self.write_strip(s, task, result, strip.panels, sums);
+        }
+    }
+
+    /// Writes the outputs of a linear layer for `strip` into `sums`, laid out as `[panel][row][column]`.
+    fn apply_linear<S: Simd>(
+        &self,
+        s: S,
+        linear: &Linear,
+        strip: &Strip,
+        sums: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        let Strip { ref panels, inputs, rows } = *strip;
+        if let Some(lora) = &linear.lora {
+            for panel in panels.clone() {
+                lora.prefetch(s, panel, self.lora.adapters[rows[0] as usize]);
+            }
+        }
+        gemm::multiply(s, linear.matrix, panels.clone(), inputs, rows, sums, scratch);
+        if linear.lora.is_none() && linear.bias.is_none() {
+            return;
+        }
+        vectorized!(s, {
+            for (panel, sums) in panels.clone().zip(sums.chunks_mut(rows.len() * S::PANEL)) {
+                if let Some(lora) = &linear.lora {
                     for (&row, sums) in rows.iter().zip(sums.chunks_mut(S::PANEL)) {
-                        self.lora.expand(s, lora, index, row as usize, sums);
+                        self.lora.expand(s, lora, panel, row as usize, sums);
                     }
-                });
+                }
+                if let Some(bias) = linear.bias {
+                    add_bias(s, &bias[panel * S::PANEL..], sums);
+                }
             }
-        };
-        for index in task.panels.clone() {
-            if let Some(gate) = result.gate {
-                multiply_panel(&gate.linear, index, gates);
-            }
-            multiply_panel(&result.main, index, sums);
-            // The epilogue covers the rows of the matrix that are in both the panel and the expert.
-            let first = expert_start.max(index * S::PANEL);
-            let end = (expert_start + result.width).min((index + 1) * S::PANEL);
-            vectorized!(s, {
-                for (r, &entry) in self.entries[task.batch.clone()].iter().enumerate() {
-                    let from = r * S::PANEL + first % S::PANEL;
+        });
+    }
+
+    /// Adds the residual to the `sums` of some `panels`, and writes them to the rows of the task's entries.
+    fn write_strip<S: Simd>(
+        &self,
+        s: S,
+        task: &MatmulTask,
+        result: &MatmulOperands,
+        panels: Range<usize>,
+        sums: &[f32],
+    ) {
+        let entries = &self.entries[task.batch.clone()];
+        let expert_start = task.expert * result.width;
+        let strip_width = panels.len() * S::PANEL;
+        vectorized!(s, {
+            for (panel, sums) in panels.zip(sums.chunks(entries.len() * S::PANEL)) {
+                // Only the rows of the matrix that are in both the panel and the expert have outputs.
+                let first = expert_start.max(panel * S::PANEL);
+                let end = (expert_start + result.width).min((panel + 1) * S::PANEL);
+                for (&entry, sums) in entries.iter().zip(sums.chunks_exact(S::PANEL)) {
                     let to = entry as usize * result.width + first - expert_start;
                     // SAFETY: one task has this entry and this panel, and these columns are the panel's.
                     let out = unsafe { result.out.part(to, end - first) };
                     for (out, i) in out.chunks_mut(S::LANES).zip((0..).step_by(S::LANES)) {
-                        let mut y = add_bias(s, &sums[from + i..], result.main.bias, first + i);
-                        if let Some(Gate { linear: Linear { bias, .. }, activation }) = result.gate {
-                            y = s.mul(
-                                y,
-                                activate(s, activation, add_bias(s, &gates[from + i..], bias, first + i)),
-                            );
-                        }
-                        if let Some(activation) = result.activation {
-                            y = activate(s, activation, y);
-                        }
-                        // The output rows are too far apart for the hardware prefetcher to predict the next panel's
+                        let mut y = load_partial(s, &sums[first % S::PANEL + i..]);
+                        // The output rows are too far apart for the hardware prefetcher to predict the next strip's
                         // columns.
-                        s.prefetch(out.as_ptr().wrapping_add(S::PANEL).cast());
+                        s.prefetch(out.as_ptr().wrapping_add(strip_width).cast());
                         if let Some(residual) = result.residual {
-                            s.prefetch(residual.as_ptr().wrapping_add(to + i + S::PANEL).cast());
+                            s.prefetch(residual.as_ptr().wrapping_add(to + i + strip_width).cast());
                             y = s.add(y, load_partial(s, &residual[to + i..]));
                         }
                         store_partial(s, out, y);
                     }
                 }
-            });
+            }
+        });
+    }
+}
+
+/// Adds the start of `bias` to each row of the `sums` of one panel.
+#[inline(always)]
+fn add_bias<S: Simd>(s: S, bias: &[f32], sums: &mut [f32]) {
+    for (half, bias) in bias.chunks(S::LANES).take(2).enumerate() {
+        let bias = load_partial(s, bias);
+        for row in sums.chunks_exact_mut(S::PANEL) {
+            let sums = &mut row[half * S::LANES..];
+            s.store(sums, s.add(s.load(sums), bias));
         }
     }
 }
 
-#[inline(always)]
-fn add_bias<S: Simd>(s: S, sums: &[f32], bias: Option<&[f32]>, row: usize) -> S::F {
-    match bias {
-        Some(bias) => s.add(load_partial(s, sums), load_partial(s, &bias[row..])),
-        None => load_partial(s, sums),
-    }
+fn activate_in_place<S: Simd>(s: S, activation: Activation, sums: &mut [f32]) {
+    vectorized!(s, {
+        for sums in sums.chunks_exact_mut(S::LANES) {
+            s.store(sums, activate(s, activation, s.load(sums)));
+        }
+    });
 }
 
 /// Whether a matmul with weights of `format` quantizes its activations to int8.
