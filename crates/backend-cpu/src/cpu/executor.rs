@@ -83,6 +83,16 @@ impl<S: Simd> Executor for CpuExecutor<S> {
         Some(Box::new(PackedRows { s: self.s, matrix }))
     }
 
+    fn copy(&mut self, source: &[u8], target: &mut [u8]) {
+        // A state slot has many megabytes, and is copied for each round of speculative decoding.
+        const TASK_BYTES: usize = 256 << 10;
+        self.threads.work(|pool| {
+            pool.chunks(target, TASK_BYTES, |index, target, _| {
+                target.copy_from_slice(&source[index * TASK_BYTES..][..target.len()]);
+            });
+        });
+    }
+
     fn run(&mut self, pass: &Pass, memory: &mut Memory) -> Result<()> {
         self.latest = schedule_index(pass.plan, pass.outputs);
         let program = &*self.program;

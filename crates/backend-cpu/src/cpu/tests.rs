@@ -2,9 +2,12 @@
 //! kernels.
 
 use futures_lite::future::block_on;
-use weftline_kernels::{Activation, Attention, CacheEncoding, Format, Op, Pool, Sequence, Step, StepInput};
+use weftline_kernels::{
+    Activation, Attention, BlockCopy, CacheEncoding, Format, Op, Pool, Sequence, Step, StepInput,
+};
 
 use super::*;
+use crate::Reference;
 use crate::host::Buffer;
 
 const WIDTH: u32 = 64;
@@ -94,6 +97,48 @@ fn the_number_of_threads_does_not_change_a_result() {
     let alone = outputs(1);
     assert!(alone.iter().all(|output| output.hidden.iter().any(|x| x.is_normal())));
     assert_eq!(outputs(5), alone);
+}
+
+#[test]
+fn a_state_that_several_tasks_convolve_and_copy_matches_the_reference() {
+    let channels = 10_005;
+    let taps = 8;
+    let mut program = Program::new();
+    let plan = program.add_plan();
+    let table = program.add_weight("table", Format::F32, channels, 5).unwrap();
+    let weight = program.add_weight("taps", Format::F32, taps, channels).unwrap();
+    let state = program.add_state((taps - 1) * channels).unwrap();
+    let mut push = |op| program.push(plan, op).unwrap();
+    let x = push(Op::Embed { table });
+    let x = push(Op::Conv { x, weight, bias: None, state, activation: Activation::Silu });
+    let hidden = push(Op::Select { x });
+    program.set_hidden(plan, hidden).unwrap();
+    let program = Arc::new(program);
+
+    let step = |position, state_slot| {
+        let input = StepInput::Tokens { position, ids: (0..40).map(|i| i * i % 5).collect() };
+        let mut step = Step::new(plan, vec![Sequence::new(0, input, Vec::new())]);
+        step.sequences[0].state_slot = state_slot;
+        step.sequences[0].select = vec![0, 39];
+        step.read_hidden = true;
+        step
+    };
+    let mut steps = [step(0, 0), step(40, 1)];
+    steps[1].copies = vec![BlockCopy { pool: Pool::StateSlots, from: 0, to: 1 }];
+    let run = |backend: &dyn Backend| {
+        let capacity = Capacity { tokens: 40, selected: 2, slots: 1, decode_steps: 1 };
+        let mut runner = backend.compile(program.clone(), capacity, Precision::Fast).unwrap();
+        for (id, weight) in program.weights() {
+            let values: Vec<_> = (0..weight.rows * weight.columns).map(|i| (i as f32).sin()).collect();
+            block_on(runner.upload(id, 0, bytemuck::cast_slice(&values))).unwrap();
+        }
+        block_on(runner.reserve(Pool::StateSlots, 2)).unwrap();
+        block_on(runner.submit(&steps)).unwrap().pop().unwrap().hidden
+    };
+    let expected = run(&Reference::new());
+    let found = run(&Cpu::new(CpuOptions::default().threads(3)).unwrap());
+    assert_eq!(found.len(), 2 * channels as usize);
+    assert!(found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-4));
 }
 
 #[test]

@@ -144,18 +144,19 @@ impl Memory {
         store.addresses.clear();
     }
 
-    pub fn copy(&mut self, copy: BlockCopy) {
+    /// The source and the target of `copy`, which are different blocks.
+    pub fn blocks_of(&mut self, copy: BlockCopy) -> (&[u8], &mut [u8]) {
         let BlockStore { block_bytes, slabs, addresses } = &mut self.stores[store_of(copy.pool)];
-        let BlockAddress { slab: from_slab, start: from } = addresses[copy.from as usize];
-        let BlockAddress { slab: to_slab, start: to } = addresses[copy.to as usize];
-        let from = from..from + *block_bytes;
-        match slabs.get_disjoint_mut([from_slab, to_slab]) {
-            Ok([source, target]) => {
-                target.view_mut::<u8>()[to..][..from.len()].copy_from_slice(&source.view()[from])
-            }
-            // Both blocks are in the same slab.
-            Err(_) => slabs[from_slab].view_mut::<u8>().copy_within(from, to),
+        let from = addresses[copy.from as usize];
+        let to = addresses[copy.to as usize];
+        let [from_bytes, to_bytes] = [from.start, to.start].map(|start| start..start + *block_bytes);
+        if from.slab == to.slab {
+            let blocks = slabs[from.slab].view_mut().get_disjoint_mut([from_bytes, to_bytes]);
+            let [source, target] = blocks.expect("different blocks do not overlap");
+            return (source, target);
         }
+        let [source, target] = slabs.get_disjoint_mut([from.slab, to.slab]).expect("both slabs exist");
+        (&source.view()[from_bytes], &mut target.view_mut()[to_bytes])
     }
 
     pub fn bytes(&self) -> u64 {

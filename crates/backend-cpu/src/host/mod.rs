@@ -31,6 +31,11 @@ pub trait Executor: MaybeSend {
     /// The rows of `weight`, if the executor holds it as a matrix.
     fn matrix(&self, weight: WeightId) -> Option<Box<dyn MatrixRows + '_>>;
 
+    /// Copies a page of the KV cache, or a state slot.
+    fn copy(&mut self, source: &[u8], target: &mut [u8]) {
+        target.copy_from_slice(source);
+    }
+
     /// Runs the ops that `pass.outputs` needs, except sampling, which the runner does.
     fn run(&mut self, pass: &Pass, memory: &mut Memory) -> Result<()>;
 

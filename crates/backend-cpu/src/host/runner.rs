@@ -81,7 +81,8 @@ impl<E: Executor + 'static> HostRunner<E> {
 
     fn step(&mut self, step: &Step) -> Result<Output> {
         for &copy in &step.copies {
-            self.memory.copy(copy);
+            let (source, target) = self.memory.blocks_of(copy);
+            self.executor.copy(source, target);
         }
         let mut output =
             Output { sampled: vec![SampledTokens::default(); step.sequences.len()], ..Output::default() };

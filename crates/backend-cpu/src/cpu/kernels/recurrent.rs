@@ -10,6 +10,12 @@ use crate::cpu::simd::{Portable, Simd};
 use crate::cpu::weights::PackedMatrix;
 use crate::host::{Pass, PoolBlocks, SequenceSpan};
 
+/// The number of tokens that use one strip of a state, or one block of a convolution's weights, before the next is read.
+const TOKEN_CHUNK: usize = 32;
+
+/// The channels in one task of a convolution, which are whole panels for every instruction set.
+const CHANNEL_BLOCK: usize = 1024;
+
 /// The operands of a causal convolution in one pass. The state holds the latest rows of `x`, oldest first.
 pub struct Conv<'a> {
     pub x: RowMatrix<'a>,
@@ -37,43 +43,54 @@ impl Conv<'_> {
             let in_span = span.rows.start * width..span.rows.end * width;
             let earlier = RowMatrix { values: state, width };
             let x = RowMatrix { values: &self.x.values[in_span.clone()], width };
-            pool.rows(&mut out[in_span], width, |r, out| {
+            let window = |r: usize| {
                 let mut window = [&[][..]; weftline_kernels::MAX_TAPS as usize];
                 for tap in 0..=history {
                     window[tap] =
                         if r + tap < history { earlier.row(r + tap) } else { x.row(r + tap - history) };
                 }
-                vectorized!(s, self.row(s, &window[..=history], out));
-                if let Some(kernels) = self.dynamic_taps {
-                    vectorized!(
-                        s,
-                        add_dynamic_taps(&window[..=history], kernels.row(span.rows.start + r), out)
-                    );
+                window
+            };
+            let out = &mut out[in_span];
+            let parts = DisjointSlice::new(out);
+            let blocks = width.div_ceil(CHANNEL_BLOCK);
+            pool.run(span.rows.len().div_ceil(TOKEN_CHUNK) * blocks, &|task, _| {
+                let first_row = task / blocks * TOKEN_CHUNK;
+                let channel = task % blocks * CHANNEL_BLOCK;
+                for r in first_row..span.rows.len().min(first_row + TOKEN_CHUNK) {
+                    // SAFETY: one task has these channels of this row.
+                    let out = unsafe { parts.part(r * width + channel, CHANNEL_BLOCK.min(width - channel)) };
+                    vectorized!(s, self.convolve(s, &window(r)[..=history], channel, out));
                 }
             });
+            if let Some(kernels) = self.dynamic_taps {
+                pool.rows(out, width, |r, out| {
+                    let kernels = kernels.row(span.rows.start + r);
+                    vectorized!(s, add_dynamic_taps(&window(r)[..=history], kernels, out));
+                });
+            }
             let new_floats = state.len().min(x.values.len());
             state.copy_within(new_floats.., 0);
             state[history * width - new_floats..].copy_from_slice(&x.values[x.values.len() - new_floats..]);
         }
     }
 
-    /// Computes one token's result from `window`, which has the input row of each tap.
+    /// Computes one token's results for the channels from `first_channel` on. `window` has the input row of each tap.
     #[inline(always)]
-    fn row<S: Simd>(&self, s: S, window: &[&[f32]], out: &mut [f32]) {
-        for (index, out) in out.chunks_mut(S::LANES).enumerate() {
-            let weights: &[f32] = bytemuck::cast_slice(self.weight.panel(index / 2));
+    fn convolve<S: Simd>(&self, s: S, window: &[&[f32]], first_channel: usize, out: &mut [f32]) {
+        for (out, channel) in out.chunks_mut(S::LANES).zip((first_channel..).step_by(S::LANES)) {
+            let weights: &[f32] = bytemuck::cast_slice(self.weight.panel(channel / S::PANEL));
             let mut sum = match self.bias {
-                Some(bias) => load_partial(s, &bias[index * S::LANES..]),
+                Some(bias) => load_partial(s, &bias[channel..]),
                 None => s.splat(0.0),
             };
             for (x, weights) in window.iter().zip(weights.chunks_exact(S::PANEL)) {
-                sum = s.mul_add(
-                    s.load(&weights[index % 2 * S::LANES..]),
-                    load_partial(s, &x[index * S::LANES..]),
-                    sum,
-                );
+                sum = s.mul_add(s.load(&weights[channel % S::PANEL..]), load_partial(s, &x[channel..]), sum);
             }
-            store_partial(s, out, activate(s, self.activation, sum));
+            store_partial(s, out, sum);
+        }
+        for out in out.chunks_mut(S::LANES) {
+            store_partial(s, out, activate(s, self.activation, load_partial(s, out)));
         }
     }
 }
@@ -102,9 +119,6 @@ pub struct GatedDelta<'a> {
     pub decay: &'a [f32],
     pub alpha_bias: &'a [f32],
 }
-
-/// The number of tokens that update one strip before the next strip is read.
-const TOKEN_CHUNK: usize = 32;
 
 /// The update that one token makes to the state of one head.
 #[derive(Clone, Copy, Default)]
@@ -222,7 +236,12 @@ impl DeltaUpdate<'_> {
             let read = s.mul_add(change[half], s.splat(self.q_dot_k), decayed);
             s.store(&mut out[half * S::LANES..], s.mul(read, s.splat(self.q_scale)));
         }
+        let strip_floats = strip.len();
         for (line, &k) in strip.chunks_exact_mut(S::PANEL).zip(self.k) {
+            // The next strip follows this one in memory.
+            for offset in (0..S::PANEL).step_by(16) {
+                s.prefetch(line.as_ptr().wrapping_add(strip_floats + offset).cast());
+            }
             for half in 0..2 {
                 let state = &mut line[half * S::LANES..];
                 s.store(state, s.mul_add(s.load(state), decay, s.mul(change[half], s.splat(k))));
