@@ -22,6 +22,9 @@
 //! split into a low and a high *bit plane* of 8, 4, 2 or 1 bits. A word of a bit plane holds as many quads as fit,
 //! with the first quad in the lowest bits of each byte.
 //!
+//! Codes of 6 bits unpack in fewer instructions without bit planes. Three words hold four quads: each word has one quad
+//! in the low 6 bits of its bytes, and two bits of the fourth quad above those.
+//!
 //! A block of a codebook format is an f16 scale and then the words of its [`CodebookPlanes`], again with `[row]` as
 //! the innermost index of each.
 
@@ -32,6 +35,9 @@ use super::simd::{Simd, WeightBytes};
 
 /// The number of weights in a run, which is also the number of int8 activations that share a scale.
 pub const RUN: usize = 32;
+
+/// The zero point of a [centred](BlockLayout::is_centred) format.
+pub const CENTRED_ZERO: u8 = 32;
 
 /// The quantized formats. A kernel takes a format as a const generic index into this list.
 pub const QUANTIZED: &[Format] = Format::ALL.split_at(3).1;
@@ -154,6 +160,13 @@ impl BlockLayout {
         self.ends_group(quad) || are_short && (quad + 1).is_multiple_of(128 >> self.byte_bits)
     }
 
+    /// Whether the format takes the int8 microkernel that centres its 16-bit sums on the zero point. That needs 6-bit
+    /// codes, and an integer scale for each 16 of them.
+    pub const fn is_centred<S: Simd>(&self) -> bool {
+        let Coding { group, has_min, float_group_scales, .. } = self.coding;
+        S::SHORT_SUMS && self.zero == CENTRED_ZERO && group == 16 && !has_min && !float_group_scales
+    }
+
     /// Writes `block` as row `row` of a panel's block.
     #[inline(always)]
     fn pack<S: Simd>(&self, block: &Block, row: usize, out: &mut [u8]) {
@@ -182,6 +195,10 @@ impl BlockLayout {
             let mut words = [0; 8];
             for (quad, &codes) in codes.as_chunks().0.iter().enumerate() {
                 let codes = u32::from_le_bytes(codes) ^ flip;
+                if self.coding.bits == 6 {
+                    pack_six_bits(codes, quad, &mut words);
+                    continue;
+                }
                 words[quad * self.low / 8] |= (codes & mask(self.low)) << (quad * self.low % 8);
                 if self.high > 0 {
                     let high = codes >> self.low & mask(self.high);
@@ -204,6 +221,9 @@ impl BlockLayout {
     /// One quad of a run, unpacked to [`BlockLayout::bytes`], for the rows in one `half` of the panel.
     #[inline(always)]
     pub fn quad<S: Simd>(&self, s: S, run: &[u8], quad: usize, half: usize) -> S::I {
+        if self.coding.bits == 6 {
+            return load_six_bits(s, run, quad, half);
+        }
         let mut codes = load_bit_plane(s, run, self.low, quad, half);
         if self.high > 0 {
             let high = load_bit_plane(s, &run[4 * self.low * S::PANEL..], self.high, quad, half);
@@ -234,6 +254,13 @@ impl BlockLayout {
         };
         (s.mul(scale, s.convert(group_scale)), s.mul(min, s.convert(group_min)))
     }
+
+    /// The block's scale and the integer scale of one group, in a [centred](Self::is_centred) format.
+    #[inline(always)]
+    pub fn separate_scales<S: Simd>(&self, s: S, block: &[u8], group: usize, half: usize) -> (S::F, S::I) {
+        let group_scales = &block[(self.group_scales + group) * S::PANEL..];
+        (s.load_f16(&block[2 * half * S::LANES..]), s.load_i8(&group_scales[half * S::LANES..]))
+    }
 }
 
 /// The zero point that makes every level of `coding` an unsigned byte, and the bits that such a byte can fill.
@@ -262,6 +289,34 @@ pub fn mask(bits: usize) -> u32 {
 fn load_bit_plane<S: Simd>(s: S, words: &[u8], bits: usize, quad: usize, half: usize) -> S::I {
     let word = s.load_quads(&words[4 * (quad * bits / 8 * S::PANEL + half * S::LANES)..]);
     s.and(s.shift_right(word, quad * bits % 8), s.splat_int(mask(bits) as i32))
+}
+
+/// Adds one quad of 6-bit `codes` to the `words` of its run.
+#[inline(always)]
+fn pack_six_bits(codes: u32, quad: usize, words: &mut [u32; 8]) {
+    let words = &mut words[quad / 4 * 3..][..3];
+    if quad % 4 < 3 {
+        words[quad % 4] |= codes;
+        return;
+    }
+    for (index, word) in words.iter_mut().enumerate() {
+        *word |= (codes >> (2 * index) & mask(2)) << 6;
+    }
+}
+
+/// One quad of a `run` of 6-bit codes, for the rows in one `half` of the panel.
+#[inline(always)]
+fn load_six_bits<S: Simd>(s: S, run: &[u8], quad: usize, half: usize) -> S::I {
+    let words = &run[4 * (quad / 4 * 3 * S::PANEL + half * S::LANES)..];
+    if quad % 4 < 3 {
+        return s.and(s.load_quads(&words[4 * (quad % 4) * S::PANEL..]), s.splat_int(mask(6) as i32));
+    }
+    let mut codes = s.splat_int(0);
+    for index in 0..3 {
+        let shifted = s.shift_right(s.load_quads(&words[4 * index * S::PANEL..]), 6 - 2 * index);
+        codes = s.or(codes, s.and(shifted, s.splat_int((mask(2) << (2 * index)) as i32)));
+    }
+    codes
 }
 
 /// The size of a panel whose rows have `columns` weights.

@@ -106,6 +106,10 @@ fn unpack<S: Simd>(layout: &BlockLayout, packed: &[u8], row: usize, block: &mut 
         let run_word = |index: usize| word(layout.codes + 4 * (run * (low + high) + index));
         let mut quads = [0_u32; 8];
         for (quad, bits) in quads.iter_mut().enumerate() {
+            if coding.bits == 6 {
+                *bits = unpack_six_bits(run_word, quad);
+                continue;
+            }
             *bits = (run_word(quad * low / 8) >> (quad * low % 8) & mask(low)) ^ flip;
             if high > 0 {
                 *bits |= (run_word(low + quad * high / 8) >> (quad * high % 8) & mask(high)) << low;
@@ -113,4 +117,15 @@ fn unpack<S: Simd>(layout: &BlockLayout, packed: &[u8], row: usize, block: &mut 
         }
         *codes = bytemuck::cast(quads.map(u32::to_le));
     }
+}
+
+/// One quad of a run of 6-bit codes, where `word` gives each word of the run by its index.
+#[inline(always)]
+fn unpack_six_bits(word: impl Fn(usize) -> u32, quad: usize) -> u32 {
+    let first = quad / 4 * 3;
+    if quad % 4 < 3 {
+        return word(first + quad % 4) & mask(6);
+    }
+    let two_bits = |index: usize| (word(first + index) >> 6 & mask(2)) << (2 * index);
+    two_bits(0) | two_bits(1) | two_bits(2)
 }

@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Simd, WeightBytes, index_mask};
+use super::{Simd, WeightBytes, align_stack_frame, index_mask};
 
 /// AVX2 with FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,7 @@ impl Avx2 {
 #[target_feature(enable = "avx2,fma,f16c")]
 #[inline(never)]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    align_stack_frame::<__m256>();
     body()
 }
 
@@ -79,8 +80,20 @@ impl Simd for Avx2 {
         shift_right(x: __m256i, bits: usize) -> __m256i = _mm256_srav_epi32(x, _mm256_set1_epi32(bits as i32));
         lookup(table: &[u8; 16], x: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), x);
-        gather(table: &[u32], x: __m256i) -> __m256i =
-            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(x, _mm256_set1_epi32(index_mask(table))));
+        // On AMD's processors the gather instruction is microcoded, and slower than a broadcast load for each lane.
+        gather(table: &[u32], indices: &[u32]) -> __m256i = {
+            let mask = index_mask(table) as usize;
+            let mut pairs = [_mm256_setzero_si256(); 4];
+            for (pair, indices) in pairs.iter_mut().zip(indices[..8].as_chunks::<2>().0) {
+                let both: u64 = bytemuck::cast(*indices);
+                let even = pinned(_mm256_set1_epi32(table[both as usize & mask] as i32));
+                let odd = pinned(_mm256_set1_epi32(table[(both >> 32) as usize & mask] as i32));
+                *pair = _mm256_blend_epi32::<0b1010_1010>(even, odd);
+            }
+            let low = _mm256_blend_epi32::<0b1100_1100>(pairs[0], pairs[1]);
+            let high = _mm256_blend_epi32::<0b1100_1100>(pairs[2], pairs[3]);
+            _mm256_blend_epi32::<0b1111_0000>(low, high)
+        };
 
         // `maddubs` takes unsigned times signed bytes, and adds pairs into 16 bits.
         dot(bytes: WeightBytes, sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i = pinned(match bytes {
@@ -93,6 +106,10 @@ impl Simd for Avx2 {
         finish_dot(bytes: WeightBytes, sums: __m256i) -> __m256i = match bytes {
             WeightBytes::Narrow => _mm256_madd_epi16(sums, _mm256_set1_epi16(1)),
             WeightBytes::Full => sums,
+        };
+        finish_scaled_dot(sums: __m256i, scales: __m256i) -> __m256i = {
+            let low_half_twice = _mm_setr_epi32(0x0100_0100, 0x0504_0504, 0x0908_0908, 0x0d0c_0d0c);
+            _mm256_madd_epi16(sums, _mm256_shuffle_epi8(scales, _mm256_broadcastsi128_si256(low_half_twice)))
         };
         prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }

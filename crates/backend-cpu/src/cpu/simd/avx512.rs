@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, WeightBytes, index_mask};
+use super::{Simd, WeightBytes, align_stack_frame, index_mask};
 
 /// AVX-512 with VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,7 @@ impl Avx512 {
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
 #[inline(never)]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    align_stack_frame::<__m512>();
     body()
 }
 
@@ -67,8 +68,10 @@ impl Simd for Avx512 {
         shift_right(x: __m512i, bits: usize) -> __m512i = _mm512_srav_epi32(x, _mm512_set1_epi32(bits as i32));
         lookup(table: &[u8; 16], x: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), x);
-        gather(table: &[u32], x: __m512i) -> __m512i =
-            _mm512_i32gather_epi32::<4>(_mm512_and_si512(x, _mm512_set1_epi32(index_mask(table))), table.as_ptr().cast());
+        gather(table: &[u32], indices: &[u32]) -> __m512i = {
+            let indices = _mm512_loadu_si512(indices[..16].as_ptr().cast());
+            _mm512_i32gather_epi32::<4>(_mm512_and_si512(indices, _mm512_set1_epi32(index_mask(table))), table.as_ptr().cast())
+        };
 
         dot(_bytes: WeightBytes, sums: __m512i, weights: __m512i, inputs: __m512i) -> __m512i =
             _mm512_dpbusd_epi32(sums, weights, inputs);

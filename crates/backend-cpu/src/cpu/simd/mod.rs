@@ -130,13 +130,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
         sums
     }
 
-    /// Replaces each lane with its entry in `table`, whose length must be a power of two. An index wraps around.
+    /// [`Simd::finish_dot`] of narrow bytes, times `scales` that fit 16 bits. It needs [`Simd::SHORT_SUMS`].
+    fn finish_scaled_dot(self, _sums: Self::I, _scales: Self::I) -> Self::I {
+        unreachable!("this instruction set has no 16-bit sums")
+    }
+
+    /// Loads into each lane the entry of `table` at one of `indices`. The table's length must be a power of two, and an
+    /// index wraps around.
     #[inline(always)]
-    fn gather(self, table: &[u32], indices: Self::I) -> Self::I {
-        let mut lanes = [0.0; MAX_LANES];
-        self.store(&mut lanes, self.as_float(indices));
-        for lane in &mut bytemuck::cast_slice_mut::<_, u32>(&mut lanes)[..Self::LANES] {
-            *lane = table[*lane as usize & (table.len() - 1)];
+    fn gather(self, table: &[u32], indices: &[u32]) -> Self::I {
+        let mut lanes = [0; MAX_LANES];
+        for (lane, &index) in lanes.iter_mut().zip(&indices[..Self::LANES]) {
+            *lane = table[index as usize & (table.len() - 1)];
         }
         self.load_quads(bytemuck::cast_slice(&lanes))
     }
@@ -167,6 +172,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_bf16(self, from: &[u8]) -> Self::F {
         self.as_float(self.shift_left(self.load_u16(from), 16))
     }
+}
+
+/// Aligns the caller's stack frame like `Vector`. Otherwise the compiler spills registers to addresses that are only
+/// multiples of 16, where they can straddle two cache lines or even two pages.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_stack_frame<Vector>() {
+    let on_stack = std::mem::MaybeUninit::<Vector>::uninit();
+    std::hint::black_box(&on_stack);
 }
 
 /// A mask that keeps any index of a gather within `table`.

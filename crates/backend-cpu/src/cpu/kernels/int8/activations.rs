@@ -2,11 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::cpu::packing::RUN;
+use crate::cpu::packing::{CENTRED_ZERO, RUN};
 use crate::cpu::simd::math::ROUNDER;
 
 /// The length of a field that only WebAssembly needs.
 const NEGATIVE_MAGNITUDES: usize = if cfg!(target_arch = "wasm32") { 3 } else { 0 };
+/// The length of a field that only x86-64 needs.
+const CENTRES: usize = if cfg!(target_arch = "x86_64") { 2 } else { 0 };
 
 /// A run of 32 activations, as int8 multiples of `scale`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,38 +23,77 @@ pub struct QuantizedRun {
     /// The same three sums over the negative codes alone, which are kept only where an instruction set has
     /// [`Simd::NEGATES_BY_NOT`](crate::cpu::simd::Simd::NEGATES_BY_NOT).
     pub(super) negative_magnitudes: [i32; NEGATIVE_MAGNITUDES],
+    /// For each 16 codes, the two 16-bit sums that the [centred microkernel](super::centred) begins at.
+    /// The first corrects for the zero point in the first two codes of each quad, and the second in the rest.
+    pub(super) centres: [i32; CENTRES],
 }
 
 /// Quantizes each run of `x`. An activation that is not finite makes its run's scale not finite, so the fault
 /// reaches the logits.
 #[inline(always)]
 pub fn quantize(x: &[f32], out: &mut [QuantizedRun]) {
-    for (x, out) in x.as_chunks::<RUN>().0.iter().zip(out) {
-        // The bits of floats without a sign have the same order as the floats, with NaN highest.
-        let mut max = 0;
-        for x in x {
-            max = max.max(x.abs().to_bits());
-        }
-        let max = f32::from_bits(max);
-        let inverse = (127.0 / max).min(f32::MAX);
-        let mut bytes = [[0_i8; 16]; 2];
-        let mut sums = [0_i32; 2];
-        for half in 0..2 {
-            for i in 0..16 {
-                let level =
-                    (x[16 * half + i] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-                bytes[half][i] = level as i8;
-                sums[half] = sums[half].wrapping_sub(level);
-            }
-        }
-        let negated_sums = [sums[0], sums[1], sums[0].wrapping_add(sums[1])].map(|sum| sum as f32);
-        let [first, last] = bytes.map(|half| half.iter().map(|&level| -i32::from(level.min(0))).sum::<i32>());
-        let negative_magnitudes = std::array::from_fn(|index| [first, last, first + last][index]);
-        *out = QuantizedRun {
-            quads: bytemuck::cast(bytes),
-            scale: max / 127.0,
-            negated_sums,
-            negative_magnitudes,
-        };
+    // Each stage has a loop of its own, which lets the processor overlap many runs.
+    let runs = x.as_chunks::<RUN>().0;
+    for (x, out) in runs.iter().zip(&mut *out) {
+        out.scale = max_magnitude(x);
     }
+    for (x, out) in runs.iter().zip(&mut *out) {
+        let max = out.scale;
+        out.quads = round_to_codes(x, (127.0 / max).min(f32::MAX));
+        out.scale = max / 127.0;
+    }
+    for out in out {
+        out.sum_codes();
+    }
+}
+
+#[inline(always)]
+fn max_magnitude(x: &[f32; RUN]) -> f32 {
+    // The bits of floats without a sign have the same order as the floats, with NaN highest.
+    let mut max = 0;
+    for x in x {
+        max = max.max(x.abs().to_bits());
+    }
+    f32::from_bits(max)
+}
+
+#[inline(always)]
+fn round_to_codes(x: &[f32; RUN], factor: f32) -> [i32; 8] {
+    let mut codes = [0_i8; RUN];
+    for (code, x) in codes.iter_mut().zip(x) {
+        let level = (x * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+        // Unlike a plain cast, a saturating one compiles to the instructions that pack whole vectors.
+        *code = level.clamp(-128, 127) as i8;
+    }
+    bytemuck::cast(codes)
+}
+
+impl QuantizedRun {
+    /// Fills in the fields that follow from the codes.
+    #[inline(always)]
+    fn sum_codes(&mut self) {
+        let halves: [[u32; 4]; 2] = bytemuck::cast(self.quads);
+        let pairs = [negated_pair_sums(halves[0]), negated_pair_sums(halves[1])];
+        let [first, last] = pairs.map(|[a, b]| a + b);
+        self.negated_sums = [first.into(), last.into(), (first + last).into()];
+        for (centre, pair) in self.centres.iter_mut().zip(pairs) {
+            *centre = bytemuck::cast(pair.map(|sum| sum.wrapping_mul(CENTRED_ZERO.into())));
+        }
+        let codes: &[i8] = bytemuck::cast_slice(&self.quads);
+        for (sum, codes) in self.negative_magnitudes.iter_mut().zip([&codes[..16], &codes[16..], codes]) {
+            *sum = codes.iter().map(|&code| -i32::from(code.min(0))).sum();
+        }
+    }
+}
+
+/// The negated sum of the first two codes of each of `quads`, and that of the last two.
+#[inline(always)]
+fn negated_pair_sums(quads: [u32; 4]) -> [i16; 2] {
+    // Both sums are kept in one word. So that the lower cannot borrow from the upper, each code is raised by 128.
+    let mut sums = 0;
+    for quad in quads {
+        let unsigned = quad ^ 0x8080_8080;
+        sums += (unsigned & 0x00ff_00ff) + (unsigned >> 8 & 0x00ff_00ff);
+    }
+    bytemuck::cast::<u32, [i16; 2]>(sums).map(|sum| 8 * 128 - sum)
 }

@@ -94,14 +94,20 @@ fn unpack<S: Simd, const F: usize>(s: S, panel: &[u8], start: usize, out: &mut [
         let block_bytes = layout.size * S::PANEL;
         let run_bytes = block_bytes / RUNS;
         let block = &panel[start / RUNS * block_bytes..][..block_bytes];
+        // The indices of all runs are stored before any is looked up, since a load right after its store is slow.
         for (out, run) in out.chunks_exact_mut(UnpackedRun::floats::<S>()).zip(start % RUNS..RUNS) {
             for line in 0..run_bytes.div_ceil(64) {
                 s.prefetch(block.as_ptr().wrapping_add(PREFETCH_DISTANCE + run * run_bytes + 64 * line));
             }
             for half in 0..2 {
                 let rows = HalfBlock { s, planes, block, half };
-                rows.unpack_codes(entries, &layout.table, run, out);
+                rows.unpack_indices(run, out);
                 rows.unpack_scales(run, out);
+            }
+        }
+        for (out, run) in out.chunks_exact_mut(UnpackedRun::floats::<S>()).zip(start % RUNS..RUNS) {
+            for half in 0..2 {
+                HalfBlock { s, planes, block, half }.look_up_codes(entries, &layout.table, run, out);
             }
         }
     });
@@ -117,20 +123,30 @@ struct HalfBlock<'a, S> {
 }
 
 impl<S: Simd> HalfBlock<'_, S> {
-    /// Writes the eight quads of one run into the unpacked run `out`. `table` has the byte of each code.
+    /// Writes each index of one run into the unpacked run `out`, in the place of the first quad that it stands for.
     #[inline(always)]
-    fn unpack_codes(self, entries: &[u32], table: &[u8; 16], run: usize, out: &mut [f32]) {
+    fn unpack_indices(self, run: usize, out: &mut [f32]) {
+        let quads = self.planes.codebook.entry_weights() / 4;
+        for_each_quad!(QUAD => {
+            if QUAD.is_multiple_of(quads) {
+                UnpackedRun::write_quad(self.s, QUAD, self.half, self.index(run, QUAD / quads), out);
+            }
+        });
+    }
+
+    /// Replaces the indices in the unpacked run `out` with the run's eight quads. `table` has the byte of each code.
+    #[inline(always)]
+    fn look_up_codes(self, entries: &[u32], table: &[u8; 16], run: usize, out: &mut [f32]) {
         let Self { s, planes, half, .. } = self;
         let signs =
             if planes.codebook.has_signs() { self.word(planes.signs_at + run) } else { s.splat_int(0) };
         for pair in 0..4 {
             // The codes of two quads, in the low and the high nibbles.
-            let unsigned = if planes.codebook.entry_weights() == 8 {
-                s.gather(entries, self.index(run, pair))
-            } else {
-                let second = s.gather(entries, self.index(run, 2 * pair + 1));
-                s.or(s.gather(entries, self.index(run, 2 * pair)), s.shift_left(second, 4))
-            };
+            let mut unsigned = s.gather(entries, UnpackedRun(out).words::<S>(2 * pair, half));
+            if planes.codebook.entry_weights() == 4 {
+                let second = s.gather(entries, UnpackedRun(out).words::<S>(2 * pair + 1, half));
+                unsigned = s.or(unsigned, s.shift_left(second, 4));
+            }
             let codes = s.or(unsigned, s.and(s.shift_left(signs, 3 - pair), s.splat_int(!0x7777_7777)));
             for nibble in 0..2 {
                 let codes = s.and(s.shift_right(codes, 4 * nibble), s.splat_int(0x0f0f_0f0f));

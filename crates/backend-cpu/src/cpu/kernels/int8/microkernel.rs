@@ -1,8 +1,8 @@
 //! The int8 GEMM microkernel: one panel of weights times a tile of as many input rows as the registers can hold sums
 //! for.
 
-use super::QuantizedRun;
 use super::weights::WeightRun;
+use super::{QuantizedRun, centred};
 use crate::cpu::packing::{BlockLayout, QUANTIZED, RUN};
 use crate::cpu::simd::{Simd, WeightBytes};
 
@@ -26,6 +26,10 @@ pub fn accumulate<S: Simd, const F: usize, const T: usize, R: WeightRun>(
     }
     for index in 0..runs {
         let run = weights(index);
+        if const { BlockLayout::of::<S>(QUANTIZED[F]).is_centred::<S>() } {
+            centred::accumulate_run::<S, F, T>(s, run, &rows, index, &mut sums);
+            continue;
+        }
         let mut dots = [[zero; 2]; T];
         let mut finished = [[zero; 2]; T];
         for_each_quad!(QUAD => {

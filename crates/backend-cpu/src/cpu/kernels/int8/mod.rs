@@ -2,6 +2,7 @@
 //! input rows into tiles for the microkernel, and arranges the prefetching.
 
 mod activations;
+mod centred;
 pub mod codebook;
 mod microkernel;
 mod weights;
@@ -26,11 +27,11 @@ pub struct QuantizedRows<'a> {
     pub indices: &'a [u32],
 }
 
-/// What a tile prefetches: `lines` cache lines for each run of weights, from `next` on.
+/// What a tile prefetches: it begins at `next`, and moves on by `step` bytes with each run of weights.
 #[derive(Clone, Copy)]
 struct Prefetch {
     next: *const u8,
-    lines: usize,
+    step: usize,
 }
 
 impl<'a> QuantizedRows<'a> {
@@ -55,9 +56,7 @@ pub fn accumulate<S: Simd, const F: usize>(
     if const { S::UNPACKS_AHEAD && matches!(BlockLayout::of::<S>(QUANTIZED[F]).bytes, WeightBytes::Narrow) }
         && rows.indices.len() >= MIN_ROWS_TO_UNPACK
     {
-        // Dot products that must be finished after every second quad need twice the registers, so their tile is
-        // smaller.
-        return if const { BlockLayout::of::<S>(QUANTIZED[F]).ends_dots::<S>(1) } {
+        return if const { needs_small_tile::<S>(&BlockLayout::of::<S>(QUANTIZED[F])) } {
             multiply_unpacked::<S, F, 2>(s, panel, rows, sums, scratch)
         } else {
             multiply_unpacked::<S, F, 4>(s, panel, rows, sums, scratch)
@@ -65,12 +64,11 @@ pub fn accumulate<S: Simd, const F: usize>(
     }
     // A single tile prefetches just ahead of its reads. Several tiles each prefetch a part of the next panel.
     let tiles = rows.indices.len().div_ceil(S::TILE);
-    let lines = panel.len().div_ceil(64 * rows.runs * tiles);
+    let step = panel.len().div_ceil(rows.runs * tiles);
     let next = panel.as_ptr().wrapping_add(if tiles == 1 { PREFETCH_DISTANCE } else { panel.len() });
     for tile in 0..tiles {
         let first = tile * S::TILE;
-        let next = next.wrapping_add((tile * rows.runs * lines * 64).min(panel.len()));
-        let prefetch = Prefetch { next, lines };
+        let prefetch = Prefetch { next: next.wrapping_add(tile * rows.runs * step), step };
         let sums = &mut sums[first * S::PANEL..];
         match rows.indices.len() - first {
             5.. if const { S::TILE >= 8 } => {
@@ -87,12 +85,17 @@ pub fn accumulate<S: Simd, const F: usize>(
     }
 }
 
+/// Whether dot products must be finished after every second quad, which needs twice the registers.
+const fn needs_small_tile<S: Simd>(layout: &BlockLayout) -> bool {
+    layout.ends_dots::<S>(1) && !layout.is_centred::<S>()
+}
+
 /// Multiplies one tile, unpacking the weights in registers.
 fn multiply_packed<S: Simd, const F: usize, const T: usize>(
     s: S,
     panel: &[u8],
     rows: [&[QuantizedRun]; T],
-    Prefetch { next, lines }: Prefetch,
+    Prefetch { next, step }: Prefetch,
     sums: &mut [f32],
 ) {
     vectorized!(s, {
@@ -104,8 +107,9 @@ fn multiply_packed<S: Simd, const F: usize, const T: usize>(
             runs,
             #[inline(always)]
             |index| {
-                for line in 0..lines {
-                    s.prefetch(next.wrapping_add(index * run_bytes.min(64 * lines) + 64 * line));
+                // A constant count needs no loop, which would cost more than prefetching some lines twice.
+                for line in 0..run_bytes.div_ceil(64) {
+                    s.prefetch(next.wrapping_add(index * step + 64 * line));
                 }
                 PackedRun::of::<S>(layout, panel, index)
             },
@@ -158,9 +162,10 @@ fn multiply_unpacked<S: Simd, const F: usize, const T: usize>(
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use bytemuck::Zeroable;
+    use weftline_gguf::Format;
 
     use super::*;
-    use crate::cpu::packing::{RUN, SPECIALIZED, panel_bytes, specialize};
+    use crate::cpu::packing::{RUN, SPECIALIZED, pack_row, panel_bytes, specialize};
     use crate::cpu::simd::Avx2;
 
     #[test]
@@ -188,6 +193,28 @@ mod tests {
                 indices.chunks(1).flat_map(multiply).collect::<Vec<_>>(),
                 "{format}"
             );
+        }
+    }
+
+    #[test]
+    fn the_extremes_of_six_bit_codes_and_of_inputs_do_not_overflow() {
+        let Some(s) = Avx2::detect() else { return };
+        for (codes, group_scale) in [(0x00, 0x80), (0x00, 0x7f), (0xff, 0x80), (0xff, 0x7f)] {
+            // A block of Q6_K has its codes, its group scales, and then an f16 scale, which is 1 here.
+            let stored = [&[codes; 192][..], &[group_scale; 16], &[0x00, 0x3c]].concat();
+            let weights = Format::Q6_K.decode(&stored).unwrap();
+            let mut panel = vec![0; panel_bytes::<Avx2>(Format::Q6_K, weights.len())];
+            pack_row::<Avx2>(Format::Q6_K, &stored, 0, &mut panel);
+            for quad in [[127.0; 4], [-127.0; 4], [127.0, 127.0, -127.0, 0.0]] {
+                let x = quad.repeat(weights.len() / 4);
+                let mut quantized = vec![QuantizedRun::zeroed(); x.len() / RUN];
+                quantize(&x, &mut quantized);
+                let rows = QuantizedRows { quantized: &quantized, runs: quantized.len(), indices: &[0] };
+                let mut sums = [0.0; Avx2::PANEL];
+                specialize!(Format::Q6_K, F => accumulate::<_, F>(s, &panel, rows, &mut sums, &mut []));
+                let expected: f64 = weights.iter().zip(&x).map(|(&w, &x)| f64::from(w * x)).sum();
+                assert_eq!(f64::from(sums[0]), expected, "{codes}, {group_scale}, {quad:?}");
+            }
         }
     }
 }

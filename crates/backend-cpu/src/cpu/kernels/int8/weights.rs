@@ -10,6 +10,10 @@ pub trait WeightRun: Copy {
 
     /// The scale and the minimum of the run's first or second group.
     fn factors<S: Simd>(self, s: S, layout: &BlockLayout, group: usize, half: usize) -> (S::F, S::F);
+
+    /// The block's scale, and the integer scale of the run's first or second group. A
+    /// [centred](BlockLayout::is_centred) format has these in the place of [`factors`](Self::factors).
+    fn separate_scales<S: Simd>(self, s: S, layout: &BlockLayout, group: usize, half: usize) -> (S::F, S::I);
 }
 
 /// A run as the packed panel stores it.
@@ -42,10 +46,15 @@ impl WeightRun for PackedRun<'_> {
     fn factors<S: Simd>(self, s: S, layout: &BlockLayout, group: usize, half: usize) -> (S::F, S::F) {
         layout.factors(s, self.block, self.group + group, half)
     }
+
+    #[inline(always)]
+    fn separate_scales<S: Simd>(self, s: S, layout: &BlockLayout, group: usize, half: usize) -> (S::F, S::I) {
+        layout.separate_scales(s, self.block, self.group + group, half)
+    }
 }
 
 /// An unpacked run, in lines of a panel's width: eight lines of quads, and then the scale and the minimum of each
-/// group.
+/// group, or its [separate scales](WeightRun::separate_scales).
 #[derive(Clone, Copy)]
 pub struct UnpackedRun<'a>(pub &'a [f32]);
 
@@ -69,7 +78,13 @@ impl UnpackedRun<'_> {
                 Self::write_quad(s, QUAD, half, run.quad(s, layout, QUAD, half), out);
             });
             for group in 0..RUN / layout.coding.group {
-                Self::write_factors(s, group, half, run.factors(s, layout, group, half), out);
+                let factors = if layout.is_centred::<S>() {
+                    let (block_scale, group_scale) = run.separate_scales(s, layout, group, half);
+                    (block_scale, s.as_float(group_scale))
+                } else {
+                    run.factors(s, layout, group, half)
+                };
+                Self::write_factors(s, group, half, factors, out);
             }
         }
     }
@@ -78,6 +93,12 @@ impl UnpackedRun<'_> {
     #[inline(always)]
     pub fn write_quad<S: Simd>(s: S, quad: usize, half: usize, bytes: S::I, out: &mut [f32]) {
         s.store(&mut out[offset::<S>(quad, half)..], s.as_float(bytes));
+    }
+
+    /// The words that [`write_quad`](Self::write_quad) wrote, and whatever follows them.
+    #[inline(always)]
+    pub fn words<S: Simd>(&self, quad: usize, half: usize) -> &[u32] {
+        bytemuck::cast_slice(&self.0[offset::<S>(quad, half)..])
     }
 
     /// Writes the scale and the minimum of one group into the unpacked run `out`.
@@ -105,6 +126,12 @@ impl WeightRun for UnpackedRun<'_> {
     fn factors<S: Simd>(self, s: S, _: &BlockLayout, group: usize, half: usize) -> (S::F, S::F) {
         let line = Self::FACTORS + 2 * group;
         (s.load(&self.0[offset::<S>(line, half)..]), s.load(&self.0[offset::<S>(line + 1, half)..]))
+    }
+
+    #[inline(always)]
+    fn separate_scales<S: Simd>(self, s: S, layout: &BlockLayout, group: usize, half: usize) -> (S::F, S::I) {
+        let (block_scale, group_scale) = self.factors(s, layout, group, half);
+        (block_scale, s.as_bits(group_scale))
     }
 }
 
