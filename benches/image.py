@@ -28,7 +28,7 @@ def run(command: list[str]) -> subprocess.CompletedProcess[str]:
 
 
 def count_prompt_tokens(engines: dict[str, list[str]]) -> dict[str, int]:
-    """Runs each engine once, which also warms it up. The counts show whether both cut the image into the same tiles."""
+    """Warms each engine up. The counts show whether both cut the image into the same number of tiles."""
     reply = json.loads(run([*engines["Weftline"], "--json"]).stdout)
     log = run([*engines["llama.cpp"], "--verbose"]).stderr
     evaluated = re.search(r"prompt eval time =.*?/ *(\d+) tokens", log)
