@@ -27,6 +27,20 @@ def run(command: list[str]) -> subprocess.CompletedProcess[str]:
     return result
 
 
+def seconds_to_first_token(command: list[str]) -> float:
+    """The time from the start of `command` until it prints the first character of its reply."""
+    began = time.perf_counter()
+    silent = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=silent, stdout=subprocess.PIPE, stderr=silent) as process:
+        while (byte := process.stdout.read(1)).isspace():
+            pass
+        seconds = time.perf_counter() - began
+        process.communicate()
+    if not byte or process.returncode != 0:
+        raise SystemExit(f"{command[0]} gave no reply")
+    return seconds
+
+
 def count_prompt_tokens(engines: dict[str, list[str]]) -> dict[str, int]:
     """Warms each engine up. The counts show whether both cut the image into the same number of tiles."""
     reply = json.loads(run([*engines["Weftline"], "--json"]).stdout)
@@ -54,9 +68,7 @@ def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(args.rounds):
         for name, command in engines.items():
-            began = time.perf_counter()
-            run(command)
-            times[name].append(time.perf_counter() - began)
+            times[name].append(seconds_to_first_token(command))
 
     print("| Engine | Prompt tokens | Seconds to the first token | Range |\n|---|--:|--:|--:|")
     for name, timed in times.items():

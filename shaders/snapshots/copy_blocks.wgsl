@@ -5,7 +5,6 @@
 
 const THREADS = 256u;
 const BLOCK_WORDS = 524288u;
-// The words that a thread has in flight.
 const LOADS = 4u;
 
 // The number of copies, and then each copy's source and destination.

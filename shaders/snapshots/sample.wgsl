@@ -151,7 +151,8 @@ fn find_top_k(t: u32, index: u32, own_peaks: array<Candidate, SHARE>, k: u32) ->
     for (var n = 0u; n < SHARE; n++) { found[n * THREADS + t] = own_peaks[n]; }
     workgroupBarrier();
     for (var n = 0u; n < SHARE; n++) {
-        let group_rank = rank_of(own_peaks[n], MAX_TOP_K);
+        // `k` is at most MAX_TOP_K. A compiler would unroll a constant count into code that is slow to fetch.
+        let group_rank = rank_of(own_peaks[n], max(k, MAX_TOP_K));
         ranked[group_rank] = own_peaks[n];
         best_groups[group_rank] = n * THREADS + t;
     }

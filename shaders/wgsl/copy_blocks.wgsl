@@ -4,8 +4,7 @@
 {% from "parts/unroll" import unroll %}
 const THREADS = {{ threads }}u;
 const BLOCK_WORDS = {{ block_words }}u;
-// The words that a thread has in flight.
-const LOADS = 4u;
+const LOADS = {{ loads }}u;
 
 // The number of copies, and then each copy's source and destination.
 {{ bound.copies }}: array<u32>;
@@ -22,10 +21,10 @@ fn main(
             let source = copies[2 * index + 1] * BLOCK_WORDS;
             let destination = copies[2 * index + 2] * BLOCK_WORDS;
             var words: array<u32, LOADS>;
-            {% call unroll("n", 4) %}
+            {% call unroll("n", loads) %}
             if first + n * THREADS < BLOCK_WORDS { words[n] = blocks[source + first + n * THREADS]; }
             {% endcall %}
-            {% call unroll("n", 4) %}
+            {% call unroll("n", loads) %}
             if first + n * THREADS < BLOCK_WORDS { blocks[destination + first + n * THREADS] = words[n]; }
             {% endcall %}
         }

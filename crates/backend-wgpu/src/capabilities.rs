@@ -82,7 +82,8 @@ impl Capabilities {
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
 
         let offers = |&side: &u32| hardware::has_matrices(adapter, device, side);
-        let usable = device.features().contains(Self::STANDARD)
+        let usable = options.features == Features::Native
+            && device.features().contains(Self::STANDARD)
             && limits.max_compute_workgroup_storage_size >= 32 << 10
             && threads >= 8 * subgroup;
         let side = if usable { [16, 8].into_iter().find(offers) } else { None };

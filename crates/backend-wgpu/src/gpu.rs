@@ -95,7 +95,7 @@ impl Gpu {
         replay: bool,
     ) -> Self {
         #[cfg(target_arch = "wasm32")]
-        let adapter = match crate::hardware::web::is_discrete(&device.raw) {
+        let adapter = match crate::hardware::web::is_fast_and_discrete(&device.raw) {
             true => Adapter { kind: AdapterKind::Discrete, ..adapter },
             false => adapter,
         };

@@ -9,9 +9,6 @@ pub struct CopyBlocks {
     pub threads: u32,
     /// The length of a page or a state slot.
     pub block_words: u32,
-}
-
-impl CopyBlocks {
-    /// The words that a thread copies at a time.
-    pub const LOADS: u32 = 4;
+    /// The words that a thread has in flight.
+    pub loads: u32,
 }

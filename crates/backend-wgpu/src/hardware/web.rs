@@ -22,9 +22,14 @@ pub fn has_subgroup_matrices(device: &wgpu::Device, side: u32) -> bool {
     })
 }
 
-/// Whether the GPU is known to be a discrete one. A browser tells only the vendor, and the others make both kinds.
-pub fn is_discrete(device: &wgpu::Device) -> bool {
-    device.as_webgpu().is_some_and(|device| field(&field(device, "adapterInfo"), "vendor") == "nvidia")
+/// Whether the GPU is known to be a fast discrete one. A browser tells only the vendor and the architecture. Other
+/// vendors make integrated GPUs too, and NVIDIA's older architectures include very small chips.
+pub fn is_fast_and_discrete(device: &wgpu::Device) -> bool {
+    let Some(device) = device.as_webgpu() else { return false };
+    let info = field(device, "adapterInfo");
+    let architecture = field(&info, "architecture");
+    let is_old = ["fermi", "kepler", "maxwell", "pascal", "turing"].iter().any(|&name| architecture == name);
+    field(&info, "vendor") == "nvidia" && !is_old
 }
 
 fn field(object: &JsValue, name: &str) -> JsValue {

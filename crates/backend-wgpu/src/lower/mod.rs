@@ -43,8 +43,9 @@ const MAX_WORKGROUPS: u32 = 65_535;
 
 /// The most buckets of `program` that are cached. A busy server meets hundreds of buckets in time, but few at once,
 /// and lowering a bucket again compiles nothing. A split model has a short plan for each segment of its forward pass.
+/// As many recordings are kept, and each step of a submission may also record the copies of each pool.
 pub fn kept_buckets(program: &Program) -> usize {
-    (16 * program.plans().len()).max(128)
+    (16 * (program.plans().len() + program.kv_cache_groups().len())).max(128)
 }
 
 /// The dispatches of one bucket.

@@ -6,7 +6,7 @@ use weftline_shaders::Access;
 use weftline_shaders::kernels::{self, DeltaPrepare, DeltaScan, DeltaStep, MapOp};
 use weftline_shaders::parts::{DeltaInputs, DeltaShape, FusedConv};
 
-use super::{Dispatch, Lowering, shader_activation};
+use super::{Bucket, Dispatch, Lowering, shader_activation};
 use crate::resource::Resource;
 use crate::weights::{Constant, Constants};
 
@@ -89,7 +89,10 @@ impl Lowering<'_> {
     /// Whether the sequences have so few tokens that the delta rule is faster token by token than in chunks. That is
     /// so in decoding and in draft verification.
     fn has_few_tokens(&self) -> bool {
-        self.bucket.decodes || self.bucket.rows <= (16 * self.bucket.sequences).min(64)
+        const MAX_SEQUENCE_TOKENS: u32 = 16;
+        const MAX_STEP_TOKENS: u32 = 64;
+        let Bucket { decodes, rows, sequences, .. } = self.bucket;
+        decodes || rows <= (MAX_SEQUENCE_TOKENS * sequences).min(MAX_STEP_TOKENS)
     }
 
     fn delta_step(&mut self, value: Value, net: &DeltaNet) {

@@ -269,7 +269,14 @@ impl Runner for GpuRunner {
         }
         // Every plan runs in the first step, so none may wait for another's long contexts and large batches.
         buckets.sort_by_key(|bucket| (bucket.depth, bucket.sequences));
-        self.precompiler = precompile::Precompiler::start(self.context.clone(), &self.lowerer, buckets);
+        let mut copies = std::collections::HashSet::new();
+        let pages = self.program.kv_cache_groups().map(|(group, _)| Pool::Pages(group));
+        for pool in pages.chain([Pool::StateSlots]) {
+            copies.extend(self.lower_copies(pool, 1).dispatches.into_iter().map(|dispatch| dispatch.shader));
+        }
+        let copies = copies.into_iter().collect();
+        self.precompiler =
+            precompile::Precompiler::start(self.context.clone(), &self.lowerer, copies, buckets);
     }
 
     fn explain(&mut self, step: &Step) -> Result<Vec<String>> {

@@ -3,6 +3,7 @@
 use weftline_kernels::{Error, Pool, Result};
 
 use super::GpuRunner;
+use crate::lower::{self, Lowered};
 use crate::resource::Resource;
 
 impl GpuRunner {
@@ -17,6 +18,11 @@ impl GpuRunner {
                 caches.map(|(id, cache)| (Resource::KvCache(id), cache.page_bytes())).collect()
             }
         }
+    }
+
+    /// The dispatches that make `count` copies within `pool`.
+    pub(super) fn lower_copies(&self, pool: Pool, count: u32) -> Lowered {
+        lower::lower_copies(&self.context.capabilities, pool, count, &self.pool_buffers(pool))
     }
 
     /// The most pages or state slots for which each buffer of `pool`, and the block tables of a step, fit one

@@ -42,12 +42,16 @@ struct ShaderQueue {
 }
 
 impl Precompiler {
-    /// Starts on the shaders of `buckets`, in order. A failure here is no error, because a step compiles whatever it
-    /// lacks and reports its own failures.
-    pub fn start(context: Arc<Context>, lowerer: &Lowerer, buckets: Vec<Bucket>) -> Option<Self> {
+    /// Starts on the shaders in `ready`, and then on those of `buckets`, in order. A failure here is no error, because a
+    /// step compiles whatever it lacks and reports its own failures.
+    pub fn start(
+        context: Arc<Context>,
+        lowerer: &Lowerer,
+        ready: Vec<Shader>,
+        buckets: Vec<Bucket>,
+    ) -> Option<Self> {
         let lowerer = lowerer.fresh_copy().ok()?;
-        let queue =
-            ShaderQueue { lowerer, buckets: buckets.into_iter(), seen: HashSet::new(), ready: Vec::new() };
+        let queue = ShaderQueue { lowerer, buckets: buckets.into_iter(), seen: HashSet::new(), ready };
         let shared =
             Arc::new(Shared { context, queue: Mutex::new(queue), is_stopped: AtomicBool::new(false) });
         let cores = thread::available_parallelism().map_or(1, usize::from);

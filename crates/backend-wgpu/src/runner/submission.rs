@@ -16,7 +16,7 @@ use super::recordings::Part;
 use super::sampled::records_bytes;
 use super::submitter::Submitter;
 use crate::buffers::Buffers;
-use crate::lower::{Bucket, Lowered, log_prob_count, lower_copies};
+use crate::lower::{Bucket, Lowered, log_prob_count};
 use crate::readback::Staging;
 use crate::record::Recording;
 use crate::resource::Resource;
@@ -151,7 +151,7 @@ impl GpuRunner {
         let mut parts = Vec::new();
         for (pool, table) in tables {
             self.step_buffers[step_index].write(Resource::Copies(pool), &table)?;
-            let lowered = lower_copies(&self.context.capabilities, pool, table[0], &self.pool_buffers(pool));
+            let lowered = self.lower_copies(pool, table[0]);
             parts.push(LoweredPart { part: Part::Copies(pool), lowered: Arc::new(lowered) });
         }
         Ok(parts)

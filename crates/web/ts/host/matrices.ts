@@ -12,13 +12,16 @@ export interface Compiler {
 const PROBE = `enable f16;
 enable subgroups;
 enable chromium_experimental_subgroup_matrix;
-var<workgroup> factors: array<f16, 64>;
+diagnostic(off, chromium.subgroup_matrix_uniformity);
+@group(0) @binding(0) var<storage> inputs: array<f16>;
+var<workgroup> weights: array<f16, 64>;
 var<workgroup> sums: array<f32, 64>;
 fn multiply() {
-  let a = subgroupMatrixLoad<subgroup_matrix_left<f16, 8, 8>, row_major>(&factors, 0, 8);
-  let b = subgroupMatrixLoad<subgroup_matrix_right<f16, 8, 8>, col_major>(&factors, 0, 8);
-  let c = subgroupMatrixMultiplyAccumulate(a, b, subgroup_matrix_result<f32, 8, 8>());
-  subgroupMatrixStore<row_major>(&sums, 0, c, 8);
+  let a = subgroupMatrixLoad<subgroup_matrix_left<f16, 8, 8>, row_major>(&inputs, 0, 8);
+  let b = subgroupMatrixLoad<subgroup_matrix_right<f16, 8, 8>, col_major>(&weights, 0, 8);
+  var c = subgroup_matrix_result<f32, 8, 8>();
+  c = subgroupMatrixLoad<subgroup_matrix_result<f32, 8, 8>, row_major>(&sums, 0, 8);
+  subgroupMatrixStore<row_major>(&sums, 0, subgroupMatrixMultiplyAccumulate(a, b, c), 8);
 }`;
 
 /** Whether `device` takes the kernels' syntax for subgroup matrices, which differs between versions of Chromium. */

@@ -219,7 +219,8 @@ impl Lowering<'_> {
         });
         // Teams shorten the merge of a few heads. Many heads fill the GPU anyway, and need fewer workgroups without.
         let device = &self.target.device;
-        let is_crowded = self.bucket.rows * query_heads >= 4 * device.busy_workgroups() && splits <= 8;
+        let has_few_splits = splits.max(older_splits.unwrap_or(0)) <= 8;
+        let is_crowded = self.bucket.rows * query_heads >= 4 * device.busy_workgroups() && has_few_splits;
         let (teams, columns) =
             if is_crowded { (1, self.threads_for(head_size)) } else { (device.usual_threads() / 32, 32) };
         let kernel = AttentionMerge {

@@ -88,7 +88,7 @@ impl Lowering<'_> {
             return Ok(AttentionKernel { rule, recent, older, fresh_tokens });
         }
         let tile = |shape: TierShape| match rule.kernel {
-            Kernel::AttentionTiled => shape.tile_portable(device),
+            Kernel::AttentionTiled => shape.tile_in_f32(device),
             _ => shape.tile_flash_decoding(device),
         };
         Ok(AttentionKernel { rule, recent: tile(recent), older: older.map(tile), fresh_tokens })
@@ -159,7 +159,7 @@ impl TierShape {
     }
 
     /// The tiling for `attention_tiled.wgsl`.
-    fn tile_portable(&self, device: &Capabilities) -> TiledTier {
+    fn tile_in_f32(&self, device: &Capabilities) -> TiledTier {
         /// A split is worth its merge only with about this many positions.
         const SPLIT_DEPTH: u32 = 128;
         /// The workgroups are small, so a multiprocessor needs this many to be busy.

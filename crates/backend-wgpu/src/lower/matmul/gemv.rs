@@ -163,7 +163,7 @@ impl GemvTiling {
         if shape.chunks > max_chunks || !two_tokens.loads_whole_rows(shape) {
             return None;
         }
-        // A second wave of workgroups costs more than a third row for each team.
+        // A second wave of workgroups costs more than a third row for each team. A gate's rows come in pairs.
         let wider = Self { team_outputs: 3 / shape.matrices, ..two_tokens };
         for tiling in [two_tokens, wider] {
             if tiling.workgroups(shape) <= RESIDENT_LARGE_WORKGROUPS * device.compute_units {

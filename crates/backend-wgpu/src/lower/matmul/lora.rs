@@ -11,7 +11,7 @@ use crate::lower::lora::SUPPORTS_LORA;
 use crate::lower::{Dispatch, Lowering};
 use crate::resource::Resource;
 
-/// The most tokens of a step whose GEMVs fuse LoRA. One tile holds them.
+/// The most tokens of a step whose GEMVs fuse LoRA.
 const MAX_TOKENS: u32 = 8;
 /// The most low-rank values that a GEMV makes, over all its tokens and layers.
 const MAILBOXES: u32 = 1024;

@@ -33,7 +33,8 @@ use super::{Lowering, shader_activation};
 use crate::rules::{Kernel, Rule, Work};
 use crate::weights::{CHUNK, GROUP_LIMITS};
 
-/// The multiplications for each multiprocessor up to which a GEMV beats a GEMM of as many as 32 tokens.
+/// A GEMV beats a GEMM up to this many tokens, and this many multiplications for each multiprocessor.
+const SMALL_TOKENS: u32 = 32;
 const SMALL_PRODUCTS: u64 = 3_500_000;
 
 /// Matmuls with one input, and the ops that are fused into their kernel.
@@ -143,7 +144,7 @@ impl Lowering<'_> {
         // although it reads the weights again for every few tokens.
         let rows: u64 = matmuls.iter().map(|matmul| u64::from(self.program[matmul.weight].rows)).sum();
         let products = u64::from(tokens) * rows * u64::from(weight.columns);
-        let is_small = tokens <= 32 && products <= SMALL_PRODUCTS * u64::from(device.compute_units);
+        let is_small = tokens <= SMALL_TOKENS && products <= SMALL_PRODUCTS * u64::from(device.compute_units);
         let has_int8 = quantized && device.packed_dot && self.bucket.precision == Precision::Fast;
         self.choose(work, if is_small && has_int8 { tokens.min(gemv::MAX_TOKENS) } else { tokens })
     }
