@@ -60,8 +60,10 @@ fn the_applications_device_runs_a_model_until_it_is_destroyed() {
 fn a_context_beyond_the_devices_buffers_is_refused_with_one_that_fits() {
     let limits = wgpu::Limits { max_storage_buffer_binding_size: 1 << 20, ..Default::default() };
     let open = |context| on_own_device(limits.clone()).0.context(context).open(tiny_path("llama"));
-    let Err(Error::Engine(engine::Error::ContextTooLarge { context: 100_000, fits })) = open(100_000) else {
-        panic!("a layer's keys and values of 100,000 tokens are 12.8 MB");
+    // A layer's keys and values of 100,000 tokens are 12.8 MB.
+    let error = open(100_000).unwrap_err();
+    let Error::Engine(engine::Error::ContextTooLarge { context: 100_000, fits }) = error else {
+        panic!("{error}");
     };
     assert_eq!(open(fits).unwrap().context(), 8192);
 }

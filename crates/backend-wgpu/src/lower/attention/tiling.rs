@@ -111,6 +111,19 @@ impl TierShape {
         are_few.then_some(bucket.rows)
     }
 
+    /// The grid's size along the splits: as many of `wanted` as leave the partial results within one binding, and then
+    /// the split of the sinks.
+    fn grid_splits(&self, device: &Capabilities, wanted: u32) -> u32 {
+        let sink_splits = self.tier.sink_splits();
+        let heads = u64::from(self.bucket.rows * self.query_heads);
+        let split_bytes = 4 * heads * u64::from(self.cache.head_size + 2);
+        let mut splits = wanted;
+        while splits > 1 && u64::from(splits + sink_splits) * split_bytes > device.binding {
+            splits /= 2;
+        }
+        splits + sink_splits
+    }
+
     /// The tiling for `attention_split.wgsl`.
     fn tile_flash_decoding(&self, device: &Capabilities) -> TiledTier {
         /// The most pieces of eight values that a thread loads from a tile's keys, and again from its values.
@@ -154,7 +167,7 @@ impl TierShape {
         let loads = if has_waves { MAX_LOADS / 2 } else { MAX_LOADS };
 
         let tiling = SplitTiling { threads, heads, loads, slices: stream_threads / loads, streams };
-        let grid = [head_groups, splits + self.tier.sink_splits(), rows];
+        let grid = [head_groups, self.grid_splits(device, splits), rows];
         TiledTier { tier: self.tier, tiling: AttentionTiling::Split(tiling), grid }
     }
 
@@ -168,7 +181,7 @@ impl TierShape {
         let most_splits = (self.tier.depth / SPLIT_DEPTH).next_power_of_two().min(MAX_SPLITS);
         let wanted_workgroups = RESIDENT_WORKGROUPS * device.busy_workgroups();
         let splits = (wanted_workgroups / (tiles * self.query_heads)).next_power_of_two().min(most_splits);
-        let grid = [self.query_heads, splits + self.tier.sink_splits(), tiles];
+        let grid = [self.query_heads, self.grid_splits(device, splits), tiles];
         TiledTier { tier: self.tier, tiling: AttentionTiling::Tiled, grid }
     }
 
@@ -218,7 +231,7 @@ impl TierShape {
             let most_splits = (self.tier.depth / SPLIT_DEPTH).next_power_of_two();
             let splits =
                 (device.busy_workgroups() / (tiles * self.query_heads)).next_power_of_two().min(most_splits);
-            let grid = [self.query_heads, splits + self.tier.sink_splits(), tiles];
+            let grid = [self.query_heads, self.grid_splits(device, splits), tiles];
             return Some(TiledTier { tier: self.tier, tiling: AttentionTiling::Coop(tiling), grid });
         }
         None
